@@ -1,0 +1,67 @@
+"""The errors that stepper raises on purpose. Each message is written for the user."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepper.graph import Node, Path
+
+
+class StepperError(ValueError):
+    """A wrong call, name, value or file."""
+
+
+class NotComputedError(StepperError):
+    """The tensor is in the closure, but its node has not run."""
+
+
+class OpError(StepperError):
+    """A node failed. A kernel may raise one with a reason alone; the engine fills in the rest."""
+
+    def __init__(
+        self, message: str, op: Node | None = None, path: Path = (), reason: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.op = op
+        self.path = path
+        self.reason = reason or message
+
+
+class InvalidArgumentError(OpError):
+    """A kernel refused its inputs, or a placeholder was not fed."""
+
+
+class FailedPreconditionError(OpError):
+    """A variable was used before it was initialized."""
+
+
+class UnimplementedError(OpError):
+    """Nothing can compute this op."""
+
+
+def uninitialized(name: str) -> FailedPreconditionError:
+    return FailedPreconditionError(f"Attempting to use uninitialized value {name}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A second line for an error, naming the nearest known name, or nothing."""
+    # difflib is slow on a huge graph, so it sees only the names of the most similar length.
+    candidates = sorted(known, key=lambda other: abs(len(other) - len(name)))[:5000]
+    near = difflib.get_close_matches(name, candidates, n=1)
+    return f"\nDid you mean {near[0]}?" if near else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that needs an extra, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise StepperError(
+            f"{error.name} is not installed. In stepper's folder, run: pip install '.[{extra}]'"
+        ) from error

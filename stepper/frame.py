@@ -1,0 +1,438 @@
+"""A frame is one pass over one closure. It holds the evaluation loop, the only one there is."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TypeAlias
+
+from stepper.closure import Closure, Schedule, needs, reach
+from stepper.effects import Effects
+from stepper.errors import InvalidArgumentError, OpError, StepperError
+from stepper.graph import Graph, Node, Pass, Path, Place, Role, State, Tensor, Value
+from stepper.handles import Handles, SpillFolder
+from stepper.runtime import Runtime
+from stepper.values import describe
+from stepper.variables import Journal
+
+#: Asked after each node has run, in bodies too: should the run stop here?
+Stop: TypeAlias = Callable[["Frame", Node], object]
+#: Sees each node's arguments and results (states included), and returns the results to store.
+Amend: TypeAlias = Callable[["Frame", Node, Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+@dataclass
+class Context:
+    """What all the frames of one run share."""
+
+    runtime: Runtime
+    feeds: Mapping[Tensor, Value]
+    body_closures: dict[Graph, Closure]
+    #: Whether values are kept, or freed after their last use.
+    keep: bool
+    folder: SpillFolder
+    #: Overrides outlive their frames, so that a pass that is replayed gets the same ones.
+    overrides: dict[Path, dict[Tensor, Value]] = field(default_factory=dict)
+    effects: Effects = field(default_factory=Effects)
+    #: Whether effects give their last results instead of firing.
+    muted: bool = False
+    amend: Amend | None = None
+    #: States that may have a new value since the runtime was last told.
+    touched: set[State] = field(default_factory=set)
+
+
+class Frame:
+    def __init__(
+        self,
+        context: Context,
+        closure: Closure,
+        feeds: Mapping[Tensor, Value],
+        states: Mapping[State, Value],
+        memory_limit: int,
+        path: Path = (),
+    ) -> None:
+        self.context = context
+        self.closure = closure
+        self.feeds = feeds
+        self.path = path
+        self.overrides = context.overrides.get(path, {})
+        self.given = {**feeds, **self.overrides}
+        self.schedule = Schedule(closure, self.overrides) if self.overrides else closure.schedule
+        self.handles = Handles(memory_limit, context.folder)
+        self.handles.held.update(self.given)
+        self.journal = Journal(states)
+        #: The nodes that have run, in the order that they did, with the seconds that each took.
+        self.done: dict[Node, float] = {}
+        #: The tensors that the user asked for, as against those computed on the way.
+        self.asked: set[Tensor] = set()
+        #: The loop, branch or call that is part way through.
+        self.descent: Descent | None = None
+        #: Reads of these states see the given update, whatever the edges say.
+        self.rebased: dict[State, Node] = {}
+        # Every node before this position has run or is skipped.
+        self._cursor = 0
+
+    # Going forward
+
+    def pending(self) -> Iterator[Node]:
+        """The nodes still to run, in order."""
+        if self.descent is not None:
+            yield self.descent.node
+        order, done, skipped = self.closure.order, self.done, self.schedule.skipped
+        for position in range(self._cursor, len(order)):
+            node = order[position]
+            if node not in done and node not in skipped:
+                self._cursor = position
+                yield node
+        self._cursor = len(order)
+
+    def pending_for(self, target: Node) -> list[Node]:
+        """The nodes still to run for one target, in order."""
+
+        def unmet(node: Node) -> list[Node]:
+            if node in self.closure.cut:
+                return []
+            earlier = (*needs(node, self.given), *self.schedule.waits_for(node))
+            return [other for other in earlier if other not in self.done]
+
+        return [] if target in self.done else self.closure.sorted(reach([target], unmet))
+
+    def advance(self, nodes: Iterable[Node], stop: Stop | None = None) -> bool:
+        """Run these nodes, and return whether `stop` ended it."""
+        held, given, done = self.handles.held, self.given, self.done
+        idle, amend = self.schedule.idle, self.context.amend
+        last_uses = None if self.context.keep else self.closure.last_uses
+        for node in nodes:
+            if self.descent is not None and self.descent.node is not node:
+                self._leave_body()
+            try:
+                if node in idle:
+                    arguments, started = [], perf_counter()
+                    results: Sequence[Value] | None = [given.get(t) for t in node.outputs]
+                else:
+                    try:
+                        arguments = [*map(held.__getitem__, node.inputs)]
+                    except KeyError:
+                        arguments = [*map(self.value, node.inputs)]
+                    started = perf_counter()
+                    results = self._evaluate(node, arguments, stop)
+                if results is None:
+                    return True
+                seconds = perf_counter() - started
+                if amend is not None:
+                    results = amend(self, node, arguments, results)
+                for tensor in node.outputs:
+                    if tensor not in given:
+                        held[tensor] = results[tensor.slot]
+                        if last_uses is None:
+                            self.handles.count(tensor, seconds)
+                if node.updates and node not in idle:
+                    self.context.touched.update(node.updates)
+                    self.journal.record(node, results[len(node.outputs) :])
+                done[node] = seconds
+            except BaseException:
+                # An error or Ctrl-C, at any line above, leaves the frame before the node.
+                self._undo(node)
+                raise
+            if stop is not None and stop(self, node):
+                return True
+            if last_uses is not None:
+                for tensor in last_uses[node]:
+                    if tensor not in given:
+                        held.pop(tensor, None)
+        return False
+
+    def _evaluate(
+        self, node: Node, arguments: list[Value], stop: Stop | None = None
+    ) -> Sequence[Value] | None:
+        """A node's results, or None if the run stopped in its body. Adds states to `arguments`."""
+        if node.reads or node.updates:
+            arguments += self._states_seen_by(node)
+        compute = node.compute
+        if node.rule is not None:
+            return self._run_bodies(node, arguments, stop)
+        try:
+            if compute is None:
+                raise InvalidArgumentError(f"You must feed a value for placeholder {node.name}")
+            if node.role is not Role.EFFECT:
+                return compute(*arguments)
+            context = self.context
+            if context.muted:
+                return context.effects.latest(self.path, node)
+            inputs = [*map(context.runtime.expose, arguments)]
+            return context.effects.once(self.path, node, inputs, lambda: compute(*arguments))
+        except Exception as error:
+            raise self.failure(node, arguments, error) from error
+
+    def _states_seen_by(self, node: Node) -> list[Value]:
+        sees, position = self.schedule.sees[node], self.closure.position
+        injected, fed = self.context.overrides.get((), {}), self.context.feeds
+        values = []
+        for index, state in enumerate(node.states):
+            update = sees[index]
+            if index < len(node.reads):
+                tensor = state.tensor
+                if tensor is not None and (tensor in injected or tensor in fed):
+                    values.append((injected if tensor in injected else fed)[tensor])
+                    continue
+                base = self.rebased.get(state)
+                if base is not None and (update is None or position[base] > position[update]):
+                    update = base
+            values.append(self.journal.after(state, update))
+        return values
+
+    def _run_bodies(
+        self, node: Node, arguments: list[Value], stop: Stop | None
+    ) -> Sequence[Value] | None:
+        if node in self.done:
+            # Computing a dropped value again must not disturb the body that the user is in.
+            return Descent(node, arguments).run(self, None)
+        if self.descent is None or self.descent.frame is None:
+            self.descent = Descent(node, arguments)
+        results = self.descent.run(self, stop)
+        if results is not None:
+            self.descent = None
+        return results
+
+    def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
+        reason = str(cause).strip() or type(cause).__name__
+        lines = [f'Node "{node.name}" ({node.op}) failed: {reason}']
+        lines += [f"  in {place}" for place in reversed(self.path)]
+        for tensor, value in zip(node.inputs, arguments, strict=False):
+            lines.append(f"  input {tensor.name}: {describe(self.context.runtime.expose(value))}")
+        if node.source is not None:
+            lines.append(f"  at {node.source}")
+        kind = type(cause) if isinstance(cause, OpError) else InvalidArgumentError
+        return kind("\n".join(lines), node, self.path, reason)
+
+    # Looking
+
+    @property
+    def inner(self) -> Frame | None:
+        return None if self.descent is None else self.descent.frame
+
+    def has_value(self, tensor: Tensor) -> bool:
+        node = tensor.node
+        if tensor in self.given:
+            return True
+        return node not in self.closure.cut and (node in self.done or node.role is Role.CONSTANT)
+
+    def value(self, tensor: Tensor) -> Value:
+        """A tensor's value, read back or computed again if it is not in memory."""
+        handles = self.handles
+        if tensor in handles.held:
+            return handles.held[tensor]
+        return handles.load(tensor) if tensor in handles.spilled else self._recompute(tensor)
+
+    def _recompute(self, wanted: Tensor) -> Value:
+        held, spilled = self.handles.held, self.handles.spilled
+
+        def dropped(node: Node) -> list[Tensor]:
+            return [t for t in node.inputs if t not in held and t not in spilled]
+
+        nodes = self.closure.sorted(reach([wanted.node], lambda n: [t.node for t in dropped(n)]))
+        uses = Counter([wanted, *(tensor for node in nodes for tensor in dropped(node))])
+        scratch: dict[Tensor, Value] = {}
+        for node in nodes:
+            arguments = [scratch[t] if t in scratch else self.value(t) for t in node.inputs]
+            results = zip(node.outputs, self._evaluate(node, arguments) or (), strict=False)
+            scratch.update((tensor, value) for tensor, value in results if uses[tensor])
+            for tensor in dropped(node):
+                uses[tensor] -= 1
+                if not uses[tensor]:
+                    del scratch[tensor]
+        return scratch[wanted]
+
+    def state(self, state: State) -> Value:
+        """A state's value after all the updates that have run, those in bodies included."""
+        inner, skipped = self.inner, self.schedule.skipped
+        if inner is not None:
+            owner = inner.path[-1].node
+            if state in owner.updates and owner not in skipped:
+                return inner.state(state)
+        return self.journal.after(state, self.journal.last_update(state, skipped))
+
+    def is_updated(self, state: State) -> bool:
+        # A body that updates nothing, such as a branch not taken, hands back the same object.
+        update = self.journal.last_update(state, self.schedule.skipped)
+        changed = self.state(state) is not self.journal.start[state]
+        return changed or (update is not None and not update.bodies)
+
+    # Going back
+
+    def set_override(self, tensor: Tensor, value: Value) -> None:
+        self.overrides = self.context.overrides.setdefault(self.path, self.overrides)
+        self.handles.drop(tensor)
+        self.overrides[tensor] = self.given[tensor] = self.handles.held[tensor] = value
+        self._reschedule(tensor)
+
+    def clear_override(self, tensor: Tensor) -> None:
+        del self.overrides[tensor], self.given[tensor], self.handles.held[tensor]
+        if tensor in self.feeds:
+            self.given[tensor] = self.handles.held[tensor] = self.feeds[tensor]
+        self._reschedule(tensor)
+
+    def _reschedule(self, changed: Tensor) -> None:
+        old, new = self.schedule, Schedule(self.closure, self.overrides)
+        self.schedule, self._cursor = new, 0
+        self.asked.discard(changed)
+        outdated = [
+            node for node in self.closure.successors[changed.node] if changed in node.inputs
+        ]
+        outdated += [
+            node
+            for node in self.closure.stateful
+            if old.sees[node] != new.sees[node]
+            or (node.updates and (node in old.skipped) != (node in new.skipped))
+        ]
+        # A node that stood idle has never really run.
+        self.invalidate([*outdated, *(old.idle - new.idle)])
+
+    def invalidate(self, nodes: Iterable[Node], *, spare_updates: bool = False) -> None:
+        """Make these nodes, and all that follows from them, count as not run."""
+        waiting: dict[Node, list[Node]] = {}
+        for node in self.closure.stateful:
+            for update in self.schedule.waits_for(node):
+                waiting.setdefault(update, []).append(node)
+
+        def spared(node: Node) -> bool:
+            return spare_updates and node in self.done and any(s.tensor for s in node.updates)
+
+        def followers(node: Node) -> list[Node]:
+            later = self.closure.successors[node]
+            if any(tensor in self.given for tensor in node.outputs):
+                later = [other for other in later if node in needs(other, self.given)]
+            return [other for other in (*later, *waiting.get(node, ())) if not spared(other)]
+
+        for node in reach([node for node in nodes if not spared(node)], followers):
+            if self.descent is not None and self.descent.node is node:
+                self._leave_body()
+            if node in self.done:
+                self._undo(node)
+        self._drop_undone_bases()
+
+    def rebase(self) -> None:
+        """Have the reads of updated variables see their new values. Updates stay done."""
+        moved = set()
+        for state in self.closure.states:
+            update = self.journal.last_update(state, self.schedule.skipped)
+            if state.tensor and update is not None and self.rebased.get(state) is not update:
+                self.rebased[state] = update
+                moved.add(state)
+        readers = [node for node in self.closure.stateful if moved.intersection(node.reads)]
+        self.invalidate(readers, spare_updates=True)
+
+    def _drop_undone_bases(self) -> None:
+        if undone := {state for state, base in self.rebased.items() if base not in self.done}:
+            self.rebased = {s: base for s, base in self.rebased.items() if s not in undone}
+            self.invalidate([node for node in self.done if undone.intersection(node.reads)])
+
+    def back(self) -> Node | None:
+        """Undo the last node that ran, in the innermost body that has one, and return it."""
+        if self.descent is not None:
+            self.context.touched.update(self.descent.node.updates)
+            undone = self.descent.back(self)
+            if self.descent.frame is None:
+                self._leave_body()
+            if undone is not None:
+                return undone
+        undone = next(reversed(self.done), None)
+        if undone is not None:
+            self._undo(undone)
+            self._drop_undone_bases()
+        return undone
+
+    def _undo(self, node: Node) -> None:
+        self.done.pop(node, None)
+        self._cursor = min(self._cursor, self.closure.position[node])
+        self.journal.forget(node)
+        self.context.touched.update(node.updates)
+        for tensor in node.outputs:
+            self.asked.discard(tensor)
+            if tensor not in self.given:
+                self.handles.drop(tensor)
+
+    def _leave_body(self) -> None:
+        if self.descent is not None:
+            self.context.touched.update(self.descent.node.updates)
+            self.descent.close()
+            self.descent = None
+
+
+class Descent:
+    """A node's way through its bodies. Only the current pass has a frame."""
+
+    #: Bodies within bodies, far past what a model has and short of Python's own stack.
+    MAX_DEPTH = 150
+
+    def __init__(self, node: Node, arguments: Sequence[Value]) -> None:
+        self.node = node
+        self.frame: Frame | None = None
+        self._arguments = arguments
+        self._passes = 0
+        self._rule: Generator[Pass, Sequence[Value], Sequence[Value]]
+
+    def run(
+        self, outer: Frame, stop: Stop | None, last_pass: int | None = None
+    ) -> Sequence[Value] | None:
+        """The node's results, or None if `stop` or the end of `last_pass` comes first."""
+        node = self.node
+        while True:
+            frame, outputs = self.frame, None
+            if frame is None:
+                assert node.rule is not None
+                inputs, values = self._arguments[: len(node.inputs)], self._arguments
+                states = dict(zip(node.states, values[len(inputs) :], strict=True))
+                self._rule, self._passes = node.rule(*inputs), 0
+            else:
+                if frame.advance(frame.pending(), stop) or self._passes == last_pass:
+                    return None
+                outputs = [*map(frame.value, frame.closure.graph.outputs)]
+                states = {state: frame.state(state) for state in node.states}
+            # With no frame, an interrupted rule starts again from the node's entry.
+            self.close()
+            try:
+                entry = self._rule.send(outputs)  # type: ignore[arg-type]
+                self.frame = self._enter(outer, entry, states)
+            except StopIteration as end:
+                return [*end.value, *(states[state] for state in node.updates)]
+            except Exception as error:
+                raise outer.failure(node, self._arguments, error) from error
+            self._passes += 1
+
+    def _enter(self, outer: Frame, entry: Pass, states: Mapping[State, Value]) -> Frame:
+        body, context, handles = entry.body, outer.context, outer.handles
+        if len(outer.path) >= self.MAX_DEPTH:
+            raise StepperError(f"bodies are nested more than {self.MAX_DEPTH} deep")
+        if body not in context.body_closures:
+            context.body_closures[body] = Closure(body, [*body.outputs, *body.targets], body.inputs)
+        handles.shrink(handles.limit // 2)
+        return Frame(
+            context,
+            context.body_closures[body],
+            dict(zip(body.inputs, entry.inputs, strict=True)),
+            states,
+            handles.limit - handles.size,
+            (*outer.path, Place(self.node, body, entry.iteration)),
+        )
+
+    def back(self, outer: Frame) -> Node | None:
+        """Undo one node. At the start of a pass, replay those before it; at the entry, close."""
+        undone = None
+        while self.frame is not None:
+            undone = undone or self.frame.back()
+            if self.frame.done or self.frame.descent is not None:
+                break
+            earlier = self._passes - 1
+            self.close()
+            if earlier:
+                self.run(outer, None, last_pass=earlier)
+        return undone
+
+    def close(self) -> None:
+        frame, self.frame = self.frame, None
+        while frame is not None:
+            frame.handles.discard_files()
+            frame = frame.inner

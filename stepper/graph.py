@@ -1,0 +1,270 @@
+"""Graphs, nodes and tensors: plain data, with no framework and no execution."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stepper.errors import StepperError, suggestion
+
+#: A tensor's value as its framework holds it. `Runtime.expose` gives the numpy form.
+Value: TypeAlias = Any
+#: A size is a number, the name of a free dimension, or unknown.
+Shape: TypeAlias = tuple[int | str | None, ...]
+Form: TypeAlias = Literal["dense", "sparse", "ragged", "sequence", "map", "optional"]
+#: Takes a node's inputs, then the values of its `reads` and `updates` (None if uninitialized).
+#: Returns its outputs, then the new values of its `updates`. It never alters an argument, and
+#: unless the node is an effect it gives the same bits whenever it is given the same arguments.
+Kernel: TypeAlias = Callable[..., Sequence[Value]]
+#: Takes a node's inputs, yields each pass through a body and is sent that body's outputs.
+#: Returns the node's outputs. The engine carries variables from pass to pass.
+Rule: TypeAlias = Callable[..., Generator["Pass", Sequence[Value], Sequence[Value]]]
+#: The passes that lead to a frame, from the outside in. Empty for the graph itself.
+Path: TypeAlias = tuple["Place", ...]
+
+
+class Role(Enum):
+    OP = "op"
+    #: Has no kernel: its value is fed.
+    PLACEHOLDER = "placeholder"
+    #: A constant or a weight: its kernel takes nothing and is cheap, so it is readable at once.
+    CONSTANT = "constant"
+    #: Stands for the one variable that it reads. `Graph.add_variable` makes these.
+    VARIABLE = "variable"
+    #: Cannot be undone, so it never runs twice on the same inputs within a run.
+    EFFECT = "effect"
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str = ""
+    #: The code, for a file that may not be on this machine.
+    recorded: str = ""
+
+    @property
+    def code(self) -> str:
+        return self.recorded or linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")
+
+
+class Pass(NamedTuple):
+    """One run of a body, with a value for each of `body.inputs`."""
+
+    body: Graph
+    inputs: Sequence[Value]
+    iteration: int = 0
+
+
+class Place(NamedTuple):
+    node: Node
+    body: Graph
+    iteration: int
+
+    def __str__(self) -> str:
+        return f"{self.node.name}, pass {self.iteration}"
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    """Something that outlives a run. Its value lives in a `Runtime`.
+
+    A variable has a tensor in the outermost graph, which every node that uses it takes as an
+    input. A random stream has none: it is undone like a variable, but never shown.
+    """
+
+    name: str
+    tensor: Tensor | None = None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Tensor:
+    name: str
+    node: Node
+    slot: int = 0
+    dtype: np.dtype[Any] | None = None
+    shape: Shape | None = None
+    #: Whether a fed or injected value must have `shape`. An inferred shape is only shown.
+    declared: bool = True
+    form: Form = "dense"
+    feedable: bool = True
+    consumers: list[Node] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} shape={self.shape} dtype={self.dtype}>"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    name: str
+    op: str
+    inputs: Sequence[Tensor] = ()
+    compute: Kernel | None = None
+    role: Role = Role.OP
+    outputs: Sequence[Tensor] = ()
+    control_inputs: Sequence[Node] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    #: State that the node only reads, and state that it reads and replaces.
+    reads: tuple[State, ...] = ()
+    updates: tuple[State, ...] = ()
+    #: A loop, branch or call has a rule and bodies in place of a kernel.
+    rule: Rule | None = None
+    bodies: Sequence[Graph] = ()
+    #: The user's call stack when the node was made, innermost last.
+    trace: Sequence[SourceLine] = ()
+    #: The path of the module or layer that it belongs to, such as `h.3.attn`.
+    module: str = ""
+    #: For part of a gradient, the node that it is the gradient of.
+    forward: Node | None = None
+    #: The op as one lower-case word that frameworks share (`log`, `div`, `softmax`, `isnan`),
+    #: where that is not `op.lower()`. `check` words its causes by it.
+    meaning: str = ""
+    computed_by: str = ""
+    #: Why no closure that holds this node can be stepped rightly.
+    refusal: str = ""
+    #: Breaks ties in the order. `Graph.add` numbers the nodes that have none.
+    rank: int = -1
+
+    @property
+    def source(self) -> SourceLine | None:
+        return self.trace[-1] if self.trace else None
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return self.reads + self.updates
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r} op={self.op}>"
+
+
+Element: TypeAlias = Tensor | Node
+
+
+def node_of(element: Element) -> Node:
+    return element.node if isinstance(element, Tensor) else element
+
+
+class Graph:
+    """A whole model, or the body of a loop, branch or function."""
+
+    def __init__(self, name: str = "", *, sources_float: bool = False) -> None:
+        self.name = name
+        #: Whether constants and variables sort just before their first use, whatever their rank.
+        self.sources_float = sources_float
+        self.nodes: dict[str, Node] = {}
+        self.tensors: dict[str, Tensor] = {}
+        #: A model's or a body's signature. `targets` run with the outputs but give no value.
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.targets: list[Node] = []
+        #: What a builder keeps for each graph, such as its name scopes and its variables.
+        self.collections: dict[str, Any] = {}
+        #: The graph-level random seed.
+        self.seed: int | None = None
+        self._repeats: dict[str, int] = {}
+
+    def unique_name(self, name: str) -> str:
+        """Reserve `name`, or `name_1`, `name_2` and so on if it is taken."""
+        unique = name
+        while unique in self._repeats or unique in self.nodes:
+            self._repeats[name] = count = self._repeats.get(name, 0) + 1
+            unique = f"{name}_{count}"
+        self._repeats[unique] = 0
+        return unique
+
+    def add(self, node: Node) -> Node:
+        """Take in a node whose name is unique and whose inputs, outputs and bodies are set."""
+        if node.rank < 0:
+            node.rank = len(self.nodes)
+        if node.bodies:
+            inner = [each for body in node.bodies for each in body.nodes.values()]
+            updates = dict.fromkeys(state for each in inner for state in each.updates)
+            reads = dict.fromkeys(s for each in inner for s in each.reads if s not in updates)
+            node.reads, node.updates = tuple(reads), tuple(updates)
+        self.nodes[node.name] = node
+        for tensor in node.outputs:
+            self.tensors[tensor.name] = tensor
+        for tensor in dict.fromkeys(node.inputs):
+            tensor.consumers.append(node)
+        return node
+
+    def add_variable(self, node: Node) -> State:
+        """Take in the node that stands for a variable. Its one output is the variable's value."""
+        state = State(node.outputs[0].name, node.outputs[0])
+        node.role, node.reads, node.compute = Role.VARIABLE, (state,), lambda value: (value,)
+        self.add(node)
+        return state
+
+    def find(self, name: str) -> Element | None:
+        """The tensor of this name, or else the node."""
+        return self.tensors.get(name) or self.nodes.get(name)
+
+    def get(self, name: str) -> Element:
+        element = self.find(name)
+        if element is None:
+            known = [*self.nodes, *self.tensors]
+            raise StepperError(f"{name} is not in the graph.{suggestion(name, known)}")
+        return element
+
+    def get_tensor_by_name(self, name: str) -> Tensor:
+        return only_tensor(self.get(name))
+
+    def get_operation_by_name(self, name: str) -> Node:
+        return self.nodes.get(name) or node_of(self.get(name))
+
+    def get_operations(self) -> list[Node]:
+        return list(self.nodes.values())
+
+    def with_bodies(self) -> list[Graph]:
+        """This graph and every body in it, outer ones first."""
+        graphs, seen = [self], {self}
+        for graph in graphs:
+            for body in (body for node in graph.nodes.values() for body in node.bodies):
+                if body not in seen:
+                    seen.add(body)
+                    graphs.append(body)
+        return graphs
+
+    @contextmanager
+    def as_default(self) -> Iterator[Graph]:
+        token = _entered_graph.set(self)
+        try:
+            yield self
+        finally:
+            _entered_graph.reset(token)
+
+
+def only_tensor(element: Element) -> Tensor:
+    """A tensor, or the output of a node that has exactly one."""
+    if isinstance(element, Tensor):
+        return element
+    if len(element.outputs) == 1:
+        return element.outputs[0]
+    if not element.outputs:
+        raise StepperError(f"{element.name} has no output, so it has no value.")
+    names = ", ".join(tensor.name for tensor in element.outputs)
+    raise StepperError(f"{element.name} has several outputs. Name one of them: {names}")
+
+
+_entered_graph: ContextVar[Graph | None] = ContextVar("entered_graph", default=None)
+_global_graph = Graph()
+
+
+def get_default_graph() -> Graph:
+    return _entered_graph.get() or _global_graph
+
+
+def reset_default_graph() -> None:
+    global _global_graph
+    if _entered_graph.get() is not None:
+        raise StepperError("reset_default_graph cannot be called inside `with graph.as_default()`.")
+    _global_graph = Graph()

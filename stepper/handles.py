@@ -1,0 +1,115 @@
+"""The store of computed values, which keeps them within a memory limit."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import tempfile
+from collections import OrderedDict
+from functools import cache
+from pathlib import Path
+
+from stepper.errors import StepperError
+from stepper.graph import Role, Tensor, Value
+from stepper.values import size_of
+
+# A value is spilled when computing it again would take longer than this. The rate is well under a
+# disk's, since disk space is worth something too.
+_SPILL_SECONDS = 1e-3
+_SPILL_SECONDS_PER_BYTE = 1e-8
+
+
+@cache
+def default_memory_limit() -> int:
+    """A quarter of the machine's memory. Windows does not say, and gets 4 GiB."""
+    if not hasattr(os, "sysconf"):
+        return 4 << 30
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+
+
+class SpillFolder:
+    """A private folder, made at the first write and removed on closing or at exit.
+
+    Its files are pickles, which keep every framework's devices and strides. Only this user can
+    enter the folder, and only files that this object wrote are read.
+    """
+
+    def __init__(self, parent: str | None = None) -> None:
+        self._parent = parent
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._numbers = itertools.count()
+
+    def write(self, value: Value) -> Path:
+        path = None
+        try:
+            if self._folder is None:
+                self._folder = tempfile.TemporaryDirectory(prefix="stepper-", dir=self._parent)
+            path = Path(self._folder.name, str(next(self._numbers)))
+            with path.open("wb") as file:
+                pickle.dump(value, file, protocol=5)
+        except OSError as error:
+            if path is not None:
+                path.unlink(missing_ok=True)
+            raise StepperError(
+                f"Cannot spill a value to {self._parent or tempfile.gettempdir()}: "
+                f"{error.strerror}. Free some space, set TMPDIR, or raise the memory limit."
+            ) from error
+        return path
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self._folder.cleanup()
+            self._folder = None
+
+
+class Handles:
+    """One frame's values. Past the limit the oldest go: to disk, or to be computed again."""
+
+    def __init__(self, limit: int, folder: SpillFolder) -> None:
+        self.limit = limit
+        self.size = 0
+        #: Every value in memory. Only those passed to `count` count towards the limit.
+        self.held: dict[Tensor, Value] = {}
+        self.spilled: dict[Tensor, Path] = {}
+        self._folder = folder
+        self._counted: OrderedDict[Tensor, tuple[int, float]] = OrderedDict()
+        self._seconds_to_recompute: dict[Tensor, float] = {}
+
+    def count(self, tensor: Tensor, seconds: float) -> None:
+        """Count a held value, which took `seconds` to compute, towards the limit."""
+        size = size_of(self.held[tensor])
+        if size and tensor.node.role is Role.OP:
+            self._counted[tensor] = size, seconds
+            self.size += size
+            if self.size > self.limit:
+                self.shrink(self.limit)
+
+    def shrink(self, limit: int) -> None:
+        while self.size > limit and self._counted:
+            tensor, (size, seconds) = next(iter(self._counted.items()))
+            node = tensor.node
+            seconds += sum(self._seconds_to_recompute.get(t, 0.0) for t in node.inputs)
+            # An update can outlive the inputs that it was computed from, so it is never dropped.
+            if node.updates or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
+                path = self._folder.write(self.held[tensor])
+                self.drop(tensor)
+                self.spilled[tensor] = path
+            else:
+                self.drop(tensor)
+                self._seconds_to_recompute[tensor] = seconds
+
+    def load(self, tensor: Tensor) -> Value:
+        with self.spilled[tensor].open("rb") as file:
+            return pickle.load(file)
+
+    def drop(self, tensor: Tensor) -> None:
+        self.size -= self._counted.pop(tensor, (0, 0.0))[0]
+        self.held.pop(tensor, None)
+        self._seconds_to_recompute.pop(tensor, None)
+        if path := self.spilled.pop(tensor, None):
+            path.unlink(missing_ok=True)
+
+    def discard_files(self) -> None:
+        for tensor in list(self.spilled):
+            self.drop(tensor)

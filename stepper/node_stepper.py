@@ -1,0 +1,518 @@
+"""NodeStepper: a run that can be stopped, looked at, changed and taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from stepper.errors import NotComputedError, StepperError, suggestion, uninitialized
+from stepper.frame import Frame, Stop
+from stepper.graph import Element, Node, Path, Role, State, Tensor, Value, node_of, only_tensor
+from stepper.run import Run
+from stepper.session import Session, admit
+from stepper.values import copy_out, read_only
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    """Stops `cont` just after each node that `matches`."""
+
+    description: str
+    matches: Stop
+
+
+class Position(NamedTuple):
+    frame: Frame
+    node: Node
+
+
+class NodeStepper:
+    """Steps one call of a session. Leaving the `with` block puts every variable back."""
+
+    FEED_TYPE_CLIENT = "client"
+    FEED_TYPE_HANDLE = "handle"
+    FEED_TYPE_OVERRIDE = "override"
+    FEED_TYPE_DUMPED_INTERMEDIATE = "dumped_intermediate"
+
+    def __init__(
+        self,
+        sess: Session | Run,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        *,
+        restore_on_exit: bool = True,
+        memory_limit: int | None = None,
+    ) -> None:
+        if isinstance(sess, Run):
+            self.run = sess
+        else:
+            self.run = sess.start(fetches, feed_dict, memory_limit=memory_limit)
+        self.run.context.keep = True
+        self.breakpoints: dict[int, Breakpoint] = {}
+        #: Called after each node that runs, in bodies too. They cannot stop the run.
+        self.observers: list[Callable[[Frame, Node], None]] = []
+        #: The number of the breakpoint that ended the last move, if one did.
+        self.hit: int | None = None
+        #: Where the last move forward ended.
+        self.reached: Position | None = None
+        self._restore_on_exit = restore_on_exit
+        self._finalized = False
+        self._rebased = False
+        self._feed_types: dict[str, str] = {}
+        self._updated: set[str] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            if self._restore_on_exit and not self._finalized:
+                self.run.retract()
+        finally:
+            self.run.context.folder.close()
+
+    # Names
+
+    def locate(self, key: Any) -> tuple[Frame, Element]:
+        """What a name or an object stands for, looking from the innermost frame outward."""
+        found = self._find(key)
+        if found is not None:
+            return found
+        name = key if isinstance(key, str) else self.run.runtime.resolve(key).name
+        if self._in_a_body(name):
+            raise StepperError(f"{name} is inside a body that is not open. Try: cont {name}")
+        known = (node.name for frame in self.run.frames for node in frame.closure.order)
+        raise StepperError(
+            f"{name} is not in the transitive closure of this stepper instance."
+            + suggestion(name, {*known, *self.closure_elements()})
+        )
+
+    def _find(self, key: Any) -> tuple[Frame, Element] | None:
+        if not isinstance(key, str | Tensor | Node):
+            key = self.run.runtime.resolve(key)
+        for frame in reversed(self.run.frames):
+            graph, closure = frame.closure.graph, frame.closure
+            named = (
+                (graph.tensors.get(key), graph.nodes.get(key)) if isinstance(key, str) else (key,)
+            )
+            for element in named:
+                if element is None or node_of(element) not in closure.position:
+                    continue
+                if isinstance(element, Node) or element in closure.fed:
+                    return frame, element
+                if element.node not in closure.cut:
+                    return frame, element
+        return None
+
+    def _in_a_body(self, name: str) -> set[Node]:
+        bodies = [body for node in self.run.closure.order for body in node.bodies]
+        found = (graph.find(name) for body in bodies for graph in body.with_bodies())
+        return {node_of(element) for element in found if element is not None}
+
+    def locate_tensor(self, key: Any) -> tuple[Frame, Tensor]:
+        frame, element = self.locate(key)
+        return frame, _output_in_closure(frame, element) or only_tensor(element)
+
+    def locate_node(self, key: Any) -> Position:
+        """As `locate`, but a name that is both a node's and a tensor's gives the node."""
+        frame, element = self.locate(key)
+        namesake = frame.closure.graph.nodes.get(key) if isinstance(key, str) else None
+        if namesake is not None and namesake in frame.closure.position:
+            return Position(frame, namesake)
+        return Position(frame, node_of(element))
+
+    # The closure
+
+    def sorted_nodes(self) -> list[str]:
+        return [node.name for node in self.run.closure.order]
+
+    def closure_elements(self) -> list[str]:
+        closure = self.run.closure
+        tensors = (t for node in closure.order for t in node.outputs if t in closure.tensors)
+        return list(dict.fromkeys([*self.sorted_nodes(), *(tensor.name for tensor in tensors)]))
+
+    def output_slots_in_closure(self, node: Any) -> list[int]:
+        frame, found = self.locate_node(node)
+        return [tensor.slot for tensor in found.outputs if tensor in frame.closure.tensors]
+
+    def placeholders(self) -> list[str]:
+        order = self.run.closure.order
+        return [node.outputs[0].name for node in order if node.role is Role.PLACEHOLDER]
+
+    def is_placeholder(self, name: Any) -> bool:
+        return node_of(self.locate(name)[1]).role is Role.PLACEHOLDER
+
+    def is_feedable(self, name: Any) -> bool:
+        element = self.locate(name)[1]
+        tensors = [element] if isinstance(element, Tensor) else element.outputs
+        return any(tensor.feedable for tensor in tensors)
+
+    # Moving
+
+    @property
+    def frame(self) -> Frame:
+        """The innermost open frame."""
+        return self.run.frames[-1]
+
+    @property
+    def at_end(self) -> bool:
+        return next(self.run.root.pending(), None) is None
+
+    def step(self, times: int = 1) -> Value:
+        """Run the first node that has not run, going into bodies. Returns its value."""
+        return self._step_until(lambda frame, node: True, times)
+
+    def next(self, times: int = 1) -> Value:
+        """As `step`, but over bodies, and on past constants and weights."""
+        depth = len(self.frame.path)
+
+        def counts(frame: Frame, node: Node) -> bool:
+            nonlocal depth
+            depth = min(depth, len(frame.path))
+            if node.role is Role.PLACEHOLDER:
+                return not frame.path
+            return len(frame.path) == depth and node.role in (Role.OP, Role.EFFECT)
+
+        return self._step_until(counts, times)
+
+    def finish(self) -> Value:
+        """Run the rest of the loop, branch or call that the stepper is in."""
+        depth = len(self.frame.path)
+        if not depth:
+            raise StepperError("The stepper is not inside a loop, branch or function.")
+        return self._step_until(lambda frame, node: len(frame.path) < depth, 1)
+
+    def _step_until(self, counts: Stop, times: int) -> Value:
+        _check_times(times)
+        if self.at_end:
+            raise StepperError(
+                "Cannot step any further because the end of the sorted transitive closure "
+                "has been reached."
+            )
+
+        def stop(frame: Frame, node: Node) -> bool:
+            nonlocal times
+            if counts(frame, node):
+                times -= 1
+                _ask(frame, node)
+            return not times
+
+        self._move(self.run.root, self.run.root.pending(), stop)
+        return self._value_reached()
+
+    def cont(
+        self,
+        target: Any = None,
+        *,
+        invalidate_from_updated_variables: bool = False,
+        restore_variable_values: bool = False,
+    ) -> Any:
+        """Run what the target needs, or everything, and return its value or the fetches.
+
+        Returns None if a breakpoint stops it short.
+        """
+        inner_nodes: set[Node] = set()
+        if isinstance(target, str) and self._find(target) is None:
+            inner_nodes = self._in_a_body(target)
+        if target is not None and not inner_nodes:
+            self.locate(target)
+        if restore_variable_values:
+            self.restore_variable_values()
+        if invalidate_from_updated_variables:
+            with self._changing():
+                self._rebased = True
+                self.run.root.rebase()
+        if target is None:
+            return self._cont_to_end()
+        if inner_nodes or self._find(target) is None:
+            return self._cont_into_body(target, inner_nodes or self._in_a_body(target))
+        frame, element = self.locate(target)
+        tensor, node = _output_in_closure(frame, element), node_of(element)
+        was_there = tensor is not None and (tensor in frame.given or node in frame.done)
+        reused = self._feed_type(frame, tensor) if tensor and was_there else None
+        self._move(frame, [] if was_there else frame.pending_for(node))
+        if not was_there and node not in frame.done:
+            return None
+        if tensor and reused:
+            self._feed_types[tensor.name] = reused
+        self.reached = Position(frame, node)
+        _ask(frame, tensor or node)
+        return self._value_reached(tensor)
+
+    def _cont_to_end(self) -> Any:
+        root = self.run.root
+        self._move(root, root.pending())
+        if not self.at_end:
+            return None
+        for target in root.closure.targets:
+            _ask(root, target)
+        return self.run.results()
+
+    def _cont_into_body(self, name: str, nodes: set[Node]) -> Value:
+        root = self.run.root
+        if not self._move(root, root.pending(), lambda frame, node: node in nodes):
+            raise StepperError(f"The run reached its end without running {name} again.")
+        if self.reached is None or self.reached.node not in nodes:
+            return None
+        _ask(*self.reached)
+        return self._value_reached(_output_in_closure(*self.locate(name)))
+
+    def go_to(self, path: Path, node: Node) -> None:
+        """Stand just after a node of a given pass, having run all that comes before it."""
+        self.restart()
+        root = self.run.root
+
+        def there(frame: Frame, ran: Node) -> bool:
+            return ran is node and frame.path == path
+
+        skipped = not path and node in root.schedule.skipped
+        nodes = root.pending_for(node) if skipped else root.pending()
+        self._move(root, nodes, there, breaks=False)
+        if self.reached is not None:
+            _ask(*self.reached)
+
+    def run_to_end(self) -> None:
+        """Run all that is left, heeding no breakpoint."""
+        self._move(self.run.root, self.run.root.pending(), breaks=False)
+
+    def _move(
+        self, frame: Frame, nodes: Iterable[Node], stop: Stop | None = None, *, breaks: bool = True
+    ) -> bool:
+        """Every move forward. Returns whether `stop` or a breakpoint ended it."""
+        breakpoints = list(self.breakpoints.items()) if breaks else []
+        observers = self.observers
+        opened = set(self.run.frames)
+        ran: dict[Node, Frame] = {}
+        updated: set[State] = set()
+        last: tuple[Frame, Node] | None = None
+
+        def after(frame: Frame, node: Node) -> bool:
+            nonlocal last
+            last = frame, node
+            if frame in opened:
+                ran[node] = frame
+            if node.updates and not node.bodies and node not in frame.schedule.skipped:
+                updated.update(node.updates)
+            for observe in observers:
+                observe(frame, node)
+            for number, breakpoint in breakpoints:
+                if breakpoint.matches(frame, node):
+                    self.hit = number
+                    _ask(frame, node)
+                    return True
+            return stop is not None and bool(stop(frame, node))
+
+        self.hit = None
+        with self._changing():
+            try:
+                return frame.advance(nodes, after)
+            finally:
+                self.reached = Position(*last) if last else None
+                self._updated = {state.name for state in updated if state.tensor}
+                self._note_feeds(ran)
+
+    def _note_feeds(self, ran: Mapping[Node, Frame]) -> None:
+        self._feed_types = {}
+        for node, frame in ran.items():
+            for tensor in () if node in frame.schedule.idle else node.inputs:
+                reused = tensor.node not in ran or tensor in frame.given
+                if reused and (kind := self._feed_type(frame, tensor)):
+                    self._feed_types[tensor.name] = kind
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if self._finalized:
+            raise StepperError("This run was finalized, so it can no longer be moved or changed.")
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self.run.publish()
+
+    def _value_reached(self, tensor: Tensor | None = None) -> Value:
+        if self.reached is None:
+            return None
+        frame = self.reached.frame
+        tensor = tensor or _output_in_closure(*self.reached)
+        return copy_out(self._stored(frame, tensor)) if tensor else None
+
+    def back(self, times: int = 1) -> None:
+        """Undo the last nodes that ran, their updates included."""
+        _check_times(times)
+        with self._changing():
+            if self.run.root.back() is None:
+                raise StepperError("Cannot go back because no node has run.")
+            for _ in range(times - 1):
+                if self.run.root.back() is None:
+                    break
+            self.reached = self.hit = None
+
+    def restart(self) -> None:
+        """Go to the start, keeping injections and breakpoints."""
+        with self._changing():
+            self.run.root.invalidate(self.run.closure.order)
+            self.reached = self.hit = None
+
+    def restore_variable_values(self) -> None:
+        """Undo every update. Those nodes count as not run."""
+        with self._changing():
+            stateful = self.run.closure.stateful
+            self.run.root.invalidate(n for n in stateful if any(s.tensor for s in n.updates))
+
+    def finalize(self, keep_overrides: bool = False) -> Any:
+        """Finish the run for real, and return the fetches as `Session.run` would."""
+        if not self._finalized:
+            if not keep_overrides:
+                self.drop_overrides()
+            self.run_to_end()
+        results = self.run.results()
+        self._finalized = True
+        return results
+
+    # Injecting
+
+    def override_tensor(self, name: Any, value: Any) -> None:
+        """Give a tensor a value, as if it had been fed. Inside a body, for this pass only."""
+        frame, tensor = self.locate_tensor(name)
+        like = frame.value(tensor) if frame.has_value(tensor) else None
+        admitted = admit(self.run.runtime, "inject into", value, tensor, like)
+        with self._changing():
+            frame.set_override(tensor, admitted)
+
+    def remove_override(self, name: Any) -> None:
+        """Take back the injection in this pass or, if it has none, those in earlier passes."""
+        found = self._find(name)
+        if found is not None:
+            frame, tensor = self.locate_tensor(name)
+            if tensor in frame.overrides:
+                self._remove_overrides([(frame.path, tensor)])
+                return
+        past = [(p, t) for p, t in self.overrides() if p and name in (t, t.name, t.node.name)]
+        if not past:
+            raise StepperError(f"{self.locate_tensor(name)[1].name} is not overridden.")
+        self._remove_overrides(past)
+
+    def overrides(self) -> list[tuple[Path, Tensor]]:
+        """Every injection, with the pass that it belongs to."""
+        by_path = self.run.context.overrides
+        return [(path, tensor) for path, tensors in by_path.items() for tensor in tensors]
+
+    def override_names(self) -> list[str]:
+        """The injections in the open frames."""
+        return [tensor.name for frame in self.run.frames for tensor in frame.overrides]
+
+    def drop_overrides(self, keep: Iterable[tuple[Path, Tensor]] = ()) -> None:
+        """Take back injections and their effects, and those of reading updated variables."""
+        kept = set(keep)
+        self._remove_overrides([each for each in self.overrides() if each not in kept])
+        if self._rebased:
+            self.restore_variable_values()
+            self._rebased = False
+
+    def _remove_overrides(self, overrides: Iterable[tuple[Path, Tensor]]) -> None:
+        with self._changing():
+            for path, tensor in overrides:
+                frame = [f for f in self.run.frames if path[: len(f.path)] == f.path][-1]
+                if frame.path == path:
+                    frame.clear_override(tensor)
+                else:
+                    del self.run.context.overrides[path][tensor]
+                    frame.invalidate([path[len(frame.path)].node])
+
+    # Looking
+
+    def get_tensor_value(self, name: Any) -> Value:
+        """An override, a feed, a stored value, a constant, or a variable's current value."""
+        return copy_out(self.peek(name))
+
+    def peek(self, name: Any) -> Value:
+        """As `get_tensor_value`, but a read-only view instead of a copy."""
+        frame, tensor = self.locate_tensor(name)
+        return self.view(frame, tensor)
+
+    def view(self, frame: Frame, tensor: Tensor) -> Value:
+        value = self._stored(frame, tensor)
+        if value is None and tensor.node.role is Role.VARIABLE:
+            raise uninitialized(tensor.node.name)
+        return read_only(value)
+
+    def _stored(self, frame: Frame, tensor: Tensor) -> Value:
+        node, root = tensor.node, self.run.root
+        if node.role is Role.VARIABLE and tensor not in frame.given:
+            return self.run.runtime.expose(root.state(node.reads[0]))
+        if not frame.has_value(tensor):
+            raise NotComputedError(
+                f'This stepper instance does not have access to the value of tensor "{tensor.name}"'
+            )
+        with np.errstate(all="ignore"):
+            return self.run.runtime.expose(frame.value(tensor))
+
+    def computed(self) -> Iterator[tuple[Frame, Tensor]]:
+        """The outputs of the nodes that have run, in the order that they did."""
+        for frame in self.run.frames:
+            for node in frame.done:
+                yield from ((frame, t) for t in node.outputs if frame.has_value(t))
+
+    def handle_names(self) -> list[str]:
+        return self._names_of_type(self.FEED_TYPE_HANDLE)
+
+    def handle_node_names(self) -> set[str]:
+        return {tensor.node.name for frame in self.run.frames for tensor in frame.asked}
+
+    def intermediate_tensor_names(self) -> list[str]:
+        return self._names_of_type(self.FEED_TYPE_DUMPED_INTERMEDIATE)
+
+    def _names_of_type(self, kind: str) -> list[str]:
+        return [t.name for frame, t in self.computed() if self._feed_type(frame, t) == kind]
+
+    def _feed_type(self, frame: Frame, tensor: Tensor) -> str | None:
+        if tensor in frame.overrides:
+            return self.FEED_TYPE_OVERRIDE
+        if tensor in frame.feeds:
+            return self.FEED_TYPE_CLIENT
+        if tensor in frame.asked:
+            return self.FEED_TYPE_HANDLE
+        stored = tensor in frame.closure.tensors and tensor.node.role is not Role.VARIABLE
+        return self.FEED_TYPE_DUMPED_INTERMEDIATE if stored and tensor.node in frame.done else None
+
+    def feed_types(self, frame: Frame, node: Node) -> set[str | None]:
+        """How each output of a node has its value, in the words of `last_feed_types`."""
+        return {self._feed_type(frame, tensor) for tensor in node.outputs}
+
+    def last_feed_types(self) -> dict[str, str]:
+        return dict(self._feed_types)
+
+    def last_updated(self) -> set[str] | None:
+        return None if self._updated is None else set(self._updated)
+
+    def dirty_variables(self) -> set[str]:
+        return {s.name for s in self.run.closure.states if s.tensor and self.is_dirty(s)}
+
+    def is_dirty(self, state: State) -> bool:
+        return self.run.root.is_updated(state)
+
+
+def _output_in_closure(frame: Frame, element: Element) -> Tensor | None:
+    if isinstance(element, Tensor):
+        return element
+    outputs = [tensor for tensor in element.outputs if tensor in frame.closure.tensors]
+    return outputs[0] if len(outputs) == 1 else None
+
+
+def _ask(frame: Frame, element: Element) -> None:
+    """Give a target's value a handle."""
+    tensors = [element] if isinstance(element, Tensor) else element.outputs
+    wanted = (t for t in tensors if t is element or t in frame.closure.tensors)
+    frame.asked.update(t for t in wanted if t not in frame.given and t.node in frame.done)
+
+
+def _check_times(times: int) -> None:
+    if times < 1:
+        raise StepperError(f"Invalid number of times to step: {times}")

@@ -1,0 +1,101 @@
+"""One call of a session: its fetches and feeds, its frames, and what it does to variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stepper.closure import Closure
+from stepper.errors import uninitialized
+from stepper.frame import Amend, Context, Frame, Stop
+from stepper.graph import Element, Node, Role, State, Value
+from stepper.handles import default_memory_limit
+from stepper.values import copy_out, map_nested
+
+
+class Run:
+    """Frames only write to their journals. The runtime's variables change in `publish` alone."""
+
+    def __init__(
+        self,
+        context: Context,
+        closure: Closure,
+        fetches: Any,
+        memory_limit: int | None = None,
+        states: Mapping[State, Value] | None = None,
+    ) -> None:
+        self.context = context
+        self.runtime = context.runtime
+        self.closure = closure
+        #: Tensors and nodes, nested as the caller nested them.
+        self.fetches = fetches
+        if states is None:
+            states = dict(zip(closure.states, self.runtime.read(closure.states), strict=True))
+        limit = default_memory_limit() if memory_limit is None else memory_limit
+        self.root = Frame(context, closure, context.feeds, states, limit)
+        self._published: dict[State, Value] = {}
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The open frames, from the outside in."""
+        frames = [self.root]
+        while (inner := frames[-1].inner) is not None:
+            frames.append(inner)
+        return frames
+
+    def trial(self, amend: Amend | None = None, *, muted: bool = False) -> Run:
+        """The same call from its start, with the same overrides, freeing values as it goes.
+
+        It shares the record of effects, and is never to be published.
+        """
+        context = replace(self.context, keep=False, amend=amend, muted=muted, touched=set())
+        return Run(context, self.closure, self.fetches, states=self.root.journal.start)
+
+    def advance(self, stop: Stop | None = None) -> bool:
+        """Run to the end, and return whether `stop` came first."""
+        with np.errstate(all="ignore"):
+            return self.root.advance(self.root.pending(), stop)
+
+    def results(self) -> Any:
+        """The fetches of a run that has reached its end."""
+        return map_nested(self._result, self.fetches)
+
+    def _result(self, fetch: Element) -> Value:
+        if isinstance(fetch, Node):
+            return None
+        value = self.root.value(fetch)
+        if value is None and fetch.node.role is Role.VARIABLE:
+            cause = uninitialized(fetch.node.name)
+            raise self.root.failure(fetch.node, (), cause) from cause
+        return copy_out(self.runtime.expose(value))
+
+    def publish(self) -> None:
+        """Give the runtime's variables the values that they have at this point of the run."""
+        self._write({state: self.root.state(state) for state in self.context.touched})
+        self.context.touched.clear()
+
+    def retract(self) -> None:
+        """Put the runtime's variables back as they were when the run began."""
+        start = self.root.journal.start
+        self._write({state: start[state] for state in self._published})
+
+    def _write(self, values: Mapping[State, Value]) -> None:
+        start, published = self.root.journal.start, self._published
+        changed = {s: v for s, v in values.items() if v is not published.get(s, start[s])}
+        if changed:
+            # Noted first, so that a write that is interrupted can still be retracted.
+            published.update(changed)
+            self.runtime.write(changed)
+
+    def finish(self, stop: Stop | None = None) -> Any:
+        """Run to the end for real, and return the fetches. A failure changes no variable.
+
+        `stop` may watch the nodes go by, but must not stop them.
+        """
+        self.advance(stop)
+        results = self.results()
+        self.publish()
+        return results

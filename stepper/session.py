@@ -1,0 +1,170 @@
+"""Sessions: a graph with its variables, and the calls that run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
+
+from stepper.closure import Closure
+from stepper.errors import StepperError
+from stepper.frame import Context
+from stepper.graph import Graph, Tensor, Value, get_default_graph, only_tensor
+from stepper.handles import SpillFolder
+from stepper.run import Run
+from stepper.runtime import Runtime
+from stepper.values import leaves, map_nested
+
+
+class NodeStats(NamedTuple):
+    node_name: str
+    op_type: str
+    seconds: float
+
+
+@dataclass
+class RunMetadata:
+    """Pass one to `run` to have `step_stats` filled with each node's time, in the order run."""
+
+    step_stats: list[NodeStats] = field(default_factory=list)
+
+    def fill(self, run: Run) -> None:
+        self.step_stats = [NodeStats(n.name, n.op, took) for n, took in run.root.done.items()]
+
+
+_default_session: ContextVar[BaseSession | None] = ContextVar("default_session", default=None)
+
+
+def get_default_session() -> BaseSession | None:
+    return _default_session.get()
+
+
+class BaseSession:
+    """What a session and everything that stands in for one have in common."""
+
+    _entered: ExitStack
+
+    def run(
+        self,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        *,
+        run_metadata: RunMetadata | None = None,
+    ) -> Any:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _graph_as_default(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def make_callable(
+        self, fetches: Any, feed_list: Sequence[Any] | None = None
+    ) -> Callable[..., Any]:
+        """A function that runs `fetches`, with one argument for each tensor in `feed_list`."""
+        keys = list(feed_list or ())
+
+        def call(*values: Any, run_metadata: RunMetadata | None = None) -> Any:
+            if len(values) != len(keys):
+                raise StepperError(f"This callable takes {len(keys)} feeds, not {len(values)}.")
+            return self.run(
+                fetches, dict(zip(keys, values, strict=True)), run_metadata=run_metadata
+            )
+
+        return call
+
+    @contextmanager
+    def as_default(self) -> Iterator[Self]:
+        token = _default_session.set(self)
+        try:
+            yield self
+        finally:
+            _default_session.reset(token)
+
+    def __enter__(self) -> Self:
+        self._entered = ExitStack()
+        self._entered.callback(self.close)
+        self._entered.enter_context(self._graph_as_default())
+        return self._entered.enter_context(self.as_default())
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered.close()
+
+
+class Session(BaseSession):
+    """Runs a graph, and holds the values of its variables."""
+
+    def __init__(self, graph: Graph | None = None, *, runtime: Runtime | None = None) -> None:
+        self.runtime = runtime or Runtime(graph or get_default_graph())
+        self.graph = self.runtime.graph
+        # Nodes are only ever added to a graph, so a closure stays right.
+        self._closure = lru_cache(maxsize=64)(partial(Closure, self.graph))
+        self._body_closures: dict[Graph, Closure] = {}
+        self._closed = False
+
+    def run(
+        self,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        *,
+        run_metadata: RunMetadata | None = None,
+    ) -> Any:
+        """The values of `fetches`, nested as they are. By default, a model's outputs."""
+        run = self.start(fetches, feed_dict, keep=False)
+        results = run.finish()
+        if run_metadata is not None:
+            run_metadata.fill(run)
+        return results
+
+    def start(
+        self,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        *,
+        keep: bool = True,
+        memory_limit: int | None = None,
+        dump_root: str | None = None,
+    ) -> Run:
+        """A call in which nothing has run yet."""
+        if self._closed:
+            raise RuntimeError("Attempted to use a closed Session.")
+        if memory_limit is not None and not (isinstance(memory_limit, int) and memory_limit >= 0):
+            raise StepperError(f"memory_limit is a number of bytes, not {memory_limit!r}.")
+        if fetches is None:
+            fetches = list(self.graph.outputs)
+            targets = [*fetches, *self.graph.targets]
+        else:
+            fetches = map_nested(self._fetch, fetches)
+            targets = leaves(fetches)
+        feeds = dict(self.runtime.example_feeds)
+        for key, value in self.runtime.expand_feeds(feed_dict or {}):
+            tensor = only_tensor(self.runtime.resolve(key))
+            feeds[tensor] = admit(self.runtime, "feed", value, tensor, feeds.get(tensor))
+        closure = self._closure(tuple(targets), frozenset(feeds))
+        context = Context(self.runtime, feeds, self._body_closures, keep, SpillFolder(dump_root))
+        return Run(context, closure, fetches, memory_limit)
+
+    def _fetch(self, key: Any) -> Any:
+        element = self.runtime.resolve(key)
+        by_name = isinstance(key, str) and not isinstance(element, Tensor)
+        return only_tensor(element) if by_name and len(element.outputs) == 1 else element  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _graph_as_default(self) -> AbstractContextManager[Any]:
+        return self.graph.as_default()
+
+
+def admit(runtime: Runtime, verb: str, value: Any, tensor: Tensor, like: Value = None) -> Value:
+    """The user's value made fit for `tensor`, or an error that says why it cannot be."""
+    try:
+        if not tensor.feedable:
+            raise StepperError("it takes no value from outside")
+        return runtime.admit(value, tensor, like)
+    except (StepperError, UnicodeError) as error:
+        raise StepperError(f"Cannot {verb} {tensor.name}: {error}.") from error

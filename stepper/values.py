@@ -1,0 +1,235 @@
+"""Values in their numpy form: arrays, and the sparse, ragged and nested things that hold them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stepper.errors import StepperError
+from stepper.graph import Shape, Value
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+
+
+class SparseTensorValue(NamedTuple):
+    indices: Array
+    values: Array
+    dense_shape: Array
+
+
+@dataclass(frozen=True)
+class RaggedTensorValue:
+    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`."""
+
+    values: Array | RaggedTensorValue
+    row_splits: Array
+
+    def to_list(self) -> list[Any]:
+        inner = self.values
+        flat = inner.to_list() if isinstance(inner, RaggedTensorValue) else inner.tolist()
+        bounds = self.row_splits
+        return [flat[bounds[row] : bounds[row + 1]] for row in range(len(bounds) - 1)]
+
+
+def map_nested(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply a function to the leaves of lists, tuples and dicts, keeping their types."""
+    if isinstance(nest, list):
+        return [map_nested(function, item) for item in nest]
+    if isinstance(nest, tuple):
+        items = [map_nested(function, item) for item in nest]
+        return nest._make(items) if hasattr(nest, "_make") else tuple(items)
+    if isinstance(nest, dict):
+        mapped = nest.copy()
+        mapped.update((key, map_nested(function, item)) for key, item in nest.items())
+        return mapped
+    return function(nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    map_nested(found.append, nest)
+    return found
+
+
+def map_arrays(function: Callable[[Array], Any], value: Value) -> Value:
+    """Apply a function to every array in a value, indices included."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, RaggedTensorValue):
+            return RaggedTensorValue(visit(leaf.values), visit(leaf.row_splits))
+        return function(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    return map_nested(visit, value)
+
+
+def arrays_in(value: Value) -> Iterator[Array]:
+    """The arrays that hold a value's elements, without those that only index them."""
+    if isinstance(value, np.ndarray | np.generic | float | int | complex):
+        yield np.asarray(value)
+    elif isinstance(value, str | bytes):
+        yield np.array(value, object)
+    elif isinstance(value, SparseTensorValue | RaggedTensorValue):
+        yield from arrays_in(value.values)
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from arrays_in(item)
+
+
+def copy_out(value: Value) -> Value:
+    """A copy for the user to keep. An array with no axes becomes a scalar."""
+    return map_arrays(lambda array: np.array(array) if array.ndim else array[()], value)
+
+
+def read_only(value: Value) -> Value:
+    """A view that cannot be written to, for when a copy would cost too much."""
+    return map_arrays(_locked, value)
+
+
+def _locked(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def size_of(value: Value) -> int:
+    """Bytes in a value, in numpy's form or a framework's."""
+    try:
+        return int(value.nbytes)
+    except AttributeError:
+        if isinstance(value, list | tuple):
+            return sum(map(size_of, value))
+        return sum(array.nbytes for array in arrays_in(value))
+
+
+# ml_dtypes' types (bfloat16, float8, int4) have no numpy kind of their own, so names decide.
+@cache
+def is_float(dtype: DType) -> bool:
+    return dtype.name.startswith(("float", "bfloat", "complex"))
+
+
+@cache
+def is_integer(dtype: DType) -> bool:
+    return dtype.name.startswith(("int", "uint"))
+
+
+def is_text(dtype: DType) -> bool:
+    return dtype.kind in "OSUT"
+
+
+def dtype_name(dtype: DType | None) -> str:
+    if dtype is None:
+        return "?"
+    return "string" if is_text(dtype) else dtype.name
+
+
+def _is_numpys_own(dtype: DType) -> bool:
+    return dtype.type.__module__ == "numpy"
+
+
+def float_info(dtype: DType) -> np.finfo[Any]:
+    if _is_numpys_own(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    info: np.finfo[Any] = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return info
+
+
+def widened(array: Array) -> Array:
+    """The same numbers in a dtype that all of numpy's functions take."""
+    if array.dtype == np.float16 or not _is_numpys_own(array.dtype):
+        if array.dtype.name.startswith("complex"):
+            return array.astype(np.complex64)
+        return array.astype(np.float32 if is_float(array.dtype) else np.int8)
+    return array
+
+
+def all_finite(value: Value) -> bool:
+    """Whether a value holds no NaN and no Inf. True of text, integers and empty values."""
+    if type(value) is not np.ndarray:
+        return all(map(all_finite, arrays_in(value)))
+    if not is_float(value.dtype):
+        return True
+    # A finite sum of squares settles it in one pass, with no array of flags.
+    if value.dtype.char in "fd" and math.isfinite(np.vdot(value, value)):
+        return True
+    return bool(np.isfinite(value).all())
+
+
+def shape_text(shape: Shape | None) -> str:
+    if shape is None:
+        return "?"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
+
+
+def describe(value: Value) -> str:
+    """A value's dtype and shape, such as `float32 (2, 3)`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{dtype_name(value.dtype)} {value.shape}"
+    if isinstance(value, SparseTensorValue):
+        return f"sparse {dtype_name(value.values.dtype)} {tuple(value.dense_shape.tolist())}"
+    if isinstance(value, RaggedTensorValue):
+        return f"ragged {dtype_name(next(arrays_in(value)).dtype)} ({len(value.row_splits) - 1}, ?)"
+    if isinstance(value, list | tuple | Mapping):
+        return f"{'map' if isinstance(value, Mapping) else 'sequence'} of {len(value)}"
+    if isinstance(value, str | bytes):
+        return "string ()"
+    return "no value" if value is None else type(value).__name__
+
+
+def convert(value: Any, dtype: DType | None, text: type[str | bytes] = str) -> Array:
+    """A new C-ordered array of `dtype`. Floats may be rounded; any other change is an error."""
+    if type(value) is np.ndarray and value.dtype == dtype and not is_text(value.dtype):
+        return value.copy()
+    try:
+        # As objects, numbers mixed in with text stay numbers, and trailing NULs survive.
+        given = np.asarray(value, object if dtype is not None and is_text(dtype) else None)
+    except (ValueError, TypeError) as error:
+        raise StepperError(f"it is not an array ({error})") from error
+    if dtype is None:
+        dtype = given.dtype
+    if is_text(dtype):
+        return _convert_text(given, text)
+    if not (is_float(given.dtype) or is_integer(given.dtype) or given.dtype == bool):
+        raise StepperError(f"{value!r:.60} is not a number that fits {dtype.name}")
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        raise StepperError(f"complex numbers do not fit {dtype.name}")
+    wide = widened(given)
+    with np.errstate(all="ignore"):
+        converted = wide.astype(dtype, order="C")
+        if is_float(dtype):
+            changed = np.isfinite(wide) != np.isfinite(converted)
+        else:
+            changed = widened(converted) != wide
+    if changed.any():
+        raise StepperError(f"{wide[changed].flat[0]} does not fit {dtype.name}")
+    return converted
+
+
+def _convert_text(given: Array, text: type[str | bytes]) -> Array:
+    converted = np.empty(given.shape, object)
+    for position, item in enumerate(given.flat):
+        if isinstance(item, str):
+            converted.flat[position] = item.encode() if text is bytes else str(item)
+        elif isinstance(item, bytes):
+            converted.flat[position] = bytes(item) if text is bytes else item.decode()
+        else:
+            raise StepperError(f"{item!r:.60} is not text")
+    return converted
+
+
+def check_shape(shape: tuple[int, ...], declared: Shape | None) -> None:
+    if declared is None or shape == declared:
+        return
+    if len(shape) != len(declared) or any(
+        isinstance(wanted, int) and wanted != size
+        for size, wanted in zip(shape, declared, strict=True)
+    ):
+        raise StepperError(f"shape {shape} does not fit the declared shape {shape_text(declared)}")
