@@ -1,0 +1,206 @@
+"""Making, reshaping, joining and indexing tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepper.build import dtypes
+from stepper.build.math import cast
+from stepper.build.nodes import add_op, check_kind, emit
+from stepper.build.operands import (
+    apply,
+    constant,
+    convert_to_tensor,
+    either,
+    integer,
+    integers,
+    unify,
+    unify_list,
+)
+from stepper.build.scopes import graph_elements, name_scope
+from stepper.build.tensor import Operand, Tensor
+from stepper.errors import StepperError
+from stepper.kernels import arrays
+from stepper.kernels.op import INTEGERS, Op
+
+#: In an index, adds an axis of size 1.
+newaxis = None
+
+
+def identity(input: Any, name: str | None = None) -> Tensor:
+    return apply(arrays.IDENTITY, name, {"input": input})
+
+
+def stop_gradient(input: Any, name: str | None = None) -> Tensor:
+    return apply(arrays.STOP_GRADIENT, name, {"input": input})
+
+
+def shape(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    return apply(arrays.SHAPE, name, {"input": input}, dtype=dtypes.as_index_dtype(out_type))
+
+
+def size(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    return apply(arrays.SIZE, name, {"input": input}, dtype=dtypes.as_index_dtype(out_type))
+
+
+def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
+    return apply(arrays.FILL, name, {"value": value}, shape=integers(dims, "dims"))
+
+
+def _filled(shape: Any, value: Any, dtype: Any, name: str) -> Tensor:
+    if not [*graph_elements([shape])]:
+        return constant(value, dtype, integers(shape, "shape"), name)
+    with name_scope(name, values=[shape]) as scope:
+        return fill(shape, constant(value, dtype), scope)
+
+
+def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    return _filled(shape, arrays.zero_of(dtypes.as_dtype(dtype)), dtype, name or "zeros")
+
+
+def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    return _filled(shape, 1, dtype, name or "ones")
+
+
+def _like(op: Op, tensor: Any, dtype: Any, name: str) -> Tensor:
+    with name_scope(name, values=[tensor]) as scope:
+        tensor = convert_to_tensor(tensor, name="tensor")
+        dtype = tensor.dtype if dtype is None else dtypes.as_dtype(dtype)
+        if op is arrays.ONES_LIKE and dtype == dtypes.string:
+            raise dtypes.DTypeError("ones_like does not make strings.")
+        return emit(op, tensor, name=scope, dtype=dtype)
+
+
+def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    return _like(arrays.ZEROS_LIKE, tensor, dtype, name or "zeros_like")
+
+
+def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    return _like(arrays.ONES_LIKE, tensor, dtype, name or "ones_like")
+
+
+def range(
+    start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    if limit is None:
+        start, limit = 0, start
+    bounds = {"start": start, "limit": limit, "delta": delta}
+    with name_scope(name, "range", bounds) as scope:
+        if dtype is not None:
+            for key, bound in bounds.items():
+                is_tensor = isinstance(bound, Operand)
+                bounds[key] = cast(bound, dtype) if is_tensor else constant(bound, dtype, name=key)
+        return apply(arrays.RANGE, scope, bounds)
+
+
+def one_hot(
+    indices: Any,
+    depth: Any,
+    on_value: Any = None,
+    off_value: Any = None,
+    axis: Any = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """An index outside `[0, depth)` gives a row that is all `off_value`."""
+    with name_scope(name, "one_hot", [indices, depth, on_value, off_value, axis]) as scope:
+        indices = convert_to_tensor(indices, name="indices")
+        if dtype is None and on_value is None and off_value is None:
+            dtype = dtypes.float32
+        on, off = 1 if on_value is None else on_value, 0 if off_value is None else off_value
+        values = {"on_value": on, "off_value": off}
+        if dtype is not None:
+            values = {key: convert_to_tensor(value, dtype, key) for key, value in values.items()}
+        depth, axis = integer(depth, "depth"), integer(-1 if axis is None else axis, "axis")
+        return emit(arrays.ONE_HOT, indices, *unify(**values), name=scope, depth=depth, axis=axis)
+
+
+def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
+    return apply(arrays.RESHAPE, name, {"tensor": tensor}, shape=integers(shape, "shape"))
+
+
+def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
+    perm = None if perm is None else integers(perm, "perm")
+    return apply(arrays.TRANSPOSE, name or "transpose", {"a": a}, perm=perm)
+
+
+def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    axis = integer(either(axis=axis, dim=dim), "axis")
+    return apply(arrays.EXPAND_DIMS, name, {"input": input}, axis=axis)
+
+
+def squeeze(
+    input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
+) -> Tensor:
+    axis = either(axis=axis, squeeze_dims=squeeze_dims)
+    axes = None if axis is None else integers(axis, "axis")
+    return apply(arrays.SQUEEZE, name, {"input": input}, axis=None if axes == () else axes)
+
+
+def _join(op: Op, values: Sequence[Any], axis: Any, name: str) -> Tensor:
+    with name_scope(name, values=[values, axis]) as scope:
+        return emit(op, *unify_list(values), name=scope, axis=integer(axis, "axis"))
+
+
+def concat(values: Sequence[Any], axis: Any, name: str | None = None) -> Tensor:
+    return _join(arrays.CONCAT, values, axis, name or "concat")
+
+
+def stack(values: Sequence[Any], axis: Any = 0, name: str | None = None) -> Tensor:
+    return _join(arrays.PACK, values, axis, name or "stack")
+
+
+def _parts(op: Op, value: Tensor, num: Any, name: str, **attrs: Any) -> list[Tensor]:
+    if not isinstance(num, int | np.integer) or num < 1:
+        raise StepperError(f"Give num, 1 or more: the number of parts of {value.name} is {num}.")
+    return add_op(op, [value], {**attrs, "num": int(num)}, name)
+
+
+def split(
+    value: Any, num_or_size_splits: Any, axis: Any = 0, num: Any = None, name: str | None = None
+) -> list[Tensor]:
+    """A number of equal parts, or parts of the given sizes, of which one may be -1."""
+    with name_scope(name, "split", [value, num_or_size_splits, axis]) as scope:
+        value, axis = convert_to_tensor(value, name="value"), integer(axis, "axis")
+        if isinstance(num_or_size_splits, int | np.integer):
+            return _parts(arrays.SPLIT, value, num_or_size_splits, scope, axis=axis)
+        sizes = integers(num_or_size_splits, "num_or_size_splits")
+        if isinstance(sizes, tuple):
+            num = len(sizes)
+        elif num is None and sizes.shape:
+            num = sizes.shape[0]
+        return _parts(arrays.SPLIT_V, value, num, scope, axis=axis, sizes=sizes)
+
+
+def unstack(value: Any, num: Any = None, axis: int = 0, name: str | None = None) -> list[Tensor]:
+    with name_scope(name, "unstack", [value]) as scope:
+        value, axis = convert_to_tensor(value, name="value"), integer(axis, "axis")
+        if num is None and value.shape and -len(value.shape) <= axis < len(value.shape):
+            num = value.shape[axis]
+        return _parts(arrays.UNPACK, value, num, scope, axis=axis)
+
+
+def gather(params: Any, indices: Any, *, axis: Any = 0, name: str | None = None) -> Tensor:
+    with name_scope(name, "GatherV2", [params, indices, axis]) as scope:
+        params = convert_to_tensor(params, name="params")
+        indices = convert_to_tensor(indices, name="indices")
+        check_kind("indices", indices, INTEGERS)
+        return emit(arrays.GATHER, params, indices, name=scope, axis=integer(axis, "axis"))
+
+
+def subscript(tensor: Operand, index: Any) -> Tensor:
+    """`tensor[index]`, with integers, scalar tensors, slices, `...` and None."""
+
+    def bound(value: Any) -> Any:
+        return value if value is None or value is ... else integer(value, "An index")
+
+    parts = tuple(
+        arrays.Span(*map(bound, (part.start, part.stop, part.step)))
+        if isinstance(part, slice)
+        else bound(part)
+        for part in (index if isinstance(index, tuple) else (index,))
+    )
+    return apply(arrays.STRIDED_SLICE, "strided_slice", {"input": tensor}, index=parts)

@@ -1,0 +1,110 @@
+"""Gradients, built as ordinary nodes by walking a graph backward."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from stepper.build.arrays import ones_like, zeros_like
+from stepper.build.math import add_n
+from stepper.build.nodes import add_op, check_kind, emit
+from stepper.build.operands import constant, convert_to_tensor, like
+from stepper.build.scopes import builder_for, graph_elements, name_scope
+from stepper.build.tensor import Operation, Tensor
+from stepper.build.variables import Variable
+from stepper.closure import reach
+from stepper.errors import StepperError
+from stepper.kernels.op import FLOATS, INEXACT, Forward, Op
+from stepper.kernels.reductions import SUM_LIKE
+
+
+def gradients(
+    ys: Any, xs: Any, grad_ys: Any = None, name: str = "gradients", *, stop_gradients: Any = None
+) -> list[Tensor | None]:
+    """The gradient of the sum of `ys` for each of `xs`, or None for one that they do not use."""
+    builder = builder_for(ys, xs, grad_ys, stop_gradients)
+    with name_scope(name, values=[ys, xs]):
+        targets = [*map(convert_to_tensor, _listed(ys))]
+        sources = [*map(_source, _listed(xs))]
+        stops = set() if stop_gradients is None else {*map(_source, _listed(stop_gradients))}
+        seeds = [None] * len(targets) if grad_ys is None else _listed(grad_ys)
+        if len(seeds) != len(targets):
+            raise StepperError(f"There are {len(targets)} ys, but {len(seeds)} grad_ys.")
+        nodes, live = _between(sources, targets, stops)
+        terms: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for y, seed in zip(targets, seeds, strict=True):
+            if y in live:
+                with builder.using(forward=y.node):
+                    start = (
+                        ones_like(y, name="grad_ys") if seed is None else like(y, seed, "grad_ys")
+                    )
+                terms[y].append(start)
+
+        def total(tensor: Tensor) -> Tensor | None:
+            if len(terms[tensor]) > 1:
+                with builder.using(forward=tensor.node):
+                    terms[tensor] = [add_n(terms[tensor])]
+            return next(iter(terms[tensor]), None)
+
+        for node in reversed(nodes):
+            incoming = [None if tensor in stops else total(tensor) for tensor in node.outputs]
+            if any(g is not None for g in incoming):
+                with name_scope(f"{node.name}_grad"), builder.using(forward=node):
+                    for tensor, g in _backward(node, incoming, live):
+                        terms[tensor].append(g)
+        return [*map(total, sources)]
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def _source(x: Any) -> Tensor:
+    """A variable's gradient gathers those of all its reads."""
+    if isinstance(x, Variable):
+        return x.as_element()
+    if not isinstance(x, Tensor):
+        raise StepperError(f"A gradient is taken for a tensor or a variable, not {x!r:.60}.")
+    return x
+
+
+def _between(
+    sources: Iterable[Tensor], targets: Iterable[Tensor], stops: set[Tensor]
+) -> tuple[list[Operation], set[Tensor]]:
+    """The nodes that lead from sources to targets, in order, and the tensors with a gradient."""
+    upstream = reach(targets, lambda tensor: () if tensor in stops else tensor.node.inputs)
+    live = {tensor for tensor in sources if tensor.dtype.kind in INEXACT}
+    nodes = []
+    for node in sorted({tensor.node for tensor in upstream}, key=attrgetter("rank")):
+        if not live.isdisjoint(node.inputs):
+            nodes.append(node)
+            live.update(t for t in node.outputs if t.dtype.kind in INEXACT and t not in stops)
+    return nodes, live
+
+
+def _backward(
+    node: Operation, incoming: Sequence[Tensor | None], live: set[Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each live input of a node, with its gradient."""
+    op = node.definition
+    if op is None or op.gradient is None:
+        raise StepperError(f"{node.name} ({node.op}) has no gradient. Use stop_gradient.")
+    for tensor in (*node.outputs, *filter(live.__contains__, node.inputs)):
+        check_kind("gradients", tensor, FLOATS)
+    gs = [zeros_like(y) if g is None else g for y, g in zip(node.outputs, incoming, strict=True)]
+
+    def emit_for_rule(op: Op, *inputs: Any, **attrs: Any) -> Any:
+        tensors = [x if isinstance(x, Tensor) else constant(x, gs[0].dtype) for x in inputs]
+        outputs = add_op(op, tensors, attrs, None)
+        return outputs if "num" in attrs else outputs[0]
+
+    count = len(node.inputs) - len([*graph_elements(node.computed_attrs.values())])
+    attrs = {**node.attrs, **node.computed_attrs}
+    found = op.gradient(Forward(node.inputs[:count], node.outputs[0], attrs, emit_for_rule), *gs)
+    return [
+        (x, emit(SUM_LIKE, g, x) if op.broadcasts else g)
+        for x, g in zip(node.inputs, found, strict=False)
+        if g is not None and x in live
+    ]

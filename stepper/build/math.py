@@ -1,0 +1,196 @@
+"""Arithmetic, comparisons and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from stepper.build import dtypes
+from stepper.build.nodes import emit
+from stepper.build.operands import (
+    apply,
+    convert_to_tensor,
+    either,
+    integer,
+    integers,
+    unify,
+    unify_list,
+)
+from stepper.build.scopes import name_scope
+from stepper.build.tensor import Tensor
+from stepper.kernels import arithmetic, logic, reductions
+from stepper.kernels.op import INTEGERS, Op
+
+
+class Unary(Protocol):
+    def __call__(self, x: Any, name: str | None = None) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x: Any, y: Any, name: str | None = None) -> Tensor: ...
+
+
+class Reduction(Protocol):
+    def __call__(
+        self,
+        input_tensor: Any,
+        axis: Any = None,
+        keepdims: bool | None = None,
+        name: str | None = None,
+        reduction_indices: Any = None,
+        keep_dims: bool | None = None,
+    ) -> Tensor: ...
+
+
+def _unary(op: Op) -> Unary:
+    return lambda x, name=None: apply(op, name, {"x": x})
+
+
+def _binary(op: Op, default_name: str | None = None) -> Binary:
+    return lambda x, y, name=None: apply(op, name or default_name, {"x": x, "y": y})
+
+
+def _reduction(op: Op) -> Reduction:
+    def reduce(
+        input_tensor: Any,
+        axis: Any = None,
+        keepdims: bool | None = None,
+        name: str | None = None,
+        reduction_indices: Any = None,
+        keep_dims: bool | None = None,
+    ) -> Tensor:
+        axis = either(axis=axis, reduction_indices=reduction_indices)
+        axes = None if axis is None else integers(axis, "axis")
+        keep = bool(either(keepdims=keepdims, keep_dims=keep_dims))
+        return apply(op, name, {"input": input_tensor}, axis=axes, keepdims=keep)
+
+    return reduce
+
+
+add = _binary(arithmetic.ADD)
+subtract = _binary(arithmetic.SUB)
+multiply = _binary(arithmetic.MUL)
+floordiv = _binary(arithmetic.FLOOR_DIV, "floordiv")
+mod = _binary(arithmetic.FLOOR_MOD)
+pow = _binary(arithmetic.POW)
+maximum = _binary(arithmetic.MAXIMUM)
+minimum = _binary(arithmetic.MINIMUM)
+
+negative = _unary(arithmetic.NEG)
+sign = _unary(arithmetic.SIGN)
+floor = _unary(arithmetic.FLOOR)
+ceil = _unary(arithmetic.CEIL)
+abs = _unary(arithmetic.ABS)
+square = _unary(arithmetic.SQUARE)
+sqrt = _unary(arithmetic.SQRT)
+rsqrt = _unary(arithmetic.RSQRT)
+exp = _unary(arithmetic.EXP)
+log = _unary(arithmetic.LOG)
+sin = _unary(arithmetic.SIN)
+cos = _unary(arithmetic.COS)
+tanh = _unary(arithmetic.TANH)
+sigmoid = _unary(arithmetic.SIGMOID)
+
+equal = _binary(logic.EQUAL)
+not_equal = _binary(logic.NOT_EQUAL)
+less = _binary(logic.LESS)
+less_equal = _binary(logic.LESS_EQUAL)
+greater = _binary(logic.GREATER)
+greater_equal = _binary(logic.GREATER_EQUAL)
+logical_and = _binary(logic.LOGICAL_AND)
+logical_or = _binary(logic.LOGICAL_OR)
+logical_xor = _binary(logic.LOGICAL_XOR)
+logical_not = _unary(logic.LOGICAL_NOT)
+is_nan = _unary(logic.IS_NAN)
+is_inf = _unary(logic.IS_INF)
+is_finite = _unary(logic.IS_FINITE)
+
+reduce_sum = _reduction(reductions.SUM)
+reduce_mean = _reduction(reductions.MEAN)
+reduce_max = _reduction(reductions.MAX)
+reduce_min = _reduction(reductions.MIN)
+reduce_all = _reduction(reductions.ALL)
+reduce_any = _reduction(reductions.ANY)
+
+
+def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
+    dtype = dtypes.as_dtype(dtype)
+    if dtype == dtypes.string:
+        raise dtypes.DTypeError("cast does not make strings. Use strings.format.")
+    if isinstance(x, Tensor) and x.dtype == dtype and name is None:
+        return x
+    return apply(arithmetic.CAST, name, {"x": x}, dtype=dtype)
+
+
+def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
+    """Python's `/`: integers are first cast to floats that can hold them."""
+    with name_scope(name, "truediv", [x, y]) as scope:
+        x, y = unify(x=x, y=y)
+        if x.dtype.kind in INTEGERS:
+            wide = dtypes.float32 if x.dtype.itemsize <= 2 else dtypes.float64
+            x, y = cast(x, wide), cast(y, wide)
+        return emit(arithmetic.REAL_DIV, x, y, name=scope)
+
+
+def div(x: Any, y: Any, name: str | None = None) -> Tensor:
+    """`//` for integers, and `/` for the rest."""
+    with name_scope(name, "div", [x, y]) as scope:
+        x, y = unify(x=x, y=y)
+        return (floordiv if x.dtype.kind in INTEGERS else divide)(x, y, scope)
+
+
+def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
+    with name_scope(name, "AddN", [inputs]) as scope:
+        return emit(arithmetic.ADD_N, *unify_list(inputs), name=scope)
+
+
+def clip_by_value(
+    t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
+) -> Tensor:
+    operands = {"t": t, "min": clip_value_min, "max": clip_value_max}
+    return apply(arithmetic.CLIP, name or "clip_by_value", operands)
+
+
+def matmul(
+    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
+) -> Tensor:
+    flips = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+    return apply(arithmetic.MATMUL, name, {"a": a, "b": b}, **flips)
+
+
+def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    """`x` where the condition holds and `y` elsewhere. Alone, the indices where it holds."""
+    if x is None and y is None:
+        return apply(logic.WHERE, name, {"condition": condition})
+    if x is None or y is None:
+        raise dtypes.DTypeError("where takes both x and y, or neither.")
+    with name_scope(name, "Select", [condition, x, y]) as scope:
+        condition = convert_to_tensor(condition, name="condition")
+        return emit(logic.SELECT, condition, *unify(t=x, e=y), name=scope)
+
+
+def _position(op: Op, input: Any, axis: Any, name: str | None, output_type: Any) -> Tensor:
+    axis = integer(0 if axis is None else axis, "axis")
+    return apply(op, name, {"input": input}, axis=axis, dtype=dtypes.as_index_dtype(output_type))
+
+
+def argmax(
+    input: Any,
+    axis: Any = None,
+    name: str | None = None,
+    dimension: Any = None,
+    output_type: Any = dtypes.int64,
+) -> Tensor:
+    axis = either(axis=axis, dimension=dimension)
+    return _position(reductions.ARG_MAX, input, axis, name, output_type)
+
+
+def argmin(
+    input: Any,
+    axis: Any = None,
+    name: str | None = None,
+    dimension: Any = None,
+    output_type: Any = dtypes.int64,
+) -> Tensor:
+    axis = either(axis=axis, dimension=dimension)
+    return _position(reductions.ARG_MIN, input, axis, name, output_type)

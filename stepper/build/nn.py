@@ -1,0 +1,107 @@
+"""Activations, dropout and losses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepper.build import arrays, math
+from stepper.build.math import sigmoid as sigmoid
+from stepper.build.math import tanh as tanh
+from stepper.build.nodes import check_kind, emit
+from stepper.build.operands import apply, convert_to_tensor, either, integer, like, unify
+from stepper.build.random import draw
+from stepper.build.scopes import name_scope
+from stepper.build.tensor import Operand, Tensor
+from stepper.errors import StepperError
+from stepper.kernels import nn as kernels
+from stepper.kernels.op import FLOATS, INTEGERS
+from stepper.kernels.random import RANDOM_UNIFORM
+
+
+def relu(features: Any, name: str | None = None) -> Tensor:
+    return apply(kernels.RELU, name, {"features": features})
+
+
+def softplus(features: Any, name: str | None = None) -> Tensor:
+    return apply(kernels.SOFTPLUS, name, {"features": features})
+
+
+def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
+    return math.add(value, bias, name or "BiasAdd")
+
+
+def l2_loss(t: Any, name: str | None = None) -> Tensor:
+    with name_scope(name, "L2Loss", [t]) as scope:
+        return math.divide(math.reduce_sum(math.square(t)), 2, scope)
+
+
+def _class_axis(axis: Any, dim: Any) -> Any:
+    axis = either(axis=axis, dim=dim)
+    return -1 if axis is None else integer(axis, "axis")
+
+
+def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    return apply(kernels.SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
+
+
+def log_softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    return apply(kernels.LOG_SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
+
+
+def softmax_cross_entropy_with_logits_v2(
+    labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
+) -> Tensor:
+    name = name or "softmax_cross_entropy_with_logits"
+    operands = {"logits": logits, "labels": labels}
+    return apply(kernels.SOFTMAX_CROSS_ENTROPY, name, operands, axis=_class_axis(axis, dim))
+
+
+def softmax_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
+) -> Tensor:
+    """Unlike `softmax_cross_entropy_with_logits_v2`, it lets no gradient into the labels."""
+    with name_scope(name, "softmax_cross_entropy_with_logits", [labels, logits]) as scope:
+        logits, labels = unify(logits=logits, labels=labels)
+        labels = arrays.stop_gradient(labels)
+        return softmax_cross_entropy_with_logits_v2(labels, logits, axis, scope, dim)
+
+
+def sparse_softmax_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, name: str | None = None
+) -> Tensor:
+    """Each label is the index of a class."""
+    with name_scope(name, "SparseSoftmaxCrossEntropyWithLogits", [labels, logits]) as scope:
+        logits = convert_to_tensor(logits, name="logits")
+        labels = convert_to_tensor(labels, name="labels")
+        check_kind("labels", labels, INTEGERS)
+        dense = emit(kernels.DENSE_LABELS, logits, labels)
+        return softmax_cross_entropy_with_logits_v2(dense, logits, name=scope)
+
+
+def sigmoid_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, name: str | None = None
+) -> Tensor:
+    operands = {"logits": logits, "labels": labels}
+    return apply(kernels.SIGMOID_CROSS_ENTROPY, name or "logistic_loss", operands)
+
+
+def dropout(
+    x: Any,
+    keep_prob: Any = None,
+    noise_shape: Any = None,
+    seed: int | None = None,
+    name: str | None = None,
+    rate: Any = None,
+) -> Tensor:
+    """Zeroes a share `rate` of the elements, and scales up the rest to keep the expected sum."""
+    if either(keep_prob=keep_prob, rate=rate) is None:
+        raise StepperError("dropout needs a rate or a keep_prob.")
+    with name_scope(name, "dropout", [x, keep_prob, noise_shape, rate]) as scope:
+        x = convert_to_tensor(x, name="x")
+        check_kind("dropout", x, FLOATS)
+        rate = 1 - keep_prob if rate is None else rate
+        if not isinstance(rate, Operand) and not 0 <= rate < 1:
+            raise StepperError(f"The dropout rate, 1 - keep_prob, must be in [0, 1), not {rate}.")
+        shape = arrays.shape(x) if noise_shape is None else noise_shape
+        noise = draw(RANDOM_UNIFORM, shape, x.dtype, seed)
+        return emit(kernels.DROPOUT, x, noise, like(x, rate, "rate"), name=scope)

@@ -1,0 +1,138 @@
+"""Adding a node to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepper.build.dtypes import DTypeError
+from stepper.build.scopes import Builder, builder_for, graph_elements
+from stepper.build.tensor import Operation, Tensor, TensorShape
+from stepper.errors import StepperError
+from stepper.graph import Form, Kernel, Role
+from stepper.kernels.op import Op
+from stepper.kernels.shapes import Sizes
+from stepper.values import Array, DType, dtype_name, map_nested
+
+_KIND_NAMES = {
+    "b": "bool",
+    "i": "integer",
+    "u": "integer",
+    "f": "float",
+    "c": "complex",
+    "O": "string",
+}
+
+
+def new_node(builder: Builder, type: str, name: str | None, **fields: Any) -> Operation:
+    """A node in the current scopes, with no outputs yet and not yet in its graph."""
+    return Operation(
+        builder.node_name(type if name is None else name),
+        type,
+        graph=builder.graph,
+        control_inputs=builder.control_inputs,
+        forward=builder.forward,
+        trace=builder.traces.capture(),
+        **fields,
+    )
+
+
+def add_output(node: Operation, dtype: DType, shape: Sizes | None, form: Form = "dense") -> Tensor:
+    slot = len(node.outputs)
+    static = None if shape is None else TensorShape(shape)
+    declared = node.role in (Role.PLACEHOLDER, Role.VARIABLE)
+    tensor = Tensor(f"{node.name}:{slot}", node, slot, dtype, static, declared, form)
+    node.outputs.append(tensor)
+    return tensor
+
+
+def emit(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> Tensor:
+    """Add a node of one output and no state."""
+    return add_op(op, inputs, attrs, name)[0]
+
+
+def add_op(
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], name: str | None, **fields: Any
+) -> list[Tensor]:
+    """Add a node and give its outputs: one, or as many as an attribute named `num` says.
+
+    An attribute may be or hold integer tensors. They become inputs, read each time the node runs.
+    """
+    builder = builder_for(inputs, attrs)
+    _check_inputs(op, inputs)
+    computed = {key: value for key, value in attrs.items() if [*graph_elements([value])]}
+    fixed = {key: value for key, value in attrs.items() if key not in computed}
+    gives = attrs.get("dtype", op.gives)
+    dtype = inputs[gives].dtype if isinstance(gives, int) else gives
+    compute = (
+        _late_bound(op, fixed, computed, dtype, len(inputs)) if computed else op.bind(fixed, dtype)
+    )
+    node = new_node(
+        builder,
+        op.type,
+        name,
+        inputs=(*inputs, *graph_elements(computed.values())),
+        compute=compute,
+        attrs=fixed,
+        computed_attrs=computed,
+        definition=op,
+        meaning=op.meaning,
+        **fields,
+    )
+    shapes = _infer(op, inputs, fixed, computed)
+    if not isinstance(shapes, list):
+        shapes = [shapes] * attrs.get("num", 1)
+    outputs = [add_output(node, dtype, shape, op.form or inputs[0].form) for shape in shapes]
+    builder.graph.add(node)
+    return outputs
+
+
+def check_kind(what: str, tensor: Tensor, kinds: str) -> None:
+    if tensor.dtype.kind not in kinds:
+        allowed = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
+        raise DTypeError(
+            f"{what} takes {allowed} tensors, but {tensor.name} is {dtype_name(tensor.dtype)}."
+        )
+
+
+def _check_inputs(op: Op, inputs: Sequence[Tensor]) -> None:
+    for tensor in inputs:
+        if tensor.form != "dense" and not op.any_form:
+            raise StepperError(
+                f"{op.type} takes dense tensors, but {tensor.name} is {tensor.form}."
+            )
+    if inputs:
+        check_kind(op.type, inputs[0], op.takes)
+
+
+def _late_bound(
+    op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], dtype: DType, start: int
+) -> Kernel:
+    """A kernel whose arguments, from `start` on, first give the tensors in `computed`."""
+    end = start + len([*graph_elements(computed.values())])
+
+    def compute(*arguments: Any) -> Sequence[Any]:
+        values = map(_plain, arguments[start:end])
+        attrs = map_nested(
+            lambda leaf: next(values) if isinstance(leaf, Tensor) else leaf, computed
+        )
+        return op.bind({**fixed, **attrs}, dtype)(*arguments[:start], *arguments[end:])
+
+    return compute
+
+
+def _plain(integers: Array) -> Any:
+    return tuple(integers.tolist()) if integers.ndim else int(integers)
+
+
+def _infer(
+    op: Op, inputs: Sequence[Tensor], fixed: Mapping[str, Any], computed: dict[str, Any]
+) -> Any:
+    if computed.keys() - {"shape"}:
+        return None
+    # In a shape, None already stands for what is not known.
+    partly = map_nested(lambda size: None if isinstance(size, Tensor) else size, computed)
+    try:
+        return op.shape(*(tensor.shape for tensor in inputs), **fixed, **partly)
+    except ValueError:
+        return None

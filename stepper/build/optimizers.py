@@ -1,0 +1,194 @@
+"""Optimizers. Each variable's step, with its slots, is one node: `opt/update_w/ApplyAdam`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from stepper.build import dtypes
+from stepper.build.arrays import zeros, zeros_like
+from stepper.build.backprop import gradients
+from stepper.build.control import group
+from stepper.build.math import cast
+from stepper.build.operands import constant, convert_to_tensor, like
+from stepper.build.scopes import builder_for, control_dependencies, name_scope
+from stepper.build.tensor import Operand, Operation, Tensor
+from stepper.build.variables import Variable, add_update, as_variable, assign_add, change
+from stepper.errors import StepperError
+from stepper.graph import Graph
+from stepper.kernels import state as kernels
+from stepper.kernels.op import Op
+from stepper.values import DType
+
+
+class Optimizer(ABC):
+    _slot_names: Sequence[str] = ()
+
+    def __init__(self, op: Op, name: str, **attrs: Any) -> None:
+        self._op, self._name, self._attrs = op, name, attrs
+        self._slots: dict[Variable, list[Variable]] = {}
+
+    @abstractmethod
+    def _scalars(self, first: Variable) -> dict[str, Any]:
+        """The inputs of each step, before its gradient, for a list of variables with this first."""
+
+    def _finish(self, first: Variable) -> Sequence[Tensor]:
+        """The updates that follow the steps."""
+        return ()
+
+    def minimize(
+        self,
+        loss: Any,
+        global_step: Any = None,
+        var_list: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        grad_loss: Any = None,
+    ) -> Operation:
+        pairs = self.compute_gradients(loss, var_list, grad_loss=grad_loss)
+        return self.apply_gradients(pairs, global_step, name)
+
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Any] | None = None, *, grad_loss: Any = None
+    ) -> list[tuple[Tensor | None, Variable]]:
+        if not isinstance(loss, Operand):
+            raise StepperError(f"The loss must be a tensor, not {loss!r:.60}.")
+        if var_list is None:
+            var_list = (v for v in builder_for(loss).variables.values() if v.trainable)
+        variables = list(dict.fromkeys(map(as_variable, var_list)))
+        if not variables:
+            raise StepperError("There are no variables to optimize.")
+        return list(zip(gradients([loss], variables, [grad_loss]), variables, strict=True))
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        global_step: Any = None,
+        name: str | None = None,
+    ) -> Operation:
+        given = [(g, as_variable(variable)) for g, variable in grads_and_vars]
+        pairs = [(g, variable) for g, variable in given if g is not None]
+        if not pairs:
+            names = ", ".join(variable.name for _, variable in given)
+            raise StepperError(f"None of these variables has a gradient: {names:.200}")
+        first = pairs[0][1]
+        with name_scope(name, self._name, [pairs, global_step]) as scope:
+            values = self._scalars(first)
+
+            @cache
+            def scalars(dtype: DType) -> Sequence[Tensor]:
+                return [_scalar(value, dtype, key) for key, value in values.items()]
+
+            steps = [self._step(g, variable, scalars(variable.dtype)) for g, variable in pairs]
+            with control_dependencies(steps):
+                steps += self._finish(first)
+            if global_step is None:
+                return group(steps, name=scope)
+            with control_dependencies([group(steps, name="update")]):
+                return assign_add(global_step, 1, name=scope).op
+
+    def _step(self, g: Any, variable: Variable, scalars: Sequence[Tensor]) -> Tensor:
+        if variable not in self._slots:
+            self._slots[variable] = [self._new_slot(variable) for _ in self._slot_names]
+        with name_scope(f"update_{variable.node.name}"):
+            updated, inputs = [variable, *self._slots[variable]], [*scalars, like(variable, g)]
+            return add_update(self._op, updated, inputs, None, **self._attrs)
+
+    def _new_slot(self, variable: Variable) -> Variable:
+        def initial() -> Tensor:
+            if variable.shape is None or None in variable.shape:
+                return zeros_like(variable.initialized_value())
+            return zeros(variable.shape, variable.dtype)
+
+        with name_scope(f"{variable.node.name}/"):
+            return Variable(initial, trainable=False, name=self._name)
+
+    def get_slot_names(self) -> list[str]:
+        return list(self._slot_names)
+
+    def get_slot(self, var: Variable, name: str) -> Variable | None:
+        return dict(zip(self._slot_names, self._slots.get(var, ()), strict=False)).get(name)
+
+    def variables(self) -> list[Variable]:
+        """The variables that the optimizer has made."""
+        return [slot for slots in self._slots.values() for slot in slots]
+
+
+def _scalar(value: Any, dtype: DType, name: str) -> Tensor:
+    if isinstance(value, Operand):
+        return cast(convert_to_tensor(value), dtype)
+    return constant(value, dtype, name=name)
+
+
+class GradientDescentOptimizer(Optimizer):
+    def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
+        super().__init__(kernels.APPLY_GRADIENT_DESCENT, name)
+        self._learning_rate = learning_rate
+
+    def _scalars(self, first: Variable) -> dict[str, Any]:
+        return {"learning_rate": self._learning_rate}
+
+
+class MomentumOptimizer(Optimizer):
+    _slot_names = ("momentum",)
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        momentum: Any,
+        *,
+        name: str = "Momentum",
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(kernels.APPLY_MOMENTUM, name, use_nesterov=use_nesterov)
+        self._rates = {"learning_rate": learning_rate, "momentum": momentum}
+
+    def _scalars(self, first: Variable) -> dict[str, Any]:
+        return self._rates
+
+
+class AdamOptimizer(Optimizer):
+    _slot_names = ("m", "v")
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta1: Any = 0.9,
+        beta2: Any = 0.999,
+        epsilon: Any = 1e-8,
+        *,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(kernels.APPLY_ADAM, name)
+        self._learning_rate, self._epsilon = learning_rate, epsilon
+        self._betas = {"beta1": beta1, "beta2": beta2}
+        #: For each graph, each beta raised to the number of the next step.
+        self._powers: dict[Graph, dict[str, Variable]] = {}
+
+    def _scalars(self, first: Variable) -> dict[str, Any]:
+        if first.graph not in self._powers:
+            dtype = dtypes.float64 if first.dtype == dtypes.float64 else dtypes.float32
+            with name_scope(None):
+                self._powers[first.graph] = {
+                    key: Variable(
+                        partial(_scalar, beta, dtype, "initial_value"),
+                        trainable=False,
+                        name=f"{key}_power",
+                    )
+                    for key, beta in self._betas.items()
+                }
+        powers = {power.node.name: power for power in self._powers[first.graph].values()}
+        rate = self._learning_rate
+        return {**powers, "learning_rate": rate, **self._betas, "epsilon": self._epsilon}
+
+    def _finish(self, first: Variable) -> Sequence[Tensor]:
+        return [
+            change(kernels.ASSIGN_MUL, power, _scalar(self._betas[key], power.dtype, key))
+            for key, power in self._powers[first.graph].items()
+        ]
+
+    def variables(self) -> list[Variable]:
+        powers = [power for each in self._powers.values() for power in each.values()]
+        return [*powers, *super().variables()]

@@ -1,0 +1,121 @@
+"""What surrounds a new node: its graph, its name scope and its control dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from stepper.build.tensor import Operand, Operation, Tensor
+from stepper.build.trace import Traces
+from stepper.errors import StepperError
+from stepper.graph import Graph, Node, get_default_graph
+
+if TYPE_CHECKING:
+    from stepper.build.variables import Variable
+
+
+@dataclass
+class Builder:
+    """What is kept for each graph while it is built."""
+
+    graph: Graph
+    prefix: str = ""
+    control_inputs: tuple[Node, ...] = ()
+    #: The node whose gradient is being built.
+    forward: Node | None = None
+    variables: dict[Tensor, Variable] = field(default_factory=dict)
+    random_ops: int = 0
+    traces: Traces = field(default_factory=Traces)
+
+    def claim(self, name: str) -> str:
+        """A full name that nothing else has. One that ends in `/` is a scope's, claimed already."""
+        if not isinstance(name, str) or ":" in name or not name.strip("/"):
+            raise StepperError(f"{name!r:.60} is not a name: it must be text with no colon in it.")
+        full = name[:-1] if name.endswith("/") else self.prefix + name
+        # As in TensorFlow, names that differ only in case count as repeats.
+        key = full.lower()
+        suffix = self.graph.unique_name(key)[len(key) :] if not name.endswith("/") else ""
+        return full + suffix
+
+    def node_name(self, name: str) -> str:
+        full = self.claim(name)
+        while full in self.graph.nodes:
+            with self.using(prefix=""):
+                full = self.claim(full)
+        return full
+
+    @contextmanager
+    def using(self, **settings: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+def graph_elements(values: Iterable[Any]) -> Iterator[Operand | Operation]:
+    """The tensors, variables and nodes among some nested values."""
+    for value in values:
+        if isinstance(value, Operand | Operation):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from graph_elements(value)
+        elif isinstance(value, dict):
+            yield from graph_elements(value.values())
+
+
+def builder_for(*values: Any) -> Builder:
+    """The builder of the graph that these values are in, or else of the default graph."""
+    first = None
+    for element in graph_elements(values):
+        if first is None:
+            first = element
+        elif element.graph is not first.graph:
+            raise StepperError(f"{first.name} and {element.name} are in different graphs.")
+    graph = get_default_graph() if first is None else first.graph
+    if "builder" not in graph.collections:
+        graph.collections["builder"] = Builder(graph)
+    builder: Builder = graph.collections["builder"]
+    return builder
+
+
+@contextmanager
+def name_scope(
+    name: str | None, default_name: str | None = None, values: Any = None
+) -> Iterator[str]:
+    """Put a prefix on new nodes' names, in the graph of `values`. Gives the prefix.
+
+    A prefix that was given before enters that scope again, and no name at all leaves every scope.
+    """
+    builder = builder_for(values)
+    name = default_name if name is None else name
+    prefix = "" if name is None or name == "" else builder.claim(name) + "/"
+    if values is None:
+        with builder.using(prefix=prefix):
+            yield prefix
+    else:
+        with builder.graph.as_default(), builder.using(prefix=prefix):
+            yield prefix
+
+
+def as_node(value: Any) -> Node:
+    if isinstance(value, Operation):
+        return value
+    if isinstance(value, Operand):
+        return value.op
+    raise StepperError(f"{value!r:.60} is not a node, tensor or variable.")
+
+
+@contextmanager
+def control_dependencies(control_inputs: Iterable[Any] | None) -> Iterator[None]:
+    """Have new nodes wait for these. None drops the dependencies of the blocks around it."""
+    if isinstance(control_inputs, Operand | Operation):
+        raise StepperError(f"control_dependencies takes a list: [{control_inputs.name}].")
+    nodes = [] if control_inputs is None else [*map(as_node, control_inputs)]
+    builder = builder_for(nodes)
+    outer = () if control_inputs is None else builder.control_inputs
+    with builder.using(control_inputs=tuple(dict.fromkeys([*outer, *nodes]))):
+        yield

@@ -1,0 +1,150 @@
+"""Native tensors and nodes: the engine's, with operators, `eval` and `run`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepper import build
+from stepper import graph as engine
+from stepper.build.dtypes import DTypeError
+from stepper.build.trace import is_users
+from stepper.errors import StepperError
+from stepper.kernels.op import Op
+from stepper.session import BaseSession, get_default_session
+from stepper.values import DType
+
+
+class TensorShape(tuple[int | None, ...]):
+    """A static shape of known rank."""
+
+    __slots__ = ()
+
+    @property
+    def ndims(self) -> int:
+        return len(self)
+
+    def as_list(self) -> list[int | None]:
+        return list(self)
+
+
+def _run(fetch: Any, feed_dict: Mapping[Any, Any] | None, session: BaseSession | None) -> Any:
+    session = session or get_default_session()
+    if session is None:
+        raise StepperError(
+            f"There is no default session to run {fetch.name} in. "
+            "Pass session=, or use `with sess.as_default():`."
+        )
+    return session.run(fetch, feed_dict)
+
+
+def _operator(function: str, name: str | None = None) -> Callable[..., Tensor]:
+    # The functions make tensors, so they can only be looked up once this module has loaded.
+    return lambda *operands: getattr(build, function)(*operands, name=name)
+
+
+def _reflected(function: str, name: str | None = None) -> Callable[..., Tensor]:
+    return lambda right, left: getattr(build, function)(left, right, name=name)
+
+
+class Operand:
+    """What tensors and variables have in common. `==` is identity, so both can be keys."""
+
+    __slots__ = ()
+    # Makes `array + tensor` come here, instead of numpy looping over the array.
+    __array_ufunc__ = None
+
+    name: str
+    node: Operation
+    dtype: DType
+    shape: TensorShape | None
+
+    __add__, __radd__ = _operator("add", "add"), _reflected("add", "add")
+    __sub__, __rsub__ = _operator("subtract", "sub"), _reflected("subtract", "sub")
+    __mul__, __rmul__ = _operator("multiply", "mul"), _reflected("multiply", "mul")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _operator("mod", "mod"), _reflected("mod", "mod")
+    __pow__, __rpow__ = _operator("pow", "pow"), _reflected("pow", "pow")
+    __matmul__, __rmatmul__ = _operator("matmul", "matmul"), _reflected("matmul", "matmul")
+    __and__, __rand__ = _operator("logical_and", "and"), _reflected("logical_and", "and")
+    __or__, __ror__ = _operator("logical_or", "or"), _reflected("logical_or", "or")
+    __xor__, __rxor__ = _operator("logical_xor", "xor"), _reflected("logical_xor", "xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return build.arrays.subscript(self, index)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape or self.shape[0] is None:
+            raise DTypeError(f"Cannot iterate over {self.name}: it has no known number of rows.")
+        return (self[row] for row in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        # To the engine a tensor is plain data, and `if tensor` asks only whether there is one.
+        if is_users(sys._getframe(1)):
+            raise DTypeError(
+                f"{self.name} has no value until it is run, so it is neither true nor false. "
+                "Use `is not None` to see if it is there, or `where` to choose by its value."
+            )
+        return True
+
+    @property
+    def op(self) -> Operation:
+        return self.node
+
+    @property
+    def graph(self) -> engine.Graph:
+        return self.node.graph
+
+    def get_shape(self) -> TensorShape | None:
+        return self.shape
+
+    def eval(
+        self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
+    ) -> Any:
+        return _run(self, feed_dict, session)
+
+
+class Tensor(Operand, engine.Tensor):
+    __slots__ = ()
+
+    node: Operation
+    dtype: DType
+    shape: TensorShape | None
+
+    @property
+    def indices(self) -> Tensor:
+        return build.sparse.component(self, "indices")
+
+    @property
+    def values(self) -> Tensor:
+        return build.sparse.component(self, "values")
+
+    @property
+    def dense_shape(self) -> Tensor:
+        return build.sparse.component(self, "dense_shape")
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class Operation(engine.Node):
+    graph: engine.Graph
+    inputs: Sequence[Tensor] = ()
+    outputs: list[Tensor] = field(default_factory=list)
+    #: The op's row. Constants, placeholders and variables have none.
+    definition: Op | None = None
+    #: The attributes that are or hold tensors. Those tensors are the last of `inputs`.
+    computed_attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def type(self) -> str:
+        return self.op
+
+    def run(
+        self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
+    ) -> None:
+        _run(self, feed_dict, session)

@@ -1,0 +1,254 @@
+"""Ops that make, move and pick elements without computing new ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from stepper.errors import InvalidArgumentError
+from stepper.kernels import shapes
+from stepper.kernels.logic import SELECT
+from stepper.kernels.op import BOOLS, INTEGERS, NUMBERS, REALS, Forward, Op, Symbol, no_gradient
+from stepper.values import Array, DType
+
+IDENTITY = Op("Identity", lambda x: (x,), lambda n, g: [g], packed=True, any_form=True, form=None)
+STOP_GRADIENT = Op("StopGradient", lambda x: (x,), no_gradient, packed=True, meaning="identity")
+
+
+# Making
+
+
+def _check_scalars(**values: Array) -> None:
+    for name, value in values.items():
+        if value.ndim:
+            raise InvalidArgumentError(f"{name} must be a scalar, but has shape {value.shape}")
+
+
+def zero_of(dtype: DType) -> Any:
+    return b"" if dtype.kind == "O" else dtype.type(0)
+
+
+def _fill(value: Array, *, shape: tuple[int, ...]) -> Array:
+    _check_scalars(value=value)
+    return np.full(shape, value)
+
+
+def _range(start: Array, limit: Array, delta: Array) -> Any:
+    _check_scalars(start=start, limit=limit, delta=delta)
+    if delta == 0 or (limit < start if delta > 0 else limit > start):
+        raise InvalidArgumentError(f"steps of {delta} do not lead from {start} to {limit}")
+    if start.dtype.kind != "f":
+        return np.arange(int(start), int(limit), int(delta), start.dtype)
+    return start + delta * np.arange(math.ceil((limit - start) / delta), dtype=start.dtype)
+
+
+def _one_hot(indices: Array, on: Array, off: Array, *, depth: int, axis: int) -> Array:
+    _check_scalars(on_value=on, off_value=off)
+    if depth < 0:
+        raise InvalidArgumentError(f"depth must not be negative, but is {depth}")
+    return np.moveaxis(np.where(indices[..., None] == np.arange(depth), on, off), -1, axis)
+
+
+def _one_hot_gradient(n: Forward, g: Symbol) -> Sequence[Symbol]:
+    hot = n.emit(ONE_HOT, n.x, 1, 0, **n.attrs) > 0
+    return None, n.emit(SELECT, hot, g, 0), n.emit(SELECT, hot, 0, g)
+
+
+SHAPE = Op(
+    "Shape", lambda x, dtype: x.shape, shape=lambda x, dtype: (None if x is None else len(x),)
+)
+SIZE = Op("Size", lambda x, dtype: x.size, shape=shapes.scalar)
+ZEROS_LIKE = Op("ZerosLike", lambda x, dtype: np.full(x.shape, zero_of(dtype), dtype), no_gradient)
+ONES_LIKE = Op(
+    "OnesLike", lambda x, dtype: np.ones(x.shape, dtype), no_gradient, takes=BOOLS + NUMBERS
+)
+FILL = Op("Fill", _fill, lambda n, g: [g], shape=shapes.of_attribute, broadcasts=True)
+RANGE = Op("Range", _range, no_gradient, shape=shapes.vector, takes=REALS)
+ONE_HOT = Op(
+    "OneHot",
+    _one_hot,
+    _one_hot_gradient,
+    shape=shapes.one_hot,
+    takes=INTEGERS,
+    gives=1,
+    broadcasts=True,
+)
+
+
+# Rearranging
+
+
+def _reshape(x: Array, *, shape: tuple[int, ...]) -> Array:
+    if np.any(np.less(shape, -1)):
+        raise InvalidArgumentError(f"no size in {shape} may be below -1")
+    return x.reshape(shape)
+
+
+def _reshape_back(n: Forward, g: Symbol) -> Sequence[Symbol]:
+    return [n.emit(RESHAPE_LIKE, g, n.x)]
+
+
+def _untranspose(g: Array, *, perm: tuple[int, ...] | None) -> Array:
+    return g.T if perm is None else g.transpose(np.argsort(shapes.axes_of(perm, g.ndim)))
+
+
+RESHAPE = Op("Reshape", _reshape, _reshape_back, shape=shapes.reshaped)
+RESHAPE_LIKE = Op(
+    "ReshapeLike", lambda x, like: x.reshape(like.shape), _reshape_back, shape=shapes.of_second
+)
+EXPAND_DIMS = Op("ExpandDims", np.expand_dims, _reshape_back, shape=shapes.expanded)
+SQUEEZE = Op("Squeeze", np.squeeze, _reshape_back, shape=shapes.squeezed)
+TRANSPOSE: Op = Op(
+    "Transpose",
+    lambda x, perm: np.transpose(x, perm),
+    lambda n, g: [n.emit(TRANSPOSE_GRAD, g, n.x, **n.attrs)],
+    shape=shapes.transposed,
+)
+TRANSPOSE_GRAD = Op(
+    "TransposeGrad",
+    lambda g, x, perm: _untranspose(g, perm=perm),
+    lambda n, g: [n.emit(TRANSPOSE, g, **n.attrs)],
+    shape=shapes.of_second,
+)
+
+
+# Joining and parting
+
+
+def _cut(x: Array, sizes: Sequence[int], axis: int) -> tuple[Array, ...]:
+    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+        raise InvalidArgumentError(f"{x.shape[axis]} cannot be split into sizes {list(sizes)}")
+    return tuple(map(np.ascontiguousarray, np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)))
+
+
+def _split(x: Array, *, axis: int, num: int, sizes: Sequence[int] | None = None) -> Sequence[Array]:
+    whole = x.shape[normalize_axis_index(axis, x.ndim)]
+    if sizes is None:
+        if whole % num:
+            raise InvalidArgumentError(f"{whole} cannot be split into {num} equal parts")
+        sizes = [whole // num] * num
+    if len(sizes) != num or sizes.count(-1) > 1:
+        raise InvalidArgumentError(f"{list(sizes)} is not {num} sizes with at most one -1")
+    rest = whole - sum(size for size in sizes if size != -1)
+    return _cut(x, [rest if size == -1 else size for size in sizes], axis)
+
+
+def _unpack(x: Array, *, axis: int, num: int) -> Sequence[Array]:
+    parts = np.moveaxis(x, axis, 0)
+    if len(parts) != num:
+        raise InvalidArgumentError(f"axis {axis} has size {len(parts)}, not {num}")
+    return tuple(np.asarray(parts[index, ...], order="C") for index in range(num))
+
+
+def _concat_back(n: Forward, *gradients: Symbol) -> Sequence[Symbol]:
+    return [n.emit(CONCAT, *gradients, axis=n.attrs["axis"])]
+
+
+CONCAT: Op = Op(
+    "ConcatV2",
+    lambda *parts, axis: np.concatenate(parts, axis),
+    lambda n, g: n.emit(CONCAT_GRAD, g, *n.inputs, num=len(n.inputs), **n.attrs),
+    shape=shapes.concatenated,
+    meaning="concat",
+)
+CONCAT_GRAD = Op(
+    "ConcatGrad",
+    lambda g, *parts, axis, num: _cut(g, [part.shape[axis] for part in parts], axis),
+    _concat_back,
+    shape=lambda g, *parts, **attrs: list(parts),
+    packed=True,
+)
+SPLIT = Op("Split", _split, _concat_back, shape=shapes.split, packed=True)
+SPLIT_V = Op("SplitV", _split, _concat_back, shape=shapes.split, packed=True, meaning="split")
+PACK: Op = Op(
+    "Pack",
+    lambda *parts, axis: np.stack(parts, axis),
+    lambda n, g: n.emit(UNPACK, g, num=len(n.inputs), **n.attrs),
+    shape=shapes.stacked,
+)
+UNPACK = Op(
+    "Unpack",
+    _unpack,
+    lambda n, *gradients: [n.emit(PACK, *gradients, axis=n.attrs["axis"])],
+    shape=shapes.unstacked,
+    packed=True,
+)
+
+
+# Picking
+
+
+class Span(NamedTuple):
+    """A slice as a tuple, so that tensors among its bounds are found like those in any other."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+    def __repr__(self) -> str:
+        return ":".join("" if bound is None else str(bound) for bound in self).removesuffix(":")
+
+
+def _subscript(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    if any(type(part) is tuple for part in index):
+        raise InvalidArgumentError("an index must be a scalar; gather takes many")
+    return tuple(slice(*part) if isinstance(part, Span) else part for part in index)
+
+
+def _unslice(g: Array, x: Array, *, index: tuple[Any, ...]) -> Array:
+    whole = np.zeros(x.shape, g.dtype)
+    whole[_subscript(index)] = g
+    return whole
+
+
+def check_indices(indices: Array, size: int) -> None:
+    outside = (indices < 0) | (indices >= size)
+    if outside.any():
+        place = np.argwhere(outside)[0].tolist()
+        raise InvalidArgumentError(
+            f"indices{place or ''} = {indices[tuple(place)]} is not in [0, {size})"
+        )
+
+
+def _along(params: Array, indices: Array, axis: int) -> tuple[Any, ...]:
+    axis = normalize_axis_index(axis, params.ndim)
+    check_indices(indices, params.shape[axis])
+    return (*[slice(None)] * axis, indices)
+
+
+def _scatter(g: Array, params: Array, indices: Array, *, axis: int) -> Array:
+    whole = np.zeros(params.shape, g.dtype)
+    np.add.at(whole, _along(params, indices, axis), g)
+    return whole
+
+
+STRIDED_SLICE: Op = Op(
+    "StridedSlice",
+    lambda x, index: x[_subscript(index)],
+    lambda n, g: [n.emit(STRIDED_SLICE_GRAD, g, n.x, **n.attrs)],
+    shape=shapes.sliced,
+    meaning="slice",
+)
+STRIDED_SLICE_GRAD = Op(
+    "StridedSliceGrad",
+    _unslice,
+    lambda n, g: [n.emit(STRIDED_SLICE, g, **n.attrs)],
+    shape=shapes.of_second,
+)
+GATHER: Op = Op(
+    "GatherV2",
+    lambda params, indices, axis: params[_along(params, indices, axis)],
+    lambda n, g: [n.emit(GATHER_GRAD, g, *n.inputs, **n.attrs)],
+    shape=shapes.gathered,
+    meaning="gather",
+)
+GATHER_GRAD = Op(
+    "GatherGrad",
+    _scatter,
+    lambda n, g: [n.emit(GATHER, g, n.inputs[2], **n.attrs)],
+    shape=shapes.of_second,
+)

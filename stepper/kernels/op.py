@@ -1,0 +1,96 @@
+"""What an op is: one row that holds its kernel, its gradient and its static types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stepper.graph import Form, Kernel
+from stepper.kernels import shapes
+from stepper.values import DType
+
+#: A tensor of a graph that is being built. It has Python's operators, which add nodes.
+Symbol: TypeAlias = Any
+
+# Sets of numpy's dtype kinds.
+BOOLS = "b"
+INTEGERS = "iu"
+FLOATS = "f"
+INEXACT = "fc"
+REALS = "iuf"
+NUMBERS = "iufc"
+TEXT = "O"
+ANYTHING = BOOLS + NUMBERS + TEXT
+
+
+class Forward(NamedTuple):
+    """A node, as the rule for its gradient sees it."""
+
+    inputs: Sequence[Symbol]
+    out: Symbol
+    attrs: Mapping[str, Any]
+    #: `emit(op, *inputs, **attrs)` adds a node and gives its output, or a list of several.
+    emit: Callable[..., Symbol]
+
+    @property
+    def x(self) -> Symbol:
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Symbol:
+        return self.inputs[1]
+
+
+#: Takes a node and the gradient of each of its outputs. Gives the gradient of each input, in
+#: order; an input that gets None, or lies past the end, has none.
+Gradient: TypeAlias = Callable[..., Sequence[Symbol]]
+
+
+def no_gradient(node: Forward, *gradients: Symbol) -> Sequence[Symbol]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Op:
+    type: str
+    #: Takes the inputs, then the values of any states, then the attributes by keyword.
+    kernel: Callable[..., Any]
+    #: None makes it an error to differentiate through the op.
+    gradient: Gradient | None = None
+    _: KW_ONLY
+    #: Takes the inputs' static shapes and the attributes. Gives a list for several outputs.
+    shape: Callable[..., Any] = shapes.of_first
+    #: The kinds of dtype that the first input may have.
+    takes: str = ANYTHING
+    #: The output's dtype, or the input that has it. An attribute named `dtype` comes first.
+    gives: DType | int = 0
+    #: Whether inputs are broadcast, so that their gradients must be summed back to their shapes.
+    broadcasts: bool = False
+    #: Whether the kernel returns the engine's tuple of results itself, rather than one array.
+    packed: bool = False
+    #: Whether inputs may be sparse or ragged.
+    any_form: bool = False
+    #: The output's form. None is that of the first input.
+    form: Form | None = "dense"
+    meaning: str = ""
+
+    def bind(self, attrs: Mapping[str, Any], dtype: DType | None) -> Kernel:
+        """The kernel of one node."""
+        kernel = partial(self.kernel, **attrs) if attrs else self.kernel
+        if self.packed:
+            return kernel
+        if isinstance(kernel, np.ufunc) and dtype != np.dtype(object):
+            # A ufunc keeps its inputs' order and dtype, so there is nothing to put right.
+            return (lambda x: (kernel(x),)) if kernel.nin == 1 else (lambda x, y: (kernel(x, y),))
+        return lambda *inputs: (np.asarray(kernel(*inputs), dtype, "C"),)
+
+
+def elementwise(
+    type: str, kernel: Callable[..., Any], gradient: Gradient | None = None, **fields: Any
+) -> Op:
+    """An op of several inputs that are broadcast against each other."""
+    return Op(type, kernel, gradient, shape=shapes.broadcast, broadcasts=True, **fields)

@@ -1,0 +1,185 @@
+"""Rules for static shapes. A rule raises `ValueError` on a conflict, which leaves it unknown."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+Size: TypeAlias = int | None
+Sizes: TypeAlias = tuple[Size, ...]
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
+    """The axes counted from the front. None stands for all of them."""
+    return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
+
+
+def needs_ranks(rule: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(rule)
+    def guarded(*inputs: Sizes | None, **attrs: Any) -> Any:
+        return None if None in inputs else rule(*inputs, **attrs)
+
+    return guarded
+
+
+def unknown(*inputs: Sizes | None, **attrs: Any) -> None:
+    return None
+
+
+def scalar(*inputs: Sizes | None, **attrs: Any) -> Sizes:
+    return ()
+
+
+def vector(*inputs: Sizes | None, **attrs: Any) -> Sizes:
+    return (None,)
+
+
+def of_first(first: Sizes | None, *others: Sizes | None, **attrs: Any) -> Sizes | None:
+    return first
+
+
+def of_second(first: object, second: Sizes | None, *others: object, **attrs: Any) -> Sizes | None:
+    return second
+
+
+def of_attribute(*inputs: object, shape: Sizes | None, **attrs: Any) -> Sizes | None:
+    return None if shape is None else tuple(None if size == -1 else size for size in shape)
+
+
+def _agreed(sizes: Iterable[Size]) -> Size:
+    known = {size for size in sizes if size is not None}
+    if len(known) > 1:
+        raise ValueError("the sizes differ")
+    return known.pop() if known else None
+
+
+def _combined(combine: Callable[[list[int]], int], sizes: Sequence[Size]) -> Size:
+    known = [size for size in sizes if size is not None]
+    return combine(known) if len(known) == len(sizes) else None
+
+
+def _spliced(shape: Sizes, axis: int, sizes: Sizes) -> Sizes:
+    axis = normalize_axis_index(axis, len(shape))
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _inserted(shape: Sizes, axis: int, size: Size) -> Sizes:
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    return (*shape[:axis], size, *shape[axis:])
+
+
+@needs_ranks
+def same(*inputs: Sizes) -> Sizes:
+    return tuple(map(_agreed, zip(*inputs, strict=True)))
+
+
+@needs_ranks
+def broadcast(*inputs: Sizes) -> Sizes:
+    columns = zip_longest(*map(reversed, inputs), fillvalue=1)
+    stretched = [[size for size in column if size != 1] for column in columns]
+    return tuple(_agreed(sizes) if sizes else 1 for sizes in reversed(stretched))
+
+
+def reduced(
+    x: Sizes | None, *others: object, axis: Axes, keepdims: bool = False, **attrs: Any
+) -> Sizes | None:
+    if x is None:
+        return () if axis is None and not keepdims else None
+    axes = axes_of(axis, len(x))
+    return tuple(1 if i in axes else size for i, size in enumerate(x) if keepdims or i not in axes)
+
+
+@needs_ranks
+def product(a: Sizes, b: Sizes, *, transpose_a: bool, transpose_b: bool) -> Sizes:
+    rows, inner_a = a[:-3:-1] if transpose_a else a[-2:]
+    inner_b, columns = b[:-3:-1] if transpose_b else b[-2:]
+    _agreed([inner_a, inner_b])
+    return (*broadcast(a[:-2], b[:-2]), rows, columns)
+
+
+@needs_ranks
+def transposed(x: Sizes, *, perm: tuple[int, ...] | None) -> Sizes | None:
+    if perm is None:
+        return x[::-1]
+    return tuple(x[axis] for axis in axes_of(perm, len(x))) if len(perm) == len(x) else None
+
+
+def reshaped(x: Sizes | None, *, shape: Sizes | None) -> Sizes | None:
+    if x is None or shape is None or None in x or None in shape:
+        return of_attribute(shape=shape)
+    total, given = math.prod(s or 0 for s in x), math.prod(s or 0 for s in shape if s != -1)
+    sizes = tuple(total // given if size == -1 and given else size for size in shape)
+    return sizes if shape.count(-1) < 2 and _combined(math.prod, sizes) == total else None
+
+
+@needs_ranks
+def expanded(x: Sizes, *, axis: int) -> Sizes:
+    return _inserted(x, axis, 1)
+
+
+@needs_ranks
+def squeezed(x: Sizes, *, axis: Axes) -> Sizes | None:
+    if axis is None:
+        return None if None in x else tuple(size for size in x if size != 1)
+    _agreed([1, *(x[each] for each in axes_of(axis, len(x)))])
+    return reduced(x, axis=axis)
+
+
+@needs_ranks
+def stacked(*inputs: Sizes, axis: int) -> Sizes:
+    return _inserted(same(*inputs), axis, len(inputs))
+
+
+def unstacked(x: Sizes | None, *, axis: int, num: int) -> list[Sizes | None]:
+    return [reduced(x, axis=axis)] * num
+
+
+@needs_ranks
+def concatenated(*inputs: Sizes, axis: int) -> Sizes:
+    others = same(*(_spliced(shape, axis, (None,)) for shape in inputs))
+    return _spliced(others, axis, (_combined(sum, [shape[axis] for shape in inputs]),))
+
+
+@needs_ranks
+def split(x: Sizes, *, axis: int, num: int, sizes: Sizes | None = None) -> list[Sizes]:
+    whole = x[normalize_axis_index(axis, len(x))]
+    if sizes is None:
+        sizes = (None if whole is None or whole % num else whole // num,) * num
+    given = _combined(sum, [size for size in sizes if size != -1])
+    rest = None if whole is None or given is None or given > whole else whole - given
+    return [_spliced(x, axis, (rest if size == -1 else size,)) for size in sizes]
+
+
+@needs_ranks
+def gathered(params: Sizes, indices: Sizes, *, axis: int) -> Sizes:
+    return _spliced(params, axis, indices)
+
+
+@needs_ranks
+def one_hot(indices: Sizes, on: Sizes, off: Sizes, *, depth: int, axis: int) -> Sizes:
+    return _inserted(indices, axis, depth)
+
+
+@needs_ranks
+def sliced(x: Sizes, *, index: tuple[Any, ...]) -> Sizes | None:
+    untouched = len(x) - sum(part is not None and part is not ... for part in index)
+    if untouched < 0 or index.count(...) > 1:
+        return None
+    left, sizes = list(x), list[Size]()
+    for part in index:
+        if part is None:
+            sizes.append(1)
+        elif part is ...:
+            sizes += [left.pop(0) for _ in range(untouched)]
+        elif isinstance(part, tuple):
+            size = left.pop(0)
+            sizes.append(None if size is None else len(range(size)[slice(*part)]))
+        else:
+            left.pop(0)
+    return (*sizes, *left)
