@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -24,13 +24,24 @@ class OpError(StepperError):
     """A node failed. A kernel may raise one with a reason alone; the engine fills in the rest."""
 
     def __init__(
-        self, message: str, op: Node | None = None, path: Path = (), reason: str | None = None
+        self,
+        reason: str,
+        op: Node | None = None,
+        path: Path = (),
+        inputs: Sequence[tuple[str, str]] = (),
     ) -> None:
-        super().__init__(message)
-        self.message = message
+        lines = [reason if op is None else f'Node "{op.name}" ({op.op}) failed: {reason}']
+        lines += [f"  in {place}" for place in reversed(path)]
+        lines += [f"  input {name}: {kind}" for name, kind in inputs]
+        if op is not None and op.source is not None:
+            lines.append(f"  at {op.source}")
+        self.message = "\n".join(lines)
+        super().__init__(self.message)
+        self.reason = reason
         self.op = op
         self.path = path
-        self.reason = reason or message
+        #: Each input's name, with its dtype and shape.
+        self.inputs = inputs
 
 
 class InvalidArgumentError(OpError):

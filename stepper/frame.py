@@ -161,7 +161,7 @@ class Frame:
             context = self.context
             if context.muted:
                 return context.effects.latest(self.path, node)
-            inputs = [*map(context.runtime.expose, arguments)]
+            inputs = [] if node.fires_once else [*map(context.runtime.expose, arguments)]
             return context.effects.once(self.path, node, inputs, lambda: compute(*arguments))
         except Exception as error:
             raise self.failure(node, arguments, error) from error
@@ -197,15 +197,10 @@ class Frame:
         return results
 
     def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
-        reason = str(cause).strip() or type(cause).__name__
-        lines = [f'Node "{node.name}" ({node.op}) failed: {reason}']
-        lines += [f"  in {place}" for place in reversed(self.path)]
-        for tensor, value in zip(node.inputs, arguments, strict=False):
-            lines.append(f"  input {tensor.name}: {describe(self.context.runtime.expose(value))}")
-        if node.source is not None:
-            lines.append(f"  at {node.source}")
+        values = map(self.context.runtime.expose, arguments)
+        inputs = [(t.name, describe(value)) for t, value in zip(node.inputs, values, strict=False)]
         kind = type(cause) if isinstance(cause, OpError) else InvalidArgumentError
-        return kind("\n".join(lines), node, self.path, reason)
+        return kind(str(cause).strip() or type(cause).__name__, node, self.path, inputs)
 
     # Looking
 

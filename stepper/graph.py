@@ -116,6 +116,9 @@ class Node:
     #: State that the node only reads, and state that it reads and replaces.
     reads: tuple[State, ...] = ()
     updates: tuple[State, ...] = ()
+    #: For an effect that uses up or adds to outside state: it keeps its first results for the
+    #: whole run, whatever becomes of its inputs.
+    fires_once: bool = False
     #: A loop, branch or call has a rule and bodies in place of a kernel.
     rule: Rule | None = None
     bodies: Sequence[Graph] = ()
@@ -137,6 +140,10 @@ class Node:
     @property
     def source(self) -> SourceLine | None:
         return self.trace[-1] if self.trace else None
+
+    @property
+    def word(self) -> str:
+        return self.meaning or self.op.lower()
 
     @property
     def states(self) -> tuple[State, ...]:

@@ -75,6 +75,8 @@ class NodeStepper:
         try:
             if self._restore_on_exit and not self._finalized:
                 self.run.retract()
+            else:
+                self.run.publish(for_good=True)
         finally:
             self.run.context.folder.close()
 
@@ -373,6 +375,7 @@ class NodeStepper:
                 self.drop_overrides()
             self.run_to_end()
         results = self.run.results()
+        self.run.publish(for_good=True)
         self._finalized = True
         return results
 

@@ -46,13 +46,21 @@ class Run:
             frames.append(inner)
         return frames
 
-    def trial(self, amend: Amend | None = None, *, muted: bool = False) -> Run:
-        """The same call from its start, with the same overrides, freeing values as it goes.
+    def trial(
+        self,
+        amend: Amend | None = None,
+        *,
+        states: Mapping[State, Value] | None = None,
+        memory_limit: int | None = None,
+        **changes: Any,
+    ) -> Run:
+        """The same call from its start, freeing values as it goes, with `changes` to its context.
 
-        It shares the record of effects, and is never to be published.
+        It shares the overrides and the record of effects, and is never to be published.
         """
-        context = replace(self.context, keep=False, amend=amend, muted=muted, touched=set())
-        return Run(context, self.closure, self.fetches, states=self.root.journal.start)
+        context = replace(self.context, **{"keep": False, **changes}, amend=amend, touched=set())
+        states = {**self.root.journal.start, **(states or {})}
+        return Run(context, self.closure, self.fetches, memory_limit, states)
 
     def advance(self, stop: Stop | None = None) -> bool:
         """Run to the end, and return whether `stop` came first."""
@@ -72,10 +80,13 @@ class Run:
             raise self.root.failure(fetch.node, (), cause) from cause
         return copy_out(self.runtime.expose(value))
 
-    def publish(self) -> None:
+    def publish(self, *, for_good: bool = False) -> None:
         """Give the runtime's variables the values that they have at this point of the run."""
-        self._write({state: self.root.state(state) for state in self.context.touched})
-        self.context.touched.clear()
+        states, start = set(self.context.touched), self.root.journal.start
+        if not (for_good or self.runtime.can_uninitialize):
+            states = {state for state in states if start[state] is not None}
+        self._write({state: self.root.state(state) for state in states})
+        self.context.touched -= states
 
     def retract(self) -> None:
         """Put the runtime's variables back as they were when the run began."""
@@ -90,12 +101,9 @@ class Run:
             published.update(changed)
             self.runtime.write(changed)
 
-    def finish(self, stop: Stop | None = None) -> Any:
-        """Run to the end for real, and return the fetches. A failure changes no variable.
-
-        `stop` may watch the nodes go by, but must not stop them.
-        """
-        self.advance(stop)
+    def finish(self, watch: Stop | None = None) -> Any:
+        """Run to the end for real, and return the fetches. A failure changes no variable."""
+        self.advance(watch)
         results = self.results()
-        self.publish()
+        self.publish(for_good=True)
         return results

@@ -28,6 +28,8 @@ class Runtime:
 
     #: The type of a string tensor's elements.
     text: type[str | bytes] = bytes
+    #: Whether `write` takes None. If not, a variable is initialized only by a run that stands.
+    can_uninitialize = True
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -60,9 +62,8 @@ class Runtime:
 
         `like` is the value that it replaces, if there is one.
         """
-        dtype = tensor.dtype
-        if dtype is None:
-            dtype = next((array.dtype for array in arrays_in(self.expose(like))), None)
+        replaced = None if like is None else next(arrays_in(self.expose(like)), None)
+        dtype = replaced.dtype if tensor.dtype is None and replaced is not None else tensor.dtype
         shape = tensor.shape if tensor.declared else None
         if tensor.form == "sparse":
             sparse = self._admit_sparse(value, tensor, dtype)
@@ -71,7 +72,9 @@ class Runtime:
         if tensor.form == "ragged":
             return self._admit_ragged(value, dtype)
         array = convert(value, dtype, self.text)
-        check_shape(array.shape, shape)
+        # A file's declarations can be stale, so the shape that the tensor really has always fits.
+        if replaced is None or array.shape != replaced.shape:
+            check_shape(array.shape, shape)
         return array
 
     def _admit_sparse(self, value: Any, tensor: Tensor, dtype: DType | None) -> SparseTensorValue:

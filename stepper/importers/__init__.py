@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +38,19 @@ def open_model(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Runtime:
     """A model from a file, a folder or one of a framework's own objects."""
-    runtime: Runtime
     if isinstance(model, str | os.PathLike):
         path = Path(model)
-        runtime = importer(_framework_of_file(path)).load_file(path, **options)
+        load = partial(importer(_framework_of_file(path)).load_file, path)
     elif framework := framework_of(model):
-        runtime = importer(framework).load(model, args, kwargs, **options)
+        load = partial(importer(framework).load, model, args, kwargs)
     else:
         raise StepperError(
             f"Cannot step a {type(model).__name__}. Give a session, a model file, an ONNX model, "
             "a PyTorch module, a tf.function or a Keras model."
         )
+    for option in options.keys() - inspect.signature(load).parameters.keys():
+        raise StepperError(f"The option {option} does not apply to this kind of model.")
+    runtime: Runtime = load(**options)
     return runtime
 
 

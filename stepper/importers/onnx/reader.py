@@ -1,0 +1,250 @@
+"""Reads an ONNX model into a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
+
+from stepper.errors import StepperError
+from stepper.graph import Graph, Kernel, Node, Pass, Role, SourceLine, State, Tensor, Value
+from stepper.importers.onnx import rules
+from stepper.importers.onnx.functions import instantiate, subgraphs
+from stepper.importers.onnx.kernels import Kind
+from stepper.importers.onnx.streams import Stream, is_random
+from stepper.importers.onnx.types import declare, numpy_dtype
+from stepper.importers.onnx.weights import Weights
+
+#: Bodies within bodies. It also stops a function that calls itself.
+MAX_NESTING = 100
+
+_MEANINGS = {"Equal": "eq", "ReduceMean": "mean", "ReduceSum": "sum", "ConstantOfShape": "full"}
+_TRACE_ENTRY = re.compile(r'File "(.*)", line (\d+), in (.*)\n?(?: {4}(.*))?')
+
+
+@dataclass
+class Body:
+    graph: Graph
+    #: The outer values that it reads. They are its last inputs.
+    captured: list[str]
+
+
+class ModelReader:
+    """What all the graphs of one model share."""
+
+    def __init__(self, model: onnx.ModelProto, weights: Weights) -> None:
+        self.model = model
+        self.weights = weights
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.kinds: dict[Hashable, Kind] = {}
+        self.calls: dict[Hashable, Body] = {}
+        self.protos: dict[Node, NodeProto] = {}
+        self.types: dict[Tensor, onnx.TypeProto] = {}
+
+    def read(self) -> Graph:
+        body = GraphReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
+        if body.captured:
+            raise StepperError(f"The model uses {body.captured[0]}, which nothing in it produces.")
+        return body.graph
+
+
+class GraphReader:
+    def __init__(self, model: ModelReader, opsets: Mapping[str, int], depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise StepperError(f"Bodies and functions are nested more than {MAX_NESTING} deep.")
+        self._model = model
+        self._opsets = opsets
+        self._depth = depth
+        self._graph = Graph(sources_float=True)
+        self._tensors: dict[str, Tensor] = {}
+        self._captured: list[str] = []
+
+    def read(self, proto: GraphProto) -> Body:
+        graph = self._graph
+        graph.name = proto.name
+        # Nodes that have a name of their own get first pick.
+        first = {node.name: index for index, node in reversed(list(enumerate(proto.node)))}
+        names = {index: graph.unique_name(name) for name, index in first.items() if name}
+        for weight in (*proto.initializer, *proto.sparse_initializer):
+            name = weight.name if isinstance(weight, TensorProto) else weight.values.name
+            graph.add(self._constant(self._node(name, "Initializer", [name]), weight))
+        graph.inputs = [self._input(i.name) for i in proto.input if i.name not in self._tensors]
+        # Files may list a node before its inputs, so all outputs are made first.
+        nodes = [
+            self._node(
+                names.get(index) or node.name or node.op_type,
+                node.op_type,
+                node.output,
+                index in names,
+            )
+            for index, node in enumerate(proto.node)
+        ]
+        for node, node_proto in zip(nodes, proto.node, strict=True):
+            self._connect(node, node_proto)
+            graph.add(node)
+        graph.outputs = [self._tensor(output.name) for output in proto.output]
+        for info in (*proto.value_info, *proto.output, *proto.input):
+            if info.name in self._tensors and info.type.WhichOneof("value"):
+                declare(self._tensors[info.name], info.type)
+                self._model.types[self._tensors[info.name]] = info.type
+        return Body(graph, self._captured)
+
+    def _node(self, name: str, op: str, outputs: Sequence[str], reserved: bool = False) -> Node:
+        node = Node(name if reserved else self._graph.unique_name(name), op)
+        node.outputs = [Tensor(n, node, slot) for slot, n in enumerate(filter(None, outputs))]
+        for tensor in node.outputs:
+            if self._tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise StepperError(f"The model produces {tensor.name} twice.")
+        return node
+
+    def _input(self, name: str) -> Tensor:
+        node = self._node(name, "Input", [name])
+        node.role = Role.PLACEHOLDER
+        return self._graph.add(node).outputs[0]
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._captured.append(name)
+            self._graph.inputs.append(self._input(name))
+        return self._tensors[name]
+
+    def _constant(self, node: Node, weight: TensorProto | SparseTensorProto) -> Node:
+        read = self._model.weights.reader(weight)
+        node.role, node.compute = Role.CONSTANT, cache(lambda: (read(),))
+        data_type = weight.data_type if isinstance(weight, TensorProto) else weight.values.data_type
+        for tensor in node.outputs:
+            tensor.dtype, tensor.shape = numpy_dtype(data_type), tuple(weight.dims)
+        return node
+
+    def _connect(self, node: Node, proto: NodeProto) -> None:
+        self._model.protos[node] = proto
+        if proto.domain == "ai.onnx":
+            proto.domain = ""
+        _note_origin(node, proto)
+        is_constant = proto.op_type == "Constant" and not proto.domain
+        for attribute in proto.attribute if is_constant else ():
+            if attribute.name in ("value", "sparse_value"):
+                self._constant(node, helper.get_attribute_value(attribute))
+                return
+        node.meaning = _MEANINGS.get(node.op, "")
+        node.attrs = {a.name: self._attribute(a) for a in proto.attribute}
+        function_key = (proto.domain, proto.op_type, proto.overload)
+        if function_key in self._model.functions:
+            bodies = {"body": self._function(function_key, proto)}
+            rule: rules.OnnxRule | None = rules.call
+        else:
+            bodies = {a.name: self._body(a.g) for a in proto.attribute if a.HasField("g")}
+            rule = None if proto.domain else rules.rule_for(node.op, self._opsets.get("", 1))
+        captured = list(dict.fromkeys(name for body in bodies.values() for name in body.captured))
+        node.inputs = [self._tensor(name) for name in (*filter(None, proto.input), *captured)]
+        if rule is not None:
+            _give_bodies(node, proto, rule, bodies, captured)
+        elif is_random(proto):
+            node.updates = (State(node.name),)
+            node.compute = _kernel(node, Stream(self._kind(proto, captured)).evaluate)
+        else:
+            kind = self._kind(proto, captured)
+            key = (kind.proto.SerializeToString(), *kind.opsets.items())
+            node.compute = _kernel(node, self._model.kinds.setdefault(key, kind).evaluate)
+            if is_constant:
+                node.role, node.compute = Role.CONSTANT, cache(node.compute)
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.HasField("t"):
+            self._model.weights.embed(attribute.t)
+            return onnx.numpy_helper.to_array(attribute.t)
+        if attribute.HasField("g"):
+            return f"a graph of {len(attribute.g.node)} nodes"
+        value = helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _body(self, proto: GraphProto, opsets: Mapping[str, int] | None = None) -> Body:
+        return GraphReader(self._model, opsets or self._opsets, self._depth + 1).read(proto)
+
+    def _function(self, key: tuple[str, str, str], call: NodeProto) -> Body:
+        attributes = (attribute.SerializeToString() for attribute in call.attribute)
+        signature = (key, *map(bool, call.input), *attributes)
+        if signature not in self._model.calls:
+            function = self._model.functions[key]
+            opsets = {**self._opsets, **_opsets(function.opset_import)}
+            self._model.calls[signature] = self._body(instantiate(function, call), opsets)
+        return self._model.calls[signature]
+
+    def _kind(self, proto: NodeProto, captured: Sequence[str]) -> Kind:
+        inputs = [name and f"input {index}" for index, name in enumerate(proto.input)]
+        outputs = [name and f"output {index}" for index, name in enumerate(proto.output)]
+        alone = NodeProto(op_type=proto.op_type, domain=proto.domain, input=inputs, output=outputs)
+        alone.attribute.extend(proto.attribute)
+        names = [*filter(None, inputs), *captured]
+        if bodies := list(subgraphs(alone)):
+            for body in bodies:
+                for weight in body.initializer:
+                    self._model.weights.embed(weight)
+            return Kind(alone, names, self._opsets, self._model.model.functions)
+        version = _oldest_equal_opset(
+            proto.op_type, proto.domain, self._opsets.get(proto.domain, 1)
+        )
+        default = min(self._opsets.get("", 17), 17)
+        return Kind(alone, names, {"": default, proto.domain: version})
+
+
+def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in imports}
+
+
+@cache
+def _oldest_equal_opset(op: str, domain: str, version: int) -> int:
+    """So that onnxruntime computes the ops it knows in a model that is newer than itself."""
+    if domain or not onnx.defs.has(op, version, domain):
+        return version
+    return max(onnx.defs.get_schema(op, version, domain).since_version, min(version, 17))
+
+
+def _kernel(
+    node: Node, evaluate: Callable[[Sequence[Value]], tuple[str, Sequence[Value]]]
+) -> Kernel:
+    def compute(*arguments: Value) -> Sequence[Value]:
+        node.computed_by, results = evaluate(arguments)
+        return results
+
+    return compute
+
+
+def _give_bodies(
+    node: Node,
+    proto: NodeProto,
+    rule: rules.OnnxRule,
+    bodies: Mapping[str, Body],
+    captured: Sequence[str],
+) -> None:
+    graphs = {name: body.graph for name, body in bodies.items()}
+    present, wanted = [*map(bool, proto.input)], [*map(bool, proto.output)]
+
+    def passes(*arguments: Value) -> rules.Passes:
+        rest = iter(arguments)
+        inputs = [next(rest) if is_present else None for is_present in present]
+        outer = dict(zip(captured, rest, strict=True))
+
+        def enter(name: str, own: Sequence[Value], iteration: int) -> Pass:
+            body = bodies[name]
+            return Pass(body.graph, [*own, *(outer[name] for name in body.captured)], iteration)
+
+        results = yield from rule(enter, graphs, node.attrs, inputs)
+        return [results[slot] for slot, is_wanted in enumerate(wanted) if is_wanted]
+
+    node.rule, node.bodies = passes, list(graphs.values())
+
+
+def _note_origin(node: Node, proto: NodeProto) -> None:
+    """PyTorch's exporter records each node's module and stack."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.stack_trace":
+            lines = _TRACE_ENTRY.findall(entry.value)
+            node.trace = [SourceLine(file, int(line), *rest) for file, line, *rest in lines]
+        elif entry.key == "pkg.torch.onnx.name_scopes":
+            node.module = ["", *re.findall(r"'([^']*)'", entry.value)[:-1]][-1]

@@ -1,0 +1,101 @@
+"""How If, Loop, Scan, SequenceMap and function calls go through their bodies."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stepper.graph import Graph, Pass, Tensor, Value
+
+Passes: TypeAlias = Generator[Pass, Sequence[Value], Sequence[Value]]
+#: Makes a pass from the name of a body, the body's own inputs and the iteration.
+Enter: TypeAlias = Callable[[str, Sequence[Value], int], Pass]
+#: Takes the way in, the bodies, the attributes, and the inputs with None for any left empty.
+OnnxRule: TypeAlias = Callable[[Enter, Mapping[str, Graph], Mapping[str, Any], list[Value]], Passes]
+
+
+def call(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    return (yield enter("body", inputs, 0))
+
+
+def branch(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    return (yield enter("then_branch" if inputs[0].item() else "else_branch", (), 0))
+
+
+def loop(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    limit, condition, *carried = inputs + [None] * (2 - len(inputs))
+    body = bodies["body"]
+    scanned = body.outputs[1 + len(carried) :]
+    slices: list[list[Value]] = [[] for _ in scanned]
+    go_on = _scalar(True if condition is None else condition.item(), bool, body.inputs[1])
+    for iteration in itertools.count() if limit is None else range(limit.item()):
+        # As in onnxruntime, the body's condition counts even if the node was given none.
+        if not go_on.item():
+            break
+        counter = _scalar(iteration, np.int64, body.inputs[0])
+        go_on, *results = yield enter("body", [counter, go_on, *carried], iteration)
+        carried = results[: len(carried)]
+        for collected, value in zip(slices, results[len(carried) :], strict=True):
+            collected.append(value)
+    return [*carried, *map(_stack, slices, scanned)]
+
+
+def scan(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    def setting(name: str, index: int) -> int:
+        return int(attrs[name][index]) if name in attrs else 0
+
+    carried, sequences = inputs[: -attrs["num_scan_inputs"]], inputs[-attrs["num_scan_inputs"] :]
+    sequences = [
+        np.moveaxis(x, setting("scan_input_axes", i), 0)[
+            :: -1 if setting("scan_input_directions", i) else 1
+        ]
+        for i, x in enumerate(sequences)
+    ]
+    if len({len(x) for x in sequences}) > 1:
+        raise ValueError(f"the scanned inputs differ in length: {[len(x) for x in sequences]}")
+    scanned = bodies["body"].outputs[len(carried) :]
+    slices: list[list[Value]] = [[] for _ in scanned]
+    for iteration in range(len(sequences[0])):
+        items = [x[iteration, ...].copy() for x in sequences]
+        results = yield enter("body", [*carried, *items], iteration)
+        carried = list(results[: len(carried)])
+        for collected, value in zip(slices, results[len(carried) :], strict=True):
+            collected.append(value)
+    outputs = []
+    for i, (collected, tensor) in enumerate(zip(slices, scanned, strict=True)):
+        stacked = _stack(collected[:: -1 if setting("scan_output_directions", i) else 1], tensor)
+        outputs.append(
+            np.ascontiguousarray(np.moveaxis(stacked, 0, setting("scan_output_axes", i)))
+        )
+    return [*carried, *outputs]
+
+
+def each(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    sequences: list[list[Value]] = [[] for _ in bodies["body"].outputs]
+    for iteration in range(len(inputs[0])):
+        items = [x[iteration] if isinstance(x, list) else x for x in inputs]
+        results = yield enter("body", items, iteration)
+        for collected, value in zip(sequences, results, strict=True):
+            collected.append(value)
+    return sequences
+
+
+def rule_for(op: str, opset: int) -> OnnxRule | None:
+    # Opset 8's Scan, with its batch axis, runs whole in onnxruntime.
+    if op == "Scan" and opset < 9:
+        return None
+    return {"If": branch, "Loop": loop, "Scan": scan, "SequenceMap": each}.get(op)
+
+
+def _scalar(value: Any, dtype: Any, formal: Tensor) -> Value:
+    return np.full((1,) if formal.shape else (), value, dtype)
+
+
+def _stack(slices: list[Value], tensor: Tensor) -> Value:
+    if slices:
+        return np.stack(slices)
+    sizes = (size if isinstance(size, int) else 0 for size in tensor.shape or ())
+    return np.empty((0, *sizes), tensor.dtype or np.float32)

@@ -1,0 +1,102 @@
+"""Between ONNX's type messages, tensors and values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, TypeProto, helper
+
+from stepper.errors import StepperError
+from stepper.graph import Form, Shape, Tensor, Value
+from stepper.values import DType, convert
+
+_FORMS: dict[str | None, Form] = {
+    "sequence_type": "sequence",
+    "map_type": "map",
+    "optional_type": "optional",
+}
+
+
+def numpy_dtype(element_type: int) -> DType | None:
+    known = element_type in helper.get_all_tensor_dtypes()
+    return np.dtype(helper.tensor_dtype_to_np_dtype(element_type)) if known else None
+
+
+def _inner(kind: TypeProto) -> TypeProto | None:
+    """The type of what a sequence, map or optional holds."""
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return kind.sequence_type.elem_type
+        case "optional_type":
+            return kind.optional_type.elem_type
+        case "map_type":
+            return kind.map_type.value_type
+    return None
+
+
+def dtype_of(kind: TypeProto) -> DType | None:
+    while (inner := _inner(kind)) is not None:
+        kind = inner
+    return numpy_dtype(kind.tensor_type.elem_type)
+
+
+def shape_of(kind: TypeProto) -> Shape | None:
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in kind.tensor_type.shape.dim
+    )
+
+
+def declare(tensor: Tensor, kind: TypeProto) -> None:
+    tensor.form = _FORMS.get(kind.WhichOneof("value"), "dense")
+    tensor.dtype, tensor.shape = dtype_of(kind), shape_of(kind)
+
+
+def type_key(value: Value) -> Hashable:
+    """Equal for values of the same ONNX type, shapes aside."""
+    is_array = isinstance(value, np.ndarray)
+    key: Hashable = value.dtype if is_array else type_of(value).SerializeToString()
+    return key
+
+
+def type_of(value: Value, element: int = TensorProto.FLOAT, *, shaped: bool = False) -> TypeProto:
+    """A value's type. `element` stands in where a value is empty and cannot tell."""
+    if value is None:
+        return helper.make_optional_type_proto(helper.make_tensor_type_proto(element, None))
+    if isinstance(value, list):
+        held = type_of(value[0]) if value else helper.make_tensor_type_proto(element, None)
+        return helper.make_sequence_type_proto(held)
+    if isinstance(value, dict):
+        key, item = next(iter(value.items()), (0, 0.0))
+        key_type = TensorProto.STRING if isinstance(key, str) else TensorProto.INT64
+        return helper.make_map_type_proto(key_type, type_of(_map_item(item)))
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_type_proto(element, value.shape if shaped else None)
+
+
+def _map_item(item: Any) -> Value:
+    # onnxruntime hands a map's float32 items out as Python floats.
+    if isinstance(item, str):
+        return np.array(item, object)
+    return np.asarray(item, np.float32 if type(item) is float else None)
+
+
+def fit(value: Any, kind: TypeProto) -> Value:
+    """A private copy of the user's value, as onnxruntime takes a value of this type."""
+    inner = _inner(kind)
+    if inner is None:
+        return convert(value, dtype_of(kind))
+    if kind.HasField("optional_type"):
+        return None if value is None else fit(value, inner)
+    if kind.HasField("sequence_type"):
+        if not isinstance(value, list | tuple):
+            raise StepperError("a sequence takes a list")
+        return [fit(item, inner) for item in value]
+    if not isinstance(value, dict):
+        raise StepperError("a map takes a dict")
+    keys = convert(list(value), numpy_dtype(kind.map_type.key_type)).tolist()
+    return dict(zip(keys, convert(list(value.values()), dtype_of(inner)), strict=True))
