@@ -1,0 +1,91 @@
+"""PyTorch modules and exported programs, as graphs whose nodes call torch's own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.export import ExportedProgram
+
+from stepper.errors import StepperError
+from stepper.importers.torch.archive import read_archive
+from stepper.importers.torch.gradients import trace_with_gradients
+from stepper.importers.torch.isolation import explained
+from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
+from stepper.importers.torch.origins import recording_origins
+from stepper.importers.torch.program import functional_program
+from stepper.importers.torch.runtime import TorchRuntime
+from stepper.runtime import Runtime
+
+
+def load(
+    model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, backward: bool = False
+) -> TorchRuntime:
+    """A module or an exported program. What it is called with becomes its default feeds."""
+    if isinstance(model, ExportedProgram):
+        call = model.example_inputs if args is None and kwargs is None else _call(args, kwargs)
+        return _open(ExportedModel.called_with(model, call), backward)
+    if isinstance(model, torch.nn.Module):
+        return _open(ModuleModel(model, *_call(args, kwargs)), backward)
+    raise StepperError(
+        f"Cannot step a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."
+    )
+
+
+def load_file(path: str | Path, *, backward: bool = False) -> TorchRuntime:
+    """A `.pt2` file. Its saved example inputs become its default feeds."""
+    with explained(f"Cannot open {path}"):
+        exported, examples = read_archive(Path(path))
+    return _open(ExportedModel(exported, examples, Path(path).stem), backward)
+
+
+def _call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise StepperError(
+            f"args is a tuple or one tensor, not a {type(args).__name__}. "
+            "Arguments that have names go in kwargs."
+        )
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def _open(model: Model, backward: bool) -> TorchRuntime:
+    with (
+        explained(f"Cannot export {model.name}"),
+        model.isolated(),
+        recording_origins(model.module_paths),
+    ):
+        program = trace_with_gradients(model) if backward else functional_program(model)
+    return TorchRuntime(model, program)
+
+
+@contextmanager
+def watch_module(
+    class_name: str, on_call: Callable[[Callable[[], Runtime]], object]
+) -> Iterator[None]:
+    """Call `on_call(open_runtime)` just before each call of a module of this class.
+
+    Whatever is done with the runtime is undone, since the module's own call follows.
+    """
+    native_call = torch.nn.Module.__call__
+    busy = False
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal busy
+        if type(module).__name__ == class_name and not (torch.compiler.is_compiling() or busy):
+            busy = True
+            try:
+                with ExitStack() as undo:
+                    on_call(lambda: undo.enter_context(load(module, args, kwargs).restored()))
+            finally:
+                busy = False
+        return native_call(module, *args, **kwargs)
+
+    # torch's global hooks do not see keyword arguments.
+    with patch.object(torch.nn.Module, "__call__", call):
+        yield

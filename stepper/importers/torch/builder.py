@@ -1,0 +1,223 @@
+"""Builds stepper's graph from a program's fx graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from stepper.graph import Graph, Node, Role, State, Tensor, Value
+from stepper.importers.torch import ops
+from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.kernels import bind, drawing_from, kernel
+from stepper.importers.torch.models import Model
+from stepper.importers.torch.origins import module_of, trace_of
+from stepper.importers.torch.program import Program
+from stepper.importers.torch.stores import GeneratorStore, VariableStore
+from stepper.importers.torch.tensors import dtype_of, shape_of
+
+
+class Builder:
+    """Builds a model's graph, and holds what that graph shares with its bodies."""
+
+    def __init__(self, model: Model, program: Program) -> None:
+        self.stores: dict[State, VariableStore | GeneratorStore] = {}
+        #: What tracing knew of each tensor's value: a fake tensor, or a symbolic or plain number.
+        self.examples: dict[Tensor, Any] = {}
+        self.variables: dict[str, State] = {}
+        self._generators: dict[GeneratorStore, State] = {}
+        scope = _Scope(self, program.module, model.name)
+        self.graph = scope.graph
+        for source, name in program.inputs.items():
+            scope.add_input(source, name)
+        for name in model.variables:
+            self._add_variable(scope, name, partial(model.tensor, name), name in program.updates)
+        for source, name in program.variables.items():
+            scope.values[source] = self.variables[name].tensor
+        for source, (name, value) in program.constants.items():
+            scope.add_fixed(source, name, value)
+        scope.add_ops()
+        self.graph.outputs = [*map(scope.output, program.results)]
+        self.graph.outputs += [scope.add_gradient(*each) for each in program.gradients.items()]
+        self.graph.targets += [scope.values[source].node for source in program.others]
+        for name, source in program.updates.items():
+            scope.add_update(self.variables[name], source)
+
+    def _add_variable(
+        self, scope: _Scope, name: str, tensor: Callable[[], torch.Tensor], updated: bool
+    ) -> None:
+        op = "parameter" if isinstance(tensor(), torch.nn.Parameter) else "buffer"
+        node = scope.node(name, op, [tensor()], module=name.rpartition(".")[0])
+        self.variables[name] = state = self.graph.add_variable(node)
+        self.stores[state] = VariableStore(tensor, updated)
+
+    def state_of(self, generator: GeneratorStore) -> State:
+        if generator not in self._generators:
+            self._generators[generator] = state = State("random generator")
+            self.stores[state] = generator
+        return self._generators[generator]
+
+
+class _Scope:
+    """One fx graph on its way to becoming a `Graph`: the model's own, or a body."""
+
+    def __init__(self, builder: Builder, module: fx.GraphModule, name: str) -> None:
+        self.graph = Graph(name, sources_float=True)
+        #: What each fx node has become: a tensor, a list of tensors, or a fixed Python object.
+        self.values: dict[fx.Node, Any] = {}
+        self._builder = builder
+        self._module = module
+        self._nodes: dict[fx.Node, Node] = {}
+        self._last_draws: dict[State, Node] = {}
+
+    def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
+        """A node with an output for each example, not yet in the graph."""
+        node = Node(self.graph.unique_name(name), op, **fields)
+        outputs = []
+        for slot, example in enumerate(examples):
+            label = node.name if len(examples) == 1 else f"{node.name}:{slot}"
+            dtype = dtype_of(example)
+            tensor = Tensor(label, node, slot, dtype, shape_of(example), feedable=dtype is not None)
+            self._builder.examples[tensor] = example
+            outputs.append(tensor)
+        node.outputs = outputs
+        return node
+
+    def add_input(self, source: fx.Node, name: str) -> None:
+        node = self.node(name, "placeholder", [source.meta.get("val")], role=Role.PLACEHOLDER)
+        self.values[source] = self.graph.add(node).outputs[0]
+        self.graph.inputs.append(self.values[source])
+
+    def add_fixed(self, source: fx.Node, name: str, value: Value) -> None:
+        """A tensor becomes a constant. Anything else is written into the calls that take it."""
+        is_tensor = isinstance(value, torch.Tensor)
+        self.values[source] = self._add_constant(name, value.detach()) if is_tensor else value
+
+    def _add_constant(self, name: str, value: Value) -> Tensor:
+        node = self.node(name, "constant", [value], compute=lambda: (value,), role=Role.CONSTANT)
+        return self.graph.add(node).outputs[0]
+
+    def output(self, result: Any) -> Tensor:
+        value = self.values[result] if isinstance(result, fx.Node) else result
+        return value if isinstance(value, Tensor) else self._add_constant("output", value)
+
+    def add_ops(self) -> None:
+        for source in self._module.graph.nodes:
+            if source.op == "get_attr":
+                value = operator.attrgetter(source.target)(self._module)
+                self.add_fixed(source, source.name, value)
+            elif source.target is operator.getitem and type(self.values[source.args[0]]) is list:
+                self.values[source] = self.values[source.args[0]][source.args[1]]
+            # A feed or an injection has the traced dtype and device, so that check cannot fail.
+            elif source.op == "call_function" and source.target is not _METADATA_CHECK:
+                self._add_op(source)
+        self.graph.targets += self._last_draws.values()
+
+    def _add_op(self, source: fx.Node) -> None:
+        op: Any = source.target
+        example: Any = source.meta.get("val")
+        several = isinstance(example, list | tuple)
+        # Only the nodes that stand for single tensors stay in the arguments, as blanks to fill.
+        args, kwargs = fx.map_arg((source.args, source.kwargs), self._blank_or_fixed)
+        node = self.node(
+            source.name,
+            ops.full_name(op),
+            example if several else [example] if example is not None or source.users else [],
+            inputs=[self.values[blank] for blank in ops.nodes_in((args, kwargs))],
+            attrs=ops.attributes(source),
+            meaning=ops.meaning(op),
+            computed_by="torch",
+        )
+        self._locate(node, source)
+        if ops.bare_name(op) in RULES:
+            given = [self._body(node, a) if isinstance(a, fx.GraphModule) else a for a in args]
+            node.bodies = [argument for argument in given if isinstance(argument, Graph)]
+            node.rule = bind(RULES[ops.bare_name(op)], given, kwargs)
+        else:
+            node.compute = kernel(op, args, kwargs, several=several)
+            if ops.bare_name(op) == "with_effects" or not (node.outputs or ops.is_assertion(op)):
+                node.role = Role.EFFECT
+            elif ops.is_random(source):
+                generator = _generator_of((args, kwargs, example))
+                node.updates = (self._builder.state_of(generator),)
+                node.compute = drawing_from(generator, node.compute, len(node.outputs))
+        self._nodes[source] = self.graph.add(node)
+        self.values[source] = list(node.outputs) if several else next(iter(node.outputs), None)
+        if not node.outputs:
+            self.graph.targets.append(node)
+        # A draw follows every earlier one, whatever is fetched or injected, as it does in eager.
+        draws = self._last_draws
+        node.control_inputs = [*dict.fromkeys(draws[s] for s in node.updates if s in draws)]
+        draws.update(dict.fromkeys(node.updates, node))
+
+    def _blank_or_fixed(self, source: fx.Node) -> Any:
+        value = self.values[source]
+        return source if isinstance(value, Tensor) else value
+
+    def _locate(self, node: Node, source: fx.Node) -> None:
+        node.forward = self._nodes.get(source.meta.get("forward"))  # type: ignore[arg-type]
+        if node.forward is not None:
+            node.trace, node.module = node.forward.trace, node.forward.module
+        else:
+            node.trace, node.module = trace_of(source), module_of(source)
+
+    def _body(self, owner: Node, module: fx.GraphModule) -> Graph:
+        name = next(name for name, child in self._module.named_children() if child is module)
+        scope = _Scope(self._builder, module, name)
+        for source in module.graph.find_nodes(op="placeholder"):
+            scope.add_input(source, source.name)
+        scope.add_ops()
+        results = pytree.tree_leaves(module.graph.output_node().args[0])
+        scope.graph.outputs = [*map(scope.output, results)]
+        for node in scope.graph.nodes.values():
+            node.trace, node.module = node.trace or owner.trace, node.module or owner.module
+            node.forward = owner.forward
+        return scope.graph
+
+    def add_gradient(self, name: str, source: fx.Node) -> Tensor:
+        value = self.output(source)
+        origin = value.node
+        node = self.node(
+            f"{name}.grad",
+            "identity",
+            [self._builder.examples[value]],
+            inputs=[value],
+            compute=lambda gradient: (gradient,),
+            trace=origin.trace,
+            module=origin.module,
+            forward=origin.forward,
+            rank=origin.rank,
+        )
+        return self.graph.add(node).outputs[0]
+
+    def add_update(self, state: State, source: fx.Node) -> None:
+        assert state.tensor is not None
+        value = self.output(source)
+        node = self.node(
+            f"{state.name}/update",
+            "update",
+            [],
+            inputs=[state.tensor, value],
+            compute=lambda read, new, stored: (torch.ops.aten.copy(stored, new),),
+            updates=(state,),
+            trace=value.node.trace,
+            module=state.tensor.node.module,
+            rank=value.node.rank,
+        )
+        self.graph.targets.append(self.graph.add(node))
+
+
+_METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+
+
+def _generator_of(arguments_and_example: Any) -> GeneratorStore:
+    leaves = pytree.tree_leaves(arguments_and_example)
+    if own := next((leaf for leaf in leaves if isinstance(leaf, torch.Generator)), None):
+        return GeneratorStore(own)
+    devices = (leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor))
+    return GeneratorStore.default(next(devices, torch.device("cpu")))

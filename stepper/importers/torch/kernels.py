@@ -1,0 +1,80 @@
+"""Kernels: thin closures around torch's ops, with every fixed argument already in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from stepper.graph import Kernel, Value
+from stepper.importers.torch import ops
+from stepper.importers.torch.stores import GeneratorStore
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def bind(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    """`function` with these arguments, taking a value for each fx node among them, in order."""
+    count = len(ops.nodes_in((args, kwargs)))
+    if all(isinstance(argument, fx.Node) for argument in args[:count]) and count <= len(args):
+        rest, kwargs = tuple(args[count:]), dict(kwargs)
+        return (lambda *values: function(*values, *rest, **kwargs)) if rest or kwargs else function
+    fill_args = _filler(tuple(args))
+    fill_kwargs = {name: _filler(argument) for name, argument in kwargs.items()}
+
+    def call(*values: Value) -> Any:
+        given = iter(values)
+        return function(*fill_args(given), **{n: fill(given) for n, fill in fill_kwargs.items()})
+
+    return call
+
+
+def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
+    if isinstance(argument, fx.Node):
+        return next
+    if not ops.nodes_in(argument):
+        return lambda given: argument
+    if not isinstance(argument, list | tuple):
+        return lambda given: fx.map_arg(argument, lambda _: next(given))
+    fillers, kind = [*map(_filler, argument)], list if isinstance(argument, list) else tuple
+    return lambda given: kind([fill(given) for fill in fillers])
+
+
+def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: bool) -> Kernel:
+    """`several` says that the op gives a sequence of outputs, rather than one."""
+    call = bind(_function(op), args, kwargs)
+
+    def compute(*values: Value) -> Any:
+        # The graph has its casts already. Those of the code around the stepper are not its own.
+        if _is_autocasting():
+            with torch._C._DisableAutocast():
+                return call(*values) if several else (call(*values),)
+        return call(*values) if several else (call(*values),)
+
+    return compute
+
+
+def _function(op: Any) -> Any:
+    if ops.is_detach_in_place(op):
+        return torch.ops.aten.detach.default
+    if ops.is_uninitialized(op):
+        return lambda *args, **kwargs: op(*args, **kwargs).zero_()
+    # An overload only forwards its arguments to this, at a cost that tiny ops feel.
+    return op._op if isinstance(op, OpOverload) else op
+
+
+def drawing_from(generator: GeneratorStore, compute: Kernel, outputs: int) -> Kernel:
+    """A kernel that also takes and gives a generator's state, and leaves the generator alone."""
+
+    def draw(*values: Value) -> Sequence[Value]:
+        before = generator.read()
+        try:
+            generator.write(values[-1])
+            return (*compute(*values[:-1])[:outputs], generator.read())
+        finally:
+            generator.write(before)
+
+    return draw

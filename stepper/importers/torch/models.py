@@ -1,0 +1,250 @@
+"""A module and an exported program, seen alike: named variables, named inputs, and a call."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
+from torch.fx.traceback import preserve_node_meta
+from torch.utils import _pytree as pytree
+
+from stepper.errors import StepperError
+from stepper.graph import Value
+from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
+
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+VARIABLE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
+UPDATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+RESULT_KINDS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+GRADIENT_KINDS = (OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
+
+_RESULTS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str)
+_ARGUMENTS = (*_RESULTS, type(None), Enum, torch.dtype, torch.device)
+
+
+class Model(ABC):
+    def __init__(
+        self, name: str, tensors: Iterable[tuple[str, torch.Tensor]], inputs: Mapping[str, Value]
+    ) -> None:
+        self.name = name
+        #: A private copy of each input's example, or None where there is none.
+        self.inputs = {name: private_copy(example) for name, example in inputs.items()}
+        #: For each path to a parameter or buffer, its variable. Tied weights share the first.
+        self.variable_at: dict[str, str] = {}
+        first: dict[Hashable, str] = {}
+        for path, tensor in tensors:
+            if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise StepperError(f"{path} has no value yet. Initialize or load {name} first.")
+            self.variable_at[path] = first.setdefault(_identity(tensor), path)
+        self.variables = list(first.values())
+        #: The path of each submodule, by its id.
+        self.module_paths: dict[int, str] = {}
+        self._autocast = {
+            device: torch.get_autocast_dtype(device)
+            for device in torch._C._autocast_supported_devices()
+            if torch.is_autocast_enabled(device)
+        }
+
+    @abstractmethod
+    def tensor(self, variable: str) -> torch.Tensor:
+        """The user's own parameter or buffer."""
+
+    @abstractmethod
+    def export(self) -> ExportedProgram: ...
+
+    @abstractmethod
+    def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
+        """The flat results. A variable is updated in place, or replaced in `variables`."""
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether the model was opened under `torch.autocast`, which then belongs to its call."""
+        return bool(self._autocast)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """A place to trace or call the model as when it was opened, with no lasting effect."""
+        with ExitStack() as stack:
+            stack.enter_context(generators_preserved())
+            stack.enter_context(torch._C._DisableAutocast())
+            for device, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            yield
+
+
+class ModuleModel(Model):
+    def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]):
+        self._module = module
+        name = type(module).__name__
+        found, self._structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        positional = _positional_names(module, len(args))
+        inputs: dict[str, torch.Tensor] = {}
+        for (_, *keys), leaf in found:
+            words = [str(key).strip(".[]'") for key in keys]
+            if isinstance(keys[0], pytree.SequenceKey):
+                words[0] = positional[keys[0].idx]
+            label = "_".join(words)
+            if not isinstance(leaf, _ARGUMENTS):
+                raise StepperError(
+                    f"Cannot export {name}: its argument {label} is a {type(leaf).__name__}. "
+                    "Give tensors, numbers and text, in lists, tuples and dicts. "
+                    "A transformers model is called without its cache."
+                )
+            if isinstance(leaf, torch.Tensor):
+                while label in inputs:
+                    label += "_"
+                inputs[label] = leaf
+        #: The arguments that are not tensors, with `...` in the place of each tensor.
+        self._fixed = [... if isinstance(leaf, torch.Tensor) else leaf for _, leaf in found]
+        parameters = module.named_parameters(remove_duplicate=False)
+        super().__init__(name, [*parameters, *module.named_buffers(remove_duplicate=False)], inputs)
+        self.module_paths = {id(child): path for path, child in module.named_modules()}
+
+    def tensor(self, variable: str) -> torch.Tensor:
+        # Looked up each time, because a native call or `module.to` may replace a buffer.
+        tensor: torch.Tensor = attrgetter(variable)(self._module)
+        return tensor
+
+    def export(self) -> ExportedProgram:
+        with self._module.register_forward_hook(lambda module, args, output: _results(output)):
+            return torch.export.export(self._module, *self._arguments(self.inputs.values()))
+
+    def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
+        args, kwargs = self._arguments(inputs)
+        return _results(torch.func.functional_call(self._module, variables, args, kwargs))
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        with super().isolated(), attributes_preserved(self._module):
+            yield
+
+    def _arguments(self, inputs: Iterable[Value]) -> Call:
+        given = iter(inputs)
+        leaves = [next(given) if leaf is ... else leaf for leaf in self._fixed]
+        call: Call = pytree.tree_unflatten(leaves, self._structure)
+        return call
+
+
+class ExportedModel(Model):
+    def __init__(self, exported: ExportedProgram, leaves: Sequence[Any] | None, name: str) -> None:
+        """`leaves` has an example for each of the program's flat arguments."""
+        self._exported = exported
+        specs = exported.graph_signature.input_specs
+        arguments = [spec.arg for spec in specs if spec.kind is InputKind.USER_INPUT]
+        # torch names an input after its argument, in lower case.
+        signature = exported.module_call_graph[0].signature
+        spelling = {own.lower(): own for own in (signature and signature.forward_arg_names) or ()}
+        inputs = {}
+        for position, argument in enumerate(arguments):
+            example = None if leaves is None else leaves[position]
+            if not isinstance(argument, ConstantArgument):
+                inputs[spelling.get(argument.name, argument.name)] = example
+            elif leaves is not None and repr(example) != repr(argument.value):
+                raise StepperError(
+                    f"{name} was exported for {argument.name}={argument.value!r}, "
+                    f"not {example!r:.60}."
+                )
+        paths = [str(spec.target) for spec in specs if spec.kind in VARIABLE_KINDS]
+        super().__init__(name, [(path, self.tensor(path)) for path in paths], inputs)
+
+    @classmethod
+    def called_with(cls, exported: ExportedProgram, call: Call | None) -> ExportedModel:
+        name = "the program"
+        if call is None:
+            return cls(exported, None, name)
+        args, kwargs = call
+        structure = exported.call_spec.in_spec
+        # Any order of keywords will do, but the leaves follow that of the export.
+        order = [key for key in structure.child(1).context if key in kwargs]
+        leaves, given = pytree.tree_flatten((args, dict.fromkeys(order) | kwargs))
+        if given != structure:
+            wanted, got = (spec.unflatten([...] * spec.num_leaves) for spec in (structure, given))
+            problem = f"The program takes (args, kwargs) nested as {wanted}, not {got}."
+            raise StepperError(problem.replace("Ellipsis", "*"))
+        return cls(exported, leaves, name)
+
+    def tensor(self, variable: str) -> torch.Tensor:
+        # A buffer that is not persistent is kept among the constants.
+        state, constants = self._exported.state_dict, self._exported.constants
+        tensor: torch.Tensor = state[variable] if variable in state else constants[variable]
+        return tensor
+
+    def export(self) -> ExportedProgram:
+        return self._exported
+
+    def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
+        exported, given = self._exported, iter(inputs)
+
+        def argument(spec: InputSpec) -> Value:
+            if spec.kind in VARIABLE_KINDS:
+                return variables[self.variable_at[str(spec.target)]]
+            return next(given) if is_input(spec) else fixed_value(exported, spec)
+
+        interpreter = fx.Interpreter(exported.graph_module)
+        interpreter.extra_traceback = False
+        with preserve_node_meta():
+            values = interpreter.run(*map(argument, exported.graph_signature.input_specs))
+        results = []
+        for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
+            if spec.kind in UPDATE_KINDS:
+                variables[self.variable_at[str(spec.target)]] = value
+            elif spec.kind in RESULT_KINDS + GRADIENT_KINDS and value is not None:
+                results.append(value)
+        return results
+
+
+def is_input(spec: InputSpec) -> bool:
+    return spec.kind is InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument)
+
+
+def fixed_value(exported: ExportedProgram, spec: InputSpec) -> Value:
+    """The value of a placeholder that is neither a variable nor an input."""
+    if isinstance(spec.arg, ConstantArgument):
+        return spec.arg.value
+    return torch.zeros(0) if spec.kind is InputKind.TOKEN else exported.constants[str(spec.target)]
+
+
+def private_copy(value: Value) -> Value:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().clone().requires_grad_(value.requires_grad)
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """The same for tied weights, which a file gives back as separate views of one storage."""
+    if tensor.layout is not torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _positional_names(module: torch.nn.Module, count: int) -> list[str]:
+    names: list[str] = []
+    rest = "args"
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            rest = parameter.name
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names + [f"{rest}_{index}" for index in range(count - len(names))]
+
+
+def _results(output: Any) -> list[Value]:
+    """The tensors and numbers in what a module returns. Caches and other objects are left out."""
+    results = []
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, _RESULTS):
+            results.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            results += _results([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return results

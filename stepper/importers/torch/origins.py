@@ -1,0 +1,127 @@
+"""Where a traced op came from: the user's call stack, and the path of its module."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, lru_cache
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
+
+from stepper.graph import SourceLine
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)(?:\n(?! *File ") +(.*))?', re.MULTILINE)
+# By its folders, since a saved program may come from another machine.
+_TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
+_GENERATED = "<eval_with_key>"
+_OWN_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def trace_of(node: fx.Node) -> tuple[SourceLine, ...]:
+    """The user's frames, innermost last. torch's own layers stand in only if there are none."""
+    lines = _parse(node.meta.get("stack_trace") or "")
+    return _users(lines) or tuple(line for line in lines if line.function == "forward")
+
+
+@lru_cache(maxsize=1024)
+def _parse(stack_trace: str) -> tuple[SourceLine, ...]:
+    return tuple(
+        SourceLine(file, int(line), function, code.strip())
+        for file, line, function, code in _FRAME.findall(stack_trace)
+        if not file.startswith(_GENERATED)
+    )
+
+
+def _users(lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
+    return tuple(line for line in lines if _is_users(line.file))
+
+
+@cache
+def _is_users(file: str) -> bool:
+    foreign = file.startswith((*_OWN_FOLDERS, _GENERATED)) or file == contextlib.__file__
+    return not (foreign or _TORCH_FILE.search(file))
+
+
+def module_of(node: fx.Node) -> str:
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return str(paths[-1]) if paths else ""
+
+
+def user_line_of(error: Exception) -> SourceLine | None:
+    """The innermost line of a model's own code that an error passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not any(frame.name == "_call_impl" for frame in frames):
+        return None
+    lines = (SourceLine(frame.filename, frame.lineno or 0, frame.name) for frame in frames[::-1])
+    return next(iter(_users(lines)), None)
+
+
+@contextlib.contextmanager
+def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
+    """Have torch's tracers note the stack and the module on each node. `paths` is by module id.
+
+    On their own they keep only functions named `forward`, and lose the lines of a nested graph.
+    """
+    create_node = PythonKeyTracer.create_node
+    outside = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    nodes_of = cache(lambda module: list(module.graph.nodes))
+
+    def replayed_node(frame: FrameType) -> fx.Node | None:
+        """A nested graph runs as generated code, each line of which stands for a node."""
+        owner = frame.f_locals.get("self")
+        if not isinstance(owner, fx.GraphModule):
+            return None
+        position = (owner._lineno_map or {}).get(frame.f_lineno - owner._prologue_start)
+        return None if position is None else nodes_of(owner)[position]
+
+    def create_with_origin(*args: Any, **kwargs: Any) -> fx.Node:
+        node = create_node(*args, **kwargs)
+        if node.op != "call_function":
+            return node
+        stack, module = [], None
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        for frame in takewhile(lambda frame: frame not in outside, frames):
+            code = frame.f_code
+            if code.co_name == "_call_impl":
+                module = module or paths.get(id(frame.f_locals["self"]))
+            elif not code.co_filename.startswith(_GENERATED):
+                stack.append(_describe(frame))
+            elif replayed := replayed_node(frame):
+                stack.append(replayed.meta.get("stack_trace") or "")
+                module = module or _replayed_module(replayed, paths)
+        stack_trace = "\n".join(filter(None, reversed(stack)))
+        # When a graph is traced again, the stack is torch's alone and the node has its old one.
+        if _users(_parse(stack_trace)) or (stack_trace and not node.meta.get("stack_trace")):
+            node.meta["stack_trace"] = stack_trace
+        if module and module != module_of(node):
+            known = node.meta.get("nn_module_stack") or {}
+            node.meta["nn_module_stack"] = {**known, module: (module, "torch.nn.Module")}
+        return node
+
+    with patch.object(PythonKeyTracer, "create_node", create_with_origin):
+        yield
+
+
+def _describe(frame: FrameType) -> str:
+    line = SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    # The tracer calls through a lambda that it makes with `eval`.
+    is_shim = (line.file, line.function) == ("<string>", "<lambda>")
+    if is_shim or not (line.function == "forward" or _is_users(line.file)):
+        return ""
+    return f'  File "{line.file}", line {line.line}, in {line.function}\n    {line.code}'
+
+
+def _replayed_module(node: fx.Node, paths: Mapping[int, str]) -> str | None:
+    # In a branch, torch knows a module by its id, and its path only from the branch's closure.
+    key = next(reversed(node.meta.get("nn_module_stack") or {}), "").partition("@")[0]
+    return paths.get(int(key)) if key.isdigit() else module_of(node)

@@ -1,0 +1,99 @@
+"""Values between torch's form and numpy's, and what a traced example says about a value."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from stepper.errors import StepperError
+from stepper.graph import Shape, Value
+from stepper.values import Array, DType
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SCALARS: list[tuple[tuple[type, ...], DType]] = [
+    ((bool, torch.SymBool), np.dtype(bool)),
+    ((int, torch.SymInt), np.dtype(np.int64)),
+    ((float, torch.SymFloat), np.dtype(np.float64)),
+    ((str,), np.dtype(object)),
+]
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    """The dtype of the same name. One that neither numpy nor ml_dtypes has is shown as bits."""
+    name = str(dtype).removeprefix("torch.")
+    found = getattr(np, name, None) or getattr(ml_dtypes, name, f"u{dtype.itemsize}")
+    return np.dtype(found)
+
+
+def _crossing(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a tensor's bytes pass between torch and numpy."""
+    return dtype if hasattr(np, str(dtype).removeprefix("torch.")) else _BITS[dtype.itemsize]
+
+
+def to_numpy(value: Value) -> Value:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
+        return dense.view(_crossing(value.dtype)).numpy().view(numpy_dtype(value.dtype))
+    if isinstance(value, list | tuple):
+        return [*map(to_numpy, value)]
+    return np.asarray(value) if isinstance(value, int | float) else value
+
+
+def from_numpy(array: Array, example: Any) -> Value:
+    """An array of the right dtype as a value like `example`: on its device, laid out as it is."""
+    if not isinstance(example, torch.Tensor):
+        return array.item()
+    tensor = torch.from_numpy(array.view(numpy_dtype(_crossing(example.dtype)))).view(example.dtype)
+    if example.layout is not torch.strided:
+        return tensor.to(example.device).to_sparse(layout=example.layout)
+    # Whether a later `view` works depends on the order of the axes in memory.
+    sizes, strides = ([*map(_typical, numbers)] for numbers in (example.shape, example.stride()))
+    order = torch.empty_like(torch.empty_strided(sizes, strides, device="meta")).dim_order()
+    laid_out = torch.empty_permuted(array.shape, order, dtype=example.dtype, device=example.device)
+    return laid_out.copy_(tensor)
+
+
+def _typical(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, 64)))
+
+
+def dtype_of(example: Any) -> DType | None:
+    if isinstance(example, torch.Tensor):
+        return numpy_dtype(example.dtype)
+    return next((dtype for types, dtype in _SCALARS if isinstance(example, types)), None)
+
+
+def shape_of(example: Any) -> Shape | None:
+    if isinstance(example, torch.Tensor):
+        return tuple(map(_size, example.shape))
+    return None if dtype_of(example) is None else ()
+
+
+def _size(size: int | torch.SymInt) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    if expression.is_number:
+        return int(expression)
+    return str(expression) if expression.is_symbol else None
+
+
+def check_ranges(shape: tuple[int, ...], example: Any) -> None:
+    """Refuse a free size outside the range that the program was exported for."""
+    sizes = example.shape if isinstance(example, torch.Tensor) else ()
+    for axis, (size, free) in enumerate(zip(shape, sizes, strict=False)):
+        if isinstance(free, torch.SymInt):
+            bounds = bound_sympy(free.node.expr, free.node.shape_env.var_to_range)
+            # Tracing assumes at least 2 for every size, but torch lets 0 and 1 run all the same.
+            if size > bounds.upper or (size < bounds.lower and bounds.lower > 2):
+                limit = f"most {bounds.upper}" if size > bounds.upper else f"least {bounds.lower}"
+                raise StepperError(f"axis {axis} has size {size}, but was exported for at {limit}")
