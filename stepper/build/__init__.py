@@ -1,6 +1,6 @@
 """What makes a native graph: ops, variables and gradients, under TensorFlow 1's names."""
 
-from stepper.build import math, nn, ragged, random
+from stepper.build import math, nn, ragged, random, strings
 from stepper.build.arrays import (
     concat,
     expand_dims,
@@ -97,6 +97,7 @@ from stepper.build.math import (
     where,
 )
 from stepper.build.operands import constant, convert_to_tensor, placeholder
+from stepper.build.printing import print
 from stepper.build.random import normal as random_normal
 from stepper.build.random import set_random_seed, truncated_normal
 from stepper.build.random import uniform as random_uniform
@@ -198,6 +199,7 @@ __all__ = [
     "ones_like",
     "placeholder",
     "pow",
+    "print",
     "ragged",
     "random",
     "random_normal",
@@ -227,6 +229,7 @@ __all__ = [
     "stack",
     "stop_gradient",
     "string",
+    "strings",
     "subtract",
     "tanh",
     "trainable_variables",

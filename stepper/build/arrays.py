@@ -9,7 +9,7 @@ import numpy as np
 
 from stepper.build import dtypes
 from stepper.build.math import cast
-from stepper.build.nodes import add_op, check_kind, emit
+from stepper.build.nodes import add_node, check_kind, emit
 from stepper.build.operands import (
     apply,
     constant,
@@ -156,7 +156,7 @@ def stack(values: Sequence[Any], axis: Any = 0, name: str | None = None) -> Tens
 def _parts(op: Op, value: Tensor, num: Any, name: str, **attrs: Any) -> list[Tensor]:
     if not isinstance(num, int | np.integer) or num < 1:
         raise StepperError(f"Give num, 1 or more: the number of parts of {value.name} is {num}.")
-    return add_op(op, [value], {**attrs, "num": int(num)}, name)
+    return list(add_node(op, [value], {**attrs, "num": int(num)}, name).outputs)
 
 
 def split(

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepper.build.arrays import ones_like, zeros_like
 from stepper.build.math import add_n
-from stepper.build.nodes import add_op, check_kind, emit
+from stepper.build.nodes import add_node, check_kind, emit
 from stepper.build.operands import constant, convert_to_tensor, like
 from stepper.build.scopes import builder_for, graph_elements, name_scope
 from stepper.build.tensor import Operation, Tensor
@@ -97,7 +97,7 @@ def _backward(
 
     def emit_for_rule(op: Op, *inputs: Any, **attrs: Any) -> Any:
         tensors = [x if isinstance(x, Tensor) else constant(x, gs[0].dtype) for x in inputs]
-        outputs = add_op(op, tensors, attrs, None)
+        outputs = add_node(op, tensors, attrs, None).outputs
         return outputs if "num" in attrs else outputs[0]
 
     count = len(node.inputs) - len([*graph_elements(node.computed_attrs.values())])

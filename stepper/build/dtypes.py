@@ -57,6 +57,8 @@ def natural_dtype(value: Any) -> DType:
         first = first[0]
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind == array.dtype.kind:
         return as_dtype(first.dtype)
+    if array.dtype == object and not isinstance(first, str | bytes):
+        raise DTypeError(f"{value!r:.60} is not a tensor, a number, text, or a list of those.")
     if array.dtype.kind == "f":
         return float32
     if array.dtype.kind == "i" and (array == array.astype(int32)).all():

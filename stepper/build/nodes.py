@@ -48,13 +48,13 @@ def add_output(node: Operation, dtype: DType, shape: Sizes | None, form: Form = 
 
 def emit(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> Tensor:
     """Add a node of one output and no state."""
-    return add_op(op, inputs, attrs, name)[0]
+    return add_node(op, inputs, attrs, name).outputs[0]
 
 
-def add_op(
+def add_node(
     op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], name: str | None, **fields: Any
-) -> list[Tensor]:
-    """Add a node and give its outputs: one, or as many as an attribute named `num` says.
+) -> Operation:
+    """Add a node. It has as many outputs as its op gives shapes, or as an attribute `num` says.
 
     An attribute may be or hold integer tensors. They become inputs, read each time the node runs.
     """
@@ -82,9 +82,10 @@ def add_op(
     shapes = _infer(op, inputs, fixed, computed)
     if not isinstance(shapes, list):
         shapes = [shapes] * attrs.get("num", 1)
-    outputs = [add_output(node, dtype, shape, op.form or inputs[0].form) for shape in shapes]
+    for shape in shapes:
+        add_output(node, dtype, shape, op.form or inputs[0].form)
     builder.graph.add(node)
-    return outputs
+    return node
 
 
 def check_kind(what: str, tensor: Tensor, kinds: str) -> None:

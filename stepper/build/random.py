@@ -9,7 +9,7 @@ import numpy as np
 
 from stepper.build import dtypes
 from stepper.build.math import add
-from stepper.build.nodes import add_op
+from stepper.build.nodes import add_node
 from stepper.build.operands import convert_to_tensor, integers
 from stepper.build.scopes import builder_for, name_scope
 from stepper.build.tensor import Tensor
@@ -44,7 +44,7 @@ def draw(
         key = (secrets.randbits(64) if graph_seed is None else graph_seed, builder.random_ops, 0)
     attrs = {"shape": integers(shape, "shape"), "dtype": dtype, "seed": key}
     name = builder.claim(name or op.type)
-    return add_op(op, inputs, attrs, f"{name}/", updates=(State(f"{name}/draws"),))[0]
+    return add_node(op, inputs, attrs, f"{name}/", updates=(State(f"{name}/draws"),)).outputs[0]
 
 
 def _float_dtype(dtype: Any) -> DType:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from stepper.build.control import group
-from stepper.build.nodes import add_op, add_output, new_node
+from stepper.build.nodes import add_node, add_output, new_node
 from stepper.build.operands import convert_to_tensor, like, static_shape
 from stepper.build.scopes import builder_for, name_scope
 from stepper.build.tensor import Operand, Operation, Tensor
@@ -77,7 +77,9 @@ class Variable(Operand):
     def _read(self, op: Op, name: str, *others: Tensor) -> Tensor:
         with name_scope(f"{self.node.name}/", values=[self]):
             attrs = {"variable": self.node.name}
-            return add_op(op, [self._tensor, *others], attrs, name, reads=(self.state,))[0]
+            return add_node(op, [self._tensor, *others], attrs, name, reads=(self.state,)).outputs[
+                0
+            ]
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
         return assign(self, value, name=name)
@@ -108,7 +110,9 @@ def add_update(
     """Add an op that computes new values for `variables` from their old ones."""
     attrs["variables"] = tuple(variable.node.name for variable in variables)
     refs = [variable.as_element() for variable in variables]
-    return add_op(op, [*refs, *inputs], attrs, name, updates=tuple(v.state for v in variables))[0]
+    return add_node(
+        op, [*refs, *inputs], attrs, name, updates=tuple(v.state for v in variables)
+    ).outputs[0]
 
 
 def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | None = None) -> Tensor:
@@ -116,7 +120,7 @@ def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | Non
     with name_scope(name, "Assign", [variable, value]) as scope:
         inputs = [variable.as_element(), like(variable, value)]
         attrs = {"fits": variable.shape if validate_shape else None}
-        return add_op(kernels.ASSIGN, inputs, attrs, scope, updates=(variable.state,))[0]
+        return add_node(kernels.ASSIGN, inputs, attrs, scope, updates=(variable.state,)).outputs[0]
 
 
 def change(op: Op, ref: Any, value: Any, name: str | None = None) -> Tensor:

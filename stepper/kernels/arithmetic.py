@@ -121,7 +121,7 @@ SQUARE = Op("Square", np.square, lambda n, g: [g * (2 * n.x)], takes=NUMBERS)
 EXP = Op("Exp", np.exp, lambda n, g: [g * n.out], takes=INEXACT)
 LOG = Op("Log", np.log, lambda n, g: [g / n.x], takes=INEXACT)
 SIN: Op = Op("Sin", np.sin, lambda n, g: [g * n.emit(COS, n.x)], takes=INEXACT)
-COS = Op("Cos", np.cos, lambda n, g: [-(g * n.emit(SIN, n.x))], takes=INEXACT)
+COS: Op = Op("Cos", np.cos, lambda n, g: [-(g * n.emit(SIN, n.x))], takes=INEXACT)
 
 
 def _with_slope(

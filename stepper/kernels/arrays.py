@@ -42,7 +42,7 @@ def _range(start: Array, limit: Array, delta: Array) -> Any:
     if delta == 0 or (limit < start if delta > 0 else limit > start):
         raise InvalidArgumentError(f"steps of {delta} do not lead from {start} to {limit}")
     if start.dtype.kind != "f":
-        return np.arange(int(start), int(limit), int(delta), start.dtype)
+        return np.arange(int(start), int(limit), int(delta), dtype=start.dtype)
     return start + delta * np.arange(math.ceil((limit - start) / delta), dtype=start.dtype)
 
 
@@ -108,7 +108,7 @@ TRANSPOSE: Op = Op(
     lambda n, g: [n.emit(TRANSPOSE_GRAD, g, n.x, **n.attrs)],
     shape=shapes.transposed,
 )
-TRANSPOSE_GRAD = Op(
+TRANSPOSE_GRAD: Op = Op(
     "TransposeGrad",
     lambda g, x, perm: _untranspose(g, perm=perm),
     lambda n, g: [n.emit(TRANSPOSE, g, **n.attrs)],
@@ -155,7 +155,7 @@ CONCAT: Op = Op(
     shape=shapes.concatenated,
     meaning="concat",
 )
-CONCAT_GRAD = Op(
+CONCAT_GRAD: Op = Op(
     "ConcatGrad",
     lambda g, *parts, axis, num: _cut(g, [part.shape[axis] for part in parts], axis),
     _concat_back,
@@ -170,7 +170,7 @@ PACK: Op = Op(
     lambda n, g: n.emit(UNPACK, g, num=len(n.inputs), **n.attrs),
     shape=shapes.stacked,
 )
-UNPACK = Op(
+UNPACK: Op = Op(
     "Unpack",
     _unpack,
     lambda n, *gradients: [n.emit(PACK, *gradients, axis=n.attrs["axis"])],
@@ -233,7 +233,7 @@ STRIDED_SLICE: Op = Op(
     shape=shapes.sliced,
     meaning="slice",
 )
-STRIDED_SLICE_GRAD = Op(
+STRIDED_SLICE_GRAD: Op = Op(
     "StridedSliceGrad",
     _unslice,
     lambda n, g: [n.emit(STRIDED_SLICE, g, **n.attrs)],
@@ -246,7 +246,7 @@ GATHER: Op = Op(
     shape=shapes.gathered,
     meaning="gather",
 )
-GATHER_GRAD = Op(
+GATHER_GRAD: Op = Op(
     "GatherGrad",
     _scatter,
     lambda n, g: [n.emit(GATHER, g, n.inputs[2], **n.attrs)],

@@ -60,7 +60,6 @@ SELECT: Op = Op(
     broadcasts=True,
     meaning="where",
 )
-# Its meaning is not "where", the word for a selection.
 WHERE = Op(
     "Where",
     np.argwhere,

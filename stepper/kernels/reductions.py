@@ -21,7 +21,7 @@ def _count(x: Array, axis: Axes) -> int:
 
 def _sum(x: Array, *, axis: Axes, keepdims: bool) -> Any:
     wide = widened(x)
-    return np.add.reduce(wide, axes_of(axis, x.ndim), wide.dtype, keepdims=keepdims)
+    return np.sum(wide, axes_of(axis, x.ndim), wide.dtype, keepdims=keepdims)
 
 
 def _mean(x: Array, *, axis: Axes, keepdims: bool) -> Any:
@@ -50,7 +50,9 @@ SUM: Op = Op(
     shape=shapes.reduced,
     takes=NUMBERS,
 )
-SUM_GRAD = Op("SumGrad", _spread, lambda n, g: [n.emit(SUM, g, **n.attrs)], shape=shapes.of_second)
+SUM_GRAD: Op = Op(
+    "SumGrad", _spread, lambda n, g: [n.emit(SUM, g, **n.attrs)], shape=shapes.of_second
+)
 MEAN: Op = Op(
     "Mean",
     _mean,
@@ -58,7 +60,7 @@ MEAN: Op = Op(
     shape=shapes.reduced,
     takes=NUMBERS,
 )
-MEAN_GRAD = Op(
+MEAN_GRAD: Op = Op(
     "MeanGrad", _spread_evenly, lambda n, g: [n.emit(MEAN, g, **n.attrs)], shape=shapes.of_second
 )
 
@@ -128,7 +130,7 @@ SUM_LIKE: Op = Op(
     shape=shapes.of_second,
     meaning="sum",
 )
-BROADCAST_LIKE = Op(
+BROADCAST_LIKE: Op = Op(
     "BroadcastLike",
     lambda x, like: np.broadcast_to(x, like.shape),
     lambda n, g: [n.emit(SUM_LIKE, g, n.x)],
