@@ -1,0 +1,176 @@
+"""A concrete function, whose variables and other resources live in the eager context."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from stepper.closure import reach
+from stepper.errors import StepperError
+from stepper.graph import Graph, State, Tensor, Value
+from stepper.importers.tensorflow import kinds
+from stepper.importers.tensorflow.functions import Function, Library
+from stepper.importers.tensorflow.kernels import clean_errors, read_resource, write_resource
+from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.translator import Translator
+from stepper.importers.tensorflow.values import from_eager, to_eager
+from stepper.importers.tensorflow.whole import leaving_no_trace
+from stepper.runtime import Runtime
+
+_WRAPPING = {"Placeholder", "Identity", "NoOp"}
+
+
+class ConcreteRuntime(Runtime):
+    can_uninitialize = False
+
+    def __init__(
+        self,
+        concrete: Any,
+        arguments: Sequence[Any] | None = None,
+        names: Sequence[str] = (),
+        owner: object = None,
+    ) -> None:
+        """`arguments` and `names` are flat, one for each input that is not captured."""
+        super().__init__(Graph(concrete.graph.name, sources_float=True))
+        self._concrete = concrete
+        # A function holds its variables weakly.
+        self._owner = owner, concrete.variables
+        self._handles: dict[State, Any] = {}
+        traced, captured = concrete.graph, concrete.captured_inputs
+        count = len(traced.inputs) - len(captured)
+        #: What the function is called with: eager tensors, or the tensors to find in the feeds.
+        self._inputs = [*([None] * count if arguments is None else arguments), *captured]
+
+        library = Library(traced, in_session=False)
+        # A gradient adds outputs to the graph, which the function itself does not return.
+        outputs = traced.outputs[: len(concrete.function_def.signature.output_arg)]
+        whole = Function(traced.name, traced.inputs, outputs, traced.control_outputs)
+        function = _unwrap(whole, library)
+        self._translator = translator = Translator(self.graph, library, function.traces)
+        named = _variables_by_handle(concrete.variables)
+        for place, (outer, inner) in enumerate(zip(whole.inputs, function.inputs, strict=True)):
+            translator.names[inner.op] = names[place] if place < len(names) else _name_of(outer.op)
+            self._take_input(inner, place, place < count, named)
+        for key, tensor in zip(_output_keys(concrete), function.outputs, strict=False):
+            if tensor.op.type == "Identity":
+                translator.names.setdefault(tensor.op, key)
+        translator.take_results(function)
+
+    def _take_input(
+        self, tensor: Any, place: int, is_argument: bool, variables: Mapping[int, Any]
+    ) -> None:
+        translator, op, given = self._translator, tensor.op, self._inputs[place]
+        if given is not None and tf.is_symbolic_tensor(given):
+            raise StepperError(
+                f"The function uses {given.name}, which belongs to a graph. Step a session that "
+                "calls the function instead."
+            )
+        if is_argument and not kinds.is_opaque(tensor):
+            translator.take([op])
+            self._inputs[place] = fed = translator.tensor(tensor)
+            self.graph.inputs.append(fed)
+            if given is not None:
+                self.example_feeds[fed] = from_eager(given).copy()
+        elif given is None:
+            raise StepperError(
+                f"The argument {translator.names[op]} is a {tensor.dtype.name}, which cannot be "
+                "fed. Give the function's arguments."
+            )
+        elif given.dtype != tf.resource or not tf.raw_ops.VarIsInitializedOp(resource=given):
+            translator.add_constant(op, from_eager(given))
+        else:
+            self._take_variable(op, given, variables.get(id(given)))
+
+    def _take_variable(self, op: Operation, handle: Any, variable: Any) -> None:
+        translator = self._translator
+        for state, known in self._handles.items():
+            if known is handle:
+                translator.add_second_handle(op, state)
+                return
+        if variable is not None:
+            translator.names[op] = variable.name.removesuffix(":0")
+        (held,) = handle._handle_data.shape_and_type
+        self._handles[translator.add_variable(op, tf.as_dtype(held.dtype), held.shape)] = handle
+
+    def resolve(self, key: Any) -> Any:
+        handle = getattr(getattr(key, "value", None), "handle", getattr(key, "handle", None))
+        for state, known in self._handles.items():
+            if known is handle:
+                return state.tensor
+        return super().resolve(key)
+
+    def read(self, states: Sequence[State]) -> Sequence[Value]:
+        with context.eager_mode():
+            return [read_resource(self._handles[s], self._translator.dtypes[s]) for s in states]
+
+    def write(self, values: Mapping[State, Value]) -> None:
+        with context.eager_mode():
+            for state, value in values.items():
+                write_resource(self._handles[state], value, self._translator.dtypes[state])
+
+    def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
+        if odd := feeds.keys() ^ self.graph.inputs:
+            names = ", ".join(sorted(tensor.name for tensor in odd))
+            raise StepperError(f"A whole run is fed its inputs and nothing else, unlike: {names}")
+        with context.eager_mode(), leaving_no_trace(self), clean_errors():
+            inputs = [
+                to_eager(feeds[given], tensor.dtype) if isinstance(given, Tensor) else given
+                for given, tensor in zip(self._inputs, self._concrete.graph.inputs, strict=True)
+            ]
+            outputs = self._concrete._inference_function.call_flat(*inputs)
+            return [*map(from_eager, outputs[: len(self.graph.outputs)])]
+
+
+def _unwrap(function: Function, library: Library) -> Function:
+    """The innermost function of which this one is only a call, with the same signature."""
+    while True:
+        results = [*(tensor.op for tensor in function.outputs), *function.targets]
+        ops = reach(results, lambda op: [*(t.op for t in op.inputs), *op.control_inputs])
+        work = [op for op in ops if op.type not in _WRAPPING]
+        if len(work) != 1 or not library.is_call(call := work[0]):
+            return function
+        given = [_source(tensor).name for tensor in call.inputs]
+        returned = [*map(_source, function.outputs)]
+        if sorted(given) != sorted(tensor.name for tensor in function.inputs) or any(
+            tensor.op is not call for tensor in returned
+        ):
+            return function
+        (inner,) = library.called_by(call)
+        parameters = dict(zip(given, inner.inputs, strict=True))
+        function = Function(
+            inner.name,
+            [parameters[tensor.name] for tensor in function.inputs],
+            [inner.outputs[tensor.value_index] for tensor in returned],
+            inner.targets,
+            inner.traces,
+        )
+
+
+def _source(tensor: Any) -> Any:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def _variables_by_handle(variables: Sequence[Any]) -> dict[int, Any]:
+    return {id(variable.handle): variable for variable in variables}
+
+
+def _name_of(placeholder: Operation) -> str:
+    """A saved function's own names for its inputs are in lower case."""
+    attrs = placeholder.node_def.attr
+    name: str = attrs["_user_specified_name"].s.decode() if "_user_specified_name" in attrs else ""
+    return name if name.lower() == placeholder.name.lower() else placeholder.name
+
+
+def _output_keys(concrete: Any) -> list[str]:
+    """The keys of a function that returns a dict of tensors, as every signature does."""
+    outputs = concrete.structured_outputs
+    if isinstance(outputs, Mapping) and all(
+        isinstance(output, tf.Tensor | tf.TensorSpec) for output in outputs.values()
+    ):
+        return [*map(str, sorted(outputs))]
+    return []

@@ -1,0 +1,119 @@
+"""Functions in a graph's library, and the rules of the ops that call them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import function_def_to_graph, importer
+
+from stepper.graph import Graph, Pass, Rule, SourceLine, Value
+from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.labels import traces_in
+
+LOOPS = {"While", "StatelessWhile"}
+IFS = {"If", "StatelessIf"}
+CASES = {"Case", "StatelessCase"}
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
+Passes = Generator[Pass, Sequence[Value], Sequence[Value]]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A signature, in TensorFlow's tensors and operations."""
+
+    name: str
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    targets: Sequence[Operation]
+    #: Source lines by name, for ops that were built again from their definitions.
+    traces: Mapping[str, Sequence[SourceLine]] | None = None
+
+
+class Library:
+    """The functions that a graph can call, each built as a graph when it is first wanted."""
+
+    def __init__(self, graph: Any, *, in_session: bool) -> None:
+        self._graph = graph
+        #: Whether queues, tables and iterators live in a session, out of a function's reach.
+        self.in_session = in_session
+        self._built: dict[str, Function] = {}
+
+    def is_call(self, op: Operation) -> bool:
+        return op.type in CALLS or self._graph._is_function(op.type)
+
+    def called_by(self, op: Operation) -> list[Function]:
+        if op.type in LOOPS:
+            names = [op.get_attr("cond").name, op.get_attr("body").name]
+        elif op.type in IFS:
+            names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
+        elif op.type in CASES:
+            names = [branch.name for branch in op.get_attr("branches")]
+        elif op.type in CALLS:
+            names = [op.get_attr("f").name]
+        else:
+            names = [op.type] if self.is_call(op) else []
+        for name in names:
+            if name not in self._built:
+                self._built[name] = self._build(name, called_by_name=name == op.type)
+        return [self._built[name] for name in names]
+
+    def _build(self, name: str, called_by_name: bool) -> Function:
+        # The definition is what runs. The graph that it was traced in may have changed since.
+        function = self._graph._get_function(name)
+        definition = function.cached_definition
+        with tf.Graph.as_default(self._graph):
+            graph_def, flat_names = function_def_to_graph.function_def_to_graph_def(definition)
+        with tf.Graph().as_default() as graph:
+            importer.import_graph_def_for_function(graph_def, name="")
+        signature, find = definition.signature, graph.as_graph_element
+        targets = [find(definition.control_ret[output]) for output in signature.control_output]
+        if called_by_name:
+            # Such a call runs every stateful op, whether or not anything waits for it.
+            targets += [op for op in graph.get_operations() if op.op_def.is_stateful]
+        debug_info = getattr(function, "graph_debug_info", None)
+        return Function(
+            name,
+            [find(flat_names[argument.name]) for argument in signature.input_arg],
+            [find(flat_names[definition.ret[result.name]]) for result in signature.output_arg],
+            targets,
+            {} if debug_info is None else traces_in(debug_info),
+        )
+
+
+def first_argument(op: Operation) -> int:
+    """Where the inputs that go to the bodies start. A branch's first input chooses the body."""
+    return 1 if op.type in IFS | CASES else 0
+
+
+def rule_for(op: Operation, bodies: Sequence[Graph]) -> Rule:
+    def loop(*values: Value) -> Passes:
+        carried: Sequence[Value] = values
+        for iteration in itertools.count():
+            (goes_on,) = yield Pass(bodies[0], carried, iteration)
+            if not _is_true(goes_on):
+                break
+            carried = yield Pass(bodies[1], carried, iteration)
+        return carried
+
+    def branch(condition: Value, *values: Value) -> Passes:
+        return (yield Pass(bodies[0 if _is_true(condition) else 1], values))
+
+    def case(index: Value, *values: Value) -> Passes:
+        return (yield Pass(bodies[int(index) if 0 <= index < len(bodies) else -1], values))
+
+    def call(*values: Value) -> Passes:
+        return (yield Pass(bodies[0], values))
+
+    if op.type in LOOPS:
+        return loop
+    return branch if op.type in IFS else case if op.type in CASES else call
+
+
+def _is_true(condition: Value) -> bool:
+    """TensorFlow's truth: a scalar that is not zero or empty, or else any element at all."""
+    return bool(condition.size if condition.ndim else condition.item())

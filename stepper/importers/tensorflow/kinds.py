@@ -1,0 +1,137 @@
+"""What an op does besides computing, which TensorFlow's one `is_stateful` flag does not tell."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+Operation: TypeAlias = Any
+
+PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
+REFERENCE_VARIABLES = {"Variable", "VariableV2"}
+VARIABLES = {"VarHandleOp", *REFERENCE_VARIABLES}
+#: Each output is the input in the same place, whatever it holds.
+FORWARDING = {"Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot", "NoOp"}
+ASSIGNMENTS = {"AssignVariableOp", "Assign"}
+INITIALIZATION_TESTS = {"VarIsInitializedOp", "IsVariableInitialized"}
+#: Any other op that takes a variable itself updates it.
+VARIABLE_READS = {
+    "ReadVariableOp",
+    "ResourceGather",
+    "ResourceGatherNd",
+    "VariableShape",
+    "DisableCopyOnRead",
+    "RefIdentity",
+    *INITIALIZATION_TESTS,
+}
+V1_CONTROL_FLOW = {
+    prefix + name
+    for prefix in ("", "Ref")
+    for name in ("Switch", "Merge", "Enter", "Exit", "NextIteration")
+}
+
+# Marked stateful only so that TensorFlow neither prunes nor folds them.
+_PURE = {
+    "Assert",
+    "CheckNumerics",
+    "CheckNumericsV2",
+    "DeepCopy",
+    "DeviceIndex",
+    "Empty",
+    "GuaranteeConst",
+    "IsTensorFloat32Enabled",
+    "StatelessRandomGetAlg",
+}
+# Marked stateless, though they look outside the graph.
+_IMPURE = {"ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless"}
+_LOOKS_ONLY = re.compile(r"LookupTable(Find|Size|Export)|Queue(Size|IsClosed)|.*ToStringHandle")
+_WRITES_FILES = re.compile(r"WriteFile|Save|MergeV2Checkpoints")
+_MAKES_DATASET = re.compile(r"(?!Reduce|Save|Register|InitializeTable)\w+Dataset(V\d)?")
+
+_USE_V2 = "Call tf.compat.v1.enable_control_flow_v2() before building the graph."
+_REFUSALS = {
+    "|".join(V1_CONTROL_FLOW): (
+        "it is TensorFlow 1's Switch and Merge control flow, in which a node runs any number of "
+        f"times. {_USE_V2} To freeze a graph, pass lower_control_flow=False."
+    ),
+    r"TensorArray\w*|Stack(Push|Pop|Close)?(V2)?": (
+        f"its storage lasts for one call of TensorFlow's own executor. {_USE_V2}"
+    ),
+    "(Destroy)?TemporaryVariable": (
+        "its storage lasts for one call of TensorFlow's own executor. Use tf.add_n or a variable."
+    ),
+    r"Inplace\w+": "it overwrites its input. Use tf.tensor_scatter_nd_update or its like.",
+    "MutexLock|ConsumeMutexLock": (
+        "a stopped run would hold the lock for good. Step the code outside its CriticalSection."
+    ),
+    r"Send|Recv|Collective\w+|Nccl\w+|(In|Out)feed\w+|CrossReplicaSum|AllToAll|\w*TPU\w*": (
+        "it waits for other devices. Step one replica, with no distribution strategy."
+    ),
+    "For|MapDefun|SymbolicGradient|BatchFunction|RemoteCall": (
+        "it calls a function in a way that only TensorFlow's own executor can. "
+        "Use tf.while_loop or tf.function."
+    ),
+}
+_REFUSED = {re.compile(pattern): reason for pattern, reason in _REFUSALS.items()}
+
+
+class Refused(Exception):
+    """Why an op cannot be stepped rightly, and the way round."""
+
+
+def check_steppable(op: Operation) -> None:
+    for pattern, reason in _REFUSED.items():
+        if pattern.fullmatch(op.type):
+            raise Refused(reason)
+
+
+def has_attr(op: Operation, name: str) -> bool:
+    return any(attr.name == name for attr in op.op_def.attr)
+
+
+def is_opaque(tensor: Any) -> bool:
+    return tensor.dtype.base_dtype in (tf.resource, tf.variant)
+
+
+def is_random(op: Operation) -> bool:
+    return has_attr(op, "seed2")
+
+
+def is_seeded(op: Operation) -> bool:
+    return is_random(op) and bool(op.get_attr("seed") or op.get_attr("seed2"))
+
+
+def makes_handle(op: Operation) -> bool:
+    """Whether the op only names a queue, table, iterator or the like, or describes a dataset."""
+    if _MAKES_DATASET.fullmatch(op.type):
+        return True
+    # An anonymous resource is a new one each time, so making it is an effect.
+    return not op.type.startswith("Anonymous") and any(
+        output.type == tf.resource or output.is_ref for output in op.op_def.output_arg
+    )
+
+
+def uses_resources(op: Operation) -> bool:
+    """Whether the op makes or touches something that lives in a session or the eager context."""
+    arguments = (*op.op_def.input_arg, *op.op_def.output_arg)
+    return (
+        any(argument.type == tf.resource or argument.is_ref for argument in arguments)
+        or has_attr(op, "container")
+        or "Dataset" in op.type
+        or "Session" in op.type
+    )
+
+
+def is_effect(op: Operation) -> bool:
+    """For an op that uses no variable, whether it cannot be undone or repeated."""
+    if op.type in _PURE or makes_handle(op):
+        return False
+    return op.op_def.is_stateful or op.type in _IMPURE or is_random(op) or uses_resources(op)
+
+
+def fires_once(op: Operation) -> bool:
+    """Whether an effect takes from or adds to something, so that new inputs must not repeat it."""
+    changes = uses_resources(op) and not _LOOKS_ONLY.match(op.type)
+    return changes or bool(_WRITES_FILES.match(op.type))

@@ -1,0 +1,101 @@
+"""What a node shows besides its value: attributes, source lines, its meaning, its forward node."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from stepper.graph import SourceLine
+from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.values import static_shape
+
+COMPUTED_BY = "TensorFlow"
+
+MEANINGS = {
+    "AddN": "add",
+    "AddV2": "add",
+    "BatchMatMul": "matmul",
+    "BatchMatMulV2": "matmul",
+    "BatchMatMulV3": "matmul",
+    "ClipByValue": "clip",
+    "Equal": "eq",
+    "Maximum": "max",
+    "Minimum": "min",
+    "NotEqual": "ne",
+    "PreventGradient": "identity",
+    "RealDiv": "div",
+    "Select": "where",
+    "SelectV2": "where",
+    "Snapshot": "identity",
+    "StopGradient": "identity",
+    # TensorFlow's op of this name lists indices, and selects nothing.
+    "Where": "nonzero",
+}
+
+_STEPPER = str(Path(__file__).parents[2]) + os.sep
+_TENSORFLOW = (str(Path(tf.__file__).parent) + os.sep, "<frozen ")
+_KERAS = re.compile(r"[\\/](tf_)?keras[\\/]src[\\/]")
+_V1_GRADIENT = re.compile(r"(?:.*?/)??gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
+_TAPE_GRADIENT = re.compile(r"(?:.*?/)??gradient_tape/(.+)/")
+
+
+def attributes(op: Operation) -> dict[str, Any]:
+    # A constant's tensor is its value, and is not shown twice.
+    names = (attr.name for attr in op.op_def.attr if attr.type != "tensor")
+    return {name: _plain(op.get_attr(name)) for name in names}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_plain, value)]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, tf.DType | tf.compat.v1.NameAttrList):
+        return value.name
+    return static_shape(value) if hasattr(value, "unknown_rank") else value
+
+
+def trace_of(op: Operation) -> list[SourceLine]:
+    return _users_lines(SourceLine(f.filename, f.lineno, f.name) for f in op.traceback or ())
+
+
+def traces_in(debug_info: Any) -> Mapping[str, list[SourceLine]]:
+    """The source lines in a `GraphDebugInfo`, by the name of the node."""
+    files = list(debug_info.files)
+    lines = {
+        number: SourceLine(files[frame.file_index], frame.line, frame.func)
+        for number, frame in debug_info.frames_by_id.items()
+    }
+    return {
+        name: _users_lines(map(lines.__getitem__, debug_info.traces_by_id[number].frame_id))
+        for name, number in debug_info.name_to_trace_id.items()
+    }
+
+
+def _users_lines(stack: Iterable[SourceLine]) -> list[SourceLine]:
+    lines: list[SourceLine] = []
+    for line in stack:
+        if line.file.startswith(_STEPPER):
+            # What led up to stepper's own call is no part of the model.
+            lines.clear()
+        elif not line.file.startswith(_TENSORFLOW):
+            lines.append(line)
+    return [line for line in lines if not _KERAS.search(line.file)] or lines
+
+
+def forward_of(op: Operation) -> Operation | None:
+    """The op that this one is part of the gradient of, as far as TensorFlow's naming tells."""
+    if op.type.endswith("Grad"):
+        for tensor in op.inputs:
+            if tensor.op.type + "Grad" == op.type:
+                return tensor.op
+    if match := _V1_GRADIENT.match(op.name) or _TAPE_GRADIENT.match(op.name):
+        with suppress(KeyError):
+            return op.graph.get_operation_by_name(match[1])
+    return None

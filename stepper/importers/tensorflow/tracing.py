@@ -1,0 +1,86 @@
+"""From a function or a model, and what it is called with, to a concrete function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_type_utils
+
+from stepper.errors import StepperError
+from stepper.importers.tensorflow.concrete import ConcreteRuntime
+
+_FUNCTION_TYPES = tf.types.experimental
+
+
+def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteRuntime:
+    is_function = isinstance(
+        model, _FUNCTION_TYPES.PolymorphicFunction | _FUNCTION_TYPES.ConcreteFunction
+    )
+    if args is None:
+        args = ()
+    # To a model, a list is the one argument that holds its several inputs.
+    elif not isinstance(args, (tuple, list) if is_function else tuple):
+        args = (args,)
+    names: Sequence[str] = ()
+    try:
+        function = model
+        if not is_function:
+            args = args or _declared_inputs(model, kwargs)
+            function, names = _as_function(model), _input_names(model, args)
+        if isinstance(function, _FUNCTION_TYPES.PolymorphicFunction):
+            function = function.get_concrete_function(*args, **kwargs)
+        arguments = _flat_arguments(function, args, kwargs)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+        name = getattr(model, "__name__", type(model).__name__)
+        raise StepperError(f"Cannot call {name} with these arguments: {error}") from error
+    return ConcreteRuntime(function, arguments, names, owner=model)
+
+
+def _as_function(model: Any) -> Any:
+    if not isinstance(model, tf.__internal__.tracking.Trackable):
+        raise StepperError("it is not a TensorFlow model. Keras needs KERAS_BACKEND=tensorflow.")
+    # Keras converts a layer's own `call`, and converting this line would only hide its source.
+    return tf.function(lambda *inputs, **options: model(*inputs, **options))
+
+
+def _declared_inputs(model: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    inputs = getattr(model, "_functional", model)
+    inputs = getattr(inputs, "input", None)
+    if inputs is not None:
+        return (tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs),)
+    if not kwargs:
+        raise StepperError("it does not declare its inputs. Give some: st.load(model, args).")
+    return ()
+
+
+def _input_names(model: Any, args: Sequence[Any]) -> list[str]:
+    if not args:
+        return []
+    if isinstance(args[0], Mapping):
+        names = [*map(str, sorted(args[0]))]
+    else:
+        names = [tensor.name for tensor in getattr(model, "inputs", None) or ()]
+    return names if len(names) == len(tf.nest.flatten(args[0], expand_composites=True)) else []
+
+
+def _flat_arguments(concrete: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any] | None:
+    """An eager tensor for each of the function's inputs, or None if only types were given."""
+    given = tf.nest.flatten((args, dict(kwargs)))
+    if not given or any(isinstance(each, tf.TypeSpec) for each in given):
+        return None
+    signature = concrete.function_type
+    try:
+        bound = function_type_utils.canonicalize_function_inputs(tuple(args), kwargs, signature)
+    except TypeError:
+        # A concrete function also takes just its tensors, in order or by name.
+        keywords = concrete._arg_keywords or ()
+        by_name = {**dict(zip(keywords, args, strict=False)), **kwargs}
+        if len(given) != len(keywords) or by_name.keys() != set(keywords):
+            raise
+        inputs = zip(keywords, concrete.graph.inputs, strict=False)
+        return [
+            tf.ensure_shape(tf.convert_to_tensor(by_name[k], t.dtype), t.shape) for k, t in inputs
+        ]
+    return list(signature.unpack_inputs(bound))

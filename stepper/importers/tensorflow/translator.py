@@ -1,0 +1,309 @@
+"""Turns TensorFlow's operations into nodes, following each variable's handle to its uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import networkx as nx
+import numpy as np
+import tensorflow as tf
+
+from stepper.closure import reach
+from stepper.errors import uninitialized
+from stepper.graph import Graph, Node, Role, SourceLine, State, Tensor, Value
+from stepper.importers.tensorflow import kernels, kinds, labels
+from stepper.importers.tensorflow.functions import (
+    LOOPS,
+    Function,
+    Library,
+    first_argument,
+    rule_for,
+)
+from stepper.importers.tensorflow.kinds import Operation, Refused
+from stepper.importers.tensorflow.values import Opaque, numpy_dtype, static_shape
+
+T = TypeVar("T")
+#: Variables, by their places among an op's inputs.
+Uses = Mapping[int, State]
+
+
+class Translator:
+    """Fills one graph from one of TensorFlow's. An op that it does not run eagerly is refused."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        library: Library,
+        traces: Mapping[str, Sequence[SourceLine]] | None = None,
+        outer: Translator | None = None,
+    ) -> None:
+        self.graph = graph
+        self.nodes: dict[Operation, Node] = {}
+        #: Names to use in place of the ops' own.
+        self.names: dict[Operation, str] = {}
+        #: The variable that each handle or reference stands for.
+        self.handles: dict[Tensor, State] = {}
+        #: TensorFlow's dtype for each variable.
+        self.dtypes: dict[State, Any] = {} if outer is None else outer.dtypes
+        self._library = library
+        self._traces = traces
+        self._callers: tuple[str, ...] = () if outer is None else (*outer._callers, graph.name)
+
+    def tensor(self, tensor: Any) -> Tensor:
+        return self.nodes[tensor.op].outputs[int(tensor.value_index)]
+
+    def take(self, ops: Iterable[Operation]) -> None:
+        """Translate these ops and all that they need."""
+
+        def missing(others: Iterable[Operation | None]) -> list[Operation]:
+            return [op for op in others if op is not None and op not in self.nodes]
+
+        forward_of = cache(labels.forward_of)
+        new = reach(missing(ops), lambda op: missing([*_needs(op), forward_of(op)]))
+        edges: nx.DiGraph[Operation] = nx.DiGraph()
+        edges.add_nodes_from(new)
+        edges.add_edges_from((earlier, op) for op in new for earlier in missing(_needs(op)))
+        for op in nx.lexicographical_topological_sort(edges, key=attrgetter("_id")):
+            self._translate(op)
+        for op in new:
+            self.nodes[op].forward = self.nodes.get(forward_of(op))
+
+    def take_results(self, function: Function) -> None:
+        self.take([*(tensor.op for tensor in function.outputs), *function.targets])
+        self.graph.outputs = [*map(self.tensor, function.outputs)]
+        self.graph.targets = [self.nodes[op] for op in function.targets]
+
+    def add_variable(self, op: Operation, dtype: Any, shape: Any) -> State:
+        node = self._bare_node(op)
+        tensor = node.outputs[0]
+        tensor.dtype, tensor.shape = numpy_dtype(dtype), static_shape(shape)
+        tensor.declared, tensor.feedable = True, tensor.dtype is not None
+        node.op = op.type if op.type in kinds.VARIABLES else "VarHandleOp"
+        node.attrs = {**node.attrs, "dtype": dtype.name, "shape": tensor.shape}
+        state = self.handles[tensor] = self.graph.add_variable(node)
+        self.dtypes[state] = dtype
+        return state
+
+    def add_second_handle(self, op: Operation, state: State) -> None:
+        """Take in an op that names a variable which the graph has already."""
+        assert state.tensor is not None
+        node = self._bare_node(op)
+        node.inputs, node.compute = [state.tensor], _with_handles_named(_forward, {0: state})
+        self.handles[node.outputs[0]] = state
+        self.graph.add(node)
+
+    def add_constant(self, op: Operation, value: Value) -> None:
+        node = self._bare_node(op)
+        node.op, node.role, node.compute = "Const", Role.CONSTANT, lambda: (value,)
+        self.graph.add(node)
+
+    def _bare_node(self, op: Operation) -> Node:
+        name = self.names.get(op, op.name)
+        node = self.nodes[op] = Node(
+            self.graph.unique_name(name) if name in self.graph.nodes else name,
+            op.type,
+            attrs=labels.attributes(op),
+            trace=labels.trace_of(op) if self._traces is None else self._traces.get(op.name, ()),
+            module=op.name.rpartition("/")[0],
+            meaning=labels.MEANINGS.get(op.type, ""),
+            computed_by=labels.COMPUTED_BY,
+            rank=op._id,
+        )
+        node.outputs = [
+            Tensor(
+                f"{node.name}:{slot}",
+                node,
+                slot,
+                numpy_dtype(output.dtype),
+                static_shape(output.shape),
+                declared=op.type.startswith("Placeholder"),
+                # TensorFlow bars a feed where it has built the value into later ops.
+                feedable=not kinds.is_opaque(output) and op.graph.is_feedable(output),
+            )
+            for slot, output in enumerate(op.outputs)
+        ]
+        return node
+
+    def _translate(self, op: Operation) -> None:
+        node = self._bare_node(op)
+        if op.type not in kinds.V1_CONTROL_FLOW:
+            node.inputs = [*map(self.tensor, op.inputs)]
+            node.control_inputs = [self.nodes[other] for other in op.control_inputs]
+        try:
+            self._define(node, op)
+        except Refused as reason:
+            node.refusal = f'Cannot step "{node.name}" ({node.op}): {reason}'
+        self.graph.add(node)
+
+    def _define(self, node: Node, op: Operation) -> None:
+        if functions := self._library.called_by(op):
+            self._define_frame(node, op, functions)
+            return
+        kinds.check_steppable(op)
+        if op.type in kinds.PLACEHOLDERS:
+            node.role = Role.PLACEHOLDER
+        elif op.type == "Const":
+            node.role, node.compute = Role.CONSTANT, cache(lambda: (_constant(op),))
+        elif op.type in kinds.VARIABLES:
+            raise Refused("it makes a variable inside a function. Make the variable outside.")
+        elif op.type in kinds.FORWARDING:
+            self._define_forwarding(node, op)
+        elif variables := self._variables_given(node, op):
+            self._define_variable_use(node, op, variables)
+        else:
+            self._define_kernel(node, op)
+            self._give_states(node, op)
+
+    def _variables_given(self, node: Node, op: Operation) -> Uses:
+        """The variables that the op takes by handle or by reference, and not by value."""
+        return {
+            place: self.handles[tensor]
+            for place, (tensor, dtype) in enumerate(zip(node.inputs, op._input_types, strict=True))
+            if tensor in self.handles and (dtype == tf.resource or dtype._is_ref_dtype)
+        }
+
+    def _define_forwarding(self, node: Node, op: Operation) -> None:
+        variables = self._variables_given(node, op)
+        self.handles.update((node.outputs[place], state) for place, state in variables.items())
+        if op.type in kinds.VARIABLE_READS:
+            node.compute = _forward
+            self._give_states(node, op, read=variables)
+        else:
+            node.compute = _with_handles_named(_forward, variables)
+            self._give_states(node, op)
+
+    def _define_kernel(self, node: Node, op: Operation) -> None:
+        if kinds.uses_resources(op):
+            if self._library.in_session:
+                raise Refused(
+                    "a session's iterators, queues and tables cannot be reached from inside a "
+                    "loop, branch or function. Move the op outside, or feed what the body gives."
+                )
+            if node.attrs.get("shared_name") == "" and not op.type.startswith("Anonymous"):
+                raise Refused(
+                    "its resource is private to the function. Make the resource outside, or give "
+                    "it a shared_name."
+                )
+        node.compute = (kernels.seeded_kernel if kinds.is_seeded(op) else kernels.eager_kernel)(op)
+        if kinds.is_effect(op):
+            node.role, node.fires_once = Role.EFFECT, kinds.fires_once(op)
+
+    def _define_variable_use(self, node: Node, op: Operation, variables: Uses) -> None:
+        if not any(arg.type == tf.resource or arg.is_ref for arg in op.op_def.input_arg):
+            name = next(iter(variables.values())).name
+            raise Refused(
+                f"it takes the variable {name} where its uses cannot be followed. Read the "
+                "variable first, and loop over iter(dataset) in place of a dataset."
+            )
+        if len(set(variables.values())) < len(variables):
+            raise Refused("it takes the same variable twice. Give each input its own.")
+        updates = op.type not in kinds.VARIABLE_READS
+        if op.type == "ReadVariableOp":
+            node.compute = _forward
+        elif op.type in kinds.INITIALIZATION_TESTS:
+            node.compute = lambda value: (np.asarray(value is not None),)
+        elif op._input_types[next(iter(variables))]._is_ref_dtype:
+            node.compute = kernels.reference_kernel(op)
+        else:
+            dtypes = {place: self.dtypes[state] for place, state in variables.items()}
+            node.compute = kernels.resource_kernel(op, dtypes, updates=updates)
+        self._give_states(node, op, *(({}, variables) if updates else (variables, {})))
+
+    def _give_states(
+        self, node: Node, op: Operation, read: Uses | None = None, updated: Uses | None = None
+    ) -> None:
+        """Have the node's kernel take these variables' values in place of the inputs there."""
+        read, updated = read or {}, updated or {}
+        if not read and not updated:
+            return
+        kernel, count = node.compute, len(node.inputs)
+        assert kernel is not None
+        node.updates = tuple(updated.values())
+        node.reads = tuple(s for s in dict.fromkeys(read.values()) if s not in node.updates)
+        self._take_variable_tensors(node, node.states)
+        sources = {
+            place: (len(node.inputs) + node.states.index(state), state)
+            for place, state in {**read, **updated}.items()
+        }
+        may_be_unset = 0 if op.type in kinds.ASSIGNMENTS | kinds.INITIALIZATION_TESTS else None
+
+        def compute(*arguments: Value) -> Sequence[Value]:
+            values = list(arguments[:count])
+            for place, (source, state) in sources.items():
+                values[place] = arguments[source]
+                if values[place] is None and place != may_be_unset:
+                    raise uninitialized(state.name.removesuffix(":0"))
+            return kernel(*values)
+
+        node.compute = compute
+
+    def _take_variable_tensors(self, node: Node, states: Iterable[State]) -> None:
+        """A handle may have come by way of other nodes, but the engine wants a direct edge too."""
+        if not self._callers:
+            tensors = dict.fromkeys(state.tensor for state in states)
+            node.inputs = [*node.inputs, *(t for t in tensors if t and t not in node.inputs)]
+
+    def _define_frame(self, node: Node, op: Operation, functions: Sequence[Function]) -> None:
+        variables, skipped = self._variables_given(node, op), first_argument(op)
+        arguments = {place - skipped: state for place, state in variables.items()}
+        inner = [self._translate_body(function, arguments) for function in functions]
+        node.bodies = [each.graph for each in inner]
+        for each in (each for body in node.bodies for each in body.nodes.values()):
+            # Said now, and not when the body is entered with half of the run done.
+            node.refusal = node.refusal or each.refusal
+        results = [
+            {
+                slot: each.handles[t]
+                for slot, t in enumerate(each.graph.outputs)
+                if t in each.handles
+            }
+            for each in inner
+        ]
+        if op.type in LOOPS:
+            results[0] = arguments
+        if any(other != results[0] for other in results):
+            raise Refused(
+                "which variable it hands on is known only as it runs. Hand on the value instead."
+            )
+        self.handles.update((node.outputs[slot], state) for slot, state in results[0].items())
+        rule, count = _with_handles_named(rule_for(op, node.bodies), variables), len(node.inputs)
+        node.rule = lambda *values: rule(*values[:count])
+        self._take_variable_tensors(node, variables.values())
+
+    def _translate_body(self, function: Function, variables: Uses) -> Translator:
+        # Each caller has a body of its own, since each may pass other variables.
+        if function.name in self._callers:
+            raise Refused("its function calls itself. Use tf.while_loop.")
+        inner = Translator(Graph(function.name), self._library, function.traces, self)
+        inner.take(tensor.op for tensor in function.inputs)
+        inner.graph.inputs = [*map(inner.tensor, function.inputs)]
+        inner.handles.update((inner.graph.inputs[p], state) for p, state in variables.items())
+        inner.take_results(function)
+        return inner
+
+
+def _needs(op: Operation) -> list[Operation]:
+    # These are refused, and leaving out their edges leaves out the cycles of their loops.
+    if op.type in kinds.V1_CONTROL_FLOW:
+        return []
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def _constant(op: Operation) -> Value:
+    array = tf.make_ndarray(op.get_attr("value"))
+    return np.asarray(array, numpy_dtype(op.outputs[0].dtype))
+
+
+def _forward(*values: Value) -> Sequence[Value]:
+    return values
+
+
+def _with_handles_named(function: Callable[..., T], variables: Uses) -> Callable[..., T]:
+    """A variable's tensor holds its value as the run began, which a handle must not seem to be."""
+    if not variables:
+        return function
+    handles = {place: Opaque(f"variable {state.name}") for place, state in variables.items()}
+    return lambda *values: function(*(handles.get(p, value) for p, value in enumerate(values)))

@@ -1,0 +1,53 @@
+"""Between TensorFlow's tensors and the engine's values: numpy arrays where they can be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import constant_op
+
+from stepper.graph import Shape, Value
+from stepper.values import DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Opaque:
+    """A value that only TensorFlow can look into."""
+
+    label: str
+    #: None for one that lives in a session, and for a variable's handle, which only names a state.
+    tensor: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{self.label}>"
+
+
+def numpy_dtype(dtype: Any) -> DType | None:
+    if dtype.base_dtype in (tf.resource, tf.variant):
+        return None
+    found: DType = np.dtype(dtype.as_numpy_dtype)
+    # A quantized type is a record of one integer.
+    return found[0] if found.names else found
+
+
+def static_shape(shape: Any) -> Shape | None:
+    shape = tf.TensorShape(shape)
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def from_eager(tensor: Any) -> Value:
+    dtype = tensor.dtype
+    if dtype in (tf.resource, tf.variant):
+        return Opaque(dtype.name, tensor)
+    # Unlike `numpy`, this does not copy. A kernel overwrites only a buffer that nobody else holds.
+    return np.asarray(tensor._numpy(), object if dtype == tf.string else None)
+
+
+def to_eager(value: Value, dtype: Any) -> Any:
+    if isinstance(value, Opaque):
+        return value.tensor
+    return constant_op.convert_to_eager_tensor(value, context.context(), dtype)
