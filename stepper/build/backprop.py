@@ -17,7 +17,7 @@ from stepper.build.variables import Variable
 from stepper.closure import reach
 from stepper.errors import StepperError
 from stepper.kernels.op import FLOATS, INEXACT, Forward, Op
-from stepper.kernels.reductions import SUM_LIKE
+from stepper.kernels.reductions import BROADCAST_LIKE, SUM_LIKE
 
 
 def gradients(
@@ -37,10 +37,7 @@ def gradients(
         for y, seed in zip(targets, seeds, strict=True):
             if y in live:
                 with builder.using(forward=y.node):
-                    start = (
-                        ones_like(y, name="grad_ys") if seed is None else like(y, seed, "grad_ys")
-                    )
-                terms[y].append(start)
+                    terms[y].append(_start(y, seed))
 
         def total(tensor: Tensor) -> Tensor | None:
             if len(terms[tensor]) > 1:
@@ -68,6 +65,12 @@ def _source(x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise StepperError(f"A gradient is taken for a tensor or a variable, not {x!r:.60}.")
     return x
+
+
+def _start(y: Tensor, seed: Any) -> Tensor:
+    if seed is None:
+        return ones_like(y, name="grad_ys")
+    return emit(BROADCAST_LIKE, like(y, seed, "seed"), y, name="grad_ys")
 
 
 def _between(

@@ -91,9 +91,9 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
                 f"{value.name} is {dtype_name(value.dtype)}, "
                 f"but {dtype_name(as_dtype(dtype))} is needed here. Use cast."
             )
-        tensor: Tensor = value.node.outputs[0] if value.node.role is Role.VARIABLE else value  # type: ignore[assignment]
-        variable = builder_for(value).variables.get(tensor)
-        return tensor if variable is None else variable.value()
+        if isinstance(value, Tensor) and value.node.role is not Role.VARIABLE:
+            return value
+        return builder_for(value).variables[value.node].value()
     if not isinstance(value, list | tuple) or not [*graph_elements(value)]:
         return constant(value, dtype, name=name)
     with name_scope(name, "packed", value) as scope:
@@ -112,9 +112,10 @@ def like(lead: Operand, value: Any, name: str = "value") -> Tensor:
 
 def unify(**operands: Any) -> list[Tensor]:
     """Tensors of one dtype: that of the first operand that has one of its own."""
-    for lead in graph_elements(operands.values()):
-        if isinstance(lead, Operation):
-            raise DTypeError(f"{lead.name} is a node, not a tensor.")
+    lead = next(graph_elements(operands.values()), None)
+    if isinstance(lead, Operation):
+        raise DTypeError(f"{lead.name} is a node, not a tensor.")
+    if lead is not None:
         return [like(lead, value, name) for name, value in operands.items()]
     dtype = _common_dtype([*operands.values()])
     return [_constant_like(value, dtype, name, "an operand") for name, value in operands.items()]

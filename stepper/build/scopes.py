@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from stepper.build.tensor import Operand, Operation, Tensor
+from stepper.build.tensor import Operand, Operation
 from stepper.build.trace import Traces
 from stepper.errors import StepperError
 from stepper.graph import Graph, Node, get_default_graph
@@ -25,7 +25,7 @@ class Builder:
     control_inputs: tuple[Node, ...] = ()
     #: The node whose gradient is being built.
     forward: Node | None = None
-    variables: dict[Tensor, Variable] = field(default_factory=dict)
+    variables: dict[Node, Variable] = field(default_factory=dict)
     random_ops: int = 0
     traces: Traces = field(default_factory=Traces)
 
@@ -33,18 +33,18 @@ class Builder:
         """A full name that nothing else has. One that ends in `/` is a scope's, claimed already."""
         if not isinstance(name, str) or ":" in name or not name.strip("/"):
             raise StepperError(f"{name!r:.60} is not a name: it must be text with no colon in it.")
-        full = name[:-1] if name.endswith("/") else self.prefix + name
-        # As in TensorFlow, names that differ only in case count as repeats.
-        key = full.lower()
-        suffix = self.graph.unique_name(key)[len(key) :] if not name.endswith("/") else ""
-        return full + suffix
+        return name[:-1] if name.endswith("/") else self._unique(self.prefix + name)
 
     def node_name(self, name: str) -> str:
         full = self.claim(name)
         while full in self.graph.nodes:
-            with self.using(prefix=""):
-                full = self.claim(full)
+            full = self._unique(full)
         return full
+
+    def _unique(self, full: str) -> str:
+        # As in TensorFlow, names that differ only in case count as repeats.
+        folded = full.lower()
+        return full + self.graph.unique_name(folded).removeprefix(folded)
 
     @contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
@@ -93,12 +93,8 @@ def name_scope(
     builder = builder_for(values)
     name = default_name if name is None else name
     prefix = "" if name is None or name == "" else builder.claim(name) + "/"
-    if values is None:
-        with builder.using(prefix=prefix):
-            yield prefix
-    else:
-        with builder.graph.as_default(), builder.using(prefix=prefix):
-            yield prefix
+    with builder.graph.as_default(), builder.using(prefix=prefix):
+        yield prefix
 
 
 def as_node(value: Any) -> Node:

@@ -52,7 +52,7 @@ class Variable(Operand):
             self._tensor = add_output(self.node, self.dtype, static_shape(shape))
             self.name, self.shape = self._tensor.name, self._tensor.shape
             self.state = builder.graph.add_variable(self.node)
-            builder.variables[self._tensor] = self
+            builder.variables[self.node] = self
             self.initializer = self.assign(self.initial_value).op
             self._shared_read = self.read_value()
 
@@ -98,7 +98,7 @@ class Variable(Operand):
 
 
 def as_variable(ref: Any) -> Variable:
-    variable = builder_for(ref).variables.get(ref) if isinstance(ref, Tensor) else ref
+    variable = builder_for(ref).variables.get(ref.node) if isinstance(ref, Tensor) else ref
     if not isinstance(variable, Variable):
         raise StepperError(f"{getattr(ref, 'name', repr(ref)):.60} is not a variable.")
     return variable

@@ -86,7 +86,7 @@ def _print(
 ) -> tuple[()]:
     alone = values[0] if list(pieces) == ["", ""] else None
     if isinstance(alone, np.ndarray) and alone.dtype == object and not alone.ndim:
-        text = _decoded(alone[()]) + end
+        text = _decoded(alone.item()) + end
     else:
         text = _format(*values, pieces=pieces, summarize=summarize) + end
     if callable(output_stream):
