@@ -249,7 +249,7 @@ def test_a_concrete_function_is_fed_by_name():
     function = tf.function(lambda Image, times=2: {"scaled": Image * scale * times})
     concrete = function.get_concrete_function(tf.TensorSpec((None, 2)))
     assert st.load(concrete).run("scaled", {"Image": [[1, 1]]}).tolist() == [[2, 4]]
-    assert_close(st.load(concrete, X[:, :2]).run(), concrete(X[:, :2]))
+    assert_close(st.load(concrete, X[:, :2]).run(), function(X[:, :2]))
     with pytest.raises(StepperError, match="Cannot call"):
         st.load(concrete, X)
 
