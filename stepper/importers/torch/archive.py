@@ -63,7 +63,7 @@ def read_archive(path: Path) -> tuple[ExportedProgram, list[Any] | None]:
         if version != constants.ARCHIVE_VERSION_VALUE:
             raise StepperError(f"its archive version {version!r:.20} is not this torch's.")
         described = json.loads(reader.read_bytes(program_file), object_hook=_checked)
-        program = serialize._dict_to_dataclass(schema.ExportedProgram, described)  # type: ignore[no-untyped-call]
+        program = serialize._dict_to_dataclass(schema.ExportedProgram, described)
         weights = _tensors(
             reader, constants.WEIGHTS_CONFIG_FILENAME_FORMAT, _package._load_state_dict
         )

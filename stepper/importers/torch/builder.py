@@ -21,6 +21,8 @@ from stepper.importers.torch.program import Program
 from stepper.importers.torch.stores import GeneratorStore, VariableStore
 from stepper.importers.torch.tensors import dtype_of, shape_of
 
+_METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+
 
 class Builder:
     """Builds a model's graph, and holds what that graph shares with its bodies."""
@@ -123,12 +125,13 @@ class _Scope:
         example: Any = source.meta.get("val")
         several = isinstance(example, list | tuple)
         # Only the nodes that stand for single tensors stay in the arguments, as blanks to fill.
-        args, kwargs = fx.map_arg((source.args, source.kwargs), self._blank_or_fixed)
+        arguments: Any = fx.map_arg((source.args, source.kwargs), self._blank_or_fixed)
+        args, kwargs = arguments
         node = self.node(
             source.name,
             ops.full_name(op),
             example if several else [example] if example is not None or source.users else [],
-            inputs=[self.values[blank] for blank in ops.nodes_in((args, kwargs))],
+            inputs=[self.values[blank] for blank in ops.nodes_in(arguments)],
             attrs=ops.attributes(source),
             meaning=ops.meaning(op),
             computed_by="torch",
@@ -143,7 +146,7 @@ class _Scope:
             if ops.bare_name(op) == "with_effects" or not (node.outputs or ops.is_assertion(op)):
                 node.role = Role.EFFECT
             elif ops.is_random(source):
-                generator = _generator_of((args, kwargs, example))
+                generator = _generator_of((arguments, example))
                 node.updates = (self._builder.state_of(generator),)
                 node.compute = drawing_from(generator, node.compute, len(node.outputs))
         self._nodes[source] = self.graph.add(node)
@@ -210,9 +213,6 @@ class _Scope:
             rank=value.node.rank,
         )
         self.graph.targets.append(self.graph.add(node))
-
-
-_METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
 
 
 def _generator_of(arguments_and_example: Any) -> GeneratorStore:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -61,13 +61,15 @@ def trace_with_gradients(model: Model) -> Program:
     updated: list[str] = []
 
     def call_and_differentiate(*flat: Value) -> list[Value]:
-        with FunctionalTensorMode(), _linking_gradients():
+        with FunctionalTensorMode(), _linking_gradients(), _without_checkpoints():
             given = dict(zip(sources, map(to_fun, flat), strict=True))
             variables = {name: given[name] for name in model.variables}
             results = model.call(variables, [given[name] for name in model.inputs])
             gradients = gradients_of(results, given)
             differentiated.extend(gradients)
             for name, value in variables.items():
+                if value.shape != given[name].shape:
+                    raise StepperError(f"its call changes the shape of {name}.")
                 if value is not given[name] or has_data_mutation(value):
                     updated.append(name)
             return [*map(from_fun, [*results, *gradients.values(), *map(variables.get, updated)])]
@@ -92,6 +94,15 @@ def trace_with_gradients(model: Model) -> Program:
     return program
 
 
+def _without_checkpoints() -> AbstractContextManager[object]:
+    """A checkpoint rewinds the generator to draw the same numbers again, which no graph records."""
+
+    def pauses_once(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
+    return patch("torch.utils.checkpoint._checkpoint_without_reentrant_generator", pauses_once)
+
+
 @contextmanager
 def _linking_gradients() -> Iterator[None]:
     """Note in `meta["forward"]` of each node of the backward pass which node it is for."""
@@ -99,11 +110,14 @@ def _linking_gradients() -> Iterator[None]:
     assert mode is not None
     create_node = mode.tracer.create_node
     forward: dict[int, fx.Node] = {}
+    first = torch._C._autograd._get_sequence_nr()
 
     def create_linked(*args: Any, **kwargs: Any) -> fx.Node:
         node = create_node(*args, **kwargs)
         if (gradient := torch._C._current_autograd_node()) is not None:
-            node.meta["forward"] = forward.get(gradient._sequence_nr())
+            # An update of a view takes several numbers, of which only the first has an owner.
+            numbers = filter(forward.__contains__, range(gradient._sequence_nr(), first - 1, -1))
+            node.meta["forward"] = next(map(forward.get, numbers), None)
         elif node.op == "call_function" and node.target is not torch.ops.aten.detach.default:
             # Autograd numbers an op just before it runs, so the first node to see a number owns it.
             forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, node)

@@ -56,12 +56,23 @@ def _reason(error: Exception) -> str:
 @contextmanager
 def generators_preserved() -> Iterator[None]:
     """Put back the global random generators of Python, numpy and torch."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         yield
+
+
+@contextmanager
+def seeding_refused() -> Iterator[None]:
+    """A trace draws nothing, so if the generator has moved, the model has set it."""
+    # This draw moves it off the start of a stream, where seeding again could leave it the same.
+    torch.rand((), device="cpu")
+    before = torch.get_rng_state()
+    yield
+    if not torch.equal(before, torch.get_rng_state()):
+        raise StepperError("it seeds torch's generator during its call, which no graph records.")
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,10 +20,6 @@ _is_autocasting = torch._C._is_any_autocast_enabled
 
 def bind(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
     """`function` with these arguments, taking a value for each fx node among them, in order."""
-    count = len(ops.nodes_in((args, kwargs)))
-    if all(isinstance(argument, fx.Node) for argument in args[:count]) and count <= len(args):
-        rest, kwargs = tuple(args[count:]), dict(kwargs)
-        return (lambda *values: function(*values, *rest, **kwargs)) if rest or kwargs else function
     fill_args = _filler(tuple(args))
     fill_kwargs = {name: _filler(argument) for name, argument in kwargs.items()}
 
@@ -45,14 +43,22 @@ def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
 
 def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: bool) -> Kernel:
     """`several` says that the op gives a sequence of outputs, rather than one."""
-    call = bind(_function(op), args, kwargs)
+    # Most ops take their inputs first, and then there is nothing to fill in.
+    leading = len(list(takewhile(lambda argument: isinstance(argument, fx.Node), args)))
+    call, rest = _function(op), tuple(args[leading:])
+    if ops.nodes_in((rest, kwargs)):
+        call, rest = bind(call, args, kwargs), ()
+    elif kwargs:
+        call = partial(call, **kwargs)
 
     def compute(*values: Value) -> Any:
         # The graph has its casts already. Those of the code around the stepper are not its own.
         if _is_autocasting():
             with torch._C._DisableAutocast():
-                return call(*values) if several else (call(*values),)
-        return call(*values) if several else (call(*values),)
+                result = call(*values + rest)
+        else:
+            result = call(*values + rest)
+        return result if several else (result,)
 
     return compute
 
@@ -60,6 +66,9 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: 
 def _function(op: Any) -> Any:
     if ops.is_detach_in_place(op):
         return torch.ops.aten.detach.default
+    if op is torch.ops.aten.bernoulli.p:
+        # Tracing puts this in the place of `bernoulli_`, which draws in the order of memory.
+        return lambda x, *args, **kwargs: x.clone().bernoulli_(*args, **kwargs).contiguous()
     if ops.is_uninitialized(op):
         return lambda *args, **kwargs: op(*args, **kwargs).zero_()
     # An overload only forwards its arguments to this, at a cost that tiny ops feel.

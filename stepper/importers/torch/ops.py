@@ -98,7 +98,7 @@ def alters_arguments(node: fx.Node) -> bool:
         return False
     settings = _settings(node, op)
     # The norms update their running statistics without saying so in their schemas.
-    training = settings.get("training") or settings.get("use_input_stats")
+    training = settings.get("training", settings.get("use_input_stats", "stats" in bare_name(op)))
     if training and settings.get("running_mean") is not None:
         return not bare_name(op).endswith("_functional")
     return bool(op._schema.is_mutable)

@@ -43,7 +43,11 @@ def _parse(stack_trace: str) -> tuple[SourceLine, ...]:
 
 
 def _users(lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
-    return tuple(line for line in lines if _is_users(line.file))
+    # The tracer calls through a lambda that it makes with `eval`.
+    shim = ("<string>", "<lambda>")
+    return tuple(
+        each for each in lines if _is_users(each.file) and (each.file, each.function) != shim
+    )
 
 
 @cache
@@ -95,13 +99,14 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
             if code.co_name == "_call_impl":
                 module = module or paths.get(id(frame.f_locals["self"]))
             elif not code.co_filename.startswith(_GENERATED):
-                stack.append(_describe(frame))
+                if code.co_name == "forward" or _is_users(code.co_filename):
+                    stack.append(_describe(frame))
             elif replayed := replayed_node(frame):
                 stack.append(replayed.meta.get("stack_trace") or "")
                 module = module or _replayed_module(replayed, paths)
-        stack_trace = "\n".join(filter(None, reversed(stack)))
+        stack_trace = "\n".join(reversed(stack))
         # When a graph is traced again, the stack is torch's alone and the node has its old one.
-        if _users(_parse(stack_trace)) or (stack_trace and not node.meta.get("stack_trace")):
+        if _users(_parse(stack_trace)) or (any(stack) and not node.meta.get("stack_trace")):
             node.meta["stack_trace"] = stack_trace
         if module and module != module_of(node):
             known = node.meta.get("nn_module_stack") or {}
@@ -114,10 +119,6 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
 
 def _describe(frame: FrameType) -> str:
     line = SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    # The tracer calls through a lambda that it makes with `eval`.
-    is_shim = (line.file, line.function) == ("<string>", "<lambda>")
-    if is_shim or not (line.function == "forward" or _is_users(line.file)):
-        return ""
     return f'  File "{line.file}", line {line.line}, in {line.function}\n    {line.code}'
 
 

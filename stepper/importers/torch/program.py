@@ -57,8 +57,10 @@ def functional_program(model: Model) -> Program:
     with keeping_draws():
         exported = model.export()
         # Tracing again takes as long as the export did, and most models have no need of it.
-        if model.autocasts or not _stands_alone(exported.graph_module):
-            exported = exported.run_decompositions({aten.native_dropout.default: _eager_dropout})
+        if model.autocasts or not all(map(_stands_alone, _calls(exported))):
+            exported = exported.run_decompositions(_DECOMPOSITIONS)
+    for node in filter(ops.alters_arguments, _calls(exported)):
+        raise StepperError(f"torch has no form of {node.target} that leaves its arguments alone.")
     program = Program(exported.graph_module)
     _read_inputs(program, exported, model)
     _read_outputs(program, exported, model)
@@ -79,19 +81,19 @@ def keeping_draws() -> Iterator[None]:
         yield
 
 
-def _stands_alone(module: fx.GraphModule) -> bool:
-    """Whether each op can run by itself: none alters an argument or sets a mode for others."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
-        if isinstance(node.target, OpOverload):
-            alone = not ops.alters_arguments(node)
-        elif isinstance(node.target, HigherOrderOperator):
-            alone = ops.bare_name(node.target) in RULES
-        else:
-            alone = ops.is_arithmetic(node.target)
-        if not alone:
-            return False
-    return True
+def _calls(exported: ExportedProgram) -> Iterator[fx.Node]:
+    for module in exported.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from (node for node in module.graph.nodes if node.op == "call_function")
+
+
+def _stands_alone(node: fx.Node) -> bool:
+    """Whether an op can run by itself: it alters no argument, and sets no mode for others."""
+    if isinstance(node.target, OpOverload):
+        return not ops.alters_arguments(node)
+    if isinstance(node.target, HigherOrderOperator):
+        return ops.bare_name(node.target) in RULES
+    return ops.is_arithmetic(node.target)
 
 
 def _eager_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
@@ -100,6 +102,20 @@ def _eager_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
         return NotImplemented
     keep = aten.bernoulli.p(x, 1 - p)
     return x * (keep / (1 - p)), keep != 0
+
+
+def _tracking_instance_norm(*args: Any) -> Any:
+    """torch takes this op for functional, and would keep it whole, but it updates statistics."""
+    _, _, _, running_mean, _, use_input_stats, *_ = args
+    if running_mean is None or not use_input_stats:
+        return NotImplemented
+    return aten.instance_norm.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+_DECOMPOSITIONS: dict[Any, Any] = {
+    aten.native_dropout.default: _eager_dropout,
+    aten.instance_norm.default: _tracking_instance_norm,
+}
 
 
 def _read_inputs(program: Program, exported: ExportedProgram, model: Model) -> None:
