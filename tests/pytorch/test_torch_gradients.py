@@ -85,6 +85,13 @@ def test_gradients_that_were_exported_are_outputs(module_of, assert_same):
     assert_same([session.run("fc.weight.grad")], module.fc.weight.grad)
 
 
+def test_a_plain_tensor_attribute_is_left_alone(module_of):
+    module = module_of(lambda self, x: (x * self.count.add_(1)).sum(), count=torch.ones(1))
+    session = st.load(module, torch.ones(1, requires_grad=True), backward=True)
+    assert session.run("x.grad") == session.runtime.run_whole({})[1].item() == 2
+    assert module.count == 1
+
+
 class Norm(nn.Module):
     def forward(self, x):
         return x.square().sum().sqrt()

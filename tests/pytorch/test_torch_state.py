@@ -91,11 +91,17 @@ def test_what_a_graph_would_get_wrong_is_refused(module_of):
         torch.manual_seed(0)
         return x + torch.rand(2)
 
+    def assigns(self, x):
+        self.total.data = self.total + x
+        return self.total * 2
+
     def gathers(self, x):
         return torch.batch_norm_update_stats(x, self.bn.running_mean, self.bn.running_var, 0.1)
 
     with pytest.raises(StepperError, match="seeds torch's generator"):
         st.load(module_of(seeds), torch.ones(2))
+    with pytest.raises(StepperError, match=r"Use copy_.\n.*self.total.data = "):
+        st.load(module_of(assigns, total=nn.Buffer(torch.ones(2))), torch.ones(2))
     with pytest.raises(StepperError, match="batch_norm_update_stats"):
         st.load(module_of(gathers, bn=nn.BatchNorm1d(2)), torch.ones(3, 2))
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from stepper.errors import StepperError
 from stepper.importers.torch.archive import read_archive
 from stepper.importers.torch.gradients import trace_with_gradients
-from stepper.importers.torch.isolation import explained, seeding_refused
+from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
 from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
 from stepper.importers.torch.origins import recording_origins
 from stepper.importers.torch.program import functional_program
@@ -58,7 +58,7 @@ def _open(model: Model, backward: bool) -> TorchRuntime:
     with (
         explained(f"Cannot export {model.name}"),
         model.isolated(),
-        seeding_refused(),
+        refusing_unrecorded_changes(),
         recording_origins(model.module_paths),
     ):
         program = trace_with_gradients(model) if backward else functional_program(model)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 import logging
 import random
+import sys
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,7 +20,8 @@ import torch
 import torch._dynamo
 
 from stepper.errors import StepperError
-from stepper.importers.torch.origins import user_line_of
+from stepper.graph import SourceLine
+from stepper.importers.torch.origins import is_users, user_line_of
 
 _REASON_LINES = 3
 _REASON_WIDTH = 300
@@ -65,12 +68,22 @@ def generators_preserved() -> Iterator[None]:
 
 
 @contextmanager
-def seeding_refused() -> Iterator[None]:
-    """A trace draws nothing, so if the generator has moved, the model has set it."""
-    # This draw moves it off the start of a stream, where seeding again could leave it the same.
+def refusing_unrecorded_changes() -> Iterator[None]:
+    """Fail where a trace would silently miss what the model does, and so give wrong values."""
+    data: Any = torch.Tensor.data
+
+    def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        caller = sys._getframe(1)
+        if is_users(caller.f_code.co_filename):
+            line = SourceLine(caller.f_code.co_filename, caller.f_lineno)
+            raise StepperError(f"no graph records an assignment to .data. Use copy_.\n  at {line}")
+        data.__set__(tensor, value)
+
+    # This draw moves the generator off the start of a stream, where a seed could put it again.
     torch.rand((), device="cpu")
     before = torch.get_rng_state()
-    yield
+    with patch.object(torch.Tensor, "data", property(data.__get__, assign_data)):
+        yield
     if not torch.equal(before, torch.get_rng_state()):
         raise StepperError("it seeds torch's generator during its call, which no graph records.")
 

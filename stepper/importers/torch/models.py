@@ -122,7 +122,16 @@ class ModuleModel(Model):
 
     def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
         args, kwargs = self._arguments(inputs)
-        return _results(torch.func.functional_call(self._module, variables, args, kwargs))
+        # A tensor that is a plain attribute is copied, in case the call alters it.
+        swapped = variables | {
+            f"{path}.{name}".lstrip("."): value.clone()
+            for path, child in self._module.named_modules()
+            for name, value in vars(child).items()
+            if isinstance(value, torch.Tensor)
+        }
+        output = torch.func.functional_call(self._module, swapped, args, kwargs)
+        variables.update({name: swapped[name] for name in variables})
+        return _results(output)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

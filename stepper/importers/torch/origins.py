@@ -46,12 +46,12 @@ def _users(lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
     # The tracer calls through a lambda that it makes with `eval`.
     shim = ("<string>", "<lambda>")
     return tuple(
-        each for each in lines if _is_users(each.file) and (each.file, each.function) != shim
+        each for each in lines if is_users(each.file) and (each.file, each.function) != shim
     )
 
 
 @cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     foreign = file.startswith((*_OWN_FOLDERS, _GENERATED)) or file == contextlib.__file__
     return not (foreign or _TORCH_FILE.search(file))
 
@@ -99,7 +99,7 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
             if code.co_name == "_call_impl":
                 module = module or paths.get(id(frame.f_locals["self"]))
             elif not code.co_filename.startswith(_GENERATED):
-                if code.co_name == "forward" or _is_users(code.co_filename):
+                if code.co_name == "forward" or is_users(code.co_filename):
                     stack.append(_describe(frame))
             elif replayed := replayed_node(frame):
                 stack.append(replayed.meta.get("stack_trace") or "")
