@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
+from contextlib import closing, nullcontext, redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
 from stepper import node_stepper
-from stepper.importers import open_model
+from stepper.analysis import check as checking
+from stepper.analysis.diff import Comparison, against_whole_run, start_beside
+from stepper.analysis.pairing import Limits
+from stepper.analysis.report import Report
+from stepper.analysis.trials import Focus
+from stepper.errors import StepperError
+from stepper.graph import only_tensor
+from stepper.importers import framework_of, open_model
+from stepper.programs.debugger import Debugger, Quit
+from stepper.programs.hosts import Request
 from stepper.run import Run
 from stepper.session import BaseSession, Session
 
@@ -22,6 +34,37 @@ def load(
     return Session(runtime=open_model(model, args, kwargs, **options))
 
 
+def _session(thing: Any) -> Session:
+    """A session of stepper's own. A wrapper gives the one that it wraps."""
+    while isinstance(thing, BaseSession) and not isinstance(thing, Session):
+        thing = thing.wrapped
+    return thing if isinstance(thing, Session) else load(thing)
+
+
+def _call(thing: Any, fetches: Any, feed_dict: Any) -> tuple[Session, Any, Any]:
+    """After a module or a function come its arguments, where a session has fetches and feeds."""
+    if framework_of(thing) and callable(thing):
+        return load(thing, fetches, feed_dict), None, None
+    sess = _session(thing)
+    return sess, _default_fetches(sess) if fetches is None else fetches, feed_dict
+
+
+def _default_fetches(sess: Session) -> Any:
+    """None for a model's outputs. A native graph has none, so the results that nothing uses."""
+    graph = sess.graph
+    if graph.outputs or graph.targets:
+        return None
+    ends = [
+        tensor
+        for node in graph.nodes.values()
+        for tensor in node.outputs
+        if node.inputs and not node.states and not tensor.consumers
+    ]
+    if not ends:
+        raise StepperError("The graph has no outputs, so give the fetches.")
+    return ends
+
+
 class NodeStepper(node_stepper.NodeStepper):
     """Steps one call of a session: stepper's own, or TensorFlow's or onnxruntime's."""
 
@@ -34,10 +77,73 @@ class NodeStepper(node_stepper.NodeStepper):
         restore_on_exit: bool = True,
         memory_limit: int | None = None,
     ) -> None:
-        super().__init__(
-            sess if isinstance(sess, BaseSession | Run) else load(sess),  # type: ignore[arg-type]
-            fetches,
-            feed_dict,
-            restore_on_exit=restore_on_exit,
-            memory_limit=memory_limit,
-        )
+        run = _session(sess).start(fetches, feed_dict, memory_limit=memory_limit)
+        super().__init__(run, restore_on_exit=restore_on_exit)
+
+
+def debug(
+    sess: Any,
+    fetches: Any = None,
+    feed_dict: Mapping[Any, Any] | None = None,
+    *,
+    commands: Iterable[str] | None = None,
+    memory_limit: int | None = None,
+) -> str | None:
+    """Open the prompt on one call, like `breakpoint()`. Leaving it restores every variable.
+
+    With `commands`, run those instead and return what they printed.
+    """
+    sess, fetches, feed_dict = _call(sess, fetches, feed_dict)
+    scripted = commands is not None
+    lines = commands.splitlines() if isinstance(commands, str) else commands or ()
+    debugger = Debugger(
+        lines, reads_input=not scripted, announces=not scripted, memory_limit=memory_limit
+    )
+    printed = io.StringIO()
+    with redirect_stdout(printed) if scripted else nullcontext(), closing(debugger), suppress(Quit):
+        debugger.call(Request(partial(sess.start, fetches, feed_dict)), nested=True)
+    return printed.getvalue() if scripted else None
+
+
+def _start(thing: Any, fetches: Any, feed_dict: Any) -> Run:
+    if isinstance(thing, node_stepper.NodeStepper):
+        return thing.run
+    sess, fetches, feed_dict = _call(thing, fetches, feed_dict)
+    return sess.start(fetches, feed_dict)
+
+
+def check(sess: Any, fetches: Any = None, feed_dict: Mapping[Any, Any] | None = None) -> Report:
+    """The first NaN, Inf or error that matters to a call. No variable changes."""
+    return checking.check(_start(sess, fetches, feed_dict))
+
+
+def why(sess: Any, tensor: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
+    """As `check`, for one tensor of a session, or of a `NodeStepper` with its injections."""
+    if isinstance(sess, node_stepper.NodeStepper):
+        frame, found = sess.locate_tensor(tensor)
+        return checking.check(sess.run, Focus(frame.path, found))
+    sess = _session(sess)
+    found = only_tensor(sess.runtime.resolve(tensor))
+    return checking.check(sess.start(found, feed_dict), Focus((), found))
+
+
+def diff(
+    reference: Any,
+    candidate: Any = None,
+    feed_dict: Mapping[Any, Any] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Where a candidate parts from a reference or, with no candidate, from its own whole run.
+
+    Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used. The keys
+    of `feed_dict` are the reference's.
+    """
+    limits, theirs = Limits(rtol, atol), _start(reference, None, feed_dict)
+    if candidate is None:
+        return against_whole_run(theirs, limits)
+    if isinstance(candidate, node_stepper.NodeStepper):
+        return Comparison(theirs, candidate.run, limits).report
+    sess = _session(candidate)
+    return Comparison(theirs, start_beside(sess, theirs, _default_fetches(sess)), limits).report

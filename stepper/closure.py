@@ -7,8 +7,6 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
-import networkx as nx
-
 from stepper.errors import StepperError
 from stepper.graph import Element, Graph, Node, Role, State, Tensor
 
@@ -57,8 +55,9 @@ class Closure:
         self.order = self._sort(running)
         self.position = {node: position for position, node in enumerate(self.order)}
         for node in self.order:
-            if node.refusal and node in running:
-                raise StepperError(node.refusal)
+            reason = node.refusal(self.tensors) if callable(node.refusal) else node.refusal
+            if reason and node in running:
+                raise StepperError(reason)
         self.stateful = [n for n in self.order if (n.reads or n.updates) and n in running]
         self.states = list(dict.fromkeys(s for node in self.stateful for s in node.states))
         #: The schedule with nothing overridden.
@@ -69,6 +68,19 @@ class Closure:
 
     def sorted(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)
+
+    @cached_property
+    def updated_variables(self) -> set[State]:
+        return {s for node in self.stateful for s in node.updates if s.tensor is not None}
+
+    @cached_property
+    def effects(self) -> list[Node]:
+        """The nodes that cannot be undone, those in bodies included."""
+        bodies = (
+            graph for node in self.order for body in node.bodies for graph in body.with_bodies()
+        )
+        nodes = [*self.order, *(node for graph in bodies for node in graph.nodes.values())]
+        return [node for node in nodes if node.role is Role.EFFECT]
 
     @cached_property
     def successors(self) -> dict[Node, list[Node]]:
@@ -109,6 +121,9 @@ class Closure:
 
 
 def _topological_order(edges: dict[Node, list[Node]], left_out: set[Node]) -> list[Node]:
+    # Imported here, since it takes longer to import than most graphs take to open.
+    import networkx as nx
+
     digraph: nx.DiGraph[Node] = nx.DiGraph()
     digraph.add_nodes_from(edges)
     digraph.add_edges_from((e, n) for n in edges for e in edges[n] if e not in left_out)

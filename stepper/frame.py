@@ -14,7 +14,7 @@ from stepper.errors import InvalidArgumentError, OpError, StepperError
 from stepper.graph import Graph, Node, Pass, Path, Place, Role, State, Tensor, Value
 from stepper.handles import Handles, SpillFolder
 from stepper.runtime import Runtime
-from stepper.values import describe
+from stepper.values import describe, size_of
 from stepper.variables import Journal
 
 #: Asked after each node has run, in bodies too: should the run stop here?
@@ -220,6 +220,16 @@ class Frame:
         if tensor in handles.held:
             return handles.held[tensor]
         return handles.load(tensor) if tensor in handles.spilled else self._recompute(tensor)
+
+    def arguments(self, node: Node) -> list[Value]:
+        """What a node is computed from, once all that it needs has run."""
+        return [*map(self.value, node.inputs), *(self._states_seen_by(node) if node.states else ())]
+
+    def size_of(self, tensor: Tensor) -> int:
+        """A value's bytes, without bringing it back if it was evicted."""
+        if tensor in self.handles.evicted:
+            return self.handles.evicted[tensor].size
+        return size_of(self.value(tensor)) if self.has_value(tensor) else 0
 
     def _recompute(self, wanted: Tensor) -> Value:
         held, spilled = self.handles.held, self.handles.spilled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -132,8 +132,9 @@ class Node:
     #: where that is not `op.lower()`. `check` words its causes by it.
     meaning: str = ""
     computed_by: str = ""
-    #: Why no closure that holds this node can be stepped rightly.
-    refusal: str = ""
+    #: Why a closure that holds this node cannot be stepped rightly. Where that depends on which
+    #: tensors the closure uses, a function of them that gives the reason, or "".
+    refusal: str | Callable[[Container[Tensor]], str] = ""
     #: Breaks ties in the order. `Graph.add` numbers the nodes that have none.
     rank: int = -1
 

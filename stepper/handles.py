@@ -9,6 +9,7 @@ import tempfile
 from collections import OrderedDict
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from stepper.errors import StepperError
 from stepper.graph import Role, Tensor, Value
@@ -63,6 +64,12 @@ class SpillFolder:
             self._folder = None
 
 
+class Evicted(NamedTuple):
+    size: int
+    #: What it takes to compute it again from the values that are left.
+    seconds: float
+
+
 class Handles:
     """One frame's values. Past the limit the oldest go: to disk, or to be computed again."""
 
@@ -74,7 +81,7 @@ class Handles:
         self.spilled: dict[Tensor, Path] = {}
         self._folder = folder
         self._counted: OrderedDict[Tensor, tuple[int, float]] = OrderedDict()
-        self._seconds_to_recompute: dict[Tensor, float] = {}
+        self.evicted: dict[Tensor, Evicted] = {}
 
     def count(self, tensor: Tensor, seconds: float) -> None:
         """Count a held value, which took `seconds` to compute, towards the limit."""
@@ -89,15 +96,15 @@ class Handles:
         while self.size > limit and self._counted:
             tensor, (size, seconds) = next(iter(self._counted.items()))
             node = tensor.node
-            seconds += sum(self._seconds_to_recompute.get(t, 0.0) for t in node.inputs)
+            seconds += sum(self.evicted[t].seconds for t in node.inputs if t in self.evicted)
             # An update can outlive the inputs that it was computed from, so it is never dropped.
             if node.updates or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
                 path = self._folder.write(self.held[tensor])
                 self.drop(tensor)
-                self.spilled[tensor] = path
+                self.spilled[tensor], seconds = path, 0.0
             else:
                 self.drop(tensor)
-                self._seconds_to_recompute[tensor] = seconds
+            self.evicted[tensor] = Evicted(size, seconds)
 
     def load(self, tensor: Tensor) -> Value:
         with self.spilled[tensor].open("rb") as file:
@@ -106,7 +113,7 @@ class Handles:
     def drop(self, tensor: Tensor) -> None:
         self.size -= self._counted.pop(tensor, (0, 0.0))[0]
         self.held.pop(tensor, None)
-        self._seconds_to_recompute.pop(tensor, None)
+        self.evicted.pop(tensor, None)
         if path := self.spilled.pop(tensor, None):
             path.unlink(missing_ok=True)
 

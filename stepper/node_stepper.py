@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from stepper.errors import NotComputedError, StepperError, suggestion, uninitial
 from stepper.frame import Frame, Stop
 from stepper.graph import Element, Node, Path, Role, State, Tensor, Value, node_of, only_tensor
 from stepper.run import Run
-from stepper.session import Session, admit
+from stepper.session import admit
 from stepper.values import copy_out, read_only
 
 
@@ -38,23 +38,12 @@ class NodeStepper:
     FEED_TYPE_OVERRIDE = "override"
     FEED_TYPE_DUMPED_INTERMEDIATE = "dumped_intermediate"
 
-    def __init__(
-        self,
-        sess: Session | Run,
-        fetches: Any = None,
-        feed_dict: Mapping[Any, Any] | None = None,
-        *,
-        restore_on_exit: bool = True,
-        memory_limit: int | None = None,
-    ) -> None:
-        if isinstance(sess, Run):
-            self.run = sess
-        else:
-            self.run = sess.start(fetches, feed_dict, memory_limit=memory_limit)
+    def __init__(self, run: Run, *, restore_on_exit: bool = True) -> None:
+        self.run = run
         self.run.context.keep = True
         self.breakpoints: dict[int, Breakpoint] = {}
         #: Called after each node that runs, in bodies too. They cannot stop the run.
-        self.observers: list[Callable[[Frame, Node], None]] = []
+        self.observers: list[Stop] = []
         #: The number of the breakpoint that ended the last move, if one did.
         self.hit: int | None = None
         #: Where the last move forward ended.
@@ -95,6 +84,9 @@ class NodeStepper:
             f"{name} is not in the transitive closure of this stepper instance."
             + suggestion(name, {*known, *self.closure_elements()})
         )
+
+    def knows(self, name: str) -> bool:
+        return self._find(name) is not None
 
     def _find(self, key: Any) -> tuple[Frame, Element] | None:
         if not isinstance(key, str | Tensor | Node):
@@ -266,12 +258,14 @@ class NodeStepper:
         _ask(*self.reached)
         return self._value_reached(_output_in_closure(*self.locate(name)))
 
-    def go_to(self, path: Path, node: Node) -> None:
+    def go_to(self, path: Path, node: Node, watch: Stop | None = None) -> None:
         """Stand just after a node of a given pass, having run all that comes before it."""
         self.restart()
         root = self.run.root
 
         def there(frame: Frame, ran: Node) -> bool:
+            if watch is not None:
+                watch(frame, ran)
             return ran is node and frame.path == path
 
         skipped = not path and node in root.schedule.skipped
@@ -279,6 +273,10 @@ class NodeStepper:
         self._move(root, nodes, there, breaks=False)
         if self.reached is not None:
             _ask(*self.reached)
+
+    def run_for(self, frame: Frame, node: Node) -> None:
+        """Run what one node needs, heeding no breakpoint."""
+        self._move(frame, frame.pending_for(node), breaks=False)
 
     def run_to_end(self) -> None:
         """Run all that is left, heeding no breakpoint."""
@@ -343,7 +341,7 @@ class NodeStepper:
             return None
         frame = self.reached.frame
         tensor = tensor or _output_in_closure(*self.reached)
-        return copy_out(self._stored(frame, tensor)) if tensor else None
+        return copy_out(self.stored(frame, tensor)) if tensor else None
 
     def back(self, times: int = 1) -> None:
         """Undo the last nodes that ran, their updates included."""
@@ -441,12 +439,13 @@ class NodeStepper:
         return self.view(frame, tensor)
 
     def view(self, frame: Frame, tensor: Tensor) -> Value:
-        value = self._stored(frame, tensor)
+        value = self.stored(frame, tensor)
         if value is None and tensor.node.role is Role.VARIABLE:
             raise uninitialized(tensor.node.name)
         return read_only(value)
 
-    def _stored(self, frame: Frame, tensor: Tensor) -> Value:
+    def stored(self, frame: Frame, tensor: Tensor) -> Value:
+        """The stored value itself, in numpy form; None for a variable that has none."""
         node, root = tensor.node, self.run.root
         if node.role is Role.VARIABLE and tensor not in frame.given:
             return self.run.runtime.expose(root.state(node.reads[0]))

@@ -45,6 +45,8 @@ def get_default_session() -> BaseSession | None:
 class BaseSession:
     """What a session and everything that stands in for one have in common."""
 
+    #: The session that this one stands in for, if it is not a `Session` itself.
+    wrapped: Any
     _entered: ExitStack
 
     def run(

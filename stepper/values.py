@@ -101,7 +101,7 @@ def size_of(value: Value) -> int:
     """Bytes in a value, in numpy's form or a framework's."""
     try:
         return int(value.nbytes)
-    except AttributeError:
+    except (AttributeError, RuntimeError):  # PyTorch's sparse tensors raise the latter
         if isinstance(value, list | tuple):
             return sum(map(size_of, value))
         return sum(array.nbytes for array in arrays_in(value))
@@ -128,12 +128,12 @@ def dtype_name(dtype: DType | None) -> str:
     return "string" if is_text(dtype) else dtype.name
 
 
-def _is_numpys_own(dtype: DType) -> bool:
+def is_numpys_own(dtype: DType) -> bool:
     return dtype.type.__module__ == "numpy"
 
 
 def float_info(dtype: DType) -> np.finfo[Any]:
-    if _is_numpys_own(dtype):
+    if is_numpys_own(dtype):
         return np.finfo(dtype)
     import ml_dtypes
 
@@ -143,7 +143,7 @@ def float_info(dtype: DType) -> np.finfo[Any]:
 
 def widened(array: Array) -> Array:
     """The same numbers in a dtype that all of numpy's functions take."""
-    if array.dtype == np.float16 or not _is_numpys_own(array.dtype):
+    if array.dtype == np.float16 or not is_numpys_own(array.dtype):
         if array.dtype.name.startswith("complex"):
             return array.astype(np.complex64)
         return array.astype(np.float32 if is_float(array.dtype) else np.int8)

@@ -1,0 +1,1 @@
+"""Debugging a whole program: wrappers, hooks, and running a script."""

@@ -178,7 +178,9 @@ def _runner(model: ModelProto) -> Callable[[Mapping[str, Value]], Sequence[Value
     session = open_session(model.SerializeToString(), options)
     if any(_UNEXCHANGEABLE.search(output.type) for output in session.get_outputs()):
         raise TypeError("onnxruntime cannot hand this output to Python")
-    return partial(session.run, [output.name for output in model.graph.output])
+    # The base class's `run`, since a script that is being debugged has this one replaced.
+    run = super(onnxruntime.InferenceSession, session).run
+    return partial(run, [output.name for output in model.graph.output])
 
 
 def open_session(

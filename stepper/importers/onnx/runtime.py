@@ -97,7 +97,10 @@ class OnnxRuntime(Runtime):
     ) -> Path:
         def described(values: Mapping[Tensor, Value]) -> list[onnx.ValueInfoProto]:
             return [
-                helper.make_value_info(t.name, type_of(v, shaped=True)) for t, v in values.items()
+                onnx.ValueInfoProto(
+                    name=t.name, type=None if v is None else type_of(v, shaped=True)
+                )
+                for t, v in values.items()
             ]
 
         used = dict.fromkeys(tensor for node in nodes for tensor in node.inputs)
@@ -110,12 +113,25 @@ class OnnxRuntime(Runtime):
         graph = helper.make_graph(protos, "part", described(inputs), described(outputs), weights)
         for node, proto in zip(nodes, graph.node, strict=True):
             proto.name = node.name
-        path = folder / "model.onnx"
+        model, path = self._like_model(graph), folder / "model.onnx"
+        if any(value is None for value in outputs.values()):
+            _declare_unknown_outputs(model)
         too_big = sum(weight.ByteSize() for weight in weights) > 1 << 30
-        onnx.save(self._like_model(graph), path, save_as_external_data=too_big, location="weights")
+        onnx.save(model, path, save_as_external_data=too_big, location="weights")
         return path
 
 
 def _type_of_weight(tensor: Tensor) -> onnx.TypeProto:
     element = helper.np_dtype_to_tensor_dtype(tensor.dtype) if tensor.dtype is not None else 0
     return helper.make_tensor_type_proto(element, tensor.shape)
+
+
+def _declare_unknown_outputs(model: onnx.ModelProto) -> None:
+    """A valid model declares its outputs, even those of a node that fails."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    for output, guess in zip(model.graph.output, inferred.output, strict=True):
+        if not guess.type.WhichOneof("value") and inferred.input:
+            guess.type.tensor_type.elem_type = inferred.input[0].type.tensor_type.elem_type
+        if guess.type.HasField("tensor_type"):
+            guess.type.tensor_type.shape.SetInParent()
+        output.CopyFrom(guess)

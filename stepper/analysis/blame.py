@@ -1,0 +1,197 @@
+"""Which node of a candidate is wrong, given that its outputs are.
+
+Past a fault nothing pairs. Each early unpaired tensor is a suspect, and the test is injection: it
+is guilty if the reference's value in its place makes later tensors pair again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.pairing import Pairing, layouts, numbers, value_of, weight_behind
+from stepper.analysis.report import Site
+from stepper.closure import reach
+from stepper.frame import Frame, Stop
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.values import Array, widened
+
+_MOST_TRIALS = 64
+_COUNTERPARTS_WEIGHED = 8
+_COUNTERPARTS_TRIED = 3
+
+
+class Suspect(NamedTuple):
+    ours: Tensor
+    theirs: Tensor
+    #: The reference's value, in the candidate's layout where it has one.
+    expected: Value
+
+
+def behind(starts: Iterable[Tensor], within: Container[Tensor]) -> set[Tensor]:
+    """The starts and what leads to them, as far as that stays within a set."""
+    return reach(
+        [tensor for tensor in starts if tensor in within],
+        lambda tensor: [earlier for earlier in tensor.node.inputs if earlier in within],
+    )
+
+
+def distance(expected: Array, actual: Array) -> float:
+    """From 0 for equal arrays to 1 for unrelated ones, and not swayed by a few huge elements."""
+    step = expected.size // 4096 | 1
+    a, b = (widened(array.flat[::step]).astype(np.complex128) for array in (expected, actual))
+    with np.errstate(all="ignore"):
+        relative = np.where(a == b, 0, np.abs(a - b) / (np.abs(a) + np.abs(b)))
+    return float(np.nan_to_num(relative, nan=1.0).mean()) if a.size else 0.0
+
+
+def closest_layout(expected: Array, actual: Array) -> Array:
+    options = layouts(expected, actual.shape)
+    return min(options, key=lambda option: distance(option, actual), default=expected)
+
+
+class Inquiry:
+    def __init__(
+        self, pairing: Pairing, outputs: Mapping[Tensor, Tensor], watch: Stop | None
+    ) -> None:
+        """`outputs` has the reference's output for each of the candidate's that differs."""
+        self.pairing = pairing
+        self._reference = reference = pairing.reference
+        self._outputs = outputs
+        self._watch = watch
+        #: The reference's tensors that the candidate does not have.
+        self.missing = {t for t, known in reference.known.items() if known not in pairing.found}
+        # What went into a float that both have is only a step that the other model lacks.
+        ours = (t for t in pairing.pairs.keys() - pairing.echoes if pairing.precision[t].rtol)
+        theirs = (t for t in reference.known.keys() - self.missing if reference.precision[t].rtol)
+        self.vouched = behind([e for t in ours for e in t.node.inputs], pairing.unpaired)
+        self.vouched |= behind([e for t in theirs for e in t.node.inputs], self.missing)
+        lost = behind(outputs.values(), self.missing) - self.vouched
+        self._lost_by_size: dict[int, list[Tensor]] = {}
+        for tensor, known in reference.known.items():
+            if tensor in lost:
+                self._lost_by_size.setdefault(math.prod(known.shape), []).append(tensor)
+        self._lost_by_name = {tensor.name: tensor for tensor in lost}
+
+    def in_order(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        position = self.pairing.run.closure.position
+        return sorted(tensors, key=lambda tensor: (position[tensor.node], tensor.slot))
+
+    def guilty(self) -> Suspect | None:
+        """The first tensor that is wrong on the reference's own inputs."""
+        pairing, error = self.pairing, self.pairing.error
+        doubtful = pairing.unpaired | pairing.echoes
+        if error is not None and error.op is not None:
+            lost = behind(Site(error.path, error.op).outermost.inputs, doubtful)
+        else:
+            lost = behind(self._outputs, doubtful | self._outputs.keys())
+        suspects = (each for ours in self.in_order(lost) for each in self._counterparts(ours))
+        for suspect in islice(suspects, _MOST_TRIALS):
+            if self._outputs.get(suspect.ours) is suspect.theirs or self._mends(suspect):
+                return suspect
+        if error is not None:
+            return None
+        ours = self.in_order(self._outputs)[0]
+        return self._ranked(ours, [self._outputs[ours]])[0]
+
+    def twins(self, tensors: Iterable[Tensor]) -> Iterator[Suspect]:
+        """Those with the op and the inputs of one of the reference's tensors, but not its value."""
+        found = (self._ranked(ours, self._twins_of(ours))[:1] for ours in self.in_order(tensors))
+        return islice((suspect for best in found for suspect in best), _MOST_TRIALS)
+
+    def _counterparts(self, ours: Tensor) -> list[Suspect]:
+        pairing = self.pairing
+        if ours in self._outputs:
+            return self._ranked(ours, [self._outputs[ours]])
+        if twins := self._twins_of(ours):
+            return self._ranked(ours, twins)
+        if ours.node.role is Role.PLACEHOLDER or ours in self.vouched:
+            return []
+        others = [self._lost_by_name[ours.name]] if ours.name in self._lost_by_name else []
+        others += self._made_from_the_same(ours)
+        array = numbers(value_of(pairing.run, ours))
+        if array is None or ours in pairing.echoes:
+            return self._ranked(ours, others)
+        others += self._lost_by_size.get(array.size, [])[:_COUNTERPARTS_WEIGHED]
+        # The node may be one too many, in which case its own input is the right value.
+        inputs = (pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs)
+        own = [known.tensors[0] for known in inputs if known.shape == array.shape]
+        return self._ranked(ours, others) + self._ranked(ours, own)
+
+    def _made_from_the_same(self, ours: Tensor) -> list[Tensor]:
+        known = (self.pairing.pairs[t] for t in ours.node.inputs if t in self.pairing.pairs)
+        nodes = dict.fromkeys(node for each in known for t in each.tensors for node in t.consumers)
+        made = (t for node in nodes for t in node.outputs[ours.slot : ours.slot + 1])
+        return [tensor for tensor in made if tensor in self.missing]
+
+    def _twins_of(self, ours: Tensor) -> list[Tensor]:
+        return [other for other in self._made_from_the_same(ours) if self.is_twin(ours, other)]
+
+    def is_twin(self, ours: Tensor, theirs: Tensor) -> bool:
+        mine, others = ([t for t in x.node.inputs if not weight_behind(t)] for x in (ours, theirs))
+        return (
+            ours.node.word == theirs.node.word
+            and len(mine) == len(others)
+            and self.pairing.unpaired.isdisjoint(mine)
+            and self.missing.isdisjoint(others)
+        )
+
+    def _ranked(self, ours: Tensor, others: Iterable[Tensor]) -> list[Suspect]:
+        """The likeliest few counterparts: a namesake, and then the nearest in value."""
+        ranked = []
+        for theirs in islice(dict.fromkeys(others), 2 * _COUNTERPARTS_WEIGHED):
+            expected, gap = value_of(self._reference.run, theirs), math.inf
+            array, other = numbers(value_of(self.pairing.run, ours)), numbers(expected)
+            if array is not None and other is not None:
+                # Between twins, or outputs, another layout is the fault itself.
+                exact = self.is_twin(ours, theirs) and ours.node.op == theirs.node.op
+                if not exact and ours not in self._outputs:
+                    expected = other = closest_layout(other, array)
+                gap = distance(other, array) if other.shape == array.shape else gap
+            ranked.append((theirs.name != ours.name, gap, Suspect(ours, theirs, expected)))
+        ranked.sort(key=lambda entry: entry[:2])
+        return [suspect for *_, suspect in ranked[:_COUNTERPARTS_TRIED]]
+
+    def forcing(self, suspect: Suspect) -> dict[Tensor, Value]:
+        """The reference's value, ready to take the suspect's place."""
+        run, ours = self.pairing.run, suspect.ours
+        array, like = numbers(suspect.expected), numbers(value_of(run, ours))
+        if array is None or like is None:
+            return {}
+        # Any shape will do, since the candidate's may be the fault.
+        free = Tensor(ours.name, ours.node, dtype=like.dtype)
+        with np.errstate(all="ignore"):
+            return {ours: run.runtime.admit(array.astype(like.dtype), free, run.root.value(ours))}
+
+    def mended(self, suspect: Suspect) -> Pairing:
+        old = self.pairing
+        return Pairing(old.reference, old.candidate, old.limits, self.forcing(suspect))
+
+    def _mends(self, suspect: Suspect) -> bool:
+        later = reach([suspect.theirs], lambda t: [o for n in t.consumers for o in n.outputs])
+        proofs = {self._reference.known[tensor] for tensor in later & self.missing}
+        again, injected, proved = self.mended(suspect), numbers(suspect.expected), False
+
+        def stop(frame: Frame, node: Node) -> bool:
+            nonlocal proved
+            if self._watch is not None:
+                self._watch(frame, node)
+            for tensor in node.outputs:
+                if again.pairs.get(tensor) in proofs and tensor is not suspect.ours:
+                    # The injected value in another layout proves nothing, unless it is the output.
+                    array = numbers(value_of(again.run, tensor))
+                    proved |= tensor in self._outputs or not _same_elements(injected, array)
+            return proved
+
+        again.advance(stop)
+        return proved
+
+
+def _same_elements(first: Array | None, second: Array | None) -> bool:
+    if first is None or second is None:
+        return False
+    return any(distance(layout, second) == 0 for layout in layouts(first, second.shape))

@@ -1,0 +1,160 @@
+"""Finds the first NaN or Inf that matters, by repairing origins and seeing what changes."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from stepper.analysis.causes import explain
+from stepper.analysis.origins import Repair
+from stepper.analysis.report import Report, Site, called, report_error
+from stepper.analysis.tolerance import Tolerance, compare
+from stepper.analysis.trials import Focus, Outcome, Trials
+from stepper.closure import needs, reach
+from stepper.frame import Stop
+from stepper.graph import Node, Tensor
+from stepper.run import Run
+from stepper.text import abridged, counted
+
+# Of both signs and unlike sizes, so that a comparison, a maximum or a relu cannot hide them all.
+_REPAIRS = (Repair(0.75), Repair(-3.5), Repair(1234.5))
+# The largest number may overflow again at once. This one shows which origin reaches a result.
+_TAME = Repair(0.75, 1.0)
+
+
+def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Report:
+    """What spoils a call's fetches and updates, or just one tensor. The run is left as it is."""
+    trials = Trials(run, focus, watch)
+    origins, original = list(trials.origins), trials.original
+    effects_of = _effects(trials)
+    if origins and effects_of(origins) is not None:
+        # Leaving more origins alone never does less harm, so bisection finds the first that does.
+        first = bisect_left(
+            range(len(origins) - 1), True, key=lambda k: effects_of(origins[: k + 1]) is not None
+        )
+        return _report_origin(trials, origins, first, effects_of)
+    if original.error is not None:
+        report = report_error(original.error)
+    elif spoiled := original.spoiled():
+        report = _report_deliberate(trials, spoiled)
+    elif focus is not None:
+        report = Report(True, f"{focus.tensor.name} is finite, and no NaN or Inf affects it.")
+    else:
+        report = Report(
+            True, f"Clean: no NaN or Inf matters in {counted(trials.nodes_run, 'node')}."
+        )
+    return _with_harmless(report, origins)
+
+
+def _effects(trials: Trials) -> Callable[[Sequence[Site]], list[Tensor] | None]:
+    """A function from origins that are left alone to the results they change; None if no harm."""
+    origins = list(trials.origins)
+    repairs = list(_REPAIRS if any(trials.origins.values()) else _REPAIRS[:1])
+    if trials.original.spoiled():
+        repairs.append(_TAME)
+    all_repaired = cache(lambda repair: trials.repaired(origins, repair))
+
+    @cache
+    def effects_of(left_alone: frozenset[Site]) -> list[Tensor] | None:
+        others = [site for site in origins if site not in left_alone]
+        for repair in repairs:
+            left = trials.repaired(others, repair) if others else trials.original
+            mended = all_repaired(repair)
+            if repair is _TAME:
+                return [t for t in left.spoiled() if t not in mended.spoiled()] or None
+            if _ending(left) != _ending(mended):
+                return []
+            if changed := _changed(left, mended, trials.tolerance):
+                return changed
+        return None
+
+    return lambda left_alone: effects_of(frozenset(left_alone))
+
+
+def _ending(outcome: Outcome) -> object:
+    return outcome.endless, outcome.error and outcome.error.op
+
+
+def _changed(left: Outcome, mended: Outcome, least: Tolerance) -> list[Tensor]:
+    return [
+        tensor
+        for tensor, value in left.values.items()
+        if compare(value, mended.values.get(tensor), max(least, Tolerance.of([value]))).excess > 1
+    ]
+
+
+def _report_origin(
+    trials: Trials,
+    origins: list[Site],
+    first: int,
+    effects_of: Callable[[Sequence[Site]], list[Tensor] | None],
+) -> Report:
+    site, closure = origins[first], trials.run.closure
+    report = explain(trials.run, site)
+    changed = effects_of(origins[: first + 1]) or []
+    report.path = _path(trials, site, changed)
+    after = reach([site.outermost], closure.successors.__getitem__)
+    following = [other for other in origins[first + 1 :] if other.outermost in after]
+    turned = next((other for other in following if trials.origins[other]), None)
+    if report.kind == "inf" and turned is not None:
+        report.notes.append(f"The Inf becomes NaN at {called(turned.node)}.")
+    if report.kind == "nan" and (masks := _deliberate_before(trials, site.node)):
+        names = [(s.node.outputs[0] if s.node.outputs else s.node).name for s in masks]
+        report.notes.append(f"The infinities in its input come from {abridged(names)}.")
+    if trials.original.error is not None and trials.original.error.op is not None:
+        report.notes.append(f"Later, node {called(trials.original.error.op)} fails.")
+    elif changed and not set(changed) & set(trials.original.spoiled()):
+        report.notes.append(f"{changed[0].name} stays finite, but its value is wrong.")
+    apart = [other for other in origins[first + 1 :] if other.outermost not in after]
+    harmless = origins[:first] + (apart if apart and effects_of(apart) is None else [])
+    return _with_harmless(report, harmless)
+
+
+def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
+    """A result is not finite, and no origin accounts for it."""
+    sources, origins = trials.deliberate, list(trials.origins)
+    if not sources:
+        return explain(trials.run, origins[0])
+
+    def spoils(k: int) -> bool:
+        return bool(trials.repaired([*origins, *sources[k + 1 :]], _TAME, masks=True).spoiled())
+
+    site = sources[bisect_left(range(len(sources) - 1), True, key=spoils)]
+    report = explain(trials.run, site, deliberate=True)
+    report.path = _path(trials, site, spoiled)
+    report.notes.append(f"It reaches {spoiled[0].name}, which ends up not finite.")
+    return report
+
+
+def _deliberate_before(trials: Trials, node: Node) -> list[Site]:
+    behind = reach([node], lambda later: trials.unhealthy.intersection(needs(later))) - {node}
+    # A body's input has the name of the outer value that it stands for.
+    names = {tensor.name for earlier in behind for tensor in earlier.outputs}
+    return [s for s in trials.deliberate if any(t.name in names for t in s.node.outputs)]
+
+
+def _path(trials: Trials, site: Site, results: list[Tensor]) -> list[str]:
+    """From the site to a result, by nodes that are not finite where there is such a way."""
+    import networkx as nx
+
+    closure, start = trials.run.closure, site.outermost
+    ends = {tensor.node for tensor in results} - {start}
+    ends |= {n for n in closure.stateful if any(s.tensor in results for s in n.updates)}
+    lengths, ways = nx.dijkstra_predecessor_and_distance(
+        nx.from_dict_of_lists({**closure.successors}, nx.DiGraph),
+        start,
+        weight=lambda _, node, edge: 1 if node in trials.unhealthy else 1000,
+    )[::-1]
+    way = [min(closure.sorted(ends & lengths.keys()), key=lengths.__getitem__, default=start)]
+    while way[-1] is not start:
+        way.append(ways[way[-1]][0])
+    return [node.name for node in ([site.node] if site.path else []) + way[::-1]]
+
+
+def _with_harmless(report: Report, harmless: Sequence[Site]) -> Report:
+    report.harmless = len(harmless)
+    if harmless:
+        names = abridged(list(dict.fromkeys(site.node.name for site in harmless)))
+        report.notes.append(f"{counted(len(harmless), 'harmless origin')} of NaN or Inf: {names}.")
+    return report

@@ -1,0 +1,297 @@
+"""Where a candidate model parts from a reference, or a stepped model from its own whole run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepper.analysis.blame import Inquiry, Suspect, closest_layout
+from stepper.analysis.check import check
+from stepper.analysis.pairing import Limits, Pairing, Precision, Reference, numbers, value_of
+from stepper.analysis.report import Report, Site, called, report_error
+from stepper.analysis.tolerance import compare
+from stepper.analysis.verdict import about, how_far, verdict
+from stepper.errors import OpError, StepperError
+from stepper.frame import Descent, Frame, Stop
+from stepper.graph import Graph, Node, Role, Tensor, Value
+from stepper.run import Run
+from stepper.session import Session
+from stepper.text import counted
+
+# An error below this share of the tolerance is one node's rounding, and growth is counted from it.
+_ROUNDING = 0.01
+
+
+class Drift(NamedTuple):
+    """How far a tensor is from its pair in a plain run, as a multiple of the tolerance."""
+
+    tensor: Tensor
+    theirs: Tensor
+    before: float
+    after: float
+
+
+def pair_up(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """The reference's input or output for each of the candidate's: by name, or else by position."""
+    named = {tensor.name: tensor for tensor in theirs}
+    pairs = {tensor: named[tensor.name] for tensor in ours if tensor.name in named}
+    spare = [tensor for tensor in theirs if tensor not in pairs.values()]
+    pairs.update(zip([tensor for tensor in ours if tensor not in pairs], spare, strict=False))
+    return pairs
+
+
+def start_beside(sess: Session, run: Run, fetches: Any = None, **how: Any) -> Run:
+    """A call of another model, with the same feeds as this one."""
+
+    def inputs(graph: Graph) -> list[Tensor]:
+        nodes = graph.nodes.values()
+        return graph.inputs or [n.outputs[0] for n in nodes if n.role is Role.PLACEHOLDER]
+
+    given, pairs = run.context.feeds, pair_up(inputs(run.closure.graph), inputs(sess.graph))
+    feeds = {ours: run.runtime.expose(given[t]) for ours, t in pairs.items() if t in given}
+    other = sess.start(fetches, feeds, **how)
+    for tensor in inputs(sess.graph):
+        if tensor in other.closure.tensors and tensor not in other.context.feeds:
+            raise StepperError(
+                f"The input {tensor.name} has no fed counterpart in the other model."
+            )
+    return other
+
+
+def _outputs(run: Run) -> list[Tensor]:
+    return [*dict.fromkeys(target for target in run.closure.targets if isinstance(target, Tensor))]
+
+
+class Comparison:
+    """Two calls with the same inputs. Neither is changed."""
+
+    def __init__(
+        self, reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+    ) -> None:
+        self._candidate = candidate
+        self._limits = limits
+        self._watch = watch
+        self._outputs = pair_up(_outputs(reference), _outputs(candidate))
+        if not self._outputs:
+            raise StepperError("There is nothing to compare: a model has no outputs.")
+        try:
+            self._reference = Reference(reference, watch)
+        except OpError as error:
+            raise StepperError(f"The reference cannot run. {error}") from error
+        # This first run also fires any effects, which the later ones reuse.
+        plain = self._plain_outputs()
+        self._pairing = Pairing(self._reference, candidate, limits).advance(watch)
+        self.report = self._judge(plain)
+        self._count_pairs()
+
+    def _plain_outputs(
+        self, forced: Mapping[Tensor, Value] | None = None
+    ) -> dict[Tensor, Value] | OpError:
+        overrides = {**self._candidate.context.overrides}
+        overrides[()] = {**overrides.get((), {}), **(forced or {})}
+        trial = self._candidate.trial(overrides=overrides, muted=forced is not None)
+        try:
+            trial.advance(self._watch)
+        except OpError as error:
+            return error
+        return {tensor: value_of(trial, tensor) for tensor in self._outputs}
+
+    def _differing(self, values: Mapping[Tensor, Value]) -> dict[Tensor, Tensor]:
+        return {
+            ours: theirs
+            for ours, theirs in self._outputs.items()
+            if compare(
+                self._expected(ours), values[ours], self._pairing.tolerance(theirs, ours)
+            ).excess
+            > 1
+        }
+
+    def _expected(self, output: Tensor) -> Value:
+        return value_of(self._reference.run, self._outputs[output])
+
+    def _judge(self, plain: dict[Tensor, Value] | OpError) -> Report:
+        if isinstance(plain, OpError):
+            inquiry = Inquiry(self._pairing, self._outputs, self._watch)
+            suspect = inquiry.guilty() if self._pairing.error else None
+            if suspect is None or plain.op is None:
+                return report_error(plain)
+            report = self._blame(inquiry, suspect)
+            report.notes.append(f"Later, node {called(plain.op)} fails: {plain.reason}")
+            return report
+        differing = self._differing(plain)
+        if not differing:
+            return self._agreement()
+        report = self._find_fault(differing)
+        ours, theirs = next(iter(differing.items()))
+        gap = how_far(self._expected(ours), plain[ours], self._pairing.tolerance(theirs, ours))
+        report.notes.append(f"The output {ours.name} {gap}.")
+        return report
+
+    def _agreement(self) -> Report:
+        lacking = [t for t in _outputs(self._reference.run) if t not in self._outputs.values()]
+        if lacking:
+            summary = f"The candidate has no output to set beside {lacking[0].name}."
+            return Report(False, summary, "mismatch", reference=about(lacking[0].node))
+        report = Report(True, f"The models agree on {counted(len(self._outputs), 'output')}.")
+        if extra := [t.name for t in _outputs(self._candidate) if t not in self._outputs]:
+            report.notes.append(f"The reference has nothing to set beside {', '.join(extra)}.")
+        return report
+
+    def _find_fault(self, differing: Mapping[Tensor, Tensor]) -> Report:
+        pairing = self._pairing
+        if pairing.error is not None:
+            return report_error(pairing.error)
+        still = self._differing({tensor: value_of(pairing.run, tensor) for tensor in self._outputs})
+        inquiry = Inquiry(pairing, still or differing, self._watch)
+        if still and (suspect := inquiry.guilty()):
+            return self._blame(inquiry, suspect)
+        # A fault can be thinned to rounding by the next node, and only later grow again.
+        for twin in inquiry.twins(pairing.unpaired):
+            mended = self._plain_outputs(inquiry.forcing(twin))
+            if not isinstance(mended, OpError) and not self._differing(mended):
+                return self._blame(inquiry, twin)
+        worst = max(self.drift(), key=lambda drift: drift.after / max(drift.before, _ROUNDING))
+        node = worst.tensor.node
+        summary = (
+            "No single node is wrong, but the outputs differ. "
+            f"The error grows most at node {called(node)}."
+        )
+        report = Report.at(Site((), node), "mismatch", summary, worst.tensor)
+        report.reference = about(worst.theirs.node)
+        report.cause = (
+            f"the error goes from {worst.before:.2g} to {worst.after:.2g} times the tolerance"
+        )
+        return report
+
+    def _blame(self, inquiry: Inquiry, suspect: Suspect) -> Report:
+        report, counterpart = verdict(inquiry, suspect)
+        assert report.site is not None
+        report = self._look_inside(report.site.node, counterpart) or report
+        self._pairing = inquiry.mended(suspect).advance(self._watch)
+        return report
+
+    def _look_inside(self, ours: Node, theirs: Node) -> Report | None:
+        """The fault within the first pass that differs, if both nodes have bodies."""
+        if not (ours.bodies and theirs.bodies):
+            return None
+        roots = self._reference.run.root, self._pairing.run.root
+        descents = [
+            Descent(node, root.arguments(node))
+            for node, root in zip((theirs, ours), roots, strict=True)
+        ]
+        for number in itertools.count(1):
+            for descent, root in zip(descents, roots, strict=True):
+                descent.run(root, None, last_pass=number)
+            expected, actual = (descent.frame for descent in descents)
+            if expected is None or actual is None:
+                break
+            ends = [
+                [f.context.runtime.expose(f.value(t)) for t in f.closure.graph.outputs]
+                for f in (expected, actual)
+            ]
+            if (
+                compare(
+                    ends[0], ends[1], self._pairing.tolerance(theirs.outputs[0], ours.outputs[0])
+                ).excess
+                <= 1
+            ):
+                continue
+            try:
+                inner = Comparison(
+                    _as_run(expected), _as_run(actual), self._limits, self._watch
+                ).report
+            except StepperError:
+                break
+            if inner.site is None:
+                break
+            inner.site = Site((*actual.path, *inner.site.path), inner.site.node)
+            inner.frames = inner.site.frames
+            inner.notes = inner.notes[:1]
+            return inner
+        return None
+
+    def drift(self) -> list[Drift]:
+        """Each paired tensor's error when the candidate runs on its own, in order."""
+        pairing, errors, drifts = self._pairing, dict[Tensor, float](), []
+
+        def measure(frame: Frame, node: Node) -> None:
+            before = max((errors.get(tensor, 0.0) for tensor in node.inputs), default=0.0)
+            for tensor in () if frame.path else node.outputs:
+                errors[tensor] = before
+                if tensor in pairing.pairs or tensor in self._outputs:
+                    theirs = self._outputs.get(tensor) or pairing.pairs[tensor].tensors[0]
+                    expected = value_of(self._reference.run, theirs)
+                    actual = frame.context.runtime.expose(frame.value(tensor))
+                    if (left := numbers(expected)) is not None and (
+                        right := numbers(actual)
+                    ) is not None:
+                        expected = closest_layout(left, right)
+                    errors[tensor] = compare(
+                        expected, actual, pairing.tolerance(theirs, tensor)
+                    ).excess
+                    drifts.append(Drift(tensor, theirs, before, errors[tensor]))
+
+        try:
+            self._candidate.trial(muted=True).advance(measure)
+        except OpError:
+            # The report has the error, and this has all that came before it.
+            return drifts
+        return drifts
+
+    def _count_pairs(self) -> None:
+        report, pairing = self.report, self._pairing
+        report.paired, report.unpaired = len(pairing.pairs), len(pairing.unpaired)
+        unpaired = f"; {report.unpaired:,} could not be paired" if report.unpaired else ""
+        report.notes.append(
+            f"Paired {counted(report.paired, 'tensor')} of the candidate{unpaired}."
+        )
+
+
+def _as_run(frame: Frame) -> Run:
+    """One pass of a body as a call of its own."""
+    context = replace(frame.context, feeds=frame.feeds, overrides={}, muted=True, amend=None)
+    return Run(context, frame.closure, [], states=frame.journal.start)
+
+
+def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:
+    """Compare a model's stepped outputs with those of its framework's own optimised run."""
+    runtime, precision = run.runtime, Precision()
+    outputs = runtime.graph.outputs
+
+    def note(
+        frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+    ) -> Sequence[Value]:
+        precision.note(frame, node, results)
+        return results
+
+    stepped = run.trial(note)
+    try:
+        stepped.advance(watch)
+    except OpError as error:
+        return report_error(error)
+    with np.errstate(all="ignore"):
+        whole = [*map(runtime.expose, runtime.run_whole(run.context.feeds))]
+    for tensor, expected in zip(outputs, whole, strict=True):
+        actual, tolerance = value_of(stepped, tensor), limits.over(precision[tensor])
+        if compare(expected, actual, tolerance).excess <= 1:
+            continue
+        # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
+        origin = check(run, watch=watch)
+        site = origin.site or Site((), tensor.node)
+        summary = (
+            f"Stepping and the whole optimised run differ, from node {called(site.node)} or before."
+        )
+        report = Report.at(site, "mismatch", summary, None if origin.site else tensor)
+        report.cause = origin.cause and f"node by node, {origin.cause}"
+        if any(state.tensor is None for state in run.closure.states):
+            report.notes.append("The model draws random numbers, which may be all that differs.")
+        gap = how_far(expected, actual, tolerance)
+        report.notes.append(f"Stepped, the output {tensor.name} {gap} as in the whole run.")
+        return report
+    return Report(
+        True, f"Stepping and the whole optimised run agree on {counted(len(outputs), 'output')}."
+    )

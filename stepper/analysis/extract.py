@@ -1,0 +1,47 @@
+"""A few nodes with their inputs, saved as a small reproduction."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stepper.archives import save_archive
+from stepper.closure import needs, reach
+from stepper.errors import StepperError
+from stepper.frame import Frame
+from stepper.graph import Node, Role, Tensor
+
+
+def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
+    """Both nodes, and all that lie on a way from one to the other."""
+    closure = frame.closure
+    if last not in closure.position:
+        raise StepperError(f"{first.name} and {last.name} are not in the same body.")
+    after = reach([first], closure.successors.__getitem__)
+    if last not in after:
+        raise StepperError(f"{last.name} does not follow from {first.name}.")
+    if first.role is not Role.OP:
+        raise StepperError(f"{first.name} computes nothing, so there is nothing to extract.")
+    return closure.sorted(reach([last], lambda node: after.intersection(needs(node))))
+
+
+def inputs_of(nodes: list[Node]) -> list[Tensor]:
+    inside = set(nodes)
+    return [*dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside)]
+
+
+def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
+    """Save nodes whose inputs are computed. Returns the files written."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise StepperError(f"{folder} already exists. Name a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    runtime = frame.context.runtime
+    everything = {tensor: frame.value(tensor) for tensor in inputs_of(nodes)}
+    fed = {
+        t: v for t, v in everything.items() if t.node.role is not Role.CONSTANT or t in frame.given
+    }
+    # A node that fails has no outputs to show.
+    outputs = {t: frame.value(t) if frame.has_value(t) else None for t in nodes[-1].outputs}
+    model = runtime.save_part(nodes, fed, outputs, folder)
+    saved = fed if model else everything
+    save_archive(folder / "inputs.npz", ((t.name, runtime.expose(v)) for t, v in saved.items()))
+    return [folder / "inputs.npz", *filter(None, [model])]

@@ -1,0 +1,120 @@
+"""Which NaNs and Infs a node makes, as against those that its inputs bring, and their repair."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.frame import Frame
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.runtime import Runtime
+from stepper.values import Array, all_finite, arrays_in, float_info, is_float, map_arrays, widened
+
+
+class Repair(NamedTuple):
+    """What stands in for NaN and for Inf. An Inf keeps its sign; None is the largest number."""
+
+    nan: float
+    inf: float | None = None
+
+    def apply(self, array: Array, where: Array | None = None) -> Array:
+        if not is_float(array.dtype):
+            return array
+        largest = float(float_info(array.dtype).max)
+        inf = largest if self.inf is None else self.inf
+        nan = float(np.clip(self.nan, -largest, largest))
+        wide = widened(array)
+        mended = np.nan_to_num(wide, nan=nan, posinf=inf, neginf=-inf)
+        return np.asarray(mended if where is None else np.where(where, mended, wide), array.dtype)
+
+
+def argument_tensors(node: Node) -> list[Tensor | None]:
+    """The tensor that stands for each argument of a kernel; None for a random stream."""
+    return [*node.inputs, *(state.tensor for state in node.states)]
+
+
+def result_tensors(node: Node) -> list[Tensor | None]:
+    return [*node.outputs, *(state.tensor for state in node.updates)]
+
+
+def rewrite(
+    runtime: Runtime, tensor: Tensor, value: Value, change: Callable[[Array], Array]
+) -> Value:
+    """A stored value, with each of its arrays changed."""
+    exposed = runtime.expose(value)
+    if isinstance(exposed, dict) or (isinstance(exposed, list) and dict in map(type, exposed)):
+        return value
+    return runtime.admit(map_arrays(change, _as_array(exposed)), tensor, value)
+
+
+def _as_array(value: Value) -> Value:
+    return np.asarray(value) if isinstance(value, np.generic | float) else value
+
+
+def made_here(
+    frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+) -> dict[int, list[Array]]:
+    """For each result with NaNs or Infs that nothing brought, where they are in its arrays.
+
+    To find out for any op, and element by element, it is computed again without what its inputs
+    brought: a NaN that outlasts their NaNs, or an Inf that outlasts both, is its own.
+    """
+    runtime = frame.context.runtime
+    tensors = argument_tensors(node)
+    brought = {
+        position: tensor
+        for position, tensor in enumerate(tensors)
+        if tensor is not None and not all_finite(runtime.expose(arguments[position]))
+    }
+    if brought and node.role is Role.EFFECT:
+        return {}
+
+    def without(change: Callable[[Array], Array]) -> Sequence[Value]:
+        if not brought:
+            return results
+        mended = list(arguments)
+        for position, tensor in brought.items():
+            mended[position] = rewrite(runtime, tensor, arguments[position], change)
+        try:
+            return node.compute(*mended) if node.compute else ()
+        except Exception:
+            return ()
+
+    made: dict[int, list[Array]] = {}
+    kinds: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = [
+        (np.isnan, lambda array: Repair(1.0).apply(array, array != array)),
+        (lambda array: np.isinf(array) & ~_written_in(node, array), Repair(1.0, 1.0).apply),
+    ]
+    for is_bad, change in kinds:
+        found = [[_mask(is_bad, a) for a in arrays_in(runtime.expose(v))] for v in results]
+        if not any(mask.any() for masks in found for mask in masks):
+            continue
+        for slot, (masks, again) in enumerate(zip(found, without(change), strict=False)):
+            arrays = list(arrays_in(runtime.expose(again)))
+            if [a.shape for a in arrays] == [mask.shape for mask in masks]:
+                own = [mask & _mask(is_bad, a) for mask, a in zip(masks, arrays, strict=True)]
+                if any(mask.any() for mask in own):
+                    made[slot] = [*map(np.logical_or, own, made.get(slot, own))]
+    return made
+
+
+def _mask(is_bad: Callable[[Array], Array], array: Array) -> Array:
+    return np.asarray(
+        is_bad(widened(array)) if is_float(array.dtype) else np.zeros(array.shape, bool)
+    )
+
+
+def infinite_attributes(node: Node) -> list[float]:
+    arrays = (array for array in arrays_in(node.attrs) if is_float(array.dtype))
+    return [float(value) for a in arrays for value in np.unique(widened(a)[np.isinf(a)].real)]
+
+
+def _written_in(node: Node, array: Array) -> Array:
+    return np.isin(array, infinite_attributes(node))
+
+
+def holds(is_bad: Callable[[Array], Array], value: Value) -> bool:
+    """Whether a value in numpy form has any element that is NaN, say."""
+    return any(_mask(is_bad, array).any() for array in arrays_in(value))

@@ -1,0 +1,234 @@
+"""Finds a candidate's tensors among a reference's, by their values alone.
+
+Converters rename everything, insert casts, change layouts and fuse nodes, so a name or an op says
+little. A tensor that is found takes the reference's value, so rounding does not pile up.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, permutations
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays, scale_of
+from stepper.errors import OpError
+from stepper.frame import Frame, Stop
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.run import Run
+from stepper.values import Array, is_float, is_text, widened
+
+#: Each model's values past this many bytes are computed again when they are needed.
+_KEPT_BYTES = 64 << 20
+_MOST_COMPARISONS = 16
+_MOST_LAYOUTS = 24
+LAYOUT_OPS = {"identity", "readvariableop", "cast", "transpose", "t", "permute", "reshape", "view"}
+LAYOUT_OPS |= {"squeeze", "unsqueeze", "expand", "clone", "contiguous", "dequantizelinear"}
+
+
+class Limits(NamedTuple):
+    """Tolerances that the user chose over those of the dtypes."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def over(self, tolerance: Tolerance) -> Tolerance:
+        rtol, atol = self
+        return Tolerance(
+            tolerance.rtol if rtol is None else rtol, tolerance.atol if atol is None else atol
+        )
+
+
+def weight_behind(tensor: Tensor) -> Tensor | None:
+    """The weight or constant that a tensor is, but for casts and changes of layout."""
+    while tensor.node.role not in (Role.CONSTANT, Role.VARIABLE):
+        if tensor.node.word not in LAYOUT_OPS or not tensor.node.inputs:
+            return None
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def numbers(value: Value) -> Array | None:
+    """A value as an array, if it is one that can be paired."""
+    if isinstance(value, np.ndarray | np.generic) and not is_text(value.dtype):
+        return np.asarray(value)
+    return None
+
+
+def layouts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """The ways in which an array's elements may lie in another shape, the plainest first."""
+    if array.size != math.prod(shape):
+        return
+    yield array.reshape(shape)
+    core, sizes = array.squeeze(), tuple(size for size in shape if size != 1)
+    if core.ndim == len(sizes) <= 5:
+        orders = islice(permutations(range(core.ndim)), 1, None)
+        turned = (core.transpose(order) for order in orders)
+        fitting = (other.reshape(shape) for other in turned if other.shape == sizes)
+        yield from islice(fitting, _MOST_LAYOUTS)
+
+
+def _magnitude(array: Array) -> float:
+    """A number that is close for close arrays, in any layout, and that masks do not swamp."""
+    sizes = np.abs(widened(array)).astype(np.float32, copy=False)
+    return float(np.fmin(sizes, 1e4).mean(dtype=np.float64)) if array.size else 0.0
+
+
+class Precision(dict[Tensor, Tolerance]):
+    """Each tensor's tolerance: that of the narrowest dtype that went into it."""
+
+    def note(self, frame: Frame, node: Node, results: Sequence[Value]) -> None:
+        before = max((self.get(tensor, EXACT) for tensor in node.inputs), default=EXACT)
+        for body in node.bodies:
+            before = max([before, *(self.get(tensor, EXACT) for tensor in body.outputs)])
+        for tensor, value in zip(node.outputs, results, strict=False):
+            own = Tolerance.of([frame.context.runtime.expose(value)])
+            # Integers are exact, so a shape does not carry its tensor's precision on.
+            self[tensor] = own if own == EXACT else max(before, own)
+
+
+@dataclass(eq=False)
+class Known:
+    """One value that the reference has, and the tensors that have it."""
+
+    tensors: list[Tensor]
+    shape: tuple[int, ...]
+    magnitude: float
+
+
+class Reference:
+    """The reference's run, with its tensors indexed by size and magnitude."""
+
+    def __init__(self, run: Run, watch: Stop | None) -> None:
+        self.precision = Precision()
+        #: Its tensors in order, weights aside.
+        self.known: dict[Tensor, Known] = {}
+        self._by_digest: dict[object, Known] = {}
+        self.run = run.trial(self._note, keep=True, memory_limit=_KEPT_BYTES)
+        self.run.advance(watch)
+        self._by_size: dict[int, list[Known]] = {}
+        for known in sorted(self._by_digest.values(), key=lambda known: known.magnitude):
+            self._by_size.setdefault(math.prod(known.shape), []).append(known)
+
+    def _note(
+        self, frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+    ) -> Sequence[Value]:
+        self.precision.note(frame, node, results)
+        for tensor, value in zip(() if frame.path else node.outputs, results, strict=False):
+            array = None if weight_behind(tensor) else numbers(frame.context.runtime.expose(value))
+            if array is not None:
+                data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                digest = array.shape, array.dtype, hashlib.sha1(data.data).digest()
+                if digest not in self._by_digest:
+                    self._by_digest[digest] = Known([], array.shape, _magnitude(array))
+                self.known[tensor] = self._by_digest[digest]
+                self.known[tensor].tensors.append(tensor)
+        return results
+
+    def near(self, array: Array) -> Iterator[tuple[Known, float]]:
+        """The values of this size that are nearest in magnitude, with the gap to each."""
+        same_size, magnitude = self._by_size.get(array.size, []), _magnitude(array)
+        middle = bisect_left(same_size, magnitude, key=lambda known: known.magnitude)
+        window = same_size[max(0, middle - _MOST_COMPARISONS) : middle + _MOST_COMPARISONS]
+        gaps = [(known, abs(known.magnitude - magnitude)) for known in window]
+        return iter(sorted(gaps, key=lambda pair: pair[1])[:_MOST_COMPARISONS])
+
+
+class Match(NamedTuple):
+    known: Known
+    #: The reference's value in the candidate's layout.
+    value: Array
+    same_layout: bool
+    excess: float
+
+
+class Pairing:
+    """One run of the candidate beside the reference."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        candidate: Run,
+        limits: Limits,
+        forced: Mapping[Tensor, Value] | None = None,
+    ) -> None:
+        """Forced tensors take the values given."""
+        self.reference = reference
+        self.candidate = candidate
+        self.limits = limits
+        self.precision = Precision()
+        self.pairs: dict[Tensor, Known] = {}
+        #: The candidate's tensors that the reference does not have.
+        self.unpaired: set[Tensor] = set()
+        #: Paired tensors that only repeat an earlier one, and so vouch for nothing.
+        self.echoes: set[Tensor] = set()
+        #: The reference's values that the candidate has.
+        self.found: set[Known] = set()
+        self.error: OpError | None = None
+        self._forced = forced or {}
+        self.run = candidate.trial(self._amend, muted=True, keep=True, memory_limit=_KEPT_BYTES)
+
+    def advance(self, stop: Stop | None) -> Self:
+        try:
+            self.run.advance(stop)
+        except OpError as error:
+            self.error = error
+        return self
+
+    def _amend(
+        self, frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+    ) -> Sequence[Value]:
+        self.precision.note(frame, node, results)
+        runtime, results = frame.context.runtime, list(results)
+        for tensor in () if frame.path else node.outputs:
+            stored = results[tensor.slot] = self._forced.get(tensor, results[tensor.slot])
+            if weight_behind(tensor):
+                continue
+            array = numbers(runtime.expose(stored))
+            match = None if array is None else self._pair(tensor, array)
+            if array is None or match is None:
+                self.unpaired.add(tensor)
+            elif match.excess and is_float(array.dtype):
+                results[tensor.slot] = runtime.admit(
+                    match.value.astype(array.dtype), tensor, stored
+                )
+        return results
+
+    def tolerance(self, theirs: Tensor, ours: Tensor) -> Tolerance:
+        narrower = max(self.reference.precision.get(theirs, EXACT), self.precision.get(ours, EXACT))
+        return self.limits.over(narrower)
+
+    def _pair(self, tensor: Tensor, array: Array) -> Match | None:
+        matches = list(self._matches(tensor, array))
+        if not matches:
+            return None
+        best = min(matches, key=lambda match: (not match.same_layout, match.excess))
+        if best.known in self.found:
+            self.echoes.add(tensor)
+        self.pairs[tensor] = best.known
+        self.found.update(m.known for m in matches if m.same_layout or m is best)
+        return best
+
+    def _matches(self, tensor: Tensor, array: Array) -> Iterator[Match]:
+        scale = None
+        for known, gap in self.reference.near(array):
+            tolerance = self.tolerance(known.tensors[0], tensor)
+            scale = scale_of(array) if scale is None else scale
+            if gap > 2 * (tolerance.atol + (tolerance.rtol + 1e-6) * (known.magnitude + scale)):
+                continue
+            theirs = np.asarray(value_of(self.reference.run, known.tensors[0]))
+            for turn, layout in enumerate(layouts(theirs, array.shape)):
+                excess = compare_arrays(layout, array, tolerance).excess
+                if excess <= 1:
+                    yield Match(known, layout, not turn and known.shape == array.shape, excess)
+                    break
+
+
+def value_of(run: Run, tensor: Tensor) -> Value:
+    with np.errstate(all="ignore"):
+        return run.runtime.expose(run.root.value(tensor))

@@ -1,0 +1,77 @@
+"""A value's range and health, in bounded memory whatever its size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepper.graph import Value
+from stepper.values import Array, arrays_in, is_text, widened
+
+_CHUNK = 1 << 20
+
+
+def chunks(value: Value) -> Iterator[Array]:
+    """A value's numbers in flat pieces. Complex ones count by their magnitude."""
+    for array in arrays_in(value):
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for start in range(0, 0 if is_text(array.dtype) else array.size, _CHUNK):
+            chunk = widened(flat[start : start + _CHUNK])
+            yield np.abs(chunk) if chunk.dtype.kind == "c" else chunk
+
+
+@dataclass
+class Statistics:
+    """The range, mean and deviation are those of the finite elements."""
+
+    elements: int = 0
+    finite: int = 0
+    zeros: int = 0
+    nans: int = 0
+    positive_infs: int = 0
+    negative_infs: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    mean: float = 0.0
+    deviation: float = 0.0
+
+    @property
+    def infs(self) -> int:
+        return self.positive_infs + self.negative_infs
+
+
+def statistics(value: Value) -> Statistics:
+    found = Statistics(sum(array.size for array in arrays_in(value)))
+    for chunk in chunks(value):
+        found.zeros += int(np.count_nonzero(chunk == 0))
+        finite = chunk[np.isfinite(chunk)]
+        if finite.size < chunk.size:
+            found.nans += int(np.count_nonzero(np.isnan(chunk)))
+            found.positive_infs += int(np.count_nonzero(chunk == np.inf))
+            found.negative_infs += int(np.count_nonzero(chunk == -np.inf))
+        if finite.size:
+            found.finite += finite.size
+            found.low, found.high = min(found.low, finite.min()), max(found.high, finite.max())
+    # In units of the largest element, so that sums of huge float64 values do not overflow.
+    unit = max(abs(float(found.low)), abs(float(found.high))) if found.finite else 0.0
+
+    def scaled() -> Iterator[Array]:
+        return (chunk[np.isfinite(chunk)].astype(np.float64) / unit for chunk in chunks(value))
+
+    if unit:
+        mean = sum(float(chunk.sum()) for chunk in scaled()) / found.finite
+        squares = sum(float(np.square(chunk - mean).sum()) for chunk in scaled())
+        found.mean, found.deviation = mean * unit, math.sqrt(squares / found.finite) * unit
+    return found
+
+
+def histogram(value: Value, found: Statistics, bins: int) -> tuple[Array, Array]:
+    """The counts of the finite elements, and the edges of their bins."""
+    low, high = float(found.low), float(found.high)
+    shares = np.linspace(0, 1, (bins if low < high else 1) + 1)
+    edges = np.maximum.accumulate(low * (1 - shares) + high * shares)
+    counts = sum(np.histogram(chunk.astype(np.float64), edges)[0] for chunk in chunks(value))
+    return np.asarray(counts), edges

@@ -1,0 +1,230 @@
+"""Runs a call to find where its NaNs and Infs begin, and again with some of them repaired."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.origins import (
+    Repair,
+    holds,
+    infinite_attributes,
+    made_here,
+    result_tensors,
+    rewrite,
+)
+from stepper.analysis.report import Site
+from stepper.analysis.tolerance import EXACT, Tolerance
+from stepper.errors import OpError
+from stepper.frame import Frame, Stop
+from stepper.graph import Node, Path, Role, Tensor, Value
+from stepper.run import Run
+from stepper.values import Array, all_finite, arrays_in, is_float
+
+#: Ops by which a graph tests for NaN and Inf. `x != x` and `x == inf` are such tests too.
+_GUARDS = {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "nan_to_num", "eq", "ne"}
+
+
+@dataclass
+class Outcome:
+    """The fetches and updated variables of a run in numpy form, or how it failed to end."""
+
+    values: dict[Tensor, Value] = field(default_factory=dict)
+    error: OpError | None = None
+    endless: bool = False
+
+    def spoiled(self) -> list[Tensor]:
+        return [tensor for tensor, value in self.values.items() if not all_finite(value)]
+
+
+class Focus(NamedTuple):
+    """One tensor that takes the place of the fetches."""
+
+    path: Path
+    tensor: Tensor
+
+
+class Trials:
+    """The survey is run on making one. `repaired` runs the trials."""
+
+    def __init__(self, run: Run, focus: Focus | None = None, watch: Stop | None = None) -> None:
+        self.run = run
+        self._focus = focus
+        self._watch = watch
+        self._runtime = run.runtime
+        #: Where a NaN or Inf is first made, in the order of the run, and whether a NaN is.
+        self.origins: dict[Site, bool] = {}
+        #: Where infinities are written on purpose.
+        self.deliberate: list[Site] = []
+        #: The nodes that gave a NaN or an Inf, their own or not.
+        self.unhealthy: set[Node] = set()
+        #: The tolerance of the narrowest dtype that had an origin.
+        self.tolerance = EXACT
+        self.nodes_run = 0
+        self._answers: dict[Site, tuple[Array, Array]] = {}
+        for path, overrides in run.context.overrides.items():
+            for tensor, value in overrides.items():
+                self._note_source(Site(path, tensor.node), [value])
+        self.original = self._outcome(run.trial(self._survey), None)
+
+    # The survey
+
+    def _survey(
+        self, frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+    ) -> Sequence[Value]:
+        self.nodes_run += 1
+        expose = self._runtime.expose
+        if node.word in _GUARDS and not all(all_finite(expose(value)) for value in arguments):
+            self._note_answer(Site(frame.path, node), arguments, results[0])
+        if all(all_finite(expose(value)) for value in results):
+            return results
+        self.unhealthy.add(node)
+        site = Site(frame.path, node)
+        if _is_source(frame, node):
+            if not any(tensor in frame.overrides for tensor in node.outputs):
+                self._note_source(site, results)
+        elif node.compute is not None:
+            made = made_here(frame, node, arguments, results)
+            if made:
+                values = [expose(results[slot]) for slot in made]
+                arrays = zip(
+                    arrays_in(values), (m for ms in made.values() for m in ms), strict=True
+                )
+                self.origins[site] = any((mask & (a != a)).any() for a, mask in arrays)
+                self.tolerance = max(self.tolerance, Tolerance.of(values))
+            elif infinite_attributes(node):
+                self.deliberate.append(site)
+        return results
+
+    def _note_source(self, site: Site, stored: Sequence[Value]) -> None:
+        values = [*map(self._runtime.expose, stored)]
+        if holds(np.isnan, values):
+            self.origins[site] = True
+            self.unhealthy.add(site.node)
+        if holds(np.isinf, values):
+            self.deliberate.append(site)
+            self.unhealthy.add(site.node)
+
+    def _note_answer(self, site: Site, arguments: Sequence[Value], result: Value) -> None:
+        answer = np.asarray(self._runtime.expose(result))
+        tested = arrays_in([*map(self._runtime.expose, arguments)])
+        bad = reduce(np.logical_or, (~np.isfinite(a) for a in tested if is_float(a.dtype)))
+        places = np.flatnonzero(np.broadcast_to(bad, answer.shape)) if answer.ndim else np.arange(1)
+        self._answers[site] = places, answer.reshape(-1)[places]
+
+    # Trials
+
+    def repaired(self, sites: Collection[Site], repair: Repair, *, masks: bool = False) -> Outcome:
+        """The outcome with these sites repaired. With `masks`, their deliberate Infs go too."""
+        runtime, context, chosen = self._runtime, self.run.context, set(sites)
+
+        def mend(array: Array) -> Array:
+            return repair.apply(array, None if masks else array != array)
+
+        def mended(path: Path, tensor: Tensor | None, value: Value) -> Value:
+            if tensor is None or Site(path, tensor.node) not in chosen:
+                return value
+            return rewrite(runtime, tensor, value, mend)
+
+        def amend(
+            frame: Frame, node: Node, arguments: Sequence[Value], results: Sequence[Value]
+        ) -> Sequence[Value]:
+            site = Site(frame.path, node)
+            if site in self._answers:
+                return [self._keep_answer(site, results[0])]
+            if site not in chosen or node in frame.schedule.idle:
+                return results
+            if _is_source(frame, node) or (masks and site not in self.origins):
+                return [
+                    mended(frame.path, *each)
+                    for each in zip(result_tensors(node), results, strict=True)
+                ]
+            results = list(results)
+            for slot, places in made_here(frame, node, arguments, results).items():
+                tensor = result_tensors(node)[slot]
+                if tensor is not None:
+                    results[slot] = rewrite(
+                        runtime, tensor, results[slot], _in_turn(repair, places)
+                    )
+            return results
+
+        trial = self.run.trial(
+            amend,
+            muted=True,
+            feeds={t: mended((), t, value) for t, value in context.feeds.items()},
+            states={s: mended((), s.tensor, v) for s, v in self.run.root.journal.start.items()},
+            overrides={
+                path: {t: mended(path, t, value) for t, value in overrides.items()}
+                for path, overrides in context.overrides.items()
+            },
+        )
+        # A repair can keep a loop from ever ending.
+        return self._outcome(trial, most_nodes=10 * self.nodes_run + 1000)
+
+    def _keep_answer(self, site: Site, result: Value) -> Value:
+        places, answers = self._answers[site]
+
+        def restore(array: Array) -> Array:
+            kept = array.copy()
+            kept.reshape(-1)[places[places < kept.size]] = answers[places < kept.size]
+            return kept
+
+        return rewrite(self._runtime, site.node.outputs[0], result, restore)
+
+    def _outcome(self, trial: Run, most_nodes: int | None) -> Outcome:
+        root, focus, outcome = trial.root, self._focus, Outcome()
+        expose, count = self._runtime.expose, 0
+        if focus is not None and focus.tensor in trial.context.overrides.get(focus.path, ()):
+            return Outcome(
+                {focus.tensor: expose(trial.context.overrides[focus.path][focus.tensor])}
+            )
+        # A variable's value is the one that the whole run leaves.
+        stops_early = focus is not None and focus.tensor.node.role is not Role.VARIABLE
+
+        def stop(frame: Frame, node: Node) -> bool:
+            nonlocal count
+            count += 1
+            if self._watch is not None:
+                self._watch(frame, node)
+            if stops_early and focus and node is focus.tensor.node and frame.path == focus.path:
+                outcome.values[focus.tensor] = expose(frame.value(focus.tensor))
+            outcome.endless = most_nodes is not None and count > most_nodes
+            return outcome.endless or bool(outcome.values)
+
+        nodes: Iterable[Node] = root.pending()
+        if stops_early and focus:
+            nodes = root.pending_for(Site(focus.path, focus.tensor.node).outermost)
+        try:
+            with np.errstate(all="ignore"):
+                stopped = root.advance(nodes, stop)
+        except OpError as error:
+            return Outcome(error=error)
+        if not stopped and not stops_early:
+            fetched = (target for target in trial.closure.targets if isinstance(target, Tensor))
+            outcome.values = {} if focus else {t: expose(root.value(t)) for t in fetched}
+            for state in trial.closure.states:
+                wanted = state.tensor is focus.tensor if focus else root.is_updated(state)
+                if state.tensor is not None and wanted:
+                    outcome.values[state.tensor] = expose(root.state(state))
+        return outcome
+
+
+def _is_source(frame: Frame, node: Node) -> bool:
+    """A weight, a constant or a feed. A body's inputs only pass values on."""
+    if node in frame.schedule.idle:
+        return not frame.path
+    return node.role in (Role.CONSTANT, Role.VARIABLE)
+
+
+def _in_turn(repair: Repair, places: Sequence[Array]) -> Callable[[Array], Array]:
+    """A change for `rewrite` that repairs a value's float arrays, each at its own places."""
+    remaining = iter(places)
+
+    def change(array: Array) -> Array:
+        return repair.apply(array, next(remaining)) if is_float(array.dtype) else array
+
+    return change

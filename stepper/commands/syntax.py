@@ -1,0 +1,134 @@
+"""How a command declares its arguments, and how a typed line is split into them."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from stepper.errors import StepperError
+
+
+class Argument(NamedTuple):
+    names: tuple[str, ...]
+    settings: dict[str, Any]
+
+
+def argument(*names: str, **settings: Any) -> Argument:
+    return Argument(names, settings)
+
+
+def flag(*names: str, help: str) -> Argument:
+    return argument(*names, action="store_true", help=help)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+class Word(NamedTuple):
+    text: str
+    start: int
+
+
+def words(line: str) -> Iterator[Word]:
+    """Splits at spaces outside brackets and quotes. A word that is wholly in quotes loses them."""
+    position = 0
+    while match := re.compile(r"\S").search(line, position):
+        start = position = match.start()
+        depth = 0
+        while position < len(line) and (depth > 0 or not line[position].isspace()):
+            character = line[position]
+            if character in "\"'`" and (depth or position == start):
+                position = max(position, line.find(character, position + 1))
+            elif line[position - 1 : position] != "\\":
+                depth += (character in "[({") - (character in "])}")
+            position += 1
+        text = line[start:position]
+        quoted = re.fullmatch(r"""(["'`])(.*?)\1(\[.*\])?""", text)
+        yield Word(quoted[2] + (quoted[3] or "") if quoted else text, start)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StepperError(f"{self.prog}: {message}. See: help {self.prog}")
+
+
+@dataclass
+class Syntax:
+    name: str
+    description: str
+    aliases: Sequence[str]
+    arguments: Sequence[Argument]
+    example: str
+    #: Finds the word at which an expression begins. From there the line is taken as it is.
+    expression_at: Callable[[Sequence[str]], int] | None
+
+    @functools.cached_property
+    def parser(self) -> argparse.ArgumentParser:
+        layout = functools.partial(
+            argparse.RawDescriptionHelpFormatter, width=96, max_help_position=34
+        )
+        aliases = f"\n\nAliases: {', '.join(self.aliases)}" if self.aliases else ""
+        parser = _Parser(
+            self.name,
+            description=self.description + aliases,
+            epilog=f"Example: {self.example}",
+            formatter_class=layout,
+            add_help=False,
+        )
+        # From Python 3.14 argparse has colours of its own.
+        vars(parser)["color"] = False
+        for names, settings in self.arguments:
+            parser.add_argument(*names, **settings)
+        return parser
+
+    def parse(self, line: str) -> argparse.Namespace:
+        found = list(words(line))
+        texts = [word.text for word in found]
+        if self.expression_at is not None and (cut := self.expression_at(texts)) < len(texts):
+            # A space in front keeps argparse from taking `-1e-3` for an option.
+            texts[cut:] = [" " + line[found[cut].start :]]
+        return self.parser.parse_args(texts)
+
+
+def command(
+    *arguments: Argument,
+    example: str,
+    aliases: Sequence[str] = (),
+    expression_at: Callable[[Sequence[str]], int] | None = None,
+) -> Callable[
+    [Callable[[Any, argparse.Namespace], bool | None]], Callable[[Any, Any], bool | None]
+]:
+    """Makes a `do_` method a command. Its docstring is its help."""
+
+    def decorate(
+        method: Callable[[Any, argparse.Namespace], bool | None],
+    ) -> Callable[[Any, Any], bool | None]:
+        name, description = method.__name__.removeprefix("do_"), inspect.getdoc(method) or ""
+        syntax = Syntax(name, description, aliases, arguments, example, expression_at)
+
+        @functools.wraps(method)
+        def run(self: Any, statement: Any) -> bool | None:
+            if statement.args.strip() in ("-h", "--help"):
+                self.repl.say(syntax.parser.format_help().rstrip())
+                return None
+            return method(self, syntax.parse(statement.args))
+
+        vars(run)["syntax"] = syntax
+        return run
+
+    return decorate
+
+
+TIMES = argument("-t", "--times", type=positive, default=1, metavar="N", help="how many times")
+BY_NAME = argument("-n", "--node_name_filter", metavar="RE", help="only nodes with such a name")
+BY_OP = argument("-t", "--op_type_filter", metavar="RE", help="only nodes with such an op type")
+BY_MODULE = argument("-m", "--module", metavar="PATH", help="only nodes in this module")
+REVERSE = flag("-r", "--reverse", help="reverse the order")

@@ -1,0 +1,57 @@
+"""The feeds that a command line gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from stepper.archives import load_archive, load_array
+from stepper.errors import StepperError, suggestion
+from stepper.expressions import Expression
+from stepper.graph import Graph, Role, Tensor, Value, only_tensor
+from stepper.text import abridged
+
+
+def feeds_from_archive(
+    graph: Graph, path: Path, tell: Callable[[str], None]
+) -> dict[Tensor, Value]:
+    """The graph's inputs, out of a .npz file."""
+    inputs = [n.outputs[0] for n in graph.nodes.values() if n.role is Role.PLACEHOLDER]
+    named = {t.node.name: t for t in inputs} | {t.name: t for t in inputs}
+    values, others = load_archive(path, named.__contains__)
+    if not values:
+        raise StepperError(
+            f"{path} has none of the model's inputs ({abridged([t.name for t in inputs])}). "
+            f"It holds {abridged(others) or 'nothing'}."
+        )
+    if others:
+        tell(f"Left out of {path}, since they are not inputs: {abridged(others)}.")
+    return {named[name]: value for name, value in values.items()}
+
+
+def feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Value]:
+    """Each option is `NAME=FILE.npy` or `NAME=EXPRESSION`."""
+    feeds = {}
+    for option in options:
+        # A name may hold an equals sign itself.
+        splits = [
+            (option[:at].strip(), option[at + 1 :].strip())
+            for at, c in enumerate(option)
+            if c == "="
+        ]
+        if not splits:
+            raise StepperError(f"--feed takes NAME=VALUE, not {option}.")
+        name, text = next((s for s in splits if graph.find(s[0]) is not None), splits[0])
+        if graph.find(name) is None:
+            inputs = [tensor.name for tensor in graph.inputs]
+            near = suggestion(name, inputs).replace("\n", " ")
+            raise StepperError(
+                f"The model has no tensor named {name}. Its inputs: {abridged(inputs)}.{near}"
+            )
+        is_file = text.lower().endswith(".npy")
+        if text.lower().endswith(".npz"):
+            raise StepperError(f"{text} is an archive. Give it with --feeds.")
+        feeds[only_tensor(graph.get(name))] = (
+            load_array(Path(text)) if is_file else Expression(text).evaluate()
+        )
+    return feeds

@@ -1,0 +1,158 @@
+"""The command line's arguments."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from stepper.errors import StepperError
+from stepper.render.tracer import MODES
+
+_USAGE = """\
+stepper MODEL [feeds] [-c COMMAND]...
+       stepper SCRIPT.py [-c COMMAND]... [-- ARGS]
+       stepper check FILE [feeds] [--json] [-i]
+       stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]"""
+_STATUS = "Exit status: 0 clean, 1 a finding, 2 could not run."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StepperError(f"{message}. See: {self.prog} --help")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?\s*", text.upper())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 500M or 2G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=N")
+    return name, int(size)
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise ValueError(text)
+    return float(text)
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-c", "--command", action="append", default=[], help="run this at the prompt first"
+    )
+    parser.add_argument(
+        "--memory-limit", type=_size, metavar="SIZE", help="for stored values, such as 2G"
+    )
+    parser.add_argument("--signature", metavar="NAME", help="a SavedModel's signature")
+    feeds = parser.add_argument_group("feeds", "An input left unfed is made up from a fixed seed.")
+    feeds.add_argument(
+        "--feed",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a .npy file or an expression",
+    )
+    feeds.add_argument(
+        "--feeds",
+        type=Path,
+        metavar="FILE.npz",
+        help="the inputs; `check` also takes a folder of them",
+    )
+    feeds.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_dimension,
+        metavar="NAME=N",
+        help="a made-up input's size",
+    )
+
+
+def _add_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a script, .onnx, .pt2, frozen .pb or SavedModel")
+    parser.add_argument(
+        "--fetch", action="append", metavar="NAME", help="in place of the model's outputs"
+    )
+    parser.add_argument("--module", metavar="CLASS", help="the PyTorch module to stop a script at")
+    parser.add_argument("--backward", action="store_true", help="add a .pt2 loss's backward graph")
+
+
+def _add_finding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "-i", "--interactive", action="store_true", help="open the prompt at the finding"
+    )
+
+
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    step = _Parser("stepper", _USAGE, "A debugger for tensor graphs.")
+    _add_file(step)
+    _add_shared(step)
+    record = step.add_argument_group(
+        "recording", "Without -c, these run to the end and open no prompt."
+    )
+    record.add_argument(
+        "--trace", nargs="?", const="", metavar="RE", help="print each matching tensor"
+    )
+    record.add_argument(
+        "-m", "--trace-mode", choices=MODES, default="part", help="what to show of each value"
+    )
+    record.add_argument(
+        "-w", "--trace-file", type=Path, metavar="FILE", help="write the entries to a file"
+    )
+    record.add_argument(
+        "--brief", action="store_true", help="numbers for names, each explained once"
+    )
+    record.add_argument("--tensorboard", metavar="LOGDIR", help="write each call for TensorBoard")
+
+    check = _Parser(
+        "stepper check", None, "Find the first NaN, Inf or error that matters.", _STATUS
+    )
+    _add_file(check)
+    _add_finding(check)
+    _add_shared(check)
+
+    diff = _Parser(
+        "stepper diff", None, "Find where a converted model parts from the original.", _STATUS
+    )
+    diff.add_argument("reference", type=Path, help="the original")
+    diff.add_argument(
+        "candidate",
+        type=Path,
+        nargs="?",
+        help="if none, the first is compared with its own whole run",
+    )
+    diff.add_argument(
+        "--rtol", type=_tolerance, metavar="R", help="by default, that of the narrower dtype"
+    )
+    diff.add_argument(
+        "--atol", type=_tolerance, metavar="A", help="by default, that of the narrower dtype"
+    )
+    diff.add_argument(
+        "--plot", type=Path, metavar="FILE.png", help="draw the error, tensor by tensor"
+    )
+    _add_finding(diff)
+    _add_shared(diff)
+    step.set_defaults(json=False)
+    diff.set_defaults(backward=False, fetch=None)
+    return {"step": step, "check": check, "diff": diff}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    own, rest = list(arguments), []
+    if "--" in own:
+        own, rest = own[: own.index("--")], own[own.index("--") + 1 :]
+    verb = own.pop(0) if own[:1] in (["check"], ["diff"]) else "step"
+    if own[:1] == ["--trace"] and own[1:2] and Path(own[1]).exists():
+        own[0] = "--trace="
+    options = parsers()[verb].parse_intermixed_args(own)
+    options.verb, options.arguments = verb, rest
+    return options

@@ -1,0 +1,391 @@
+"""Takes a program's calls one by one, and stops at those that the user's last order asks for."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from stepper.analysis.filters import Filters
+from stepper.analysis.report import Report
+from stepper.calls import Call, Order
+from stepper.errors import OpError, StepperError
+from stepper.frame import Frame, Stop
+from stepper.graph import Node, Path, Tensor
+from stepper.node_stepper import NodeStepper
+from stepper.programs.hosts import Request
+from stepper.programs.interrupts import LongRun
+from stepper.render.progress import NodeCounter
+from stepper.render.tracer import Tracer
+from stepper.run import Run
+from stepper.settings import Settings
+
+if TYPE_CHECKING:
+    from stepper.programs.tensorboard import TensorBoardWriter
+    from stepper.repl import Repl
+
+#: Held while a call is being debugged. Other threads' calls, and the debugger's own, go by.
+_busy = threading.Lock()
+
+
+class Quit(SystemExit):
+    """The user left the prompt. The call's updates have been undone."""
+
+
+class Debugger:
+    def __init__(
+        self,
+        commands: Iterable[str] = (),
+        *,
+        at_end_of_input: Literal["quit", "detach"] = "quit",
+        reads_input: bool = True,
+        announces: bool = True,
+        fancy: bool = True,
+        config_file_path: str | os.PathLike[str] | None = None,
+        memory_limit: int | None = None,
+        dump_root: str | None = None,
+    ) -> None:
+        self.filters = Filters()
+        self.number = 0
+        #: None once there is nobody to give orders, so that no call stops.
+        self.order: Order | None = Order(at_start=True)
+        self.board: TensorBoardWriter | None = None
+        self.made_up: Sequence[str] = ()
+        #: A finding to open the prompt at, in place of the call's start.
+        self.finding: Report | None = None
+        self._commands = commands
+        self._at_end_of_input = at_end_of_input
+        self._reads_input = reads_input
+        self._announces = announces
+        self._fancy = fancy
+        self._settings = Settings(config_file_path)
+        self._limits = {"memory_limit": memory_limit, "dump_root": dump_root}
+        self._long_run = LongRun(lambda: self.number)
+
+    @cached_property
+    def repl(self) -> Repl:
+        from stepper.repl import Repl
+
+        return Repl(
+            self.filters,
+            self._settings,
+            self._commands,
+            fancy=self._fancy,
+            reads_input=self._reads_input,
+        )
+
+    @property
+    def _tracer(self) -> Tracer | None:
+        return self.repl.tracer if "repl" in vars(self) else None
+
+    @property
+    def failed(self) -> bool:
+        """Whether a command failed with nobody there to see it."""
+        return "repl" in vars(self) and self.repl.failed and not self.repl.interactive
+
+    def close(self) -> None:
+        self._long_run.end()
+        if self._tracer is not None:
+            self.repl.set_tracer(None)
+        if self.board is not None:
+            self.board.close()
+            self.board = None
+
+    def call(self, request: Request, *, nested: bool = False) -> Any:
+        """Make one call for the program, and return its results. Raises `Quit` if the user does.
+
+        While another call is being debugged this one goes by, unless it is `nested`.
+        """
+        acquired = _busy.acquire(blocking=False)
+        if not acquired and not nested:
+            return (
+                request.natively()
+                if request.natively
+                else request.finish(request.start(keep=False))
+            )
+        try:
+            self.number += 1
+            if self._long_run.interrupted:
+                self.order = Order(at_start=True)
+            order = self.order
+            if order is None or order.skip or order.passes:
+                return self._pass_by(request, order)
+            return self._stop(request, request.start(**self._limits), order)
+        except Quit:
+            if request.takes_results:
+                raise
+            # The program never needed the debugger's results, so it can go on without them.
+            self.order = None
+            return None
+        finally:
+            if acquired:
+                _busy.release()
+
+    # Calls that go by
+
+    def _pass_by(self, request: Request, order: Order | None) -> Any:
+        """Make the call at full speed. It stops only for a filter, an error or Ctrl-C."""
+        passing: list[tuple[Path, Tensor]] = []
+        watchers = self._recorders()
+        if order is not None and order.skip:
+            order.skip -= 1
+        elif order is not None:
+            watchers.append(_filtering(order, passing))
+        if request.natively is not None and not watchers:
+            return self._pass_by_natively(request, order)
+        run = request.start(keep=False, **self._limits)
+        try:
+            self._advance(run, watchers)
+        except (StepperError, KeyboardInterrupt) as trouble:
+            if order is None:
+                return self._fail(request, trouble)
+            return self._stop(request, run, order, trouble)
+        if order is not None and passing:
+            return self._stop(request, run, order, passing=passing)
+        return request.complete(run)
+
+    def _pass_by_natively(self, request: Request, order: Order | None) -> Any:
+        assert request.natively is not None
+        try:
+            return request.natively()
+        except Exception as error:
+            if order is None:
+                raise
+            run = _replayable(request, self._limits)
+            if run is None:
+                self.repl.say(
+                    f"Run #{self.number} failed, and has state, so it is not replayed: {error}"
+                )
+                raise
+        return self._stop(request, run, replace(order, skip=0, at_start=False, passes=None))
+
+    def _recorders(self) -> list[Stop]:
+        recorders: list[Stop] = [] if self.board is None else [self.board.observe]
+        return recorders if self._tracer is None else [*recorders, self._trace]
+
+    def _trace(self, frame: Frame, node: Node) -> None:
+        if self._tracer is not None:
+            self._tracer.trace(self.number, frame, node)
+
+    def _advance(self, run: Run, watchers: Sequence[Stop]) -> None:
+        def watch(frame: Frame, node: Node) -> None:
+            for watcher in watchers:
+                watcher(frame, node)
+
+        with self._recording(run):
+            try:
+                self._long_run.stoppable = True
+                run.advance(watch if len(watchers) > 1 else next(iter(watchers), None))
+            finally:
+                self._long_run.stoppable = False
+
+    def _recording(self, run: Run) -> AbstractContextManager[object]:
+        if self.board is None:
+            return nullcontext()
+        self.board.begin(run)
+        recording = ExitStack()
+        recording.callback(self.board.end)
+        return recording
+
+    def _fail(self, request: Request, trouble: BaseException) -> Any:
+        """Give the program what it would have got without the debugger."""
+        if not isinstance(trouble, OpError):
+            raise trouble
+        if request.natively is not None and request.prefers_native:
+            return request.natively()
+        raise request.exception_for(trouble)
+
+    # Calls that stop
+
+    def _stop(
+        self,
+        request: Request,
+        run: Run,
+        order: Order,
+        trouble: BaseException | None = None,
+        passing: Sequence[tuple[Path, Tensor]] = (),
+    ) -> Any:
+        """Open the prompt on a call: a fresh one, or one that went by until something happened."""
+        self._long_run.end()
+        with NodeStepper(run) as stepper, self._recording(run):
+            call = Call(self.number, stepper, self.made_up)
+            self.repl.attach(call)
+            if trouble is not None or passing:
+                self._take_over(call, order, trouble, passing)
+            stepper.observers += (
+                [self._trace] if self.board is None else [self._trace, self.board.observe]
+            )
+            if self.finding is not None:
+                self.repl.show_report(self.finding)
+            elif trouble is None and not passing:
+                if not order.at_start:
+                    self._run_to_end(call, order)
+                elif self._announces:
+                    self.repl.show_start()
+            self.finding = None
+            try:
+                return self._converse(request, call)
+            except OpError as error:
+                return self._fail(request, error)
+
+    def _take_over(
+        self,
+        call: Call,
+        order: Order,
+        trouble: BaseException | None,
+        passing: Sequence[tuple[Path, Tensor]],
+    ) -> None:
+        if isinstance(trouble, KeyboardInterrupt):
+            self.repl.say(f"Run #{call.number}: interrupted")
+            call.stepper.run.publish()
+            self.repl.show_position()
+            return
+        # Its values were freed as it went. Nodes are pure and effects fire once, so it runs again.
+        call.stepper.restart()
+        self._run_to_end(call, replace(order, passes=None), passing)
+        if isinstance(trouble, StepperError) and not isinstance(trouble, OpError):
+            self.repl.show_error(trouble)
+
+    def _converse(self, request: Request, call: Call) -> Any:
+        while True:
+            self._long_run.end()
+            order = self._next_order(call)
+            self.order = order
+            if order is not None and (order.skip or order.passes):
+                self._long_run.begin()
+            if order is None or call.ended:
+                return self._hand_over(request, call)
+            if call.error is not None and not call.repaired:
+                # Running on from an error, with nothing repaired, is asking for the exception.
+                order.skip = max(order.skip - 1, 0)
+                return self._hand_over(request, call)
+            if not order.skip:
+                if self._run_to_end(call, order):
+                    return self._hand_over(request, call)
+            elif self._is_untouched(request, call) or self._reach_end(call):
+                order.skip -= 1
+                return self._hand_over(request, call)
+
+    def _next_order(self, call: Call) -> Order | None:
+        try:
+            order = self.repl.interact()
+        except EOFError:
+            if self._at_end_of_input == "detach":
+                self.repl.say("stepper has no input to read, so the program runs on undebugged.")
+                call.stepper.drop_overrides(keep=call.standing)
+                return None
+            order = None
+        if order is None:
+            raise Quit
+        return order
+
+    def _is_untouched(self, request: Request, call: Call) -> bool:
+        """Whether the framework can still make the call itself, as if it had not been stepped."""
+        stepper = call.stepper
+        if request.natively is None or (request.takes_results and stepper.overrides()):
+            return False
+        return request.prefers_native or not (
+            stepper.run.root.done or stepper.run.context.effects.nodes
+        )
+
+    def _hand_over(self, request: Request, call: Call) -> Any:
+        stepper = call.stepper
+        if request.natively is not None and self._is_untouched(request, call):
+            if stepper.overrides():
+                self.repl.say("The module's own call follows, so no injection reaches the program.")
+            stepper.run.retract()
+            return request.natively()
+        stepper.finalize(keep_overrides=True)
+        return request.finish(stepper.run)
+
+    def _reach_end(self, call: Call, watchers: Sequence[Stop] = ()) -> bool:
+        """Whether the call ran to its end. If not, the prompt has said why."""
+        observers = call.stepper.observers
+        before = len(observers)
+        try:
+            with NodeCounter() as counter:
+                observers += [counter, *watchers]
+                self._long_run.stoppable = True
+                call.stepper.run_to_end()
+                call.stepper.run.results()
+        except StepperError as error:
+            self._long_run.end()
+            if isinstance(error, OpError):
+                self.repl.say(f"Run #{call.number}: error")
+            self.repl.show_error(error)
+            return False
+        except KeyboardInterrupt:
+            self._long_run.end()
+            self.repl.show_interruption()
+            return False
+        finally:
+            self._long_run.stoppable = False
+            del observers[before:]
+        call.error = None
+        return True
+
+    def _run_to_end(
+        self, call: Call, order: Order, passing: Sequence[tuple[Path, Tensor]] = ()
+    ) -> bool:
+        """Stop at the call's end. Returns True instead if it has nothing for the order's filter."""
+        call.scope, found = order.scope, list(passing)
+        watchers = [_forgetting(order)] if order.scope else []
+        if order.passes is not None:
+            # The filter sees the tensors that were stepped by hand too.
+            call.stepper.restart()
+            watchers.insert(0, _filtering(order, found))
+        if not self._reach_end(call, watchers):
+            return False
+        if order.passes is not None and not found:
+            return True
+        self._long_run.end()
+        call.ended = True
+        self.repl.show_end(order, found)
+        return False
+
+
+def _filtering(order: Order, passing: list[tuple[Path, Tensor]]) -> Stop:
+    """A watcher that adds the tensors that pass the order's filter to a list."""
+    passes, excluded, scope = order.passes, order.excluded, order.scope or None
+    assert passes is not None
+
+    def watch(frame: Frame, node: Node) -> None:
+        if excluded is not None and excluded.match(node.name):
+            return
+        held, expose = frame.handles.held, frame.context.runtime.expose
+        for tensor in node.outputs:
+            if tensor in held:
+                value = held[tensor]
+            elif frame.has_value(tensor):
+                value = frame.value(tensor)
+            else:
+                continue
+            if (scope is None or scope.includes(frame, tensor)) and passes(tensor, expose(value)):
+                passing.append((frame.path, tensor))
+
+    return watch
+
+
+def _forgetting(order: Order) -> Stop:
+    """A watcher that frees the tensors outside the order's scope after their last use."""
+
+    def watch(frame: Frame, node: Node) -> None:
+        for tensor in frame.closure.last_uses[node]:
+            computed = tensor in frame.handles.held and tensor not in frame.given
+            if computed and not order.scope.includes(frame, tensor):
+                frame.handles.drop(tensor)
+
+    return watch
+
+
+def _replayable(request: Request, limits: dict[str, Any]) -> Run | None:
+    """A call that failed natively, if running it again can do no harm and shows the same."""
+    try:
+        run = request.start(**limits)
+    except StepperError:
+        return None
+    return None if run.closure.effects or run.closure.updated_variables else run

@@ -1,0 +1,150 @@
+"""Sessions that stand in for a program's own, and debug or record its calls."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from stepper.analysis.filters import TensorFilter
+from stepper.errors import StepperError
+from stepper.importers import framework_of
+from stepper.programs.debugger import Debugger
+from stepper.programs.hosts import Host
+from stepper.programs.monitored import MonitoredSession, SessionRunHook
+from stepper.session import BaseSession
+
+
+class _Wrapper(BaseSession):
+    def __init__(self, sess: Any, debugger: Debugger) -> None:
+        if not isinstance(sess, BaseSession) and not (framework_of(sess) and hasattr(sess, "run")):
+            raise TypeError(f"Expected a session to wrap, not a {type(sess).__name__}.")
+        self.wrapped = sess
+        self._host = Host(sess)
+        self._debugger = debugger
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "wrapped":
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def run(
+        self,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        if isinstance(self.wrapped, MonitoredSession):
+            return self.wrapped.run_by(self._run, fetches, feed_dict, named.get("run_metadata"))
+        return self._run(fetches, feed_dict, *more, **named)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._debugger.call(self._host.request(self.wrapped.run, *args, **kwargs))
+
+    def should_stop(self) -> bool:
+        if not hasattr(self.wrapped, "should_stop"):
+            raise StepperError(
+                f"The wrapped session {self.wrapped!r} does not have a method called 'should_stop'."
+            )
+        return bool(self.wrapped.should_stop())
+
+    @contextmanager
+    def as_default(self) -> Iterator[Self]:
+        with ExitStack() as stack:
+            if framework_of(self.wrapped) == "tensorflow":
+                # TensorFlow's `eval` and `run` look in its own stack, which takes any object.
+                stack.enter_context(type(self.wrapped).as_default(self))
+            yield stack.enter_context(super().as_default())
+
+    def _graph_as_default(self) -> AbstractContextManager[Any]:
+        graph = getattr(self.wrapped, "graph", None)
+        return nullcontext() if graph is None else graph.as_default()
+
+    def close(self) -> None:
+        self._debugger.close()
+        if hasattr(self.wrapped, "close"):
+            self.wrapped.close()
+
+
+class LocalCLIDebugWrapperSession(_Wrapper):
+    """Opens the prompt from `run`. It wraps stepper's, TensorFlow's or onnxruntime's session."""
+
+    def __init__(
+        self,
+        sess: Any,
+        dump_root: str | os.PathLike[str] | None = None,
+        ui_type: str = "curses",
+        config_file_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if ui_type not in ("curses", "readline"):
+            raise StepperError(f"Invalid ui_type: {ui_type!r}. It is 'curses' or 'readline'.")
+        root = Path(dump_root).expanduser().absolute() if dump_root else None
+        if root is not None and root.is_file():
+            raise StepperError(f"dump_root path points to a file: {root}")
+        if root is not None and root.is_dir() and any(root.iterdir()):
+            raise StepperError(f"dump_root path points to a non-empty directory: {root}")
+        debugger = Debugger(
+            at_end_of_input="detach",
+            fancy=ui_type == "curses",
+            config_file_path=config_file_path,
+            dump_root=str(root) if root else None,
+        )
+        super().__init__(sess, debugger)
+        self._made = [] if root is None else [p for p in (root, *root.parents) if not p.exists()]
+        if root is not None:
+            root.mkdir(parents=True, exist_ok=True)
+
+    def add_tensor_filter(self, name: str, fn: TensorFilter) -> None:
+        """Offer `fn(datum, tensor)` to `run -f` and `list_tensors -f`."""
+        self._debugger.filters.add(name, fn)
+
+    def close(self) -> None:
+        super().close()
+        for folder in self._made:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+class LocalCLIDebugHook(SessionRunHook):
+    """Opens the prompt from inside a `MonitoredSession`."""
+
+    def __init__(
+        self,
+        ui_type: str = "curses",
+        dump_root: str | os.PathLike[str] | None = None,
+        config_file_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._options = dump_root, ui_type, config_file_path
+        self._filters: dict[str, TensorFilter] = {}
+        self._wrapper: LocalCLIDebugWrapperSession | None = None
+
+    def add_tensor_filter(self, name: str, fn: TensorFilter) -> None:
+        self._filters[name] = fn
+        if self._wrapper is not None:
+            self._wrapper.add_tensor_filter(name, fn)
+
+    def wrap(self, session: Any) -> LocalCLIDebugWrapperSession:
+        self._wrapper = LocalCLIDebugWrapperSession(session, *self._options)
+        for name, fn in self._filters.items():
+            self._wrapper.add_tensor_filter(name, fn)
+        return self._wrapper
+
+
+class TensorBoardDebugWrapperSession(_Wrapper):
+    """Writes each call for TensorBoard's Debugger V2 dashboard. It never stops."""
+
+    def __init__(self, sess: Any, logdir: str | os.PathLike[str]) -> None:
+        super().__init__(sess, Debugger())
+        self._debugger.order = None
+        record_for_tensorboard(self._debugger, logdir)
+
+
+def record_for_tensorboard(debugger: Debugger, logdir: str | os.PathLike[str]) -> None:
+    from stepper.programs.tensorboard import TensorBoardWriter
+
+    debugger.board = TensorBoardWriter(logdir)
+    print(f"To see the runs: tensorboard --logdir {shlex.quote(str(debugger.board.logdir))}")

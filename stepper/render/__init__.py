@@ -1,0 +1,1 @@
+"""Values and reports as lines of text, and as pictures."""
