@@ -90,6 +90,34 @@ def test_a_saved_model_from_a_session(tmp_path):
         st.load(tmp_path / "graph.pb")
 
 
+def test_a_saved_model_in_the_users_session(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(3.0)
+    functions = {"peek": lambda: module.w * 2, "bump": lambda: module.w.assign_add(1.0) + 0}
+    signatures = {name: tf.function(f).get_concrete_function() for name, f in functions.items()}
+    tf.saved_model.save(module, tmp_path, signatures)
+    with tf.Graph().as_default(), v1.Session() as session:
+        loaded = v1.saved_model.load(session, ["serve"], str(tmp_path)).signature_def
+        peek, bump = (loaded[name].outputs["output_0"].name for name in functions)
+        assert st.load(session).run(peek) == 6
+        with pytest.raises(StepperError, match="could put Variable:0 back"):
+            st.NodeStepper(session, bump)
+
+
+def test_a_frozen_loop(tmp_path):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    w = tf.Variable(2.0)
+    loop = tf.function(lambda x: tf.while_loop(lambda y: y < 9, lambda y: [y * w], [x])[0])
+    concrete = loop.get_concrete_function(tf.TensorSpec(()))
+    for name, lowered in [("loop.pb", False), ("lowered.pb", True)]:
+        graph = convert_variables_to_constants_v2(concrete, lower_control_flow=lowered).graph
+        (tmp_path / name).write_bytes(graph.as_graph_def().SerializeToString())
+    assert st.load(tmp_path / "loop.pb").run(None, {"x": 1}) == [16]
+    with pytest.raises(StepperError, match="lower_control_flow=False"):
+        st.load(tmp_path / "lowered.pb").run(None, {"x": 1})
+
+
 @pytest.mark.parametrize("part", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
 def test_a_saved_model_that_is_cut_off(saved, tmp_path, part):
     damaged = shutil.copytree(saved, tmp_path / "damaged") / part
@@ -106,6 +134,30 @@ def test_bad_frozen_graphs(frozen, saved, tmp_path):
             st.load(tmp_path / "bad.pb")
     with pytest.raises(StepperError, match="has no signatures"):
         st.load(frozen, signature="serve")
+
+
+def test_diff_finds_a_changed_weight_in_an_onnx_copy(model, saved):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        net (float[N, 4] Pixels) => (float[N, 2] output_0) {
+            hidden = Gemm(Pixels, w0, w1)
+            active = Relu(hidden)
+            logits = Gemm(active, w2, w3)
+            output_0 = Softmax(logits)
+        }"""
+
+    def converted(weights):
+        copy = onnx.parser.parse_model(text)
+        for number, weight in enumerate(weights):
+            copy.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{number}"))
+        return st.load(copy)
+
+    weights = model.get_weights()
+    assert st.diff(st.load(saved), converted(weights), {"Pixels": X}).ok
+    weights[2] = weights[2] * 2
+    report = st.diff(st.load(saved), converted(weights), {"Pixels": X})
+    assert (report.ok, report.op, report.tensor) == (False, "Gemm", "logits")
 
 
 def test_opening_a_file_prints_nothing(saved, monkeypatch):

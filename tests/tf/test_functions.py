@@ -101,15 +101,53 @@ def countdown(x):
 
 def test_a_loop_is_a_frame():
     with st.NodeStepper(st.load(countdown, np.float32(4))) as s:
-        for iteration in range(2):
-            assert s.cont("while/log") == pytest.approx(np.log(4 - iteration))
-            assert s.frame.path[0].iteration == iteration
-            assert "tf.math.log" in s.reached.node.source.code
-            s.finish() if iteration else s.step(len([*s.frame.pending()]) + 1)
+        passes = []
+
+        def note(frame, node):
+            if node.op in ("Less", "Log"):
+                passes.append((node.op, frame.path[0].iteration))
+
+        s.observers.append(note)
+        s.cont()
+        assert passes == [(op, number) for number in range(4) for op in ("Less", "Log")][:-1]
         s.restart()
-        s.cont("while/log")
+        assert s.cont("while/log") == pytest.approx(np.log(4))
+        assert "tf.math.log" in s.reached.node.source.code
         s.override_tensor("while/log", 100)
         assert s.cont() == [pytest.approx(100 + np.log(3 * 2))]
+
+
+def test_check_names_a_log_of_zero_in_the_third_pass():
+    assert st.check(st.load(countdown, np.float32(3))).ok
+    report = st.check(st.load(countdown, np.float32(2)))
+    assert (report.ok, report.kind, report.op) == (False, "inf", "Log")
+    assert (report.node, report.tensor) == ("while/log", "while/log:0")
+    assert report.frames == [{"node": "while", "iteration": 2}]
+    assert "log of 0" in str(report)
+
+
+def test_check_on_a_training_step_changes_no_variable():
+    step, state, model = training_step()
+    sess = st.load(step, (X, np.arange(6) % 3))
+    before = state()
+    assert st.check(sess).ok
+    np.testing.assert_equal(state(), before)
+    bias = model.layers[-1].bias
+    bias.assign(np.full(3, np.nan))
+    assert st.check(sess).node == bias.path
+
+
+def test_check_names_the_forward_node_of_a_gradient():
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            root = tf.sqrt(x, name="root")
+        return tape.gradient(root, x)
+
+    report = st.check(st.load(slope, np.float32(0)))
+    assert report.op == "SqrtGrad"
+    assert 'tf.sqrt(x, name="root")' in str(report)
 
 
 def test_branches_and_their_gradients():
@@ -168,7 +206,7 @@ def test_updates_in_loops_and_calls_are_undone_and_reads_can_be_injected():
     assert (counter.total.numpy(), counter.stride.numpy()) == (0, 2)
 
 
-def test_a_variable_given_twice():
+def test_a_variable_given_in_several_ways():
     a = tf.Variable(1.0)
 
     @tf.function
@@ -176,14 +214,21 @@ def test_a_variable_given_twice():
         given.assign(given * 2)
         return given + 0
 
-    both = tf.function(lambda given: double(given) + a)
-    assert st.load(both, (a,)).run() == [4]
+    handle = tf.identity(a.handle)
+
+    @tf.function
+    def thrice(given):
+        doubled = double(given) + a
+        with tf.control_dependencies([doubled]):
+            return doubled + tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+    assert st.load(thrice, (a,)).run() == [6]
     assert a.numpy() == 2
 
 
 def test_the_users_own_updates_alter_no_stored_value():
     a = tf.Variable(np.zeros(4096, np.float32), name="a")
-    bump = tf.function(lambda: a.assign_add(tf.ones(4096)))
+    bump = tf.function(lambda: a.assign_add(tf.ones(4096)), jit_compile=True)
     with st.NodeStepper(st.load(bump)) as s:
         a.scatter_add(tf.IndexedSlices([5.0], [0]))
         s.cont()

@@ -161,10 +161,13 @@ def test_reads_after_updates(sess, resource):
     with tf.control_dependencies([second]):
         late = [a * 7, a.read_value()]
     assert_same_as_own_run(sess, [early, middle, late])
+    if not resource:
+        with pytest.raises(StepperError, match="Feed the variable"):
+            st.NodeStepper(sess, middle, {a.value(): [0, 0]})
 
 
 @both_kinds
-def test_an_initializer_stands_only_when_finalized(sess, resource):
+def test_an_initializer_stands_only_when_finalized(sess, resource, capfd):
     zero = tf.constant([0.0, 0.5])
     a, b = (v1.Variable(zero, name=name, use_resource=resource) for name in "ab")
     initializer, ready = v1.global_variables_initializer(), v1.is_variable_initialized(a)
@@ -176,6 +179,7 @@ def test_an_initializer_stands_only_when_finalized(sess, resource):
         s.cont()
         assert s.get_tensor_value(a).tolist() == [0, 0.5]
     assert not sess.run(ready)
+    assert "FAILED_PRECONDITION" not in capfd.readouterr().err
     with st.NodeStepper(sess, initializer) as s:
         s.finalize()
     st.load(sess).run([v1.assign_add(a, [1, 1]), v1.assign_add(b, [2, 2])])
@@ -321,6 +325,32 @@ class TestBodies:
         )
         assert_same_as_own_run(sess, [branch, Defun(func_name="bump")(lambda: bump(in_defun))()])
 
+    @pytest.mark.parametrize("kind", ["branch", "loop"])
+    def test_an_update_that_tensorflow_would_prune_is_refused(self, sess, kind):
+        a, flag = v1.Variable(0.0), v1.placeholder_with_default(True, ())
+        if kind == "branch":
+            free, bumped = tf.cond(flag, lambda: (1, a.assign_add(1.0) + 0), lambda: (2, 2.0))
+        else:
+            free, bumped = tf.while_loop(
+                lambda i, _: i < 1, lambda i, x: (i + 1, x + a.assign_add(1.0)), [0, 0.0]
+            )
+        initialize(sess)
+        sess.run(free)
+        assert sess.run(a) == 0
+        with pytest.raises(StepperError, match=r"would skip .*AssignAddVariableOp"):
+            st.NodeStepper(sess, free)
+        assert_same_as_own_run(sess, bumped)
+
+    def test_a_reference_variable_in_a_branch(self, sess):
+        a, flag = v1.Variable(1.0, use_resource=False), v1.placeholder_with_default(True, ())
+        assert_same_as_own_run(sess, tf.cond(flag, lambda: a * 2, lambda: a * 3))
+        with tf.control_dependencies([v1.assign_add(a, 1.0)]):
+            late = tf.cond(flag, lambda: a * 2, lambda: a * 3)
+            read = a.read_value()
+        with pytest.raises(StepperError, match=r"read_value\(\)"):
+            st.NodeStepper(sess, late)
+        assert_same_as_own_run(sess, tf.cond(flag, lambda: read * 2, lambda: read * 3))
+
     def test_switch_and_merge_are_refused(self, sess):
         from tensorflow.python.ops import control_flow_util
 
@@ -412,6 +442,14 @@ class TestEffects:
             assert (s.cont() == 3).all()
             assert (s.get_tensor_value(x) == 2).all()
         assert calls == [8192]
+
+    def test_python_cannot_alter_what_it_gave(self, sess):
+        # TensorFlow borrows the memory of an array that is aligned as its own are.
+        buffer = sess.run(tf.zeros(4096))
+        with st.NodeStepper(sess, v1.py_func(lambda: buffer, [], tf.float32)) as s:
+            s.cont()
+            buffer += 1
+            assert not s.cont().any()
 
     def test_saving_and_restoring(self, sess, tmp_path):
         a = v1.Variable(3.0)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepper.errors import StepperError
-from stepper.importers.tensorflow.startup import tf
+from stepper.importers.tensorflow.startup import tf as tf
 
 # isort: split
 from stepper.importers.tensorflow.files import load_file as load_file

@@ -10,13 +10,13 @@ from tensorflow.python.eager import context
 
 from stepper.closure import reach
 from stepper.errors import StepperError
-from stepper.graph import Graph, State, Tensor, Value
+from stepper.graph import Element, Graph, State, Tensor, Value
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.functions import Function, Library
 from stepper.importers.tensorflow.kernels import clean_errors, read_resource, write_resource
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.translator import Translator
-from stepper.importers.tensorflow.values import from_eager, to_eager
+from stepper.importers.tensorflow.values import from_eager, static_shape, to_eager
 from stepper.importers.tensorflow.whole import leaving_no_trace
 from stepper.runtime import Runtime
 
@@ -39,6 +39,7 @@ class ConcreteRuntime(Runtime):
         # A function holds its variables weakly.
         self._owner = owner, concrete.variables
         self._handles: dict[State, Any] = {}
+        self._by_identity: dict[str, State] = {}
         traced, captured = concrete.graph, concrete.captured_inputs
         count = len(traced.inputs) - len(captured)
         #: What the function is called with: eager tensors, or the tensors to find in the feeds.
@@ -50,57 +51,56 @@ class ConcreteRuntime(Runtime):
         whole = Function(traced.name, traced.inputs, outputs, traced.control_outputs)
         function = _unwrap(whole, library)
         self._translator = translator = Translator(self.graph, library, function.traces)
-        named = _variables_by_handle(concrete.variables)
+        variable_names = {
+            _identity(v.handle): v.name.removesuffix(":0") for v in concrete.variables
+        }
         for place, (outer, inner) in enumerate(zip(whole.inputs, function.inputs, strict=True)):
-            translator.names[inner.op] = names[place] if place < len(names) else _name_of(outer.op)
-            self._take_input(inner, place, place < count, named)
+            op, given = inner.op, self._inputs[place]
+            translator.names[op] = names[place] if place < len(names) else _name_of(outer.op)
+            if place < count and not kinds.is_opaque(outer):
+                self._inputs[place] = self._take_argument(op, outer.shape, given)
+            elif _is_variable(self._check_eager(op, given)):
+                translator.names[op] = variable_names.get(_identity(given), translator.names[op])
+                self._take_variable(op, given)
+            else:
+                translator.add_constant(op, from_eager(given))
         for key, tensor in zip(_output_keys(concrete), function.outputs, strict=False):
             if tensor.op.type == "Identity":
                 translator.names.setdefault(tensor.op, key)
         translator.take_results(function)
 
-    def _take_input(
-        self, tensor: Any, place: int, is_argument: bool, variables: Mapping[int, Any]
-    ) -> None:
-        translator, op, given = self._translator, tensor.op, self._inputs[place]
-        if given is not None and tf.is_symbolic_tensor(given):
+    def _check_eager(self, op: Operation, given: Any) -> Any:
+        name = self._translator.names[op]
+        if given is None:
+            raise StepperError(f"The argument {name} cannot be fed. Give the function's arguments.")
+        if tf.is_symbolic_tensor(given):
             raise StepperError(
-                f"The function uses {given.name}, which belongs to a graph. Step a session that "
-                "calls the function instead."
+                f"The function's {name} belongs to a graph. Step a session that calls the function."
             )
-        if is_argument and not kinds.is_opaque(tensor):
-            translator.take([op])
-            self._inputs[place] = fed = translator.tensor(tensor)
-            self.graph.inputs.append(fed)
-            if given is not None:
-                self.example_feeds[fed] = from_eager(given).copy()
-        elif given is None:
-            raise StepperError(
-                f"The argument {translator.names[op]} is a {tensor.dtype.name}, which cannot be "
-                "fed. Give the function's arguments."
-            )
-        elif given.dtype != tf.resource or not tf.raw_ops.VarIsInitializedOp(resource=given):
-            translator.add_constant(op, from_eager(given))
-        else:
-            self._take_variable(op, given, variables.get(id(given)))
+        return given
 
-    def _take_variable(self, op: Operation, handle: Any, variable: Any) -> None:
-        translator = self._translator
-        for state, known in self._handles.items():
-            if known is handle:
-                translator.add_second_handle(op, state)
-                return
-        if variable is not None:
-            translator.names[op] = variable.name.removesuffix(":0")
-        (held,) = handle._handle_data.shape_and_type
-        self._handles[translator.add_variable(op, tf.as_dtype(held.dtype), held.shape)] = handle
+    def _take_argument(self, op: Operation, shape: Any, given: Any) -> Tensor:
+        self._translator.take([op])
+        tensor = self._translator.tensor(op.outputs[0])
+        tensor.shape = static_shape(shape)
+        self.graph.inputs.append(tensor)
+        if given is not None:
+            self.example_feeds[tensor] = from_eager(self._check_eager(op, given)).copy()
+        return tensor
 
-    def resolve(self, key: Any) -> Any:
-        handle = getattr(getattr(key, "value", None), "handle", getattr(key, "handle", None))
-        for state, known in self._handles.items():
-            if known is handle:
-                return state.tensor
-        return super().resolve(key)
+    def _take_variable(self, op: Operation, handle: Any) -> None:
+        if state := self._by_identity.get(_identity(handle)):
+            self._translator.add_second_handle(op, state)
+            return
+        held = handle._handle_data.shape_and_type[0]
+        state = self._translator.add_variable(op, tf.as_dtype(held.dtype), held.shape)
+        self._handles[state], self._by_identity[_identity(handle)] = handle, state
+
+    def resolve(self, key: Any) -> Element:
+        # A Keras variable is a `tf.Variable`'s stand-in, with the same handle.
+        handle = getattr(key, "handle", None)
+        state = None if handle is None else self._by_identity.get(_identity(handle))
+        return super().resolve(key if state is None else state.tensor)
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         with context.eager_mode():
@@ -155,8 +155,14 @@ def _source(tensor: Any) -> Any:
     return tensor
 
 
-def _variables_by_handle(variables: Sequence[Any]) -> dict[int, Any]:
-    return {id(variable.handle): variable for variable in variables}
+def _is_variable(tensor: Any) -> bool:
+    # The op answers False for a resource of any other kind.
+    return tensor.dtype == tf.resource and bool(tf.raw_ops.VarIsInitializedOp(resource=tensor))
+
+
+def _identity(handle: Any) -> str:
+    """Equal for two handles of one resource: the text has its device, container and name."""
+    return str(handle)
 
 
 def _name_of(placeholder: Operation) -> str:

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from stepper.graph import Node
+
 Operation: TypeAlias = Any
 
 PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
@@ -32,6 +34,7 @@ V1_CONTROL_FLOW = {
     for name in ("Switch", "Merge", "Enter", "Exit", "NextIteration")
 }
 
+_RESOURCE = tf.resource.as_datatype_enum
 # Marked stateful only so that TensorFlow neither prunes nor folds them.
 _PURE = {
     "Assert",
@@ -62,6 +65,8 @@ _REFUSALS = {
     "(Destroy)?TemporaryVariable": (
         "its storage lasts for one call of TensorFlow's own executor. Use tf.add_n or a variable."
     ),
+    "RefSelect": "which variable it hands on is known only as it runs. Choose between values.",
+    "DestroyResourceOp": "what it destroys could not be put back. Run it in a call of its own.",
     r"Inplace\w+": "it overwrites its input. Use tf.tensor_scatter_nd_update or its like.",
     "MutexLock|ConsumeMutexLock": (
         "a stopped run would hold the lock for good. Step the code outside its CriticalSection."
@@ -81,6 +86,10 @@ class Refused(Exception):
     """Why an op cannot be stepped rightly, and the way round."""
 
 
+def refusal(node: Node, reason: object) -> str:
+    return f'Cannot step "{node.name}" ({node.op}): {reason}'
+
+
 def check_steppable(op: Operation) -> None:
     for pattern, reason in _REFUSED.items():
         if pattern.fullmatch(op.type):
@@ -93,6 +102,11 @@ def has_attr(op: Operation, name: str) -> bool:
 
 def is_opaque(tensor: Any) -> bool:
     return tensor.dtype.base_dtype in (tf.resource, tf.variant)
+
+
+def is_handle_argument(argument: Any) -> bool:
+    """Whether an op's definition asks for a resource or a reference here, and not for a value."""
+    return bool(argument.type == _RESOURCE or argument.is_ref)
 
 
 def is_random(op: Operation) -> bool:
@@ -109,7 +123,7 @@ def makes_handle(op: Operation) -> bool:
         return True
     # An anonymous resource is a new one each time, so making it is an effect.
     return not op.type.startswith("Anonymous") and any(
-        output.type == tf.resource or output.is_ref for output in op.op_def.output_arg
+        map(is_handle_argument, op.op_def.output_arg)
     )
 
 
@@ -117,7 +131,7 @@ def uses_resources(op: Operation) -> bool:
     """Whether the op makes or touches something that lives in a session or the eager context."""
     arguments = (*op.op_def.input_arg, *op.op_def.output_arg)
     return (
-        any(argument.type == tf.resource or argument.is_ref for argument in arguments)
+        any(map(is_handle_argument, arguments))
         or has_attr(op, "container")
         or "Dataset" in op.type
         or "Session" in op.type

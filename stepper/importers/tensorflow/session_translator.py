@@ -26,6 +26,8 @@ class SessionTranslator(Translator):
         self._resident: set[Tensor] = set()
         #: Tensors that share a reference variable's memory, and so see its later updates.
         self._views: dict[Tensor, State] = {}
+        #: The views that some node passes over, to read the variable after an update.
+        self.bypassed: set[Tensor] = set()
         #: Sets of reference updates, as bits: each variable's, and those at or before each node.
         self._updates_of: dict[State, int] = {}
         self._updates_by: dict[Node, int] = {}
@@ -37,6 +39,10 @@ class SessionTranslator(Translator):
             return
         super()._translate(op)
         node = self.nodes[op]
+        for state in (s for s in node.updates if s not in self._variables.writers):
+            node.refusal = kinds.refusal(
+                node, f"no op in the graph could put {state.name} back. Add an assignment to it."
+            )
         self._updates_by[node] = self._updates_before(node)
         for state in self._updates_of.keys() & node.updates:
             own = 1 << next(self._update_numbers)
@@ -52,7 +58,11 @@ class SessionTranslator(Translator):
         else:
             state = self.add_variable(op, op.get_attr("dtype"), op.get_attr("shape"))
             self._by_shared_name[key] = state
-            self.nodes[op].refusal = self._variables.add(state, op)
+            self._variables.add(state, op)
+            if state not in self._variables.readers:
+                self.nodes[op].refusal = kinds.refusal(
+                    self.nodes[op], "no op in the graph reads its value. Add a ReadVariableOp."
+                )
             if is_reference:
                 self._updates_of[state] = 0
 
@@ -86,6 +96,7 @@ class SessionTranslator(Translator):
             assert state.tensor is not None
             if inputs[place] is not state.tensor:
                 node.control_inputs = [*node.control_inputs, inputs[place].node]
+                self.bypassed.add(inputs[place])
                 inputs[place] = state.tensor
         node.inputs = inputs
         for tensor, output in zip(node.outputs, op.outputs, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from stepper.errors import FailedPreconditionError
@@ -10,39 +11,41 @@ from stepper.graph import State, Value
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.kernels import run_in
 from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.startup import without_native_log
 
 
 class SessionVariables:
     def __init__(self, session: Any) -> None:
         self._session = session
-        self._readers: dict[State, Any] = {}
-        self._writers: dict[State, Operation] = {}
+        self.readers: dict[State, Any] = {}
+        self.writers: dict[State, Operation] = {}
+        self._initialized: set[State] = set()
 
-    def add(self, state: State, variable: Operation) -> str:
-        """Find the ops that read and assign a variable, or return why it cannot be stepped."""
+    def add(self, state: State, variable: Operation) -> None:
+        """Find the ops that read and assign a variable. A loaded graph may lack either."""
         is_reference = variable.type in kinds.REFERENCE_VARIABLES
         readers = [variable] if is_reference else _free_uses(variable, {"ReadVariableOp"})
-        writers = _free_uses(variable, kinds.ASSIGNMENTS)
-        if not readers or not writers or kinds.is_opaque(readers[0].outputs[0]):
-            return (
-                f'Cannot step "{variable.name}" ({variable.type}): the graph has no plain read and '
-                "assignment to save and restore its value with. Make it a tf.Variable of numbers."
-            )
-        self._readers[state] = readers[0].outputs[0]
-        # If any assignment may change the shape, then restoring may have to.
-        self._writers[state] = min(writers, key=lambda op: op.get_attr("validate_shape"))
-        return ""
+        if readers and not kinds.is_opaque(readers[0].outputs[0]):
+            self.readers[state] = readers[0].outputs[0]
+        if writers := _free_uses(variable, kinds.ASSIGNMENTS):
+            # If any assignment may change the shape, then restoring may have to.
+            self.writers[state] = min(writers, key=lambda op: op.get_attr("validate_shape"))
 
     def read(self, states: Sequence[State]) -> list[Value]:
         if not states:
             return []
+        # Only a failed read tells that a variable is uninitialized, and the session logs those.
+        quiet = nullcontext if self._initialized.issuperset(states) else without_native_log
         try:
-            return run_in(self._session, [self._readers[state] for state in states])
+            with quiet():
+                values = run_in(self._session, [self.readers[state] for state in states])
         except FailedPreconditionError:
             return [None] if len(states) == 1 else [self.read([state])[0] for state in states]
+        self._initialized.update(states)
+        return values
 
     def write(self, values: Mapping[State, Value]) -> None:
-        waiting = [(self._writers[state], value) for state, value in values.items()]
+        waiting = [(self.writers[state], value) for state, value in values.items()]
         while waiting:
             # Variables that are initialized from one tensor cannot be fed in the same run.
             batch = {op.inputs[1].name: (op, value) for op, value in waiting}.values()

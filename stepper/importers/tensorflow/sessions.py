@@ -109,13 +109,17 @@ class SessionRuntime(Runtime):
         return self.graph.add(node).outputs[0]
 
     def expand_feeds(self, feed_dict: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        for key, value in nest.flatten_dict_items(dict(feed_dict)).items():
-            if isinstance(key, str | Tensor | Node):
-                yield key, value
-                continue
-            for part, part_value in _expansion(key)[2](key, value):
-                tensor = self._find(part)
-                yield tensor, _as_tensorflow_takes_it(part_value, tensor)
+        for whole, given in nest.flatten_dict_items(dict(feed_dict)).items():
+            for key, value in _expansion(whole)[2](whole, given):
+                if not isinstance(key, str | Tensor | Node):
+                    key = self._find(key)
+                    value = _as_tensorflow_takes_it(value, key)
+                if (element := self.resolve(key)) in self._translator.bypassed:
+                    raise StepperError(
+                        f"Cannot feed {element.name}: a node that waits for an update reads the "
+                        "variable in its place. Feed the variable, or use a resource variable."
+                    )
+                yield element, value
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return self._variables.read(states)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from stepper.errors import StepperError
 from stepper.importers.tensorflow.concrete import ConcreteRuntime
 
 _FUNCTION_TYPES = tf.types.experimental
+# Keras puts part of its messages in bold.
+_STYLES = re.compile(r"\x1b\[\d*m")
 
 
 def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteRuntime:
@@ -34,15 +37,20 @@ def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteR
         arguments = _flat_arguments(function, args, kwargs)
     except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
         name = getattr(model, "__name__", type(model).__name__)
-        raise StepperError(f"Cannot call {name} with these arguments: {error}") from error
+        reason = _STYLES.sub("", str(error)).strip()
+        raise StepperError(f"Cannot call {name} with these arguments: {reason}") from error
     return ConcreteRuntime(function, arguments, names, owner=model)
 
 
 def _as_function(model: Any) -> Any:
     if not isinstance(model, tf.__internal__.tracking.Trackable):
         raise StepperError("it is not a TensorFlow model. Keras needs KERAS_BACKEND=tensorflow.")
-    # Keras converts a layer's own `call`, and converting this line would only hide its source.
-    return tf.function(lambda *inputs, **options: model(*inputs, **options))
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        return model(*inputs, **options)
+
+    call.__name__ = str(getattr(model, "name", None) or type(model).__name__)
+    return tf.function(call)
 
 
 def _declared_inputs(model: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:

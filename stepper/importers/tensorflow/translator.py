@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from stepper.closure import reach
 from stepper.errors import uninitialized
-from stepper.graph import Graph, Node, Role, SourceLine, State, Tensor, Value
+from stepper.graph import Graph, Kernel, Node, Role, SourceLine, State, Tensor, Value
 from stepper.importers.tensorflow import kernels, kinds, labels
 from stepper.importers.tensorflow.functions import (
     LOOPS,
@@ -23,7 +23,9 @@ from stepper.importers.tensorflow.functions import (
     rule_for,
 )
 from stepper.importers.tensorflow.kinds import Operation, Refused
+from stepper.importers.tensorflow.pruning import refusal_of_pruned_change
 from stepper.importers.tensorflow.values import Opaque, numpy_dtype, static_shape
+from stepper.values import map_arrays
 
 T = TypeVar("T")
 #: Variables, by their places among an op's inputs.
@@ -31,7 +33,7 @@ Uses = Mapping[int, State]
 
 
 class Translator:
-    """Fills one graph from one of TensorFlow's. An op that it does not run eagerly is refused."""
+    """Fills one graph from one of TensorFlow's. Its kernels run eagerly."""
 
     def __init__(
         self,
@@ -135,7 +137,7 @@ class Translator:
         try:
             self._define(node, op)
         except Refused as reason:
-            node.refusal = f'Cannot step "{node.name}" ({node.op}): {reason}'
+            node.refusal = kinds.refusal(node, reason)
         self.graph.add(node)
 
     def _define(self, node: Node, op: Operation) -> None:
@@ -187,12 +189,14 @@ class Translator:
                     "its resource is private to the function. Make the resource outside, or give "
                     "it a shared_name."
                 )
-        node.compute = (kernels.seeded_kernel if kinds.is_seeded(op) else kernels.eager_kernel)(op)
+        kernel = kernels.seeded_kernel(op) if kinds.is_seeded(op) else kernels.eager_kernel(op)
+        node.compute = kernel
         if kinds.is_effect(op):
+            node.compute = _on_copies(kernel)
             node.role, node.fires_once = Role.EFFECT, kinds.fires_once(op)
 
     def _define_variable_use(self, node: Node, op: Operation, variables: Uses) -> None:
-        if not any(arg.type == tf.resource or arg.is_ref for arg in op.op_def.input_arg):
+        if not any(map(kinds.is_handle_argument, op.op_def.input_arg)):
             name = next(iter(variables.values())).name
             raise Refused(
                 f"it takes the variable {name} where its uses cannot be followed. Read the "
@@ -251,9 +255,9 @@ class Translator:
         arguments = {place - skipped: state for place, state in variables.items()}
         inner = [self._translate_body(function, arguments) for function in functions]
         node.bodies = [each.graph for each in inner]
-        for each in (each for body in node.bodies for each in body.nodes.values()):
-            # Said now, and not when the body is entered with half of the run done.
-            node.refusal = node.refusal or each.refusal
+        # Said now, and not when the body is entered with half of the run done.
+        refusals = filter(None, map(_refusal_in, node.bodies))
+        node.refusal = next(refusals, None) or partial(refusal_of_pruned_change, node)
         results = [
             {
                 slot: each.handles[t]
@@ -292,6 +296,12 @@ def _needs(op: Operation) -> list[Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
+def _refusal_in(body: Graph) -> str:
+    used = {*body.outputs, *(tensor for tensor in body.tensors.values() if tensor.consumers)}
+    refusals = (node.refusal for node in body.nodes.values())
+    return next(filter(None, (r(used) if callable(r) else r for r in refusals)), "")
+
+
 def _constant(op: Operation) -> Value:
     array = tf.make_ndarray(op.get_attr("value"))
     return np.asarray(array, numpy_dtype(op.outputs[0].dtype))
@@ -299,6 +309,11 @@ def _constant(op: Operation) -> Value:
 
 def _forward(*values: Value) -> Sequence[Value]:
     return values
+
+
+def _on_copies(kernel: Kernel) -> Kernel:
+    """An effect may run the user's Python, which can change the arrays that it takes or gives."""
+    return lambda *values: map_arrays(np.copy, kernel(*map_arrays(np.copy, values)))
 
 
 def _with_handles_named(function: Callable[..., T], variables: Uses) -> Callable[..., T]:

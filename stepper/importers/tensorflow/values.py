@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import constant_op
+from tensorflow.python.framework import ops
 
 from stepper.graph import Shape, Value
 from stepper.values import DType
@@ -50,4 +50,7 @@ def from_eager(tensor: Any) -> Value:
 def to_eager(value: Value, dtype: Any) -> Any:
     if isinstance(value, Opaque):
         return value.tensor
-    return constant_op.convert_to_eager_tensor(value, context.context(), dtype)
+    # Unlike `tf.constant`, this does not copy. No kernel overwrites memory that it has on loan.
+    eager = context.context()
+    eager.ensure_initialized()
+    return ops.EagerTensor(value, eager.device_name, dtype.as_datatype_enum)
