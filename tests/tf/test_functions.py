@@ -226,6 +226,14 @@ def test_a_variable_given_in_several_ways():
     assert a.numpy() == 2
 
 
+def test_variables_of_one_name_stay_apart():
+    first, second = (tf.Variable(value, name="w") for value in (1.0, 2.0))
+    with st.NodeStepper(st.load(tf.function(lambda: first.assign_add(second) * second))) as s:
+        assert s.cont() == [6]
+        assert (s.get_tensor_value(first), s.get_tensor_value(second)) == (3, 2)
+        assert {s.locate(first)[1].name, s.locate(second)[1].name} == {"w:0", "w_1:0"}
+
+
 def test_the_users_own_updates_alter_no_stored_value():
     a = tf.Variable(np.zeros(4096, np.float32), name="a")
     bump = tf.function(lambda: a.assign_add(tf.ones(4096)), jit_compile=True)
