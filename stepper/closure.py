@@ -71,7 +71,7 @@ class Closure:
 
     @cached_property
     def updated_variables(self) -> set[State]:
-        return {s for node in self.stateful for s in node.updates if s.tensor is not None}
+        return {s for node in self.stateful for s in node.updates if s.is_variable}
 
     @cached_property
     def effects(self) -> list[Node]:

@@ -303,7 +303,7 @@ class Frame:
                 waiting.setdefault(update, []).append(node)
 
         def spared(node: Node) -> bool:
-            return spare_updates and node in self.done and any(s.tensor for s in node.updates)
+            return spare_updates and node in self.done and node.updates_a_variable
 
         def followers(node: Node) -> list[Node]:
             later = self.closure.successors[node]
@@ -323,7 +323,7 @@ class Frame:
         moved = set()
         for state in self.closure.states:
             update = self.journal.last_update(state, self.schedule.skipped)
-            if state.tensor and update is not None and self.rebased.get(state) is not update:
+            if state.is_variable and update is not None and self.rebased.get(state) is not update:
                 self.rebased[state] = update
                 moved.add(state)
         readers = [node for node in self.closure.stateful if moved.intersection(node.reads)]

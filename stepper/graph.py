@@ -85,6 +85,10 @@ class State:
     name: str
     tensor: Tensor | None = None
 
+    @property
+    def is_variable(self) -> bool:
+        return self.tensor is not None
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Tensor:
@@ -150,6 +154,10 @@ class Node:
     def states(self) -> tuple[State, ...]:
         return self.reads + self.updates
 
+    @property
+    def updates_a_variable(self) -> bool:
+        return any(state.is_variable for state in self.updates)
+
     def __repr__(self) -> str:
         return f"<Node {self.name!r} op={self.op}>"
 
@@ -214,7 +222,7 @@ class Graph:
 
     def find(self, name: str) -> Element | None:
         """The tensor of this name, or else the node."""
-        return self.tensors.get(name) or self.nodes.get(name)
+        return self.tensors.get(name, self.nodes.get(name))
 
     def get(self, name: str) -> Element:
         element = self.find(name)

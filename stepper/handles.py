@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import pickle
 import tempfile
 from collections import OrderedDict
 from functools import cache
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from stepper.errors import StepperError
 from stepper.graph import Role, Tensor, Value
+from stepper.runtime import Runtime
 from stepper.values import size_of
 
 # A value is spilled when computing it again would take longer than this. The rate is well under a
@@ -30,13 +30,10 @@ def default_memory_limit() -> int:
 
 
 class SpillFolder:
-    """A private folder, made at the first write and removed on closing or at exit.
+    """A folder that only this user can enter, made at the first write and removed at the end."""
 
-    Its files are pickles, which keep every framework's devices and strides. Only this user can
-    enter the folder, and only files that this object wrote are read.
-    """
-
-    def __init__(self, parent: str | None = None) -> None:
+    def __init__(self, runtime: Runtime, parent: str | None = None) -> None:
+        self._runtime = runtime
         self._parent = parent
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._numbers = itertools.count()
@@ -48,7 +45,7 @@ class SpillFolder:
                 self._folder = tempfile.TemporaryDirectory(prefix="stepper-", dir=self._parent)
             path = Path(self._folder.name, str(next(self._numbers)))
             with path.open("wb") as file:
-                pickle.dump(value, file, protocol=5)
+                self._runtime.spill(value, file)
         except OSError as error:
             if path is not None:
                 path.unlink(missing_ok=True)
@@ -57,6 +54,10 @@ class SpillFolder:
                 f"{error.strerror}. Free some space, set TMPDIR, or raise the memory limit."
             ) from error
         return path
+
+    def read(self, path: Path) -> Value:
+        with path.open("rb") as file:
+            return self._runtime.unspill(file)
 
     def close(self) -> None:
         if self._folder is not None:
@@ -107,8 +108,7 @@ class Handles:
             self.evicted[tensor] = Evicted(size, seconds)
 
     def load(self, tensor: Tensor) -> Value:
-        with self.spilled[tensor].open("rb") as file:
-            return pickle.load(file)
+        return self._folder.read(self.spilled[tensor])
 
     def drop(self, tensor: Tensor) -> None:
         self.size -= self._counted.pop(tensor, (0, 0.0))[0]

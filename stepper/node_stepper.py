@@ -112,7 +112,7 @@ class NodeStepper:
 
     def locate_tensor(self, key: Any) -> tuple[Frame, Tensor]:
         frame, element = self.locate(key)
-        return frame, _output_in_closure(frame, element) or only_tensor(element)
+        return frame, only_tensor(_as_used(frame, element))
 
     def locate_node(self, key: Any) -> Position:
         """As `locate`, but a name that is both a node's and a tensor's gives the node."""
@@ -199,7 +199,7 @@ class NodeStepper:
             return not times
 
         self._move(self.run.root, self.run.root.pending(), stop)
-        return self._value_reached()
+        return None if self.reached is None else self._value_of(*self.reached)
 
     def cont(
         self,
@@ -228,17 +228,18 @@ class NodeStepper:
         if inner_nodes or self._find(target) is None:
             return self._cont_into_body(target, inner_nodes or self._in_a_body(target))
         frame, element = self.locate(target)
-        tensor, node = _output_in_closure(frame, element), node_of(element)
-        was_there = tensor is not None and (tensor in frame.given or node in frame.done)
-        reused = self._feed_type(frame, tensor) if tensor and was_there else None
-        self._move(frame, [] if was_there else frame.pending_for(node))
-        if not was_there and node not in frame.done:
-            return None
-        if tensor and reused:
-            self._feed_types[tensor.name] = reused
+        wanted, node = _as_used(frame, element), node_of(element)
+        if isinstance(wanted, Tensor) and (wanted in frame.given or node in frame.done):
+            reused = self._feed_type(frame, wanted)
+            self._move(frame, [])
+            self._feed_types = {wanted.name: reused} if reused else {}
+        else:
+            self._move(frame, frame.pending_for(node))
+            if node not in frame.done:
+                return None
         self.reached = Position(frame, node)
-        _ask(frame, tensor or node)
-        return self._value_reached(tensor)
+        _ask(frame, wanted)
+        return self._value_of(frame, wanted)
 
     def _cont_to_end(self) -> Any:
         root = self.run.root
@@ -256,7 +257,7 @@ class NodeStepper:
         if self.reached is None or self.reached.node not in nodes:
             return None
         _ask(*self.reached)
-        return self._value_reached(_output_in_closure(*self.locate(name)))
+        return self._value_of(*self.locate(name))
 
     def go_to(self, path: Path, node: Node, watch: Stop | None = None) -> None:
         """Stand just after a node of a given pass, having run all that comes before it."""
@@ -315,7 +316,7 @@ class NodeStepper:
                 return frame.advance(nodes, after)
             finally:
                 self.reached = Position(*last) if last else None
-                self._updated = {state.name for state in updated if state.tensor}
+                self._updated = {state.name for state in updated if state.is_variable}
                 self._note_feeds(ran)
 
     def _note_feeds(self, ran: Mapping[Node, Frame]) -> None:
@@ -336,12 +337,9 @@ class NodeStepper:
         finally:
             self.run.publish()
 
-    def _value_reached(self, tensor: Tensor | None = None) -> Value:
-        if self.reached is None:
-            return None
-        frame = self.reached.frame
-        tensor = tensor or _output_in_closure(*self.reached)
-        return copy_out(self.stored(frame, tensor)) if tensor else None
+    def _value_of(self, frame: Frame, element: Element) -> Value:
+        used = _as_used(frame, element)
+        return copy_out(self.stored(frame, used)) if isinstance(used, Tensor) else None
 
     def back(self, times: int = 1) -> None:
         """Undo the last nodes that ran, their updates included."""
@@ -364,7 +362,7 @@ class NodeStepper:
         """Undo every update. Those nodes count as not run."""
         with self._changing():
             stateful = self.run.closure.stateful
-            self.run.root.invalidate(n for n in stateful if any(s.tensor for s in n.updates))
+            self.run.root.invalidate(n for n in stateful if n.updates_a_variable)
 
     def finalize(self, keep_overrides: bool = False) -> Any:
         """Finish the run for real, and return the fetches as `Session.run` would."""
@@ -495,17 +493,18 @@ class NodeStepper:
         return None if self._updated is None else set(self._updated)
 
     def dirty_variables(self) -> set[str]:
-        return {s.name for s in self.run.closure.states if s.tensor and self.is_dirty(s)}
+        return {s.name for s in self.run.closure.states if s.is_variable and self.is_dirty(s)}
 
     def is_dirty(self, state: State) -> bool:
         return self.run.root.is_updated(state)
 
 
-def _output_in_closure(frame: Frame, element: Element) -> Tensor | None:
+def _as_used(frame: Frame, element: Element) -> Element:
+    """A node with just one output in the closure stands for that tensor."""
     if isinstance(element, Tensor):
         return element
     outputs = [tensor for tensor in element.outputs if tensor in frame.closure.tensors]
-    return outputs[0] if len(outputs) == 1 else None
+    return outputs[0] if len(outputs) == 1 else element
 
 
 def _ask(frame: Frame, element: Element) -> None:

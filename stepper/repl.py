@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -83,7 +82,7 @@ class Repl(Terminal):
             try:
                 line = self.next_line()
             except KeyboardInterrupt:
-                if not self.interactive and "ipykernel" not in sys.modules:
+                if not self.attended():
                     raise
                 self.say("^C (type quit to leave)")
                 continue

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -103,6 +104,14 @@ class Runtime:
         if isinstance(value.values, RaggedTensorValue):
             return RaggedTensorValue(self._admit_ragged(value.values, dtype), splits)
         return RaggedTensorValue(convert(value.values, dtype, self.text), splits)
+
+    def spill(self, value: Value, file: IO[bytes]) -> None:
+        """Write a value to a private file, keeping its device and its layout in memory."""
+        pickle.dump(value, file, protocol=5)
+
+    def unspill(self, file: IO[bytes]) -> Value:
+        """Read back what `spill` wrote. It is never given any other file."""
+        return pickle.load(file)
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         """Each state's value, or None if it has none yet. A later `write` must not alter it."""

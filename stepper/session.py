@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from stepper.closure import Closure
 from stepper.errors import StepperError
 from stepper.frame import Context
-from stepper.graph import Graph, Tensor, Value, get_default_graph, only_tensor
+from stepper.graph import Graph, Node, Tensor, Value, get_default_graph, only_tensor
 from stepper.handles import SpillFolder
 from stepper.run import Run
 from stepper.runtime import Runtime
@@ -147,13 +147,16 @@ class Session(BaseSession):
             tensor = only_tensor(self.runtime.resolve(key))
             feeds[tensor] = admit(self.runtime, "feed", value, tensor, feeds.get(tensor))
         closure = self._closure(tuple(targets), frozenset(feeds))
-        context = Context(self.runtime, feeds, self._body_closures, keep, SpillFolder(dump_root))
+        context = Context(
+            self.runtime, feeds, self._body_closures, keep, SpillFolder(self.runtime, dump_root)
+        )
         return Run(context, closure, fetches, memory_limit)
 
     def _fetch(self, key: Any) -> Any:
         element = self.runtime.resolve(key)
-        by_name = isinstance(key, str) and not isinstance(element, Tensor)
-        return only_tensor(element) if by_name and len(element.outputs) == 1 else element  # type: ignore[union-attr]
+        if isinstance(key, str) and isinstance(element, Node) and len(element.outputs) == 1:
+            return element.outputs[0]
+        return element
 
     def close(self) -> None:
         self._closed = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import os
 import re
@@ -90,6 +91,10 @@ class Terminal(cmd2.Cmd):
     def screen(self) -> os.terminal_size:
         return shutil.get_terminal_size()
 
+    def attended(self) -> bool:
+        """Whether a person answers `input()`: at a terminal, or in a notebook that replaced it."""
+        return self.interactive or not inspect.isbuiltin(input)
+
     def queue_file(self, name: str) -> None:
         self._files_read = self._files_read + 1 if self._queue else 1
         if self._files_read > _MOST_FILES:
@@ -113,7 +118,7 @@ class Terminal(cmd2.Cmd):
         if self.fancy:
             return self.main_session.prompt(self.prompt)
         try:
-            if self.interactive or "ipykernel" in sys.modules:
+            if self.attended():
                 return input(self.prompt)
             return self._echoed(input().removeprefix("\ufeff"))
         except UnicodeError as error:

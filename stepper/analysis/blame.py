@@ -107,12 +107,12 @@ class Inquiry:
         pairing = self.pairing
         if ours in self._outputs:
             return self._ranked(ours, [self._outputs[ours]])
-        if twins := self._twins_of(ours):
-            return self._ranked(ours, twins)
-        if ours.node.role is Role.PLACEHOLDER or ours in self.vouched:
-            return []
+        twins = self._ranked(ours, self._twins_of(ours))
+        is_settled = any(twin.theirs in self.missing for twin in twins)
+        if is_settled or ours.node.role is Role.PLACEHOLDER or ours in self.vouched:
+            return twins
         others = [self._lost_by_name[ours.name]] if ours.name in self._lost_by_name else []
-        others += self._made_from_the_same(ours)
+        others += filter(self.missing.__contains__, self._made_from_the_same(ours))
         array = numbers(value_of(pairing.run, ours))
         if array is None or ours in pairing.echoes:
             return self._ranked(ours, others)
@@ -120,19 +120,26 @@ class Inquiry:
         # The node may be one too many, in which case its own input is the right value.
         inputs = (pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs)
         own = [known.tensors[0] for known in inputs if known.shape == array.shape]
-        return self._ranked(ours, others) + self._ranked(ours, own)
+        return twins + self._ranked(ours, others) + self._ranked(ours, own)
 
     def _made_from_the_same(self, ours: Tensor) -> list[Tensor]:
         known = (self.pairing.pairs[t] for t in ours.node.inputs if t in self.pairing.pairs)
         nodes = dict.fromkeys(node for each in known for t in each.tensors for node in t.consumers)
         made = (t for node in nodes for t in node.outputs[ours.slot : ours.slot + 1])
-        return [tensor for tensor in made if tensor in self.missing]
+        # A node that changes nothing, such as adding a zero bias, has no value of its own to miss.
+        return [t for t in made if t in self.missing or self._repeats_its_input(t)]
+
+    def _repeats_its_input(self, theirs: Tensor) -> bool:
+        known = self._reference.known
+        return theirs in known and known[theirs] in map(known.get, theirs.node.inputs)
 
     def _twins_of(self, ours: Tensor) -> list[Tensor]:
         return [other for other in self._made_from_the_same(ours) if self.is_twin(ours, other)]
 
     def is_twin(self, ours: Tensor, theirs: Tensor) -> bool:
-        mine, others = ([t for t in x.node.inputs if not weight_behind(t)] for x in (ours, theirs))
+        mine, others = (
+            [t for t in x.node.inputs if weight_behind(t) is None] for x in (ours, theirs)
+        )
         return (
             ours.node.word == theirs.node.word
             and len(mine) == len(others)

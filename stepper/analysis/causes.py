@@ -26,10 +26,9 @@ def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
     """Run as far as the site once more, and say what it does there."""
     node, expose = site.node, run.runtime.expose
     injected = run.context.overrides.get(site.path, {})
-    for tensor in node.outputs:
-        if tensor in injected and (
-            report := _held(site, tensor, expose(injected[tensor]), "injected value", deliberate)
-        ):
+    for tensor in filter(injected.__contains__, node.outputs):
+        report = _held(site, tensor, expose(injected[tensor]), "injected value", deliberate)
+        if report is not None:
             return report
     found: list[Report] = []
 
@@ -50,7 +49,11 @@ def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
         array, mask = next(
             p for p in zip(arrays_in(expose(results[slot])), masks, strict=True) if p[1].any()
         )
-        inputs = {t: expose(v) for t, v in zip(argument_tensors(node), arguments, strict=True) if t}
+        inputs = {
+            t: expose(v)
+            for t, v in zip(argument_tensors(node), arguments, strict=True)
+            if t is not None
+        }
         found.append(_made(site, result_tensors(node)[slot], array, _first(mask), inputs))
         return results
 

@@ -170,9 +170,9 @@ class Comparison:
     def _blame(self, inquiry: Inquiry, suspect: Suspect) -> Report:
         report, counterpart = verdict(inquiry, suspect)
         assert report.site is not None
-        report = self._look_inside(report.site.node, counterpart) or report
+        inner = self._look_inside(report.site.node, counterpart)
         self._pairing = inquiry.mended(suspect).advance(self._watch)
-        return report
+        return report if inner is None else inner
 
     def _look_inside(self, ours: Node, theirs: Node) -> Report | None:
         """The fault within the first pass that differs, if both nodes have bodies."""
@@ -223,7 +223,9 @@ class Comparison:
             for tensor in () if frame.path else node.outputs:
                 errors[tensor] = before
                 if tensor in pairing.pairs or tensor in self._outputs:
-                    theirs = self._outputs.get(tensor) or pairing.pairs[tensor].tensors[0]
+                    theirs = self._outputs.get(tensor)
+                    if theirs is None:
+                        theirs = pairing.pairs[tensor].tensors[0]
                     expected = value_of(self._reference.run, theirs)
                     actual = frame.context.runtime.expose(frame.value(tensor))
                     if (left := numbers(expected)) is not None and (
@@ -287,7 +289,7 @@ def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Re
         )
         report = Report.at(site, "mismatch", summary, None if origin.site else tensor)
         report.cause = origin.cause and f"node by node, {origin.cause}"
-        if any(state.tensor is None for state in run.closure.states):
+        if not all(state.is_variable for state in run.closure.states):
             report.notes.append("The model draws random numbers, which may be all that differs.")
         gap = how_far(expected, actual, tolerance)
         report.notes.append(f"Stepped, the output {tensor.name} {gap} as in the whole run.")

@@ -10,7 +10,16 @@ import numpy as np
 from stepper.frame import Frame
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.runtime import Runtime
-from stepper.values import Array, all_finite, arrays_in, float_info, is_float, map_arrays, widened
+from stepper.values import (
+    Array,
+    all_finite,
+    arrays_in,
+    float_info,
+    is_float,
+    map_arrays,
+    map_nested,
+    widened,
+)
 
 
 class Repair(NamedTuple):
@@ -43,10 +52,8 @@ def rewrite(
     runtime: Runtime, tensor: Tensor, value: Value, change: Callable[[Array], Array]
 ) -> Value:
     """A stored value, with each of its arrays changed."""
-    exposed = runtime.expose(value)
-    if isinstance(exposed, dict) or (isinstance(exposed, list) and dict in map(type, exposed)):
-        return value
-    return runtime.admit(map_arrays(change, _as_array(exposed)), tensor, value)
+    arrays = map_nested(_as_array, runtime.expose(value))
+    return runtime.admit(map_arrays(change, arrays), tensor, value)
 
 
 def _as_array(value: Value) -> Value:

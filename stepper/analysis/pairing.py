@@ -120,8 +120,8 @@ class Reference:
     ) -> Sequence[Value]:
         self.precision.note(frame, node, results)
         for tensor, value in zip(() if frame.path else node.outputs, results, strict=False):
-            array = None if weight_behind(tensor) else numbers(frame.context.runtime.expose(value))
-            if array is not None:
+            array = numbers(frame.context.runtime.expose(value))
+            if array is not None and weight_behind(tensor) is None:
                 data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
                 digest = array.shape, array.dtype, hashlib.sha1(data.data).digest()
                 if digest not in self._by_digest:
@@ -187,7 +187,7 @@ class Pairing:
         runtime, results = frame.context.runtime, list(results)
         for tensor in () if frame.path else node.outputs:
             stored = results[tensor.slot] = self._forced.get(tensor, results[tensor.slot])
-            if weight_behind(tensor):
+            if weight_behind(tensor) is not None:
                 continue
             array = numbers(runtime.expose(stored))
             match = None if array is None else self._pair(tensor, array)

@@ -65,7 +65,7 @@ class Report:
     @classmethod
     def at(cls, site: Site, kind: Kind, summary: str, tensor: Tensor | None = None) -> Report:
         node, forward = site.node, site.node.forward
-        tensor = tensor or next(iter(node.outputs), None)
+        tensor = next(iter(node.outputs), None) if tensor is None else tensor
         source = (forward and forward.source) or node.source
         return cls(
             ok=False,
@@ -73,7 +73,7 @@ class Report:
             kind=kind,
             node=node.name,
             op=node.op,
-            tensor=tensor.name if tensor else None,
+            tensor=None if tensor is None else tensor.name,
             frames=site.frames,
             module=node.module or None,
             source=str(source) if source else None,

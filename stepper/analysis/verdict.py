@@ -73,6 +73,8 @@ def how_far(expected: Value, actual: Value, tolerance: Tolerance) -> str:
     if left is None or right is None:
         return text
     index = difference.where
+    if not index:
+        return f"is {right[()]!s}, not {left[()]!s}"
     return f"{text} of {left.size:,}; {list(index)} is {right[index]!s}, not {left[index]!s}"
 
 
@@ -85,7 +87,7 @@ def _weights(
         for tensor in node.inputs:
             is_input = tensor in also and tensor.node.role is Role.PLACEHOLDER
             weight = tensor if is_input else weight_behind(tensor)
-            array = numbers(value_of(run, tensor)) if weight else None
+            array = None if weight is None else numbers(value_of(run, tensor))
             if weight is not None and array is not None:
                 found.append((node, weight, array))
     return found
@@ -122,7 +124,7 @@ def _changed_weight(
 
 
 def _unlike(inquiry: Inquiry, node: Node, other: Node) -> str | None:
-    if any(state.tensor is None for state in node.updates):
+    if not all(state.is_variable for state in node.updates):
         return "it draws random numbers"
     if node.op != other.op:
         return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from stepper import build
 from stepper import graph as engine
 from stepper.build.dtypes import DTypeError
-from stepper.build.trace import is_users
 from stepper.errors import StepperError
 from stepper.kernels.op import Op
 from stepper.session import BaseSession, get_default_session
@@ -85,13 +83,10 @@ class Operand:
         return (self[row] for row in range(self.shape[0]))
 
     def __bool__(self) -> bool:
-        # To the engine a tensor is plain data, and `if tensor` asks only whether there is one.
-        if is_users(sys._getframe(1)):
-            raise DTypeError(
-                f"{self.name} has no value until it is run, so it is neither true nor false. "
-                "Use `is not None` to see if it is there, or `where` to choose by its value."
-            )
-        return True
+        raise DTypeError(
+            f"{self.name} has no value until it is run, so it is neither true nor false. "
+            "Use `is not None` to see if it is there, or `where` to choose by its value."
+        )
 
     @property
     def op(self) -> Operation:

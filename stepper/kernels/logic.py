@@ -12,8 +12,8 @@ from stepper.values import Array
 
 _BOOL = np.dtype(bool)
 
-EQUAL = elementwise("Equal", np.equal, gives=_BOOL)
-NOT_EQUAL = elementwise("NotEqual", np.not_equal, gives=_BOOL)
+EQUAL = elementwise("Equal", np.equal, gives=_BOOL, meaning="eq")
+NOT_EQUAL = elementwise("NotEqual", np.not_equal, gives=_BOOL, meaning="ne")
 LESS = elementwise("Less", np.less, takes=REALS, gives=_BOOL)
 LESS_EQUAL = elementwise("LessEqual", np.less_equal, takes=REALS, gives=_BOOL)
 GREATER = elementwise("Greater", np.greater, takes=REALS, gives=_BOOL)

@@ -147,4 +147,5 @@ def record_for_tensorboard(debugger: Debugger, logdir: str | os.PathLike[str]) -
     from stepper.programs.tensorboard import TensorBoardWriter
 
     debugger.board = TensorBoardWriter(logdir)
-    print(f"To see the runs: tensorboard --logdir {shlex.quote(str(debugger.board.logdir))}")
+    print("To see the runs, start TensorBoard and choose Debugger V2 from its menu:")
+    print(f"  tensorboard --logdir {shlex.quote(str(debugger.board.logdir))}")

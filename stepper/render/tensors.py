@@ -46,14 +46,14 @@ def value_text(value: Value, style: Format, everything: bool = False, ranges: Ra
         if everything or value.row_splits[-1] <= 1000:
             return str(value.to_list())
         return f"values:\n{text(value.values)}\nrow_splits:\n{text(value.row_splits)}"
-    if isinstance(value, list) and any(isinstance(item, np.ndarray | dict) for item in value):
+    if isinstance(value, list | tuple):
         shown = value if everything else value[:_MOST_ITEMS]
+        if not any(isinstance(item, dict) or getattr(item, "ndim", 0) for item in shown):
+            brackets = "()" if isinstance(value, tuple) else "[]"
+            return ", ".join(map(text, value)).join(brackets)
         items = [f"[{i}] {describe(item)}:\n{text(item)}" for i, item in enumerate(shown)]
-        return "\n".join(
-            items
-            + [f"... and {len(value) - len(shown)} more"]
-            * (shown is not value and len(value) > len(shown))
-        )
+        more = len(value) - len(shown)
+        return "\n".join([*items, f"... and {more} more"] if more else items)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str | bytes):

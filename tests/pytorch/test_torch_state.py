@@ -215,3 +215,11 @@ def test_watching_ends_with_an_error_and_exports_only_when_asked(module_of):
         module(torch.ones(1))
     module(torch.ones(1))
     assert len(calls) == 1
+
+
+def test_a_spilled_value_of_any_dtype_is_read_back(module_of, monkeypatch):
+    monkeypatch.setattr("stepper.handles._SPILL_SECONDS", -1.0)
+    net = module_of(lambda self, x: x.t().to(torch.float8_e4m3fn).float() * 2)
+    with st.NodeStepper(st.load(net, torch.ones(2, 3)), memory_limit=0) as stepper:
+        assert stepper.cont()[0].tolist() == [[2, 2]] * 3
+        assert stepper.run.root.handles.spilled

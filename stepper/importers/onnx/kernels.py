@@ -27,7 +27,7 @@ _MOST_SHAPES = 32
 _TAKES_OPTIONAL = ("OptionalHasElement", "OptionalGetElement")
 # onnxruntime's messages begin with a status code and a place in its C++ source.
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\[\w+InferenceError\] |\(op_type:\w+\): "
     r"|Non-zero status code returned while running \S+ node. Name:'[^']*' Status Message: "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:(?:\S+ )*?\S*onnxruntime::.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
 )

@@ -13,7 +13,8 @@ from onnx import helper, numpy_helper
 
 from stepper.closure import Closure
 from stepper.errors import StepperError
-from stepper.graph import Node, Role, Tensor, Value
+from stepper.graph import Graph, Node, Role, Tensor, Value
+from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.kernels import open_session, plain_reason
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.types import declare, fit, type_of
@@ -62,12 +63,19 @@ class OnnxRuntime(Runtime):
         protos = [self._reader.protos[node] for node in order if node in self._reader.protos]
         graph = helper.make_graph(protos, "types", inputs, [])
         inferred = onnx.shape_inference.infer_shapes(self._like_model(graph)).graph
+        self._take_types(self.graph, [n for n in order if n in self._reader.protos], inferred)
+
+    def _take_types(self, graph: Graph, nodes: Sequence[Node], inferred: onnx.GraphProto) -> None:
         for info in inferred.value_info:
-            tensor = self.graph.tensors.get(info.name)
+            tensor = graph.tensors.get(info.name)
             if tensor is not None and tensor.dtype is None:
                 declare(tensor, info.type)
                 tensor.shape = None
                 self._reader.types[tensor] = info.type
+        for node, proto in zip(nodes, inferred.node, strict=True):
+            for body, inner in zip(node.bodies, subgraphs(proto), strict=False):
+                inside = [each for each in body.nodes.values() if each in self._reader.protos]
+                self._take_types(body, inside, inner)
 
     def _like_model(self, graph: onnx.GraphProto) -> onnx.ModelProto:
         model = self._model

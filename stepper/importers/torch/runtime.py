@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 
@@ -56,6 +57,16 @@ class TorchRuntime(Runtime):
         array, example = super().admit(plain, tensor), self._examples[tensor]
         check_ranges(array.shape, example)
         return from_numpy(array, example)
+
+    def spill(self, value: Value, file: IO[bytes]) -> None:
+        # Plain pickle cannot read back float8 or the wide unsigned types.
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:
+            raise OSError(errno.EIO, "torch could not write it") from error
+
+    def unspill(self, file: IO[bytes]) -> Value:
+        return torch.load(file, weights_only=True)
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return [self._stores[state].read() for state in states]

@@ -1,0 +1,1 @@
+"""stepper beside its peers. Run `python -m benchmarks`."""
