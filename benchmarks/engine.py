@@ -1,5 +1,6 @@
 """Steps, opening and plain runs on native chains, and the time to start."""
 
+import compileall
 import contextlib
 import io
 import subprocess
@@ -88,6 +89,8 @@ def rows():
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
         return timing(lambda: subprocess.check_call([sys.executable, *arguments], **quiet))
 
+    # As pip does when it installs.
+    compileall.compile_dir(Path(st.__file__).parent, quiet=1)
     example = Path(__file__).parents[1] / "examples/opt_graph.py"
     ours, theirs = medians(
         process("-m", "stepper", example), process("-c", "import numpy, networkx, cmd2")

@@ -53,7 +53,7 @@ def overflow(model, random):
     nodes.insert(at + 2, onnx.helper.make_node("Mul", ["huger", "huge"], [tensor], "planted_too"))
     # Whichever of the two first leaves the range is the origin.
     largest = np.abs(run(model, "before")[-1]).max()
-    return nodes[at + 1 + (float(largest) * 3e38 < np.finfo(np.float32).max)]
+    return nodes[at + 1 + (float(largest) * 3e38 < float(np.finfo(np.float32).max))]
 
 
 def perturbed_weight(model, random):

@@ -1,4 +1,4 @@
-"""Which nodes a run needs, in what order, and which update each read of a variable sees."""
+"""Which nodes a run needs, and in what order."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def upstream(targets: Iterable[Element], given: Container[Tensor] = ()) -> set[N
     return reach(starts, lambda node: needs(node, given))
 
 
-def _tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tensor]:
+def tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tensor]:
     fetched = {target for target in targets if isinstance(target, Tensor)}
     return fetched.union(tensor for node in nodes for tensor in node.inputs)
 
@@ -49,7 +49,7 @@ class Closure:
         self.targets = targets
         self.fed = frozenset(fed)
         running = upstream(targets, self.fed)
-        self.tensors = _tensors_used(targets, running)
+        self.tensors = tensors_used(targets, running)
         #: Nodes that have a row only because a fed tensor is theirs.
         self.cut = {tensor.node for tensor in self.fed & self.tensors} - running
         self.order = self._sort(running)
@@ -60,8 +60,6 @@ class Closure:
                 raise StepperError(reason)
         self.stateful = [n for n in self.order if (n.reads or n.updates) and n in running]
         self.states = list(dict.fromkeys(s for node in self.stateful for s in node.states))
-        #: The schedule with nothing overridden.
-        self.schedule = Schedule(self, ())
 
     def inputs_of(self, node: Node) -> Sequence[Tensor]:
         return () if node in self.cut else node.inputs
@@ -93,15 +91,13 @@ class Closure:
         return successors
 
     @cached_property
-    def last_uses(self) -> dict[Node, list[Tensor]]:
-        """The computed tensors that neither a later node nor a fetch needs, after each node."""
+    def last_user(self) -> dict[Tensor, Node]:
+        """For each tensor that is not fetched, the node after which nothing needs it."""
         last = {t: node for node in self.order for t in (*self.inputs_of(node), *node.outputs)}
-        kept = self.fed.union(self.targets)
-        last_uses: dict[Node, list[Tensor]] = {node: [] for node in self.order}
-        for tensor, node in last.items():
-            if tensor not in kept:
-                last_uses[node].append(tensor)
-        return last_uses
+        for target in self.targets:
+            if isinstance(target, Tensor):
+                last.pop(target, None)
+        return last
 
     def _sort(self, running: set[Node]) -> list[Node]:
         rank = attrgetter("rank")
@@ -133,66 +129,3 @@ def _topological_order(edges: dict[Node, list[Node]], left_out: set[Node]) -> li
         names = [edge[0].name for edge in nx.find_cycle(digraph)]
         shown = names if len(names) <= 10 else [*names[:10], "..."]
         raise StepperError(f"The graph has a cycle: {' -> '.join([*shown, names[0]])}") from None
-
-
-class Schedule:
-    """What a closure runs under some overrides: just what a run with them as feeds would."""
-
-    def __init__(self, closure: Closure, overridden: Collection[Tensor]) -> None:
-        given = closure.fed.union(overridden)
-        #: Nodes that only overridden tensors need.
-        self.skipped: set[Node] = set()
-        if overridden:
-            live = upstream(closure.targets, given)
-            still_fed = closure.fed.difference(overridden) & _tensors_used(closure.targets, live)
-            self.skipped = closure.position.keys() - live - {t.node for t in still_fed}
-        #: Nodes with nothing left to compute, since all that they would give is given.
-        self.idle = closure.cut | {
-            node
-            for node in (tensor.node for tensor in given)
-            if given.issuperset(node.outputs) and not node.updates and node.role is not Role.EFFECT
-        }
-        #: For each state that a node uses, the update whose result it gets; None for the start.
-        self.sees: dict[Node, list[Node | None]] = {}
-        self._chain_updates(closure)
-        self._order_reads(closure, given)
-
-    def waits_for(self, node: Node) -> list[Node]:
-        return [update for update in self.sees.get(node, ()) if update is not None]
-
-    def _chain_updates(self, closure: Closure) -> None:
-        # A skipped update can be asked for, but no update that counts builds on it.
-        last: dict[State, Node] = {}
-        last_live: dict[State, Node] = {}
-        for node in closure.stateful:
-            earlier = last if node in self.skipped else last_live
-            self.sees[node] = [*(None for _ in node.reads), *map(earlier.get, node.updates)]
-            for state in node.updates:
-                last[state] = earlier[state] = node
-
-    def _order_reads(self, closure: Closure, given: Container[Tensor]) -> None:
-        updated: set[State] = set()
-        read_late: set[State] = set()
-        for node in closure.stateful:
-            read_late.update(updated.intersection(node.reads))
-            updated.update(node.updates)
-        if not read_late:
-            return
-        position = closure.position
-        latest: dict[Node, dict[State, Node]] = {}
-        for node in closure.order:
-            seen: dict[State, Node] = {}
-            if node not in closure.cut:
-                for earlier in (*needs(node, given), *self.waits_for(node)):
-                    other = latest[earlier]
-                    newer = {
-                        state: update
-                        for state, update in (other.items() if seen and other is not seen else ())
-                        if state not in seen or position[update] > position[seen[state]]
-                    }
-                    seen = seen | newer if newer else seen or other
-                if node.reads:
-                    self.sees[node][: len(node.reads)] = map(seen.get, node.reads)
-                if own := read_late.intersection(node.updates):
-                    seen = seen | dict.fromkeys(own, node)
-            latest[node] = seen

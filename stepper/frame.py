@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, filterfalse
 from time import perf_counter
 from typing import TypeAlias
 
-from stepper.closure import Closure, Schedule, needs, reach
+from stepper.closure import needs, reach
 from stepper.effects import Effects
 from stepper.errors import InvalidArgumentError, OpError, StepperError
 from stepper.graph import Graph, Node, Pass, Path, Place, Role, State, Tensor, Value
 from stepper.handles import Handles, SpillFolder
 from stepper.runtime import Runtime
+from stepper.schedule import Schedule, plan
 from stepper.values import describe, size_of
 from stepper.variables import Journal
 
@@ -29,7 +31,7 @@ class Context:
 
     runtime: Runtime
     feeds: Mapping[Tensor, Value]
-    body_closures: dict[Graph, Closure]
+    body_plans: dict[Graph, Schedule]
     #: Whether values are kept, or freed after their last use.
     keep: bool
     folder: SpillFolder
@@ -41,25 +43,29 @@ class Context:
     amend: Amend | None = None
     #: States that may have a new value since the runtime was last told.
     touched: set[State] = field(default_factory=set)
+    #: States that an update has run for, since this was last cleared.
+    updated: set[State] = field(default_factory=set)
 
 
 class Frame:
     def __init__(
         self,
         context: Context,
-        closure: Closure,
+        plan: Schedule,
         feeds: Mapping[Tensor, Value],
         states: Mapping[State, Value],
         memory_limit: int,
         path: Path = (),
     ) -> None:
         self.context = context
-        self.closure = closure
+        #: The schedule with nothing overridden.
+        self.plan = plan
+        self.closure = plan.closure
         self.feeds = feeds
         self.path = path
         self.overrides = context.overrides.get(path, {})
         self.given = {**feeds, **self.overrides}
-        self.schedule = Schedule(closure, self.overrides) if self.overrides else closure.schedule
+        self.schedule = plan.overriding(self.overrides)
         self.handles = Handles(memory_limit, context.folder)
         self.handles.held.update(self.given)
         self.journal = Journal(states)
@@ -78,15 +84,16 @@ class Frame:
 
     def pending(self) -> Iterator[Node]:
         """The nodes still to run, in order."""
-        if self.descent is not None:
-            yield self.descent.node
         order, done, skipped = self.closure.order, self.done, self.schedule.skipped
-        for position in range(self._cursor, len(order)):
-            node = order[position]
-            if node not in done and node not in skipped:
-                self._cursor = position
-                yield node
-        self._cursor = len(order)
+        while self._cursor < len(order) and (
+            order[self._cursor] in done or order[self._cursor] in skipped
+        ):
+            self._cursor += 1
+        # Iterators of the standard library, since a generator costs as much as a tiny kernel.
+        rest = map(order.__getitem__, range(self._cursor, len(order)))
+        nodes = filterfalse(done.__contains__, rest)
+        nodes = filterfalse(skipped.__contains__, nodes) if skipped else nodes
+        return nodes if self.descent is None else chain([self.descent.node], nodes)
 
     def pending_for(self, target: Node) -> list[Node]:
         """The nodes still to run for one target, in order."""
@@ -101,36 +108,36 @@ class Frame:
 
     def advance(self, nodes: Iterable[Node], stop: Stop | None = None) -> bool:
         """Run these nodes, and return whether `stop` ended it."""
-        held, given, done = self.handles.held, self.given, self.done
-        idle, amend = self.schedule.idle, self.context.amend
-        last_uses = None if self.context.keep else self.closure.last_uses
+        held, done, count = self.handles.held, self.done, self.handles.count
+        steps, amend, keep = self.schedule.steps, self.context.amend, self.context.keep
+        arguments: Sequence[Value]
+        results: Sequence[Value] | None
         for node in nodes:
+            gather, stores, frees = steps[node]
             if self.descent is not None and self.descent.node is not node:
                 self._leave_body()
             try:
-                if node in idle:
-                    arguments, started = [], perf_counter()
-                    results: Sequence[Value] | None = [given.get(t) for t in node.outputs]
-                else:
+                try:
+                    arguments = self.arguments(node) if gather is None else gather(held)
+                except KeyError:
+                    arguments = self.arguments(node)
+                started = perf_counter()
+                if gather is not None:
                     try:
-                        arguments = [*map(held.__getitem__, node.inputs)]
-                    except KeyError:
-                        arguments = [*map(self.value, node.inputs)]
-                    started = perf_counter()
-                    results = self._evaluate(node, arguments, stop)
-                if results is None:
+                        results = node.compute(*arguments)  # type: ignore[misc]
+                    except Exception as error:
+                        raise self.failure(node, arguments, error) from error
+                elif (results := self._evaluate(node, arguments, stop)) is None:
                     return True
                 seconds = perf_counter() - started
                 if amend is not None:
                     results = amend(self, node, arguments, results)
-                for tensor in node.outputs:
-                    if tensor not in given:
-                        held[tensor] = results[tensor.slot]
-                        if last_uses is None:
-                            self.handles.count(tensor, seconds)
-                if node.updates and node not in idle:
-                    self.context.touched.update(node.updates)
-                    self.journal.record(node, results[len(node.outputs) :])
+                for tensor in stores:
+                    held[tensor] = results[tensor.slot]
+                    if keep:
+                        count(tensor, seconds)
+                if gather is None and node.updates:
+                    self._record_updates(node, results)
                 done[node] = seconds
             except BaseException:
                 # An error or Ctrl-C, at any line above, leaves the frame before the node.
@@ -138,19 +145,25 @@ class Frame:
                 raise
             if stop is not None and stop(self, node):
                 return True
-            if last_uses is not None:
-                for tensor in last_uses[node]:
-                    if tensor not in given:
-                        held.pop(tensor, None)
+            if not keep:
+                for tensor in frees:
+                    held.pop(tensor, None)
         return False
 
+    def _record_updates(self, node: Node, results: Sequence[Value]) -> None:
+        if node not in self.schedule.idle:
+            self.context.touched.update(node.updates)
+            self.journal.record(node, results[len(node.outputs) :])
+            if not node.bodies and node not in self.schedule.skipped:
+                self.context.updated.update(node.updates)
+
     def _evaluate(
-        self, node: Node, arguments: list[Value], stop: Stop | None = None
+        self, node: Node, arguments: Sequence[Value], stop: Stop | None = None
     ) -> Sequence[Value] | None:
-        """A node's results, or None if the run stopped in its body. Adds states to `arguments`."""
-        if node.reads or node.updates:
-            arguments += self._states_seen_by(node)
+        """A node's results, or None if the run stopped in its body."""
         compute = node.compute
+        if node in self.schedule.idle:
+            return [self.given.get(tensor) for tensor in node.outputs]
         if node.rule is not None:
             return self._run_bodies(node, arguments, stop)
         try:
@@ -167,7 +180,7 @@ class Frame:
             raise self.failure(node, arguments, error) from error
 
     def _states_seen_by(self, node: Node) -> list[Value]:
-        sees, position = self.schedule.sees[node], self.closure.position
+        sees, position = self.schedule.sees.get(node, ()), self.closure.position
         injected, fed = self.context.overrides.get((), {}), self.context.feeds
         values = []
         for index, state in enumerate(node.states):
@@ -184,7 +197,7 @@ class Frame:
         return values
 
     def _run_bodies(
-        self, node: Node, arguments: list[Value], stop: Stop | None
+        self, node: Node, arguments: Sequence[Value], stop: Stop | None
     ) -> Sequence[Value] | None:
         if node in self.done:
             # Computing a dropped value again must not disturb the body that the user is in.
@@ -223,7 +236,9 @@ class Frame:
 
     def arguments(self, node: Node) -> list[Value]:
         """What a node is computed from, once all that it needs has run."""
-        return [*map(self.value, node.inputs), *(self._states_seen_by(node) if node.states else ())]
+        if node in self.schedule.idle:
+            return []
+        return [*map(self.value, node.inputs), *self._states_seen_by(node)]
 
     def size_of(self, tensor: Tensor) -> int:
         """A value's bytes, without bringing it back if it was evicted."""
@@ -242,6 +257,7 @@ class Frame:
         scratch: dict[Tensor, Value] = {}
         for node in nodes:
             arguments = [scratch[t] if t in scratch else self.value(t) for t in node.inputs]
+            arguments += self._states_seen_by(node)
             results = zip(node.outputs, self._evaluate(node, arguments) or (), strict=False)
             scratch.update((tensor, value) for tensor, value in results if uses[tensor])
             for tensor in dropped(node):
@@ -280,7 +296,7 @@ class Frame:
         self._reschedule(tensor)
 
     def _reschedule(self, changed: Tensor) -> None:
-        old, new = self.schedule, Schedule(self.closure, self.overrides)
+        old, new = self.schedule, self.plan.overriding(self.overrides)
         self.schedule, self._cursor = new, 0
         self.asked.discard(changed)
         outdated = [
@@ -411,12 +427,12 @@ class Descent:
         body, context, handles = entry.body, outer.context, outer.handles
         if len(outer.path) >= self.MAX_DEPTH:
             raise StepperError(f"bodies are nested more than {self.MAX_DEPTH} deep")
-        if body not in context.body_closures:
-            context.body_closures[body] = Closure(body, [*body.outputs, *body.targets], body.inputs)
+        if body not in context.body_plans:
+            context.body_plans[body] = plan(body, [*body.outputs, *body.targets], body.inputs)
         handles.shrink(handles.limit // 2)
         return Frame(
             context,
-            context.body_closures[body],
+            context.body_plans[body],
             dict(zip(body.inputs, entry.inputs, strict=True)),
             states,
             handles.limit - handles.size,

@@ -19,6 +19,8 @@ from stepper.values import size_of
 # disk's, since disk space is worth something too.
 _SPILL_SECONDS = 1e-3
 _SPILL_SECONDS_PER_BYTE = 1e-8
+# Looking up an enum's member costs as much as a tiny kernel.
+_OP = Role.OP
 
 
 @cache
@@ -86,8 +88,12 @@ class Handles:
 
     def count(self, tensor: Tensor, seconds: float) -> None:
         """Count a held value, which took `seconds` to compute, towards the limit."""
-        size = size_of(self.held[tensor])
-        if size and tensor.node.role is Role.OP:
+        value = self.held[tensor]
+        try:
+            size = value.nbytes
+        except (AttributeError, RuntimeError):
+            size = size_of(value)
+        if size and tensor.node.role is _OP:
             self._counted[tensor] = size, seconds
             self.size += size
             if self.size > self.limit:

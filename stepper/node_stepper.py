@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -52,6 +53,8 @@ class NodeStepper:
         self._finalized = False
         self._rebased = False
         self._feed_types: dict[str, str] = {}
+        #: How many nodes each frame had run before the last move, until its feeds are worked out.
+        self._last_move: dict[Frame, int] = {}
         self._updated: set[str] | None = None
 
     def __enter__(self) -> Self:
@@ -288,19 +291,10 @@ class NodeStepper:
     ) -> bool:
         """Every move forward. Returns whether `stop` or a breakpoint ended it."""
         breakpoints = list(self.breakpoints.items()) if breaks else []
-        observers = self.observers
-        opened = set(self.run.frames)
-        ran: dict[Node, Frame] = {}
-        updated: set[State] = set()
-        last: tuple[Frame, Node] | None = None
+        observers, updated = self.observers, self.run.context.updated
+        done_before = {each: len(each.done) for each in self.run.frames}
 
         def after(frame: Frame, node: Node) -> bool:
-            nonlocal last
-            last = frame, node
-            if frame in opened:
-                ran[node] = frame
-            if node.updates and not node.bodies and node not in frame.schedule.skipped:
-                updated.update(node.updates)
             for observe in observers:
                 observe(frame, node)
             for number, breakpoint in breakpoints:
@@ -310,27 +304,23 @@ class NodeStepper:
                     return True
             return stop is not None and bool(stop(frame, node))
 
-        self.hit = None
+        self.hit, self._feed_types, self._last_move = None, {}, {}
+        updated.clear()
         with self._changing():
             try:
-                return frame.advance(nodes, after)
+                return frame.advance(nodes, after if observers or breakpoints or stop else None)
             finally:
-                self.reached = Position(*last) if last else None
                 self._updated = {state.name for state in updated if state.is_variable}
-                self._note_feeds(ran)
-
-    def _note_feeds(self, ran: Mapping[Node, Frame]) -> None:
-        self._feed_types = {}
-        for node, frame in ran.items():
-            for tensor in () if node in frame.schedule.idle else node.inputs:
-                reused = tensor.node not in ran or tensor in frame.given
-                if reused and (kind := self._feed_type(frame, tensor)):
-                    self._feed_types[tensor.name] = kind
+                self._last_move = done_before
+                grown = (f for f in self.run.frames[::-1] if len(f.done) > done_before.get(f, 0))
+                self.reached = next((Position(f, next(reversed(f.done))) for f in grown), None)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         if self._finalized:
             raise StepperError("This run was finalized, so it can no longer be moved or changed.")
+        # What the last move used can only be worked out before anything changes.
+        self.last_feed_types()
         try:
             with np.errstate(all="ignore"):
                 yield
@@ -487,6 +477,14 @@ class NodeStepper:
         return {self._feed_type(frame, tensor) for tensor in node.outputs}
 
     def last_feed_types(self) -> dict[str, str]:
+        for frame, before in self._last_move.items():
+            ran = [*islice(reversed(frame.done), len(frame.done) - before)][::-1]
+            new = set(ran)
+            for tensor in (t for n in ran if n not in frame.schedule.idle for t in n.inputs):
+                reused = tensor.node not in new or tensor in frame.given
+                if reused and (kind := self._feed_type(frame, tensor)):
+                    self._feed_types[tensor.name] = kind
+        self._last_move = {}
         return dict(self._feed_types)
 
     def last_updated(self) -> set[str] | None:

@@ -246,7 +246,10 @@ class Repl(Terminal):
 
 def _names_from(frame: Frame, start: str) -> Iterable[str]:
     """Names that begin so. A tensor's is left out where its node's would do and is shorter."""
-    for node in frame.closure.order:
+    graph = frame.closure.graph
+    found = {graph.nodes[name] for name in graph.nodes if name.startswith(start)}
+    found |= {graph.tensors[name].node for name in graph.tensors if name.startswith(start)}
+    for node in frame.closure.sorted(found & frame.closure.position.keys()):
         names = [name for name in names_of(node) if name.startswith(start) and name.isprintable()]
         redundant = len(node.outputs) == 1 and len(names) == 2 and names[1].startswith(names[0])
         yield from names[:1] if redundant or node.role is Role.CONSTANT else names

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stepper.closure import Closure
 from stepper.errors import uninitialized
 from stepper.frame import Amend, Context, Frame, Stop
 from stepper.graph import Element, Node, Role, State, Value
 from stepper.handles import default_memory_limit
+from stepper.schedule import Schedule
 from stepper.values import copy_out, map_nested
 
 
@@ -22,20 +22,20 @@ class Run:
     def __init__(
         self,
         context: Context,
-        closure: Closure,
+        plan: Schedule,
         fetches: Any,
         memory_limit: int | None = None,
         states: Mapping[State, Value] | None = None,
     ) -> None:
         self.context = context
         self.runtime = context.runtime
-        self.closure = closure
+        self.closure = closure = plan.closure
         #: Tensors and nodes, nested as the caller nested them.
         self.fetches = fetches
         if states is None:
             states = dict(zip(closure.states, self.runtime.read(closure.states), strict=True))
         limit = default_memory_limit() if memory_limit is None else memory_limit
-        self.root = Frame(context, closure, context.feeds, states, limit)
+        self.root = Frame(context, plan, context.feeds, states, limit)
         self._published: dict[State, Value] = {}
 
     @property
@@ -58,9 +58,11 @@ class Run:
 
         It shares the overrides and the record of effects, and is never to be published.
         """
-        context = replace(self.context, **{"keep": False, **changes}, amend=amend, touched=set())
+        context = replace(
+            self.context, **{"keep": False, **changes}, amend=amend, touched=set(), updated=set()
+        )
         states = {**self.root.journal.start, **(states or {})}
-        return Run(context, self.closure, self.fetches, memory_limit, states)
+        return Run(context, self.root.plan, self.fetches, memory_limit, states)
 
     def advance(self, stop: Stop | None = None) -> bool:
         """Run to the end, and return whether `stop` came first."""

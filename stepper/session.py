@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
-from stepper.closure import Closure
 from stepper.errors import StepperError
 from stepper.frame import Context
 from stepper.graph import Graph, Node, Tensor, Value, get_default_graph, only_tensor
 from stepper.handles import SpillFolder
 from stepper.run import Run
 from stepper.runtime import Runtime
+from stepper.schedule import Schedule, plan
 from stepper.values import leaves, map_nested
 
 
@@ -104,8 +104,8 @@ class Session(BaseSession):
         self.runtime = runtime or Runtime(graph or get_default_graph())
         self.graph = self.runtime.graph
         # Nodes are only ever added to a graph, so a closure stays right.
-        self._closure = lru_cache(maxsize=64)(partial(Closure, self.graph))
-        self._body_closures: dict[Graph, Closure] = {}
+        self._plan = lru_cache(maxsize=64)(partial(plan, self.graph))
+        self._body_plans: dict[Graph, Schedule] = {}
         self._closed = False
 
     def run(
@@ -146,11 +146,11 @@ class Session(BaseSession):
         for key, value in self.runtime.expand_feeds(feed_dict or {}):
             tensor = only_tensor(self.runtime.resolve(key))
             feeds[tensor] = admit(self.runtime, "feed", value, tensor, feeds.get(tensor))
-        closure = self._closure(tuple(targets), frozenset(feeds))
+        schedule = self._plan(tuple(targets), frozenset(feeds))
         context = Context(
-            self.runtime, feeds, self._body_closures, keep, SpillFolder(self.runtime, dump_root)
+            self.runtime, feeds, self._body_plans, keep, SpillFolder(self.runtime, dump_root)
         )
-        return Run(context, closure, fetches, memory_limit)
+        return Run(context, schedule, fetches, memory_limit)
 
     def _fetch(self, key: Any) -> Any:
         element = self.runtime.resolve(key)

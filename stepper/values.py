@@ -100,7 +100,7 @@ def _locked(array: Array) -> Array:
 def size_of(value: Value) -> int:
     """Bytes in a value, in numpy's form or a framework's."""
     try:
-        return int(value.nbytes)
+        return value.nbytes  # type: ignore[no-any-return]
     except (AttributeError, RuntimeError):  # PyTorch's sparse tensors raise the latter
         if isinstance(value, list | tuple):
             return sum(map(size_of, value))

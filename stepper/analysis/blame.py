@@ -84,7 +84,7 @@ class Inquiry:
     def guilty(self) -> Suspect | None:
         """The first tensor that is wrong on the reference's own inputs."""
         pairing, error = self.pairing, self.pairing.error
-        doubtful = pairing.unpaired | pairing.echoes
+        doubtful = pairing.unpaired | pairing.echoes | pairing.rearranged
         if error is not None and error.op is not None:
             lost = behind(Site(error.path, error.op).outermost.inputs, doubtful)
         else:
@@ -109,7 +109,8 @@ class Inquiry:
             return self._ranked(ours, [self._outputs[ours]])
         twins = self._ranked(ours, self._twins_of(ours))
         is_settled = any(twin.theirs in self.missing for twin in twins)
-        if is_settled or ours.node.role is Role.PLACEHOLDER or ours in self.vouched:
+        is_vouched = ours in self.vouched or (ours in pairing.pairs and ours not in pairing.echoes)
+        if is_settled or is_vouched or ours.node.role is Role.PLACEHOLDER:
             return twins
         others = [self._lost_by_name[ours.name]] if ours.name in self._lost_by_name else []
         others += filter(self.missing.__contains__, self._made_from_the_same(ours))

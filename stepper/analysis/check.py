@@ -9,6 +9,7 @@ from functools import cache
 from stepper.analysis.causes import explain
 from stepper.analysis.origins import Repair
 from stepper.analysis.report import Report, Site, called, report_error
+from stepper.analysis.screening import nodes_run_cleanly
 from stepper.analysis.tolerance import Tolerance, compare
 from stepper.analysis.trials import Focus, Outcome, Trials
 from stepper.closure import needs, reach
@@ -25,6 +26,8 @@ _TAME = Repair(0.75, 1.0)
 
 def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Report:
     """What spoils a call's fetches and updates, or just one tensor. The run is left as it is."""
+    if focus is None and (count := nodes_run_cleanly(run, watch)) is not None:
+        return _with_harmless(_clean(count), ())
     trials = Trials(run, focus, watch)
     origins, original = list(trials.origins), trials.original
     effects_of = _effects(trials)
@@ -41,10 +44,12 @@ def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Re
     elif focus is not None:
         report = Report(True, f"{focus.tensor.name} is finite, and no NaN or Inf affects it.")
     else:
-        report = Report(
-            True, f"Clean: no NaN or Inf matters in {counted(trials.nodes_run, 'node')}."
-        )
+        report = _clean(trials.nodes_run)
     return _with_harmless(report, origins)
+
+
+def _clean(count: int) -> Report:
+    return Report(True, f"Clean: no NaN or Inf matters in {counted(count, 'node')}.")
 
 
 def _effects(trials: Trials) -> Callable[[Sequence[Site]], list[Tensor] | None]:

@@ -256,7 +256,7 @@ class Comparison:
 def _as_run(frame: Frame) -> Run:
     """One pass of a body as a call of its own."""
     context = replace(frame.context, feeds=frame.feeds, overrides={}, muted=True, amend=None)
-    return Run(context, frame.closure, [], states=frame.journal.start)
+    return Run(context, frame.plan, [], states=frame.journal.start)
 
 
 def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:

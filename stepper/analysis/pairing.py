@@ -167,6 +167,8 @@ class Pairing:
         self.unpaired: set[Tensor] = set()
         #: Paired tensors that only repeat an earlier one, and so vouch for nothing.
         self.echoes: set[Tensor] = set()
+        #: Tensors that pair only in another layout, which may be the converter's or a fault.
+        self.rearranged: set[Tensor] = set()
         #: The reference's values that the candidate has.
         self.found: set[Known] = set()
         self.error: OpError | None = None
@@ -207,9 +209,16 @@ class Pairing:
         matches = list(self._matches(tensor, array))
         if not matches:
             return None
-        best = min(matches, key=lambda match: (not match.same_layout, match.excess))
+        best = min(
+            matches,
+            key=lambda m: (
+                (0, m.excess) if m.same_layout else (1 + (m.known not in self.found), m.excess)
+            ),
+        )
         if best.known in self.found:
             self.echoes.add(tensor)
+        if not best.same_layout:
+            self.rearranged.add(tensor)
         self.pairs[tensor] = best.known
         self.found.update(m.known for m in matches if m.same_layout or m is best)
         return best

@@ -60,14 +60,12 @@ def _framework_of_file(path: Path) -> str:
         raise StepperError(f"{path} does not exist.")
     if path.is_dir():
         if not (path / "saved_model.pb").exists():
-            raise StepperError(
-                f"{path} is a folder, but not a SavedModel: it has no saved_model.pb."
-            )
+            raise StepperError(f"{path} is a folder, but not a SavedModel with a saved_model.pb.")
         return "tensorflow"
     if suffix in _WEIGHTS_ONLY:
         raise StepperError(
-            f"{path} holds weights or pickled code, not a graph. Load the module in Python and call "
-            "st.debug(module, args), or save it with torch.export.save as a .pt2 file."
+            f"{path} holds weights or pickled code, not a graph. Load the module in Python and "
+            "call st.debug(module, args), or save it with torch.export.save as a .pt2 file."
         )
     if suffix not in _SUFFIXES:
         raise StepperError(

@@ -374,9 +374,9 @@ def _forgetting(order: Order) -> Stop:
     """A watcher that frees the tensors outside the order's scope after their last use."""
 
     def watch(frame: Frame, node: Node) -> None:
-        for tensor in frame.closure.last_uses[node]:
-            computed = tensor in frame.handles.held and tensor not in frame.given
-            if computed and not order.scope.includes(frame, tensor):
+        *_, frees = frame.schedule.steps[node]
+        for tensor in frees:
+            if tensor in frame.handles.held and not order.scope.includes(frame, tensor):
                 frame.handles.drop(tensor)
 
     return watch

@@ -104,7 +104,10 @@ def test_tolerances_follow_the_scale_and_can_be_set():
 
 
 def test_a_fault_that_makes_a_later_node_fail():
-    text = "g (float[2, 3] x) => (float[3, 3] y) { t = Transpose <perm = [1, 0]> (x)  y = MatMul (t, x) }"
+    text = """g (float[2, 3] x) => (float[3, 3] y) {
+        t = Transpose <perm = [1, 0]> (x)
+        y = MatMul (t, x)
+    }"""
     report = st.diff(model(text), model(text.replace("[1, 0]", "[0, 1]")), {"x": X["x"][:2, :3]})
     assert report.node == "t_node"
     assert 'Later, node "y_node" (MatMul) fails' in str(report)

@@ -129,8 +129,10 @@ def test_a_quantised_model(tmp_path):
 
 
 def test_strings_sequences_maps_and_optionals():
-    text = """g (string[N] words, seq(float[M]) rows, map(string, float) bag, optional(float[2]) maybe)
-            => (string[N] joined, int64 count, float[1, 2] dense, bool there, seq(map(int64, float)) zipped) {
+    text = """g (string[N] words, seq(float[M]) rows, map(string, float) bag,
+                 optional(float[2]) maybe)
+            => (string[N] joined, int64 count, float[1, 2] dense, bool there,
+                seq(map(int64, float)) zipped) {
         joined = StringConcat (words, words)
         count = SequenceLength (rows)
         dense = ai.onnx.ml.DictVectorizer <string_vocabulary = ["a", "b"]> (bag)

@@ -170,7 +170,7 @@ def test_diff():
     assert (
         "-->(4 / 4)  [  H   ] y_node" in stepper("diff", "m.onnx", "changed.onnx", *feed, "-i").out
     )
-    assert "the weight w differs" in stepper("changed.onnx", *feed, typed="diff m.onnx").out
+    assert "the weight w is 3.0, not 2.0" in stepper("changed.onnx", *feed, typed="diff m.onnx").out
 
 
 def test_diff_draws_the_error(tmp_path):

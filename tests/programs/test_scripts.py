@@ -55,14 +55,15 @@ def test_a_script_that_raises_shows_its_own_traceback(script):
 
 
 def test_a_script_that_runs_no_graph(script):
-    text = "import stepper as st\nst.Variable(1)\nst.Session().run(st.global_variables_initializer())\n"
+    text = "import stepper as st\nst.Session().run(st.Variable(1).initializer)\n"
     done = stepper(script(text))
     assert (done.status, done.out) == (2, "")
     assert "never ran a graph" in done.err
 
 
 def test_a_script_that_never_imports_onnxruntime_does_not_load_it(script):
-    text = "import sys, stepper as st\nst.Session().run([st.constant(1)])\nprint('onnxruntime' in sys.modules)"
+    text = "import sys, stepper as st\nst.Session().run([st.constant(1)])\n"
+    text += "print('onnxruntime' in sys.modules)"
     assert python("-m", "stepper", script(text), typed="run -n").stdout.endswith("False\n")
 
 

@@ -118,7 +118,8 @@ def test_print_tensor(run, tmp_path):
         (["pt a/raed"], "instance.\nDid you mean a/read?\n"),
         (
             ["cont", "step"],
-            "ERROR: Cannot step any further because the end of the sorted transitive closure has been reached.\n",
+            "ERROR: Cannot step any further because the end of the sorted "
+            "transitive closure has been reached.\n",
         ),
         (["pt e"], 'This stepper instance does not have access to the value of tensor "e:0"\n'),
         (["pt ph[5]"], "Bad slice ph:0[5]: index 5 is out of bounds"),
@@ -184,8 +185,8 @@ def test_the_graph_commands(run, tmp_path):
     for part in ("Op: Sub", "a/read:0", "Attributes:", "Traceback:", "conftest.py"):
         assert part in out
     assert (
-        run("li -d 2 d")
-        == "d (Sub)\n|- a/read:0 (Identity)\n|  `- a:0 (VariableV2)\n`- c:0 (Add)\n   |- a/read:0 (Identity)\n   `- b/read:0 (Identity)\n"
+        run("li -d 2 d") == "d (Sub)\n|- a/read:0 (Identity)\n|  `- a:0 (VariableV2)\n"
+        "`- c:0 (Add)\n   |- a/read:0 (Identity)\n   `- b/read:0 (Identity)\n"
     )
     assert run("lo ph") == "ph (Placeholder)\n`- f (Mul)\n"
     assert run("li opt") == "opt (NoOp)\n"

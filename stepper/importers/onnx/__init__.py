@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 
 from stepper.errors import StepperError
+from stepper.importers.onnx.files import parse_model, read_model
 from stepper.importers.onnx.runtime import OnnxRuntime
 
 
@@ -20,7 +20,7 @@ def load(model: Any, args: Any = None, kwargs: Any = None) -> OnnxRuntime:
     if isinstance(model, onnxruntime.InferenceSession):
         if model._model_path:
             return load_file(Path(model._model_path))
-        return OnnxRuntime(_parse(model._model_bytes or b"", "The session's model"))
+        return OnnxRuntime(parse_model(model._model_bytes or b"", "The session's model"))
     if not isinstance(model, onnx.ModelProto):
         raise StepperError(f"Cannot step a {type(model).__name__}. Give an onnx.ModelProto.")
     # Weights are read when first needed, by which time the owner may have changed them.
@@ -30,16 +30,5 @@ def load(model: Any, args: Any = None, kwargs: Any = None) -> OnnxRuntime:
 
 
 def load_file(path: Path) -> OnnxRuntime:
-    return OnnxRuntime(_parse(path.read_bytes(), str(path)), path)
-
-
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
-    try:
-        model = onnx.load_model_from_string(data)
-    except DecodeError as error:
-        if data.startswith(b"version https://git-lfs"):
-            raise StepperError(f"{what} is a Git LFS pointer. Run: git lfs pull") from error
-        raise StepperError(f"{what} is not an ONNX model, or it is cut off.") from error
-    if not model.HasField("graph") or not model.opset_import:
-        raise StepperError(f"{what} is not an ONNX model, or it is cut off.")
-    return model
+    model, apart = read_model(path)
+    return OnnxRuntime(model, path, apart)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,21 +54,24 @@ class Kind:
     def evaluate(self, values: Sequence[Value]) -> tuple[str, Sequence[Value]]:
         """The name of what computed the node's outputs, and the outputs."""
         types = tuple(map(type_key, values))
-        try:
-            if types not in self._by_types:
-                self._by_types[types] = None
+        failure = None
+        if types not in self._by_types:
+            try:
                 self._by_types[types] = self._by_onnxruntime(values, shaped=False)
-            if evaluator := self._by_types[types]:
+            except Exception:
+                self._by_types[types] = None
+        if evaluator := self._by_types[types]:
+            try:
                 return evaluator.name, evaluator.run(values)
-        except Exception:
-            # Some ops work only when the model declares its shapes. A real error comes again.
-            pass
+            except Exception as error:
+                failure = None if isinstance(error, NoKernel) else error
+        # Some ops work only when the model declares its shapes. A real error comes again.
         try:
             return self._evaluate_for_shapes(values, types)
-        except UnimplementedError:
-            raise
         except Exception as error:
-            raise InvalidArgumentError(plain_reason(error)) from error
+            if failure is None and isinstance(error, UnimplementedError):
+                raise
+            raise InvalidArgumentError(plain_reason(failure or error)) from failure or error
 
     def _evaluate_for_shapes(
         self, values: Sequence[Value], types: Hashable
@@ -171,9 +174,11 @@ def _as_onnxruntime_would(value: Value, kind: TypeProto) -> Value:
 def _runner(model: ModelProto) -> Callable[[Mapping[str, Value]], Sequence[Value]]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # With dozens of sessions alive, spinning threads and arenas take time and memory from all.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Dozens of sessions are alive. They share one arena, and their threads spin only in a run.
+    _share_an_arena()
     options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_mem_pattern = False
     session = open_session(model.SerializeToString(), options)
     if any(_UNEXCHANGEABLE.search(output.type) for output in session.get_outputs()):
@@ -181,6 +186,17 @@ def _runner(model: ModelProto) -> Callable[[Mapping[str, Value]], Sequence[Value
     # The base class's `run`, since a script that is being debugged has this one replaced.
     run = super(onnxruntime.InferenceSession, session).run
     return partial(run, [output.name for output in model.graph.output])
+
+
+@cache
+def _share_an_arena() -> None:
+    """Without one, every big output is fresh pages from the system, which takes half the time."""
+    arena, ordinary = (
+        onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR,
+        onnxruntime.OrtMemType.DEFAULT,
+    )
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, ordinary)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
 def open_session(

@@ -20,15 +20,21 @@ from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.types import declare, fit, type_of
 from stepper.importers.onnx.weights import Weights
 from stepper.runtime import Runtime
+from stepper.values import Array
 
 
 class OnnxRuntime(Runtime):
     text = str
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        path: Path | None = None,
+        apart: Mapping[str, Array] | None = None,
+    ) -> None:
         self._model = model
         self._path = path and path.absolute()
-        self._reader = ModelReader(model, Weights(self._path))
+        self._reader = ModelReader(model, Weights(self._path, apart or {}))
         self._inferred = False
         super().__init__(self._reader.read())
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,9 @@ from stepper.values import Array
 
 
 class Weights:
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, apart: Mapping[str, Array]) -> None:
+        """`apart` has the bytes that were read from the model's own file, by location."""
+        self._apart = apart
         self._model_path = model_path
         self._mapped = cache(lambda path: np.asarray(np.memmap(path, np.uint8, "r")))
 
@@ -27,6 +29,9 @@ class Weights:
             return lambda: _dense(values(), indices(), tuple(proto.dims))
         if not external_data_helper.uses_external_data(proto):
             return lambda: numpy_helper.to_array(proto)
+        for entry in proto.external_data:
+            if entry.key == "location" and entry.value in self._apart:
+                return partial(_decode, proto, self._apart[entry.value])
         path, start, end = self._locate(proto)
         return lambda: _decode(proto, self._mapped(path)[start:end] if end > start else b"")
 
