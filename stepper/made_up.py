@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.pairing import LAYOUT_OPS
+from stepper.analysis.alignment import LAYOUT_OPS
 from stepper.closure import reach
-from stepper.errors import OpError, StepperError, suggestion
+from stepper.errors import StepperError, suggestion
 from stepper.frame import Frame
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.session import Session
@@ -93,11 +93,11 @@ def _runs(sess: Session, fetches: Any, feeds: Mapping[Tensor, Value], deadline: 
             weights += frame.size_of(node.outputs[0])
         return weights > _TRIAL_BYTES or time.monotonic() > deadline
 
-    run = sess.start(fetches, feeds)
     try:
+        run = sess.start(fetches, feeds)
         if not run.closure.effects:
             run.trial().advance(enough)
-    except OpError:
+    except StepperError:
         return False
     return True
 
@@ -162,7 +162,8 @@ def _value(tensor: Tensor, shape: tuple[int, ...], length: int, timid: bool) -> 
         is_count = "len" in name or not shape
         array = (np.full(shape, length) if is_count else random.integers(0, 2, shape)).astype(dtype)
     if tensor.form == "map":
-        return {}
+        # Nothing says which type the keys have, so each kind of guess tries one.
+        return {0 if timid else "the": array.flat[0]}
     return [array, array] if tensor.form == "sequence" else array
 
 

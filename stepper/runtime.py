@@ -125,6 +125,10 @@ class Runtime:
         """The graph's outputs from the framework's own optimised run, changing no variable."""
         raise StepperError("This graph has no whole run of its own to compare with.")
 
+    def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
+        """What a fused node's parts give, in order and in numpy form, each with its op's word."""
+        return []
+
     def save_part(
         self,
         nodes: Sequence[Node],

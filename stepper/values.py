@@ -205,7 +205,9 @@ def convert(value: Any, dtype: DType | None, text: type[str | bytes] = str) -> A
     with np.errstate(all="ignore"):
         converted = wide.astype(dtype, order="C")
         if is_float(dtype):
-            changed = np.isfinite(wide) != np.isfinite(converted)
+            changed = (np.isinf(wide) != np.isinf(converted)) | (
+                np.isnan(wide) != np.isnan(converted)
+            )
         else:
             changed = widened(converted) != wide
     if changed.any():

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.pairing import Pairing, layouts, numbers, value_of, weight_behind
+from stepper.analysis.alignment import data_inputs
+from stepper.analysis.pairing import Pairing, layouts, numbers, value_of
 from stepper.analysis.report import Site
 from stepper.closure import reach
 from stepper.frame import Frame, Stop
@@ -91,12 +92,17 @@ class Inquiry:
             lost = behind(self._outputs, doubtful | self._outputs.keys())
         suspects = (each for ours in self.in_order(lost) for each in self._counterparts(ours))
         for suspect in islice(suspects, _MOST_TRIALS):
-            if self._outputs.get(suspect.ours) is suspect.theirs or self._mends(suspect):
+            if self._is_plainly_wrong(suspect) or self._mends(suspect):
                 return suspect
         if error is not None:
             return None
         ours = self.in_order(self._outputs)[0]
         return self._ranked(ours, [self._outputs[ours]])[0]
+
+    def _is_plainly_wrong(self, suspect: Suspect) -> bool:
+        ours, theirs, _ = suspect
+        in_place = self.pairing.astray.get(ours) is theirs and ours not in self.vouched
+        return in_place or self._outputs.get(ours) is theirs
 
     def twins(self, tensors: Iterable[Tensor]) -> Iterator[Suspect]:
         """Those with the op and the inputs of one of the reference's tensors, but not its value."""
@@ -108,6 +114,10 @@ class Inquiry:
         if ours in self._outputs:
             return self._ranked(ours, [self._outputs[ours]])
         twins = self._ranked(ours, self._twins_of(ours))
+        if ours in pairing.astray:
+            return twins
+        if ours in pairing.pairs and ours.node.word in ("transpose", "permute"):
+            return self._other_layouts(ours, twins)
         is_settled = any(twin.theirs in self.missing for twin in twins)
         is_vouched = ours in self.vouched or (ours in pairing.pairs and ours not in pairing.echoes)
         if is_settled or is_vouched or ours.node.role is Role.PLACEHOLDER:
@@ -117,11 +127,21 @@ class Inquiry:
         array = numbers(value_of(pairing.run, ours))
         if array is None or ours in pairing.echoes:
             return self._ranked(ours, others)
+        others = [t for t in others if math.prod(self._reference.known[t].shape) == array.size]
         others += self._lost_by_size.get(array.size, [])[:_COUNTERPARTS_WEIGHED]
         # The node may be one too many, in which case its own input is the right value.
         inputs = (pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs)
         own = [known.tensors[0] for known in inputs if known.shape == array.shape]
         return twins + self._ranked(ours, others) + self._ranked(ours, own)
+
+    def _other_layouts(self, ours: Tensor, twins: list[Suspect]) -> list[Suspect]:
+        """A wrong transposition still has all the right elements, and so it pairs."""
+        array = np.asarray(value_of(self.pairing.run, ours))
+        theirs = twins[0].theirs if twins else self.pairing.pairs[ours].tensors[0]
+        expected = np.asarray(value_of(self._reference.run, theirs))
+        options = [expected] * bool(twins) + [*layouts(expected, array.shape)][1:6]
+        different = (o for o in options if o.shape != array.shape or distance(o, array) > 1e-3)
+        return [Suspect(ours, theirs, option) for option in different]
 
     def _made_from_the_same(self, ours: Tensor) -> list[Tensor]:
         known = (self.pairing.pairs[t] for t in ours.node.inputs if t in self.pairing.pairs)
@@ -135,12 +155,13 @@ class Inquiry:
         return theirs in known and known[theirs] in map(known.get, theirs.node.inputs)
 
     def _twins_of(self, ours: Tensor) -> list[Tensor]:
+        if ours in self.pairing.astray:
+            is_first = self.pairing.unpaired.isdisjoint(ours.node.inputs)
+            return [self.pairing.astray[ours]] * is_first
         return [other for other in self._made_from_the_same(ours) if self.is_twin(ours, other)]
 
     def is_twin(self, ours: Tensor, theirs: Tensor) -> bool:
-        mine, others = (
-            [t for t in x.node.inputs if weight_behind(t) is None] for x in (ours, theirs)
-        )
+        mine, others = data_inputs(ours.node), data_inputs(theirs.node)
         return (
             ours.node.word == theirs.node.word
             and len(mine) == len(others)
@@ -157,7 +178,7 @@ class Inquiry:
             if array is not None and other is not None:
                 # Between twins, or outputs, another layout is the fault itself.
                 exact = self.is_twin(ours, theirs) and ours.node.op == theirs.node.op
-                if not exact and ours not in self._outputs:
+                if not (exact or ours in self._outputs or ours in self.pairing.astray):
                     expected = other = closest_layout(other, array)
                 gap = distance(other, array) if other.shape == array.shape else gap
             ranked.append((theirs.name != ours.name, gap, Suspect(ours, theirs, expected)))

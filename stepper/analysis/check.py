@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from stepper.analysis.causes import explain
-from stepper.analysis.origins import Repair
+from stepper.analysis.origins import Repair, result_tensors
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.screening import nodes_run_cleanly
-from stepper.analysis.tolerance import Tolerance, compare
+from stepper.analysis.tolerance import EXACT, Tolerance, compare
 from stepper.analysis.trials import Focus, Outcome, Trials
 from stepper.closure import needs, reach
 from stepper.frame import Stop
-from stepper.graph import Node, Tensor
+from stepper.graph import Node, Tensor, Value
 from stepper.run import Run
 from stepper.text import abridged, counted
 
@@ -58,6 +58,7 @@ def _effects(trials: Trials) -> Callable[[Sequence[Site]], list[Tensor] | None]:
     repairs = list(_REPAIRS if any(trials.origins.values()) else _REPAIRS[:1])
     if trials.original.spoiled():
         repairs.append(_TAME)
+    least = _inherited_tolerances(trials)
     all_repaired = cache(lambda repair: trials.repaired(origins, repair))
 
     @cache
@@ -70,7 +71,7 @@ def _effects(trials: Trials) -> Callable[[Sequence[Site]], list[Tensor] | None]:
                 return [t for t in left.spoiled() if t not in mended.spoiled()] or None
             if _ending(left) != _ending(mended):
                 return []
-            if changed := _changed(left, mended, trials.tolerance):
+            if changed := _changed(left, mended, least):
                 return changed
         return None
 
@@ -81,12 +82,24 @@ def _ending(outcome: Outcome) -> object:
     return outcome.endless, outcome.error and outcome.error.op
 
 
-def _changed(left: Outcome, mended: Outcome, least: Tolerance) -> list[Tensor]:
-    return [
-        tensor
-        for tensor, value in left.values.items()
-        if compare(value, mended.values.get(tensor), max(least, Tolerance.of([value]))).excess > 1
-    ]
+def _inherited_tolerances(trials: Trials) -> dict[Tensor, Tolerance]:
+    """A result that follows a float16 origin is judged as float16, whatever its own dtype."""
+    least: dict[Tensor, Tolerance] = {}
+    for tolerance in sorted(set(trials.tolerances.values())):
+        origins = [node for node, each in trials.tolerances.items() if each == tolerance]
+        for node in reach(origins, trials.run.closure.successors.__getitem__):
+            inner = (t for body in node.bodies for t in body.tensors.values())
+            results = (*result_tensors(node), *inner)
+            least.update((tensor, tolerance) for tensor in results if tensor is not None)
+    return least
+
+
+def _changed(left: Outcome, mended: Outcome, least: Mapping[Tensor, Tolerance]) -> list[Tensor]:
+    def differs(tensor: Tensor, value: Value) -> bool:
+        tolerance = max(least.get(tensor, EXACT), Tolerance.of([value]))
+        return compare(value, mended.values.get(tensor), tolerance).excess > 1
+
+    return [tensor for tensor, value in left.values.items() if differs(tensor, value)]
 
 
 def _report_origin(
@@ -110,7 +123,7 @@ def _report_origin(
     if trials.original.error is not None and trials.original.error.op is not None:
         report.notes.append(f"Later, node {called(trials.original.error.op)} fails.")
     elif changed and not set(changed) & set(trials.original.spoiled()):
-        report.notes.append(f"{changed[0].name} stays finite, but its value is wrong.")
+        report.notes.append(f"{changed[0].name} stays finite, but is different without it.")
     apart = [other for other in origins[first + 1 :] if other.outermost not in after]
     harmless = origins[:first] + (apart if apart and effects_of(apart) is None else [])
     return _with_harmless(report, harmless)

@@ -13,7 +13,7 @@ from stepper.analysis.blame import Inquiry, Suspect, closest_layout
 from stepper.analysis.check import check
 from stepper.analysis.pairing import Limits, Pairing, Precision, Reference, numbers, value_of
 from stepper.analysis.report import Report, Site, called, report_error
-from stepper.analysis.tolerance import compare
+from stepper.analysis.tolerance import Tolerance, compare
 from stepper.analysis.verdict import about, how_far, verdict
 from stepper.errors import OpError, StepperError
 from stepper.frame import Descent, Frame, Stop
@@ -79,7 +79,7 @@ class Comparison:
         if not self._outputs:
             raise StepperError("There is nothing to compare: a model has no outputs.")
         try:
-            self._reference = Reference(reference, watch)
+            self._reference = Reference(reference, candidate, watch)
         except OpError as error:
             raise StepperError(f"The reference cannot run. {error}") from error
         # This first run also fires any effects, which the later ones reuse.
@@ -100,15 +100,18 @@ class Comparison:
             return error
         return {tensor: value_of(trial, tensor) for tensor in self._outputs}
 
-    def _differing(self, values: Mapping[Tensor, Value]) -> dict[Tensor, Tensor]:
-        return {
-            ours: theirs
-            for ours, theirs in self._outputs.items()
-            if compare(
-                self._expected(ours), values[ours], self._pairing.tolerance(theirs, ours)
-            ).excess
-            > 1
-        }
+    def _differing(
+        self, values: Mapping[Tensor, Value], strictly: bool = False
+    ) -> dict[Tensor, Tensor]:
+        """With `strictly`, by each output's own dtype, whatever went into it."""
+        differing = {}
+        for ours, theirs in self._outputs.items():
+            expected, tolerance = self._expected(ours), self._pairing.tolerance(theirs, ours)
+            if strictly:
+                tolerance = self._limits.over(Tolerance.of([expected, values[ours]]))
+            if compare(expected, values[ours], tolerance).excess > 1:
+                differing[ours] = theirs
+        return differing
 
     def _expected(self, output: Tensor) -> Value:
         return value_of(self._reference.run, self._outputs[output])
@@ -124,7 +127,10 @@ class Comparison:
             return report
         differing = self._differing(plain)
         if not differing:
-            return self._agreement()
+            # A narrow dtype on some other way to an output must not excuse a wrong node.
+            slightly = self._differing(plain, strictly=True)
+            faint = self._find_faint_fault(slightly, strictly=True) if slightly else None
+            return self._agreement() if faint is None else faint
         report = self._find_fault(differing)
         ours, theirs = next(iter(differing.items()))
         gap = how_far(self._expected(ours), plain[ours], self._pairing.tolerance(theirs, ours))
@@ -146,14 +152,12 @@ class Comparison:
         if pairing.error is not None:
             return report_error(pairing.error)
         still = self._differing({tensor: value_of(pairing.run, tensor) for tensor in self._outputs})
-        inquiry = Inquiry(pairing, still or differing, self._watch)
-        if still and (suspect := inquiry.guilty()):
-            return self._blame(inquiry, suspect)
-        # A fault can be thinned to rounding by the next node, and only later grow again.
-        for twin in inquiry.twins(pairing.unpaired):
-            mended = self._plain_outputs(inquiry.forcing(twin))
-            if not isinstance(mended, OpError) and not self._differing(mended):
-                return self._blame(inquiry, twin)
+        if still:
+            inquiry = Inquiry(pairing, still, self._watch)
+            if (suspect := inquiry.guilty()) is not None:
+                return self._blame(inquiry, suspect)
+        if (report := self._find_faint_fault(differing)) is not None:
+            return report
         worst = max(self.drift(), key=lambda drift: drift.after / max(drift.before, _ROUNDING))
         node = worst.tensor.node
         summary = (
@@ -166,6 +170,17 @@ class Comparison:
             f"the error goes from {worst.before:.2g} to {worst.after:.2g} times the tolerance"
         )
         return report
+
+    def _find_faint_fault(
+        self, differing: Mapping[Tensor, Tensor], strictly: bool = False
+    ) -> Report | None:
+        """A fault can be thinned to rounding by the next node, and only later grow again."""
+        inquiry = Inquiry(self._pairing, differing, self._watch)
+        for twin in inquiry.twins(self._pairing.unpaired):
+            mended = self._plain_outputs(inquiry.forcing(twin))
+            if not isinstance(mended, OpError) and not self._differing(mended, strictly):
+                return self._blame(inquiry, twin)
+        return None
 
     def _blame(self, inquiry: Inquiry, suspect: Suspect) -> Report:
         report, counterpart = verdict(inquiry, suspect)

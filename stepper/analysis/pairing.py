@@ -1,7 +1,7 @@
-"""Finds a candidate's tensors among a reference's, by their values alone.
+"""Finds a candidate's tensors among a reference's: by place if they are wired alike, or by value.
 
-Converters rename everything, insert casts, change layouts and fuse nodes, so a name or an op says
-little. A tensor that is found takes the reference's value, so rounding does not pile up.
+Converters rename everything, insert casts, change layouts and fuse nodes, so a name or an op alone
+says little. A tensor that is found takes the reference's value, so rounding does not pile up.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from stepper.analysis.alignment import align, data_inputs, weight_behind
 from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays, scale_of
 from stepper.errors import OpError
 from stepper.frame import Frame, Stop
-from stepper.graph import Node, Role, Tensor, Value
+from stepper.graph import Node, Tensor, Value
 from stepper.run import Run
 from stepper.values import Array, is_float, is_text, widened
 
@@ -27,8 +28,8 @@ from stepper.values import Array, is_float, is_text, widened
 _KEPT_BYTES = 64 << 20
 _MOST_COMPARISONS = 16
 _MOST_LAYOUTS = 24
-LAYOUT_OPS = {"identity", "readvariableop", "cast", "transpose", "t", "permute", "reshape", "view"}
-LAYOUT_OPS |= {"squeeze", "unsqueeze", "expand", "clone", "contiguous", "dequantizelinear"}
+#: Ops that can leave nothing but rounding, when large terms cancel.
+_ADDING = {"add", "sub", "sum", "mean", "matmul", "gemm", "linear", "addmm", "conv", "conv2d"}
 
 
 class Limits(NamedTuple):
@@ -42,15 +43,6 @@ class Limits(NamedTuple):
         return Tolerance(
             tolerance.rtol if rtol is None else rtol, tolerance.atol if atol is None else atol
         )
-
-
-def weight_behind(tensor: Tensor) -> Tensor | None:
-    """The weight or constant that a tensor is, but for casts and changes of layout."""
-    while tensor.node.role not in (Role.CONSTANT, Role.VARIABLE):
-        if tensor.node.word not in LAYOUT_OPS or not tensor.node.inputs:
-            return None
-        tensor = tensor.node.inputs[0]
-    return tensor
 
 
 def numbers(value: Value) -> Array | None:
@@ -104,7 +96,10 @@ class Known:
 class Reference:
     """The reference's run, with its tensors indexed by size and magnitude."""
 
-    def __init__(self, run: Run, watch: Stop | None) -> None:
+    def __init__(self, run: Run, candidate: Run, watch: Stop | None) -> None:
+        self.places = align(run.closure, candidate.closure)
+        self._scales: dict[Tensor, float] = {}
+        self._noise: set[Tensor] = set()
         self.precision = Precision()
         #: Its tensors in order, weights aside.
         self.known: dict[Tensor, Known] = {}
@@ -122,6 +117,7 @@ class Reference:
         for tensor, value in zip(() if frame.path else node.outputs, results, strict=False):
             array = numbers(frame.context.runtime.expose(value))
             if array is not None and weight_behind(tensor) is None:
+                self._note_scale(tensor, scale_of(array))
                 data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
                 digest = array.shape, array.dtype, hashlib.sha1(data.data).digest()
                 if digest not in self._by_digest:
@@ -129,6 +125,19 @@ class Reference:
                 self.known[tensor] = self._by_digest[digest]
                 self.known[tensor].tensors.append(tensor)
         return results
+
+    def _note_scale(self, tensor: Tensor, scale: float) -> None:
+        self._scales[tensor], inputs = scale, tensor.node.inputs
+        cancels = tensor.node.word in _ADDING and any(
+            self._scales.get(t, 0) > 100 * scale for t in inputs
+        )
+        if cancels or (scale < 1e-3 and not self._noise.isdisjoint(inputs)):
+            self._noise.add(tensor)
+
+    def scaled(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """The absolute tolerance must not swallow a tensor that is small all over."""
+        scale = 0.0 if tensor in self._noise else self._scales.get(tensor, 0.0)
+        return Tolerance(tolerance.rtol, min(tolerance.atol, 0.02 * scale or math.inf))
 
     def near(self, array: Array) -> Iterator[tuple[Known, float]]:
         """The values of this size that are nearest in magnitude, with the gap to each."""
@@ -165,6 +174,8 @@ class Pairing:
         self.pairs: dict[Tensor, Known] = {}
         #: The candidate's tensors that the reference does not have.
         self.unpaired: set[Tensor] = set()
+        #: Unpaired tensors whose place is known, each with the reference's tensor there.
+        self.astray: dict[Tensor, Tensor] = {}
         #: Paired tensors that only repeat an earlier one, and so vouch for nothing.
         self.echoes: set[Tensor] = set()
         #: Tensors that pair only in another layout, which may be the converter's or a fault.
@@ -203,9 +214,11 @@ class Pairing:
 
     def tolerance(self, theirs: Tensor, ours: Tensor) -> Tolerance:
         narrower = max(self.reference.precision.get(theirs, EXACT), self.precision.get(ours, EXACT))
-        return self.limits.over(narrower)
+        return self.limits.over(self.reference.scaled(narrower, theirs))
 
     def _pair(self, tensor: Tensor, array: Array) -> Match | None:
+        if (theirs := self._place_of(tensor)) is not None:
+            return self._pair_in_place(tensor, theirs, array)
         matches = list(self._matches(tensor, array))
         if not matches:
             return None
@@ -222,6 +235,28 @@ class Pairing:
         self.pairs[tensor] = best.known
         self.found.update(m.known for m in matches if m.same_layout or m is best)
         return best
+
+    def _place_of(self, tensor: Tensor) -> Tensor | None:
+        """The reference's tensor in the same place, if the values so far bear that out."""
+        known, theirs = self.reference.known, self.reference.places.get(tensor)
+        if theirs is None or theirs not in known:
+            return None
+        expected = [known[t] for t in theirs.node.inputs if t in known]
+        for earlier in data_inputs(tensor.node):
+            in_place = earlier not in self.rearranged and self.pairs.get(earlier) in expected
+            if not in_place and earlier not in self.astray:
+                return None
+        return theirs
+
+    def _pair_in_place(self, tensor: Tensor, theirs: Tensor, array: Array) -> Match | None:
+        expected = np.asarray(value_of(self.reference.run, theirs))
+        excess = compare_arrays(expected, array, self.tolerance(theirs, tensor)).excess
+        if excess > 1:
+            self.astray[tensor] = theirs
+            return None
+        known = self.pairs[tensor] = self.reference.known[theirs]
+        self.found.add(known)
+        return Match(known, expected, True, excess)
 
     def _matches(self, tensor: Tensor, array: Array) -> Iterator[Match]:
         scale = None

@@ -69,7 +69,12 @@ class Difference(NamedTuple):
 def compare_arrays(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
     if expected.shape != actual.shape or is_text(expected.dtype) != is_text(actual.dtype):
         return Difference(math.inf)
-    exact = not (is_float(expected.dtype) or is_float(actual.dtype))
+    exact = not (is_float(expected.dtype) and is_float(actual.dtype))
+    if is_float(expected.dtype) != is_float(actual.dtype):
+        # Whole numbers are exact, as far as the other side can hold them.
+        dtype = expected.dtype if is_float(expected.dtype) else actual.dtype
+        with np.errstate(all="ignore"):
+            expected, actual = (widened(array).astype(dtype) for array in (expected, actual))
     left, right = expected.reshape(-1), actual.reshape(-1)
     if is_text(left.dtype):
         left, right = (np.array([*map(_as_bytes, side)], object) for side in (left, right))

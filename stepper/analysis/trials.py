@@ -27,6 +27,9 @@ from stepper.values import Array, all_finite, arrays_in, is_float
 
 #: Ops by which a graph tests for NaN and Inf. `x != x` and `x == inf` are such tests too.
 _GUARDS = {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "nan_to_num", "eq", "ne"}
+#: These are guards when they compare with a constant infinity.
+_COMPARISONS = {"less", "lessequal", "lessorequal", "greater", "greaterequal", "greaterorequal"}
+_COMPARISONS |= {"lt", "le", "gt", "ge"}
 
 
 @dataclass
@@ -62,8 +65,8 @@ class Trials:
         self.deliberate: list[Site] = []
         #: The nodes that gave a NaN or an Inf, their own or not.
         self.unhealthy: set[Node] = set()
-        #: The tolerance of the narrowest dtype that had an origin.
-        self.tolerance = EXACT
+        #: The tolerance of each origin's dtype.
+        self.tolerances: dict[Node, Tolerance] = {}
         self.nodes_run = 0
         self._answers: dict[Site, tuple[Array, Array]] = {}
         for path, overrides in run.context.overrides.items():
@@ -78,7 +81,8 @@ class Trials:
     ) -> Sequence[Value]:
         self.nodes_run += 1
         expose = self._runtime.expose
-        if node.word in _GUARDS and not all(all_finite(expose(value)) for value in arguments):
+        may_guard = node.word in _GUARDS or (node.word in _COMPARISONS and self._has_inf(node))
+        if may_guard and not all(all_finite(expose(value)) for value in arguments):
             self._note_answer(Site(frame.path, node), arguments, results[0])
         if all(all_finite(expose(value)) for value in results):
             return results
@@ -95,10 +99,16 @@ class Trials:
                     arrays_in(values), (m for ms in made.values() for m in ms), strict=True
                 )
                 self.origins[site] = any((mask & (a != a)).any() for a, mask in arrays)
-                self.tolerance = max(self.tolerance, Tolerance.of(values))
+                self.tolerances[site.outermost] = max(
+                    self.tolerances.get(site.outermost, EXACT), Tolerance.of(values)
+                )
             elif infinite_attributes(node):
                 self.deliberate.append(site)
         return results
+
+    def _has_inf(self, node: Node) -> bool:
+        written = (t.node for t in node.inputs if t.node.role is Role.CONSTANT)
+        return bool(infinite_attributes(node)) or not self.unhealthy.isdisjoint(written)
 
     def _note_source(self, site: Site, stored: Sequence[Value]) -> None:
         values = [*map(self._runtime.expose, stored)]
@@ -136,13 +146,17 @@ class Trials:
             site = Site(frame.path, node)
             if site in self._answers:
                 return [self._keep_answer(site, results[0])]
-            if site not in chosen or node in frame.schedule.idle:
+            # The largest number may overflow again at the next node, and so undo the repair.
+            overflows_again = site not in self.origins and node in self.unhealthy
+            if not (site in chosen or overflows_again) or node in frame.schedule.idle:
                 return results
-            if _is_source(frame, node) or (masks and site not in self.origins):
+            if _is_source(frame, node) or (site in chosen and site not in self.origins):
                 return [
                     mended(frame.path, *each)
                     for each in zip(result_tensors(node), results, strict=True)
                 ]
+            if node.compute is None:
+                return results
             results = list(results)
             for slot, places in made_here(frame, node, arguments, results).items():
                 tensor = result_tensors(node)[slot]

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from stepper.analysis.blame import Inquiry, Suspect, behind
-from stepper.analysis.pairing import layouts, numbers, value_of, weight_behind
+from stepper.analysis.alignment import LAYOUT_OPS, weight_behind
+from stepper.analysis.blame import Inquiry, Suspect, behind, closest_layout
+from stepper.analysis.pairing import layouts, numbers, value_of
 from stepper.analysis.report import Report, Site, called
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
 from stepper.graph import Node, Role, Tensor, Value
@@ -19,36 +20,89 @@ from stepper.values import Array, describe
 def verdict(inquiry: Inquiry, suspect: Suspect) -> tuple[Report, Node]:
     """The report, and the reference's node that it names."""
     pairing = inquiry.pairing
-    ours = inquiry.in_order(
-        behind([suspect.ours], pairing.unpaired - inquiry.vouched) | {suspect.ours}
-    )
-    theirs = behind([suspect.theirs], inquiry.missing - inquiry.vouched) | {suspect.theirs}
-    # Of a stretch with no pairs inside, the first node that has a twin is wrong in itself.
-    twin = next((each for each in inquiry.twins(ours) if each.theirs in theirs), None)
-    if twin is not None:
-        suspect, ours, theirs = twin, [twin.ours], {twin.theirs}
-    nodes = list(dict.fromkeys(t.node for t in ours if t.node.role is not Role.PLACEHOLDER))
-    changed = _changed_weight(inquiry, nodes, {tensor.node for tensor in theirs})
-    node, counterpart = changed[:2] if changed else (suspect.ours.node, suspect.theirs.node)
-    summary = f"The models part at node {called(node)}."
-    report = Report.at(
-        Site((), node), "mismatch", summary, suspect.ours if node is suspect.ours.node else None
-    )
-    report.reference = about(counterpart)
-    if changed:
-        report.weight, report.cause = changed[2].name, changed[3]
-    elif len(nodes) > 1:
-        names = abridged([each.name for each in nodes])
-        report.cause = (
-            f"the fault is in these {len(nodes)} nodes, between which nothing pairs: {names}"
+    suspect, ours, theirs = _narrowed(inquiry, suspect)
+    node, counterpart = suspect.ours.node, suspect.theirs.node
+    changed = _changed_weight(inquiry, ours, theirs)
+    if changed is not None:
+        node, counterpart, weight, cause = changed
+    elif len(ours) > 1:
+        cause = (
+            f"the fault is in these {len(ours)} nodes, between which nothing pairs: {_names(ours)}"
+        )
+    elif _is_extra(inquiry, suspect):
+        cause = "the reference has no such step"
+    elif len(_computing(theirs)) > 1:
+        cause = (
+            f"it does the work of {_names(theirs)}, but its op, attributes or weights do not fit"
         )
     else:
-        report.cause = _unlike(inquiry, node, counterpart)
-    tolerance = pairing.tolerance(suspect.theirs, suspect.ours)
+        cause = _unlike(inquiry, node, counterpart) if theirs else ""
+    tensor = suspect.ours if node is suspect.ours.node else None
+    summary = f"The models part at node {called(node)}."
+    report = Report.at(Site((), node), "mismatch", summary, tensor)
+    report.reference, report.cause = about(counterpart), cause or None
+    report.weight = None if changed is None else weight.name
     actual = value_of(pairing.run, suspect.ours)
-    gap = how_far(suspect.expected, actual, tolerance)
+    gap = how_far(suspect.expected, actual, pairing.tolerance(suspect.theirs, suspect.ours))
     report.notes.append(f"On the reference's own inputs, {suspect.ours.name} {gap}.")
     return report, counterpart
+
+
+def _narrowed(inquiry: Inquiry, suspect: Suspect) -> tuple[Suspect, list[Node], list[Node]]:
+    """The stretch of each model that ends at the suspect and has no pairs inside, at its least."""
+    pairing = inquiry.pairing
+    stretch = behind([suspect.ours], pairing.unpaired - inquiry.vouched) | {suspect.ours}
+    theirs = behind([suspect.theirs], inquiry.missing - inquiry.vouched) | {suspect.theirs}
+    # The first node that has a twin is wrong in itself.
+    for twin in inquiry.twins(stretch):
+        if twin.theirs in theirs:
+            return twin, [twin.ours.node], [twin.theirs.node]
+    if len(stretch) > 1 and (part := _wrong_part(inquiry, suspect, stretch)) is not None:
+        return part, [part.ours.node], []
+    ours = {tensor.node for tensor in stretch if tensor.node.role is not Role.PLACEHOLDER}
+    counterparts = pairing.reference.run.closure.sorted({tensor.node for tensor in theirs})
+    return suspect, pairing.run.closure.sorted(ours), counterparts
+
+
+def _is_extra(inquiry: Inquiry, suspect: Suspect) -> bool:
+    """Whether the right value is simply the node's own input."""
+    ours, theirs, _ = suspect
+    pairing = inquiry.pairing
+    inputs = (pairing.pairs[t].tensors[0] for t in ours.node.inputs if t in pairing.pairs)
+    return ours not in pairing.astray and theirs in inputs
+
+
+def _names(nodes: list[Node]) -> str:
+    return abridged([node.name for node in nodes])
+
+
+def _computing(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.word not in LAYOUT_OPS]
+
+
+def _wrong_part(inquiry: Inquiry, suspect: Suspect, stretch: set[Tensor]) -> Suspect | None:
+    """Where the reference has one fused node, compare the stretch with the values inside it."""
+    pairing, fused = inquiry.pairing, suspect.theirs.node
+    reference = pairing.reference.run
+    parts = reference.runtime.inner_values(fused, reference.root.arguments(fused))
+    arrays = {t: a for t in stretch if (a := numbers(value_of(pairing.run, t))) is not None}
+    tolerance = pairing.tolerance(suspect.theirs, suspect.ours)
+
+    def is_inside(array: Array) -> bool:
+        # One framework masks with -Inf, another with the lowest number.
+        options = (o for _, part in parts for o in layouts(part, array.shape))
+        floored = (
+            (np.maximum(o, np.float32(-6e4)), np.maximum(array, np.float32(-6e4))) for o in options
+        )
+        return any(compare_arrays(*pair, tolerance).excess <= 1 for pair in floored)
+
+    right = {tensor for tensor, array in arrays.items() if is_inside(array)}
+    for tensor in inquiry.in_order(behind([suspect.ours], arrays.keys() - right)):
+        array = arrays[tensor]
+        alike = [p for word, p in parts if word.endswith(tensor.node.word) and p.size == array.size]
+        if alike and right.intersection(tensor.node.inputs):
+            return Suspect(tensor, suspect.theirs, closest_layout(alike[-1], array))
+    return None
 
 
 def about(node: Node) -> dict[str, str]:
@@ -94,13 +148,13 @@ def _weights(
 
 
 def _changed_weight(
-    inquiry: Inquiry, nodes: list[Node], counterparts: set[Node]
+    inquiry: Inquiry, nodes: list[Node], counterparts: list[Node]
 ) -> tuple[Node, Node, Tensor, str] | None:
     """The node that uses a changed weight, its counterpart, the weight, and the change."""
     pairing = inquiry.pairing
     reference = pairing.reference.run
     ours = _weights(pairing.run, nodes, pairing.unpaired)
-    theirs = _weights(reference, reference.closure.sorted(counterparts), inquiry.missing)
+    theirs = _weights(reference, counterparts, inquiry.missing)
 
     def tolerance(first: Array, second: Array) -> Tolerance:
         # A weight is not computed, so only its storage can have rounded it.
@@ -118,25 +172,30 @@ def _changed_weight(
                 (n, layout) for n, _, other in others for layout in layouts(other, array.shape)
             )
             counterpart, expected = min(options, key=lambda o: np.count_nonzero(o[1] != array))
+            # Folding nodes together changes a weight all over, and rightly so.
+            is_folded = len(_computing(counterparts)) > len(_computing(nodes))
+            if is_folded and np.count_nonzero(expected != array) > array.size / 2:
+                continue
             change = how_far(expected, array, tolerance(expected, array))
             return node, counterpart, weight, f"the weight {weight.name} {change}"
     return None
 
 
-def _unlike(inquiry: Inquiry, node: Node, other: Node) -> str | None:
+def _unlike(inquiry: Inquiry, node: Node, other: Node) -> str:
     if not all(state.is_variable for state in node.updates):
         return "it draws random numbers"
-    if node.op != other.op:
-        return (
-            None
-            if node.word == other.word
-            else f"it is {node.op} where the reference has {other.op}"
-        )
-    changes = [
-        f"{name} is {node.attrs.get(name, 'unset')}, not {other.attrs.get(name, 'unset')}"
-        for name in {**node.attrs, **other.attrs}
-        if repr(node.attrs.get(name)) != repr(other.attrs.get(name))
-    ]
+    pairing = inquiry.pairing
+    # Two frameworks have different names for the same op, and different attributes.
+    same_framework = type(pairing.run.runtime) is type(pairing.reference.run.runtime)
+    if node.op != other.op and same_framework:
+        return f"it is {node.op} where the reference has {other.op}"
+    names = (
+        [*{**node.attrs, **other.attrs}]
+        if same_framework
+        else [n for n in node.attrs if n in other.attrs]
+    )
+    settings = ((name, _setting(node, name), _setting(other, name)) for name in names)
+    changes = [f"{name} is {mine}, not {right}" for name, mine, right in settings if mine != right]
     if changes:
         return f"its attribute {', '.join(changes)}"
     ours = [value_of(inquiry.pairing.run, tensor) for tensor in node.inputs]
@@ -145,4 +204,9 @@ def _unlike(inquiry: Inquiry, node: Node, other: Node) -> str | None:
         crossed = zip(theirs, reversed(ours), strict=True)
         if all(compare(a, b, Tolerance.of([a, b])).excess <= 1 for a, b in crossed):
             return "its operands are swapped"
-    return None
+    return ""
+
+
+def _setting(node: Node, name: str) -> str:
+    value = node.attrs.get(name, "unset")
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

@@ -6,10 +6,9 @@ import os
 import sys
 from types import CodeType, FrameType
 
-import stepper
 from stepper.graph import SourceLine
 
-_OWN_FILES = (os.path.dirname(stepper.__file__) + os.sep, "<frozen ")
+_OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 
 
 def is_users(frame: FrameType) -> bool:

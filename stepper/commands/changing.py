@@ -62,7 +62,7 @@ def _with_part(selection: Selection, part: Value) -> Value:
     # Slicing the positions, not the values, serves masks and slices of slices alike.
     places = selection._replace(whole=np.arange(whole.size).reshape(whole.shape)).value
     try:
-        whole.reshape(-1)[places] = convert(part, whole.dtype)
+        whole.reshape(-1)[places] = convert(part, whole.dtype)[()]
     except ValueError as error:
         raise StepperError(f"Cannot inject into {selection.title}: {error}.") from error
     return whole

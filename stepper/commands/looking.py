@@ -75,7 +75,10 @@ class Looking(Commands):
 
     @command(TENSOR, example="stats ph")
     def do_stats(self, args: Namespace) -> None:
-        """Show a tensor's range, mean and deviation, and count its zeros, NaNs and Infs."""
+        """Show a tensor's range, mean and deviation, and count its zeros, NaNs and Infs.
+
+        The figures are those of the finite elements. Complex ones count by their magnitude.
+        """
         selection = self.select(args.tensor)
         value = selection.value
         title = f'Tensor "{one_line(selection.title)}": {describe(value)}'

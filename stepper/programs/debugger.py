@@ -17,7 +17,7 @@ from stepper.errors import OpError, StepperError
 from stepper.frame import Frame, Stop
 from stepper.graph import Node, Path, Tensor
 from stepper.node_stepper import NodeStepper
-from stepper.programs.hosts import Request
+from stepper.programs.hosts import Request, is_end_of_data
 from stepper.programs.interrupts import LongRun
 from stepper.render.progress import NodeCounter
 from stepper.render.tracer import Tracer
@@ -116,10 +116,11 @@ class Debugger:
                 return self._pass_by(request, order)
             return self._stop(request, request.start(**self._limits), order)
         except Quit:
+            # The program's own clean-up may make more calls.
+            self.order = None
             if request.takes_results:
                 raise
             # The program never needed the debugger's results, so it can go on without them.
-            self.order = None
             return None
         finally:
             if acquired:
@@ -141,7 +142,7 @@ class Debugger:
         try:
             self._advance(run, watchers)
         except (StepperError, KeyboardInterrupt) as trouble:
-            if order is None:
+            if order is None or (isinstance(trouble, OpError) and request.is_routine(trouble)):
                 return self._fail(request, trouble)
             return self._stop(request, run, order, trouble)
         if order is not None and passing:
@@ -153,13 +154,11 @@ class Debugger:
         try:
             return request.natively()
         except Exception as error:
-            if order is None:
+            if order is None or is_end_of_data(error):
                 raise
             run = _replayable(request, self._limits)
             if run is None:
-                self.repl.say(
-                    f"Run #{self.number} failed, and has state, so it is not replayed: {error}"
-                )
+                self.repl.say(f"Run #{self.number} failed. It has state, so it is not replayed.")
                 raise
         return self._stop(request, run, replace(order, skip=0, at_start=False, passes=None))
 

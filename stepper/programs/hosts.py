@@ -45,8 +45,7 @@ class Request:
         return results
 
     def is_routine(self, error: OpError | None) -> bool:
-        """Whether an error is only TensorFlow's way of saying that a dataset has ended."""
-        return error is not None and type(self.exception_for(error)).__name__ == "OutOfRangeError"
+        return error is not None and is_end_of_data(self.exception_for(error))
 
     def exception_for(self, error: OpError) -> BaseException:
         """What the program would have got without the debugger."""
@@ -54,6 +53,11 @@ class Request:
         while self.natively is not None and cause.__cause__ is not None:
             cause = cause.__cause__
         return cause
+
+
+def is_end_of_data(error: BaseException) -> bool:
+    """Whether an error is only TensorFlow's way of saying that a dataset has ended."""
+    return type(error).__name__ == "OutOfRangeError"
 
 
 class Host:

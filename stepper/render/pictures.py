@@ -30,11 +30,15 @@ def histogram_lines(value: Value, found: Statistics, bins: int, width: int) -> l
         return ["  No finite numbers.", f"  {_left_out(found)}"]
     counts, edges = histogram(value, found, bins)
     longest = max(10, min(width - 40, 50))
+    # Enough digits to tell the edges apart.
+    digits = next(
+        (d for d in range(4, 17) if len({f"{e:.{d}g}" for e in edges}) == len(set(edges))), 17
+    )
     table = [
         [
-            f"{low:.4g}",
+            f"{low:.{digits}g}",
             "to",
-            f"{high:.4g}",
+            f"{high:.{digits}g}",
             str(count),
             "█" * int(np.ceil(longest * count / counts.max())),
         ]

@@ -36,6 +36,7 @@ def replaced_inf(x):
         (replaced_inf, [0, 4], 1),
         (lambda x: st.where(st.not_equal(y := st.sqrt(x), y), x, y), [-1, 4], 1),
         (lambda x: st.where(x > 0, x * st.log(x), x), [0, 2], 2),
+        (lambda x: st.where((e := st.exp(x)) < INF, e, x), [1000], 1),
         (lambda x: x[1:], [NAN, 1], 1),
     ],
 )
@@ -84,6 +85,20 @@ def test_an_overflow_that_gives_finite_zeros(sess):
     report = st.check(sess, y, feed)
     assert (report.node, report.cause) == ("square", "overflows float16")
     assert "stays finite" in str(report)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(300, np.float16), (3e20, np.float32)])
+def test_an_overflow_whose_repair_overflows_again(sess, value, dtype):
+    x, feed = fed([value, value], dtype)
+    y = x / st.sqrt(st.reduce_sum(st.multiply(x, x, name="square")))
+    assert st.check(sess, y, feed).node == "square"
+
+
+def test_a_float16_origin_does_not_loosen_other_results(sess):
+    x, feed = fed([-1])
+    sigmoid = 1 / (1 + st.exp(st.constant(200, st.float16)))
+    small = st.cast(st.sqrt(x, name="root") > 0, st.float32) * 1e-4
+    assert st.check(sess, [sigmoid, small], feed).node == "root"
 
 
 def test_a_gradient_names_its_forward_node_and_line(sess):

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as some
 
 import stepper as st
-from tests.onnx_support import model, onnxruntime, tokens
+from tests.onnx_support import model, natively, onnxruntime, tokens
 
 RANDOM = np.random.default_rng(0)
 W, V, B = (RANDOM.standard_normal(shape).astype(np.float32) for shape in ((4, 4), (4, 4), 4))
@@ -150,3 +152,43 @@ def test_no_alarm_on_minilm_or_its_optimised_copy(minilm, tmp_path):
     for path in (minilm, tmp_path / "optimised.onnx"):
         st.testing.assert_finite(path, None, tokens())
         st.testing.assert_same(minilm, path, tokens())
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(some.data())
+def test_one_changed_op_in_a_random_graph_is_named(data):
+    unary, binary = ["Relu", "Neg", "Abs", "Tanh", "Identity", "Transpose"], ["Add", "Sub", "Mul"]
+    ops = data.draw(some.lists(some.sampled_from(unary + binary), min_size=2, max_size=10))
+    names = ["x", *(f"t{i}" for i in range(len(ops) - 1)), "y"]
+    inputs = [
+        f"{names[i]}, {data.draw(some.sampled_from(names[: i + 1]))}" if op in binary else names[i]
+        for i, op in enumerate(ops)
+    ]
+
+    def built(ops):
+        return net(" ".join(map("{} = {} ({})".format, names[1:], ops, inputs)))
+
+    at = data.draw(some.integers(0, len(ops) - 1))
+    other = data.draw(some.sampled_from(binary if ops[at] in binary else unary))
+    changed = built([*ops[:at], other, *ops[at + 1 :]])
+    gap = np.abs(natively(built(ops), X)[0] - natively(changed, X)[0]).max()
+    report = st.diff(built(ops), scramble(changed) if data.draw(some.booleans()) else changed, X)
+    if gap == 0 or gap > 0.1:
+        assert report.node == (f"{names[at + 1]}_node" if gap else None), report
+
+
+def test_a_wrong_value_that_the_reference_has_elsewhere():
+    body = "a = Add (x, k)  c = Add (a, j)  d = Add (c, k)  y = Add (d, k)"
+    one, two = np.float32(1), np.float32(2)
+    report = st.diff(net(body, k=one, j=one), net(body, k=one, j=two), X)
+    assert (report.node, report.weight) == ("c_node", "j")
+
+
+def test_a_tensor_that_is_small_all_over_is_still_compared():
+    tiny = np.float32(1e-8)
+    assert not st.diff(net("y = Mul (x, k)", k=tiny), net("y = Mul (x, k)", k=-tiny), X).ok
+
+
+def test_a_float16_side_input_does_not_excuse_a_float32_node():
+    body = "m = Mul (x, k)  h = Cast <to = 10> (x)  f = Cast <to = 1> (h)  y = Add (m, f)"
+    assert st.diff(net(body), net(body, k=np.float32(1.11)), X).node == "m_node"

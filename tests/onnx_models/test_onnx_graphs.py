@@ -149,7 +149,17 @@ def test_strings_sequences_maps_and_optionals():
         s.override_tensor("maybe", [1, 2])
         assert (s.cont("count"), s.cont("there")) == (0, True)
     out = st.debug(
-        sess, None, feeds, commands=["cont", "pt zipped", "pt rows[0]", "pt maybe", "list_tensors"]
+        sess,
+        None,
+        feeds,
+        commands=[
+            "cont",
+            "pt zipped",
+            "pt rows[0]",
+            "pt maybe",
+            "inject words[0] 'long'",
+            "list_tensors",
+        ],
     )
     assert "{5: 0.0, 6: 2.0}" in out
     assert "ERROR" not in out

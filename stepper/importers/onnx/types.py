@@ -10,7 +10,7 @@ from onnx import TensorProto, TypeProto, helper
 
 from stepper.errors import StepperError
 from stepper.graph import Form, Shape, Tensor, Value
-from stepper.values import DType, convert
+from stepper.values import DType, check_shape, convert
 
 _FORMS: dict[str | None, Form] = {
     "sequence_type": "sequence",
@@ -43,6 +43,9 @@ def dtype_of(kind: TypeProto) -> DType | None:
 
 
 def shape_of(kind: TypeProto) -> Shape | None:
+    """A tensor's shape, or that of the tensors in a sequence or an optional."""
+    while not kind.HasField("map_type") and (inner := _inner(kind)) is not None:
+        kind = inner
     if not kind.tensor_type.HasField("shape"):
         return None
     return tuple(
@@ -89,7 +92,9 @@ def fit(value: Any, kind: TypeProto) -> Value:
     """A private copy of the user's value, as onnxruntime takes a value of this type."""
     inner = _inner(kind)
     if inner is None:
-        return convert(value, dtype_of(kind))
+        array = convert(value, dtype_of(kind))
+        check_shape(array.shape, shape_of(kind))
+        return array
     if kind.HasField("optional_type"):
         return None if value is None else fit(value, inner)
     if kind.HasField("sequence_type"):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any, Self
 
 import torch
 
 from stepper.errors import StepperError
-from stepper.graph import Role, State, Tensor, Value
+from stepper.graph import Node, Role, State, Tensor, Value
 from stepper.importers.torch.builder import Builder
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
 from stepper.importers.torch.models import Model
+from stepper.importers.torch.parts import parts_of
 from stepper.importers.torch.program import Program
 from stepper.importers.torch.tensors import check_ranges, from_numpy, to_numpy
 from stepper.runtime import Runtime
@@ -83,6 +85,9 @@ class TorchRuntime(Runtime):
             yield self
         finally:
             self.write(before)
+
+    def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
+        return [] if node.compute is None else parts_of(partial(node.compute, *arguments))
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         model, feeds = self._model, {**self.example_feeds, **feeds}
