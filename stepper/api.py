@@ -41,9 +41,13 @@ def _session(thing: Any) -> Session:
     return thing if isinstance(thing, Session) else load(thing)
 
 
+def _is_callable_model(thing: Any) -> bool:
+    return framework_of(thing) is not None and callable(thing)
+
+
 def _call(thing: Any, fetches: Any, feed_dict: Any) -> tuple[Session, Any, Any]:
     """After a module or a function come its arguments, where a session has fetches and feeds."""
-    if framework_of(thing) and callable(thing):
+    if _is_callable_model(thing):
         return load(thing, fetches, feed_dict), None, None
     sess = _session(thing)
     return sess, _default_fetches(sess) if fetches is None else fetches, feed_dict
@@ -93,7 +97,11 @@ def debug(
 
     With `commands`, run those instead and return what they printed.
     """
+    is_model = _is_callable_model(sess)
     sess, fetches, feed_dict = _call(sess, fetches, feed_dict)
+    start = partial(sess.start, fetches, feed_dict)
+    # The program will call its module itself, so even `run` must leave it as it was.
+    request = Request.beside(start) if is_model else Request(start)
     scripted = commands is not None
     lines = commands.splitlines() if isinstance(commands, str) else commands or ()
     debugger = Debugger(
@@ -101,7 +109,7 @@ def debug(
     )
     printed = io.StringIO()
     with redirect_stdout(printed) if scripted else nullcontext(), closing(debugger), suppress(Quit):
-        debugger.call(Request(partial(sess.start, fetches, feed_dict)), nested=True)
+        debugger.call(request, nested=True)
     return printed.getvalue() if scripted else None
 
 

@@ -18,7 +18,7 @@ from stepper.analysis.diff import Comparison, against_whole_run, start_beside
 from stepper.analysis.pairing import Limits
 from stepper.analysis.report import Report
 from stepper.api import load
-from stepper.errors import OpError, StepperError, import_extra
+from stepper.errors import BadCallError, OpError, StepperError, UnimplementedError, import_extra
 from stepper.feeds import feeds_from_archive, feeds_from_options
 from stepper.graph import Tensor, Value
 from stepper.made_up import make_up
@@ -155,6 +155,8 @@ def _step(options: Namespace) -> int:
 def _conclude(options: Namespace, report: Report, run: Run | None, **more: Any) -> int:
     """Print a report or, with -i, open the prompt at its finding."""
     opens = options.interactive and run is not None and report.site is not None
+    if isinstance(report.error, UnimplementedError) and not opens:
+        raise StepperError(f"Cannot run the node {report.node}: {report.cause}")
     if options.json:
         print(json.dumps(report.to_dict() | more))
     elif not opens:
@@ -230,9 +232,12 @@ def _check_script(options: Namespace) -> int:
     def check_call(request: Request) -> Any:
         nonlocal calls, status
         calls += 1
-        run = request.start(keep=False, memory_limit=options.memory_limit)
-        report = check(run)
-        if not report.ok and not request.is_routine(report.error):
+        try:
+            run = request.start(keep=False, memory_limit=options.memory_limit)
+            report = check(run)
+        except BadCallError as error:
+            run, report = None, Report(False, f"The call fails. {error}", "error")
+        if run is None or not (report.ok or request.is_routine(report.error)):
             report.run = calls
             # The prompt opens here, while the script's session is still open.
             with redirect_stdout(stdout):

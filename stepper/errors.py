@@ -16,6 +16,10 @@ class StepperError(ValueError):
     """A wrong call, name, value or file."""
 
 
+class BadCallError(StepperError):
+    """A call's fetches or feeds do not fit its graph."""
+
+
 class NotComputedError(StepperError):
     """The tensor is in the closure, but its node has not run."""
 

@@ -16,6 +16,8 @@ def feeds_from_archive(
     graph: Graph, path: Path, tell: Callable[[str], None]
 ) -> dict[Tensor, Value]:
     """The graph's inputs, out of a .npz file."""
+    if path.is_dir():
+        raise StepperError(f"{path} is a folder, which only `stepper check` takes for --feeds.")
     inputs = [n.outputs[0] for n in graph.nodes.values() if n.role is Role.PLACEHOLDER]
     named = {t.node.name: t for t in inputs} | {t.name: t for t in inputs}
     values, others = load_archive(path, named.__contains__)

@@ -313,6 +313,8 @@ class Frame:
 
     def invalidate(self, nodes: Iterable[Node], *, spare_updates: bool = False) -> None:
         """Make these nodes, and all that follows from them, count as not run."""
+        if not (nodes := list(nodes)):
+            return
         waiting: dict[Node, list[Node]] = {}
         for node in self.closure.stateful:
             for update in self.schedule.waits_for(node):
@@ -428,7 +430,9 @@ class Descent:
         if len(outer.path) >= self.MAX_DEPTH:
             raise StepperError(f"bodies are nested more than {self.MAX_DEPTH} deep")
         if body not in context.body_plans:
-            context.body_plans[body] = plan(body, [*body.outputs, *body.targets], body.inputs)
+            context.body_plans[body] = plan(
+                body, [*body.inputs, *body.outputs, *body.targets], body.inputs
+            )
         handles.shrink(handles.limit // 2)
         return Frame(
             context,

@@ -50,7 +50,7 @@ class NodeStepper:
         #: Where the last move forward ended.
         self.reached: Position | None = None
         self._restore_on_exit = restore_on_exit
-        self._finalized = False
+        self._finalized = self._closed = False
         self._rebased = False
         self._feed_types: dict[str, str] = {}
         #: How many nodes each frame had run before the last move, until its feeds are worked out.
@@ -64,12 +64,19 @@ class NodeStepper:
         self.close()
 
     def close(self) -> None:
+        if self._closed:
+            return
         try:
-            if self._restore_on_exit and not self._finalized:
-                self.run.retract()
-            else:
+            if self._finalized or not self._restore_on_exit:
                 self.run.publish(for_good=True)
+            else:
+                self.run.retract()
+                # So that what it says of variables afterwards is true.
+                self.run.root.invalidate(n for n in self.run.closure.stateful if n.updates)
         finally:
+            self._closed = True
+            for frame in self.run.frames:
+                frame.handles.discard_files()
             self.run.context.folder.close()
 
     # Names
@@ -256,7 +263,7 @@ class NodeStepper:
     def _cont_into_body(self, name: str, nodes: set[Node]) -> Value:
         root = self.run.root
         if not self._move(root, root.pending(), lambda frame, node: node in nodes):
-            raise StepperError(f"The run reached its end without running {name} again.")
+            raise StepperError(f"{name} does not run again before the end. `restart` goes back.")
         if self.reached is None or self.reached.node not in nodes:
             return None
         _ask(*self.reached)
@@ -317,8 +324,9 @@ class NodeStepper:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        if self._finalized:
-            raise StepperError("This run was finalized, so it can no longer be moved or changed.")
+        if self._finalized or self._closed:
+            state = "finalized" if self._finalized else "closed"
+            raise StepperError(f"This stepper is {state}, so it can no longer be moved or changed.")
         # What the last move used can only be worked out before anything changes.
         self.last_feed_types()
         try:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
-from stepper.errors import StepperError
+from stepper.errors import BadCallError, StepperError
 from stepper.frame import Context
-from stepper.graph import Graph, Node, Tensor, Value, get_default_graph, only_tensor
+from stepper.graph import Element, Graph, Node, Tensor, Value, get_default_graph, only_tensor
 from stepper.handles import SpillFolder
 from stepper.run import Run
 from stepper.runtime import Runtime
@@ -136,21 +136,26 @@ class Session(BaseSession):
             raise RuntimeError("Attempted to use a closed Session.")
         if memory_limit is not None and not (isinstance(memory_limit, int) and memory_limit >= 0):
             raise StepperError(f"memory_limit is a number of bytes, not {memory_limit!r}.")
-        if fetches is None:
-            fetches = list(self.graph.outputs)
-            targets = [*fetches, *self.graph.targets]
-        else:
-            fetches = map_nested(self._fetch, fetches)
-            targets = leaves(fetches)
-        feeds = dict(self.runtime.example_feeds)
-        for key, value in self.runtime.expand_feeds(feed_dict or {}):
-            tensor = only_tensor(self.runtime.resolve(key))
-            feeds[tensor] = admit(self.runtime, "feed", value, tensor, feeds.get(tensor))
+        try:
+            fetches, targets = self._fetches(fetches)
+            feeds = dict(self.runtime.example_feeds)
+            for key, value in self.runtime.expand_feeds(feed_dict or {}):
+                tensor = only_tensor(self.runtime.resolve(key))
+                feeds[tensor] = admit(self.runtime, "feed", value, tensor, feeds.get(tensor))
+        except StepperError as error:
+            raise BadCallError(*error.args) from error.__cause__
         schedule = self._plan(tuple(targets), frozenset(feeds))
         context = Context(
             self.runtime, feeds, self._body_plans, keep, SpillFolder(self.runtime, dump_root)
         )
         return Run(context, schedule, fetches, memory_limit)
+
+    def _fetches(self, fetches: Any) -> tuple[Any, list[Element]]:
+        """The fetches as tensors and nodes, and all that is to run for them."""
+        if fetches is None:
+            return list(self.graph.outputs), [*self.graph.outputs, *self.graph.targets]
+        fetches = map_nested(self._fetch, fetches)
+        return fetches, leaves(fetches)
 
     def _fetch(self, key: Any) -> Any:
         element = self.runtime.resolve(key)

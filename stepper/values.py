@@ -81,6 +81,12 @@ def arrays_in(value: Value) -> Iterator[Array]:
             yield from arrays_in(item)
 
 
+def is_opaque(value: Value) -> bool:
+    """Whether only its framework can look into a value."""
+    is_container = value is None or isinstance(value, list | tuple | Mapping)
+    return not is_container and next(arrays_in(value), None) is None
+
+
 def copy_out(value: Value) -> Value:
     """A copy for the user to keep. An array with no axes becomes a scalar."""
     return map_arrays(lambda array: np.array(array) if array.ndim else array[()], value)

@@ -210,7 +210,8 @@ class Inquiry:
             if self._watch is not None:
                 self._watch(frame, node)
             for tensor in node.outputs:
-                if again.pairs.get(tensor) in proofs and tensor is not suspect.ours:
+                is_back = tensor in self.pairing.astray and tensor in again.pairs
+                if (is_back or again.pairs.get(tensor) in proofs) and tensor is not suspect.ours:
                     # The injected value in another layout proves nothing, unless it is the output.
                     array = numbers(value_of(again.run, tensor))
                     proved |= tensor in self._outputs or not _same_elements(injected, array)

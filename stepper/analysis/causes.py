@@ -7,7 +7,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from stepper.analysis.origins import argument_tensors, made_here, result_tensors
+from stepper.analysis.origins import (
+    DIVIDES,
+    ELEMENTWISE,
+    OVERFLOWS,
+    argument_tensors,
+    is_elementwise,
+    made_here,
+    result_tensors,
+)
 from stepper.analysis.report import Report, Site, called
 from stepper.errors import OpError
 from stepper.frame import Frame
@@ -15,10 +23,6 @@ from stepper.graph import Node, Role, Tensor, Value
 from stepper.run import Run
 from stepper.values import Array, arrays_in, describe, is_float, is_text, widened
 
-_DIVIDES = {"div", "realdiv", "floordiv", "mod", "remainder", "fmod", "reciprocal"}
-_OVERFLOWS = {"add", "sub", "rsub", "mul", "div", "pow", "square", "exp", "expm1", "sinh", "cosh"}
-_ELEMENTWISE = {"log", "log1p", "log2", "log10", "sqrt", "rsqrt", "cast", "acos", "asin", "acosh"}
-_ELEMENTWISE |= {"atanh", *_DIVIDES, *_OVERFLOWS}
 _SUMS = {"sum", "mean", "matmul", "gemm", "linear", "addmm", "mm", "bmm", "conv", "conv2d", "addn"}
 
 
@@ -96,7 +100,7 @@ def _made(
     summary = f"{'NaN' if is_nan else 'Inf'} starts at node {called(node)}."
     report = Report.at(site, "nan" if is_nan else "inf", summary, tensor)
     report.index = list(index)
-    by_element = node.word in _ELEMENTWISE or node.word.endswith(("grad", "_backward"))
+    by_element = is_elementwise(node)
     elements: dict[Tensor, float] = {}
     for source, value in inputs.items():
         if by_element and isinstance(value, np.ndarray | np.generic) and not is_text(value.dtype):
@@ -108,7 +112,7 @@ def _made(
     report.cause = _cause(node, operands, [*inputs.values()], is_nan, array.dtype.name)
     if (
         node.forward is not None
-        and node.word not in _ELEMENTWISE
+        and node.word not in ELEMENTWISE
         and 0 in operands
         and not report.cause
     ):
@@ -153,13 +157,13 @@ def _cause(
     if word in ("sqrt", "rsqrt"):
         return "square root of a negative number" if is_nan else "division by 0"
     # Some frameworks keep a plain number among the attributes, so it is not an operand.
-    if word in _DIVIDES and (last == 0 or (len(operands) == 1 and _has_zero(node))):
+    if word in DIVIDES and (last == 0 or (len(operands) == 1 and _has_zero(node))):
         return "0 / 0" if is_nan and word == "div" else "division by 0"
     if word == "pow" and (is_nan or first == 0):
         return "a negative number to a fractional power" if is_nan else "0 to a negative power"
     if word in ("acos", "asin", "acosh", "atanh"):
         return f"{first} is outside the domain of {word}"
-    return f"overflows {dtype}" if not is_nan and word in {*_OVERFLOWS, "cast"} else None
+    return f"overflows {dtype}" if not is_nan and word in {*OVERFLOWS, "cast"} else None
 
 
 def _has_zero(node: Node) -> bool:

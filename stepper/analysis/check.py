@@ -6,8 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+import numpy as np
+
 from stepper.analysis.causes import explain
-from stepper.analysis.origins import Repair, result_tensors
+from stepper.analysis.origins import Repair, holds, result_tensors
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.screening import nodes_run_cleanly
 from stepper.analysis.tolerance import EXACT, Tolerance, compare
@@ -114,7 +116,7 @@ def _report_origin(
     report.path = _path(trials, site, changed)
     after = reach([site.outermost], closure.successors.__getitem__)
     following = [other for other in origins[first + 1 :] if other.outermost in after]
-    turned = next((other for other in following if trials.origins[other]), None)
+    turned = next((other for other in following if other in trials.turning), None)
     if report.kind == "inf" and turned is not None:
         report.notes.append(f"The Inf becomes NaN at {called(turned.node)}.")
     if report.kind == "nan" and (masks := _deliberate_before(trials, site.node)):
@@ -133,7 +135,17 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
     """A result is not finite, and no origin accounts for it."""
     sources, origins = trials.deliberate, list(trials.origins)
     if not sources:
-        return explain(trials.run, origins[0])
+        # It came out of a value that cannot be looked into, so all that is known is where it ends.
+        site, is_nan = (
+            Site((), spoiled[0].node),
+            holds(np.isnan, trials.original.values[spoiled[0]]),
+        )
+        summary = f"{spoiled[0].name} ends up not finite."
+        return (
+            explain(trials.run, origins[0])
+            if origins
+            else Report.at(site, "nan" if is_nan else "inf", summary)
+        )
 
     def spoils(k: int) -> bool:
         return bool(trials.repaired([*origins, *sources[k + 1 :]], _TAME, masks=True).spoiled())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepper.analysis.alignment import weight_behind
 from stepper.analysis.blame import Inquiry, Suspect, closest_layout
 from stepper.analysis.check import check
 from stepper.analysis.pairing import Limits, Pairing, Precision, Reference, numbers, value_of
@@ -21,6 +22,7 @@ from stepper.graph import Graph, Node, Role, Tensor, Value
 from stepper.run import Run
 from stepper.session import Session
 from stepper.text import counted
+from stepper.values import leaves
 
 # An error below this share of the tolerance is one node's rounding, and growth is counted from it.
 _ROUNDING = 0.01
@@ -37,8 +39,11 @@ class Drift(NamedTuple):
 
 def pair_up(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """The reference's input or output for each of the candidate's: by name, or else by position."""
-    named = {tensor.name: tensor for tensor in theirs}
+    # TensorFlow's tensor `x:0` of the node `x` is an export's `x`.
+    named = {t.node.name: t for t in theirs if not t.slot} | {t.name: t for t in theirs}
     pairs = {tensor: named[tensor.name] for tensor in ours if tensor.name in named}
+    exact = {tensor.name: tensor for tensor in theirs if tensor not in pairs.values()}
+    pairs = {t: exact[t.node.name] for t in ours if not t.slot and t.node.name in exact} | pairs
     spare = [tensor for tensor in theirs if tensor not in pairs.values()]
     pairs.update(zip([tensor for tensor in ours if tensor not in pairs], spare, strict=False))
     return pairs
@@ -56,14 +61,14 @@ def start_beside(sess: Session, run: Run, fetches: Any = None, **how: Any) -> Ru
     other = sess.start(fetches, feeds, **how)
     for tensor in inputs(sess.graph):
         if tensor in other.closure.tensors and tensor not in other.context.feeds:
-            raise StepperError(
-                f"The input {tensor.name} has no fed counterpart in the other model."
-            )
+            is_paired = tensor in pairs
+            why = "is not fed" if is_paired else "has no counterpart in the other model"
+            raise StepperError(f"The input {tensor.name} {why}.")
     return other
 
 
 def _outputs(run: Run) -> list[Tensor]:
-    return [*dict.fromkeys(target for target in run.closure.targets if isinstance(target, Tensor))]
+    return [*dict.fromkeys(target for target in leaves(run.fetches) if isinstance(target, Tensor))]
 
 
 class Comparison:
@@ -72,7 +77,6 @@ class Comparison:
     def __init__(
         self, reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
     ) -> None:
-        self._candidate = candidate
         self._limits = limits
         self._watch = watch
         self._outputs = pair_up(_outputs(reference), _outputs(candidate))
@@ -82,11 +86,22 @@ class Comparison:
             self._reference = Reference(reference, candidate, watch)
         except OpError as error:
             raise StepperError(f"The reference cannot run. {error}") from error
+        self._candidate = candidate = self._with_the_same_draws(candidate)
         # This first run also fires any effects, which the later ones reuse.
         plain = self._plain_outputs()
         self._pairing = Pairing(self._reference, candidate, limits).advance(watch)
         self.report = self._judge(plain)
         self._count_pairs()
+
+    def _with_the_same_draws(self, candidate: Run) -> Run:
+        """Random nodes that are alike differ only by chance, so one takes the other's numbers."""
+        draws = {
+            ours: candidate.runtime.admit(value_of(self._reference.run, theirs), ours)
+            for ours, theirs in self._reference.places.items()
+            if ours.node.word.startswith("random") and _are_alike(ours.node, theirs.node)
+        }
+        overrides = candidate.context.overrides
+        return candidate.trial(overrides={**overrides, (): draws | overrides.get((), {})})
 
     def _plain_outputs(
         self, forced: Mapping[Tensor, Value] | None = None
@@ -268,10 +283,15 @@ class Comparison:
         )
 
 
+def _are_alike(ours: Node, theirs: Node) -> bool:
+    shaped_by_data = all(weight_behind(tensor) is None for tensor in ours.inputs)
+    return shaped_by_data and (ours.op, repr(ours.attrs)) == (theirs.op, repr(theirs.attrs))
+
+
 def _as_run(frame: Frame) -> Run:
     """One pass of a body as a call of its own."""
     context = replace(frame.context, feeds=frame.feeds, overrides={}, muted=True, amend=None)
-    return Run(context, frame.plan, [], states=frame.journal.start)
+    return Run(context, frame.plan, frame.closure.graph.outputs, states=frame.journal.start)
 
 
 def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,20 @@ from stepper.values import (
     arrays_in,
     float_info,
     is_float,
+    is_opaque,
     map_arrays,
     map_nested,
     widened,
 )
+
+DIVIDES = {"div", "realdiv", "floordiv", "mod", "remainder", "fmod", "reciprocal"}
+OVERFLOWS = {"add", "sub", "rsub", "mul", "div", "pow", "square", "exp", "expm1", "sinh", "cosh"}
+ELEMENTWISE = {"log", "log1p", "log2", "log10", "sqrt", "rsqrt", "cast", "acos", "asin", "acosh"}
+ELEMENTWISE |= {"atanh", *DIVIDES, *OVERFLOWS}
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.word in ELEMENTWISE or node.word.endswith(("grad", "_backward"))
 
 
 class Repair(NamedTuple):
@@ -75,8 +86,18 @@ def made_here(
         for position, tensor in enumerate(tensors)
         if tensor is not None and not all_finite(runtime.expose(arguments[position]))
     }
-    if brought and node.role is Role.EFFECT:
+    inputs = [*map(runtime.expose, arguments[: len(node.inputs)])]
+    # An effect cannot be computed again, and a TensorFlow list may hold anything unseen.
+    if brought if node.role is Role.EFFECT else _has_sealed_input(node, inputs):
         return {}
+
+    def new_infs(array: Array) -> Array:
+        new = np.isinf(array) & ~np.isin(array, infinite_attributes(node))
+        # Inf / 0 passes an Inf on, although 1 / 0 would make one.
+        for given in arrays_in(inputs) if is_elementwise(node) else ():
+            with suppress(ValueError):
+                new = new & ~np.broadcast_to(_mask(np.isinf, given), array.shape)
+        return np.asarray(new)
 
     def without(change: Callable[[Array], Array]) -> Sequence[Value]:
         if not brought:
@@ -92,7 +113,7 @@ def made_here(
     made: dict[int, list[Array]] = {}
     kinds: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = [
         (np.isnan, lambda array: Repair(1.0).apply(array, array != array)),
-        (lambda array: np.isinf(array) & ~_written_in(node, array), Repair(1.0, 1.0).apply),
+        (new_infs, Repair(1.0, 1.0).apply),
     ]
     for is_bad, change in kinds:
         found = [[_mask(is_bad, a) for a in arrays_in(runtime.expose(v))] for v in results]
@@ -107,6 +128,11 @@ def made_here(
     return made
 
 
+def _has_sealed_input(node: Node, inputs: Sequence[Value]) -> bool:
+    # A variable's handle is opaque too, but its value comes with it.
+    return not node.states and any(map(is_opaque, inputs))
+
+
 def _mask(is_bad: Callable[[Array], Array], array: Array) -> Array:
     return np.asarray(
         is_bad(widened(array)) if is_float(array.dtype) else np.zeros(array.shape, bool)
@@ -116,10 +142,6 @@ def _mask(is_bad: Callable[[Array], Array], array: Array) -> Array:
 def infinite_attributes(node: Node) -> list[float]:
     arrays = (array for array in arrays_in(node.attrs) if is_float(array.dtype))
     return [float(value) for a in arrays for value in np.unique(widened(a)[np.isinf(a)].real)]
-
-
-def _written_in(node: Node, array: Array) -> Array:
-    return np.isin(array, infinite_attributes(node))
 
 
 def holds(is_bad: Callable[[Array], Array], value: Value) -> bool:

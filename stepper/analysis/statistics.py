@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.values import Array, arrays_in, is_text, widened
+from stepper.values import Array, arrays_in, is_opaque, is_text, widened
 
 _CHUNK = 1 << 20
 
@@ -44,6 +45,8 @@ class Statistics:
 
 
 def statistics(value: Value) -> Statistics:
+    if is_opaque(value):
+        raise StepperError(f"Only its framework can look into a {value!r}.")
     found = Statistics(sum(array.size for array in arrays_in(value)))
     for chunk in chunks(value):
         found.zeros += int(np.count_nonzero(chunk == 0))

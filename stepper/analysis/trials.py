@@ -67,6 +67,8 @@ class Trials:
         self.unhealthy: set[Node] = set()
         #: The tolerance of each origin's dtype.
         self.tolerances: dict[Node, Tolerance] = {}
+        #: The origins that make a NaN and are given an Inf.
+        self.turning: set[Site] = set()
         self.nodes_run = 0
         self._answers: dict[Site, tuple[Array, Array]] = {}
         for path, overrides in run.context.overrides.items():
@@ -99,6 +101,8 @@ class Trials:
                     arrays_in(values), (m for ms in made.values() for m in ms), strict=True
                 )
                 self.origins[site] = any((mask & (a != a)).any() for a, mask in arrays)
+                if self.origins[site] and holds(np.isinf, [*map(expose, arguments)]):
+                    self.turning.add(site)
                 self.tolerances[site.outermost] = max(
                     self.tolerances.get(site.outermost, EXACT), Tolerance.of(values)
                 )
@@ -196,8 +200,13 @@ class Trials:
             return Outcome(
                 {focus.tensor: expose(trial.context.overrides[focus.path][focus.tensor])}
             )
-        # A variable's value is the one that the whole run leaves.
-        stops_early = focus is not None and focus.tensor.node.role is not Role.VARIABLE
+        # A variable that has been updated is judged by what the whole run leaves in it.
+        is_updated = (
+            focus is not None
+            and focus.tensor.node.role is Role.VARIABLE
+            and self.run.root.is_updated(focus.tensor.node.reads[0])
+        )
+        stops_early = focus is not None and not is_updated
 
         def stop(frame: Frame, node: Node) -> bool:
             nonlocal count

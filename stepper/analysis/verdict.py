@@ -138,7 +138,7 @@ def _weights(
     """Each node's weights as it takes them. In a body, they are among the inputs in `also`."""
     found = []
     for node in nodes:
-        for tensor in node.inputs:
+        for tensor in () if node.bodies else node.inputs:
             is_input = tensor in also and tensor.node.role is Role.PLACEHOLDER
             weight = tensor if is_input else weight_behind(tensor)
             array = None if weight is None else numbers(value_of(run, tensor))
@@ -177,6 +177,8 @@ def _changed_weight(
             if is_folded and np.count_nonzero(expected != array) > array.size / 2:
                 continue
             change = how_far(expected, array, tolerance(expected, array))
+            if np.mean(expected != array) > 0.5 and np.isin(array, expected).mean() > 0.5:
+                change = "differs, and is laid out in another order"
             return node, counterpart, weight, f"the weight {weight.name} {change}"
     return None
 

@@ -138,6 +138,8 @@ def _constant_like(value: Any, dtype: DType, name: str, lead: str) -> Tensor:
     try:
         array = convert(value, dtype, bytes)
     except StepperError as error:
+        if natural == dtype:
+            raise DTypeError(f"{error}, the dtype of {lead}.") from error
         raise _mixed(lead, dtype, f"{value!r:.40}", natural, f" ({error})") from error
     if array.size and (natural.kind == "b") != (dtype.kind == "b"):
         raise _mixed(lead, dtype, f"{value!r:.40}", natural)

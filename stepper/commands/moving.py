@@ -12,6 +12,7 @@ from stepper.text import one_line
 
 _ROWS_AROUND = 5
 _MOST_FEEDS = 20
+_THE_END = "the end"
 
 
 class Moving(Commands):
@@ -49,7 +50,7 @@ class Moving(Commands):
                 invalidate_from_updated_variables=args.invalidate_from_updated_variables,
                 restore_variable_values=args.restore_variable_values,
             ),
-            args.target or "the end",
+            args.target or _THE_END,
         )
 
     @command(TIMES, example="back -t 2")
@@ -83,6 +84,8 @@ class Moving(Commands):
         lines = []
         if stepper.reached is not None:
             frame, node = stepper.reached
+            if goal == _THE_END and stepper.hit is None:
+                node = frame.closure.order[-1]
             near = nodes.around(frame, node, _ROWS_AROUND)
             lines += [*nodes.place_of(frame), *nodes.rows(stepper, frame, near, node), ""]
             goal = node.name if goal is None or stepper.hit is not None else goal
@@ -94,7 +97,7 @@ class Moving(Commands):
         if len(feeds) > _MOST_FEEDS:
             feeds[_MOST_FEEDS:] = [f"  ... and {len(feeds) - _MOST_FEEDS:,} more"]
         lines += [
-            f"Continued to {one_line(goal or 'the end')}:",
+            f"Continued to {one_line(goal or _THE_END)}:",
             "Stepper used feeds:",
             *(feeds or ["  (No feeds)"]),
         ]

@@ -57,7 +57,8 @@ def words(line: str) -> Iterator[Word]:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise StepperError(f"{self.prog}: {message}. See: help {self.prog}")
+        hint = " A name with a space goes in quotes." * message.startswith("unrecognized")
+        raise StepperError(f"{self.prog}: {message}.{hint} See: help {self.prog}")
 
 
 @dataclass

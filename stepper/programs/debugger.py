@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from stepper.analysis.filters import Filters
 from stepper.analysis.report import Report
 from stepper.calls import Call, Order
-from stepper.errors import OpError, StepperError
+from stepper.errors import BadCallError, OpError, StepperError
 from stepper.frame import Frame, Stop
-from stepper.graph import Node, Path, Tensor
+from stepper.graph import Node, Path, Role, Tensor
 from stepper.node_stepper import NodeStepper
 from stepper.programs.hosts import Request, is_end_of_data
 from stepper.programs.interrupts import LongRun
@@ -115,6 +115,12 @@ class Debugger:
             if order is None or order.skip or order.passes:
                 return self._pass_by(request, order)
             return self._stop(request, request.start(**self._limits), order)
+        except BadCallError as error:
+            if request.natively is None:
+                raise
+            if self.order is not None:
+                self.repl.error(f"Run #{self.number} cannot be stepped. {error}")
+            return request.natively()
         except Quit:
             # The program's own clean-up may make more calls.
             self.order = None
@@ -156,9 +162,9 @@ class Debugger:
         except Exception as error:
             if order is None or is_end_of_data(error):
                 raise
+            self.repl.say(f"Run #{self.number} failed: {type(error).__name__}: {error!s:.400}")
             run = _replayable(request, self._limits)
             if run is None:
-                self.repl.say(f"Run #{self.number} failed. It has state, so it is not replayed.")
                 raise
         return self._stop(request, run, replace(order, skip=0, at_start=False, passes=None))
 
@@ -194,9 +200,12 @@ class Debugger:
         """Give the program what it would have got without the debugger."""
         if not isinstance(trouble, OpError):
             raise trouble
-        if request.natively is not None and request.prefers_native:
+        exception = request.exception_for(trouble)
+        # A missing feed is found by the engine, but the program expects its framework's error.
+        is_unfed = trouble.op is not None and trouble.op.role is Role.PLACEHOLDER
+        if request.natively is not None and (request.prefers_native or is_unfed):
             return request.natively()
-        raise request.exception_for(trouble)
+        raise exception
 
     # Calls that stop
 
@@ -229,7 +238,8 @@ class Debugger:
             try:
                 return self._converse(request, call)
             except OpError as error:
-                return self._fail(request, error)
+                failure = error
+        return self._fail(request, failure)
 
     def _take_over(
         self,
@@ -295,7 +305,9 @@ class Debugger:
         stepper = call.stepper
         if request.natively is not None and self._is_untouched(request, call):
             if stepper.overrides():
-                self.repl.say("The module's own call follows, so no injection reaches the program.")
+                self.repl.say(
+                    "The program does not take this call's results, so no injection lasts."
+                )
             stepper.run.retract()
             return request.natively()
         stepper.finalize(keep_overrides=True)

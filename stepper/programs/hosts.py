@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from stepper.errors import OpError
+from stepper.errors import BadCallError, OpError, StepperError
+from stepper.graph import Node
 from stepper.importers import framework_of, open_model
 from stepper.run import Run
 from stepper.session import RunMetadata, Session
-from stepper.values import map_nested
+from stepper.values import dtype_name, map_nested
 
 
 @dataclass
@@ -31,6 +32,11 @@ class Request:
     #: From the engine's results to the program's.
     deliver: Callable[[Any], Any] = lambda results: results
     run_metadata: RunMetadata | None = None
+
+    @classmethod
+    def beside(cls, start: Callable[..., Run]) -> Request:
+        """A copy of a call that the program makes itself. It is stepped, and always undone."""
+        return cls(start, lambda: None, prefers_native=True, takes_results=False)
 
     def complete(self, run: Run) -> Any:
         """The program's results, from a run that has had no injection."""
@@ -88,7 +94,20 @@ class Host:
     ) -> Request:
         if self._framework is None:
             return Request(partial(self.sess.start, fetches, feed_dict), run_metadata=run_metadata)
-        return Request(lambda **how: self._session.start(fetches, feed_dict, **how), natively)
+
+        def as_tensorflow_reads_it(key: Any) -> Any:
+            # To TensorFlow an op's name means the op, which gives no value.
+            found = self._session.runtime.resolve(key) if isinstance(key, str) else None
+            return found if isinstance(found, Node) else key
+
+        def start(**how: Any) -> Run:
+            try:
+                named = map_nested(as_tensorflow_reads_it, fetches)
+            except StepperError as error:
+                raise BadCallError(*error.args) from None
+            return self._session.start(named, feed_dict, **how)
+
+        return Request(start, natively)
 
     def _of_onnxruntime(
         self,
@@ -99,9 +118,25 @@ class Host:
     ) -> Request:
         def start(**how: Any) -> Run:
             feeds = {k: v.numpy() if framework_of(v) else v for k, v in input_feed.items()}
+            self._refuse_as_onnxruntime_would(output_names or (), feeds)
             return self._session.start(list(output_names) if output_names else None, feeds, **how)
 
         return Request(start, natively, prefers_native=True, deliver=partial(map_nested, _as_array))
+
+    def _refuse_as_onnxruntime_would(
+        self, outputs: Sequence[str], feeds: Mapping[str, Any]
+    ) -> None:
+        """stepper would convert the dtype or fetch the tensor, and so show a run that never was."""
+        graph = self._session.graph
+        for name in set(outputs) - {tensor.name for tensor in graph.outputs}:
+            raise BadCallError(f"{name} is not one of the model's outputs.")
+        for tensor in graph.inputs:
+            fed = feeds.get(tensor.name)
+            if isinstance(fed, np.ndarray) and dtype_name(fed.dtype) != dtype_name(tensor.dtype):
+                wanted = dtype_name(tensor.dtype)
+                raise BadCallError(
+                    f"{tensor.name} is fed {fed.dtype}, but the model takes {wanted}."
+                )
 
 
 def _as_array(value: Any) -> Any:

@@ -15,7 +15,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from stepper.errors import StepperError
+from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import importer
 from stepper.programs.hosts import Host, Request
@@ -110,7 +110,7 @@ class _Calls:
     def of_module(self, open_runtime: Callable[[], Any]) -> None:
         self.count += 1
         start = self._noting_refusal(lambda **how: Session(runtime=open_runtime()).start(**how))
-        self._on_call(Request(start, lambda: None, prefers_native=True, takes_results=False))
+        self._on_call(Request.beside(start))
 
     def _noting_refusal(self, start: Callable[..., Run]) -> Callable[..., Run]:
         def noted(**how: Any) -> Run:
@@ -124,7 +124,10 @@ class _Calls:
 
 
 def _only_initializes(request: Request) -> bool:
-    run = request.start()
+    try:
+        run = request.start()
+    except BadCallError:
+        return False
     closure, start = run.closure, run.root.journal.start
     if not all(isinstance(target, Node) for target in closure.targets):
         return False

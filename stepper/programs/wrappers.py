@@ -22,9 +22,20 @@ class _Wrapper(BaseSession):
     def __init__(self, sess: Any, debugger: Debugger) -> None:
         if not isinstance(sess, BaseSession) and not (framework_of(sess) and hasattr(sess, "run")):
             raise TypeError(f"Expected a session to wrap, not a {type(sess).__name__}.")
+        if framework_of(sess) == "tensorflow" and not hasattr(sess, "as_default"):
+            raise StepperError(
+                f"Cannot wrap TensorFlow's {type(sess).__name__}, since its hooks would be passed "
+                "over. Run the script unmodified instead: python -m stepper SCRIPT.py"
+            )
         self.wrapped = sess
         self._host = Host(sess)
         self._debugger = debugger
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # TensorFlow's Saver, for one, insists on an instance of its own session.
+        sess = vars(self).get("wrapped")
+        return type(sess) if framework_of(sess) else type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "wrapped":

@@ -13,7 +13,7 @@ from stepper.render import nodes
 from stepper.render.tables import columns
 from stepper.render.tensors import health, summary
 from stepper.text import counted, size_text
-from stepper.values import all_finite, describe, size_of
+from stepper.values import all_finite, describe, is_opaque, size_of
 
 _MOST_AT_END = 20
 
@@ -52,9 +52,8 @@ def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[st
     for frame, tensor in tensors:
         value = frame.context.runtime.expose(frame.value(tensor))
         state = health(Statistics() if all_finite(value) else statistics(value))
-        table.append(
-            [tensor.name, tensor.node.op, describe(value), size_text(size_of(value)), state]
-        )
+        facts = ["?", "?"] if is_opaque(value) else [size_text(size_of(value)), state]
+        table.append([tensor.name, tensor.node.op, describe(value), *facts])
     lines = columns(table, right=(3,), indent="  ") if tensors else []
     return [
         f"{counted(total, 'tensor')}:",

@@ -15,7 +15,7 @@ from stepper.graph import Node, Value
 from stepper.patterns import names_of, regex
 from stepper.render.tensors import Format, glimpse, value_text
 from stepper.text import one_line, printable
-from stepper.values import describe
+from stepper.values import describe, is_opaque
 
 MODES = ("full", "part", "norm", "max-abs", "nan-inf")
 
@@ -45,7 +45,7 @@ class Tracer:
             self._write(f"{name}  {describe(value)}  run #{call}{where}: {self._text(value)}")
 
     def _text(self, value: Value) -> str:
-        if self._mode == "full":
+        if self._mode == "full" or is_opaque(value):
             return value_text(value, Format(), everything=True)
         if self._mode == "part":
             return glimpse(value) or value_text(value, Format())

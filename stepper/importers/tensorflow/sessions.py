@@ -52,7 +52,7 @@ class SessionRuntime(Runtime):
         self._forget_if_rewritten()
         if isinstance(key, _COMPOSITES):
             return self._assemble(key)
-        if isinstance(key, str) and (known := self.graph.find(key)):
+        if isinstance(key, str) and (known := self.graph.find(key)) is not None:
             return known
         element = self._find(key.handle if _is_whole_resource_variable(key) else key)
         if isinstance(element, tf.Operation):

@@ -248,7 +248,10 @@ class Translator:
         """A handle may have come by way of other nodes, but the engine wants a direct edge too."""
         if not self._callers:
             tensors = dict.fromkeys(state.tensor for state in states)
-            node.inputs = [*node.inputs, *(t for t in tensors if t and t not in node.inputs)]
+            node.inputs = [
+                *node.inputs,
+                *(t for t in tensors if t is not None and t not in node.inputs),
+            ]
 
     def _define_frame(self, node: Node, op: Operation, functions: Sequence[Function]) -> None:
         variables, skipped = self._variables_given(node, op), first_argument(op)
