@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from time import perf_counter
 from typing import TypeAlias
 
 from stepper.closure import needs, reach
+from stepper.descent import Descent
 from stepper.effects import Effects
 from stepper.errors import InvalidArgumentError, OpError, StepperError
-from stepper.graph import Graph, Node, Pass, Path, Place, Role, State, Tensor, Value
+from stepper.graph import Element, Graph, Node, Pass, Path, Place, Role, State, Tensor, Value
 from stepper.handles import Handles, SpillFolder
 from stepper.runtime import Runtime
 from stepper.schedule import Schedule, plan
 from stepper.values import describe, size_of
 from stepper.variables import Journal
+
+#: Bodies within bodies: far past what a model has, and short of Python's own stack.
+MAX_DEPTH = 150
 
 #: Asked after each node has run, in bodies too: should the run stop here?
 Stop: TypeAlias = Callable[["Frame", Node], object]
@@ -209,6 +213,24 @@ class Frame:
             self.descent = None
         return results
 
+    def enter(self, node: Node, entry: Pass, states: Mapping[State, Value]) -> Frame:
+        """The frame for one pass through a body. It gets at least half of the memory."""
+        body, context, handles = entry.body, self.context, self.handles
+        if len(self.path) >= MAX_DEPTH:
+            raise StepperError(f"bodies are nested more than {MAX_DEPTH} deep")
+        if body not in context.body_plans:
+            targets: list[Element] = [*body.inputs, *body.outputs, *body.targets]
+            context.body_plans[body] = plan(body, targets, body.inputs)
+        handles.shrink(handles.limit // 2)
+        return Frame(
+            context,
+            context.body_plans[body],
+            dict(zip(body.inputs, entry.inputs, strict=True)),
+            states,
+            handles.limit - handles.size,
+            (*self.path, Place(node, body, entry.iteration)),
+        )
+
     def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
         values = map(self.context.runtime.expose, arguments)
         inputs = [(t.name, describe(value)) for t, value in zip(node.inputs, values, strict=False)]
@@ -382,82 +404,3 @@ class Frame:
             self.context.touched.update(self.descent.node.updates)
             self.descent.close()
             self.descent = None
-
-
-class Descent:
-    """A node's way through its bodies. Only the current pass has a frame."""
-
-    #: Bodies within bodies, far past what a model has and short of Python's own stack.
-    MAX_DEPTH = 150
-
-    def __init__(self, node: Node, arguments: Sequence[Value]) -> None:
-        self.node = node
-        self.frame: Frame | None = None
-        self._arguments = arguments
-        self._passes = 0
-        self._rule: Generator[Pass, Sequence[Value], Sequence[Value]]
-
-    def run(
-        self, outer: Frame, stop: Stop | None, last_pass: int | None = None
-    ) -> Sequence[Value] | None:
-        """The node's results, or None if `stop` or the end of `last_pass` comes first."""
-        node = self.node
-        while True:
-            frame, outputs = self.frame, None
-            if frame is None:
-                assert node.rule is not None
-                inputs, values = self._arguments[: len(node.inputs)], self._arguments
-                states = dict(zip(node.states, values[len(inputs) :], strict=True))
-                self._rule, self._passes = node.rule(*inputs), 0
-            else:
-                if frame.advance(frame.pending(), stop) or self._passes == last_pass:
-                    return None
-                outputs = [*map(frame.value, frame.closure.graph.outputs)]
-                states = {state: frame.state(state) for state in node.states}
-            # With no frame, an interrupted rule starts again from the node's entry.
-            self.close()
-            try:
-                entry = self._rule.send(outputs)  # type: ignore[arg-type]
-                self.frame = self._enter(outer, entry, states)
-            except StopIteration as end:
-                return [*end.value, *(states[state] for state in node.updates)]
-            except Exception as error:
-                raise outer.failure(node, self._arguments, error) from error
-            self._passes += 1
-
-    def _enter(self, outer: Frame, entry: Pass, states: Mapping[State, Value]) -> Frame:
-        body, context, handles = entry.body, outer.context, outer.handles
-        if len(outer.path) >= self.MAX_DEPTH:
-            raise StepperError(f"bodies are nested more than {self.MAX_DEPTH} deep")
-        if body not in context.body_plans:
-            context.body_plans[body] = plan(
-                body, [*body.inputs, *body.outputs, *body.targets], body.inputs
-            )
-        handles.shrink(handles.limit // 2)
-        return Frame(
-            context,
-            context.body_plans[body],
-            dict(zip(body.inputs, entry.inputs, strict=True)),
-            states,
-            handles.limit - handles.size,
-            (*outer.path, Place(self.node, body, entry.iteration)),
-        )
-
-    def back(self, outer: Frame) -> Node | None:
-        """Undo one node. At the start of a pass, replay those before it; at the entry, close."""
-        undone = None
-        while self.frame is not None:
-            undone = undone or self.frame.back()
-            if self.frame.done or self.frame.descent is not None:
-                break
-            earlier = self._passes - 1
-            self.close()
-            if earlier:
-                self.run(outer, None, last_pass=earlier)
-        return undone
-
-    def close(self) -> None:
-        frame, self.frame = self.frame, None
-        while frame is not None:
-            frame.handles.discard_files()
-            frame = frame.inner

@@ -182,6 +182,8 @@ class Graph:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.targets: list[Node] = []
+        #: A signature's own names for inputs and outputs. They come before any other name.
+        self.aliases: dict[str, Tensor] = {}
         #: What a builder keeps for each graph, such as its name scopes and its variables.
         self.collections: dict[str, Any] = {}
         #: The graph-level random seed.
@@ -222,7 +224,7 @@ class Graph:
 
     def find(self, name: str) -> Element | None:
         """The tensor of this name, or else the node."""
-        return self.tensors.get(name, self.nodes.get(name))
+        return self.aliases.get(name, self.tensors.get(name, self.nodes.get(name)))
 
     def get(self, name: str) -> Element:
         element = self.find(name)
@@ -230,6 +232,16 @@ class Graph:
             known = [*self.nodes, *self.tensors]
             raise StepperError(f"{name} is not in the graph.{suggestion(name, known)}")
         return element
+
+    def placeholders(self) -> list[Tensor]:
+        """The signature's inputs or, in a graph that has none, all that must be fed."""
+        nodes = self.nodes.values()
+        return self.inputs or [n.outputs[0] for n in nodes if n.role is Role.PLACEHOLDER]
+
+    def names_of(self, tensor: Tensor) -> list[str]:
+        """What an input or an output may be called from outside, the likeliest first."""
+        aliases = [name for name, other in self.aliases.items() if other is tensor]
+        return [*aliases, tensor.name, *([] if tensor.slot else [tensor.node.name])]
 
     def get_tensor_by_name(self, name: str) -> Tensor:
         return only_tensor(self.get(name))

@@ -29,6 +29,7 @@ _STYLES = {
     r"(?m)^(ERROR:|(NaN|Inf) (starts|comes) .*|The models part .*|Node .* fails\.)": "bold red",
     r"(?m)^(Legend:|        I holds).*": "dim",
 }
+_ROW = re.compile(r"(?m)^  (-->|   )\(\d+ / \d+\)  .*")
 # Beyond this, colouring takes longer than reading.
 _MOST_COLOURED = 500_000
 _MOST_FILES = 1000
@@ -144,6 +145,8 @@ class Terminal(cmd2.Cmd):
         if not self.fancy or len(text) > _MOST_COLOURED:
             print(text.replace(MARK, "").replace(UNMARK, ""), flush=True)
             return
+        if not paged:
+            text = _ROW.sub(lambda row: _cropped(row[0], self.screen.columns), text)
         pieces = re.split(f"[{MARK}{UNMARK}]", text)
         styled = Text.assemble(*((piece, "reverse" * (i % 2)) for i, piece in enumerate(pieces)))
         for pattern, style in _STYLES.items():
@@ -165,3 +168,7 @@ class Terminal(cmd2.Cmd):
         if isinstance(exception, BrokenPipeError):
             raise exception
         self.error(f"{type(exception).__name__}: {exception}")
+
+
+def _cropped(row: str, width: int) -> str:
+    return row if len(row) <= width else row[: width - 1] + "…"

@@ -16,9 +16,10 @@ from stepper.analysis.pairing import Limits, Pairing, Precision, Reference, numb
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.tolerance import Tolerance, compare
 from stepper.analysis.verdict import about, how_far, verdict
+from stepper.descent import Descent
 from stepper.errors import OpError, StepperError
-from stepper.frame import Descent, Frame, Stop
-from stepper.graph import Graph, Node, Role, Tensor, Value
+from stepper.frame import Frame, Stop
+from stepper.graph import Graph, Node, Tensor, Value
 from stepper.run import Run
 from stepper.session import Session
 from stepper.text import counted
@@ -37,29 +38,28 @@ class Drift(NamedTuple):
     after: float
 
 
-def pair_up(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+def pair_up(
+    reference: Graph, theirs: Sequence[Tensor], candidate: Graph, ours: Sequence[Tensor]
+) -> dict[Tensor, Tensor]:
     """The reference's input or output for each of the candidate's: by name, or else by position."""
-    # TensorFlow's tensor `x:0` of the node `x` is an export's `x`.
-    named = {t.node.name: t for t in theirs if not t.slot} | {t.name: t for t in theirs}
-    pairs = {tensor: named[tensor.name] for tensor in ours if tensor.name in named}
-    exact = {tensor.name: tensor for tensor in theirs if tensor not in pairs.values()}
-    pairs = {t: exact[t.node.name] for t in ours if not t.slot and t.node.name in exact} | pairs
-    spare = [tensor for tensor in theirs if tensor not in pairs.values()]
-    pairs.update(zip([tensor for tensor in ours if tensor not in pairs], spare, strict=False))
-    return pairs
+    spare, pairs = list(theirs), {}
+    for tensor in ours:
+        # An export keeps a name, though perhaps not TensorFlow's `:0`. Its nodes' names are new.
+        names = candidate.names_of(tensor)
+        namesakes = [t for t in spare if t.name in names or tensor.name in reference.names_of(t)]
+        if namesakes:
+            pairs[tensor] = next((t for t in namesakes if t.name == tensor.name), namesakes[0])
+            spare.remove(pairs[tensor])
+    return pairs | dict(zip([t for t in ours if t not in pairs], spare, strict=False))
 
 
 def start_beside(sess: Session, run: Run, fetches: Any = None, **how: Any) -> Run:
     """A call of another model, with the same feeds as this one."""
-
-    def inputs(graph: Graph) -> list[Tensor]:
-        nodes = graph.nodes.values()
-        return graph.inputs or [n.outputs[0] for n in nodes if n.role is Role.PLACEHOLDER]
-
-    given, pairs = run.context.feeds, pair_up(inputs(run.closure.graph), inputs(sess.graph))
+    graph, inputs, given = run.closure.graph, sess.graph.placeholders(), run.context.feeds
+    pairs = pair_up(graph, graph.placeholders(), sess.graph, inputs)
     feeds = {ours: run.runtime.expose(given[t]) for ours, t in pairs.items() if t in given}
     other = sess.start(fetches, feeds, **how)
-    for tensor in inputs(sess.graph):
+    for tensor in inputs:
         if tensor in other.closure.tensors and tensor not in other.context.feeds:
             is_paired = tensor in pairs
             why = "is not fed" if is_paired else "has no counterpart in the other model"
@@ -79,7 +79,12 @@ class Comparison:
     ) -> None:
         self._limits = limits
         self._watch = watch
-        self._outputs = pair_up(_outputs(reference), _outputs(candidate))
+        self._outputs = pair_up(
+            reference.closure.graph,
+            _outputs(reference),
+            candidate.closure.graph,
+            _outputs(candidate),
+        )
         if not self._outputs:
             raise StepperError("There is nothing to compare: a model has no outputs.")
         try:

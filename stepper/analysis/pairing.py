@@ -185,6 +185,12 @@ class Pairing:
         self.error: OpError | None = None
         self._forced = forced or {}
         self.run = candidate.trial(self._amend, muted=True, keep=True, memory_limit=_KEPT_BYTES)
+        # An injected tensor's node is skipped, so it would never come up.
+        for tensor, value in self.run.root.overrides.items():
+            array = numbers(candidate.runtime.expose(value))
+            self.precision[tensor] = Tolerance.of([array])
+            if array is None or self._pair(tensor, array) is None:
+                self.unpaired.add(tensor)
 
     def advance(self, stop: Stop | None) -> Self:
         try:

@@ -11,7 +11,8 @@ import cmd2
 from stepper.errors import StepperError
 from stepper.expressions import Expression
 from stepper.graph import Tensor, Value
-from stepper.node_stepper import NodeStepper, Position
+from stepper.inspector import Position
+from stepper.node_stepper import NodeStepper
 from stepper.render.progress import NodeCounter
 
 if TYPE_CHECKING:

@@ -19,6 +19,7 @@ from stepper.graph import Node, Path, Role, Tensor
 from stepper.node_stepper import NodeStepper
 from stepper.programs.hosts import Request, is_end_of_data
 from stepper.programs.interrupts import LongRun
+from stepper.programs.watchers import filtering, forgetting
 from stepper.render.progress import NodeCounter
 from stepper.render.tracer import Tracer
 from stepper.run import Run
@@ -141,7 +142,7 @@ class Debugger:
         if order is not None and order.skip:
             order.skip -= 1
         elif order is not None:
-            watchers.append(_filtering(order, passing))
+            watchers.append(filtering(order, passing))
         if request.natively is not None and not watchers:
             return self._pass_by_natively(request, order)
         run = request.start(keep=False, **self._limits)
@@ -344,11 +345,11 @@ class Debugger:
     ) -> bool:
         """Stop at the call's end. Returns True instead if it has nothing for the order's filter."""
         call.scope, found = order.scope, list(passing)
-        watchers = [_forgetting(order)] if order.scope else []
+        watchers = [forgetting(order)] if order.scope else []
         if order.passes is not None:
             # The filter sees the tensors that were stepped by hand too.
             call.stepper.restart()
-            watchers.insert(0, _filtering(order, found))
+            watchers.insert(0, filtering(order, found))
         if not self._reach_end(call, watchers):
             return False
         if order.passes is not None and not found:
@@ -357,40 +358,6 @@ class Debugger:
         call.ended = True
         self.repl.show_end(order, found)
         return False
-
-
-def _filtering(order: Order, passing: list[tuple[Path, Tensor]]) -> Stop:
-    """A watcher that adds the tensors that pass the order's filter to a list."""
-    passes, excluded, scope = order.passes, order.excluded, order.scope or None
-    assert passes is not None
-
-    def watch(frame: Frame, node: Node) -> None:
-        if excluded is not None and excluded.match(node.name):
-            return
-        held, expose = frame.handles.held, frame.context.runtime.expose
-        for tensor in node.outputs:
-            if tensor in held:
-                value = held[tensor]
-            elif frame.has_value(tensor):
-                value = frame.value(tensor)
-            else:
-                continue
-            if (scope is None or scope.includes(frame, tensor)) and passes(tensor, expose(value)):
-                passing.append((frame.path, tensor))
-
-    return watch
-
-
-def _forgetting(order: Order) -> Stop:
-    """A watcher that frees the tensors outside the order's scope after their last use."""
-
-    def watch(frame: Frame, node: Node) -> None:
-        *_, frees = frame.schedule.steps[node]
-        for tensor in frees:
-            if tensor in frame.handles.held and not order.scope.includes(frame, tensor):
-                frame.handles.drop(tensor)
-
-    return watch
 
 
 def _replayable(request: Request, limits: dict[str, Any]) -> Run | None:

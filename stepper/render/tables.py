@@ -12,7 +12,7 @@ def columns(
     rows: Sequence[Sequence[str]], right: Container[int] = (), indent: str = ""
 ) -> list[str]:
     cells = [[*map(one_line, row)] for row in rows]
-    widths = [min(max(map(len, column)), 60) for column in zip_longest(*cells, fillvalue="")]
+    widths = [min(max(map(len, column)), 90) for column in zip_longest(*cells, fillvalue="")]
 
     def padded(row: Sequence[str]) -> list[str]:
         return [c.rjust(widths[i]) if i in right else c.ljust(widths[i]) for i, c in enumerate(row)]

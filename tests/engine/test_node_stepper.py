@@ -175,3 +175,11 @@ def test_importing_loads_no_framework_and_no_prompt():
     loaded = python("-c", "import stepper, sys; print(*sys.modules)").stdout.split()
     assert "stepper.node_stepper" in loaded
     assert not {"cmd2", "onnx", "onnxruntime", "torch", "tensorflow", "matplotlib"} & set(loaded)
+
+
+def test_a_closed_stepper_tells_the_truth_and_does_not_move(g):
+    with st.NodeStepper(g.sess, g.opt) as s:
+        s.cont()
+    assert (s.dirty_variables(), s.get_tensor_value("a")) == (set(), 10)
+    with pytest.raises(ValueError, match="closed"):
+        s.finalize()

@@ -192,3 +192,17 @@ def test_assert_finite_fails_with_the_report(sess):
     st.testing.assert_finite(sess, feed_dict={x: [1]})
     with pytest.raises(AssertionError, match=r'(?s)node "log" \(Log\).*log of 0'):
         st.testing.assert_finite(sess, feed_dict=feed)
+
+
+def test_dividing_an_inf_by_zero_only_passes_it_on(sess):
+    x, feed = fed([1])
+    assert st.check(sess, st.divide(x, x - x, name="first") / (x - x), feed).node == "first"
+
+
+def test_why_judges_a_variable_by_the_value_at_hand(sess):
+    v = st.Variable(NAN, name="v")
+    sess.run(v.initializer)
+    with st.NodeStepper(sess, st.assign(v, 1.0)) as s:
+        assert st.why(s, v).node == "v"
+        s.cont()
+        assert st.why(s, v).ok

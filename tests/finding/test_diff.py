@@ -192,3 +192,9 @@ def test_a_tensor_that_is_small_all_over_is_still_compared():
 def test_a_float16_side_input_does_not_excuse_a_float32_node():
     body = "m = Mul (x, k)  h = Cast <to = 10> (x)  f = Cast <to = 1> (h)  y = Add (m, f)"
     assert st.diff(net(body), net(body, k=np.float32(1.11)), X).node == "m_node"
+
+
+def test_a_model_with_random_numbers_agrees_with_itself():
+    body = "r = RandomNormalLike (x)  y = Add (r, w)"
+    assert st.diff(net(body), net(body), X).ok
+    assert st.diff(net(body), net(body, w=V), X).weight == "w"

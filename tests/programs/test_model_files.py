@@ -9,7 +9,7 @@ import pytest
 from stepper.archives import load_archive, save_archive
 from stepper.values import RaggedTensorValue, SparseTensorValue
 from tests.onnx_support import model, natively, onnx
-from tests.support import stepper
+from tests.support import ROOT, stepper
 
 TEXT = "g (float[batch, width] x) => (float[batch, width] y) { t = Log (x)  y = Mul (t, w) }"
 
@@ -58,7 +58,7 @@ def files(tmp_path, monkeypatch):
         ("m.onnx --feeds text.npz", "not a .npz file"),
         ("m.onnx --feeds other.npz", "none of the model's inputs"),
         ("m.onnx --fetch tt", "tt is not in the graph"),
-        ("m.onnx --dim btach=3", "Did you mean batch?"),
+        ("m.onnx --dim btach=3", "There are: batch, width."),
         ("m.onnx --memory-limit lots", "not a size"),
         ("m.onnx --signature a", "does not apply"),
         ("m.onnx --nonsense", "unrecognized arguments"),
@@ -195,3 +195,9 @@ def test_extract_saves_a_node_that_fails():
     stepper("bad.onnx", "--feed", "x=[[2, 3]]", typed="extract y_node -w part")
     onnx.checker.check_model("part/model.onnx")
     assert "MatMul" in stepper("check", "part/model.onnx", "--feeds", "part/inputs.npz").out
+
+
+def test_an_archive_of_format_version_1_opens():
+    values, _ = load_archive(ROOT / "tests/cases/archive_version_1.npz", bool)
+    assert (values["half"].dtype.name, values["half"].tolist()) == ("bfloat16", [1.5])
+    assert [item.tolist() for item in values["sequence"]] == [[1, 2], ["a\0"]]

@@ -110,6 +110,13 @@ class TestOnnxruntimeProgram:
             assert part in done.stdout
         assert done.stdout.count("got [array(0., dtype=float32)]") == 2
 
+    def test_a_feed_that_onnxruntime_refuses_is_not_shown_as_a_good_run(self, app):
+        app.write_bytes(app.read_bytes().replace(b"np.float32", b"np.float64"))
+        done = stepper(app, typed="run")
+        assert "x is fed float64, but the model takes float32" in done.out
+        assert "onnxruntime_pybind11_state.InvalidArgument" in done.err
+        assert stepper("check", app).status == 1
+
     def test_a_kept_injection_reaches_the_program(self, app):
         out = stepper(app, typed="inject t [5, 6]\nrun --keep\nrun").out
         assert "got [array(6., dtype=float32)]" in out

@@ -68,6 +68,7 @@ class ConcreteRuntime(Runtime):
             if tensor.op.type == "Identity":
                 translator.names.setdefault(tensor.op, key)
         translator.take_results(function)
+        self.graph.aliases = dict(zip(_output_keys(concrete), self.graph.outputs, strict=False))
 
     def _check_eager(self, op: Operation, given: Any) -> Any:
         name = self._translator.names[op]

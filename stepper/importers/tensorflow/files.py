@@ -64,7 +64,15 @@ def _load_saved_model(folder: Path, signature: str | None) -> Runtime:
     with _reading(folder, "a SavedModel"), session.graph.as_default():
         loader_impl.SavedModelLoader(str(folder)).load(session, tags)
         inputs, outputs = _tensors_of(definition.inputs), _tensors_of(definition.outputs)
-    return SessionRuntime(session, Function(name, inputs, outputs, ()))
+    runtime = SessionRuntime(session, Function(name, inputs, outputs, ()))
+    # A sparse input or output has several tensors, and no one name.
+    infos = (*definition.outputs.items(), *definition.inputs.items())
+    runtime.graph.aliases = {
+        key: runtime.graph.tensors[info.name]
+        for key, info in infos
+        if info.name in runtime.graph.tensors
+    }
+    return runtime
 
 
 def _choose(folder: Path, names: Collection[str], wanted: str | None) -> str:

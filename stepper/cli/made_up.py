@@ -12,10 +12,11 @@ import numpy as np
 
 from stepper.analysis.alignment import LAYOUT_OPS
 from stepper.closure import reach
-from stepper.errors import StepperError, suggestion
+from stepper.errors import StepperError
 from stepper.frame import Frame
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.session import Session
+from stepper.text import abridged
 from stepper.values import is_float, is_integer, is_text
 
 # Trying a guess must not hold up a huge model, or read all its weights.
@@ -52,8 +53,11 @@ def make_up(
     inputs = [n.outputs[0] for n in run.closure.order if n.role is Role.PLACEHOLDER]
     unfed = [tensor for tensor in inputs if tensor not in fed]
     named = {part for t in sess.graph.inputs for size in t.shape or () for part in _parts(size)}
+    if dims and not unfed:
+        raise StepperError("--dim sizes the inputs that are made up, and every input has a value.")
     for name in dims.keys() - named:
-        raise StepperError(f"No input has a dimension named {name}.{suggestion(name, named)}")
+        there_are = abridged(sorted(named)) or "none"
+        raise StepperError(f"No input has a dimension named {name}. There are: {there_are}.")
     known: dict[str | int, int] = {}
     for tensor, value in fed.items():
         sizes = zip(tensor.shape or (), getattr(value, "shape", ()), strict=False)

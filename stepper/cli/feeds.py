@@ -8,7 +8,7 @@ from pathlib import Path
 from stepper.archives import load_archive, load_array
 from stepper.errors import StepperError, suggestion
 from stepper.expressions import Expression
-from stepper.graph import Graph, Role, Tensor, Value, only_tensor
+from stepper.graph import Graph, Tensor, Value, only_tensor
 from stepper.text import abridged
 
 
@@ -18,8 +18,8 @@ def feeds_from_archive(
     """The graph's inputs, out of a .npz file."""
     if path.is_dir():
         raise StepperError(f"{path} is a folder, which only `stepper check` takes for --feeds.")
-    inputs = [n.outputs[0] for n in graph.nodes.values() if n.role is Role.PLACEHOLDER]
-    named = {t.node.name: t for t in inputs} | {t.name: t for t in inputs}
+    inputs = graph.placeholders()
+    named = {name: tensor for tensor in inputs for name in graph.names_of(tensor)}
     values, others = load_archive(path, named.__contains__)
     if not values:
         raise StepperError(
@@ -45,7 +45,7 @@ def feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Val
             raise StepperError(f"--feed takes NAME=VALUE, not {option}.")
         name, text = next((s for s in splits if graph.find(s[0]) is not None), splits[0])
         if graph.find(name) is None:
-            inputs = [tensor.name for tensor in graph.inputs]
+            inputs = [graph.names_of(tensor)[0] for tensor in graph.inputs]
             near = suggestion(name, inputs).replace("\n", " ")
             raise StepperError(
                 f"The model has no tensor named {name}. Its inputs: {abridged(inputs)}.{near}"

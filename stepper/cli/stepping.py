@@ -1,0 +1,44 @@
+"""`stepper FILE`: the prompt on a model or a script."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from contextlib import closing, suppress
+
+from stepper.cli.shared import feed, is_script, make_debugger, open_file
+from stepper.errors import OpError
+from stepper.programs.debugger import Quit
+from stepper.programs.hosts import Request
+from stepper.programs.scripts import run_script
+from stepper.programs.wrappers import record_for_tensorboard
+from stepper.render.tracer import Tracer
+from stepper.text import printable
+
+
+def step_command(options: Namespace) -> int:
+    model = (
+        None
+        if is_script(options)
+        else feed(open_file(options.file, options), options, options.feeds)
+    )
+    with closing(make_debugger(options, model)) as debugger, suppress(Quit):
+        traces = options.trace is not None or options.brief or options.trace_file
+        if traces:
+            tracer = Tracer(
+                options.trace or "", options.trace_mode, options.trace_file, options.brief
+            )
+            debugger.repl.set_tracer(tracer)
+        if options.tensorboard:
+            record_for_tensorboard(debugger, options.tensorboard)
+        if (traces or options.tensorboard) and not options.command:
+            debugger.order = None
+        if model is None:
+            run_script(options.file, options.arguments, debugger.call, options.module)
+        else:
+            try:
+                debugger.call(Request(model.start))
+            except OpError as error:
+                print(printable(f"ERROR: {error}"), file=sys.stderr)
+                return 1
+    return int(debugger.failed)
