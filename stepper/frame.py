@@ -70,11 +70,11 @@ class Frame:
         self.overrides = context.overrides.get(path, {})
         self.given = {**feeds, **self.overrides}
         self.schedule = plan.overriding(self.overrides)
-        self.handles = Handles(memory_limit, context.folder)
-        self.handles.held.update(self.given)
-        self.journal = Journal(states)
         #: The nodes that have run, in the order that they did, with the seconds that each took.
         self.done: dict[Node, float] = {}
+        self.handles = Handles(memory_limit, context.folder, self.done)
+        self.handles.held.update(self.given)
+        self.journal = Journal(states)
         #: The tensors that the user asked for, as against those computed on the way.
         self.asked: set[Tensor] = set()
         #: The loop, branch or call that is part way through.
@@ -133,16 +133,15 @@ class Frame:
                         raise self.failure(node, arguments, error) from error
                 elif (results := self._evaluate(node, arguments, stop)) is None:
                     return True
-                seconds = perf_counter() - started
+                done[node] = perf_counter() - started
                 if amend is not None:
                     results = amend(self, node, arguments, results)
                 for tensor in stores:
                     held[tensor] = results[tensor.slot]
                     if keep:
-                        count(tensor, seconds)
+                        count(tensor)
                 if gather is None and node.updates:
                     self._record_updates(node, results)
-                done[node] = seconds
             except BaseException:
                 # An error or Ctrl-C, at any line above, leaves the frame before the node.
                 self._undo(node)

@@ -6,12 +6,13 @@ import itertools
 import os
 import tempfile
 from collections import OrderedDict
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from stepper.errors import StepperError
-from stepper.graph import Role, Tensor, Value
+from stepper.graph import Node, Role, Tensor, Value
 from stepper.runtime import Runtime
 from stepper.values import size_of
 
@@ -76,34 +77,37 @@ class Evicted(NamedTuple):
 class Handles:
     """One frame's values. Past the limit the oldest go: to disk, or to be computed again."""
 
-    def __init__(self, limit: int, folder: SpillFolder) -> None:
+    def __init__(self, limit: int, folder: SpillFolder, seconds: Mapping[Node, float]) -> None:
+        """`seconds` has the time that each node took, once it has run."""
         self.limit = limit
         self.size = 0
         #: Every value in memory. Only those passed to `count` count towards the limit.
         self.held: dict[Tensor, Value] = {}
         self.spilled: dict[Tensor, Path] = {}
-        self._folder = folder
-        self._counted: OrderedDict[Tensor, tuple[int, float]] = OrderedDict()
         self.evicted: dict[Tensor, Evicted] = {}
+        self._folder = folder
+        self._seconds = seconds
+        self._counted: OrderedDict[Tensor, int] = OrderedDict()
 
-    def count(self, tensor: Tensor, seconds: float) -> None:
-        """Count a held value, which took `seconds` to compute, towards the limit."""
+    def count(self, tensor: Tensor) -> None:
+        """Count a held value towards the limit."""
         value = self.held[tensor]
         try:
             size = value.nbytes
         except (AttributeError, RuntimeError):
             size = size_of(value)
         if size and tensor.node.role is _OP:
-            self._counted[tensor] = size, seconds
+            self._counted[tensor] = size
             self.size += size
             if self.size > self.limit:
                 self.shrink(self.limit)
 
     def shrink(self, limit: int) -> None:
         while self.size > limit and self._counted:
-            tensor, (size, seconds) = next(iter(self._counted.items()))
+            tensor, size = next(iter(self._counted.items()))
             node = tensor.node
-            seconds += sum(self.evicted[t].seconds for t in node.inputs if t in self.evicted)
+            behind = (self.evicted[t].seconds for t in node.inputs if t in self.evicted)
+            seconds = self._seconds[node] + sum(behind)
             # An update can outlive the inputs that it was computed from, so it is never dropped.
             if node.updates or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
                 path = self._folder.write(self.held[tensor])
@@ -117,7 +121,7 @@ class Handles:
         return self._folder.read(self.spilled[tensor])
 
     def drop(self, tensor: Tensor) -> None:
-        self.size -= self._counted.pop(tensor, (0, 0.0))[0]
+        self.size -= self._counted.pop(tensor, 0)
         self.held.pop(tensor, None)
         self.evicted.pop(tensor, None)
         if path := self.spilled.pop(tensor, None):
