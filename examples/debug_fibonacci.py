@@ -33,7 +33,10 @@ def main() -> None:
         sess = st.LocalCLIDebugWrapperSession(sess)
         sess.add_tensor_filter("has_negative", lambda datum, tensor: (tensor < 0).any())
     elif args.tensorboard:
-        sess = st.TensorBoardDebugWrapperSession(sess, args.tensorboard)
+        try:
+            sess = st.TensorBoardDebugWrapperSession(sess, args.tensorboard)
+        except st.errors.StepperError as error:
+            parser.error(str(error))
     with sess:
         print(f"Fibonacci number at position {args.length}:\n{sess.run(last)}")
 

@@ -3,6 +3,9 @@
 Then try: stepper diff original.onnx converted.onnx
 """
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 
@@ -32,8 +35,10 @@ def save(path: str, text: str, names: list[str]) -> None:
     for name, shape in zip(names, [(8, 16), (16,), (16, 4)], strict=True):
         weight = random.standard_normal(shape).astype(np.float32) / 4
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
-    with open(path, "xb") as file:
-        file.write(model.SerializeToString())
+    data = model.SerializeToString()
+    if Path(path).exists() and Path(path).read_bytes() != data:
+        sys.exit(f"Another {path} is here already. Run this in a different folder.")
+    Path(path).write_bytes(data)
 
 
 save("original.onnx", ORIGINAL, ["w1", "b1", "w2"])

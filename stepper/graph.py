@@ -51,7 +51,11 @@ class SourceLine(NamedTuple):
 
     @property
     def code(self) -> str:
-        return self.recorded or linecache.getline(self.file, self.line).strip()
+        return self.recorded or "".join(self.file_lines()[self.line - 1 : self.line]).strip()
+
+    def file_lines(self) -> list[str]:
+        """A model file may name any path, so only Python source or a notebook's cell is read."""
+        return linecache.getlines(self.file) if self.file.lower().endswith((".py", ">")) else []
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")

@@ -81,6 +81,9 @@ def _check_script(options: Namespace) -> int:
 
     def check_call(request: Request) -> Any:
         nonlocal calls, status
+        if status:
+            # The script's clean-up, after the finding.
+            return request.unwatched()
         calls += 1
         try:
             run = request.start(keep=False, memory_limit=options.memory_limit)

@@ -103,11 +103,7 @@ class Debugger:
         """
         acquired = _busy.acquire(blocking=False)
         if not acquired and not nested:
-            return (
-                request.natively()
-                if request.natively
-                else request.finish(request.start(keep=False))
-            )
+            return request.unwatched()
         try:
             self.number += 1
             if self._long_run.interrupted:

@@ -38,6 +38,10 @@ class Request:
         """A copy of a call that the program makes itself. It is stepped, and always undone."""
         return cls(start, lambda: None, prefers_native=True, takes_results=False)
 
+    def unwatched(self) -> Any:
+        """Make the call as if there were no debugger."""
+        return self.natively() if self.natively else self.finish(self.start(keep=False))
+
     def complete(self, run: Run) -> Any:
         """The program's results, from a run that has had no injection."""
         if self.natively is not None and self.prefers_native:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import os
 import socket
 import traceback
@@ -177,9 +176,7 @@ class _Sources:
         """Have the line in its file's text, and return whether that text is new."""
         is_new = line.file not in self._files
         if is_new:
-            # A model file may name any path, and only Python source belongs in the log.
-            found = linecache.getlines(line.file) if line.file.endswith((".py", ">")) else []
-            self._files[line.file] = [printable(each.rstrip("\n")) for each in found]
+            self._files[line.file] = [printable(each.rstrip("\n")) for each in line.file_lines()]
         text, recorded = self._files[line.file], one_line(line.recorded)
         if not recorded or line.line < 1:
             return is_new

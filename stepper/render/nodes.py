@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Callable, Iterable, Sequence
 
 from stepper.frame import Frame
@@ -139,7 +138,7 @@ def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: 
 
 def source_lines(source: SourceLine, nodes: Iterable[Node], context: int) -> list[str]:
     """The lines around one, each with the nodes that it made."""
-    code = linecache.getlines(source.file)
+    code = source.file_lines()
     if source.line > len(code) or (
         source.recorded and source.recorded not in code[source.line - 1]
     ):

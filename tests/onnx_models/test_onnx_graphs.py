@@ -238,3 +238,26 @@ class TestExternalWeights:
         (path.parent / "w.bin").unlink()
         with pytest.raises(ValueError, match="is missing"):
             st.load(path)
+
+
+def test_a_model_cannot_have_any_file_shown_as_its_source(tmp_path):
+    (tmp_path / "key").write_text("secret\n")
+    proto = model("g (float[2] x) => (float[2] y) { y = Log (x) }")
+    trace = f'File "{tmp_path / "key"}", line 1, in forward'
+    proto.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
+    out = st.debug(st.load(proto), None, X, commands=["check", "ps", "ni -t"])
+    assert "key:1" in out
+    assert "secret" not in out
+
+
+def test_big_weights_in_the_file_itself_are_read_whole(tmp_path):
+    weights = {name: np.arange(3000, dtype=np.float32) * k for k, name in enumerate("uw", 1)}
+    proto = model("g (float[1] x) => (float[3000] y) { t = Mul (x, u)  y = Sub (t, w) }", **weights)
+    data, feeds = proto.SerializeToString(), {"x": np.float32([5])}
+    (tmp_path / "m.onnx").write_bytes(data)
+    sess = st.load(tmp_path / "m.onnx")
+    for end in range(1, len(data), 997):
+        (tmp_path / "m.onnx").write_bytes(data[:end])
+        with pytest.raises(ValueError, match="cut off"):
+            st.load(tmp_path / "m.onnx")
+    np.testing.assert_equal(sess.run(None, feeds), natively(proto, feeds))

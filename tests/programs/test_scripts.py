@@ -89,6 +89,12 @@ def test_check_stops_a_script_at_its_first_finding():
     )
 
 
+def test_check_reports_once_though_the_script_cleans_up(script):
+    text = "import stepper as st\nbad, sess = st.log(0.0), st.Session()\n"
+    text += "try: sess.run(bad)\nfinally: sess.run(bad)\n"
+    assert json.loads(stepper("check", script(text), "--json").out)["run"] == 1
+
+
 class TestOnnxruntimeProgram:
     @pytest.fixture
     def app(self, script, tmp_path):

@@ -24,7 +24,7 @@ from stepper.importers.onnx.weights import Weights
 MAX_NESTING = 100
 
 _MEANINGS = {"Equal": "eq", "ReduceMean": "mean", "ReduceSum": "sum", "ConstantOfShape": "full"}
-_TRACE_ENTRY = re.compile(r'File "(.*)", line (\d+), in (.*)\n?(?: {4}(.*))?')
+_TRACE_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?')
 
 
 @dataclass
