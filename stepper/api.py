@@ -38,6 +38,8 @@ def _session(thing: Any) -> Session:
     """A session of stepper's own. A wrapper gives the one that it wraps."""
     while isinstance(thing, BaseSession) and not isinstance(thing, Session):
         thing = thing.wrapped
+    if _is_callable_model(thing):
+        raise StepperError("Open a module or a function with its arguments: st.load(model, args)")
     return thing if isinstance(thing, Session) else load(thing)
 
 
@@ -148,6 +150,8 @@ def diff(
     Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used. The keys
     of `feed_dict` are the reference's.
     """
+    if not isinstance(reference, node_stepper.NodeStepper):
+        reference = _session(reference)
     limits, theirs = Limits(rtol, atol), _start(reference, None, feed_dict)
     if candidate is None:
         return against_whole_run(theirs, limits)

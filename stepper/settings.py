@@ -28,10 +28,12 @@ class Settings:
         if self._path is not None and self._path.exists():
             try:
                 self._stored = {**json.loads(self._path.read_bytes().strip() or b"{}")}
-                for name in self._stored.keys() & _KNOWN.keys():
-                    self._stored[name] = _parse(name, str(self._stored[name]))
+                for name, value in self._stored.items():
+                    # A name that is nothing like a setting's may be another program's.
+                    if suggestion(name, _KNOWN):
+                        self._stored[name] = _parse(_known(name), str(value))
             except (OSError, ValueError, TypeError) as error:
-                raise StepperError(f"{path} is not a JSON object of settings: {error}") from error
+                raise StepperError(f"Cannot read the settings in {path}: {error}") from error
 
     def __getitem__(self, name: str) -> Any:
         return self._stored.get(name, _KNOWN[name][0])

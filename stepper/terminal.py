@@ -121,7 +121,7 @@ class Terminal(cmd2.Cmd):
         try:
             if self.attended():
                 return input(self.prompt)
-            return self._echoed(input().removeprefix("\ufeff"))
+            return self._echoed(input().encode().decode("utf-8-sig"))
         except UnicodeError as error:
             self.error("Standard input is not UTF-8 text.")
             raise EOFError from error

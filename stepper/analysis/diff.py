@@ -61,9 +61,9 @@ def start_beside(sess: Session, run: Run, fetches: Any = None, **how: Any) -> Ru
     other = sess.start(fetches, feeds, **how)
     for tensor in inputs:
         if tensor in other.closure.tensors and tensor not in other.context.feeds:
-            is_paired = tensor in pairs
-            why = "is not fed" if is_paired else "has no counterpart in the other model"
-            raise StepperError(f"The input {tensor.name} {why}.")
+            if tensor in pairs:
+                raise StepperError(f"The input {pairs[tensor].name} is not fed.")
+            raise StepperError(f"The input {tensor.name} has no counterpart in the other model.")
     return other
 
 
@@ -154,7 +154,7 @@ class Comparison:
         report = self._find_fault(differing)
         ours, theirs = next(iter(differing.items()))
         gap = how_far(self._expected(ours), plain[ours], self._pairing.tolerance(theirs, ours))
-        report.notes.append(f"The output {ours.name} {gap}.")
+        report.notes.append(f"In the end, {ours.name} {gap}.")
         return report
 
     def _agreement(self) -> Report:

@@ -38,7 +38,7 @@ class Word(NamedTuple):
 
 
 def words(line: str) -> Iterator[Word]:
-    """Splits at spaces outside brackets and quotes. A word that is wholly in quotes loses them."""
+    """Splits at spaces outside brackets and quotes, up to a comment. A quoted word is unquoted."""
     position = 0
     while match := re.compile(r"\S").search(line, position):
         start = position = match.start()
@@ -51,6 +51,8 @@ def words(line: str) -> Iterator[Word]:
                 depth += (character in "[({") - (character in "])}")
             position += 1
         text = line[start:position]
+        if text == "#":
+            return
         quoted = re.fullmatch(r"""(["'`])(.*?)\1(\[.*\])?""", text)
         yield Word(quoted[2] + (quoted[3] or "") if quoted else text, start)
 

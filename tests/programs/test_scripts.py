@@ -35,6 +35,11 @@ def test_two_runs_let_the_program_go_on_and_a_failed_command_gives_status_1():
     assert (done.status, done.out.splitlines()[-1]) == (1, "f = [[-600.0, -0.0], [-0.0, -1200.0]]")
 
 
+def test_input_that_is_not_utf8_gives_one_error():
+    typed = "cont c\npt c\n".encode("utf-16").decode(errors="surrogateescape")
+    assert stepper(OPT, typed=typed).out.endswith("\nERROR: Standard input is not UTF-8 text.\n")
+
+
 def test_a_script_gets_its_arguments_and_its_folder(script, tmp_path):
     (tmp_path / "neighbour_of_script.py").write_text("value = 4")
     text = "import sys, neighbour_of_script as n, stepper as st\n"

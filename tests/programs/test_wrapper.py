@@ -174,6 +174,9 @@ def test_settings_are_kept_in_the_file(sess, tmp_path, typing, capsys):
         st.LocalCLIDebugWrapperSession(sess, config_file_path=path).run(third)
     assert "array([0.33])" in capsys.readouterr().out
     assert json.loads(path.read_text()) == {"other": 1, "precision": 2}
+    path.write_text('{"precison": 3}')
+    with pytest.raises(ValueError, match="Did you mean precision"):
+        st.LocalCLIDebugWrapperSession(sess, config_file_path=path)
 
 
 @pytest.mark.parametrize("how", ["hook", "wrapper"])

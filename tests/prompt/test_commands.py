@@ -91,6 +91,7 @@ def test_step_next_back_and_restart(run):
         (["inject d 20", "uninject d", "cont e", "pt e"], "-600.0"),
         (["inject ph[1] 9", "pf ph[1]"], "array([0., 2.])"),
         (["ev `a` + `b`"], "30.0"),
+        (["cont c  # the sum", "pt c # again"], "30.0"),
     ],
 )
 def test_expressions_work_as_typed(run, tmp_path, commands, value):
