@@ -13,7 +13,7 @@ from stepper.commands.syntax import BY_MODULE, BY_OP, argument, command, positiv
 from stepper.errors import StepperError, suggestion
 from stepper.expressions import Expression
 from stepper.frame import Frame
-from stepper.graph import Node
+from stepper.graph import Node, Role
 from stepper.node_stepper import Breakpoint
 from stepper.patterns import names_of, node_filter
 from stepper.values import all_finite, read_only
@@ -101,6 +101,9 @@ class Breaking(Commands):
         others = node_filter(nodes, None if is_name else pattern, op, module)
 
         def picks(node: Node) -> bool:
+            # A module's weights belong to it too, but nothing happens at them.
+            if module and not (pattern or op) and node.role in (Role.CONSTANT, Role.VARIABLE):
+                return False
             return others(node) and (not is_name or pattern in names_of(node))
 
         if not any(map(picks, nodes)):

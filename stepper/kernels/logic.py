@@ -30,10 +30,8 @@ IS_FINITE = Op("IsFinite", np.isfinite, takes=FLOATS, gives=_BOOL)
 
 
 def _picks_rows(condition: shapes.Sizes, values: shapes.Sizes) -> bool:
-    """Whether a vector has one entry for each row, and cannot be broadcast along the rows."""
-    if len(condition) != 1 or len(values) < 2:
-        return False
-    return condition[0] == values[0] and condition[0] not in (1, values[-1]) and values[-1] != 1
+    """Whether the condition is a vector with one entry for each row, as TensorFlow 1 reads it."""
+    return len(condition) == 1 and len(values) > 1 and condition[0] == values[0]
 
 
 def _select(condition: Array, x: Array, y: Array) -> Array:

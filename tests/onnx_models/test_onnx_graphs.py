@@ -261,3 +261,20 @@ def test_big_weights_in_the_file_itself_are_read_whole(tmp_path):
         with pytest.raises(ValueError, match="cut off"):
             st.load(tmp_path / "m.onnx")
     np.testing.assert_equal(sess.run(None, feeds), natively(proto, feeds))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8e4m3fn", "float8e5m2", "int4", "float16"])
+def test_narrow_types_are_fed_shown_injected_and_checked(dtype, tmp_path):
+    sess = st.load(model(f"g ({dtype}[3] x) => (float[3] y) {{ y = Cast <to = 1> (x) }}", 21))
+    feeds = {"x": [1, 2, -3]}
+    commands = ["inject x[0] 4", "cont", "lt", "list_tensors", "stats x", "hist x", "heat x"]
+    out = st.debug(
+        sess, None, feeds, commands=[*commands, f"dump {tmp_path}/x.npz", "pt x", "pt y"]
+    )
+    assert "ERROR" not in out
+    assert out.endswith("array([ 4.,  2., -3.])\n")
+    assert st.check(sess, None, feeds).ok
+    assert st.diff(sess, sess, feeds).ok
+    assert "does not fit" in st.debug(sess, None, feeds, commands=["inject x[0] 1e39"])
+    if dtype != "int4":
+        assert st.check(sess, None, {"x": [1, np.nan, 2]}).index == [1]

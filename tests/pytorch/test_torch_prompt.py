@@ -31,6 +31,7 @@ def test_breaking_and_listing_by_module(module_of):
     blocks = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Tanh()))
     net = module_of(lambda self, x: self.h(x) + 1, h=blocks)
     assert "Continued to tanh:" in st.debug(net, torch.ones(2), commands=["break -m h.1", "cont"])
+    assert "Continued to linear:" in st.debug(net, torch.ones(2), commands=["break -m h", "cont"])
     listed = st.debug(net, torch.ones(2), commands=["lt -m h.0"])
     assert ("linear" in listed, "tanh" in listed) == (True, False)
 
