@@ -61,6 +61,9 @@ class Closure:
         self.stateful = [n for n in self.order if (n.reads or n.updates) and n in running]
         self.states = list(dict.fromkeys(s for node in self.stateful for s in node.states))
 
+    def placeholders(self) -> list[Tensor]:
+        return [node.outputs[0] for node in self.order if node.role is Role.PLACEHOLDER]
+
     def inputs_of(self, node: Node) -> Sequence[Tensor]:
         return () if node in self.cut else node.inputs
 

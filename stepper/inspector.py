@@ -103,8 +103,7 @@ class Inspector:
         return [tensor.slot for tensor in found.outputs if tensor in frame.closure.tensors]
 
     def placeholders(self) -> list[str]:
-        order = self.run.closure.order
-        return [node.outputs[0].name for node in order if node.role is Role.PLACEHOLDER]
+        return [tensor.name for tensor in self.run.closure.placeholders()]
 
     def is_placeholder(self, name: Any) -> bool:
         return node_of(self.locate(name)[1]).role is Role.PLACEHOLDER

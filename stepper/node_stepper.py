@@ -172,14 +172,12 @@ class NodeStepper(Inspector):
         _ask(*self.reached)
         return self._value_of(*self.locate(name))
 
-    def go_to(self, path: Path, node: Node, watch: Stop | None = None) -> None:
+    def go_to(self, path: Path, node: Node) -> None:
         """Stand just after a node of a given pass, having run all that comes before it."""
         self.restart()
         root = self.run.root
 
         def there(frame: Frame, ran: Node) -> bool:
-            if watch is not None:
-                watch(frame, ran)
             return ran is node and frame.path == path
 
         skipped = not path and node in root.schedule.skipped

@@ -22,7 +22,7 @@ from stepper.graph import Node, Path, Role, Tensor
 from stepper.node_stepper import Breakpoint
 from stepper.patterns import names_of
 from stepper.render import listings, nodes
-from stepper.render.progress import NodeCounter
+from stepper.render.progress import counting
 from stepper.render.tensors import Format, value_text
 from stepper.render.tracer import Tracer
 from stepper.settings import Settings
@@ -57,7 +57,8 @@ class Repl(Terminal):
         self.syntaxes = commands.syntaxes()
         self._breakpoints: dict[int, Breakpoint] = {}
         self._effects_told: set[Node] = set()
-        for syntax in itertools.chain(*self.syntaxes.values()):
+        self.syntax_of = {s.name: s for s in itertools.chain(*self.syntaxes.values())}
+        for syntax in self.syntax_of.values():
             self.aliases.update(dict.fromkeys(syntax.aliases, syntax.name))
 
     def format(self) -> Format:
@@ -130,9 +131,8 @@ class Repl(Terminal):
         stepper = self.call.stepper
         frame = stepper.frame
         node = next(frame.pending(), None)
-        near = nodes.rows(stepper, frame, nodes.around(frame, node, 5), node)
         where = "At the end." if node is None else f"Next to run: {one_line(node.name)}"
-        self.say(*nodes.place_of(frame), *near, "", where)
+        self.say(*nodes.surroundings(stepper, frame, node), "", where)
 
     def show_interruption(self) -> None:
         self.say("Interrupted.")
@@ -164,19 +164,14 @@ class Repl(Terminal):
             return
         stepper = self.call.stepper
         try:
-            with NodeCounter() as counter:
-                stepper.go_to(*report.site, watch=counter)
+            with counting(stepper):
+                stepper.go_to(*report.site)
         except OpError as error:
             self._stand_at(error)
             return
         self.call.error = None
         if stepper.reached is not None:
-            frame, node = stepper.reached
-            self.say(
-                "",
-                *nodes.place_of(frame),
-                *nodes.rows(stepper, frame, nodes.around(frame, node, 5), node),
-            )
+            self.say("", *nodes.surroundings(stepper, *stepper.reached))
         self.after_move()
 
     def after_move(self) -> None:
@@ -218,9 +213,7 @@ class Repl(Terminal):
     ) -> cmd2.Completions:
         before = line[:begidx].split()
         name = self.aliases.get(before[0], before[0]) if before else "help"
-        syntax = next(
-            (s for group in self.syntaxes.values() for s in group if s.name == name), None
-        )
+        syntax = self.syntax_of.get(name)
         options: Iterable[str]
         if name == "help" or syntax is None:
             options = [*self.get_all_commands(), *self.aliases]

@@ -64,10 +64,11 @@ class Run:
         states = {**self.root.journal.start, **(states or {})}
         return Run(context, self.root.plan, self.fetches, memory_limit, states)
 
-    def advance(self, stop: Stop | None = None) -> bool:
-        """Run to the end, and return whether `stop` came first."""
+    def advance(self, stop: Stop | None = None, target: Node | None = None) -> bool:
+        """Run to the end, or just what one node needs. Returns whether `stop` came first."""
+        nodes = self.root.pending() if target is None else self.root.pending_for(target)
         with np.errstate(all="ignore"):
-            return self.root.advance(self.root.pending(), stop)
+            return self.root.advance(nodes, stop)
 
     def results(self) -> Any:
         """The fetches of a run that has reached its end."""

@@ -61,11 +61,9 @@ def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
         found.append(_made(site, result_tensors(node)[slot], array, _first(mask), inputs))
         return results
 
-    trial = run.trial(look, muted=True)
-    # An origin that only `why` reaches may lie outside what the fetches need.
-    nodes = trial.root.pending_for(site.outermost)
-    with suppress(OpError), np.errstate(all="ignore"):
-        trial.root.advance(nodes, lambda frame, ran: found)
+    with suppress(OpError):
+        # An origin that only `why` reaches may lie outside what the fetches need.
+        run.trial(look, muted=True).advance(lambda frame, ran: found, site.outermost)
     return found[0]
 
 

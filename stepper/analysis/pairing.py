@@ -115,8 +115,10 @@ class Reference:
     ) -> Sequence[Value]:
         self.precision.note(frame, node, results)
         for tensor, value in zip(() if frame.path else node.outputs, results, strict=False):
+            if weight_behind(tensor) is not None:
+                continue
             array = numbers(frame.context.runtime.expose(value))
-            if array is not None and weight_behind(tensor) is None:
+            if array is not None:
                 self._note_scale(tensor, scale_of(array))
                 data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
                 digest = array.shape, array.dtype, hashlib.sha1(data.data).digest()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
@@ -218,12 +218,9 @@ class Trials:
             outcome.endless = most_nodes is not None and count > most_nodes
             return outcome.endless or bool(outcome.values)
 
-        nodes: Iterable[Node] = root.pending()
-        if stops_early and focus:
-            nodes = root.pending_for(Site(focus.path, focus.tensor.node).outermost)
+        target = Site(focus.path, focus.tensor.node).outermost if stops_early and focus else None
         try:
-            with np.errstate(all="ignore"):
-                stopped = root.advance(nodes, stop)
+            stopped = trial.advance(stop, target)
         except OpError as error:
             return Outcome(error=error)
         if not stopped and not stops_early:

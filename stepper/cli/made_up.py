@@ -50,8 +50,7 @@ def make_up(
     """A value for each input that the fetches need and that has no feed."""
     run = sess.start(fetches, feeds)
     fed = run.context.feeds
-    inputs = [n.outputs[0] for n in run.closure.order if n.role is Role.PLACEHOLDER]
-    unfed = [tensor for tensor in inputs if tensor not in fed]
+    unfed = [tensor for tensor in run.closure.placeholders() if tensor not in fed]
     named = {part for t in sess.graph.inputs for size in t.shape or () for part in _parts(size)}
     if dims and not unfed:
         raise StepperError("--dim sizes the inputs that are made up, and every input has a value.")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cmd2
@@ -13,7 +11,6 @@ from stepper.expressions import Expression
 from stepper.graph import Tensor, Value
 from stepper.inspector import Position
 from stepper.node_stepper import NodeStepper
-from stepper.render.progress import NodeCounter
 
 if TYPE_CHECKING:
     from stepper.repl import Repl
@@ -94,13 +91,3 @@ class Commands(cmd2.CommandSet["Repl"]):
         if node is None:
             raise StepperError("This call has no nodes.")
         return Position(frame, node)
-
-    @contextmanager
-    def counting(self) -> Iterator[NodeCounter]:
-        """Shows progress while the stepper, or a trial that is given the counter, runs nodes."""
-        with NodeCounter() as counter:
-            self.stepper.observers.append(counter)
-            try:
-                yield counter
-            finally:
-                self.stepper.observers.remove(counter)

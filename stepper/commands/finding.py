@@ -14,6 +14,7 @@ from stepper.commands.base import Commands
 from stepper.commands.syntax import argument, command
 from stepper.errors import OpError
 from stepper.importers import open_model
+from stepper.render.progress import counting
 from stepper.session import Session
 
 
@@ -23,7 +24,7 @@ class Finding(Commands):
     @command(example="check")
     def do_check(self, args: Namespace) -> None:
         """Find the first NaN, Inf or error that matters, and go to its node."""
-        with self.counting() as counter:
+        with counting(self.stepper) as counter:
             report = check(self.stepper.run, watch=counter)
         self.repl.show_report(report)
 
@@ -37,7 +38,7 @@ class Finding(Commands):
         if args.tensor is not None:
             frame, tensor = self.stepper.locate_tensor(args.tensor)
             focus = Focus(frame.path, tensor)
-        with self.counting() as counter:
+        with counting(self.stepper) as counter:
             report = check(self.stepper.run, focus, counter)
         self.repl.show_report(report, go=False)
 
@@ -55,7 +56,7 @@ class Finding(Commands):
     def do_diff(self, args: Namespace) -> None:
         """Find where this model parts from a reference, and go to that node."""
         run, limits = self.stepper.run, Limits(args.rtol, args.atol)
-        with self.counting() as counter:
+        with counting(self.stepper) as counter:
             if args.reference is None:
                 report = against_whole_run(run, limits, counter)
             else:
@@ -82,7 +83,7 @@ class Finding(Commands):
         stepper = self.stepper
         frame, first = stepper.locate_node(args.node)
         nodes = nodes_between(frame, first, stepper.locate_node(args.last or args.node).node)
-        with self.counting():
+        with counting(self.stepper):
             try:
                 stepper.run_for(frame, nodes[-1])
             except OpError as error:

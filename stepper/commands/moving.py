@@ -8,9 +8,9 @@ from collections.abc import Callable
 from stepper.commands.base import Commands
 from stepper.commands.syntax import TIMES, argument, command, flag
 from stepper.render import nodes
+from stepper.render.progress import counting
 from stepper.text import one_line
 
-_ROWS_AROUND = 5
 _MOST_FEEDS = 20
 _THE_END = "the end"
 
@@ -56,7 +56,7 @@ class Moving(Commands):
     @command(TIMES, example="back -t 2")
     def do_back(self, args: Namespace) -> None:
         """Undo the last node that ran, and its updates."""
-        with self.counting():
+        with counting(self.stepper):
             self.stepper.back(args.times)
         self._went_back()
 
@@ -78,7 +78,7 @@ class Moving(Commands):
 
     def _forward(self, move: Callable[[], object], goal: str | None = None) -> None:
         stepper = self.stepper
-        with self.counting():
+        with counting(self.stepper):
             move()
         self.repl.call.error = None
         lines = []
@@ -86,8 +86,7 @@ class Moving(Commands):
             frame, node = stepper.reached
             if goal == _THE_END and stepper.hit is None:
                 node = frame.closure.order[-1]
-            near = nodes.around(frame, node, _ROWS_AROUND)
-            lines += [*nodes.place_of(frame), *nodes.rows(stepper, frame, near, node), ""]
+            lines += [*nodes.surroundings(stepper, frame, node), ""]
             goal = node.name if goal is None or stepper.hit is not None else goal
         if stepper.hit is not None:
             lines.append(

@@ -35,7 +35,7 @@ class Prompting(Commands):
             repl.page([*columns(table), "", "help COMMAND says more, with an example."])
             return
         name = repl.aliases.get(args.name, args.name)
-        known = {syntax.name: syntax for group in repl.syntaxes.values() for syntax in group}
+        known = repl.syntax_of
         if name not in known:
             raise StepperError(
                 f"{name} is not a command.{suggestion(name, [*known, *repl.aliases])}"

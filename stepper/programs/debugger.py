@@ -20,7 +20,7 @@ from stepper.node_stepper import NodeStepper
 from stepper.programs.hosts import Request, is_end_of_data
 from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
-from stepper.render.progress import NodeCounter
+from stepper.render.progress import counting
 from stepper.render.tracer import Tracer
 from stepper.run import Run
 from stepper.settings import Settings
@@ -307,16 +307,12 @@ class Debugger:
                 )
             stepper.run.retract()
             return request.natively()
-        stepper.finalize(keep_overrides=True)
-        return request.finish(stepper.run)
+        return request.answer(stepper.run, stepper.finalize(keep_overrides=True))
 
     def _reach_end(self, call: Call, watchers: Sequence[Stop] = ()) -> bool:
         """Whether the call ran to its end. If not, the prompt has said why."""
-        observers = call.stepper.observers
-        before = len(observers)
         try:
-            with NodeCounter() as counter:
-                observers += [counter, *watchers]
+            with counting(call.stepper, *watchers):
                 self._long_run.stoppable = True
                 call.stepper.run_to_end()
                 call.stepper.run.results()
@@ -332,7 +328,6 @@ class Debugger:
             return False
         finally:
             self._long_run.stoppable = False
-            del observers[before:]
         call.error = None
         return True
 

@@ -49,10 +49,13 @@ class Request:
         return self.finish(run)
 
     def finish(self, run: Run) -> Any:
-        results = self.deliver(run.finish())
+        return self.answer(run, run.finish())
+
+    def answer(self, run: Run, results: Any) -> Any:
+        """What the program gets, from the results of a run that has been finished."""
         if self.run_metadata is not None:
             self.run_metadata.fill(run)
-        return results
+        return self.deliver(results)
 
     def is_routine(self, error: OpError | None) -> bool:
         return error is not None and is_end_of_data(self.exception_for(error))

@@ -16,6 +16,7 @@ LEGEND = [
     "Legend: P placeholder, U cannot be injected, H holds a handle,",
     "        I holds an intermediate, O overridden, D dirty variable",
 ]
+_ROWS_AROUND = 5
 _MOST_TREE_LINES = 1000
 
 
@@ -70,6 +71,11 @@ def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
 
 def place_of(frame: Frame) -> list[str]:
     return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
+
+
+def surroundings(stepper: NodeStepper, frame: Frame, node: Node | None) -> list[str]:
+    """The pass that a node is in, and the few rows around it, with the arrow on it."""
+    return [*place_of(frame), *rows(stepper, frame, around(frame, node, _ROWS_AROUND), node)]
 
 
 def node_lines(

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
+
+from stepper.frame import Stop
+from stepper.node_stepper import NodeStepper
 
 
 class Ticker:
@@ -45,3 +49,18 @@ class NodeCounter(Ticker):
 
     def __call__(self, *where: object) -> None:
         self.nodes += 1
+
+
+@contextmanager
+def counting(stepper: NodeStepper, *watchers: Stop) -> Iterator[NodeCounter]:
+    """Shows progress while a stepper, or a trial that is given the counter, runs nodes.
+
+    The watchers observe the stepper for just as long.
+    """
+    before = len(stepper.observers)
+    with NodeCounter() as counter:
+        stepper.observers += [counter, *watchers]
+        try:
+            yield counter
+        finally:
+            del stepper.observers[before:]
