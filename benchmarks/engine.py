@@ -12,9 +12,9 @@ import numpy as np
 import stepper as st
 from benchmarks.measuring import Row, medians, ratio, seconds, timed, timing
 from stepper.analysis.filters import Filters
-from stepper.calls import Call
+from stepper.prompt.calls import StoppedCall
+from stepper.prompt.settings import Settings
 from stepper.repl import Repl
-from stepper.settings import Settings
 
 X = np.ones(4, np.float32)
 
@@ -33,7 +33,7 @@ def opened(graph, y):
 
 def prompt(stepper):
     repl = Repl(Filters(), Settings(), reads_input=False)
-    repl.attach(Call(1, stepper))
+    repl.attach(StoppedCall(1, stepper))
     return repl
 
 

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from stepper.cli.options import parsers
-from stepper.commands import syntaxes
+from stepper.prompt.commands import syntaxes
 
 INTRODUCTION = """\
 # Commands

@@ -8,19 +8,20 @@ from contextlib import closing, nullcontext, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
-from stepper import node_stepper
-from stepper.analysis import check as checking
-from stepper.analysis.diff import Comparison, against_whole_run, start_beside
-from stepper.analysis.pairing import Limits
+from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
+from stepper.analysis.diff.pairing import Limits
+from stepper.analysis.nonfinite import check as checking
+from stepper.analysis.nonfinite.trials import Focus
 from stepper.analysis.report import Report
-from stepper.analysis.trials import Focus
+from stepper.build import graphs
+from stepper.engine import node_stepper
+from stepper.engine.host import PendingCall
+from stepper.engine.run import Run
+from stepper.engine.session import BaseSession, Session
 from stepper.errors import StepperError
 from stepper.graph import only_tensor
 from stepper.importers import framework_of, open_model
 from stepper.programs.debugger import Debugger, Quit
-from stepper.programs.hosts import Request
-from stepper.run import Run
-from stepper.session import BaseSession, Session
 
 
 def load(
@@ -31,7 +32,7 @@ def load(
     `args` and `kwargs` are what a module or function is called with, and its default feeds.
     The options are `backward=True` for a PyTorch loss and `signature=NAME` for a SavedModel.
     """
-    return Session(runtime=open_model(model, args, kwargs, **options))
+    return graphs.Session(backend=open_model(model, args, kwargs, **options))
 
 
 def _session(thing: Any) -> Session:
@@ -103,7 +104,7 @@ def debug(
     sess, fetches, feed_dict = _call(sess, fetches, feed_dict)
     start = partial(sess.start, fetches, feed_dict)
     # The program will call its module itself, so even `run` must leave it as it was.
-    request = Request.beside(start) if is_model else Request(start)
+    pending = PendingCall.beside(start) if is_model else PendingCall(start)
     scripted = commands is not None
     lines = commands.splitlines() if isinstance(commands, str) else commands or ()
     debugger = Debugger(
@@ -111,7 +112,7 @@ def debug(
     )
     printed = io.StringIO()
     with redirect_stdout(printed) if scripted else nullcontext(), closing(debugger), suppress(Quit):
-        debugger.call(request, nested=True)
+        debugger.call(pending, nested=True)
     return printed.getvalue() if scripted else None
 
 
@@ -133,7 +134,7 @@ def why(sess: Any, tensor: Any, feed_dict: Mapping[Any, Any] | None = None) -> R
         frame, found = sess.locate_tensor(tensor)
         return checking.check(sess.run, Focus(frame.path, found))
     sess = _session(sess)
-    found = only_tensor(sess.runtime.resolve(tensor))
+    found = only_tensor(sess.backend.resolve(tensor))
     return checking.check(sess.start(found, feed_dict), Focus((), found))
 
 

@@ -54,10 +54,6 @@ class Closure:
         self.cut = {tensor.node for tensor in self.fed & self.tensors} - running
         self.order = self._sort(running)
         self.position = {node: position for position, node in enumerate(self.order)}
-        for node in self.order:
-            reason = node.refusal(self.tensors) if callable(node.refusal) else node.refusal
-            if reason and node in running:
-                raise StepperError(reason)
         self.stateful = [n for n in self.order if (n.reads or n.updates) and n in running]
         self.states = list(dict.fromkeys(s for node in self.stateful for s in node.states))
 

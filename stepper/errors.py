@@ -6,10 +6,7 @@ import difflib
 import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from stepper.graph import Node, Path
+from typing import Any
 
 
 class StepperError(ValueError):
@@ -30,8 +27,8 @@ class OpError(StepperError):
     def __init__(
         self,
         reason: str,
-        op: Node | None = None,
-        path: Path = (),
+        op: Any = None,
+        path: tuple[Any, ...] = (),
         inputs: Sequence[tuple[str, str]] = (),
     ) -> None:
         lines = [reason if op is None else f'Node "{op.name}" ({op.op}) failed: {reason}']
@@ -42,6 +39,7 @@ class OpError(StepperError):
         self.message = "\n".join(lines)
         super().__init__(self.message)
         self.reason = reason
+        #: The `Node` that failed, and the passes that lead to it.
         self.op = op
         self.path = path
         #: Each input's name, with its dtype and shape.

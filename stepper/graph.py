@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import linecache
-from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,8 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from stepper.errors import StepperError, suggestion
+from stepper.sources import SourceLine, is_users
 
-#: A tensor's value as its framework holds it. `Runtime.expose` gives the numpy form.
+#: A tensor's value as its framework holds it. `Backend.to_numpy` gives the numpy form.
 Value: TypeAlias = Any
 #: A size is a number, the name of a free dimension, or unknown.
 Shape: TypeAlias = tuple[int | str | None, ...]
@@ -27,7 +25,7 @@ Kernel: TypeAlias = Callable[..., Sequence[Value]]
 #: Returns the node's outputs. The engine carries variables from pass to pass.
 Rule: TypeAlias = Callable[..., Generator["Pass", Sequence[Value], Sequence[Value]]]
 #: The passes that lead to a frame, from the outside in. Empty for the graph itself.
-Path: TypeAlias = tuple["Place", ...]
+FramePath: TypeAlias = tuple["Place", ...]
 
 
 class Role(Enum):
@@ -40,25 +38,6 @@ class Role(Enum):
     VARIABLE = "variable"
     #: Cannot be undone, so it never runs twice on the same inputs within a run.
     EFFECT = "effect"
-
-
-class SourceLine(NamedTuple):
-    file: str
-    line: int
-    function: str = ""
-    #: The code, for a file that may not be on this machine.
-    recorded: str = ""
-
-    @property
-    def code(self) -> str:
-        return self.recorded or "".join(self.file_lines()[self.line - 1 : self.line]).strip()
-
-    def file_lines(self) -> list[str]:
-        """A model file may name any path, so only Python source or a notebook's cell is read."""
-        return linecache.getlines(self.file) if self.file.lower().endswith((".py", ">")) else []
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")
 
 
 class Pass(NamedTuple):
@@ -80,7 +59,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class State:
-    """Something that outlives a run. Its value lives in a `Runtime`.
+    """Something that outlives a run. Its value lives in a `Backend`.
 
     A variable has a tensor in the outermost graph, which every node that uses it takes as an
     input. A random stream has none: it is undone like a variable, but never shown.
@@ -124,31 +103,26 @@ class Node:
     #: State that the node only reads, and state that it reads and replaces.
     reads: tuple[State, ...] = ()
     updates: tuple[State, ...] = ()
-    #: For an effect that uses up or adds to outside state: it keeps its first results for the
-    #: whole run, whatever becomes of its inputs.
-    fires_once: bool = False
     #: A loop, branch or call has a rule and bodies in place of a kernel.
     rule: Rule | None = None
     bodies: Sequence[Graph] = ()
-    #: The user's call stack when the node was made, innermost last.
+    #: The call stack when the node was made, innermost last.
     trace: Sequence[SourceLine] = ()
     #: The path of the module or layer that it belongs to, such as `h.3.attn`.
     module: str = ""
     #: For part of a gradient, the node that it is the gradient of.
     forward: Node | None = None
-    #: The op as one lower-case word that frameworks share (`log`, `div`, `softmax`, `isnan`),
-    #: where that is not `op.lower()`. `check` words its causes by it.
+    #: The op's word in `engine.traits`, such as `div` or `softmax`, where that is not `op.lower()`.
     meaning: str = ""
     computed_by: str = ""
-    #: Why a closure that holds this node cannot be stepped rightly. Where that depends on which
-    #: tensors the closure uses, a function of them that gives the reason, or "".
-    refusal: str | Callable[[Container[Tensor]], str] = ""
     #: Breaks ties in the order. `Graph.add` numbers the nodes that have none.
     rank: int = -1
 
     @property
     def source(self) -> SourceLine | None:
-        return self.trace[-1] if self.trace else None
+        """The innermost line of the user's own that made the node, or else a library's."""
+        lines = [line for line in self.trace if is_users(line.file)] or self.trace
+        return lines[-1] if lines else None
 
     @property
     def word(self) -> str:
@@ -188,10 +162,6 @@ class Graph:
         self.targets: list[Node] = []
         #: A signature's own names for inputs and outputs. They come before any other name.
         self.aliases: dict[str, Tensor] = {}
-        #: What a builder keeps for each graph, such as its name scopes and its variables.
-        self.collections: dict[str, Any] = {}
-        #: The graph-level random seed.
-        self.seed: int | None = None
         self._repeats: dict[str, int] = {}
 
     def unique_name(self, name: str) -> str:
@@ -247,15 +217,6 @@ class Graph:
         aliases = [name for name, other in self.aliases.items() if other is tensor]
         return [*aliases, tensor.name, *([] if tensor.slot else [tensor.node.name])]
 
-    def get_tensor_by_name(self, name: str) -> Tensor:
-        return only_tensor(self.get(name))
-
-    def get_operation_by_name(self, name: str) -> Node:
-        return self.nodes.get(name) or node_of(self.get(name))
-
-    def get_operations(self) -> list[Node]:
-        return list(self.nodes.values())
-
     def with_bodies(self) -> list[Graph]:
         """This graph and every body in it, outer ones first."""
         graphs, seen = [self], {self}
@@ -265,14 +226,6 @@ class Graph:
                     seen.add(body)
                     graphs.append(body)
         return graphs
-
-    @contextmanager
-    def as_default(self) -> Iterator[Graph]:
-        token = _entered_graph.set(self)
-        try:
-            yield self
-        finally:
-            _entered_graph.reset(token)
 
 
 def only_tensor(element: Element) -> Tensor:
@@ -285,18 +238,3 @@ def only_tensor(element: Element) -> Tensor:
         raise StepperError(f"{element.name} has no output, so it has no value.")
     names = ", ".join(tensor.name for tensor in element.outputs)
     raise StepperError(f"{element.name} has several outputs. Name one of them: {names}")
-
-
-_entered_graph: ContextVar[Graph | None] = ContextVar("entered_graph", default=None)
-_global_graph = Graph()
-
-
-def get_default_graph() -> Graph:
-    return _entered_graph.get() or _global_graph
-
-
-def reset_default_graph() -> None:
-    global _global_graph
-    if _entered_graph.get() is not None:
-        raise StepperError("reset_default_graph cannot be called inside `with graph.as_default()`.")
-    _global_graph = Graph()

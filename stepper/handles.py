@@ -9,19 +9,16 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.runtime import Runtime
-from stepper.values import size_of
+from stepper.values.arrays import size_of
 
 # A value is spilled when computing it again would take longer than this. The rate is well under a
 # disk's, since disk space is worth something too.
 _SPILL_SECONDS = 1e-3
 _SPILL_SECONDS_PER_BYTE = 1e-8
-# Looking up an enum's member costs as much as a tiny kernel.
-_OP = Role.OP
 
 
 @cache
@@ -32,11 +29,19 @@ def default_memory_limit() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
 
 
+class Spiller(Protocol):
+    """What writes values to files and reads them back: a backend."""
+
+    def spill(self, value: Value, file: IO[bytes]) -> None: ...
+
+    def unspill(self, file: IO[bytes]) -> Value: ...
+
+
 class SpillFolder:
     """A folder that only this user can enter, made at the first write and removed at the end."""
 
-    def __init__(self, runtime: Runtime, parent: str | None = None) -> None:
-        self._runtime = runtime
+    def __init__(self, backend: Spiller, parent: str | None = None) -> None:
+        self._backend = backend
         self._parent = parent
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._numbers = itertools.count()
@@ -48,7 +53,7 @@ class SpillFolder:
                 self._folder = tempfile.TemporaryDirectory(prefix="stepper-", dir=self._parent)
             path = Path(self._folder.name, str(next(self._numbers)))
             with path.open("wb") as file:
-                self._runtime.spill(value, file)
+                self._backend.spill(value, file)
         except OSError as error:
             if path is not None:
                 path.unlink(missing_ok=True)
@@ -60,7 +65,7 @@ class SpillFolder:
 
     def read(self, path: Path) -> Value:
         with path.open("rb") as file:
-            return self._runtime.unspill(file)
+            return self._backend.unspill(file)
 
     def close(self) -> None:
         if self._folder is not None:
@@ -85,31 +90,28 @@ class Handles:
         self.held: dict[Tensor, Value] = {}
         self.spilled: dict[Tensor, Path] = {}
         self.evicted: dict[Tensor, Evicted] = {}
+        #: The values that were put in a computed one's place, and so cannot be computed again.
+        self.substituted: set[Tensor] = set()
         self._folder = folder
         self._seconds = seconds
         self._counted: OrderedDict[Tensor, int] = OrderedDict()
 
     def count(self, tensor: Tensor) -> None:
-        """Count a held value towards the limit."""
-        value = self.held[tensor]
-        try:
-            size = value.nbytes
-        except (AttributeError, RuntimeError):
-            size = size_of(value)
-        if size and tensor.node.role is _OP:
+        """Count a held value towards the limit. Weights and variables are never evicted."""
+        if tensor.node.role is Role.OP and (size := size_of(self.held[tensor])):
             self._counted[tensor] = size
             self.size += size
-            if self.size > self.limit:
-                self.shrink(self.limit)
 
-    def shrink(self, limit: int) -> None:
+    def shrink(self, limit: int, can_recompute: bool) -> None:
+        """Evict the oldest values until the rest fit."""
         while self.size > limit and self._counted:
             tensor, size = next(iter(self._counted.items()))
             node = tensor.node
             behind = (self.evicted[t].seconds for t in node.inputs if t in self.evicted)
             seconds = self._seconds[node] + sum(behind)
             # An update can outlive the inputs that it was computed from, so it is never dropped.
-            if node.updates or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
+            is_unique = node.updates or tensor in self.substituted or not can_recompute
+            if is_unique or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
                 path = self._folder.write(self.held[tensor])
                 self.drop(tensor)
                 self.spilled[tensor], seconds = path, 0.0
@@ -123,6 +125,7 @@ class Handles:
     def drop(self, tensor: Tensor) -> None:
         self.size -= self._counted.pop(tensor, 0)
         self.held.pop(tensor, None)
+        self.substituted.discard(tensor)
         self.evicted.pop(tensor, None)
         if path := self.spilled.pop(tensor, None):
             path.unlink(missing_ok=True)

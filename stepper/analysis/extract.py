@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stepper.archives import save_archive
 from stepper.closure import needs, reach
+from stepper.engine.frame import Frame
 from stepper.errors import StepperError
-from stepper.frame import Frame
 from stepper.graph import Node, Role, Tensor
+from stepper.values.archives import save_archive
 
 
 def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
@@ -34,14 +34,14 @@ def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StepperError(f"{folder} already exists. Name a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    runtime = frame.context.runtime
+    backend = frame.context.backend
     everything = {tensor: frame.value(tensor) for tensor in inputs_of(nodes)}
     fed = {
         t: v for t, v in everything.items() if t.node.role is not Role.CONSTANT or t in frame.given
     }
     # A node that fails has no outputs to show.
     outputs = {t: frame.value(t) if frame.has_value(t) else None for t in nodes[-1].outputs}
-    model = runtime.save_part(nodes, fed, outputs, folder)
+    model = backend.save_part(nodes, fed, outputs, folder)
     saved = fed if model else everything
-    save_archive(folder / "inputs.npz", ((t.name, runtime.expose(v)) for t, v in saved.items()))
+    save_archive(folder / "inputs.npz", ((t.name, backend.to_numpy(v)) for t, v in saved.items()))
     return [folder / "inputs.npz", *filter(None, [model])]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Tensor, Value
-from stepper.values import all_finite, read_only
+from stepper.values.arrays import all_finite, read_only
 
 
 class Datum(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from stepper.frame import Frame
+from stepper.engine.frame import Frame
 from stepper.graph import Node
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from stepper.errors import OpError
-from stepper.graph import Node, Path, Tensor
-from stepper.text import abridged, printable
+from stepper.graph import FramePath, Node, Tensor
+from stepper.text import abridged, counted, printable
 
 Kind = Literal["nan", "inf", "error", "mismatch"]
 
@@ -15,7 +16,7 @@ Kind = Literal["nan", "inf", "error", "mismatch"]
 class Site(NamedTuple):
     """A node in one pass."""
 
-    path: Path
+    path: FramePath
     node: Node
 
     @property
@@ -27,9 +28,31 @@ class Site(NamedTuple):
         return [{"node": place.node.name, "iteration": place.iteration} for place in self.path]
 
 
+class Gap(TypedDict, total=False):
+    """How a tensor differs from what it should be. The values are text, which keeps a NaN."""
+
+    tensor: str
+    #: How many elements differ and, for one array, of how many and where the worst is.
+    elements: int
+    of: int
+    index: list[int]
+    #: The worst elements or, if no elements correspond, each side's dtype and shape.
+    expected: str
+    actual: str
+
+
+def gap_text(gap: Gap) -> str:
+    """A gap in words that follow the tensor's name."""
+    values = f"is {gap.get('actual')}, not {gap.get('expected')}"
+    if "elements" not in gap or gap.get("index") == []:
+        return values
+    text = f"differs in {counted(gap['elements'], 'element')}"
+    return f"{text} of {gap['of']:,}; {gap['index']} {values}" if "index" in gap else text
+
+
 @dataclass
 class Report:
-    """`str()` gives the account in words, and `to_dict()` the same as `--json`."""
+    """A verdict and its evidence. `str()` gives it in words, and `to_dict()` as `--json` does."""
 
     ok: bool
     summary: str
@@ -47,23 +70,49 @@ class Report:
     #: The first bad element, and what each input held there.
     index: list[int] | None = None
     inputs: dict[str, str] = field(default_factory=dict)
-    #: The nodes from this one to the fetch that it spoils.
+    #: A node that fails further on, and its `reason`.
+    later_failure: dict[str, str] | None = None
+
+    #: From `check`: the nodes from this one to the fetch that it spoils.
     path: list[str] = field(default_factory=list)
+    #: The node at which the Inf becomes NaN, and the masks that a NaN was made from.
+    becomes_nan: dict[str, str] | None = None
+    masks: list[str] = field(default_factory=list)
+    #: A result that stays finite but is changed, and one that a deliberate Inf reaches.
+    changes: str | None = None
+    reaches: str | None = None
+    #: How many origins do no harm, and their nodes.
     harmless: int | None = None
+    harmless_nodes: list[str] = field(default_factory=list)
+
     #: From `diff`: the reference's counterpart, a weight that differs, and the pairing's counts.
     reference: dict[str, str] | None = None
     weight: str | None = None
     paired: int | None = None
     unpaired: int | None = None
+    #: The node's error on the reference's own inputs, and an output's in the end.
+    local_gap: Gap | None = None
+    output_gap: Gap | None = None
+    #: With one model: a stepped output against the whole run's, and whether it draws numbers.
+    whole_run_gap: Gap | None = None
+    draws_random: bool | None = None
+    extra_outputs: list[str] = field(default_factory=list)
+
     #: The number of the script's call.
     run: int | None = None
     made_up: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    site: Site | None = field(default=None, repr=False)
-    error: OpError | None = field(default=None, repr=False)
+    #: For a folder of feeds: how many were checked, and why each that failed or was not read did.
+    checked: int | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+    read_errors: dict[str, str] = field(default_factory=dict)
+
+    #: The live objects behind `node` and `cause`, for the prompt. They stay in this process.
+    site: Site | None = field(default=None, repr=False, compare=False)
+    error: OpError | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, site: Site, kind: Kind, summary: str, tensor: Tensor | None = None) -> Report:
+        """A finding at a node."""
         node, forward = site.node, site.node.forward
         tensor = next(iter(node.outputs), None) if tensor is None else tensor
         source = (forward and forward.source) or node.source
@@ -81,13 +130,69 @@ class Report:
             site=site,
         )
 
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        """The report that gave this `to_dict()`."""
+        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that say something, as plain JSON values."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        always = () if self.ok else ("kind", "node", "op", "tensor", "frames")
+        data = {k: v for k, v in values.items() if k in always or v not in (None, [], {})}
+        if self.index is not None:
+            data["index"] = self.index
+        if self.checked is not None:
+            data |= {"failed": [*self.failures], "unread": [*self.read_errors]}
+        return data | ({"notes": self.notes} if self.notes else {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report.from_dict, (self.to_dict(),)
+
     def __bool__(self) -> bool:
         return self.ok
 
-    def to_dict(self) -> dict[str, Any]:
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-        always = () if self.ok else ("kind", "node", "op", "tensor", "frames")
-        return {k: v for k, v in values.items() if k in always or v not in (None, [], {})}
+    @property
+    def notes(self) -> list[str]:
+        """The last lines of the account, made from the fields."""
+        return [*self._check_notes(), *self._diff_notes(), *self._folder_notes()]
+
+    def _check_notes(self) -> Iterator[str]:
+        if self.becomes_nan:
+            yield 'The Inf becomes NaN at "{node}" ({op}).'.format_map(self.becomes_nan)
+        if self.masks:
+            yield f"The infinities in its input come from {abridged(self.masks)}."
+        if self.later_failure:
+            yield 'Later, node "{node}" ({op}) fails: {reason}'.format_map(self.later_failure)
+        if self.changes:
+            yield f"{self.changes} stays finite, but is different without it."
+        if self.reaches:
+            yield f"It reaches {self.reaches}, which ends up not finite."
+        if self.harmless:
+            names = abridged(self.harmless_nodes)
+            yield f"{counted(self.harmless, 'harmless origin')} of NaN or Inf: {names}."
+
+    def _diff_notes(self) -> Iterator[str]:
+        if gap := self.local_gap:
+            yield f"On the reference's own inputs, {gap['tensor']} {gap_text(gap)}."
+        if gap := self.output_gap:
+            yield f"In the end, {gap['tensor']} {gap_text(gap)}."
+        if self.draws_random:
+            yield "The model draws random numbers, which may be all that differs."
+        if gap := self.whole_run_gap:
+            yield f"Stepped, the output {gap['tensor']} {gap_text(gap)} as in the whole run."
+        if self.extra_outputs:
+            yield f"The reference has nothing to set beside {', '.join(self.extra_outputs)}."
+        if self.paired is not None:
+            unpaired = f"; {self.unpaired:,} could not be paired" if self.unpaired else ""
+            yield f"Paired {counted(self.paired, 'tensor')} of the candidate{unpaired}."
+
+    def _folder_notes(self) -> Iterator[str]:
+        if self.failures:
+            share = f"{len(self.failures)} of {counted(self.checked or 0, 'file')}"
+            yield f"That is {next(iter(self.failures))}. {share} fail:"
+        yield from (f"  {name}: {text}" for name, text in self.failures.items())
+        yield from (f"Could not check {name}: {text}" for name, text in self.read_errors.items())
 
     def __str__(self) -> str:
         reference = self.reference or {}
@@ -116,7 +221,21 @@ def called(node: Node) -> str:
 
 
 def report_error(error: OpError) -> Report:
-    assert error.op is not None
     report = Report.at(Site(error.path, error.op), "error", f"Node {called(error.op)} fails.")
     report.cause, report.inputs, report.error = error.reason, dict(error.inputs), error
     return report
+
+
+def about(node: Node) -> dict[str, str]:
+    facts = {
+        "node": node.name,
+        "op": node.op,
+        "module": node.module,
+        "source": str(node.source or ""),
+    }
+    return {key: text for key, text in facts.items() if text}
+
+
+def about_failure(error: OpError) -> dict[str, str]:
+    """A failure as `later_failure` holds it."""
+    return about(error.op) | {"reason": error.reason}

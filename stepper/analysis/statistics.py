@@ -10,7 +10,8 @@ import numpy as np
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.values import Array, arrays_in, is_opaque, is_text, widened
+from stepper.values.arrays import arrays_in, is_opaque
+from stepper.values.dtypes import Array, is_text, widened
 
 _CHUNK = 1 << 20
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.graph import Value
-from stepper.values import Array, DType, arrays_in, float_info, is_float, is_text, widened
+from stepper.values.arrays import arrays_in
+from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
 
 _SAMPLE = 4096
 _CHUNK = 1 << 20

@@ -9,7 +9,7 @@ from stepper.build.arrays import identity
 from stepper.build.nodes import new_node
 from stepper.build.scopes import builder_for, control_dependencies, name_scope
 from stepper.build.tensor import Operation, Tensor
-from stepper.values import leaves
+from stepper.values.arrays import leaves
 
 
 def no_op(name: str | None = None) -> Operation:

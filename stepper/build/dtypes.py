@@ -8,7 +8,7 @@ import numpy as np
 
 from stepper.errors import StepperError
 from stepper.kernels.op import ANYTHING
-from stepper.values import DType, dtype_name, is_text
+from stepper.values.dtypes import DType, dtype_name, is_text
 
 float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 int8, int16, int32, int64 = (

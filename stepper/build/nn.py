@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepper.build import arrays, math
-from stepper.build.math import sigmoid as sigmoid
-from stepper.build.math import tanh as tanh
+from stepper.build.math import sigmoid as sigmoid, tanh as tanh
 from stepper.build.nodes import check_kind, emit
 from stepper.build.operands import apply, convert_to_tensor, either, integer, like, unify
 from stepper.build.random import draw

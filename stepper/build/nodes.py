@@ -12,7 +12,8 @@ from stepper.errors import StepperError
 from stepper.graph import Form, Kernel, Role
 from stepper.kernels.op import Op
 from stepper.kernels.shapes import Sizes
-from stepper.values import Array, DType, dtype_name, map_nested
+from stepper.values.arrays import map_nested
+from stepper.values.dtypes import Array, DType, dtype_name
 
 _KIND_NAMES = {
     "b": "bool",

@@ -17,7 +17,9 @@ from stepper.graph import Form, Role, Value
 from stepper.kernels.arrays import PACK
 from stepper.kernels.op import INTEGERS, Op
 from stepper.kernels.shapes import Sizes
-from stepper.values import Array, DType, convert, dtype_name, read_only
+from stepper.values.arrays import read_only
+from stepper.values.conversion import convert
+from stepper.values.dtypes import Array, DType, dtype_name
 
 
 def static_shape(shape: Any) -> Sizes | None:
@@ -93,7 +95,8 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
             )
         if isinstance(value, Tensor) and value.node.role is not Role.VARIABLE:
             return value
-        return builder_for(value).variables[value.node].value()
+        read: Tensor = builder_for(value).variables[value.node].value()
+        return read
     if not isinstance(value, list | tuple) or not [*graph_elements(value)]:
         return constant(value, dtype, name=name)
     with name_scope(name, "packed", value) as scope:

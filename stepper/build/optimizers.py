@@ -20,7 +20,7 @@ from stepper.errors import StepperError
 from stepper.graph import Graph
 from stepper.kernels import state as kernels
 from stepper.kernels.op import Op
-from stepper.values import DType
+from stepper.values.dtypes import DType
 
 
 class Optimizer(ABC):

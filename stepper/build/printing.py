@@ -15,7 +15,7 @@ from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.errors import StepperError
 from stepper.graph import Role
 from stepper.kernels.text import FILE_PREFIX, PRINT
-from stepper.values import map_nested
+from stepper.values.arrays import map_nested
 
 _CURRENT_STDERR = object()
 _LOGGING_FUNCTIONS = {"debug", "info", "warn", "warning", "error", "critical", "fatal"}

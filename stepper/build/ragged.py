@@ -10,7 +10,8 @@ from stepper.build.operands import add_constant, as_array
 from stepper.build.tensor import Tensor
 from stepper.errors import StepperError
 from stepper.graph import Form
-from stepper.values import Array, RaggedTensorValue
+from stepper.values.arrays import RaggedTensorValue
+from stepper.values.dtypes import Array
 
 
 def _is_row(item: Any) -> bool:

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from stepper.build import dtypes
+from stepper.build.graphs import get_default_graph
 from stepper.build.math import add
 from stepper.build.nodes import add_node
 from stepper.build.operands import convert_to_tensor, integers
 from stepper.build.scopes import builder_for, name_scope
 from stepper.build.tensor import Tensor
 from stepper.errors import StepperError
-from stepper.graph import State, get_default_graph
+from stepper.graph import State
 from stepper.kernels import random as kernels
 from stepper.kernels.op import FLOATS, INTEGERS, Op
-from stepper.values import DType, dtype_name
+from stepper.values.dtypes import DType, dtype_name
 
 
 def set_random_seed(seed: int | None) -> None:

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stepper.build.graphs import Graph, get_default_graph
 from stepper.build.tensor import Operand, Operation
 from stepper.build.trace import Traces
 from stepper.errors import StepperError
-from stepper.graph import Graph, Node, get_default_graph
-
-if TYPE_CHECKING:
-    from stepper.build.variables import Variable
+from stepper.graph import Node
 
 
 @dataclass
@@ -25,7 +23,8 @@ class Builder:
     control_inputs: tuple[Node, ...] = ()
     #: The node whose gradient is being built.
     forward: Node | None = None
-    variables: dict[Node, Variable] = field(default_factory=dict)
+    #: The `Variable` that each variable's node stands for.
+    variables: dict[Node, Any] = field(default_factory=dict)
     random_ops: int = 0
     traces: Traces = field(default_factory=Traces)
 
@@ -76,9 +75,7 @@ def builder_for(*values: Any) -> Builder:
         elif element.graph is not first.graph:
             raise StepperError(f"{first.name} and {element.name} are in different graphs.")
     graph = get_default_graph() if first is None else first.graph
-    if "builder" not in graph.collections:
-        graph.collections["builder"] = Builder(graph)
-    builder: Builder = graph.collections["builder"]
+    builder = graph.builder = graph.builder or Builder(graph)
     return builder
 
 

@@ -13,7 +13,7 @@ from stepper.errors import StepperError
 from stepper.graph import Role
 from stepper.kernels import sparse as kernels
 from stepper.kernels.arrays import zero_of
-from stepper.values import SparseTensorValue
+from stepper.values.arrays import SparseTensorValue
 
 
 def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None = None) -> Tensor:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepper import build
 from stepper import graph as engine
 from stepper.build.dtypes import DTypeError
+from stepper.build.graphs import Graph
+from stepper.engine.session import BaseSession, get_default_session
 from stepper.errors import StepperError
 from stepper.kernels.op import Op
-from stepper.session import BaseSession, get_default_session
-from stepper.values import DType
+from stepper.values.dtypes import DType
+
+#: The functions behind the operators. They make tensors, so the package fills this in last.
+OPERATORS: dict[str, Callable[..., Tensor]] = {}
 
 
 class TensorShape(tuple[int | None, ...]):
@@ -39,12 +42,11 @@ def _run(fetch: Any, feed_dict: Mapping[Any, Any] | None, session: BaseSession |
 
 
 def _operator(function: str, name: str | None = None) -> Callable[..., Tensor]:
-    # The functions make tensors, so they can only be looked up once this module has loaded.
-    return lambda *operands: getattr(build, function)(*operands, name=name)
+    return lambda *operands: OPERATORS[function](*operands, name=name)
 
 
 def _reflected(function: str, name: str | None = None) -> Callable[..., Tensor]:
-    return lambda right, left: getattr(build, function)(left, right, name=name)
+    return lambda right, left: OPERATORS[function](left, right, name=name)
 
 
 class Operand:
@@ -75,7 +77,7 @@ class Operand:
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
 
     def __getitem__(self, index: Any) -> Tensor:
-        return build.arrays.subscript(self, index)
+        return OPERATORS["subscript"](self, index)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape or self.shape[0] is None:
@@ -93,7 +95,7 @@ class Operand:
         return self.node
 
     @property
-    def graph(self) -> engine.Graph:
+    def graph(self) -> Graph:
         return self.node.graph
 
     def get_shape(self) -> TensorShape | None:
@@ -114,20 +116,20 @@ class Tensor(Operand, engine.Tensor):
 
     @property
     def indices(self) -> Tensor:
-        return build.sparse.component(self, "indices")
+        return OPERATORS["component"](self, "indices")
 
     @property
     def values(self) -> Tensor:
-        return build.sparse.component(self, "values")
+        return OPERATORS["component"](self, "values")
 
     @property
     def dense_shape(self) -> Tensor:
-        return build.sparse.component(self, "dense_shape")
+        return OPERATORS["component"](self, "dense_shape")
 
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)
 class Operation(engine.Node):
-    graph: engine.Graph
+    graph: Graph
     inputs: Sequence[Tensor] = ()
     outputs: list[Tensor] = field(default_factory=list)
     #: The op's row. Constants, placeholders and variables have none.

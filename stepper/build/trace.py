@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import CodeType, FrameType
 
-from stepper.graph import SourceLine
-
-_OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
-
-
-def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_OWN_FILES)
+from stepper.sources import SourceLine, is_plumbing
 
 
 class Traces:
@@ -25,7 +18,7 @@ class Traces:
     def capture(self) -> tuple[SourceLine, ...]:
         frames, places = [], list[int]()
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not is_users(frame):
+        while frame is not None and is_plumbing(frame.f_code.co_filename):
             frame = frame.f_back
         while frame is not None:
             frames.append(frame)
@@ -33,7 +26,7 @@ class Traces:
             frame = frame.f_back
         key = tuple(places)
         if key not in self._known:
-            users = filter(is_users, reversed(frames))
+            users = (f for f in reversed(frames) if not is_plumbing(f.f_code.co_filename))
             trace = (SourceLine(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in users)
             self._known[key] = tuple(trace), [each.f_code for each in frames]
         return self._known[key][0]

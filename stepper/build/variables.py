@@ -13,12 +13,12 @@ from stepper.build.operands import convert_to_tensor, like, static_shape
 from stepper.build.scopes import builder_for, name_scope
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.closure import needs, reach
+from stepper.engine.session import BaseSession
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, State
 from stepper.kernels import state as kernels
 from stepper.kernels.op import Op
-from stepper.session import BaseSession
-from stepper.values import dtype_name
+from stepper.values.dtypes import dtype_name
 
 
 class Variable(Operand):

@@ -7,16 +7,18 @@ from argparse import Namespace
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
-from stepper.analysis.check import check
+from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.cli.shared import Model, conclude, feed, is_script, open_file
+from stepper.cli.concluding import conclude
+from stepper.cli.feeding import Model, feed
+from stepper.cli.opening import is_script, open_file
+from stepper.engine.host import PendingCall
+from stepper.engine.run import Run
+from stepper.engine.session import Session
 from stepper.errors import BadCallError, OpError, StepperError
 from stepper.programs.debugger import Quit
-from stepper.programs.hosts import Request
 from stepper.programs.scripts import run_script
-from stepper.render.progress import NodeCounter, Ticker
-from stepper.run import Run
-from stepper.session import Session
+from stepper.prompt.render.progress import NodeCounter, Ticker
 from stepper.text import counted
 
 
@@ -65,41 +67,36 @@ def _check_folder(sess: Session, options: Namespace) -> int:
     checked = len(files) - len(unread)
     summary = f"No NaN or Inf matters in the {counted(checked, 'file')} that could be checked."
     report, at = first or (Report(not unread, summary), None)
-    if failed:
-        report.notes.append(
-            f"That is {next(iter(failed))}. {len(failed)} of {counted(checked, 'file')} fail:"
-        )
-    report.notes += [f"  {name}: {text}" for name, text in failed.items()]
-    report.notes += [f"Could not check {name}: {text}" for name, text in unread.items()]
+    report.checked, report.failures, report.read_errors = checked, failed, unread
     report.made_up = list(made_up)
-    status = conclude(options, report, at, checked=checked, failed=[*failed], unread=[*unread])
+    status = conclude(options, report, at)
     return 2 if unread and not failed else status
 
 
 def _check_script(options: Namespace) -> int:
     calls, stdout, status = 0, sys.stdout, 0
 
-    def check_call(request: Request) -> Any:
+    def check_call(pending: PendingCall) -> Any:
         nonlocal calls, status
         if status:
             # The script's clean-up, after the finding.
-            return request.unwatched()
+            return pending.unwatched()
         calls += 1
         try:
-            run = request.start(keep=False, memory_limit=options.memory_limit)
+            run = pending.start(keep=False, memory_limit=options.memory_limit)
             report = check(run)
         except BadCallError as error:
             run, report = None, Report(False, f"The call fails. {error}", "error")
-        if run is None or not (report.ok or request.is_routine(report.error)):
+        if run is None or not (report.ok or pending.is_routine(report.error)):
             report.run = calls
             # The prompt opens here, while the script's session is still open.
             with redirect_stdout(stdout):
                 status = conclude(options, report, run)
             raise Quit
         try:
-            return request.complete(run)
+            return pending.complete(run)
         except OpError as error:
-            raise request.exception_for(error) from None
+            raise pending.exception_for(error) from None
 
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
         try:

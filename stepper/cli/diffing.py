@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from stepper.analysis.diff import Comparison, against_whole_run, start_beside
-from stepper.analysis.pairing import Limits
-from stepper.cli.shared import Model, conclude, feed, open_file
+from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
+from stepper.analysis.diff.pairing import Limits
+from stepper.cli.concluding import conclude
+from stepper.cli.feeding import Model, feed
+from stepper.cli.opening import open_file
+from stepper.engine.run import Run
+from stepper.engine.session import Session
 from stepper.errors import StepperError, import_extra
-from stepper.render.pictures import save_drift
-from stepper.render.progress import NodeCounter
-from stepper.run import Run
-from stepper.session import Session
+from stepper.prompt.render.pictures import save_drift
+from stepper.prompt.render.progress import NodeCounter
 
 
 def diff_command(options: Namespace) -> int:
@@ -47,8 +49,8 @@ def _feed_both(
         return sum(isinstance(size, int) for t in sess.graph.inputs for size in t.shape or ())
 
     first, second = reference, candidate
-    if not reference.runtime.example_feeds and (
-        candidate.runtime.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference)
+    if not reference.backend.example_feeds and (
+        candidate.backend.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference)
     ):
         first, second = candidate, reference
     try:

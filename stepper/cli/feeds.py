@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stepper.archives import load_archive, load_array
 from stepper.errors import StepperError, suggestion
-from stepper.expressions import Expression
 from stepper.graph import Graph, Tensor, Value, only_tensor
+from stepper.prompt.expressions import Expression
 from stepper.text import abridged
+from stepper.values.archives import load_archive, load_array
 
 
 def feeds_from_archive(

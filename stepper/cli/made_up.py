@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.alignment import LAYOUT_OPS
 from stepper.closure import reach
+from stepper.engine.frame import Frame
+from stepper.engine.session import Session
+from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
-from stepper.frame import Frame
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.session import Session
 from stepper.text import abridged
-from stepper.values import is_float, is_integer, is_text
+from stepper.values.dtypes import is_float, is_integer, is_text
 
 # Trying a guess must not hold up a huge model, or read all its weights.
 _TRIAL_SECONDS = 3.0
@@ -29,7 +29,7 @@ class Guess(NamedTuple):
     #: The sizes that free dimensions get in turn. The last one repeats.
     sizes: Sequence[int]
     #: Whether floats are all positive and integers all 0, which more models accept.
-    timid: bool = False
+    conservative: bool = False
 
 
 _SHAPES = (
@@ -41,7 +41,7 @@ _SHAPES = (
     (1, 224),
     (1,),
 )
-_GUESSES = [Guess(sizes, timid) for sizes in _SHAPES for timid in (False, True)]
+_GUESSES = [Guess(sizes, conservative) for sizes in _SHAPES for conservative in (False, True)]
 
 
 def make_up(
@@ -135,10 +135,13 @@ def _feeds(
         for t in tensors
     }
     length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=3)
-    return {tensor: _value(tensor, shape, length, guess.timid) for tensor, shape in shapes.items()}
+    return {
+        tensor: _value(tensor, shape, length, guess.conservative)
+        for tensor, shape in shapes.items()
+    }
 
 
-def _value(tensor: Tensor, shape: tuple[int, ...], length: int, timid: bool) -> Value:
+def _value(tensor: Tensor, shape: tuple[int, ...], length: int, conservative: bool) -> Value:
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise StepperError(
             f"{tensor.name} would have the shape {shape}, too big to make up. Feed it."
@@ -151,11 +154,11 @@ def _value(tensor: Tensor, shape: tuple[int, ...], length: int, timid: bool) -> 
     elif "mask" in name or dtype.kind == "b":
         array = np.ones(shape, dtype)
     elif is_float(dtype):
-        positive = timid or any(word in name for word in ("scale", "speed", "temperature"))
+        positive = conservative or any(word in name for word in ("scale", "speed", "temperature"))
         array = (
             random.uniform(0.5, 1, shape) if positive else random.standard_normal(shape)
         ).astype(dtype)
-    elif timid:
+    elif conservative:
         array = np.zeros(shape, dtype)
     elif (rows := _rows_indexed_by(tensor)) is not None:
         array = random.integers(0, min(rows, 128 if dtype.itemsize == 1 else 32768), shape).astype(
@@ -166,7 +169,7 @@ def _value(tensor: Tensor, shape: tuple[int, ...], length: int, timid: bool) -> 
         array = (np.full(shape, length) if is_count else random.integers(0, 2, shape)).astype(dtype)
     if tensor.form == "map":
         # Nothing says which type the keys have, so each kind of guess tries one.
-        return {0 if timid else "the": array.flat[0]}
+        return {0 if conservative else "the": array.flat[0]}
     return [array, array] if tensor.form == "sequence" else array
 
 
@@ -174,15 +177,12 @@ def _rows_indexed_by(tensor: Tensor) -> int | None:
     """The rows of the smallest table that the tensor picks from."""
 
     def reshaped(earlier: Tensor) -> list[Tensor]:
-        return [t for node in earlier.consumers if node.word in LAYOUT_OPS for t in node.outputs]
+        return [t for node in earlier.consumers if traits_of(node).layout for t in node.outputs]
 
     counts = []
     for index in reach([tensor], reshaped):
         for node in index.consumers:
-            if (
-                any(word in node.word for word in ("gather", "embedding"))
-                and index in node.inputs[1:2]
-            ):
+            if traits_of(node).looks_up and index in node.inputs[1:2]:
                 shape, axis = node.inputs[0].shape or (), node.attrs.get("axis", 0)
                 counts += [size for size in shape[axis:][:1] if isinstance(size, int) and size]
     return min(counts, default=None)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from stepper.errors import StepperError
-from stepper.render.tracer import MODES
+from stepper.prompt.render.tracer import MODES
+from stepper.version import __version__
 
 _USAGE = """\
 stepper MODEL [feeds] [-c COMMAND]...
@@ -96,6 +97,7 @@ def _add_finding(parser: argparse.ArgumentParser) -> None:
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
     step = _Parser("stepper", _USAGE, "A debugger for tensor graphs.")
+    step.add_argument("--version", action="version", version=f"stepper {__version__}")
     _add_file(step)
     _add_shared(step)
     record = step.add_argument_group(

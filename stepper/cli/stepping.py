@@ -6,13 +6,15 @@ import sys
 from argparse import Namespace
 from contextlib import closing, suppress
 
-from stepper.cli.shared import feed, is_script, make_debugger, open_file
+from stepper.cli.concluding import make_debugger
+from stepper.cli.feeding import feed
+from stepper.cli.opening import is_script, open_file
+from stepper.engine.host import PendingCall
 from stepper.errors import OpError
 from stepper.programs.debugger import Quit
-from stepper.programs.hosts import Request
 from stepper.programs.scripts import run_script
 from stepper.programs.wrappers import record_for_tensorboard
-from stepper.render.tracer import Tracer
+from stepper.prompt.render.tracer import Tracer
 from stepper.text import printable
 
 
@@ -32,12 +34,12 @@ def step_command(options: Namespace) -> int:
         if options.tensorboard:
             record_for_tensorboard(debugger, options.tensorboard)
         if (traces or options.tensorboard) and not options.command:
-            debugger.order = None
+            debugger.next_stop = None
         if model is None:
             run_script(options.file, options.arguments, debugger.call, options.module)
         else:
             try:
-                debugger.call(Request(model.start))
+                debugger.call(PendingCall(model.start))
             except OpError as error:
                 print(printable(f"ERROR: {error}"), file=sys.stderr)
                 return 1

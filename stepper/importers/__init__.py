@@ -1,4 +1,4 @@
-"""One package for each format. Each gives a `Runtime`, and alone imports its framework."""
+"""One package for each format. Each gives a `Backend`, and alone imports its framework."""
 
 from __future__ import annotations
 
@@ -7,42 +7,62 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+from stepper.engine.backend import Backend
+from stepper.engine.formats import Formats
+from stepper.engine.host import Host
 from stepper.errors import StepperError, import_extra
-from stepper.runtime import Runtime
 
-_SUFFIXES = {".onnx": "onnx", ".pt2": "torch", ".pb": "tensorflow"}
 _WEIGHTS_ONLY = (".pt", ".pth", ".safetensors", ".bin", ".ckpt")
-_PACKAGES = {
-    "onnx": "onnx",
-    "onnxruntime": "onnx",
-    "torch": "torch",
-    "tensorflow": "tensorflow",
-    "keras": "tensorflow",
-    "tf_keras": "tensorflow",
-}
 
 
-def importer(framework: str) -> Any:
-    return import_extra(f"stepper.importers.{framework}", extra=framework)
+class Framework(NamedTuple):
+    """An importer, and how to tell what is its to open without importing it."""
+
+    #: The name of its package here, and of the extra that installs what it needs.
+    name: str
+    #: The packages that its objects come from. A script is watched once it imports the first.
+    packages: tuple[str, ...]
+    #: How its files end. A folder is its if it holds a file of the name `marker`.
+    suffix: str
+    marker: str = ""
+
+    def module(self, name: str) -> Any:
+        """One of the importer's modules, or an error that says what to install."""
+        return import_extra(f"{__name__}.{self.name}.{name}", extra=self.name)
+
+    @property
+    def formats(self) -> Formats[Backend]:
+        return cast(Formats[Backend], self.module("formats"))
+
+    @property
+    def host(self) -> Host:
+        return cast(Host, self.module("host").HOST)
 
 
-def framework_of(thing: object) -> str | None:
+FRAMEWORKS = (
+    Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
+    Framework("torch", ("torch",), ".pt2"),
+    Framework("tensorflow", ("tensorflow", "keras", "tf_keras"), ".pb", "saved_model.pb"),
+)
+
+
+def framework_of(thing: object) -> Framework | None:
     """The framework that an object's class comes from, found without importing any."""
     packages = (cls.__module__.partition(".")[0] for cls in reversed(type(thing).__mro__))
-    return next((_PACKAGES[package] for package in packages if package in _PACKAGES), None)
+    return next((each for name in packages for each in FRAMEWORKS if name in each.packages), None)
 
 
 def open_model(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
-) -> Runtime:
+) -> Backend:
     """A model from a file, a folder or one of a framework's own objects."""
     if isinstance(model, str | os.PathLike):
         path = Path(model)
-        load = partial(importer(_framework_of_file(path)).load_file, path)
+        load = partial(_framework_of_file(path).formats.load_file, path)
     elif framework := framework_of(model):
-        load = partial(importer(framework).load, model, args, kwargs)
+        load = partial(framework.formats.load, model, args, kwargs)
     else:
         raise StepperError(
             f"Cannot step a {type(model).__name__}. Give a session, a model file, an ONNX model, "
@@ -50,28 +70,30 @@ def open_model(
         )
     for option in options.keys() - inspect.signature(load).parameters.keys():
         raise StepperError(f"The option {option} does not apply to this kind of model.")
-    runtime: Runtime = load(**options)
-    return runtime
+    backend: Backend = load(**options)
+    return backend
 
 
-def _framework_of_file(path: Path) -> str:
+def _framework_of_file(path: Path) -> Framework:
     suffix = path.suffix.lower()
     if not path.exists():
         raise StepperError(f"{path} does not exist.")
     if path.is_dir():
-        if not (path / "saved_model.pb").exists():
-            raise StepperError(f"{path} is a folder, but not a SavedModel with a saved_model.pb.")
-        return "tensorflow"
+        for framework in FRAMEWORKS:
+            if framework.marker and (path / framework.marker).exists():
+                return framework
+        raise StepperError(f"{path} is a folder, but not a SavedModel with a saved_model.pb.")
     if suffix in _WEIGHTS_ONLY:
         raise StepperError(
             f"{path} holds weights or pickled code, not a graph. Load the module in Python and "
             "call st.debug(module, args), or save it with torch.export.save as a .pt2 file."
         )
-    if suffix not in _SUFFIXES:
+    by_suffix = {framework.suffix: framework for framework in FRAMEWORKS}
+    if suffix not in by_suffix:
         raise StepperError(
             f"{path} is not a kind of file that stepper opens: "
             ".py, .onnx, .pt2, a frozen .pb or a SavedModel folder."
         )
     if not path.stat().st_size:
         raise StepperError(f"{path} is empty.")
-    return _SUFFIXES[suffix]
+    return by_suffix[suffix]

@@ -24,7 +24,7 @@ from stepper.kernels.op import (
     elementwise,
     no_gradient,
 )
-from stepper.values import Array, DType
+from stepper.values.dtypes import Array, DType
 
 
 def _refusing_zero(divide: np.ufunc) -> Callable[[Array, Array], Any]:
@@ -66,7 +66,11 @@ FLOOR_DIV = elementwise(
     "FloorDiv", _refusing_zero(np.floor_divide), no_gradient, takes=REALS, meaning="div"
 )
 FLOOR_MOD = elementwise(
-    "FloorMod", _refusing_zero(np.mod), lambda n, g: (g, -(g * (n.x // n.y))), takes=REALS
+    "FloorMod",
+    _refusing_zero(np.mod),
+    lambda n, g: (g, -(g * (n.x // n.y))),
+    takes=REALS,
+    meaning="mod",
 )
 ADD_N = Op(
     "AddN",
@@ -136,7 +140,10 @@ def _with_slope(
     `curvature(y)` is the derivative of `scale(1, y)`.
     """
     slope: Op = elementwise(
-        f"{type}Grad", scale, lambda n, g: (n.emit(slope, g, n.y), g * n.x * curvature(n.y))
+        f"{type}Grad",
+        scale,
+        lambda n, g: (n.emit(slope, g, n.y), g * n.x * curvature(n.y)),
+        meaning="slope",
     )
     return Op(type, kernel, lambda n, g: [n.emit(slope, g, n.out)], takes=takes)
 

@@ -13,7 +13,7 @@ from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
 from stepper.kernels.logic import SELECT
 from stepper.kernels.op import BOOLS, INTEGERS, NUMBERS, REALS, Forward, Op, Symbol, no_gradient
-from stepper.values import Array, DType
+from stepper.values.dtypes import Array, DType
 
 IDENTITY = Op("Identity", lambda x: (x,), lambda n, g: [g], packed=True, any_form=True, form=None)
 STOP_GRADIENT = Op("StopGradient", lambda x: (x,), no_gradient, packed=True, meaning="identity")

@@ -8,16 +8,18 @@ import numpy as np
 
 from stepper.kernels import shapes
 from stepper.kernels.op import BOOLS, FLOATS, REALS, Op, elementwise
-from stepper.values import Array
+from stepper.values.dtypes import Array
 
 _BOOL = np.dtype(bool)
 
 EQUAL = elementwise("Equal", np.equal, gives=_BOOL, meaning="eq")
 NOT_EQUAL = elementwise("NotEqual", np.not_equal, gives=_BOOL, meaning="ne")
-LESS = elementwise("Less", np.less, takes=REALS, gives=_BOOL)
-LESS_EQUAL = elementwise("LessEqual", np.less_equal, takes=REALS, gives=_BOOL)
-GREATER = elementwise("Greater", np.greater, takes=REALS, gives=_BOOL)
-GREATER_EQUAL = elementwise("GreaterEqual", np.greater_equal, takes=REALS, gives=_BOOL)
+LESS = elementwise("Less", np.less, takes=REALS, gives=_BOOL, meaning="lt")
+LESS_EQUAL = elementwise("LessEqual", np.less_equal, takes=REALS, gives=_BOOL, meaning="le")
+GREATER = elementwise("Greater", np.greater, takes=REALS, gives=_BOOL, meaning="gt")
+GREATER_EQUAL = elementwise(
+    "GreaterEqual", np.greater_equal, takes=REALS, gives=_BOOL, meaning="ge"
+)
 
 LOGICAL_AND = elementwise("LogicalAnd", np.logical_and, takes=BOOLS)
 LOGICAL_OR = elementwise("LogicalOr", np.logical_or, takes=BOOLS)

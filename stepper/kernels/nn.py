@@ -13,11 +13,14 @@ from stepper.kernels.arithmetic import EXP, SIGMOID
 from stepper.kernels.arrays import EXPAND_DIMS, check_indices
 from stepper.kernels.op import FLOATS, REALS, Forward, Op, Symbol, elementwise, no_gradient
 from stepper.kernels.reductions import SUM
-from stepper.values import Array, widened
+from stepper.values.dtypes import Array, widened
 
 RELU = Op("Relu", lambda x: np.maximum(x, 0), lambda n, g: [n.emit(RELU_GRAD, g, n.x)], takes=REALS)
 RELU_GRAD: Op = elementwise(
-    "ReluGrad", lambda g, x: np.where(x > 0, g, 0), lambda n, g: [n.emit(RELU_GRAD, g, n.y)]
+    "ReluGrad",
+    lambda g, x: np.where(x > 0, g, 0),
+    lambda n, g: [n.emit(RELU_GRAD, g, n.y)],
+    meaning="slope",
 )
 SOFTPLUS = Op(
     "Softplus", lambda x: np.logaddexp(x, 0), lambda n, g: [g * n.emit(SIGMOID, n.x)], takes=FLOATS

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepper.graph import Form, Kernel
 from stepper.kernels import shapes
-from stepper.values import DType
+from stepper.values.dtypes import DType
 
 #: A tensor of a graph that is being built. It has Python's operators, which add nodes.
 Symbol: TypeAlias = Any

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepper.kernels import shapes
 from stepper.kernels.op import INTEGERS, Op
-from stepper.values import Array, DType
+from stepper.values.dtypes import Array, DType
 
 
 def _random(type: str, sample: Callable[..., Any], **fields: Any) -> Op:

@@ -12,7 +12,7 @@ from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
 from stepper.kernels.op import BOOLS, NUMBERS, REALS, Op, no_gradient
 from stepper.kernels.shapes import Axes, axes_of
-from stepper.values import Array, widened
+from stepper.values.dtypes import Array, widened
 
 
 def _count(x: Array, axis: Axes) -> int:

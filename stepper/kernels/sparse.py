@@ -10,7 +10,8 @@ import numpy as np
 from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
 from stepper.kernels.op import NUMBERS, Op
-from stepper.values import Array, SparseTensorValue
+from stepper.values.arrays import SparseTensorValue
+from stepper.values.dtypes import Array
 
 
 def _sparse(indices: Array, values: Array, dense_shape: Array) -> Sequence[SparseTensorValue]:

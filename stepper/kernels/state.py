@@ -15,7 +15,8 @@ from stepper.errors import InvalidArgumentError, uninitialized
 from stepper.graph import Shape
 from stepper.kernels import shapes
 from stepper.kernels.op import FLOATS, NUMBERS, Op, no_gradient
-from stepper.values import Array, check_shape
+from stepper.values.conversion import check_shape
+from stepper.values.dtypes import Array
 
 
 def _read(ref: object, value: Array | None, *, variable: str) -> Sequence[Array]:

@@ -11,7 +11,8 @@ import numpy as np
 from stepper.graph import Value
 from stepper.kernels import shapes
 from stepper.kernels.op import Op
-from stepper.values import Array, RaggedTensorValue, SparseTensorValue
+from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
+from stepper.values.dtypes import Array
 
 FILE_PREFIX = "file://"
 

@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stepper.analysis.filters import Filters
 from stepper.analysis.report import Report
-from stepper.calls import Call, Order
+from stepper.engine.frame import Frame, Stop, in_turn
+from stepper.engine.host import PendingCall
+from stepper.engine.node_stepper import NodeStepper
+from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError
-from stepper.frame import Frame, Stop
-from stepper.graph import Node, Path, Role, Tensor
-from stepper.node_stepper import NodeStepper
-from stepper.programs.hosts import Request, is_end_of_data
+from stepper.graph import FramePath, Node, Role, Tensor
 from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
-from stepper.render.progress import counting
-from stepper.render.tracer import Tracer
-from stepper.run import Run
-from stepper.settings import Settings
+from stepper.prompt.calls import NextStop, StoppedCall
+from stepper.prompt.render.progress import counting
+from stepper.prompt.render.tracer import Tracer
+from stepper.prompt.settings import Settings
 
 if TYPE_CHECKING:
-    from stepper.programs.tensorboard import TensorBoardWriter
+    from stepper.importers.tensorflow.tensorboard import TensorBoardWriter
     from stepper.repl import Repl
 
 #: Held while a call is being debugged. Other threads' calls, and the debugger's own, go by.
@@ -53,7 +53,7 @@ class Debugger:
         self.filters = Filters()
         self.number = 0
         #: None once there is nobody to give orders, so that no call stops.
-        self.order: Order | None = Order(at_start=True)
+        self.next_stop: NextStop | None = NextStop(at_start=True)
         self.board: TensorBoardWriter | None = None
         self.made_up: Sequence[str] = ()
         #: A finding to open the prompt at, in place of the call's start.
@@ -96,32 +96,32 @@ class Debugger:
             self.board.close()
             self.board = None
 
-    def call(self, request: Request, *, nested: bool = False) -> Any:
+    def call(self, pending: PendingCall, *, nested: bool = False) -> Any:
         """Make one call for the program, and return its results. Raises `Quit` if the user does.
 
         While another call is being debugged this one goes by, unless it is `nested`.
         """
         acquired = _busy.acquire(blocking=False)
         if not acquired and not nested:
-            return request.unwatched()
+            return pending.unwatched()
         try:
             self.number += 1
             if self._long_run.interrupted:
-                self.order = Order(at_start=True)
-            order = self.order
-            if order is None or order.skip or order.passes:
-                return self._pass_by(request, order)
-            return self._stop(request, request.start(**self._limits), order)
+                self.next_stop = NextStop(at_start=True)
+            next_stop = self.next_stop
+            if next_stop is None or next_stop.skip or next_stop.passes:
+                return self._pass_by(pending, next_stop)
+            return self._stop(pending, pending.start(**self._limits), next_stop)
         except BadCallError as error:
-            if request.natively is None:
+            if pending.natively is None:
                 raise
-            if self.order is not None:
+            if self.next_stop is not None:
                 self.repl.error(f"Run #{self.number} cannot be stepped. {error}")
-            return request.natively()
+            return pending.natively()
         except Quit:
             # The program's own clean-up may make more calls.
-            self.order = None
-            if request.takes_results:
+            self.next_stop = None
+            if pending.takes_results:
                 raise
             # The program never needed the debugger's results, so it can go on without them.
             return None
@@ -131,39 +131,39 @@ class Debugger:
 
     # Calls that go by
 
-    def _pass_by(self, request: Request, order: Order | None) -> Any:
+    def _pass_by(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
         """Make the call at full speed. It stops only for a filter, an error or Ctrl-C."""
-        passing: list[tuple[Path, Tensor]] = []
+        passing: list[tuple[FramePath, Tensor]] = []
         watchers = self._recorders()
-        if order is not None and order.skip:
-            order.skip -= 1
-        elif order is not None:
-            watchers.append(filtering(order, passing))
-        if request.natively is not None and not watchers:
-            return self._pass_by_natively(request, order)
-        run = request.start(keep=False, **self._limits)
+        if next_stop is not None and next_stop.skip:
+            next_stop.skip -= 1
+        elif next_stop is not None:
+            watchers.append(filtering(next_stop, passing))
+        if pending.natively is not None and not watchers:
+            return self._pass_by_natively(pending, next_stop)
+        run = pending.start(keep=False, **self._limits)
         try:
             self._advance(run, watchers)
         except (StepperError, KeyboardInterrupt) as trouble:
-            if order is None or (isinstance(trouble, OpError) and request.is_routine(trouble)):
-                return self._fail(request, trouble)
-            return self._stop(request, run, order, trouble)
-        if order is not None and passing:
-            return self._stop(request, run, order, passing=passing)
-        return request.complete(run)
+            if next_stop is None or (isinstance(trouble, OpError) and pending.is_routine(trouble)):
+                return self._fail(pending, trouble)
+            return self._stop(pending, run, next_stop, trouble)
+        if next_stop is not None and passing:
+            return self._stop(pending, run, next_stop, passing=passing)
+        return pending.complete(run)
 
-    def _pass_by_natively(self, request: Request, order: Order | None) -> Any:
-        assert request.natively is not None
+    def _pass_by_natively(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
+        assert pending.natively is not None
         try:
-            return request.natively()
+            return pending.natively()
         except Exception as error:
-            if order is None or is_end_of_data(error):
+            if next_stop is None or pending.is_end_of_data(error):
                 raise
             self.repl.say(f"Run #{self.number} failed: {type(error).__name__}: {error!s:.400}")
-            run = _replayable(request, self._limits)
+            run = _replayable(pending, self._limits)
             if run is None:
                 raise
-        return self._stop(request, run, replace(order, skip=0, at_start=False, passes=None))
+        return self._stop(pending, run, replace(next_stop, skip=0, at_start=False, passes=None))
 
     def _recorders(self) -> list[Stop]:
         recorders: list[Stop] = [] if self.board is None else [self.board.observe]
@@ -174,14 +174,10 @@ class Debugger:
             self._tracer.trace(self.number, frame, node)
 
     def _advance(self, run: Run, watchers: Sequence[Stop]) -> None:
-        def watch(frame: Frame, node: Node) -> None:
-            for watcher in watchers:
-                watcher(frame, node)
-
         with self._recording(run):
             try:
                 self._long_run.stoppable = True
-                run.advance(watch if len(watchers) > 1 else next(iter(watchers), None))
+                run.advance(in_turn(*watchers))
             finally:
                 self._long_run.stoppable = False
 
@@ -193,57 +189,57 @@ class Debugger:
         recording.callback(self.board.end)
         return recording
 
-    def _fail(self, request: Request, trouble: BaseException) -> Any:
+    def _fail(self, pending: PendingCall, trouble: BaseException) -> Any:
         """Give the program what it would have got without the debugger."""
         if not isinstance(trouble, OpError):
             raise trouble
-        exception = request.exception_for(trouble)
+        exception = pending.exception_for(trouble)
         # A missing feed is found by the engine, but the program expects its framework's error.
         is_unfed = trouble.op is not None and trouble.op.role is Role.PLACEHOLDER
-        if request.natively is not None and (request.prefers_native or is_unfed):
-            return request.natively()
+        if pending.natively is not None and (pending.prefers_native or is_unfed):
+            return pending.natively()
         raise exception
 
     # Calls that stop
 
     def _stop(
         self,
-        request: Request,
+        pending: PendingCall,
         run: Run,
-        order: Order,
+        next_stop: NextStop,
         trouble: BaseException | None = None,
-        passing: Sequence[tuple[Path, Tensor]] = (),
+        passing: Sequence[tuple[FramePath, Tensor]] = (),
     ) -> Any:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
         with NodeStepper(run) as stepper, self._recording(run):
-            call = Call(self.number, stepper, self.made_up)
+            call = StoppedCall(self.number, stepper, self.made_up)
             self.repl.attach(call)
             if trouble is not None or passing:
-                self._take_over(call, order, trouble, passing)
+                self._take_over(call, next_stop, trouble, passing)
             stepper.observers += (
                 [self._trace] if self.board is None else [self._trace, self.board.observe]
             )
             if self.finding is not None:
                 self.repl.show_report(self.finding)
             elif trouble is None and not passing:
-                if not order.at_start:
-                    self._run_to_end(call, order)
+                if not next_stop.at_start:
+                    self._run_to_end(call, next_stop)
                 elif self._announces:
                     self.repl.show_start()
             self.finding = None
             try:
-                return self._converse(request, call)
+                return self._converse(pending, call)
             except OpError as error:
                 failure = error
-        return self._fail(request, failure)
+        return self._fail(pending, failure)
 
     def _take_over(
         self,
-        call: Call,
-        order: Order,
+        call: StoppedCall,
+        next_stop: NextStop,
         trouble: BaseException | None,
-        passing: Sequence[tuple[Path, Tensor]],
+        passing: Sequence[tuple[FramePath, Tensor]],
     ) -> None:
         if isinstance(trouble, KeyboardInterrupt):
             self.repl.say(f"Run #{call.number}: interrupted")
@@ -252,64 +248,64 @@ class Debugger:
             return
         # Its values were freed as it went. Nodes are pure and effects fire once, so it runs again.
         call.stepper.restart()
-        self._run_to_end(call, replace(order, passes=None), passing)
+        self._run_to_end(call, replace(next_stop, passes=None), passing)
         if isinstance(trouble, StepperError) and not isinstance(trouble, OpError):
             self.repl.show_error(trouble)
 
-    def _converse(self, request: Request, call: Call) -> Any:
+    def _converse(self, pending: PendingCall, call: StoppedCall) -> Any:
         while True:
             self._long_run.end()
-            order = self._next_order(call)
-            self.order = order
-            if order is not None and (order.skip or order.passes):
+            next_stop = self._ask_for_next_stop(call)
+            self.next_stop = next_stop
+            if next_stop is not None and (next_stop.skip or next_stop.passes):
                 self._long_run.begin()
-            if order is None or call.ended:
-                return self._hand_over(request, call)
+            if next_stop is None or call.ended:
+                return self._hand_over(pending, call)
             if call.error is not None and not call.repaired:
                 # Running on from an error, with nothing repaired, is asking for the exception.
-                order.skip = max(order.skip - 1, 0)
-                return self._hand_over(request, call)
-            if not order.skip:
-                if self._run_to_end(call, order):
-                    return self._hand_over(request, call)
-            elif self._is_untouched(request, call) or self._reach_end(call):
-                order.skip -= 1
-                return self._hand_over(request, call)
+                next_stop.skip = max(next_stop.skip - 1, 0)
+                return self._hand_over(pending, call)
+            if not next_stop.skip:
+                if self._run_to_end(call, next_stop):
+                    return self._hand_over(pending, call)
+            elif self._is_untouched(pending, call) or self._reach_end(call):
+                next_stop.skip -= 1
+                return self._hand_over(pending, call)
 
-    def _next_order(self, call: Call) -> Order | None:
+    def _ask_for_next_stop(self, call: StoppedCall) -> NextStop | None:
         try:
-            order = self.repl.interact()
+            next_stop = self.repl.interact()
         except EOFError:
             if self._at_end_of_input == "detach":
                 self.repl.say("stepper has no input to read, so the program runs on undebugged.")
                 call.stepper.drop_overrides(keep=call.standing)
                 return None
-            order = None
-        if order is None:
+            next_stop = None
+        if next_stop is None:
             raise Quit
-        return order
+        return next_stop
 
-    def _is_untouched(self, request: Request, call: Call) -> bool:
+    def _is_untouched(self, pending: PendingCall, call: StoppedCall) -> bool:
         """Whether the framework can still make the call itself, as if it had not been stepped."""
         stepper = call.stepper
-        if request.natively is None or (request.takes_results and stepper.overrides()):
+        if pending.natively is None or (pending.takes_results and stepper.overrides()):
             return False
-        return request.prefers_native or not (
+        return pending.prefers_native or not (
             stepper.run.root.done or stepper.run.context.effects.nodes
         )
 
-    def _hand_over(self, request: Request, call: Call) -> Any:
+    def _hand_over(self, pending: PendingCall, call: StoppedCall) -> Any:
         stepper = call.stepper
-        if request.natively is not None and self._is_untouched(request, call):
+        if pending.natively is not None and self._is_untouched(pending, call):
             if stepper.overrides():
                 self.repl.say(
                     "The program does not take this call's results, so no injection lasts."
                 )
             stepper.run.retract()
-            return request.natively()
-        return request.answer(stepper.run, stepper.finalize(keep_overrides=True))
+            return pending.natively()
+        return pending.answer(stepper.run, stepper.finalize(keep_overrides=True))
 
-    def _reach_end(self, call: Call, watchers: Sequence[Stop] = ()) -> bool:
+    def _reach_end(self, call: StoppedCall, watchers: Sequence[Stop] = ()) -> bool:
         """Whether the call ran to its end. If not, the prompt has said why."""
         try:
             with counting(call.stepper, *watchers):
@@ -332,29 +328,32 @@ class Debugger:
         return True
 
     def _run_to_end(
-        self, call: Call, order: Order, passing: Sequence[tuple[Path, Tensor]] = ()
+        self,
+        call: StoppedCall,
+        next_stop: NextStop,
+        passing: Sequence[tuple[FramePath, Tensor]] = (),
     ) -> bool:
         """Stop at the call's end. Returns True instead if it has nothing for the order's filter."""
-        call.scope, found = order.scope, list(passing)
-        watchers = [forgetting(order)] if order.scope else []
-        if order.passes is not None:
+        call.scope, found = next_stop.scope, list(passing)
+        watchers = [forgetting(next_stop)] if next_stop.scope else []
+        if next_stop.passes is not None:
             # The filter sees the tensors that were stepped by hand too.
             call.stepper.restart()
-            watchers.insert(0, filtering(order, found))
+            watchers.insert(0, filtering(next_stop, found))
         if not self._reach_end(call, watchers):
             return False
-        if order.passes is not None and not found:
+        if next_stop.passes is not None and not found:
             return True
         self._long_run.end()
         call.ended = True
-        self.repl.show_end(order, found)
+        self.repl.show_end(next_stop, found)
         return False
 
 
-def _replayable(request: Request, limits: dict[str, Any]) -> Run | None:
+def _replayable(pending: PendingCall, limits: dict[str, Any]) -> Run | None:
     """A call that failed natively, if running it again can do no harm and shows the same."""
     try:
-        run = request.start(**limits)
+        run = pending.start(**limits)
     except StepperError:
         return None
     return None if run.closure.effects or run.closure.updated_variables else run

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from stepper.render.progress import Ticker
+from stepper.prompt.render.progress import Ticker
 
 
 class LongRun:

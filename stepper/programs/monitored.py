@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepper.build import global_variables_initializer
+from stepper.build.graphs import Session
+from stepper.build.variables import global_variables_initializer
+from stepper.engine.session import BaseSession, RunMetadata
 from stepper.errors import StepperError
-from stepper.session import BaseSession, RunMetadata, Session
 
 
 class SessionRunArgs(NamedTuple):
@@ -97,9 +98,9 @@ class MonitoredSession(BaseSession):
     def run_by(
         self,
         run: Callable[..., Any],
-        fetches: Any,
-        feed_dict: Mapping[Any, Any] | None,
-        run_metadata: RunMetadata | None,
+        fetches: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        run_metadata: RunMetadata | None = None,
     ) -> Any:
         """Call the hooks around `run`, which gets their fetches and feeds with the caller's."""
         context = SessionRunContext(SessionRunArgs(fetches, feed_dict), self.wrapped)
@@ -127,5 +128,5 @@ class MonitoredSession(BaseSession):
                 hook.end(self.wrapped)
             self._runner.close()
 
-    def _graph_as_default(self) -> AbstractContextManager[Any]:
-        return self.graph.as_default()
+    def graph_as_default(self) -> AbstractContextManager[Any]:
+        return self.wrapped.graph_as_default()

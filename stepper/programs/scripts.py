@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import importlib.abc
-import importlib.machinery
-import importlib.util
-import os
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+import wrapt
+
+from stepper.engine.host import OnCall, PendingCall, SessionHost, replaced
+from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
-from stepper.importers import importer
-from stepper.programs.hosts import Host, Request
-from stepper.run import Run
-from stepper.session import Session
-
-OnCall: TypeAlias = Callable[[Request], Any]
-
-#: The module and the class of each session whose `run` is taken over.
-_SESSIONS = {
-    "stepper.session": "Session",
-    "onnxruntime.capi.onnxruntime_inference_collection": "InferenceSession",
-    "tensorflow.python.client.session": "BaseSession",
-}
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+from stepper.importers import FRAMEWORKS, Framework
+from stepper.sources import belongs_to
 
 
 class ScriptError(Exception):
@@ -51,12 +39,9 @@ def run_script(
     main = types.ModuleType("__main__")
     main.__file__ = str(path.absolute())
     with ExitStack() as undo:
-        if module_class is None:
-            undo.enter_context(_sessions_taken_over(calls.of_session))
-        else:
-            undo.enter_context(importer("torch").watch_module(module_class, calls.of_module))
-        undo.enter_context(_replaced(sys, "argv", [str(path), *arguments]))
-        undo.enter_context(_replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
+        undo.enter_context(_watching(calls, module_class))
+        undo.enter_context(replaced(sys, "argv", [str(path), *arguments]))
+        undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
         undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = main
         try:
@@ -82,7 +67,7 @@ def _why_no_call(path: Path, module_class: str | None) -> str:
 
 def _own_traceback(error: Exception) -> str:
     own = traceback.TracebackException.from_exception(error)
-    own.stack[:] = [line for line in own.stack if not line.filename.startswith(_PACKAGE)]
+    own.stack[:] = [line for line in own.stack if not belongs_to(line.filename, "stepper")]
     # stepper's own messages already say what caused them.
     is_ours = isinstance(error, StepperError) or isinstance(error.__context__, StepperError)
     return "".join(own.format(chain=not is_ours))
@@ -95,22 +80,13 @@ class _Calls:
         #: Why stepper could not open a call. That is no fault of the script's.
         self.refusal: StepperError | None = None
 
-    def of_session(self, run: Callable[..., Any], sess: Any, *args: Any, **kwargs: Any) -> Any:
-        # Kept on the session, so that it lives just as long.
-        if "_stepper_host" not in vars(sess):
-            sess._stepper_host = Host(sess)
-        request = sess._stepper_host.request(partial(run, sess), *args, **kwargs)
-        if request.natively is not None:
-            request.start = self._noting_refusal(request.start)
-        if not self.count and _only_initializes(request):
-            return run(sess, *args, **kwargs)
+    def __call__(self, pending: PendingCall) -> Any:
+        if pending.natively is not None:
+            pending.start = self._noting_refusal(pending.start)
+        if not self.count and pending.takes_results and _only_initializes(pending):
+            return pending.unwatched()
         self.count += 1
-        return self._on_call(request)
-
-    def of_module(self, open_runtime: Callable[[], Any]) -> None:
-        self.count += 1
-        start = self._noting_refusal(lambda **how: Session(runtime=open_runtime()).start(**how))
-        self._on_call(Request.beside(start))
+        return self._on_call(pending)
 
     def _noting_refusal(self, start: Callable[..., Run]) -> Callable[..., Run]:
         def noted(**how: Any) -> Run:
@@ -123,9 +99,9 @@ class _Calls:
         return noted
 
 
-def _only_initializes(request: Request) -> bool:
+def _only_initializes(pending: PendingCall) -> bool:
     try:
-        run = request.start()
+        run = pending.start()
     except BadCallError:
         return False
     closure, start = run.closure, run.root.journal.start
@@ -137,48 +113,18 @@ def _only_initializes(request: Request) -> bool:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def _watching(on_call: OnCall, module_class: str | None) -> Iterator[None]:
+    """Take over each framework's calls, now or when the script imports it."""
+    waiting = set(FRAMEWORKS)
 
-
-@contextmanager
-def _sessions_taken_over(on_run: Callable[..., Any]) -> Iterator[None]:
-    """Replaces each session's `run`, now or when the script imports it. Nothing is imported."""
-
-    def take_over(module: types.ModuleType) -> None:
-        owner = getattr(module, _SESSIONS[module.__name__])
-        original = owner.run
-
-        @wraps(original)
-        def run(sess: Any, *args: Any, **kwargs: Any) -> Any:
-            return on_run(original, sess, *args, **kwargs)
-
-        undo.enter_context(_replaced(owner, "run", run))
-
-    def load(execute: Callable[[types.ModuleType], None], module: types.ModuleType) -> None:
-        execute(module)
-        take_over(module)
-
-    class Finder(importlib.abc.MetaPathFinder):
-        def find_spec(
-            self, name: str, path: Any, target: Any = None
-        ) -> importlib.machinery.ModuleSpec | None:
-            spec = (
-                importlib.machinery.PathFinder.find_spec(name, path) if name in _SESSIONS else None
-            )
-            if spec is not None and spec.loader is not None:
-                vars(spec.loader)["exec_module"] = partial(load, spec.loader.exec_module)
-            return spec
+    def watch(framework: Framework, module: object) -> None:
+        # wrapt cannot take a hook back, so one may fire after the script has ended.
+        if framework in waiting:
+            undo.enter_context(framework.host.watching(on_call, module_class))
 
     with ExitStack() as undo:
-        for name in _SESSIONS.keys() & sys.modules.keys():
-            take_over(sys.modules[name])
-        finder = Finder()
-        sys.meta_path.insert(0, finder)
-        undo.callback(sys.meta_path.remove, finder)
+        undo.callback(waiting.clear)
+        undo.enter_context(SessionHost().watching(on_call, module_class))
+        for framework in FRAMEWORKS:
+            wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
         yield

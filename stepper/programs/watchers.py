@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from stepper.calls import Order
-from stepper.frame import Frame, Stop
-from stepper.graph import Node, Path, Tensor
+from stepper.engine.frame import Frame, Stop
+from stepper.graph import FramePath, Node, Tensor
+from stepper.prompt.calls import NextStop
 
 
-def filtering(order: Order, passing: list[tuple[Path, Tensor]]) -> Stop:
+def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> Stop:
     """A watcher that adds the tensors that pass the order's filter to a list."""
-    passes, excluded, scope = order.passes, order.excluded, order.scope or None
+    passes, excluded, scope = next_stop.passes, next_stop.excluded, next_stop.scope or None
     assert passes is not None
 
     def watch(frame: Frame, node: Node) -> None:
         if excluded is not None and excluded.match(node.name):
             return
-        held, expose = frame.handles.held, frame.context.runtime.expose
+        held, to_numpy = frame.handles.held, frame.context.backend.to_numpy
         for tensor in node.outputs:
             if tensor in held:
                 value = held[tensor]
@@ -23,19 +23,19 @@ def filtering(order: Order, passing: list[tuple[Path, Tensor]]) -> Stop:
                 value = frame.value(tensor)
             else:
                 continue
-            if (scope is None or scope.includes(frame, tensor)) and passes(tensor, expose(value)):
+            if (scope is None or scope.includes(frame, tensor)) and passes(tensor, to_numpy(value)):
                 passing.append((frame.path, tensor))
 
     return watch
 
 
-def forgetting(order: Order) -> Stop:
+def forgetting(next_stop: NextStop) -> Stop:
     """A watcher that frees the tensors outside the order's scope after their last use."""
 
     def watch(frame: Frame, node: Node) -> None:
         *_, frees = frame.schedule.steps[node]
         for tensor in frees:
-            if tensor in frame.handles.held and not order.scope.includes(frame, tensor):
+            if tensor in frame.handles.held and not next_stop.scope.includes(frame, tensor):
                 frame.handles.drop(tensor)
 
     return watch

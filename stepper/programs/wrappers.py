@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from stepper.analysis.filters import TensorFilter
-from stepper.errors import StepperError
+from stepper.engine.host import SessionHost
+from stepper.engine.session import BaseSession
+from stepper.errors import StepperError, import_extra
 from stepper.importers import framework_of
 from stepper.programs.debugger import Debugger
-from stepper.programs.hosts import Host
 from stepper.programs.monitored import MonitoredSession, SessionRunHook
-from stepper.session import BaseSession
 
 
 class _Wrapper(BaseSession):
     def __init__(self, sess: Any, debugger: Debugger) -> None:
-        if not isinstance(sess, BaseSession) and not (framework_of(sess) and hasattr(sess, "run")):
+        framework = framework_of(sess)
+        host = SessionHost() if framework is None else framework.host
+        is_session = isinstance(sess, BaseSession) or (framework and hasattr(sess, "run"))
+        if not (is_session and isinstance(host, SessionHost)):
             raise TypeError(f"Expected a session to wrap, not a {type(sess).__name__}.")
-        if framework_of(sess) == "tensorflow" and not hasattr(sess, "as_default"):
-            raise StepperError(
-                f"Cannot wrap TensorFlow's {type(sess).__name__}, since its hooks would be passed "
-                "over. Run the script unmodified instead: python -m stepper SCRIPT.py"
-            )
+        host.check_wrappable(sess)
         self.wrapped = sess
-        self._host = Host(sess)
+        self._host = host
         self._debugger = debugger
 
     @property  # type: ignore[misc]
@@ -42,19 +41,13 @@ class _Wrapper(BaseSession):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
-    def run(
-        self,
-        fetches: Any = None,
-        feed_dict: Mapping[Any, Any] | None = None,
-        *more: Any,
-        **named: Any,
-    ) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.wrapped, MonitoredSession):
-            return self.wrapped.run_by(self._run, fetches, feed_dict, named.get("run_metadata"))
-        return self._run(fetches, feed_dict, *more, **named)
+            return self.wrapped.run_by(self._run, *args, **kwargs)
+        return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        return self._debugger.call(self._host.request(self.wrapped.run, *args, **kwargs))
+        return self._debugger.call(self._host.call(self.wrapped, self.wrapped.run, *args, **kwargs))
 
     def should_stop(self) -> bool:
         if not hasattr(self.wrapped, "should_stop"):
@@ -65,15 +58,12 @@ class _Wrapper(BaseSession):
 
     @contextmanager
     def as_default(self) -> Iterator[Self]:
-        with ExitStack() as stack:
-            if framework_of(self.wrapped) == "tensorflow":
-                # TensorFlow's `eval` and `run` look in its own stack, which takes any object.
-                stack.enter_context(type(self.wrapped).as_default(self))
-            yield stack.enter_context(super().as_default())
+        with self._host.as_default(self), super().as_default():
+            yield self
 
-    def _graph_as_default(self) -> AbstractContextManager[Any]:
+    def graph_as_default(self) -> AbstractContextManager[Any]:
         graph = getattr(self.wrapped, "graph", None)
-        return nullcontext() if graph is None else graph.as_default()
+        return getattr(graph, "as_default", nullcontext)()
 
     def close(self) -> None:
         self._debugger.close()
@@ -150,13 +140,12 @@ class TensorBoardDebugWrapperSession(_Wrapper):
 
     def __init__(self, sess: Any, logdir: str | os.PathLike[str]) -> None:
         super().__init__(sess, Debugger())
-        self._debugger.order = None
+        self._debugger.next_stop = None
         record_for_tensorboard(self._debugger, logdir)
 
 
 def record_for_tensorboard(debugger: Debugger, logdir: str | os.PathLike[str]) -> None:
-    from stepper.programs.tensorboard import TensorBoardWriter
-
-    debugger.board = TensorBoardWriter(logdir)
+    writer = import_extra("stepper.importers.tensorflow.tensorboard", "tensorflow")
+    debugger.board = board = writer.TensorBoardWriter(logdir)
     print("To see the runs, start TensorBoard and choose Debugger V2 from its menu:")
-    print(f"  tensorboard --logdir {shlex.quote(str(debugger.board.logdir))}")
+    print(f"  tensorboard --logdir {shlex.quote(str(board.logdir))}")

@@ -6,8 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as some
+from hypothesis import given, settings, strategies as some
 
 import stepper as st
 from tests.engine.oracle import UPDATES, Oracle, build, named, programs, vectors

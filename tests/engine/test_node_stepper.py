@@ -173,7 +173,7 @@ def test_the_order_does_not_depend_on_the_hash_seed(monkeypatch):
 
 def test_importing_loads_no_framework_and_no_prompt():
     loaded = python("-c", "import stepper, sys; print(*sys.modules)").stdout.split()
-    assert "stepper.node_stepper" in loaded
+    assert "stepper.engine.node_stepper" in loaded
     assert not {"cmd2", "onnx", "onnxruntime", "torch", "tensorflow", "matplotlib"} & set(loaded)
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as some
+from hypothesis import given, settings, strategies as some
 
 import stepper as st
 from tests.onnx_support import model, natively, onnxruntime, tokens
@@ -46,8 +45,8 @@ def scramble(proto):
         ("[1, 0]", "[0, 1]", "t_node", "its attribute perm is [0, 1], not [1, 0]"),
         ("Tanh", "Sigmoid", "y_node", "it is Sigmoid where the reference has Tanh"),
         ("LeakyRelu <alpha = 0.1>", "Identity", "r_node", "it is Identity"),
-        ("d = Sub (t, x)", "s = Mul (t, k)  d = Sub (s, x)", "s_node", ""),
-        ("MatMul (d, v)", "MatMul (t, v)", "p_node", ""),
+        ("d = Sub (t, x)", "s = Mul (t, k)  d = Sub (s, x)", "s_node", "has no such step"),
+        ("MatMul (d, v)", "MatMul (t, v)", "p_node", "where the reference takes"),
     ],
 )
 def test_a_changed_node_is_named(old, new, node, cause, rename):
@@ -198,3 +197,8 @@ def test_a_model_with_random_numbers_agrees_with_itself():
     body = "r = RandomNormalLike (x)  y = Add (r, w)"
     assert st.diff(net(body), net(body), X).ok
     assert st.diff(net(body), net(body, w=V), X).weight == "w"
+
+
+def test_a_value_that_was_dropped_is_computed_from_the_references_inputs():
+    body = "a = %s (x)  n = Neg (a)  r = Relu (n)  y = Add (r, a)"
+    assert st.diff(net(body % "Abs"), net(body % "Relu"), X).node == "a_node"

@@ -4,11 +4,10 @@ import gc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as some
+from hypothesis import given, settings, strategies as some
 
 import stepper as st
-from stepper.frame import Frame
+from stepper.engine.frame import Frame
 from tests.onnx_support import LOOP, model, natively
 
 FEEDS = {"n": np.array(3), "x": np.float32([1, 2])}

@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from stepper.archives import load_archive, save_archive
-from stepper.values import RaggedTensorValue, SparseTensorValue
+from stepper.values.archives import load_archive, save_archive
+from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
 from tests.onnx_support import model, natively, onnx
 from tests.support import ROOT, stepper
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import stepper as st
-from stepper.archives import load_archive
-from stepper.commands import syntaxes
+from stepper.prompt.commands import syntaxes
+from stepper.values.archives import load_archive
 
 SYNTAXES = [syntax for group in syntaxes().values() for syntax in group]
 UPDATE_B = "opt/update_b/ApplyGradientDescent"

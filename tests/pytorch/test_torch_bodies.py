@@ -5,8 +5,11 @@ import stepper as st
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from torch._higher_order_ops import map as map_rows  # noqa: E402
-from torch._higher_order_ops import scan, while_loop  # noqa: E402
+from torch._higher_order_ops import (  # noqa: E402
+    map as map_rows,
+    scan,
+    while_loop,
+)
 
 
 def branches(self, x):

@@ -48,7 +48,7 @@ def test_a_file_steps_with_its_saved_inputs(saved, tmp_path, assert_same, step_t
     assert [tensor.name for tensor in session.graph.inputs] == ["X", "extra_scale"]
     assert "second.weight" not in session.graph.nodes
     assert_same(step_through(session), module(*args, **kwargs))
-    assert_same(session.runtime.run_whole({}), module(*args, **kwargs))
+    assert_same(session.backend.run_whole({}), module(*args, **kwargs))
     x = torch.randn(9, 2)
     assert_same(session.run(feed_dict={"X": x}), module(x, "fast", **kwargs))
     linear = session.graph.nodes["linear_1"]
@@ -170,7 +170,7 @@ def test_opening_a_file_runs_none_of_its_code(plant, saved, tmp_path, monkeypatc
         with pytest.raises(StepperError, match="could run code"):
             st.load("planted.pt2")
     else:
-        st.load("planted.pt2").runtime.run_whole({})
+        st.load("planted.pt2").backend.run_whole({})
     assert not (tmp_path / "marker").exists()
     assert dict(os.environ) == environment
     # torch's own loader shows that the payload is live.

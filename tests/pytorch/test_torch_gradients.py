@@ -43,7 +43,7 @@ def test_gradients_are_those_of_autograd(exported, assert_same, step_through):
     module, args = Loss(), (torch.randn(4, 2, 5, requires_grad=True), torch.randn(4, 3, 4))
     source = (torch.export.export(module, args),) if exported else (module, args)
     session = st.load(*source, backward=True)
-    whole, outputs = session.runtime.run_whole({}), step_through(session)
+    whole, outputs = session.backend.run_whole({}), step_through(session)
     assert all(tensor.grad is None for tensor in (args[0], *module.parameters()))
     assert module.body[1].num_batches_tracked == 0
     results = module(*args)
@@ -88,7 +88,7 @@ def test_gradients_that_were_exported_are_outputs(module_of, assert_same):
 def test_a_plain_tensor_attribute_is_left_alone(module_of):
     module = module_of(lambda self, x: (x * self.count.add_(1)).sum(), count=torch.ones(1))
     session = st.load(module, torch.ones(1, requires_grad=True), backward=True)
-    assert session.run("x.grad") == session.runtime.run_whole({})[1].item() == 2
+    assert session.run("x.grad") == session.backend.run_whole({})[1].item() == 2
     assert module.count == 1
 
 

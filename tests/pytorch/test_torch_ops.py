@@ -63,7 +63,7 @@ def test_steps_to_the_values_of_eager(name, module_of, assert_same, step_through
     assert_same(step_through(session, memory_limit=0), module(x))
     other = torch.randn(3, 4)
     assert_same(session.run(feed_dict={"x": other}), module(other))
-    assert_same(session.runtime.run_whole({session.graph.inputs[0]: other}), module(other))
+    assert_same(session.backend.run_whole({session.graph.inputs[0]: other}), module(other))
 
 
 def test_in_place_ops_alter_neither_seen_values_nor_the_argument(module_of, assert_same):
@@ -162,7 +162,7 @@ def test_every_dtype_crosses_to_numpy_and_back(name, module_of):
     (value,) = session.run()
     assert value.dtype.name == name and value.astype(int).tolist() == [[1, 1], [0, 1]]
     assert session.run(feed_dict={"x": value})[0].astype(int).tolist() == [[1, 0], [1, 1]]
-    assert session.runtime.expose(x).ctypes.data == x.data_ptr()
+    assert session.backend.to_numpy(x).ctypes.data == x.data_ptr()
     with pytest.raises(StepperError, match="Cannot feed x"):
         session.run(feed_dict={"x": "text"})
 
@@ -188,9 +188,9 @@ def test_autocast_belongs_to_the_call_that_was_opened(assert_same):
     with torch.autocast("cpu"):
         mixed, expected_mixed = st.load(module, x), module(x).float()
         assert_same(plain.run(), expected)
-        assert_same(plain.runtime.run_whole({}), expected)
+        assert_same(plain.backend.run_whole({}), expected)
     assert_same([mixed.run()[0].astype(np.float32)], expected_mixed)
-    assert_same([mixed.runtime.run_whole({})[0].float()], expected_mixed)
+    assert_same([mixed.backend.run_whole({})[0].float()], expected_mixed)
 
 
 def safe_log(x):

@@ -10,7 +10,7 @@ from stepper.graph import Role
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from stepper.importers.torch import watch_module  # noqa: E402
+from stepper.importers.torch.host import HOST  # noqa: E402
 
 
 class Net(nn.Module):
@@ -44,7 +44,7 @@ def test_statistics_get_dirty_and_leaving_restores_everything(assert_same):
     module(x).sum().backward()
     twin, before = copy.deepcopy(module), snapshot(module)
     session = st.load(module, x)
-    whole = session.runtime.run_whole({})
+    whole = session.backend.run_whole({})
     assert snapshot(module) == before
     with st.NodeStepper(session) as stepper:
         outputs = stepper.cont()
@@ -107,11 +107,11 @@ def test_what_a_graph_would_get_wrong_is_refused(module_of):
 
 
 def test_a_value_that_was_read_survives_a_write():
-    runtime = st.load(nn.BatchNorm1d(2), torch.randn(3, 2)).runtime
-    (state,) = runtime.graph.nodes["running_var"].reads
-    (before,) = runtime.read([state])
-    runtime.write({state: torch.zeros(2)})
-    assert before.tolist() == [1, 1] and runtime.read([state])[0].tolist() == [0, 0]
+    backend = st.load(nn.BatchNorm1d(2), torch.randn(3, 2)).backend
+    (state,) = backend.graph.nodes["running_var"].reads
+    (before,) = backend.read([state])
+    backend.write({state: torch.zeros(2)})
+    assert before.tolist() == [1, 1] and backend.read([state])[0].tolist() == [0, 0]
 
 
 def test_weights_are_the_modules_own_and_tied_ones_are_one_variable(assert_same):
@@ -198,7 +198,7 @@ def train(module, x):
 def test_a_watched_call_goes_on_as_without_the_debugger(assert_same):
     module, x = Net(), torch.randn(8, 4)
     twin, native_call, stepped = copy.deepcopy(module), nn.Module.__call__, []
-    with watch_module("Net", lambda opened: stepped.extend(st.Session(runtime=opened()).run())):
+    with HOST.watching(lambda call: stepped.extend(call.start().finish()), "Net"):
         outputs, effects = train(module, x)
     assert nn.Module.__call__ is native_call
     expected_outputs, expected_effects = train(twin, x)
@@ -209,9 +209,9 @@ def test_a_watched_call_goes_on_as_without_the_debugger(assert_same):
 
 def test_watching_ends_with_an_error_and_exports_only_when_asked(module_of):
     module, calls = module_of(lambda self, x: x if x.sum() > 0 else -x), []
-    with watch_module("Net", calls.append):
+    with HOST.watching(calls.append, "Net"):
         assert module(torch.ones(1)) == nn.ReLU()(torch.ones(1))
-    with pytest.raises(StepperError), watch_module("Net", lambda opened: opened()):
+    with pytest.raises(StepperError), HOST.watching(lambda call: call.start(), "Net"):
         module(torch.ones(1))
     module(torch.ones(1))
     assert len(calls) == 1

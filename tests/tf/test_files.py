@@ -51,7 +51,7 @@ def test_a_file_opens_among_its_ops(model, request, file, names):
     assert [tensor.name for tensor in (*graph.inputs, *graph.outputs)] == names
     assert graph.inputs[0].shape == (None, 4)
     assert [node.op for node in graph.nodes.values()].count("MatMul") == 2
-    for (found,) in (sess.run(None, {names[0]: X}), sess.runtime.run_whole({graph.inputs[0]: X})):
+    for (found,) in (sess.run(None, {names[0]: X}), sess.backend.run_whole({graph.inputs[0]: X})):
         np.testing.assert_allclose(found, model(X), rtol=1e-5)
 
 

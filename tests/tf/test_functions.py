@@ -309,8 +309,8 @@ def test_a_concrete_function_is_fed_by_name():
 
 def test_a_whole_run_changes_no_variable():
     a = tf.Variable(1.0)
-    runtime = st.load(tf.function(lambda x: a.assign_add(x) * 2), np.float32(3)).runtime
-    assert runtime.run_whole(runtime.example_feeds) == [8]
+    backend = st.load(tf.function(lambda x: a.assign_add(x) * 2), np.float32(3)).backend
+    assert backend.run_whole(backend.example_feeds) == [8]
     assert a.numpy() == 1
 
 

@@ -13,7 +13,8 @@ import pytest
 
 import stepper as st
 from stepper.errors import OpError, StepperError
-from stepper.graph import Graph, Node, SourceLine, Tensor
+from stepper.graph import Graph, Node, Tensor
+from stepper.sources import SourceLine
 
 tf = pytest.importorskip("tensorflow")
 pytest.importorskip("tensorboard")
@@ -21,7 +22,7 @@ pytest.importorskip("tensorboard")
 from tensorflow.core.protobuf.debug_event_pb2 import FULL_HEALTH  # noqa: E402
 from tensorflow.python.debug.lib.debug_events_reader import DebugDataReader  # noqa: E402
 
-from stepper.programs.tensorboard import TensorBoardWriter  # noqa: E402
+from stepper.importers.tensorflow.tensorboard import TensorBoardWriter  # noqa: E402
 
 
 def write(logdir, sess, *calls):

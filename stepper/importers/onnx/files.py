@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stepper.errors import StepperError
-from stepper.values import Array
+from stepper.values.dtypes import Array
 
 #: The field numbers that lead from a model to its weights' bytes.
 _WAY = (

@@ -14,12 +14,12 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from stepper.errors import InvalidArgumentError, UnimplementedError
 from stepper.graph import Value
+from stepper.importers.onnx.private import NoKernel
 from stepper.importers.onnx.types import dtype_of, type_key, type_of
-from stepper.values import is_text
+from stepper.values.dtypes import is_text
 
 # Types that onnxruntime's Python interface can neither take nor give.
 _UNEXCHANGEABLE = re.compile(r"bfloat|float[468]_?e|int[24]\b|complex")

@@ -12,18 +12,18 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from stepper.errors import StepperError
-from stepper.graph import Graph, Kernel, Node, Pass, Role, SourceLine, State, Tensor, Value
-from stepper.importers.onnx import rules
+from stepper.graph import Graph, Kernel, Node, Pass, Role, State, Tensor, Value
+from stepper.importers.onnx import rules, traits
 from stepper.importers.onnx.functions import instantiate, subgraphs
 from stepper.importers.onnx.kernels import Kind
 from stepper.importers.onnx.streams import Stream, is_random
 from stepper.importers.onnx.types import declare, numpy_dtype
 from stepper.importers.onnx.weights import Weights
+from stepper.sources import SourceLine
 
 #: Bodies within bodies. It also stops a function that calls itself.
 MAX_NESTING = 100
 
-_MEANINGS = {"Equal": "eq", "ReduceMean": "mean", "ReduceSum": "sum", "ConstantOfShape": "full"}
 _TRACE_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?')
 
 
@@ -131,7 +131,7 @@ class GraphReader:
             if attribute.name in ("value", "sparse_value"):
                 self._constant(node, helper.get_attribute_value(attribute))
                 return
-        node.meaning = _MEANINGS.get(node.op, "")
+        node.meaning = traits.meaning(node.op)
         node.attrs = {a.name: self._attribute(a) for a in proto.attribute}
         function_key = (proto.domain, proto.op_type, proto.overload)
         if function_key in self._model.functions:

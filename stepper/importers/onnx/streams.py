@@ -12,7 +12,7 @@ from onnx import NodeProto, helper
 
 from stepper.graph import Value
 from stepper.importers.onnx.kernels import Kind
-from stepper.values import DType
+from stepper.values.dtypes import DType
 
 _RANDOM_OPS = {
     "Bernoulli",

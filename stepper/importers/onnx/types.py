@@ -10,7 +10,8 @@ from onnx import TensorProto, TypeProto, helper
 
 from stepper.errors import StepperError
 from stepper.graph import Form, Shape, Tensor, Value
-from stepper.values import DType, check_shape, convert
+from stepper.values.conversion import check_shape, convert
+from stepper.values.dtypes import DType
 
 _FORMS: dict[str | None, Form] = {
     "sequence_type": "sequence",

@@ -12,7 +12,7 @@ from onnx import SparseTensorProto, TensorProto, external_data_helper, numpy_hel
 
 from stepper.errors import StepperError
 from stepper.importers.onnx.types import numpy_dtype
-from stepper.values import Array
+from stepper.values.dtypes import Array
 
 
 class Weights:

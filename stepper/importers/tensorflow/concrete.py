@@ -6,26 +6,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from stepper.closure import reach
 from stepper.errors import StepperError
 from stepper.graph import Element, Graph, State, Tensor, Value
-from stepper.importers.tensorflow import kinds
+from stepper.importers.tensorflow import kinds, private
+from stepper.importers.tensorflow.backend import TensorFlowBackend
 from stepper.importers.tensorflow.functions import Function, Library
 from stepper.importers.tensorflow.kernels import clean_errors, read_resource, write_resource
 from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.private import context
 from stepper.importers.tensorflow.translator import Translator
 from stepper.importers.tensorflow.values import from_eager, static_shape, to_eager
-from stepper.importers.tensorflow.whole import leaving_no_trace
-from stepper.runtime import Runtime
 
 _WRAPPING = {"Placeholder", "Identity", "NoOp"}
 
 
-class ConcreteRuntime(Runtime):
-    can_uninitialize = False
-
+class ConcreteBackend(TensorFlowBackend):
     def __init__(
         self,
         concrete: Any,
@@ -93,7 +90,7 @@ class ConcreteRuntime(Runtime):
         if state := self._by_identity.get(_identity(handle)):
             self._translator.add_second_handle(op, state)
             return
-        held = handle._handle_data.shape_and_type[0]
+        held = private.handle_data(handle).shape_and_type[0]
         state = self._translator.add_variable(op, tf.as_dtype(held.dtype), held.shape)
         self._handles[state], self._by_identity[_identity(handle)] = handle, state
 
@@ -116,12 +113,12 @@ class ConcreteRuntime(Runtime):
         if odd := feeds.keys() ^ self.graph.inputs:
             names = ", ".join(sorted(tensor.name for tensor in odd))
             raise StepperError(f"A whole run is fed its inputs and nothing else, unlike: {names}")
-        with context.eager_mode(), leaving_no_trace(self), clean_errors():
+        with context.eager_mode(), self.leaving_no_trace(), clean_errors():
             inputs = [
                 to_eager(feeds[given], tensor.dtype) if isinstance(given, Tensor) else given
                 for given, tensor in zip(self._inputs, self._concrete.graph.inputs, strict=True)
             ]
-            outputs = self._concrete._inference_function.call_flat(*inputs)
+            outputs = private.flat_caller(self._concrete)(*inputs)
             return [*map(from_eager, outputs[: len(self.graph.outputs)])]
 
 

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.saved_model import loader_impl
 
+from stepper.engine.backend import Backend
 from stepper.errors import StepperError
-from stepper.importers.tensorflow import kinds
-from stepper.importers.tensorflow.concrete import ConcreteRuntime
+from stepper.importers.tensorflow import kinds, private
+from stepper.importers.tensorflow.concrete import ConcreteBackend
 from stepper.importers.tensorflow.functions import Function
 from stepper.importers.tensorflow.kernels import run_in
-from stepper.importers.tensorflow.sessions import SessionRuntime
-from stepper.runtime import Runtime
+from stepper.importers.tensorflow.private import context, loader_impl
+from stepper.importers.tensorflow.sessions import SessionBackend
 
 _INITIALIZES_TABLES = "init_all_tables"
 
 
-def load_file(path: Path, *, signature: str | None = None) -> Runtime:
+def load_file(path: Path, *, signature: str | None = None) -> Backend:
     """A SavedModel, by its folder or its `saved_model.pb`, or a frozen graph."""
     if path.is_dir() or path.name == "saved_model.pb":
         return _load_saved_model(path if path.is_dir() else path.parent, signature)
@@ -46,7 +45,7 @@ def _new_session() -> Any:
     return tf.compat.v1.Session(graph=tf.Graph(), config=config)
 
 
-def _load_saved_model(folder: Path, signature: str | None) -> Runtime:
+def _load_saved_model(folder: Path, signature: str | None) -> Backend:
     with _reading(folder, "a SavedModel"):
         graphs = loader_impl.parse_saved_model(str(folder)).meta_graphs
         if not graphs:
@@ -59,20 +58,20 @@ def _load_saved_model(folder: Path, signature: str | None) -> Runtime:
             with _reading(folder, "a SavedModel"):
                 loaded = tf.saved_model.load(str(folder), tags)
                 concrete = loaded.signatures[name]
-            return ConcreteRuntime(concrete, names=concrete._arg_keywords, owner=loaded)
+            return ConcreteBackend(concrete, names=private.keywords(concrete), owner=loaded)
     session, definition = _new_session(), meta.signature_def[name]
     with _reading(folder, "a SavedModel"), session.graph.as_default():
         loader_impl.SavedModelLoader(str(folder)).load(session, tags)
         inputs, outputs = _tensors_of(definition.inputs), _tensors_of(definition.outputs)
-    runtime = SessionRuntime(session, Function(name, inputs, outputs, ()))
+    backend = SessionBackend(session, Function(name, inputs, outputs, ()))
     # A sparse input or output has several tensors, and no one name.
     infos = (*definition.outputs.items(), *definition.inputs.items())
-    runtime.graph.aliases = {
-        key: runtime.graph.tensors[info.name]
+    backend.graph.aliases = {
+        key: backend.graph.tensors[info.name]
         for key, info in infos
-        if info.name in runtime.graph.tensors
+        if info.name in backend.graph.tensors
     }
-    return runtime
+    return backend
 
 
 def _choose(folder: Path, names: Collection[str], wanted: str | None) -> str:
@@ -95,7 +94,7 @@ def _tensors_of(infos: Any) -> list[Any]:
     return tensors
 
 
-def _load_frozen(path: Path) -> Runtime:
+def _load_frozen(path: Path) -> Backend:
     session = _new_session()
     with _reading(path, "a frozen graph"), session.graph.as_default():
         tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
@@ -118,4 +117,4 @@ def _load_frozen(path: Path) -> Runtime:
         with _reading(path, "a frozen graph"):
             run_in(session, targets=setup)
     inputs = [op.outputs[0] for op in ops if op.type in kinds.PLACEHOLDERS]
-    return SessionRuntime(session, Function(path.stem, inputs, outputs, ()))
+    return SessionBackend(session, Function(path.stem, inputs, outputs, ()))

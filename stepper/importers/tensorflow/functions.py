@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import function_def_to_graph, importer
 
-from stepper.graph import Graph, Pass, Rule, SourceLine, Value
+from stepper.graph import Graph, Pass, Rule, Value
+from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.labels import traces_in
+from stepper.importers.tensorflow.private import function_def_to_graph, importer
+from stepper.sources import SourceLine
 
 LOOPS = {"While", "StatelessWhile"}
 IFS = {"If", "StatelessIf"}
@@ -44,7 +46,7 @@ class Library:
         self._built: dict[str, Function] = {}
 
     def is_call(self, op: Operation) -> bool:
-        return op.type in CALLS or self._graph._is_function(op.type)
+        return op.type in CALLS or private.function_finder(self._graph)(op.type) is not None
 
     def called_by(self, op: Operation) -> list[Function]:
         if op.type in LOOPS:
@@ -64,7 +66,7 @@ class Library:
 
     def _build(self, name: str, called_by_name: bool) -> Function:
         # The definition is what runs. The graph that it was traced in may have changed since.
-        function = self._graph._get_function(name)
+        function = private.function_finder(self._graph)(name)
         definition = function.cached_definition
         with tf.Graph.as_default(self._graph):
             graph_def, flat_names = function_def_to_graph.function_def_to_graph_def(definition)

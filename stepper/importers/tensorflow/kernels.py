@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
 
 from stepper.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from stepper.graph import Kernel, Value
+from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.private import context, execute
 from stepper.importers.tensorflow.values import from_eager, numpy_dtype, to_eager
 
 _ERRORS = {
@@ -117,15 +118,9 @@ def run_in(
     feeds: Sequence[tuple[Any, Value]] = (),
     targets: Sequence[Operation] = (),
 ) -> list[Value]:
-    """One run of a session. Unlike `Session.run`, it feeds any tensor, and nothing hooks it."""
-    if session._closed:
-        raise RuntimeError("Attempted to use a closed Session.")
-    fed = {t._as_tf_output(): np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds}
+    """One run of a session, with stepper's errors and dtypes."""
     with clean_errors():
-        session._extend_graph()
-        values = session._call_tf_sessionrun(
-            None, fed, [t._as_tf_output() for t in fetches], [op._c_op for op in targets], None
-        )
+        values = private.run_session(session, fetches, feeds, targets)
     return [np.asarray(v, numpy_dtype(t.dtype)) for t, v in zip(fetches, values, strict=True)]
 
 
@@ -153,7 +148,7 @@ def _definition(op: Operation) -> tuple[bytes, tuple[Any, ...]]:
     attrs = op.node_def.attr
     public = {attr.name: attrs[attr.name] for attr in op.op_def.attr}
     node_def = tf.compat.v1.NodeDef(name="op", op=op.type, attr=public)
-    return node_def.SerializeToString(deterministic=True), tuple(op._input_types)
+    return node_def.SerializeToString(deterministic=True), tuple(private.input_types(op))
 
 
 class _Alone:
@@ -166,7 +161,7 @@ class _Alone:
             variables = {
                 place: tf.raw_ops.VariableV2(shape=None, dtype=dtype.base_dtype)
                 for place, dtype in enumerate(input_types)
-                if dtype._is_ref_dtype
+                if private.is_reference(dtype)
             }
             loads = [
                 tf.raw_ops.Assign(ref=variable, value=self._fed[place], validate_shape=False)
@@ -174,7 +169,7 @@ class _Alone:
             ]
             inputs = [variables.get(place, fed) for place, fed in enumerate(self._fed)]
             with tf.control_dependencies(loads):
-                op = graph._create_op_internal(
+                op = private.op_maker(graph)(
                     node_def.op, inputs, input_types=input_types, attrs=dict(node_def.attr)
                 )
             with tf.control_dependencies([op]):

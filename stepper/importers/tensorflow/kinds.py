@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from stepper.graph import Node
+from stepper.graph import Node, Tensor
 
 Operation: TypeAlias = Any
 
@@ -80,6 +82,29 @@ _REFUSALS = {
     ),
 }
 _REFUSED = {re.compile(pattern): reason for pattern, reason in _REFUSALS.items()}
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class TfNode(Node):
+    """A node with what only TensorFlow's need."""
+
+    #: For an effect that uses up or adds to outside state: it keeps its first results for the
+    #: whole run, whatever becomes of its inputs.
+    fires_once: bool = False
+    #: Why a closure that holds this node cannot be stepped rightly. Where that depends on which
+    #: tensors the closure uses, a function of them that gives the reason, or "".
+    refusal: str | Callable[[Container[Tensor]], str] = ""
+
+
+def is_fired_once(node: Node) -> bool:
+    """Whether a node keeps its first results for the whole run."""
+    return isinstance(node, TfNode) and node.fires_once
+
+
+def first_refusal(nodes: Iterable[Node], used: Container[Tensor]) -> str:
+    """Why these nodes cannot be stepped when these tensors are used, or nothing."""
+    refusals = (node.refusal for node in nodes if isinstance(node, TfNode))
+    return next(filter(None, (r(used) if callable(r) else r for r in refusals)), "")
 
 
 class Refused(Exception):

@@ -2,45 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from stepper.graph import SourceLine
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.values import static_shape
+from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 COMPUTED_BY = "TensorFlow"
 
-MEANINGS = {
-    "AddN": "add",
-    "AddV2": "add",
-    "BatchMatMul": "matmul",
-    "BatchMatMulV2": "matmul",
-    "BatchMatMulV3": "matmul",
-    "ClipByValue": "clip",
-    "Equal": "eq",
-    "Maximum": "max",
-    "Minimum": "min",
-    "NotEqual": "ne",
-    "PreventGradient": "identity",
-    "RealDiv": "div",
-    "Select": "where",
-    "SelectV2": "where",
-    "Snapshot": "identity",
-    "StopGradient": "identity",
-    # TensorFlow's op of this name lists indices, and selects nothing.
-    "Where": "nonzero",
-}
 
-_STEPPER = str(Path(__file__).parents[2]) + os.sep
-_TENSORFLOW = (str(Path(tf.__file__).parent) + os.sep, "<frozen ")
-_KERAS = re.compile(r"[\\/](tf_)?keras[\\/]src[\\/]")
 _V1_GRADIENT = re.compile(r"(?:.*?/)??gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _TAPE_GRADIENT = re.compile(r"(?:.*?/)??gradient_tape/(.+)/")
 
@@ -81,12 +56,12 @@ def traces_in(debug_info: Any) -> Mapping[str, list[SourceLine]]:
 def _users_lines(stack: Iterable[SourceLine]) -> list[SourceLine]:
     lines: list[SourceLine] = []
     for line in stack:
-        if line.file.startswith(_STEPPER):
+        if belongs_to(line.file, "stepper"):
             # What led up to stepper's own call is no part of the model.
             lines.clear()
-        elif not line.file.startswith(_TENSORFLOW):
+        elif not (is_plumbing(line.file) or belongs_to(line.file, "tensorflow")):
             lines.append(line)
-    return [line for line in lines if not _KERAS.search(line.file)] or lines
+    return [line for line in lines if not belongs_to(line.file, "keras", "tf_keras")] or lines
 
 
 def forward_of(op: Operation) -> Operation | None:

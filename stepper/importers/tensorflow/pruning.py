@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable
 from stepper.closure import reach
 from stepper.graph import Graph, Node, Tensor
 from stepper.importers.tensorflow.functions import LOOPS
-from stepper.importers.tensorflow.kinds import refusal
+from stepper.importers.tensorflow.kinds import is_fired_once, refusal
 
 
 def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
@@ -33,7 +33,7 @@ def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
 
 def _changes(node: Node) -> bool:
     inner = (n for body in node.bodies for g in body.with_bodies() for n in g.nodes.values())
-    return bool(node.updates) or any(each.fires_once for each in (node, *inner))
+    return bool(node.updates) or any(map(is_fired_once, (node, *inner)))
 
 
 def _needed(body: Graph, slots: Iterable[int]) -> set[Node]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from stepper.closure import reach
 from stepper.graph import Graph, Node, Role, State, Tensor, Value
-from stepper.importers.tensorflow import kernels, kinds
+from stepper.importers.tensorflow import kernels, kinds, private
 from stepper.importers.tensorflow.functions import Function, Library
-from stepper.importers.tensorflow.kinds import Operation, Refused
+from stepper.importers.tensorflow.kinds import Operation, Refused, TfNode
 from stepper.importers.tensorflow.session_variables import SessionVariables
 from stepper.importers.tensorflow.translator import Translator, Uses
 from stepper.importers.tensorflow.values import Opaque
@@ -68,28 +68,30 @@ class SessionTranslator(Translator):
 
     # Reference variables
 
-    def _updates_before(self, node: Node) -> int:
+    def _updates_before(self, node: TfNode) -> int:
         bits = 0
         for earlier in (*(tensor.node for tensor in node.inputs), *node.control_inputs):
             bits |= self._updates_by.get(earlier, 0)
         return bits
 
-    def _late_reads(self, node: Node, op: Operation) -> Uses:
+    def _late_reads(self, node: TfNode, op: Operation) -> Uses:
         """The inputs that show a reference variable as it is when this node runs.
 
         `a/read` copies nothing, so an op that waits for an update of `a` finds the new value in it.
         """
         before, late = self._updates_before(node), {}
-        for place, (tensor, dtype) in enumerate(zip(node.inputs, op._input_types, strict=False)):
+        for place, (tensor, dtype) in enumerate(
+            zip(node.inputs, private.input_types(op), strict=False)
+        ):
             state = self._views.get(tensor) or self.handles.get(tensor)
-            if state in self._updates_of and not dtype._is_ref_dtype:
+            if state in self._updates_of and not private.is_reference(dtype):
                 missed = before & self._updates_of[state] & ~self._updates_by.get(tensor.node, 0)
                 if missed or tensor.node.op in kinds.REFERENCE_VARIABLES:
                     late[place] = state
         return late
 
     def _give_states(
-        self, node: Node, op: Operation, read: Uses | None = None, updated: Uses | None = None
+        self, node: TfNode, op: Operation, read: Uses | None = None, updated: Uses | None = None
     ) -> None:
         late, inputs = self._late_reads(node, op), list(node.inputs)
         for place, state in late.items():
@@ -100,11 +102,11 @@ class SessionTranslator(Translator):
                 inputs[place] = state.tensor
         node.inputs = inputs
         for tensor, output in zip(node.outputs, op.outputs, strict=True):
-            if updated and output.dtype._is_ref_dtype:
+            if updated and private.is_reference(output.dtype):
                 self.handles[tensor] = updated[0]
         super()._give_states(node, op, {**(read or {}), **late}, updated)
 
-    def _define_forwarding(self, node: Node, op: Operation) -> None:
+    def _define_forwarding(self, node: TfNode, op: Operation) -> None:
         for source, output in zip(node.inputs, node.outputs, strict=True):
             state = self._views.get(source) or self.handles.get(source)
             if state in self._updates_of and op.type != "Snapshot":
@@ -113,7 +115,7 @@ class SessionTranslator(Translator):
                 self._keep_in_session(output)
         super()._define_forwarding(node, op)
 
-    def _define_frame(self, node: Node, op: Operation, functions: Sequence[Function]) -> None:
+    def _define_frame(self, node: TfNode, op: Operation, functions: Sequence[Function]) -> None:
         before = self._updates_before(node)
         for state in self._late_reads(node, op).values():
             if before & self._updates_of[state]:
@@ -129,7 +131,7 @@ class SessionTranslator(Translator):
         self._resident.add(tensor)
         tensor.dtype, tensor.feedable = None, False
 
-    def _define_kernel(self, node: Node, op: Operation) -> None:
+    def _define_kernel(self, node: TfNode, op: Operation) -> None:
         if kinds.makes_handle(op):
             for tensor in node.outputs:
                 self._keep_in_session(tensor)
@@ -154,13 +156,13 @@ class SessionTranslator(Translator):
                 return []
             return [*(t.op for t in each.inputs if not self._can_feed(t)), *each.control_inputs]
 
-        others = sorted(reach([op], unfed) - {op}, key=lambda each: each._id)
+        others = sorted(reach([op], unfed) - {op}, key=private.creation_rank)
         nodes = map(self.nodes.__getitem__, others)
         return others, [
             n for n in nodes if n.updates or n.bodies or n.refusal or n.role is Role.EFFECT
         ]
 
-    def _define_in_session(self, node: Node, op: Operation) -> None:
+    def _define_in_session(self, node: TfNode, op: Operation) -> None:
         others, harmful = self._repeated_with(op)
         if harmful:
             raise Refused(

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepper.errors import FailedPreconditionError
 from stepper.graph import State, Value
-from stepper.importers.tensorflow import kinds
+from stepper.importers.tensorflow import kinds, private
 from stepper.importers.tensorflow.kernels import run_in
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.startup import without_native_log
@@ -59,4 +59,4 @@ def _free_uses(variable: Operation, types: Collection[str]) -> list[Operation]:
     """The ops of these types that act on the variable and wait for nothing, oldest first."""
     uses = (op for op in variable.outputs[0].consumers() if op.type in types)
     free = (op for op in uses if op.inputs[0].op is variable and not op.control_inputs)
-    return sorted(free, key=lambda op: op._id)
+    return sorted(free, key=private.creation_rank)

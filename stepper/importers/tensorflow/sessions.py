@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client import session as tf_session
-from tensorflow.python.ops import resource_variable_ops
-from tensorflow.python.util import nest
 
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Element, Form, Graph, Node, State, Tensor, Value
+from stepper.importers.tensorflow import private
+from stepper.importers.tensorflow.backend import TensorFlowBackend
 from stepper.importers.tensorflow.functions import Function
 from stepper.importers.tensorflow.kernels import run_in
+from stepper.importers.tensorflow.private import nest
 from stepper.importers.tensorflow.session_translator import SessionTranslator
 from stepper.importers.tensorflow.session_variables import SessionVariables
-from stepper.importers.tensorflow.whole import leaving_no_trace
-from stepper.runtime import Runtime
-from stepper.values import RaggedTensorValue, SparseTensorValue
+from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
 
 _COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 
@@ -29,10 +27,7 @@ class SparseValue(SparseTensorValue, tf.compat.v1.SparseTensorValue):  # type: i
     """A sparse value that both stepper and the user's program know as their own."""
 
 
-class SessionRuntime(Runtime):
-    # That takes an op which the user's graph does not have.
-    can_uninitialize = False
-
+class SessionBackend(TensorFlowBackend):
     def __init__(self, session: Any, signature: Function | None = None) -> None:
         super().__init__(Graph("" if signature is None else signature.name))
         self._session = session
@@ -54,7 +49,7 @@ class SessionRuntime(Runtime):
             return self._assemble(key)
         if isinstance(key, str) and (known := self.graph.find(key)) is not None:
             return known
-        element = self._find(key.handle if _is_whole_resource_variable(key) else key)
+        element = self._find(key.handle if private.is_whole_resource_variable(key) else key)
         if isinstance(element, tf.Operation):
             self._translator.take([element])
             return self._translator.nodes[element]
@@ -87,7 +82,7 @@ class SessionRuntime(Runtime):
 
     def _assemble(self, composite: Any) -> Tensor:
         """A node that puts the parts of a sparse or ragged fetch together."""
-        parts, contract = _expansion(composite)[1](composite)
+        parts, contract = private.expansion(composite)[1](composite)
         inputs = [tensor for tensor in map(self.resolve, parts) if isinstance(tensor, Tensor)]
         form: Form = "sequence"
         build: Callable[..., Value] = lambda *values: contract(values)  # noqa: E731
@@ -110,7 +105,7 @@ class SessionRuntime(Runtime):
 
     def expand_feeds(self, feed_dict: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
         for whole, given in nest.flatten_dict_items(dict(feed_dict)).items():
-            for key, value in _expansion(whole)[2](whole, given):
+            for key, value in private.expansion(whole)[2](whole, given):
                 if not isinstance(key, str | Tensor | Node):
                     key = self._find(key)
                     value = _as_tensorflow_takes_it(value, key)
@@ -131,20 +126,8 @@ class SessionRuntime(Runtime):
         if self._signature is None:
             return super().run_whole(feeds)
         fed = [(self._find(tensor.name), value) for tensor, value in feeds.items()]
-        with leaving_no_trace(self):
+        with self.leaving_no_trace():
             return run_in(self._session, self._signature.outputs, fed)
-
-
-def _is_whole_resource_variable(key: Any) -> bool:
-    # What `assign` returns is a variable too, but fetching it must run the assignment.
-    return isinstance(key, resource_variable_ops.BaseResourceVariable) and not isinstance(
-        key, resource_variable_ops._UnreadVariable
-    )
-
-
-def _expansion(key: Any) -> Any:
-    """TensorFlow's own row of functions that take a fetch or a feed of this type apart."""
-    return next(row for row in tf_session._REGISTERED_EXPANSIONS if isinstance(key, row[0]))
 
 
 def _ragged_value(*parts: Value) -> Value:

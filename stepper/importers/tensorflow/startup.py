@@ -33,4 +33,4 @@ def _import_tensorflow() -> Any:
         return importlib.import_module("tensorflow")
 
 
-tf = _import_tensorflow()
+_import_tensorflow()

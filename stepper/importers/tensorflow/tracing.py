@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import function_type_utils
 
 from stepper.errors import StepperError
-from stepper.importers.tensorflow.concrete import ConcreteRuntime
+from stepper.importers.tensorflow import private
+from stepper.importers.tensorflow.concrete import ConcreteBackend
+from stepper.importers.tensorflow.private import function_type_utils
 
 _FUNCTION_TYPES = tf.types.experimental
 # Keras puts part of its messages in bold.
 _STYLES = re.compile(r"\x1b\[\d*m")
 
 
-def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteRuntime:
+def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteBackend:
     is_function = isinstance(
         model, _FUNCTION_TYPES.PolymorphicFunction | _FUNCTION_TYPES.ConcreteFunction
     )
@@ -39,7 +40,7 @@ def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteR
         name = getattr(model, "__name__", type(model).__name__)
         reason = _STYLES.sub("", str(error)).strip()
         raise StepperError(f"Cannot call {name} with these arguments: {reason}") from error
-    return ConcreteRuntime(function, arguments, names, owner=model)
+    return ConcreteBackend(function, arguments, names, owner=model)
 
 
 def _as_function(model: Any) -> Any:
@@ -83,7 +84,7 @@ def _flat_arguments(concrete: Any, args: Any, kwargs: Mapping[str, Any]) -> list
         bound = function_type_utils.canonicalize_function_inputs(tuple(args), kwargs, signature)
     except TypeError:
         # A concrete function also takes just its tensors, in order or by name.
-        keywords = concrete._arg_keywords or ()
+        keywords = private.keywords(concrete) or ()
         by_name = {**dict(zip(keywords, args, strict=False)), **kwargs}
         if len(given) != len(keywords) or by_name.keys() != set(keywords):
             raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import networkx as nx
@@ -13,8 +12,8 @@ import tensorflow as tf
 
 from stepper.closure import reach
 from stepper.errors import uninitialized
-from stepper.graph import Graph, Kernel, Node, Role, SourceLine, State, Tensor, Value
-from stepper.importers.tensorflow import kernels, kinds, labels
+from stepper.graph import Graph, Kernel, Role, State, Tensor, Value
+from stepper.importers.tensorflow import kernels, kinds, labels, private, traits
 from stepper.importers.tensorflow.functions import (
     LOOPS,
     Function,
@@ -22,10 +21,11 @@ from stepper.importers.tensorflow.functions import (
     first_argument,
     rule_for,
 )
-from stepper.importers.tensorflow.kinds import Operation, Refused
+from stepper.importers.tensorflow.kinds import Operation, Refused, TfNode
 from stepper.importers.tensorflow.pruning import refusal_of_pruned_change
 from stepper.importers.tensorflow.values import Opaque, numpy_dtype, static_shape
-from stepper.values import map_arrays
+from stepper.sources import SourceLine
+from stepper.values.arrays import map_arrays
 
 T = TypeVar("T")
 #: Variables, by their places among an op's inputs.
@@ -43,7 +43,7 @@ class Translator:
         outer: Translator | None = None,
     ) -> None:
         self.graph = graph
-        self.nodes: dict[Operation, Node] = {}
+        self.nodes: dict[Operation, TfNode] = {}
         #: Names to use in place of the ops' own.
         self.names: dict[Operation, str] = {}
         #: The variable that each handle or reference stands for.
@@ -68,7 +68,7 @@ class Translator:
         edges: nx.DiGraph[Operation] = nx.DiGraph()
         edges.add_nodes_from(new)
         edges.add_edges_from((earlier, op) for op in new for earlier in missing(_needs(op)))
-        for op in nx.lexicographical_topological_sort(edges, key=attrgetter("_id")):
+        for op in nx.lexicographical_topological_sort(edges, key=private.creation_rank):
             self._translate(op)
         for op in new:
             self.nodes[op].forward = self.nodes.get(forward_of(op))
@@ -102,17 +102,17 @@ class Translator:
         node.op, node.role, node.compute = "Const", Role.CONSTANT, lambda: (value,)
         self.graph.add(node)
 
-    def _bare_node(self, op: Operation) -> Node:
+    def _bare_node(self, op: Operation) -> TfNode:
         name = self.names.get(op, op.name)
-        node = self.nodes[op] = Node(
+        node = self.nodes[op] = TfNode(
             self.graph.unique_name(name) if name in self.graph.nodes else name,
             op.type,
             attrs=labels.attributes(op),
             trace=labels.trace_of(op) if self._traces is None else self._traces.get(op.name, ()),
             module=op.name.rpartition("/")[0],
-            meaning=labels.MEANINGS.get(op.type, ""),
+            meaning=traits.meaning(op.type),
             computed_by=labels.COMPUTED_BY,
-            rank=op._id,
+            rank=private.creation_rank(op),
         )
         node.outputs = [
             Tensor(
@@ -140,7 +140,7 @@ class Translator:
             node.refusal = kinds.refusal(node, reason)
         self.graph.add(node)
 
-    def _define(self, node: Node, op: Operation) -> None:
+    def _define(self, node: TfNode, op: Operation) -> None:
         if functions := self._library.called_by(op):
             self._define_frame(node, op, functions)
             return
@@ -159,15 +159,17 @@ class Translator:
             self._define_kernel(node, op)
             self._give_states(node, op)
 
-    def _variables_given(self, node: Node, op: Operation) -> Uses:
+    def _variables_given(self, node: TfNode, op: Operation) -> Uses:
         """The variables that the op takes by handle or by reference, and not by value."""
         return {
             place: self.handles[tensor]
-            for place, (tensor, dtype) in enumerate(zip(node.inputs, op._input_types, strict=True))
-            if tensor in self.handles and (dtype == tf.resource or dtype._is_ref_dtype)
+            for place, (tensor, dtype) in enumerate(
+                zip(node.inputs, private.input_types(op), strict=True)
+            )
+            if tensor in self.handles and (dtype == tf.resource or private.is_reference(dtype))
         }
 
-    def _define_forwarding(self, node: Node, op: Operation) -> None:
+    def _define_forwarding(self, node: TfNode, op: Operation) -> None:
         variables = self._variables_given(node, op)
         self.handles.update((node.outputs[place], state) for place, state in variables.items())
         if op.type in kinds.VARIABLE_READS:
@@ -177,7 +179,7 @@ class Translator:
             node.compute = _with_handles_named(_forward, variables)
             self._give_states(node, op)
 
-    def _define_kernel(self, node: Node, op: Operation) -> None:
+    def _define_kernel(self, node: TfNode, op: Operation) -> None:
         if kinds.uses_resources(op):
             if self._library.in_session:
                 raise Refused(
@@ -195,7 +197,7 @@ class Translator:
             node.compute = _on_copies(kernel)
             node.role, node.fires_once = Role.EFFECT, kinds.fires_once(op)
 
-    def _define_variable_use(self, node: Node, op: Operation, variables: Uses) -> None:
+    def _define_variable_use(self, node: TfNode, op: Operation, variables: Uses) -> None:
         if not any(map(kinds.is_handle_argument, op.op_def.input_arg)):
             name = next(iter(variables.values())).name
             raise Refused(
@@ -209,7 +211,7 @@ class Translator:
             node.compute = _forward
         elif op.type in kinds.INITIALIZATION_TESTS:
             node.compute = lambda value: (np.asarray(value is not None),)
-        elif op._input_types[next(iter(variables))]._is_ref_dtype:
+        elif private.is_reference(private.input_types(op)[next(iter(variables))]):
             node.compute = kernels.reference_kernel(op)
         else:
             dtypes = {place: self.dtypes[state] for place, state in variables.items()}
@@ -217,7 +219,7 @@ class Translator:
         self._give_states(node, op, *(({}, variables) if updates else (variables, {})))
 
     def _give_states(
-        self, node: Node, op: Operation, read: Uses | None = None, updated: Uses | None = None
+        self, node: TfNode, op: Operation, read: Uses | None = None, updated: Uses | None = None
     ) -> None:
         """Have the node's kernel take these variables' values in place of the inputs there."""
         read, updated = read or {}, updated or {}
@@ -244,7 +246,7 @@ class Translator:
 
         node.compute = compute
 
-    def _take_variable_tensors(self, node: Node, states: Iterable[State]) -> None:
+    def _take_variable_tensors(self, node: TfNode, states: Iterable[State]) -> None:
         """A handle may have come by way of other nodes, but the engine wants a direct edge too."""
         if not self._callers:
             tensors = dict.fromkeys(state.tensor for state in states)
@@ -253,7 +255,7 @@ class Translator:
                 *(t for t in tensors if t is not None and t not in node.inputs),
             ]
 
-    def _define_frame(self, node: Node, op: Operation, functions: Sequence[Function]) -> None:
+    def _define_frame(self, node: TfNode, op: Operation, functions: Sequence[Function]) -> None:
         variables, skipped = self._variables_given(node, op), first_argument(op)
         arguments = {place - skipped: state for place, state in variables.items()}
         inner = [self._translate_body(function, arguments) for function in functions]
@@ -301,8 +303,7 @@ def _needs(op: Operation) -> list[Operation]:
 
 def _refusal_in(body: Graph) -> str:
     used = {*body.outputs, *(tensor for tensor in body.tensors.values() if tensor.consumers)}
-    refusals = (node.refusal for node in body.nodes.values())
-    return next(filter(None, (r(used) if callable(r) else r for r in refusals)), "")
+    return kinds.first_refusal(body.nodes.values(), used)
 
 
 def _constant(op: Operation) -> Value:

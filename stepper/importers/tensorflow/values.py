@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
 
 from stepper.graph import Shape, Value
-from stepper.values import DType
+from stepper.importers.tensorflow import private
+from stepper.importers.tensorflow.private import context, ops
+from stepper.values.dtypes import DType
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +44,7 @@ def from_eager(tensor: Any) -> Value:
     if dtype in (tf.resource, tf.variant):
         return Opaque(dtype.name, tensor)
     # Unlike `numpy`, this does not copy. A kernel overwrites only a buffer that nobody else holds.
-    return np.asarray(tensor._numpy(), object if dtype == tf.string else None)
+    return np.asarray(private.shared_array(tensor), object if dtype == tf.string else None)
 
 
 def to_eager(value: Value, dtype: Any) -> Any:

@@ -20,8 +20,8 @@ import torch
 import torch._dynamo
 
 from stepper.errors import StepperError
-from stepper.graph import SourceLine
-from stepper.importers.torch.origins import is_users, user_line_of
+from stepper.importers.torch.origins import is_models, user_line_of
+from stepper.sources import SourceLine
 
 _REASON_LINES = 3
 _REASON_WIDTH = 300
@@ -74,7 +74,7 @@ def refusing_unrecorded_changes() -> Iterator[None]:
 
     def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
         caller = sys._getframe(1)
-        if is_users(caller.f_code.co_filename):
+        if is_models(caller.f_code.co_filename):
             line = SourceLine(caller.f_code.co_filename, caller.f_lineno)
             raise StepperError(f"no graph records an assignment to .data. Use copy_.\n  at {line}")
         data.__set__(tensor, value)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from stepper.graph import Kernel, Value
 from stepper.importers.torch import ops
@@ -71,8 +70,7 @@ def _function(op: Any) -> Any:
         return lambda x, *args, **kwargs: x.clone().bernoulli_(*args, **kwargs).contiguous()
     if ops.is_uninitialized(op):
         return lambda *args, **kwargs: op(*args, **kwargs).zero_()
-    # An overload only forwards its arguments to this, at a cost that tiny ops feel.
-    return op._op if isinstance(op, OpOverload) else op
+    return op
 
 
 def drawing_from(generator: GeneratorStore, compute: Kernel, outputs: int) -> Kernel:

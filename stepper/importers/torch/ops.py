@@ -9,24 +9,8 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
-_SYNONYMS = {
-    "cast": ("to", "_to_copy", "type_as"),
-    "clip": ("clamp", "clamp_min", "clamp_max", "hardtanh"),
-    "div": ("divide", "true_divide", "truediv"),
-    "full": ("full_like", "new_full", "scalar_tensor", "fill"),
-    "identity": ("alias", "clone", "contiguous", "detach", "detach_", "lift_fresh_copy"),
-    "logsoftmax": ("log_softmax", "_log_softmax", "special_log_softmax"),
-    "matmul": ("mm", "bmm", "mv", "dot"),
-    "max": ("maximum", "amax"),
-    "min": ("minimum", "amin"),
-    "mul": ("multiply",),
-    "neg": ("negative",),
-    "abs": ("absolute",),
-    "ne": ("not_equal",),
-    "softmax": ("_softmax", "_safe_softmax", "special_softmax"),
-    "sub": ("subtract",),
-}
-_MEANINGS = {name: meaning for meaning, names in _SYNONYMS.items() for name in names}
+from stepper.importers.torch import traits
+
 _UNINITIALIZED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
@@ -42,7 +26,7 @@ def bare_name(op: Any) -> str:
 
 
 def meaning(op: Any) -> str:
-    return _MEANINGS.get(bare_name(op), bare_name(op))
+    return traits.meaning(bare_name(op))
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import os
 import re
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,17 +13,13 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
-from stepper.graph import SourceLine
+from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)(?:\n(?! *File ") +(.*))?', re.MULTILINE)
-# By its folders, since a saved program may come from another machine.
-_TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
 _GENERATED = "<eval_with_key>"
-_OWN_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 def trace_of(node: fx.Node) -> tuple[SourceLine, ...]:
@@ -46,14 +41,13 @@ def _users(lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
     # The tracer calls through a lambda that it makes with `eval`.
     shim = ("<string>", "<lambda>")
     return tuple(
-        each for each in lines if is_users(each.file) and (each.file, each.function) != shim
+        each for each in lines if is_models(each.file) and (each.file, each.function) != shim
     )
 
 
-@cache
-def is_users(file: str) -> bool:
-    foreign = file.startswith((*_OWN_FOLDERS, _GENERATED)) or file == contextlib.__file__
-    return not (foreign or _TORCH_FILE.search(file))
+def is_models(file: str) -> bool:
+    """Whether a file can hold a model's own code, be it the user's or a library's."""
+    return not (is_plumbing(file) or belongs_to(file, "torch") or file.startswith(_GENERATED))
 
 
 def module_of(node: fx.Node) -> str:
@@ -99,7 +93,7 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
             if code.co_name == "_call_impl":
                 module = module or paths.get(id(frame.f_locals["self"]))
             elif not code.co_filename.startswith(_GENERATED):
-                if code.co_name == "forward" or is_users(code.co_filename):
+                if code.co_name == "forward" or is_models(code.co_filename):
                     stack.append(_describe(frame))
             elif replayed := replayed_node(frame):
                 stack.append(replayed.meta.get("stack_trace") or "")

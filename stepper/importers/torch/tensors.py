@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import cmath
+import math
 from functools import cache
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.utils._sympy.value_ranges import bound_sympy
 
 from stepper.errors import StepperError
 from stepper.graph import Shape, Value
-from stepper.values import Array, DType
+from stepper.values.dtypes import Array, DType
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALARS: list[tuple[tuple[type, ...], DType]] = [
@@ -43,6 +45,33 @@ def to_numpy(value: Value) -> Value:
     if isinstance(value, list | tuple):
         return [*map(to_numpy, value)]
     return np.asarray(value) if isinstance(value, int | float) else value
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in a form that all of torch's arithmetic takes."""
+    dense = tensor.detach().to_dense()
+    return dense.float() if dense.is_floating_point() and dense.itemsize == 1 else dense
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds no NaN and no Inf."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    # A finite sum settles it in one pass, with no tensor of flags.
+    numbers = _numbers(tensor)
+    return cmath.isfinite(numbers.sum().item()) or bool(numbers.isfinite().all())
+
+
+def largest_difference(first: torch.Tensor, second: torch.Tensor) -> float:
+    """As `Backend.largest_difference`."""
+    a, b = _numbers(first), _numbers(second).to(first.device)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return math.inf
+    unequal = (a != b) & ((a == a) | (b == b))
+    if not unequal.any():
+        return 0.0
+    gap = float((a[unequal] - b[unequal]).abs().max()) if a.is_floating_point() else math.inf
+    return math.inf if math.isnan(gap) else gap
 
 
 def from_numpy(array: Array, example: Any) -> Value:

@@ -1,0 +1,1 @@
+"""Finds the NaNs and Infs that matter."""

@@ -1,0 +1,136 @@
+"""An origin in words: its first bad element, the inputs that gave it, and why."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from stepper.analysis.nonfinite.origins import (
+    argument_tensors,
+    holds,
+    made_here,
+    result_tensors,
+)
+from stepper.analysis.report import Report, Site, called
+from stepper.engine.frame import Frame
+from stepper.engine.run import Run
+from stepper.engine.traits import traits_of
+from stepper.errors import OpError
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.values.arrays import arrays_in, describe
+from stepper.values.dtypes import Array, is_float, is_text, widened
+
+
+def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
+    """Run as far as the site once more, and say what it does there."""
+    node, to_numpy = site.node, run.backend.to_numpy
+    injected = run.context.overrides.get(site.path, {})
+    for tensor in filter(injected.__contains__, node.outputs):
+        report = _held(site, tensor, to_numpy(injected[tensor]), "injected value", deliberate)
+        if report is not None:
+            return report
+    found: list[Report] = []
+
+    def look(frame: Frame, ran: Node) -> bool:
+        if ran is not node or frame.path != site.path:
+            return False
+        results = [*map(to_numpy, frame.results(node))]
+        if node in frame.schedule.idle or node.role is not Role.OP or deliberate:
+            what = "feed" if node in frame.schedule.idle else _SOURCES.get(node.role, "output")
+            held = zip(node.outputs, results, strict=False)
+            found.extend(
+                r for t, v in held if (r := _held(site, t, v, what, deliberate)) is not None
+            )
+            return True
+        slot, masks = min(made_here(frame, node).items())
+        array, mask = next(
+            p for p in zip(arrays_in(results[slot]), masks, strict=True) if p[1].any()
+        )
+        arguments = zip(argument_tensors(node), frame.arguments(node), strict=True)
+        inputs = {t: to_numpy(v) for t, v in arguments if t is not None}
+        found.append(_made(site, result_tensors(node)[slot], array, _first(mask), inputs))
+        return True
+
+    with suppress(OpError):
+        # An origin that only `why` reaches may lie outside what the fetches need.
+        run.trial(muted=True).advance(look, site.outermost)
+    return found[0]
+
+
+_SOURCES = {Role.CONSTANT: "weight", Role.VARIABLE: "variable"}
+
+
+def _first(mask: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+
+
+def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -> Report | None:
+    for array in arrays_in(value):
+        if is_float(array.dtype) and (mask := (np.isinf if infinite else np.isnan)(array)).any():
+            word = "Inf" if infinite else "NaN"
+            summary = f"{word} comes from {called(site.node)}."
+            report = Report.at(site, "inf" if infinite else "nan", summary, tensor)
+            count = f"{np.count_nonzero(mask):,} of {mask.size:,} elements"
+            report.cause = f"the {what} {tensor.name} holds {word} in {count}"
+            report.index = list(_first(mask))
+            return report
+    return None
+
+
+def _made(
+    site: Site,
+    tensor: Tensor | None,
+    array: Array,
+    index: tuple[int, ...],
+    inputs: dict[Tensor, Value],
+) -> Report:
+    node, is_nan = site.node, bool(np.isnan(array[index]))
+    summary = f"{'NaN' if is_nan else 'Inf'} starts at node {called(node)}."
+    report = Report.at(site, "nan" if is_nan else "inf", summary, tensor)
+    report.index = list(index)
+    by_element = traits_of(node).elementwise
+    elements: dict[Tensor, float] = {}
+    for source, value in inputs.items():
+        if by_element and isinstance(value, np.ndarray | np.generic) and not is_text(value.dtype):
+            with suppress(ValueError):
+                element = np.broadcast_to(widened(np.asarray(value)), array.shape)[index]
+                elements[source], report.inputs[source.name] = element.real, str(element)
+        report.inputs.setdefault(source.name, _range_of(value))
+    operands = [elements[source] for source in node.inputs if source in elements]
+    report.cause = _cause(node, operands, [*inputs.values()], is_nan, array.dtype.name)
+    if node.forward is not None and node.word == "slope" and 0 in operands and not report.cause:
+        report.cause = f"the gradient of {node.forward.op} is not finite at 0"
+    return report
+
+
+def _range_of(value: Value) -> str:
+    array = next(arrays_in(value), None)
+    if array is None or not array.size or is_text(array.dtype) or array.dtype.kind == "c":
+        return describe(value)
+    numbers = widened(array)
+    numbers = numbers[numbers == numbers]
+    if not numbers.size:
+        return f"{describe(value)}, all NaN"
+    return f"{describe(value)}, from {numbers.min()!s} to {numbers.max()!s}"
+
+
+def _cause(
+    node: Node, operands: list[float], inputs: list[Value], is_nan: bool, dtype: str
+) -> str | None:
+    traits = traits_of(node)
+    seen = [np.asarray(operands)] if operands else inputs
+    if is_nan and holds(np.isinf, seen):
+        is_high = holds(lambda array: array == np.inf, inputs[:1])
+        row = "holds +Inf" if is_high else "is wholly masked: every element is -Inf"
+        return traits.nan_of_inf.format(row=row) or None
+    words = traits.nan if is_nan else traits.inf
+    # Some frameworks keep a plain number among the attributes, so it is not an operand.
+    is_pole = bool(operands) and (operands[traits.pole or 0] == 0 or _has_zero(node))
+    if words and operands and (is_nan or traits.pole is None or is_pole):
+        return words.format(x=operands[0], op=node.word)
+    return f"overflows {dtype}" if traits.overflows and (traits.adds or not is_nan) else None
+
+
+def _has_zero(node: Node) -> bool:
+    return any(type(value) in (int, float) and value == 0 for value in node.attrs.values())

@@ -1,0 +1,34 @@
+"""Opens the file that a command line names."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from stepper.api import load
+from stepper.engine.session import Session
+from stepper.errors import StepperError
+
+
+def is_script(options: Namespace) -> bool:
+    script: bool = options.file.suffix.lower() == ".py"
+    for_models = ("feed", "feeds", "fetch", "dim", "signature", "backward")
+    for name in for_models if script else ("module", "arguments"):
+        if getattr(options, name):
+            option = "what follows --" if name == "arguments" else f"--{name}"
+            kind = "a script, which makes its own calls" if script else "a model file"
+            raise StepperError(f"{option} does not apply to {kind}.")
+    return script
+
+
+def open_file(path: Path, options: Namespace) -> Session:
+    if path.suffix.lower() == ".py":
+        raise StepperError(
+            f"{path} is a script. diff compares model files; in Python, use st.diff."
+        )
+    extras: dict[str, Any] = {"backward": True} if options.backward else {}
+    # Of two models, only a SavedModel has signatures.
+    if options.signature and (path.is_dir() or options.verb != "diff"):
+        extras["signature"] = options.signature
+    return load(path.expanduser(), **extras)

@@ -1,0 +1,1 @@
+"""Runs a graph node by node, with no knowledge of any framework."""

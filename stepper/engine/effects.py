@@ -1,0 +1,54 @@
+"""The record of nodes that cannot be undone, so that none fires twice on the same inputs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stepper.graph import FramePath, Node, Value
+from stepper.values.arrays import arrays_in, map_arrays
+from stepper.values.dtypes import is_text
+
+
+class Effects:
+    def __init__(self) -> None:
+        self._fired: dict[tuple[FramePath, Node], dict[bytes, Sequence[Value]]] = {}
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(node for _, node in self._fired))
+
+    def once(
+        self,
+        path: FramePath,
+        node: Node,
+        inputs: Sequence[Value],
+        fire: Callable[[], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """What the node gave for these inputs (in numpy form), firing it if they are new."""
+        key, digest = (path, node), _digest(inputs)
+        if digest not in self._fired.get(key, ()):
+            results = fire()
+            self._fired.setdefault(key, {})[digest] = results
+        return self._fired[key][digest]
+
+    def latest(self, path: FramePath, node: Node) -> Sequence[Value]:
+        """What the node last gave, for a trial that must not fire it."""
+        if (path, node) in self._fired:
+            return next(reversed(self._fired[path, node].values()))
+        if node.outputs or node.updates:
+            raise RuntimeError("it cannot be undone, so a trial does not run it")
+        return ()
+
+
+def _digest(inputs: Sequence[Value]) -> bytes:
+    arrays = list(arrays_in(inputs))
+    # Sparse indices and row splits tell values apart too.
+    map_arrays(arrays.append, [value for value in inputs if not isinstance(value, np.ndarray)])
+    digest = hashlib.blake2b()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(repr(array.tolist()).encode() if is_text(array.dtype) else array.tobytes())
+    return digest.digest()

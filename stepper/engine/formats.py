@@ -1,0 +1,50 @@
+"""The formats seam: what a framework opens, and what it can do with the model as it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from stepper.errors import StepperError
+from stepper.graph import Node, Tensor, Value
+
+B_co = TypeVar("B_co", covariant=True)
+
+
+class Formats(Protocol[B_co]):
+    """An importer's `formats` module. Each function returns a backend.
+
+    Any keyword arguments that they add are the options of `st.load`.
+    """
+
+    def load(self, model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> B_co:
+        """Open one of the framework's own objects, and what it is called with."""
+
+    def load_file(self, path: Path) -> B_co:
+        """Open a file or a folder, without running any code that it holds."""
+
+
+class Original(Protocol):
+    """The part of a backend that uses the framework's own model. Each method is optional."""
+
+    def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
+        """The graph's outputs from the framework's own optimised run, changing no variable."""
+        raise StepperError("This graph has no whole run of its own to compare with.")
+
+    def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
+        """What a fused node's parts give, in order and in numpy form, each with its op's word."""
+        return []
+
+    def save_part(
+        self,
+        nodes: Sequence[Node],
+        inputs: Mapping[Tensor, Value],
+        outputs: Mapping[Tensor, Value],
+        folder: Path,
+    ) -> Path | None:
+        """Write just these nodes as a new model file in `folder`, if the format allows it.
+
+        `inputs` has every value that comes from other nodes, except constants and weights.
+        """
+        return None

@@ -1,0 +1,124 @@
+"""The host seam: taking over a framework's calls in a running program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, Protocol, TypeAlias
+
+from stepper.engine.backend import Backend
+from stepper.engine.run import Run
+from stepper.engine.session import RunMetadata, Session
+from stepper.errors import OpError
+
+
+@dataclass
+class PendingCall:
+    """One call that a program is waiting on."""
+
+    #: Opens the call in the engine. Takes the keyword arguments of `Session.start`.
+    start: Callable[..., Run]
+    #: Has the program's own framework make the call, where that is not stepper.
+    natively: Callable[[], Any] | None = None
+    #: Whether the framework's results are to be preferred even after the call was stepped.
+    prefers_native: bool = False
+    #: Whether the program can take the stepper's results at all.
+    takes_results: bool = True
+    #: From the engine's results to the program's.
+    deliver: Callable[[Any], Any] = lambda results: results
+    run_metadata: RunMetadata | None = None
+    #: Whether an error is only the framework's way of saying that a data set has ended.
+    is_end_of_data: Callable[[BaseException], bool] = lambda error: False
+
+    @classmethod
+    def beside(cls, start: Callable[..., Run]) -> PendingCall:
+        """A copy of a call that the program makes itself. It is stepped, and always undone."""
+        return cls(start, lambda: None, prefers_native=True, takes_results=False)
+
+    def unwatched(self) -> Any:
+        """Make the call as if there were no debugger."""
+        return self.natively() if self.natively else self.finish(self.start(keep=False))
+
+    def complete(self, run: Run) -> Any:
+        """The program's results, from a run that has had no injection."""
+        if self.natively is not None and self.prefers_native:
+            return self.natively()
+        return self.finish(run)
+
+    def finish(self, run: Run) -> Any:
+        return self.answer(run, run.finish())
+
+    def answer(self, run: Run, results: Any) -> Any:
+        """What the program gets, from the results of a run that has been finished."""
+        if self.run_metadata is not None:
+            self.run_metadata.fill(run)
+        return self.deliver(results)
+
+    def is_routine(self, error: OpError | None) -> bool:
+        return error is not None and self.is_end_of_data(self.exception_for(error))
+
+    def exception_for(self, error: OpError) -> BaseException:
+        """What the program would have got without the debugger."""
+        cause: BaseException = error
+        while self.natively is not None and cause.__cause__ is not None:
+            cause = cause.__cause__
+        return cause
+
+
+#: Makes a call for the program, and returns what the program is to get.
+OnCall: TypeAlias = Callable[[PendingCall], Any]
+
+
+class Host(Protocol):
+    """The `HOST` of an importer's `host` module, which is imported as soon as its framework is."""
+
+    def watching(self, on_call: OnCall, module_class: str | None) -> AbstractContextManager[object]:
+        """Hand each of the program's calls to `on_call`, or only those of one class of module."""
+
+
+class SessionHost(Host):
+    """The host of a framework whose calls are a session's `run`. As it stands, it is stepper's."""
+
+    session_class: type[Any] = Session
+
+    def watching(self, on_call: OnCall, module_class: str | None) -> AbstractContextManager[object]:
+        original = self.session_class.run
+
+        @wraps(original)
+        def run(sess: Any, *args: Any, **kwargs: Any) -> Any:
+            return on_call(self.call(sess, partial(original, sess), *args, **kwargs))
+
+        return nullcontext() if module_class else replaced(self.session_class, "run", run)
+
+    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
+        """The call `run(*args, **kwargs)`, where `run` is the session's own method."""
+        run_metadata = kwargs.pop("run_metadata", None)
+        return PendingCall(partial(sess.start, *args, **kwargs), run_metadata=run_metadata)
+
+    def check_wrappable(self, sess: Any) -> None:
+        """Raise a `StepperError` if a wrapper could not stand in for this session."""
+
+    def as_default(self, wrapper: Any) -> AbstractContextManager[object]:
+        """Make a wrapper the framework's own default session, if it has such a thing."""
+        return nullcontext()
+
+
+def imported(sess: Any, load: Callable[[Any], Backend]) -> Session:
+    """stepper's session for a framework's. It is kept on that one, so that it lives as long."""
+    if "_stepper_session" not in vars(sess):
+        sess._stepper_session = Session(load(sess))
+    session: Session = sess._stepper_session
+    return session
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for the length of a `with` block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,343 @@
+"""NodeStepper: a run that can be stopped, looked at, changed and taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from stepper.engine.frame import Frame, Stop
+from stepper.engine.inspector import Inspector, Position, as_used
+from stepper.engine.run import Run
+from stepper.engine.session import value_for
+from stepper.errors import StepperError
+from stepper.graph import Element, FramePath, Node, Role, Tensor, Value, node_of
+from stepper.values.arrays import copy_out
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    """Stops `cont` just after each node that `matches`."""
+
+    description: str
+    matches: Stop
+
+
+class NodeStepper(Inspector):
+    """Steps one call of a session. Leaving the `with` block puts every variable back."""
+
+    def __init__(self, run: Run, *, restore_on_exit: bool = True) -> None:
+        super().__init__(run)
+        self.run.context.keep = True
+        self.breakpoints: dict[int, Breakpoint] = {}
+        #: Called after each node that runs, in bodies too. They cannot stop the run.
+        self.observers: list[Stop] = []
+        #: The number of the breakpoint that ended the last move, if one did.
+        self.hit: int | None = None
+        #: Where the last move forward ended.
+        self.reached: Position | None = None
+        self._restore_on_exit = restore_on_exit
+        self._finalized = self._closed = False
+        self._rebased = False
+        self._feed_types: dict[str, str] = {}
+        #: How many nodes each frame had run before the last move, until its feeds are worked out.
+        self._last_move: dict[Frame, int] = {}
+        self._updated: set[str] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        try:
+            if self._finalized or not self._restore_on_exit:
+                self.run.publish(for_good=True)
+            else:
+                self.run.retract()
+                # So that what it says of variables afterwards is true.
+                self.run.root.invalidate(n for n in self.run.closure.stateful if n.updates)
+        finally:
+            self._closed = True
+            self.run.root.close()
+            self.run.context.folder.close()
+
+    # Moving
+
+    def step(self, times: int = 1) -> Value:
+        """Run the first node that has not run, going into bodies. Returns its value."""
+        return self._step_until(lambda frame, node: True, times)
+
+    def next(self, times: int = 1) -> Value:
+        """As `step`, but over bodies, and on past constants and weights."""
+        depth = len(self.frame.path)
+
+        def counts(frame: Frame, node: Node) -> bool:
+            nonlocal depth
+            depth = min(depth, len(frame.path))
+            if node.role is Role.PLACEHOLDER:
+                return not frame.path
+            return len(frame.path) == depth and node.role in (Role.OP, Role.EFFECT)
+
+        return self._step_until(counts, times)
+
+    def finish(self) -> Value:
+        """Run the rest of the loop, branch or call that the stepper is in."""
+        depth = len(self.frame.path)
+        if not depth:
+            raise StepperError("The stepper is not inside a loop, branch or function.")
+        return self._step_until(lambda frame, node: len(frame.path) < depth, 1)
+
+    def _step_until(self, counts: Stop, times: int) -> Value:
+        _check_times(times)
+        if self.at_end:
+            raise StepperError(
+                "Cannot step any further because the end of the sorted transitive closure "
+                "has been reached."
+            )
+
+        def stop(frame: Frame, node: Node) -> bool:
+            nonlocal times
+            if counts(frame, node):
+                times -= 1
+                _ask(frame, node)
+            return not times
+
+        self._move(self.run.root, self.run.root.pending(), stop)
+        return None if self.reached is None else self._value_of(*self.reached)
+
+    def cont(
+        self,
+        target: Any = None,
+        *,
+        invalidate_from_updated_variables: bool = False,
+        restore_variable_values: bool = False,
+    ) -> Any:
+        """Run what the target needs, or everything, and return its value or the fetches.
+
+        Returns None if a breakpoint stops it short.
+        """
+        inner_nodes: set[Node] = set()
+        if isinstance(target, str) and self._find(target) is None:
+            inner_nodes = self._in_a_body(target)
+        if target is not None and not inner_nodes:
+            self.locate(target)
+        if restore_variable_values:
+            self.restore_variable_values()
+        if invalidate_from_updated_variables:
+            with self._changing():
+                self._rebased = True
+                self.run.root.rebase()
+        if target is None:
+            return self._cont_to_end()
+        if inner_nodes or self._find(target) is None:
+            return self._cont_into_body(target, inner_nodes or self._in_a_body(target))
+        frame, element = self.locate(target)
+        wanted, node = as_used(frame, element), node_of(element)
+        if isinstance(wanted, Tensor) and (wanted in frame.given or node in frame.done):
+            reused = self._feed_type(frame, wanted)
+            self._move(frame, [])
+            self._feed_types = {wanted.name: reused} if reused else {}
+        else:
+            self._move(frame, frame.pending_for(node))
+            if node not in frame.done:
+                return None
+        self.reached = Position(frame, node)
+        _ask(frame, wanted)
+        return self._value_of(frame, wanted)
+
+    def _cont_to_end(self) -> Any:
+        root = self.run.root
+        self._move(root, root.pending())
+        if not self.at_end:
+            return None
+        for target in root.closure.targets:
+            _ask(root, target)
+        return self.run.results()
+
+    def _cont_into_body(self, name: str, nodes: set[Node]) -> Value:
+        root = self.run.root
+        if not self._move(root, root.pending(), lambda frame, node: node in nodes):
+            raise StepperError(f"{name} does not run again before the end. `restart` goes back.")
+        if self.reached is None or self.reached.node not in nodes:
+            return None
+        _ask(*self.reached)
+        return self._value_of(*self.locate(name))
+
+    def go_to(self, path: FramePath, node: Node) -> None:
+        """Stand just after a node of a given pass, having run all that comes before it."""
+        self.restart()
+        root = self.run.root
+
+        def there(frame: Frame, ran: Node) -> bool:
+            return ran is node and frame.path == path
+
+        skipped = not path and node in root.schedule.skipped
+        nodes = root.pending_for(node) if skipped else root.pending()
+        self._move(root, nodes, there, breaks=False)
+        if self.reached is not None:
+            _ask(*self.reached)
+
+    def run_for(self, frame: Frame, node: Node) -> None:
+        """Run what one node needs, heeding no breakpoint."""
+        self._move(frame, frame.pending_for(node), breaks=False)
+
+    def run_to_end(self) -> None:
+        """Run all that is left, heeding no breakpoint."""
+        self._move(self.run.root, self.run.root.pending(), breaks=False)
+
+    def _move(
+        self, frame: Frame, nodes: Iterable[Node], stop: Stop | None = None, *, breaks: bool = True
+    ) -> bool:
+        """Every move forward. Returns whether `stop` or a breakpoint ended it."""
+        breakpoints = list(self.breakpoints.items()) if breaks else []
+        observers, updated = self.observers, self.run.context.updated
+        done_before = {each: len(each.done) for each in self.run.frames}
+
+        def after(frame: Frame, node: Node) -> bool:
+            for observe in observers:
+                observe(frame, node)
+            for number, breakpoint in breakpoints:
+                if breakpoint.matches(frame, node):
+                    self.hit = number
+                    _ask(frame, node)
+                    return True
+            return stop is not None and bool(stop(frame, node))
+
+        self.hit, self._feed_types, self._last_move = None, {}, {}
+        updated.clear()
+        with self._changing():
+            try:
+                return frame.advance(nodes, after if observers or breakpoints or stop else None)
+            finally:
+                self._updated = {state.name for state in updated if state.is_variable}
+                self._last_move = done_before
+                grown = (f for f in self.run.frames[::-1] if len(f.done) > done_before.get(f, 0))
+                self.reached = next((Position(f, next(reversed(f.done))) for f in grown), None)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if self._finalized or self._closed:
+            state = "finalized" if self._finalized else "closed"
+            raise StepperError(f"This stepper is {state}, so it can no longer be moved or changed.")
+        # What the last move used can only be worked out before anything changes.
+        self.last_feed_types()
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self.run.publish()
+
+    def _value_of(self, frame: Frame, element: Element) -> Value:
+        used = as_used(frame, element)
+        return copy_out(self.stored(frame, used)) if isinstance(used, Tensor) else None
+
+    def back(self, times: int = 1) -> None:
+        """Undo the last nodes that ran, their updates included."""
+        _check_times(times)
+        with self._changing():
+            if self.run.root.back() is None:
+                raise StepperError("Cannot go back because no node has run.")
+            for _ in range(times - 1):
+                if self.run.root.back() is None:
+                    break
+            self.reached = self.hit = None
+
+    def restart(self) -> None:
+        """Go to the start, keeping injections and breakpoints."""
+        with self._changing():
+            self.run.root.invalidate(self.run.closure.order)
+            self.reached = self.hit = None
+
+    def restore_variable_values(self) -> None:
+        """Undo every update. Those nodes count as not run."""
+        with self._changing():
+            stateful = self.run.closure.stateful
+            self.run.root.invalidate(n for n in stateful if n.updates_a_variable)
+
+    def finalize(self, keep_overrides: bool = False) -> Any:
+        """Finish the run for real, and return the fetches as `Session.run` would."""
+        if not self._finalized:
+            if not keep_overrides:
+                self.drop_overrides()
+            self.run_to_end()
+        results = self.run.results()
+        self.run.publish(for_good=True)
+        self._finalized = True
+        return results
+
+    # Injecting
+
+    def override_tensor(self, name: Any, value: Any) -> None:
+        """Give a tensor a value, as if it had been fed. Inside a body, for this pass only."""
+        frame, tensor = self.locate_tensor(name)
+        like = frame.value(tensor) if frame.has_value(tensor) else None
+        admitted = value_for(self.run.backend, "inject into", value, tensor, like)
+        with self._changing():
+            frame.set_override(tensor, admitted)
+
+    def remove_override(self, name: Any) -> None:
+        """Take back the injection in this pass or, if it has none, those in earlier passes."""
+        found = self._find(name)
+        if found is not None:
+            frame, tensor = self.locate_tensor(name)
+            if tensor in frame.overrides:
+                self._remove_overrides([(frame.path, tensor)])
+                return
+        past = [(p, t) for p, t in self.overrides() if p and name in (t, t.name, t.node.name)]
+        if not past:
+            raise StepperError(f"{self.locate_tensor(name)[1].name} is not overridden.")
+        self._remove_overrides(past)
+
+    def drop_overrides(self, keep: Iterable[tuple[FramePath, Tensor]] = ()) -> None:
+        """Take back injections and their effects, and those of reading updated variables."""
+        kept = set(keep)
+        self._remove_overrides([each for each in self.overrides() if each not in kept])
+        if self._rebased:
+            self.restore_variable_values()
+            self._rebased = False
+
+    def _remove_overrides(self, overrides: Iterable[tuple[FramePath, Tensor]]) -> None:
+        with self._changing():
+            for path, tensor in overrides:
+                frame = [f for f in self.run.frames if path[: len(f.path)] == f.path][-1]
+                if frame.path == path:
+                    frame.clear_override(tensor)
+                else:
+                    del self.run.context.overrides[path][tensor]
+                    frame.invalidate([path[len(frame.path)].node])
+
+    # The last move
+
+    def last_feed_types(self) -> dict[str, str]:
+        for frame, before in self._last_move.items():
+            ran = [*islice(reversed(frame.done), len(frame.done) - before)][::-1]
+            new = set(ran)
+            for tensor in (t for n in ran if n not in frame.schedule.idle for t in n.inputs):
+                reused = tensor.node not in new or tensor in frame.given
+                if reused and (kind := self._feed_type(frame, tensor)):
+                    self._feed_types[tensor.name] = kind
+        self._last_move = {}
+        return dict(self._feed_types)
+
+    def last_updated(self) -> set[str] | None:
+        return None if self._updated is None else set(self._updated)
+
+
+def _ask(frame: Frame, element: Element) -> None:
+    """Give a target's value a handle."""
+    tensors = [element] if isinstance(element, Tensor) else element.outputs
+    wanted = (t for t in tensors if t is element or t in frame.closure.tensors)
+    frame.asked.update(t for t in wanted if t not in frame.given and t.node in frame.done)
+
+
+def _check_times(times: int) -> None:
+    if times < 1:
+        raise StepperError(f"Invalid number of times to step: {times}")

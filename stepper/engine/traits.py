@@ -1,0 +1,96 @@
+"""The op traits seam: what the analyses know of an op, whichever framework it comes from.
+
+An importer's `traits` module maps its own op names to the words in `TRAITS`, and gives each node
+its word as `meaning`. An op with no row is taken to be capable of anything.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from stepper.graph import Node
+
+
+class OpTraits(Protocol):
+    """An importer's `traits` module."""
+
+    def meaning(self, op: str) -> str:
+        """The word in `TRAITS` for one of the framework's ops, or else any lower-case name."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What holds for every op that has one meaning."""
+
+    #: Each element of the result comes from the same element of each input.
+    elementwise: bool = False
+    #: It only moves, repeats or converts the elements of its first input.
+    layout: bool = False
+    #: A graph uses it to test for NaN and Inf.
+    guard: bool = False
+    #: It orders two numbers. Against a constant infinity that is a guard too.
+    compares: bool = False
+    #: It adds, so large terms can cancel and leave nothing but rounding.
+    adds: bool = False
+    #: It picks rows of its first input by its second.
+    looks_up: bool = False
+    random: bool = False
+    #: The inputs whose NaNs and Infs always show in the result. It can hide those of the others.
+    shows: Literal["all", "first", "none"] = "none"
+    #: Why it makes a NaN of finite numbers, and of infinite ones.
+    nan: str = ""
+    nan_of_inf: str = ""
+    #: Why it makes an Inf. With a `pole`, that holds only when the operand in that place is 0.
+    inf: str = ""
+    pole: int | None = None
+    #: Whether any other Inf that it makes is an overflow.
+    overflows: bool = False
+
+
+_EACH = Traits(elementwise=True)
+_GROWS = Traits(elementwise=True, overflows=True)
+_DIVIDES = replace(_GROWS, nan="division by 0", inf="division by 0", pole=-1)
+_SUMS = Traits(adds=True, overflows=True, nan_of_inf="adds Inf to -Inf, or multiplies it by 0")
+_OUTSIDE = "{x} is outside the domain of {op}"
+_ROOT = "square root of a negative number"
+
+_ROWS = {
+    "add sub rsub": replace(_GROWS, adds=True, shows="all", nan_of_inf="Inf - Inf"),
+    "mul": replace(_GROWS, shows="all", nan_of_inf="0 * Inf"),
+    "div": replace(_DIVIDES, shows="first", nan="0 / 0", nan_of_inf="Inf / Inf"),
+    "floordiv mod reciprocal": _DIVIDES,
+    "square exp expm1 sinh cosh": _GROWS,
+    "pow": replace(
+        _GROWS, nan="a negative number to a fractional power", inf="0 to a negative power", pole=0
+    ),
+    "log log1p log2 log10": replace(_EACH, nan="log of a negative number", inf="log of 0"),
+    "sqrt": replace(_EACH, shows="first", nan=_ROOT),
+    "rsqrt": replace(_EACH, nan=_ROOT, inf="division by 0"),
+    "acos asin acosh atanh": replace(_EACH, nan=_OUTSIDE, inf=_OUTSIDE),
+    "neg": Traits(shows="first"),
+    "slope": _EACH,
+    "sum mean": replace(_SUMS, shows="first"),
+    "matmul linear": replace(_SUMS, shows="all"),
+    "gemm conv": _SUMS,
+    "softmax logsoftmax": Traits(nan_of_inf="a row {row}"),
+    "cast": replace(_GROWS, layout=True),
+    "reshape transpose": Traits(layout=True, shows="first"),
+    "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
+    "isnan isinf isposinf isneginf isfinite nan_to_num eq ne": Traits(guard=True),
+    "lt le gt ge": Traits(compares=True),
+    "gather": Traits(looks_up=True),
+    "random": Traits(random=True),
+}
+TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}
+_UNKNOWN = Traits()
+
+
+def traits_of(node: Node) -> Traits:
+    """The traits of a node's op. A loop, branch or call has none."""
+    return _UNKNOWN if node.bodies else TRAITS.get(node.word, _UNKNOWN)
+
+
+def by_name(names_by_word: dict[str, str]) -> dict[str, str]:
+    """Turns a table from each word to its ops' names, with spaces between them, the other way."""
+    return {name: word for word, names in names_by_word.items() for name in names.split()}

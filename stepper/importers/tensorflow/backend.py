@@ -1,0 +1,42 @@
+"""What the backends of a session and of a function share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from stepper.closure import Closure
+from stepper.engine.numpy_backend import NumpyBackend
+from stepper.errors import StepperError
+from stepper.graph import Node, Value
+from stepper.importers.tensorflow.kinds import first_refusal, is_fired_once
+
+
+class TensorFlowBackend(NumpyBackend):
+    """Values are numpy's arrays, and variables live in TensorFlow."""
+
+    # That takes an op which the user's graph does not have.
+    can_uninitialize = False
+
+    def check_steppable(self, closure: Closure) -> None:
+        running = (node for node in closure.order if node not in closure.cut)
+        if reason := first_refusal(running, closure.tensors):
+            raise StepperError(reason)
+
+    def effect_inputs(self, node: Node, arguments: Sequence[Value]) -> Sequence[Value]:
+        return () if is_fired_once(node) else arguments
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Lets TensorFlow run the whole graph its own way, and then puts the variables back."""
+        nodes = [node for graph in self.graph.with_bodies() for node in graph.nodes.values()]
+        if lasting := next(filter(is_fired_once, nodes), None):
+            raise StepperError(
+                f'A whole run would repeat "{lasting.name}" ({lasting.op}), which cannot be undone.'
+            )
+        states = list(dict.fromkeys(state for node in nodes for state in node.updates))
+        before = zip(states, self.read(states), strict=True)
+        try:
+            yield
+        finally:
+            self.write({state: value for state, value in before if value is not None})

@@ -1,0 +1,59 @@
+"""All that stepper uses of TensorFlow that is not public. A test pins each name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import numpy as np
+from tensorflow.python.client import session as _session
+from tensorflow.python.debug.lib import debug_events_writer as debug_events_writer
+from tensorflow.python.eager import context as context, execute as execute
+from tensorflow.python.eager.polymorphic_function import function_type_utils as function_type_utils
+from tensorflow.python.framework import (
+    function_def_to_graph as function_def_to_graph,
+    importer as importer,
+    ops as ops,
+)
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import loader_impl as loader_impl
+from tensorflow.python.util import nest as nest
+
+#: An op's place in the order of creation, and the dtypes that it takes, references included.
+creation_rank = attrgetter("_id")
+input_types = attrgetter("_input_types")
+is_reference = attrgetter("_is_ref_dtype")
+#: An eager tensor as an array that shares its memory, and what a variable's handle says it holds.
+shared_array = methodcaller("_numpy")
+handle_data = attrgetter("_handle_data")
+#: A concrete function's names for its inputs, and what calls it with flat tensors.
+keywords = attrgetter("_arg_keywords")
+flat_caller = attrgetter("_inference_function.call_flat")
+#: A graph's own method for making any op, and for finding a function in its library, or None.
+op_maker = attrgetter("_create_op_internal")
+function_finder = attrgetter("_get_function")
+
+
+def is_whole_resource_variable(key: Any) -> bool:
+    """What `assign` returns is a variable too, but fetching it must run the assignment."""
+    return isinstance(key, resource_variable_ops.BaseResourceVariable) and not isinstance(
+        key, resource_variable_ops._UnreadVariable
+    )
+
+
+def expansion(key: Any) -> Any:
+    """TensorFlow's own row of functions that take a fetch or a feed of this type apart."""
+    return next(row for row in _session._REGISTERED_EXPANSIONS if isinstance(key, row[0]))
+
+
+def run_session(
+    session: Any, fetches: Sequence[Any], feeds: Sequence[tuple[Any, Any]], targets: Sequence[Any]
+) -> Any:
+    """One run of a session. Unlike `Session.run`, it feeds any tensor, and nothing hooks it."""
+    if session._closed:
+        raise RuntimeError("Attempted to use a closed Session.")
+    fed = {t._as_tf_output(): np.asarray(value, t.dtype.as_numpy_dtype) for t, value in feeds}
+    session._extend_graph()
+    wanted = [t._as_tf_output() for t in fetches]
+    return session._call_tf_sessionrun(None, fed, wanted, [op._c_op for op in targets], None)

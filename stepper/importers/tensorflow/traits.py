@@ -1,0 +1,33 @@
+"""What TensorFlow's ops mean."""
+
+from stepper.engine.traits import by_name
+
+_MEANINGS = by_name(
+    {
+        "add": "AddN AddV2",
+        "clip": "ClipByValue",
+        "conv": "Conv2D Conv3D",
+        "div": "RealDiv",
+        "eq": "Equal",
+        "gather": "GatherV2 GatherNd ResourceGather",
+        "ge": "GreaterEqual",
+        "gt": "Greater",
+        "identity": "PreventGradient ReadVariableOp Snapshot StopGradient",
+        "le": "LessEqual",
+        "lt": "Less",
+        "matmul": "BatchMatMul BatchMatMulV2 BatchMatMulV3",
+        "max": "Maximum",
+        "min": "Minimum",
+        "ne": "NotEqual",
+        # TensorFlow's op of this name lists indices, and selects nothing.
+        "nonzero": "Where",
+        "print": "PrintV2",
+        "random": "RandomStandardNormal RandomUniform RandomUniformInt",
+        "where": "Select SelectV2",
+    }
+)
+
+
+def meaning(op: str) -> str:
+    """The shared word for an op type."""
+    return _MEANINGS.get(op, "slope" if op.endswith("Grad") else op.lower())

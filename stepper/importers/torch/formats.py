@@ -1,0 +1,62 @@
+"""Opens PyTorch's modules, exported programs and `.pt2` files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from stepper.errors import StepperError
+from stepper.importers.torch.archive import read_archive
+from stepper.importers.torch.backend import TorchBackend
+from stepper.importers.torch.gradients import trace_with_gradients
+from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
+from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
+from stepper.importers.torch.origins import recording_origins
+from stepper.importers.torch.program import functional_program
+
+
+def load(
+    model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, backward: bool = False
+) -> TorchBackend:
+    """A module or an exported program. What it is called with becomes its default feeds."""
+    if isinstance(model, ExportedProgram):
+        call = model.example_inputs if args is None and kwargs is None else _call(args, kwargs)
+        return _open(ExportedModel.called_with(model, call), backward)
+    if isinstance(model, torch.nn.Module):
+        return _open(ModuleModel(model, *_call(args, kwargs)), backward)
+    raise StepperError(
+        f"Cannot step a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."
+    )
+
+
+def load_file(path: str | Path, *, backward: bool = False) -> TorchBackend:
+    """A `.pt2` file. Its saved example inputs become its default feeds."""
+    with explained(f"Cannot open {path}"):
+        exported, examples = read_archive(Path(path))
+    return _open(ExportedModel(exported, examples, Path(path).stem), backward)
+
+
+def _call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise StepperError(
+            f"args is a tuple or one tensor, not a {type(args).__name__}. "
+            "Arguments that have names go in kwargs."
+        )
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def _open(model: Model, backward: bool) -> TorchBackend:
+    with (
+        explained(f"Cannot export {model.name}"),
+        model.isolated(),
+        refusing_unrecorded_changes(),
+        recording_origins(model.module_paths),
+    ):
+        program = trace_with_gradients(model) if backward else functional_program(model)
+    return TorchBackend(model, program)

@@ -1,0 +1,1 @@
+"""The terminal, its commands, and what they print."""

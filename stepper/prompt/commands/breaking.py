@@ -1,0 +1,151 @@
+"""Breakpoints and watches."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stepper.analysis.nonfinite.origins import holds
+from stepper.engine.frame import Frame
+from stepper.engine.node_stepper import Breakpoint
+from stepper.errors import StepperError, suggestion
+from stepper.graph import Node, Role
+from stepper.prompt.commands.base import Commands
+from stepper.prompt.expressions import Expression
+from stepper.prompt.patterns import names_of, node_filter
+from stepper.prompt.syntax import BY_MODULE, BY_OP, argument, command, positive
+from stepper.values.arrays import read_only
+
+_UNHEALTHY = {"nan": np.isnan, "inf": np.isinf}
+
+
+def _after_if(words: Sequence[str]) -> int:
+    return words.index("if") + 1 if "if" in words else len(words)
+
+
+class Breaking(Commands):
+    DEFAULT_CATEGORY = "Stop"
+
+    @command(
+        argument(
+            "where", nargs="*", metavar="PATTERN | nan | inf | if EXPRESSION", help="see above"
+        ),
+        BY_OP,
+        BY_MODULE,
+        argument(
+            "-p",
+            "--pass",
+            dest="iteration",
+            type=int,
+            metavar="N",
+            help="only in this pass, from 0",
+        ),
+        aliases=("b",),
+        expression_at=_after_if,
+        example="break -t Softmax if value.max() > 0.99",
+    )
+    def do_break(self, args: Namespace) -> None:
+        """Stop `cont` just after a node that matches.
+
+        PATTERN is a name, a regular expression or a glob. `nan` and `inf` match an output that
+        holds one. After `if`, `value` is the node's output and `iteration` is the pass; an array
+        is true if any element is.
+        """
+        words, condition = list(args.where), None
+        if "if" in words:
+            if words[-1] == "if":
+                raise StepperError("An expression must follow `if`.")
+            words, condition = words[:-2], Expression(words[-1])
+        if len(words) > 1 or not (words or condition or args.op_type_filter or args.module):
+            raise StepperError("Give one pattern, `nan`, -t OP, -m MODULE or `if`. See: help break")
+        pattern = words[0] if words else None
+        is_bad = _UNHEALTHY.get(pattern or "")
+        picks = self._picker(None if is_bad else pattern, args.op_type_filter, args.module)
+        description = self.repl.typed_arguments()
+
+        def matches(frame: Frame, node: Node) -> bool:
+            iteration = frame.path[-1].iteration if frame.path else None
+            if not picks(node) or args.iteration not in (None, iteration):
+                return False
+            if is_bad is None and condition is None:
+                return True
+            outputs = filter(frame.has_value, node.outputs)
+            values = [frame.context.backend.to_numpy(frame.value(tensor)) for tensor in outputs]
+            if is_bad is not None and not holds(is_bad, values):
+                return False
+            if condition is None or not values:
+                return condition is None
+            names = {
+                "value": read_only(values[0] if len(values) == 1 else values),
+                "iteration": iteration,
+            }
+            try:
+                return bool(np.any(condition.evaluate(self.stepper.peek, names)))
+            except ValueError as error:
+                self.repl.error(f"The condition failed at {node.name}. {error}")
+                return True
+
+        number = self.repl.next_number()
+        self.stepper.breakpoints[number] = Breakpoint(description, matches)
+        self.repl.say(f"Breakpoint {number} set: {description}")
+
+    def _picker(
+        self, pattern: str | None, op: str | None, module: str | None
+    ) -> Callable[[Node], bool]:
+        graphs = self.stepper.run.closure.graph.with_bodies()
+        nodes = [node for graph in graphs for node in graph.nodes.values()]
+        names = {name for node in nodes for name in names_of(node)}
+        is_name = pattern in names
+        others = node_filter(nodes, None if is_name else pattern, op, module)
+
+        def picks(node: Node) -> bool:
+            # A module's weights belong to it too, but nothing happens at them.
+            if module and not (pattern or op) and node.role in (Role.CONSTANT, Role.VARIABLE):
+                return False
+            return others(node) and (not is_name or pattern in names_of(node))
+
+        if not any(map(picks, nodes)):
+            near = (
+                suggestion(pattern, names)
+                if pattern
+                else suggestion(op or "", {n.op for n in nodes})
+            )
+            raise StepperError(f"No node matches {self.repl.typed_arguments()}.{near}")
+        return picks
+
+    @command(example="breaks")
+    def do_breaks(self, args: Namespace) -> None:
+        """List the breakpoints and the watches."""
+        lines = [f"{n}  break {b.description}" for n, b in self.stepper.breakpoints.items()]
+        lines = lines or ["No breakpoints."]
+        self.repl.say(*lines, *(f"{n}  watch {w.text}" for n, w in self.repl.watches.items()))
+
+    @command(
+        argument(
+            "numbers", nargs="*", type=positive, metavar="N", help="by default, every breakpoint"
+        ),
+        example="delete 1",
+    )
+    def do_delete(self, args: Namespace) -> None:
+        """Delete breakpoints or watches."""
+        breakpoints, watches = self.stepper.breakpoints, self.repl.watches
+        for number in set(args.numbers) - breakpoints.keys() - watches.keys():
+            raise StepperError(f"There is no breakpoint or watch {number}.")
+        for number in dict.fromkeys(args.numbers or breakpoints):
+            is_watch = watches.pop(number, None) is not None
+            breakpoints.pop(number, None)
+            self.repl.say(f"Deleted {'watch' if is_watch else 'breakpoint'} {number}.")
+
+    @command(
+        argument("expression", metavar="EXPRESSION", help="an expression, or just a tensor's name"),
+        expression_at=lambda words: 0,
+        example="watch np.abs(`d`).max()",
+    )
+    def do_watch(self, args: Namespace) -> None:
+        """Show an expression's value after every move."""
+        text = args.expression.strip()
+        number = self.repl.next_number()
+        self.repl.watches[number] = Expression(f"`{text}`" if self.stepper.knows(text) else text)
+        self.repl.show_watch(number)

@@ -1,0 +1,98 @@
+"""Commands that find the fault."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
+from stepper.analysis.diff.pairing import Limits
+from stepper.analysis.extract import extract, inputs_of, nodes_between
+from stepper.analysis.nonfinite.check import check
+from stepper.analysis.nonfinite.trials import Focus
+from stepper.engine.session import Session
+from stepper.errors import OpError
+from stepper.importers import open_model
+from stepper.prompt.commands.base import Commands
+from stepper.prompt.render.progress import counting
+from stepper.prompt.syntax import argument, command
+
+
+class Finding(Commands):
+    DEFAULT_CATEGORY = "Find the fault"
+
+    @command(example="check")
+    def do_check(self, args: Namespace) -> None:
+        """Find the first NaN, Inf or error that matters, and go to its node."""
+        with counting(self.stepper) as counter:
+            report = check(self.stepper.run, watch=counter)
+        self.repl.show_report(report)
+
+    @command(
+        argument("tensor", nargs="?", metavar="NAME", help="by default, the fetches and updates"),
+        example="why e",
+    )
+    def do_why(self, args: Namespace) -> None:
+        """Say where a tensor's NaN or Inf comes from, without moving."""
+        focus = None
+        if args.tensor is not None:
+            frame, tensor = self.stepper.locate_tensor(args.tensor)
+            focus = Focus(frame.path, tensor)
+        with counting(self.stepper) as counter:
+            report = check(self.stepper.run, focus, counter)
+        self.repl.show_report(report, go=False)
+
+    @command(
+        argument(
+            "reference",
+            nargs="?",
+            metavar="REFERENCE",
+            help="a model file; by default, this model's own whole run",
+        ),
+        argument("--rtol", type=float, metavar="R", help="the relative tolerance"),
+        argument("--atol", type=float, metavar="A", help="the absolute tolerance"),
+        example="diff original.onnx",
+    )
+    def do_diff(self, args: Namespace) -> None:
+        """Find where this model parts from a reference, and go to that node."""
+        run, limits = self.stepper.run, Limits(args.rtol, args.atol)
+        with counting(self.stepper) as counter:
+            if args.reference is None:
+                report = against_whole_run(run, limits, counter)
+            else:
+                reference = Session(open_model(args.reference))
+                theirs = start_beside(reference, run)
+                report = Comparison(theirs, run, limits, counter).report
+        self.repl.show_report(report)
+
+    @command(
+        argument("node", metavar="NODE", help="the first node"),
+        argument("last", nargs="?", metavar="LAST_NODE", help="the last; those between come too"),
+        argument(
+            "-w",
+            "--write",
+            type=Path,
+            required=True,
+            metavar="FOLDER",
+            help="a new or empty folder",
+        ),
+        example="extract d -w part",
+    )
+    def do_extract(self, args: Namespace) -> None:
+        """Run some nodes, and save their inputs and, for ONNX, a model of just them."""
+        stepper = self.stepper
+        frame, first = stepper.locate_node(args.node)
+        nodes = nodes_between(frame, first, stepper.locate_node(args.last or args.node).node)
+        with counting(self.stepper):
+            try:
+                stepper.run_for(frame, nodes[-1])
+            except OpError as error:
+                # A node that fails is just what a bug report is about.
+                if (
+                    error.path[len(frame.path)].node if error.path != frame.path else error.op
+                ) not in nodes:
+                    raise
+                for tensor in inputs_of(nodes):
+                    if not frame.has_value(tensor):
+                        stepper.run_for(frame, tensor.node)
+        self.repl.say(*(f"Saved {path}" for path in extract(frame, nodes, args.write.expanduser())))

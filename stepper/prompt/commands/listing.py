@@ -1,0 +1,154 @@
+"""Commands that list the nodes, the tensors and their costs."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from stepper.analysis import profile
+from stepper.engine.frame import Frame
+from stepper.graph import Node, Tensor
+from stepper.prompt.commands.base import Commands
+from stepper.prompt.patterns import node_filter
+from stepper.prompt.render import listings, nodes
+from stepper.prompt.syntax import (
+    BY_MODULE,
+    BY_NAME,
+    BY_OP,
+    REVERSE,
+    argument,
+    command,
+    positive,
+)
+from stepper.values.archives import replacing
+
+#: A longer list is cut, unless the user gives its bounds.
+MOST_ROWS = 2000
+
+_ORDERS: dict[str, Callable[[Frame, Node], Any]] = {
+    "timestamp": lambda frame, node: 0,
+    "tensor_name": lambda frame, node: node.name,
+    "name": lambda frame, node: node.name,
+    "op_type": lambda frame, node: node.op,
+    "dump_size": lambda frame, node: sum(map(frame.size_of, node.outputs)),
+    "size": lambda frame, node: sum(map(frame.size_of, node.outputs)),
+    "time": lambda frame, node: frame.done.get(node, 0.0),
+}
+_COSTS = {"time": "seconds", "bytes": "bytes", "node": "name", "op_type": "op", "line": "source"}
+_COSTS |= {"size": "bytes", "name": "name", "op_time": "seconds", "exec_time": "seconds"}
+_SELECTION = (
+    argument("-f", "--tensor_filter", metavar="FILTER", help="only tensors that pass a filter"),
+    BY_NAME,
+    BY_OP,
+    BY_MODULE,
+    argument(
+        "-s", "--sort_by", choices=_ORDERS, metavar="KEY", help=f"one of {', '.join(_ORDERS)}"
+    ),
+    REVERSE,
+)
+
+
+class Listing(Commands):
+    DEFAULT_CATEGORY = "List"
+
+    @command(
+        argument(
+            "-l", "--lower_bound", type=positive, metavar="FIRST", help="the first row, from 1"
+        ),
+        argument("-u", "--upper_bound", type=positive, metavar="LAST", help="the last row"),
+        *_SELECTION,
+        aliases=("lt", "lsn"),
+        example="lt -l 3 -u 7",
+    )
+    def do_list_sorted_nodes(self, args: Namespace) -> None:
+        """List the innermost frame's nodes in order, with an arrow at the next to run."""
+        frame = self.stepper.frame
+        order, pointer = frame.closure.order, next(frame.pending(), None)
+        chosen = order[(args.lower_bound or 1) - 1 : args.upper_bound]
+        picks = node_filter(chosen, args.node_name_filter, args.op_type_filter, args.module)
+        if args.node_name_filter or args.op_type_filter or args.module:
+            chosen = list(filter(picks, chosen))
+        if args.tensor_filter:
+            passes = self._passes(args.tensor_filter)
+            chosen = [n for n in chosen if any(passes(frame, tensor) for tensor in n.outputs)]
+        if args.sort_by:
+            chosen.sort(key=lambda node: _ORDERS[args.sort_by](frame, node))
+        shown = chosen[::-1] if args.reverse else chosen
+        if len(shown) > MOST_ROWS and args.upper_bound is None:
+            shown = (
+                list(nodes.around(frame, pointer, MOST_ROWS))
+                if shown == order
+                else shown[:MOST_ROWS]
+            )
+        self.repl.page(listings.order_lines(self.stepper, frame, shown, len(chosen)))
+
+    def _passes(self, name: str) -> Callable[[Frame, Tensor], bool]:
+        test, to_numpy = self.repl.filters.test(name), self.stepper.run.backend.to_numpy
+
+        def passes(frame: Frame, tensor: Tensor) -> bool:
+            computed = tensor.node in frame.done and frame.has_value(tensor)
+            return computed and test(tensor, to_numpy(frame.value(tensor)))
+
+        return passes
+
+    @command(*_SELECTION, example="list_tensors -f has_inf_or_nan")
+    def do_list_tensors(self, args: Namespace) -> None:
+        """List the values computed so far, with their size and health."""
+        found = [each for each in self.stepper.computed() if self.repl.call.offers(*each)]
+        picks = node_filter(
+            (t.node for _, t in found), args.node_name_filter, args.op_type_filter, args.module
+        )
+        found = [(frame, tensor) for frame, tensor in found if picks(tensor.node)]
+        if args.tensor_filter:
+            passes = self._passes(args.tensor_filter)
+            found = [each for each in found if passes(*each)]
+        if args.sort_by:
+            found.sort(key=lambda each: _ORDERS[args.sort_by](each[0], each[1].node))
+        found = found[::-1] if args.reverse else found
+        self.repl.page(listings.tensor_table(found[:MOST_ROWS], len(found)))
+
+    @command(
+        BY_NAME,
+        BY_OP,
+        argument(
+            "-s",
+            "--sort_by",
+            choices=_COSTS,
+            default="time",
+            metavar="KEY",
+            help="time, bytes, node, op_type or line",
+        ),
+        REVERSE,
+        argument(
+            "-g", "--group_by", choices=("op_type", "line"), help="add up by op type or source line"
+        ),
+        argument(
+            "-w",
+            "--write",
+            type=Path,
+            metavar="FILE.json",
+            help="write a Chrome trace, for Perfetto",
+        ),
+        aliases=("lp",),
+        example="lp -g op_type",
+    )
+    def do_list_profile(self, args: Namespace) -> None:
+        """List the time and bytes that the nodes took, the most first."""
+        root = self.stepper.run.root
+        rows = profile.costs(
+            root, node_filter(root.done, args.node_name_filter, args.op_type_filter)
+        )
+        if args.write:
+            with replacing(args.write) as file:
+                file.write(json.dumps(profile.chrome_trace(rows)).encode())
+            self.repl.say(f"Saved to {args.write}")
+            return
+        key = _COSTS[args.sort_by]
+        if args.group_by:
+            rows = profile.totals(rows, attrgetter(_COSTS[args.group_by]))
+        rows.sort(key=attrgetter(key), reverse=(key in ("seconds", "bytes")) != args.reverse)
+        self.repl.page(listings.profile_table(rows, args.group_by, MOST_ROWS))

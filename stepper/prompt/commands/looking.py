@@ -1,0 +1,136 @@
+"""Commands that show values."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+from stepper.analysis.statistics import statistics
+from stepper.errors import StepperError
+from stepper.prompt.commands.base import Commands
+from stepper.prompt.expressions import Expression
+from stepper.prompt.patterns import node_filter
+from stepper.prompt.render import pictures
+from stepper.prompt.render.tensors import Ranges, statistics_lines, tensor_lines, value_text
+from stepper.prompt.syntax import argument, command, flag, positive
+from stepper.text import counted, one_line
+from stepper.values.archives import save_archive, save_array
+from stepper.values.arrays import describe
+
+TENSOR = argument("tensor", metavar="NAME[SLICE]", help="a tensor, or a part of one")
+EVERYTHING = flag("-a", "--all", help="print every element")
+PICTURE = argument("-w", "--write", type=Path, metavar="FILE.png", help="draw to a file instead")
+_MOST_PIXELS = 600
+
+
+def _ranges(text: str | None) -> Ranges:
+    if text is None:
+        return ()
+    try:
+        bounds = np.array(Expression(text).evaluate(), float, ndmin=2)
+        if bounds.shape[1:] == (2,) and (bounds[:, 0] <= bounds[:, 1]).all():
+            return [(low, high) for low, high in bounds]
+    except (ValueError, TypeError):
+        pass
+    raise StepperError(f"Bad ranges {text}. Write [LOW, HIGH], or [[LOW, HIGH], [LOW, HIGH]].")
+
+
+class Looking(Commands):
+    DEFAULT_CATEGORY = "Look at values"
+
+    @command(
+        TENSOR,
+        EVERYTHING,
+        argument(
+            "-r", "--ranges", metavar="RANGES", help="highlight and count values, as in [0, 1]"
+        ),
+        argument("-w", "--write", type=Path, metavar="FILE.npy", help="save the value too"),
+        aliases=("pt",),
+        example="pt ph[:, 1]",
+    )
+    def do_print_tensor(self, args: Namespace) -> None:
+        """Print a tensor's value."""
+        selection, ranges = self.select(args.tensor), _ranges(args.ranges)
+        value = selection.value
+        if args.write:
+            save_array(args.write, value)
+            self.repl.say(f"Saved to {args.write}")
+        self.repl.page(
+            tensor_lines(one_line(selection.title), value, self.repl.format(), args.all, ranges)
+        )
+
+    @command(
+        argument(
+            "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
+        ),
+        aliases=("ev",),
+        expression_at=lambda words: 0,
+        example="eval `a` + `b`",
+    )
+    def do_eval(self, args: Namespace) -> None:
+        """Print the value of an expression."""
+        self.repl.page([value_text(self.evaluate(args.expression), self.repl.format())])
+
+    @command(TENSOR, example="stats ph")
+    def do_stats(self, args: Namespace) -> None:
+        """Show a tensor's range, mean and deviation, and count its zeros, NaNs and Infs.
+
+        The figures are those of the finite elements. Complex ones count by their magnitude.
+        """
+        selection = self.select(args.tensor)
+        value = selection.value
+        title = f'Tensor "{one_line(selection.title)}": {describe(value)}'
+        self.repl.say(title, *statistics_lines(statistics(value)))
+
+    @command(
+        TENSOR,
+        argument("-b", "--bins", type=positive, metavar="N", help="the number of bins"),
+        PICTURE,
+        example="hist ph",
+    )
+    def do_hist(self, args: Namespace) -> None:
+        """Draw a histogram of a tensor."""
+        selection = self.select(args.tensor)
+        value = selection.value
+        found, bins = statistics(value), min(args.bins or (60 if args.write else 12), 1000)
+        if args.write:
+            pictures.save_histogram(args.write, selection.title, value, found, bins)
+            self.repl.say(f"Saved to {args.write}")
+        else:
+            lines = pictures.histogram_lines(value, found, bins, self.repl.screen.columns)
+            self.repl.say(f'Tensor "{one_line(selection.title)}":', *lines)
+
+    @command(TENSOR, PICTURE, example="heat ph")
+    def do_heat(self, args: Namespace) -> None:
+        """Draw a tensor as a heat map, with NaN and Inf marked. Leading axes are stacked."""
+        selection, screen = self.select(args.tensor), self.repl.screen
+        if args.write:
+            cells = pictures.grid(selection.value, _MOST_PIXELS, _MOST_PIXELS)
+            pictures.save_heat(args.write, selection.title, cells)
+            self.repl.say(f"Saved to {args.write}")
+        else:
+            cells = pictures.grid(
+                selection.value, max(screen.lines - 5, 4), max(screen.columns - 4, 8)
+            )
+            self.repl.say(f'Tensor "{one_line(selection.title)}":', *pictures.heat_lines(cells))
+
+    @command(
+        argument("file", type=Path, metavar="FILE.npz", help="the file to write"),
+        argument("pattern", nargs="?", metavar="RE", help="only tensors with such a name"),
+        example="dump values.npz",
+    )
+    def do_dump(self, args: Namespace) -> None:
+        """Save the feeds and the tensors computed so far. `--feeds` reads the file back."""
+        stepper, frames = self.stepper, self.stepper.run.frames
+        given = [(frame, tensor) for frame in frames for tensor in frame.given]
+        at_hand = {tensor.name: (frame, tensor) for frame, tensor in (*given, *stepper.computed())}
+        picks = node_filter((tensor.node for _, tensor in at_hand.values()), args.pattern)
+        chosen = {n: (f, t) for n, (f, t) in at_hand.items() if picks(t.node) and t.feedable}
+        if not chosen:
+            raise StepperError("No tensor with a value matches, so nothing was written.")
+        count = save_archive(
+            args.file, ((name, stepper.stored(*at)) for name, at in chosen.items())
+        )
+        self.repl.say(f"Saved {counted(count, 'tensor')} to {args.file}")

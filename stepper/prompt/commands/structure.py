@@ -1,0 +1,108 @@
+"""Commands that show the graph."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from stepper.engine.frame import Frame
+from stepper.errors import StepperError
+from stepper.graph import Node
+from stepper.prompt.commands.base import Commands
+from stepper.prompt.render import dot, nodes
+from stepper.prompt.syntax import argument, command, flag, positive
+from stepper.text import counted
+from stepper.values.archives import replacing
+
+NODE = argument("node", nargs="?", metavar="NAME", help="by default, the node last reached")
+TREE = (
+    NODE,
+    flag("-r", "--recursive", help="follow the edges on, 20 deep"),
+    argument("-d", "--depth", type=positive, metavar="N", help="follow them this deep"),
+    flag("-c", "--control", help="follow control edges too"),
+)
+_MOST_DRAWN = 200
+
+
+class Structure(Commands):
+    DEFAULT_CATEGORY = "Look at the graph"
+
+    @command(
+        NODE,
+        flag("-a", "--attributes", help="list its attributes"),
+        flag("-t", "--traceback", help="show the stack that made it"),
+        aliases=("ni",),
+        example="ni -a d",
+    )
+    def do_node_info(self, args: Namespace) -> None:
+        """Show a node's op, inputs, outputs and source line, and what computed it."""
+        frame, node = self.node_or_here(args.node)
+        self.repl.page(nodes.node_lines(self.stepper, frame, node, args.attributes, args.traceback))
+
+    @command(*TREE, aliases=("li",), example="li -r e")
+    def do_list_inputs(self, args: Namespace) -> None:
+        """Show what a node takes, as a tree."""
+
+        def inputs(frame: Frame, node: Node) -> list[tuple[str, Node]]:
+            waits = node.control_inputs if args.control and node not in frame.closure.cut else ()
+            data = [(tensor.name, tensor.node) for tensor in frame.closure.inputs_of(node)]
+            return data + [(f"(Ctrl) {other.name}", other) for other in waits]
+
+        self._tree(args, inputs)
+
+    @command(*TREE, aliases=("lo",), example="lo -d 2 c")
+    def do_list_outputs(self, args: Namespace) -> None:
+        """Show what takes a node's outputs, as a tree."""
+
+        def recipients(frame: Frame, node: Node) -> list[tuple[str, Node]]:
+            later = frame.closure.successors[node]
+            data = dict.fromkeys(n for n in later if any(t.node is node for t in n.inputs))
+            waiting = [other for other in later if args.control and other not in data]
+            return [(n.name, n) for n in data] + [(f"(Ctrl) {n.name}", n) for n in waiting]
+
+        self._tree(args, recipients)
+
+    def _tree(
+        self, args: Namespace, children: Callable[[Frame, Node], list[tuple[str, Node]]]
+    ) -> None:
+        frame, root = self.node_or_here(args.node)
+        depth = args.depth or (20 if args.recursive else 1)
+        self.repl.page(nodes.tree(root, lambda node: children(frame, node), depth))
+
+    @command(
+        NODE,
+        argument("-l", "--lines", type=positive, default=5, metavar="N", help="lines on each side"),
+        aliases=("ps",),
+        example="ps d",
+    )
+    def do_print_source(self, args: Namespace) -> None:
+        """Show the source around the line that made a node."""
+        frame, node = self.node_or_here(args.node)
+        if node.source is None:
+            raise StepperError(f"The model has no source line for {node.name}.")
+        self.repl.page(nodes.source_lines(node.source, frame.closure.order, args.lines))
+
+    @command(
+        argument("node", nargs="?", metavar="NAME", help="by default, all of a small graph"),
+        argument(
+            "-d", "--depth", type=positive, default=3, metavar="N", help="how far from the node"
+        ),
+        argument(
+            "-w", "--write", type=Path, required=True, metavar="FILE.dot", help="the file to write"
+        ),
+        example="graph d -w d.dot",
+    )
+    def do_graph(self, args: Namespace) -> None:
+        """Write a node's neighbourhood for Graphviz.
+
+        Green has run, gold is injected, red holds a NaN or an Inf, and the next node is bold.
+        """
+        frame, centre = self.node_or_here(args.node)
+        drawn = frame.closure.order
+        if args.node is not None or len(drawn) > _MOST_DRAWN:
+            drawn = dot.neighbourhood(frame, centre, args.depth)
+        text = dot.dot(self.stepper, frame, drawn, next(frame.pending(), None))
+        with replacing(args.write) as file:
+            file.write(text.encode())
+        self.repl.say(f"Saved {counted(len(drawn), 'node')} to {args.write}")

@@ -1,0 +1,169 @@
+"""What the commands work on and print through. The position and the stop rules are the engine's."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cmd2
+
+from stepper.analysis.filters import Filters
+from stepper.analysis.profile import costs
+from stepper.analysis.report import Report
+from stepper.engine.node_stepper import Breakpoint
+from stepper.errors import NotComputedError, OpError, StepperError
+from stepper.graph import FramePath, Node, Tensor
+from stepper.prompt.calls import NextStop, StoppedCall
+from stepper.prompt.expressions import Expression
+from stepper.prompt.render import listings, nodes
+from stepper.prompt.render.progress import counting
+from stepper.prompt.render.tensors import Format, value_text
+from stepper.prompt.render.tracer import Tracer
+from stepper.prompt.settings import Settings
+from stepper.prompt.syntax import Syntax
+from stepper.prompt.terminal import Terminal
+from stepper.text import abridged, one_line
+
+
+class Prompt(Terminal):
+    """One prompt serves all of a program's calls, so breakpoints and history carry over."""
+
+    call: StoppedCall
+    #: Every command's syntax, by category and by name.
+    syntaxes: dict[str, list[Syntax]]
+    syntax_of: dict[str, Syntax]
+
+    def __init__(
+        self,
+        command_sets: Iterable[cmd2.CommandSet[Any]],
+        filters: Filters,
+        settings: Settings,
+        first_commands: Iterable[str] = (),
+        **terminal: bool,
+    ) -> None:
+        super().__init__(command_sets, settings, first_commands, **terminal)
+        self.filters = filters
+        self.watches: dict[int, Expression] = {}
+        self.tracer: Tracer | None = None
+        #: Set by a command that sends the program on.
+        self.next_stop: NextStop | None = None
+        self.next_number = itertools.count(1).__next__
+        self._breakpoints: dict[int, Breakpoint] = {}
+        self._effects_told: set[Node] = set()
+
+    def format(self) -> Format:
+        return Format(*(self.settings[name] for name in ("precision", "edge_items", "line_width")))
+
+    def typed_arguments(self) -> str:
+        return self.current_command.args.strip() if self.current_command is not None else ""
+
+    def attach(self, call: StoppedCall) -> None:
+        self.call, self._effects_told = call, set()
+        call.stepper.breakpoints = self._breakpoints
+
+    def set_tracer(self, tracer: Tracer | None) -> None:
+        if self.tracer is not None:
+            self.tracer.close()
+        self.tracer = tracer
+
+    # What stops and moves print
+
+    def show_start(self) -> None:
+        stepper = self.call.stepper
+        frame = stepper.frame
+        shown = nodes.around(frame, next(frame.pending(), None), max(self.screen.lines - 9, 5))
+        total = len(frame.closure.order)
+        self.say(
+            f"Run #{self.call.number}: start", *listings.order_lines(stepper, frame, shown, total)
+        )
+
+    def show_end(self, next_stop: NextStop, passing: Sequence[tuple[FramePath, Tensor]]) -> None:
+        call, run = self.call, self.call.stepper.run
+        self.say(f"Run #{call.number}: end")
+        if passing:
+            self.say(*listings.passing_lines(next_stop.filter_name, passing))
+        elif next_stop.profile:
+            rows = sorted(costs(run.root, lambda node: True), key=lambda row: -row.seconds)
+            self.say(*listings.profile_table(rows, None, max(self.screen.lines - 6, 20)))
+        else:
+            self.say(*listings.fetch_lines(call.stepper))
+        self.after_move()
+
+    def show_position(self) -> None:
+        stepper = self.call.stepper
+        frame = stepper.frame
+        node = next(frame.pending(), None)
+        where = "At the end." if node is None else f"Next to run: {one_line(node.name)}"
+        self.say(*nodes.surroundings(stepper, frame, node), "", where)
+
+    def show_interruption(self) -> None:
+        self.say("Interrupted.")
+        self.show_position()
+
+    def show_error(self, error: StepperError) -> None:
+        if isinstance(error, NotComputedError):
+            self.error(str(error), prefix="")
+            return
+        self.error(str(error))
+        if isinstance(error, OpError) and error.op is not None:
+            self._stand_at(error)
+
+    def _stand_at(self, error: OpError) -> None:
+        self.call.error, self.call.repaired = error, False
+        node = error.op
+        hints = [
+            f"ni -a {as_typed(node.name)}",
+            *(f"pt {as_typed(t.name)}" for t in node.inputs[:2]),
+        ]
+        hints += [f"inject {as_typed(t.name)} VALUE" for t in (node.outputs or node.inputs)[:1]]
+        self.say(
+            f"Stopped before {one_line(node.name)}. Try:", *(f"  {hint}" for hint in hints), "  run"
+        )
+
+    def show_report(self, report: Report, *, go: bool = True) -> None:
+        """Print a report, and stand at its node: after it or, if it fails, before it."""
+        report.made_up = list(self.call.made_up)
+        self.say(str(report))
+        if not go or report.site is None:
+            return
+        stepper = self.call.stepper
+        try:
+            with counting(stepper):
+                stepper.go_to(*report.site)
+        except OpError as error:
+            self._stand_at(error)
+            return
+        self.call.error = None
+        if stepper.reached is not None:
+            self.say("", *nodes.surroundings(stepper, *stepper.reached))
+        self.after_move()
+
+    def after_move(self) -> None:
+        fired = self.call.stepper.run.context.effects.nodes
+        # That a print cannot be taken back goes without saying.
+        untold = [n for n in fired if n not in self._effects_told and n.word != "print"]
+        self._effects_told.update(untold)
+        if untold:
+            names = one_line(abridged([node.name for node in untold]))
+            self.say(
+                f"Note: {names} touched state that cannot be undone. Leaving will not undo it."
+            )
+        for number in self.watches:
+            self.show_watch(number)
+
+    def show_watch(self, number: int) -> None:
+        watch = self.watches[number]
+        try:
+            text = value_text(watch.evaluate(self.call.stepper.peek), self.format())
+        except NotComputedError:
+            text = "(not computed yet)"
+        except StepperError as error:
+            text = f"({error})"
+        self.say(f"Watch {number}: {watch.text} = {text}")
+
+
+def as_typed(name: str) -> str:
+    """A name as it is typed in a command."""
+    return one_line(f'"{name}"' if re.search(r"\s", name) else name)

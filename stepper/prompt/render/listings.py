@@ -1,0 +1,89 @@
+"""Lists of nodes, tensors and costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stepper.analysis.profile import Cost
+from stepper.analysis.statistics import Statistics, statistics
+from stepper.engine.frame import Frame
+from stepper.engine.node_stepper import NodeStepper
+from stepper.graph import FramePath, Node, Tensor
+from stepper.prompt.render import nodes
+from stepper.prompt.render.tables import columns
+from stepper.prompt.render.tensors import health, summary
+from stepper.text import counted, size_text
+from stepper.values.arrays import all_finite, describe, is_opaque, size_of
+
+_MOST_AT_END = 20
+
+
+def _cut(shown: int, total: int, advice: str) -> list[str]:
+    return [f"Showing {shown:,} of {total:,}. {advice}"] if shown < total else []
+
+
+def order_lines(stepper: NodeStepper, frame: Frame, shown: Sequence[Node], total: int) -> list[str]:
+    rows = nodes.rows(stepper, frame, shown, next(frame.pending(), None)) or ["  No nodes."]
+    cut = _cut(len(shown), total, "lt -l FIRST -u LAST shows others.")
+    return [*nodes.place_of(frame), *rows, *cut, "", *nodes.LEGEND]
+
+
+def fetch_lines(stepper: NodeStepper) -> list[str]:
+    run = stepper.run
+    fetched = [target for target in run.closure.targets if isinstance(target, Tensor)]
+    table = [
+        [t.name, summary(run.backend.to_numpy(run.root.value(t)))] for t in fetched[:_MOST_AT_END]
+    ]
+    return [*columns(table, indent="  "), *_cut(len(table), len(fetched), "run_info lists them.")]
+
+
+def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> list[str]:
+    table = [[t.name, t.node.op, " > ".join(map(str, path))] for path, t in passing[:_MOST_AT_END]]
+    return [
+        f"{counted(len(passing), 'tensor')} passed the filter {name}:",
+        *columns(table, indent="  "),
+        *_cut(len(table), len(passing), f"list_tensors -f {name} lists them."),
+        "`why` names the origin of a NaN or an Inf, and `restart` rewinds this call.",
+    ]
+
+
+def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[str]:
+    table = [["Tensor", "Op", "Type", "Size", "Health"]]
+    for frame, tensor in tensors:
+        value = frame.context.backend.to_numpy(frame.value(tensor))
+        state = health(Statistics() if all_finite(value) else statistics(value))
+        facts = ["?", "?"] if is_opaque(value) else [size_text(size_of(value)), state]
+        table.append([tensor.name, tensor.node.op, describe(value), *facts])
+    lines = columns(table, right=(3,), indent="  ") if tensors else []
+    return [
+        f"{counted(total, 'tensor')}:",
+        *lines,
+        *_cut(len(tensors), total, "Narrow it with -n."),
+    ]
+
+
+def profile_table(rows: Sequence[Cost], grouped_by: str | None, most: int) -> list[str]:
+    seconds, count = sum(row.seconds for row in rows), sum(row.nodes for row in rows)
+    title = {None: "Node", "op_type": "Op type", "line": "Source line"}[grouped_by]
+    table = [
+        [title, "Time", "Share", "Bytes", *(["Nodes"] if grouped_by else ["Op type", "Source"])]
+    ]
+    for row in rows[:most]:
+        numbers = [
+            f"{row.seconds * 1e3:.3f} ms",
+            f"{row.seconds / (seconds or 1):.1%}",
+            size_text(row.bytes),
+        ]
+        table.append(
+            [
+                row.name or "unknown",
+                *numbers,
+                *([str(row.nodes)] if grouped_by else [row.op, row.source]),
+            ]
+        )
+    total = f"Profile of {counted(count, 'node')}, {seconds * 1e3:.3f} ms in all:"
+    return [
+        total,
+        *columns(table, right=(1, 2, 3), indent="  "),
+        *_cut(most, len(rows), "Narrow it with -n."),
+    ]

@@ -1,0 +1,164 @@
+"""Nodes as rows of the order, as trees, and one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from stepper.engine.frame import Frame
+from stepper.engine.node_stepper import NodeStepper
+from stepper.graph import Node, Role, Tensor
+from stepper.prompt.render.tables import columns
+from stepper.prompt.render.tensors import summary
+from stepper.sources import SourceLine
+from stepper.text import one_line
+from stepper.values.arrays import shape_text
+from stepper.values.dtypes import dtype_name
+
+LEGEND = [
+    "Legend: P placeholder, U cannot be injected, H holds a handle,",
+    "        I holds an intermediate, O overridden, D dirty variable",
+]
+_ROWS_AROUND = 5
+_MOST_TREE_LINES = 1000
+
+
+def labels(stepper: NodeStepper, frame: Frame, node: Node) -> str:
+    kinds = stepper.feed_types(frame, node)
+    overridden = stepper.FEED_TYPE_OVERRIDE in kinds
+    flags = (
+        node.role is Role.PLACEHOLDER,
+        not any(tensor.feedable for tensor in node.outputs),
+        stepper.FEED_TYPE_HANDLE in kinds and not overridden,
+        stepper.FEED_TYPE_DUMPED_INTERMEDIATE in kinds and not overridden,
+        overridden,
+        node.role is Role.VARIABLE and stepper.is_dirty(node.reads[0]),
+    )
+    return "".join(letter if flag else " " for letter, flag in zip("PUHIOD", flags, strict=True))
+
+
+def brief(stepper: NodeStepper, frame: Frame, tensor: Tensor) -> str:
+    """A tensor's value if it is at hand, or else what is declared of it."""
+    if tensor.node.role is Role.VARIABLE or tensor in frame.handles.held:
+        value = stepper.stored(frame, tensor)
+        return "uninitialized" if value is None and tensor.node.reads else summary(value)
+    if tensor.dtype is None:
+        return ""
+    return f"{dtype_name(tensor.dtype)} {shape_text(tensor.shape)}".removesuffix(" ?")
+
+
+def rows(
+    stepper: NodeStepper, frame: Frame, nodes: Iterable[Node], pointer: Node | None
+) -> list[str]:
+    closure, table = frame.closure, []
+    for node in nodes:
+        arrow = "-->" if node is pointer else "   "
+        place = f"({closure.position[node] + 1} / {len(closure.order)})"
+        used = [tensor for tensor in node.outputs if tensor in closure.tensors]
+        value = brief(stepper, frame, used[0]) if len(used) == 1 else ""
+        if node in frame.schedule.skipped and node not in frame.done and not value:
+            value = "skipped"
+        table.append(
+            [f"  {arrow}{place}  [{labels(stepper, frame, node)}] {node.name}", node.op, value]
+        )
+    return columns(table)
+
+
+def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
+    """`count` nodes of the order, with this one (or else the last) as near the middle as can be."""
+    order = frame.closure.order
+    middle = len(order) if node is None else frame.closure.position[node]
+    first = max(0, min(middle - count // 2, len(order) - count))
+    return order[first : first + count]
+
+
+def place_of(frame: Frame) -> list[str]:
+    return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
+
+
+def surroundings(stepper: NodeStepper, frame: Frame, node: Node | None) -> list[str]:
+    """The pass that a node is in, and the few rows around it, with the arrow on it."""
+    return [*place_of(frame), *rows(stepper, frame, around(frame, node, _ROWS_AROUND), node)]
+
+
+def node_lines(
+    stepper: NodeStepper, frame: Frame, node: Node, attributes: bool, traceback: bool
+) -> list[str]:
+    closure = frame.closure
+    state = "has run" if node in frame.done else "not run"
+    facts = [
+        ("Op", node.op),
+        (
+            "State",
+            "skipped" if node in frame.schedule.skipped and node not in frame.done else state,
+        ),
+        ("Computed by", node.computed_by),
+        ("Module", node.module),
+        ("Gradient of", node.forward.name if node.forward else ""),
+        ("Source", str(node.source or "")),
+        ("Updates", ", ".join(s.name for s in node.updates if s.tensor is not None)),
+        ("Bodies", ", ".join(body.name or "unnamed" for body in node.bodies)),
+        ("Undo", "cannot be undone" if node.role is Role.EFFECT else ""),
+    ]
+    lines = [f"Node {one_line(node.name)}", *(f"  {k}: {one_line(v)}" for k, v in facts if v)]
+
+    def tensors(items: Sequence[Tensor]) -> list[list[str]]:
+        known = closure.position
+        return [[t.name, brief(stepper, frame, t) if t.node in known else ""] for t in items]
+
+    sections = {
+        "Inputs": tensors(node.inputs),
+        "Control inputs": [[other.name, other.op] for other in node.control_inputs],
+        "Outputs": tensors(node.outputs),
+        "Recipients": [[other.name, other.op] for other in closure.successors[node]],
+    }
+    if attributes:
+        sections["Attributes"] = [[f"{k}:", f"{v!s:.200}"] for k, v in node.attrs.items()] or [
+            ["none"]
+        ]
+    if traceback:
+        sections["Traceback"] = [[str(line)] for line in node.trace] or [["none was recorded"]]
+    for title, table in sections.items():
+        more = [[f"... and {len(table) - 50:,} more"]] * (len(table) > 50)
+        lines += [f"  {title}:", *columns(table[:50] + more, indent="    ")] if table else []
+    return lines
+
+
+def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: int) -> list[str]:
+    """A node that comes up again is listed, but not opened again."""
+    lines, opened = [f"{one_line(root.name)} ({one_line(root.op)})"], {root}
+    stack = [("", 1, children(root)[::-1])]
+    while stack and len(lines) < _MOST_TREE_LINES:
+        indent, level, remaining = stack[-1]
+        if not remaining:
+            stack.pop()
+            continue
+        label, node = remaining.pop()
+        below = children(node) if level < depth else []
+        again = " (see above)" if below and node in opened else ""
+        lines.append(
+            f"{indent}{'|-' if remaining else '`-'} {one_line(f'{label} ({node.op})')}{again}"
+        )
+        if below and not again:
+            opened.add(node)
+            stack.append((indent + ("|  " if remaining else "   "), level + 1, below[::-1]))
+    return lines + ["... and more. Use -d to limit the depth."] * any(rest for *_, rest in stack)
+
+
+def source_lines(source: SourceLine, nodes: Iterable[Node], context: int) -> list[str]:
+    """The lines around one, each with the nodes that it made."""
+    code = source.file_lines()
+    if source.line > len(code) or (
+        source.recorded and source.recorded not in code[source.line - 1]
+    ):
+        return [f"{source.file} is missing or has changed. The model recorded:", f"  {source}"]
+    made: dict[int, list[str]] = {}
+    for node in nodes:
+        if node.source is not None and node.source.file == source.file:
+            made.setdefault(node.source.line, []).append(node.name)
+    lines = [f"{source.file}:"]
+    for number in range(max(1, source.line - context), min(len(code), source.line + context) + 1):
+        names = made.get(number, [])
+        note = f"    # {', '.join(names[:3])}{', ...' * (len(names) > 3)}" if names else ""
+        arrow = "->" if number == source.line else "  "
+        lines.append(f"{arrow} {number:>4}  {code[number - 1].rstrip()}{one_line(note)}")
+    return lines

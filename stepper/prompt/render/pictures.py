@@ -1,0 +1,154 @@
+"""Histograms and heat maps, in characters or as PNG files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.comparison import Drift
+from stepper.analysis.statistics import Statistics, histogram
+from stepper.errors import StepperError, import_extra
+from stepper.graph import Value
+from stepper.prompt.render.tables import columns
+from stepper.text import one_line
+from stepper.values.archives import replacing
+from stepper.values.dtypes import Array, is_text, widened
+
+_SHADES = "·░▒▓█"
+
+
+def _left_out(found: Statistics) -> str:
+    return f"NaN: {found.nans}, Inf: {found.infs}"
+
+
+def histogram_lines(value: Value, found: Statistics, bins: int, width: int) -> list[str]:
+    if not found.finite:
+        return ["  No finite numbers.", f"  {_left_out(found)}"]
+    counts, edges = histogram(value, found, bins)
+    longest = max(10, min(width - 40, 50))
+    # Enough digits to tell the edges apart.
+    digits = next(
+        (d for d in range(4, 17) if len({f"{e:.{d}g}" for e in edges}) == len(set(edges))), 17
+    )
+    table = [
+        [
+            f"{low:.{digits}g}",
+            "to",
+            f"{high:.{digits}g}",
+            str(count),
+            "█" * int(np.ceil(longest * count / counts.max())),
+        ]
+        for low, high, count in zip(edges, edges[1:], counts, strict=False)
+    ]
+    return [*columns(table, right=(0, 2, 3), indent="  "), f"  {_left_out(found)}"]
+
+
+class Grid(NamedTuple):
+    """A matrix shrunk to fit. A cell has the mean of its finite elements, and loses no NaN."""
+
+    means: Array
+    nans: Array
+    infs: Array
+    shape: tuple[int, ...]
+
+
+def grid(value: Value, height: int, width: int) -> Grid:
+    if not isinstance(value, np.ndarray | np.generic) or is_text(value.dtype) or not value.size:
+        raise StepperError("A heat map needs a dense tensor with some numbers in it.")
+    matrix = np.atleast_2d(np.squeeze(value))
+    matrix = matrix.reshape(-1, matrix.shape[-1])
+    tops, lefts = (
+        np.linspace(0, size, min(size, most), endpoint=False).astype(int)
+        for size, most in zip(matrix.shape, (height, width), strict=True)
+    )
+    bands = []
+    for band in map(widened, np.split(matrix, tops[1:])):
+        band = np.abs(band) if band.dtype.kind == "c" else band
+        finite = np.isfinite(band)
+        layers = (np.where(finite, band, 0), finite, np.isnan(band), np.isinf(band))
+        with np.errstate(over="ignore"):
+            bands.append([np.add.reduceat(x.sum(0, dtype=np.float64), lefts) for x in layers])
+    sums, counts, nans, infs = np.moveaxis(np.array(bands), 1, 0)
+    means = np.ma.masked_array(np.nan_to_num(sums) / np.maximum(counts, 1), counts == 0)
+    return Grid(means, nans > 0, infs > 0, matrix.shape)
+
+
+def heat_lines(cells: Grid) -> list[str]:
+    means = np.ma.masked_array(cells.means)
+    low, high = (float(means.min()), float(means.max())) if means.count() else (0.0, 0.0)
+    shares = (means.filled(low) / 2 - low / 2) / ((high / 2 - low / 2) or 1)
+    drawn = np.array(list(_SHADES))[np.minimum(shares * len(_SHADES), len(_SHADES) - 1).astype(int)]
+    drawn[cells.infs], drawn[cells.nans] = "I", "N"
+    repeat = 2 if drawn.shape[1] <= 32 else 1
+    shrunk = (
+        ""
+        if drawn.shape == cells.shape
+        else f", drawn as {drawn.shape[0]} x {drawn.shape[1]} means"
+    )
+    return [
+        *("  " + "".join(cell * repeat for cell in row) for row in drawn),
+        f"  {cells.shape[0]} x {cells.shape[1]}{shrunk}.",
+        f"  {low:.4g} {_SHADES} {high:.4g}; N is NaN, I is Inf.",
+    ]
+
+
+@contextmanager
+def _figure(path: Path, title: str) -> Iterator[Any]:
+    # A Figure of its own needs no display, and leaves the program's pyplot alone.
+    figure = import_extra("matplotlib.figure", "plot").Figure((8, 5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(one_line(title), parse_math=False)
+    yield axes
+    with replacing(path) as file:
+        figure.savefig(file, format="png")
+
+
+def save_histogram(path: Path, title: str, value: Value, found: Statistics, bins: int) -> None:
+    with _figure(path, title) as axes:
+        if found.finite:
+            counts, edges = histogram(value, found, bins)
+            axes.bar(
+                edges[:-1],
+                counts,
+                np.diff(edges) if bins > 1 and len(counts) > 1 else 0.5,
+                align="edge",
+            )
+        axes.set(xlabel=f"value ({_left_out(found)}, not drawn)", ylabel="elements")
+
+
+def save_heat(path: Path, title: str, cells: Grid) -> None:
+    with _figure(path, title) as axes:
+        height, width = cells.shape
+        extent = (-0.5, width - 0.5, height - 0.5, -0.5)
+        image = axes.imshow(cells.means, aspect="auto", extent=extent, interpolation="nearest")
+        axes.figure.colorbar(image)
+        axes.locator_params(integer=True)
+        # Markers, since one bad cell among a million would be too small to see.
+        for bad, label, colour, marker in (
+            (cells.infs, "Inf", "orange", "^"),
+            (cells.nans, "NaN", "red", "X"),
+        ):
+            down, across = np.nonzero(bad)
+            if down.size:
+                x = (across + 0.5) * width / bad.shape[1] - 0.5
+                y = (down + 0.5) * height / bad.shape[0] - 0.5
+                axes.scatter(x, y, c=colour, marker=marker, label=label)
+                axes.legend(loc="upper right")
+
+
+def save_drift(path: Path, drifts: Sequence[Drift], blamed: str | None) -> None:
+    with _figure(path, "The candidate's error, tensor by tensor") as axes:
+        axes.semilogy(np.clip([drift.after for drift in drifts], 1e-4, 1e8), ".-", linewidth=0.5)
+        axes.axhline(1, color="grey", linestyle="--", label="tolerance")
+        for position, drift in enumerate(drifts):
+            if drift.tensor.node.name == blamed:
+                axes.axvline(
+                    position, color="red", label=" " + one_line(blamed).replace("$", r"\$")
+                )
+                break
+        axes.set(xlabel="paired tensors, in order", ylabel="error / tolerance")
+        axes.legend(loc="upper left")

@@ -1,0 +1,65 @@
+"""The tracer: one entry for each matching tensor, as it is computed."""
+
+from __future__ import annotations
+
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from stepper.analysis.statistics import chunks, statistics
+from stepper.engine.frame import Frame
+from stepper.errors import StepperError
+from stepper.graph import Node, Value
+from stepper.prompt.patterns import names_of, regex
+from stepper.prompt.render.tensors import Format, glimpse, value_text
+from stepper.text import one_line, printable
+from stepper.values.arrays import describe, is_opaque
+
+MODES = ("full", "part", "norm", "max-abs", "nan-inf")
+
+
+class Tracer:
+    def __init__(self, pattern: str, mode: str, path: Path | None, brief: bool) -> None:
+        self._matches = regex(pattern).search
+        self._mode = mode
+        self._brief = brief
+        self._numbers: dict[str, int] = {}
+        try:
+            self._file = path.expanduser().open("w", 1, "utf-8") if path else None
+        except OSError as error:
+            raise StepperError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def trace(self, call: int, frame: Frame, node: Node) -> None:
+        if not any(map(self._matches, names_of(node))):
+            return
+        for tensor in filter(frame.has_value, node.outputs):
+            name, value = one_line(tensor.name), frame.context.backend.to_numpy(frame.value(tensor))
+            if self._brief:
+                if name not in self._numbers:
+                    self._numbers[name] = len(self._numbers)
+                    self._write(f"{self._numbers[name]} = {name}")
+                name = str(self._numbers[name])
+            where = "".join(f" in {place}" for place in frame.path)
+            self._write(f"{name}  {describe(value)}  run #{call}{where}: {self._text(value)}")
+
+    def _text(self, value: Value) -> str:
+        if self._mode == "full" or is_opaque(value):
+            return value_text(value, Format(), everything=True)
+        if self._mode == "part":
+            return glimpse(value) or value_text(value, Format())
+        if self._mode == "nan-inf":
+            found = statistics(value)
+            return f"{found.nans} NaN, {found.infs} Inf" if found.nans or found.infs else "finite"
+        sizes = (np.abs(chunk.astype(np.float64)) for chunk in chunks(value))
+        if self._mode == "norm":
+            return f"norm {math.hypot(*(np.linalg.norm(chunk) for chunk in sizes)):.7g}"
+        return f"max-abs {np.max([0, *(chunk.max() for chunk in sizes)]):.7g}"
+
+    def _write(self, entry: str) -> None:
+        print(printable(entry), file=self._file or sys.stdout)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

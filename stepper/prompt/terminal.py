@@ -1,0 +1,174 @@
+"""The cmd2 application, set up for a debugger: raw lines in, plain text out."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+import re
+import shutil
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cmd2
+from cmd2.parsing import StatementParser
+from rich.text import Text
+
+from stepper.errors import StepperError, suggestion
+from stepper.prompt.render.tensors import MARK, UNMARK
+from stepper.prompt.settings import Settings
+from stepper.text import printable
+
+_STYLES = {
+    r"(?m)^  -->.*?\] \S+": "bold cyan",
+    r"(?m)^(Run #\d+: \w+|Continued to .*:|Tensor \".*\":|Breakpoint \d+:)": "bold",
+    r"(?<![\w/.])-?(nan|inf)\b": "bold red",
+    r"(?m)^(ERROR:|(NaN|Inf) (starts|comes) .*|The models part .*|Node .* fails\.)": "bold red",
+    r"(?m)^(Legend:|        I holds).*": "dim",
+}
+_ROW = re.compile(r"(?m)^  (-->|   )\(\d+ / \d+\)  .*")
+# Beyond this, colouring takes longer than reading.
+_MOST_COLOURED = 500_000
+_MOST_FILES = 1000
+
+
+class _RawParser(StatementParser):
+    """cmd2 would cut a line at `>`, `|` and `;`, and refuse a lone quote."""
+
+    def parse(self, line: str) -> cmd2.Statement:
+        if line.lstrip().startswith("#"):
+            return cmd2.Statement("", raw=line)
+        command, args = [*line.strip().split(None, 1), "", ""][:2]
+        return cmd2.Statement(args, raw=line, command=self.aliases.get(command, command))
+
+
+class _Vacant:
+    """Frees the name of one of cmd2's own commands, so that a command set can take it."""
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError
+
+
+class Terminal(cmd2.Cmd):
+    do_help = do_set = do_history = do_run_script = do_quit = _Vacant()
+
+    def __init__(
+        self,
+        command_sets: Iterable[cmd2.CommandSet[Any]],
+        settings: Settings,
+        commands: Iterable[str],
+        *,
+        fancy: bool,
+        reads_input: bool,
+    ) -> None:
+        """`commands` come first. Then, with `reads_input`, standard input is read."""
+        #: Whether a person is typing, so that a failed command need not fail the program.
+        self.interactive = reads_input and sys.stdin is not None and sys.stdin.isatty()
+        self.fancy = fancy and self.interactive and sys.stdout.isatty()
+        super().__init__(
+            stdin=sys.stdin if self.fancy else io.StringIO(),
+            allow_cli_args=False,
+            allow_clipboard=False,
+            allow_redirection=False,
+            command_sets=command_sets,
+            enable_bottom_toolbar=self.fancy,
+        )
+        # cmd2's other commands run shells and editors, which a debugger does not need.
+        for name in self.get_all_commands():
+            if self.find_commandset_for_command(name) is None:
+                setattr(self, f"do_{name}", None)
+        self.statement_parser = _RawParser(terminators=[], shortcuts={})
+        self.prompt = "stepper> "
+        self.settings = settings
+        self.failed = False
+        self._reads_input = reads_input
+        self._queue = deque(commands)
+        self._files_read = 0
+
+    @property
+    def screen(self) -> os.terminal_size:
+        return shutil.get_terminal_size()
+
+    def attended(self) -> bool:
+        """Whether a person answers `input()`: at a terminal, or in a notebook that replaced it."""
+        return self.interactive or not inspect.isbuiltin(input)
+
+    def queue_file(self, name: str) -> None:
+        self._files_read = self._files_read + 1 if self._queue else 1
+        if self._files_read > _MOST_FILES:
+            self._queue.clear()
+            raise StepperError(f"{name} seems to run itself.")
+        try:
+            lines = Path(name).expanduser().read_text("utf-8-sig").splitlines()
+        except OSError as error:
+            raise StepperError(f"Cannot read {name}: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise StepperError(f"{name} is not UTF-8 text.") from error
+        # The blank line keeps the queue from looking empty while the file's last command runs.
+        self._queue.extendleft(reversed([*lines, ""]))
+
+    def next_line(self) -> str:
+        """Raises EOFError at the end of input."""
+        if self._queue:
+            return self._echoed(self._queue.popleft())
+        if not self._reads_input:
+            raise EOFError
+        if self.fancy:
+            return self.main_session.prompt(self.prompt)
+        try:
+            if self.attended():
+                return input(self.prompt)
+            return self._echoed(input().encode().decode("utf-8-sig"))
+        except UnicodeError as error:
+            self.error("Standard input is not UTF-8 text.")
+            raise EOFError from error
+        except (OSError, RuntimeError, ValueError) as error:
+            # No input at all: it is closed, or captured by pytest or a notebook runner.
+            raise EOFError from error
+
+    def _echoed(self, line: str) -> str:
+        if line.strip() and (self.settings["echo"] or self.interactive):
+            self.say(self.prompt + line)
+        return line
+
+    def say(self, *lines: str) -> None:
+        self._write(lines, paged=False)
+
+    def page(self, lines: Sequence[str]) -> None:
+        self._write(lines, paged=True)
+
+    def _write(self, lines: Sequence[str], paged: bool) -> None:
+        text = printable("\n".join(lines))
+        if not self.fancy or len(text) > _MOST_COLOURED:
+            print(text.replace(MARK, "").replace(UNMARK, ""), flush=True)
+            return
+        if not paged:
+            text = _ROW.sub(lambda row: _cropped(row[0], self.screen.columns), text)
+        pieces = re.split(f"[{MARK}{UNMARK}]", text)
+        styled = Text.assemble(*((piece, "reverse" * (i % 2)) for i, piece in enumerate(pieces)))
+        for pattern, style in _STYLES.items():
+            styled.highlight_regex(pattern, style)
+        if paged and not self._queue and text.count("\n") >= self.screen.lines - 2:
+            self.ppaged(styled, chop=True)
+        else:
+            self.poutput(styled)
+
+    def error(self, message: str, prefix: str = "ERROR: ") -> None:
+        self.failed = True
+        self.say(prefix + message)
+
+    def default(self, statement: cmd2.Statement) -> None:
+        near = suggestion(statement.command, [*self.get_all_commands(), *self.aliases])
+        raise StepperError(f"{statement.command} is not a command. Try: help{near}")
+
+    def pexcept(self, exception: BaseException, **kwargs: Any) -> None:
+        if isinstance(exception, BrokenPipeError):
+            raise exception
+        self.error(f"{type(exception).__name__}: {exception}")
+
+
+def _cropped(row: str, width: int) -> str:
+    return row if len(row) <= width else row[: width - 1] + "…"

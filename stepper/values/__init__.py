@@ -1,0 +1,1 @@
+"""Values in their numpy form: dtypes, containers, conversion and files."""

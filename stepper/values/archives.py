@@ -1,0 +1,186 @@
+"""Values in .npy and .npz files, with no pickle and no dtype lost.
+
+An archive is a plain .npz. A value that .npy cannot hold as it is (text, bfloat16, a sequence, a
+sparse tensor) is stored as plain arrays, and the entry `__stepper__` says how to put it together:
+it is JSON of the form `{"version": 1, "values": {NAME: LAYOUT}}`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from stepper.errors import StepperError, import_extra
+from stepper.graph import Value
+from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
+from stepper.values.dtypes import Array, is_numpys_own, widened
+
+_INDEX = "__stepper__"
+_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    path = path.expanduser()
+    if path.exists() and not path.is_file():
+        raise StepperError(f"Cannot write {path}: it is not a regular file.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".stepper-") as folder:
+            with Path(folder, "part").open("wb") as file:
+                yield file
+            os.replace(file.name, path.resolve())
+    except OSError as error:
+        raise StepperError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def plain_array(value: Value) -> Array:
+    """The same elements in a dtype that .npy holds without pickling."""
+    if not isinstance(value, np.ndarray | np.generic | str | bytes):
+        raise StepperError("Only a dense tensor fits a .npy file. Use dump for the others.")
+    array = np.asarray(value)
+    if array.dtype == object:
+        return np.array(array.tolist(), None if array.size else str).reshape(array.shape)
+    return array if is_numpys_own(array.dtype) else widened(array)
+
+
+def save_array(path: Path, value: Value) -> None:
+    array = plain_array(value)
+    with replacing(path) as file:
+        np.save(file, array, allow_pickle=False)
+
+
+def save_archive(path: Path, values: Iterable[tuple[str, Value]]) -> int:
+    """Write the values one at a time, and return how many there were."""
+    layouts, count = {}, 0
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def write(name: str, array: Array) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+        for name, value in values:
+            count += 1
+            if layout := _take_apart(name, value, write):
+                layouts[name] = layout
+        if layouts:
+            write(_INDEX, np.array(json.dumps({"version": _VERSION, "values": layouts})))
+    return count
+
+
+def _take_apart(name: str, value: Value, write: Callable[[str, Array], None]) -> dict[str, Any]:
+    def parts(kind: str, items: Iterable[Value]) -> dict[str, Any]:
+        layouts = [_take_apart(f"{name}#{i}", item, write) for i, item in enumerate(items)]
+        return {"kind": kind, "parts": layouts}
+
+    if value is None:
+        return parts("none", ())
+    if isinstance(value, SparseTensorValue):
+        return parts("sparse", value)
+    if isinstance(value, RaggedTensorValue):
+        return parts("ragged", [value.values, value.row_splits])
+    if isinstance(value, dict):
+        return parts("map", [np.array(list(value)), np.array(list(value.values()))])
+    if isinstance(value, list | tuple):
+        return parts("sequence", value)
+    if not isinstance(value, np.ndarray | np.generic | str | bytes | int | float):
+        raise StepperError(f"{name} is a {type(value).__name__}, which cannot be saved.")
+    array = np.asarray(value, object if isinstance(value, str | bytes) else None)
+    plain = plain_array(array)
+    write(name, plain)
+    if array.dtype == object:
+        # numpy's own text types drop NULs at the end.
+        cut = [len(a) - len(b) for a, b in zip(array.flat, plain.flat, strict=True)]
+        return {"kind": "text", "nuls": cut if any(cut) else []}
+    return {} if plain.dtype == array.dtype else {"kind": "narrow", "dtype": array.dtype.name}
+
+
+def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Array]) -> Value:
+    parts = [_put_together(f"{name}#{i}", p, take) for i, p in enumerate(layout.get("parts", ()))]
+    match layout.get("kind"):
+        case "none":
+            return None
+        case "sparse":
+            return SparseTensorValue(*parts)
+        case "ragged":
+            return RaggedTensorValue(*parts)
+        case "map":
+            return dict(zip(parts[0].tolist(), parts[1].tolist(), strict=True))
+        case "sequence":
+            return parts
+        case "narrow":
+            return take(name).astype(getattr(import_extra("ml_dtypes", "onnx"), layout["dtype"]))
+        case "text":
+            array = take(name).astype(object)
+            for position, count in enumerate(layout["nuls"]):
+                item = array.flat[position]
+                array.flat[position] = item + ("\0" if isinstance(item, str) else b"\0") * count
+            return array
+    return take(name)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StepperError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except StepperError:
+        raise
+    except MemoryError as error:
+        raise StepperError(f"{path} declares an array too big for memory.") from error
+    except (
+        ValueError,
+        EOFError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if "Object arrays" in str(error):
+            raise StepperError(
+                f"{path} holds pickled objects, which stepper never loads."
+            ) from error
+        raise StepperError(f"{path} is not a {path.suffix} file, or it is cut off.") from error
+
+
+def load_array(path: Path) -> Array:
+    with _reading(path), path.expanduser().open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def load_archive(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Value], list[str]]:
+    """The entries that are wanted, and the names of the others, which are not read."""
+    with _reading(path), zipfile.ZipFile(path.expanduser()) as archive:
+
+        def take(name: str) -> Array:
+            with archive.open(f"{name}.npy") as entry:
+                return np.lib.format.read_array(entry, allow_pickle=False)
+
+        entries = [name.removesuffix(".npy") for name in archive.namelist()]
+        index = json.loads(take(_INDEX).item()) if _INDEX in entries else {}
+        if index.get("version", _VERSION) > _VERSION:
+            raise StepperError(f"{path} was written by a newer stepper.")
+        layouts = index.get("values", {})
+        whole = [e for e in entries if e != _INDEX and not _is_part(e, layouts)]
+        names = list(dict.fromkeys([*whole, *layouts]))
+        values = {n: _put_together(n, layouts.get(n, {}), take) for n in names if wanted(n)}
+    return values, [name for name in names if name not in values]
+
+
+def _is_part(entry: str, layouts: Mapping[str, Any]) -> bool:
+    while "#" in entry:
+        entry = entry.rpartition("#")[0]
+        if "parts" in layouts.get(entry, ()):
+            return True
+    return False

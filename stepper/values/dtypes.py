@@ -1,0 +1,54 @@
+"""What kind a dtype is, the narrow ones of ml_dtypes included."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+
+
+# ml_dtypes' types (bfloat16, float8, int4) have no numpy kind of their own, so names decide.
+@cache
+def is_float(dtype: DType) -> bool:
+    return dtype.name.startswith(("float", "bfloat", "complex"))
+
+
+@cache
+def is_integer(dtype: DType) -> bool:
+    return dtype.name.startswith(("int", "uint"))
+
+
+def is_text(dtype: DType) -> bool:
+    return dtype.kind in "OSUT"
+
+
+def dtype_name(dtype: DType | None) -> str:
+    if dtype is None:
+        return "?"
+    return "string" if is_text(dtype) else dtype.name
+
+
+def is_numpys_own(dtype: DType) -> bool:
+    return dtype.type.__module__ == "numpy"
+
+
+def float_info(dtype: DType) -> np.finfo[Any]:
+    if is_numpys_own(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    info: np.finfo[Any] = ml_dtypes.finfo(dtype)
+    return info
+
+
+def widened(array: Array) -> Array:
+    """The same numbers in a dtype that all of numpy's functions take."""
+    if array.dtype == np.float16 or not is_numpys_own(array.dtype):
+        if array.dtype.name.startswith("complex"):
+            return array.astype(np.complex64)
+        return array.astype(np.float32 if is_float(array.dtype) else np.int8)
+    return array
