@@ -10,7 +10,7 @@ from stepper.errors import OpError
 from stepper.graph import FramePath, Node, Tensor
 from stepper.text import abridged, counted, printable
 
-Kind = Literal["nan", "inf", "error", "mismatch"]
+Kind = Literal["nan", "inf", "error", "mismatch", "cannot_tell"]
 
 
 class Site(NamedTuple):
@@ -131,6 +131,11 @@ class Report:
         )
 
     @classmethod
+    def cannot_tell(cls, reason: str) -> Report:
+        """Neither a finding nor clean. The reason says what was not seen, and what to do."""
+        return cls(False, f"Cannot tell: {reason}", "cannot_tell")
+
+    @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
         """The report that gave this `to_dict()`."""
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
@@ -151,6 +156,11 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    @property
+    def status(self) -> int:
+        """The exit status: 0 for clean, 1 for a finding, 2 for "cannot tell"."""
+        return 2 if self.kind == "cannot_tell" else int(not self.ok)
 
     @property
     def notes(self) -> list[str]:

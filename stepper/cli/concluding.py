@@ -36,4 +36,4 @@ def conclude(options: Namespace, report: Report, run: Run | None) -> int:
             debugger.number = (report.run or 1) - 1
             with redirect_stdout(sys.stderr) if options.json else nullcontext():
                 debugger.call(PendingCall(lambda **how: run))
-    return int(not report.ok)
+    return report.status

@@ -28,6 +28,8 @@ class PendingCall:
     takes_results: bool = True
     #: From the engine's results to the program's.
     deliver: Callable[[Any], Any] = lambda results: results
+    #: From what `natively` returned to the call's real results, as nested numpy values.
+    real_results: Callable[[Any], Any] = lambda returned: returned
     run_metadata: RunMetadata | None = None
     #: Whether an error is only the framework's way of saying that a data set has ended.
     is_end_of_data: Callable[[BaseException], bool] = lambda error: False
