@@ -84,6 +84,8 @@ class Tensor:
     declared: bool = True
     form: Form = "dense"
     feedable: bool = True
+    #: Whether it is a weight that training changes, as against a constant or a buffer.
+    trainable: bool = False
     consumers: list[Node] = field(default_factory=list)
 
     def __repr__(self) -> str:

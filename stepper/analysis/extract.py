@@ -9,6 +9,7 @@ from stepper.engine.frame import Frame
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor
 from stepper.values.archives import save_archive
+from stepper.values.files import filling
 
 
 def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
@@ -25,15 +26,13 @@ def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
 
 
 def inputs_of(nodes: list[Node]) -> list[Tensor]:
+    """The tensors that these nodes take from any other."""
     inside = set(nodes)
     return [*dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside)]
 
 
 def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
     """Save nodes whose inputs are computed. Returns the files written."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StepperError(f"{folder} already exists. Name a new or empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
     backend = frame.context.backend
     everything = {tensor: frame.value(tensor) for tensor in inputs_of(nodes)}
     fed = {
@@ -41,7 +40,9 @@ def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
     }
     # A node that fails has no outputs to show.
     outputs = {t: frame.value(t) if frame.has_value(t) else None for t in nodes[-1].outputs}
-    model = backend.save_part(nodes, fed, outputs, folder)
-    saved = fed if model else everything
-    save_archive(folder / "inputs.npz", ((t.name, backend.to_numpy(v)) for t, v in saved.items()))
-    return [folder / "inputs.npz", *filter(None, [model])]
+    with filling(folder) as scratch:
+        model = backend.save_part(nodes, fed, outputs, scratch)
+        saved = fed if model else everything
+        values = ((tensor.name, backend.to_numpy(value)) for tensor, value in saved.items())
+        save_archive(scratch / "inputs.npz", values)
+    return [folder / "inputs.npz", *([folder / model.name] if model else [])]

@@ -50,6 +50,7 @@ class Variable(Operand):
             attrs = {"dtype": self.dtype, "shape": static_shape(shape), "trainable": trainable}
             self.node = new_node(builder, "VariableV2", scope, role=Role.VARIABLE, attrs=attrs)
             self._tensor = add_output(self.node, self.dtype, static_shape(shape))
+            self._tensor.trainable = trainable
             self.name, self.shape = self._tensor.name, self._tensor.shape
             self.state = builder.graph.add_variable(self.node)
             builder.variables[self.node] = self

@@ -13,6 +13,7 @@ from stepper.engine.backend import Backend
 from stepper.engine.formats import Formats
 from stepper.engine.host import Host
 from stepper.errors import StepperError, import_extra
+from stepper.values.files import protect
 
 _WEIGHTS_ONLY = (".pt", ".pth", ".safetensors", ".bin", ".ckpt")
 
@@ -60,6 +61,7 @@ def open_model(
     """A model from a file, a folder or one of a framework's own objects."""
     if isinstance(model, str | os.PathLike):
         path = Path(model)
+        protect(path, "the model that is open")
         load = partial(_framework_of_file(path).formats.load_file, path)
     elif framework := framework_of(model):
         load = partial(framework.formats.load, model, args, kwargs)

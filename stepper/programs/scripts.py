@@ -19,6 +19,7 @@ from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import FRAMEWORKS, Framework
 from stepper.sources import belongs_to
+from stepper.values.files import protect
 
 
 class ScriptError(Exception):
@@ -35,6 +36,7 @@ def run_script(
         raise StepperError(f"Cannot read {path}: {error.strerror}.") from error
     except (SyntaxError, ValueError) as error:
         raise ScriptError("".join(traceback.format_exception_only(error))) from error
+    protect(path, "the script that is running")
     calls = _Calls(on_call)
     main = types.ModuleType("__main__")
     main.__file__ = str(path.absolute())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepper.errors import StepperError, suggestion
-from stepper.values.archives import replacing
+from stepper.values.files import replacing
 
 _KNOWN: dict[str, tuple[int | bool, str]] = {
     "precision": (8, "most digits after the point in arrays"),

@@ -8,14 +8,12 @@ it is JSON of the form `{"version": 1, "values": {NAME: LAYOUT}}`.
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,24 +21,10 @@ from stepper.errors import StepperError, import_extra
 from stepper.graph import Value
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
 from stepper.values.dtypes import Array, is_numpys_own, widened
+from stepper.values.files import protect, replacing
 
 _INDEX = "__stepper__"
 _VERSION = 1
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    path = path.expanduser()
-    if path.exists() and not path.is_file():
-        raise StepperError(f"Cannot write {path}: it is not a regular file.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".stepper-") as folder:
-            with Path(folder, "part").open("wb") as file:
-                yield file
-            os.replace(file.name, path.resolve())
-    except OSError as error:
-        raise StepperError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def plain_array(value: Value) -> Array:
@@ -54,6 +38,7 @@ def plain_array(value: Value) -> Array:
 
 
 def save_array(path: Path, value: Value) -> None:
+    """Write one dense tensor as a .npy file."""
     array = plain_array(value)
     with replacing(path) as file:
         np.save(file, array, allow_pickle=False)
@@ -130,6 +115,7 @@ def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Ar
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    protect(path, "a file of feeds that is open")
     try:
         yield
     except OSError as error:

@@ -13,6 +13,7 @@ from onnx import SparseTensorProto, TensorProto, external_data_helper, numpy_hel
 from stepper.errors import StepperError
 from stepper.importers.onnx.types import numpy_dtype
 from stepper.values.dtypes import Array
+from stepper.values.files import protect
 
 
 class Weights:
@@ -20,6 +21,8 @@ class Weights:
         """`apart` has the bytes that were read from the model's own file, by location."""
         self._apart = apart
         self._model_path = model_path
+        if model_path is not None:
+            protect(model_path, "the model that is open")
         self._mapped = cache(lambda path: np.asarray(np.memmap(path, np.uint8, "r")))
 
     def reader(self, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
@@ -59,6 +62,7 @@ class Weights:
             )
         if not path.is_file():
             raise StepperError(f"The weight {proto.name} is in {info.location}, which is missing.")
+        protect(path, "a file of the open model's weights")
         size, start = path.stat().st_size, info.offset or 0
         end = size if info.length is None else start + info.length
         if not start <= end <= size:

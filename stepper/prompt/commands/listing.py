@@ -24,7 +24,7 @@ from stepper.prompt.syntax import (
     command,
     positive,
 )
-from stepper.values.archives import replacing
+from stepper.values.files import replacing
 
 #: A longer list is cut, unless the user gives its bounds.
 MOST_ROWS = 2000

@@ -13,7 +13,7 @@ from stepper.prompt.commands.base import Commands
 from stepper.prompt.render import dot, nodes
 from stepper.prompt.syntax import argument, command, flag, positive
 from stepper.text import counted
-from stepper.values.archives import replacing
+from stepper.values.files import replacing
 
 NODE = argument("node", nargs="?", metavar="NAME", help="by default, the node last reached")
 TREE = (

@@ -15,8 +15,8 @@ from stepper.errors import StepperError, import_extra
 from stepper.graph import Value
 from stepper.prompt.render.tables import columns
 from stepper.text import one_line
-from stepper.values.archives import replacing
 from stepper.values.dtypes import Array, is_text, widened
+from stepper.values.files import replacing
 
 _SHADES = "·░▒▓█"
 
