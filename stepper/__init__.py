@@ -1,5 +1,9 @@
 """stepper: a debugger for tensor graphs."""
 
+# First, since the other imports take long enough for Ctrl-C to land in them.
+from stepper.programs import early_interrupt as _early_interrupt  # noqa: F401
+
+# isort: split
 from stepper import errors as errors, testing as testing, train as train
 from stepper.analysis.filters import has_inf_or_nan as has_inf_or_nan
 from stepper.analysis.report import Report as Report

@@ -26,15 +26,19 @@ class Repl(Prompt):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__([group() for group in commands.GROUPS], *args, **kwargs)
+        #: Whether Ctrl-C cut short a command that nobody typed, such as one given with -c.
+        self.cut_short = False
+        self._is_typed = False
         self.syntaxes = commands.syntaxes()
         self.syntax_of = {s.name: s for s in itertools.chain(*self.syntaxes.values())}
         for syntax in self.syntax_of.values():
             self.aliases.update(dict.fromkeys(syntax.aliases, syntax.name))
 
     def interact(self) -> NextStop | None:
-        """Take commands until one gives an order, or quits. Raises EOFError if they run out."""
+        """Take commands until one sends the program on, or quits. Raises EOFError at their end."""
         self.next_stop = None
         while True:
+            self._is_typed = not self._queue and self.attended()
             try:
                 line = self.next_line()
             except KeyboardInterrupt:
@@ -58,6 +62,14 @@ class Repl(Prompt):
                 raise
             self.show_error(error)
         return False
+
+    def note_interruption(self) -> None:
+        """Note that Ctrl-C stopped the latest command."""
+        self.cut_short |= not self._is_typed
+
+    def show_interruption(self) -> None:
+        self.note_interruption()
+        super().show_interruption()
 
     # cmd2's hooks
 

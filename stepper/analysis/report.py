@@ -100,6 +100,15 @@ class Report:
 
     #: The number of the script's call.
     run: int | None = None
+    #: Whether the call came before the first and only initialized, and its process if not the main.
+    while_initializing: bool | None = None
+    process: str | None = None
+    #: The worst in the results of the program's own run and, if it was better, of stepping.
+    real_results: Literal["finite", "inf", "nan"] | None = None
+    stepped: Literal["finite", "inf", "nan"] | None = None
+    #: Whether the Inf is a float16 one, and all that was not seen of a script.
+    in_float16: bool | None = None
+    unseen: list[str] = field(default_factory=list)
     made_up: list[str] = field(default_factory=list)
     #: For a folder of feeds: how many were checked, and why each that failed or was not read did.
     checked: int | None = None
@@ -165,7 +174,12 @@ class Report:
     @property
     def notes(self) -> list[str]:
         """The last lines of the account, made from the fields."""
-        return [*self._check_notes(), *self._diff_notes(), *self._folder_notes()]
+        return [
+            *self._check_notes(),
+            *self._script_notes(),
+            *self._diff_notes(),
+            *self._folder_notes(),
+        ]
 
     def _check_notes(self) -> Iterator[str]:
         if self.becomes_nan:
@@ -181,6 +195,15 @@ class Report:
         if self.harmless:
             names = abridged(self.harmless_nodes)
             yield f"{counted(self.harmless, 'harmless origin')} of NaN or Inf: {names}."
+
+    def _script_notes(self) -> Iterator[str]:
+        if self.stepped:
+            yield "Node by node it has none, so no node can be named."
+        elif self.real_results == "finite" and not self.changes:
+            yield "That is node by node. The program's own run gave finite results."
+            if self.in_float16:
+                yield "A CPU may keep float32 between nodes. Half-precision hardware does not."
+        yield from (f"Also, {reason}" for reason in self.unseen[1:])
 
     def _diff_notes(self) -> Iterator[str]:
         if gap := self.local_gap:
@@ -208,6 +231,8 @@ class Report:
         reference = self.reference or {}
         rows = [
             ("run", self.run and f"#{self.run}"),
+            ("run", self.while_initializing and "one that initializes, before #1"),
+            ("process", self.process),
             *(("in", f"{frame['node']}, pass {frame['iteration']}") for frame in self.frames),
             ("gradient of", self.forward),
             ("module", self.module),

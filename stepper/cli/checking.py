@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from argparse import Namespace
-from contextlib import nullcontext, redirect_stdout
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from typing import TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude
 from stepper.cli.feeding import Model, feed
 from stepper.cli.opening import is_script, open_file
-from stepper.engine.host import PendingCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import BadCallError, OpError, StepperError
-from stepper.programs.debugger import Quit
-from stepper.programs.scripts import run_script
+from stepper.errors import StepperError, UnimplementedError
+from stepper.programs.checking import check_script
+from stepper.programs.ending import Ending
+from stepper.programs.ledger import Watch
 from stepper.prompt.render.progress import NodeCounter, Ticker
 from stepper.text import counted
 
 
 def check_command(options: Namespace) -> int:
+    """Check the file that the command line names, and return the exit status."""
     if is_script(options):
         return _check_script(options)
     sess = open_file(options.file, options)
@@ -40,72 +43,70 @@ def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
 
 
 def _check_folder(sess: Session, options: Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import track
-
     # Names that begin with a dot are the litter of file managers.
     files = sorted(p for p in options.feeds.glob("[!.]*") if p.suffix.lower() == ".npz")
     if not files:
         raise StepperError(f"{options.feeds} has no .npz files.")
     first: tuple[Report, Run | None] | None = None
-    failed, unread = {}, {}
+    failed, unchecked = {}, {}
     made_up: dict[str, None] = {}
-    console = Console(stderr=True)
-    for file in track(
-        files, "Checking", console=console, transient=True, disable=not console.is_terminal
-    ):
-        try:
-            model = feed(sess, options, file, quiet=True)
-            run = model.start(memory_limit=options.memory_limit)
-        except StepperError as error:
-            unread[file.name] = str(error)
-            continue
-        made_up |= dict.fromkeys(model.made_up)
-        if not (report := check(run)).ok:
-            failed[file.name] = report.summary
-            first = first or (report, run)
-    checked = len(files) - len(unread)
-    summary = f"No NaN or Inf matters in the {counted(checked, 'file')} that could be checked."
-    report, at = first or (Report(not unread, summary), None)
-    report.checked, report.failures, report.read_errors = checked, failed, unread
+    done = 0
+    with Ticker(lambda: f"{done:,} of {counted(len(files), 'file')} checked"):
+        for file in files:
+            try:
+                model = feed(sess, options, file, quiet=True)
+                run = model.start(memory_limit=options.memory_limit)
+            except StepperError as error:
+                unchecked[file.name] = str(error)
+                continue
+            made_up |= dict.fromkeys(model.made_up)
+            report = check(run)
+            done += 1
+            if isinstance(report.error, UnimplementedError):
+                unchecked[file.name] = f"Cannot run the node {report.node}: {report.cause}"
+            elif report.kind == "cannot_tell":
+                unchecked[file.name] = report.summary
+            elif not report.ok:
+                failed[file.name] = report.summary
+                first = first or (report, run)
+    checked = len(files) - len(unchecked)
+    report, at = first or (_without_finding(checked, len(files)), None)
+    report.checked, report.failures, report.read_errors = checked, failed, unchecked
     report.made_up = list(made_up)
-    status = conclude(options, report, at)
-    return 2 if unread and not failed else status
+    return conclude(options, report, at)
+
+
+def _without_finding(checked: int, total: int) -> Report:
+    if checked == total:
+        return Report(True, f"Clean: no NaN or Inf matters in {counted(total, 'file')}.")
+    rest = " No NaN or Inf matters in the rest." if checked else ""
+    missed = f"{total - checked:,} of {counted(total, 'file')}"
+    return Report.cannot_tell(f"{missed} could not be checked.{rest}")
 
 
 def _check_script(options: Namespace) -> int:
-    calls, stdout, status = 0, sys.stdout, 0
+    watch = Watch(options.module, True, options.memory_limit, options.command)
+    with _output_set_aside() if options.json else nullcontext(sys.stdout) as stdout:
 
-    def check_call(pending: PendingCall) -> Any:
-        nonlocal calls, status
-        if status:
-            # The script's clean-up, after the finding.
-            return pending.unwatched()
-        calls += 1
-        try:
-            run = pending.start(keep=False, memory_limit=options.memory_limit)
-            report = check(run)
-        except BadCallError as error:
-            run, report = None, Report(False, f"The call fails. {error}", "error")
-        if run is None or not (report.ok or pending.is_routine(report.error)):
-            report.run = calls
-            # The prompt opens here, while the script's session is still open.
+        def show(report: Report, run: Run | None, transcript: str) -> int:
+            if options.json:
+                return conclude(options, report, run, transcript, stdout)
+            # The script may have sent its own output elsewhere.
             with redirect_stdout(stdout):
-                status = conclude(options, report, run)
-            raise Quit
-        try:
-            return pending.complete(run)
-        except OpError as error:
-            raise pending.exception_for(error) from None
+                return conclude(options, report, run, transcript)
 
-    with redirect_stdout(sys.stderr) if options.json else nullcontext():
-        try:
-            with nullcontext() if options.interactive else Ticker(lambda: f"Run #{calls}"):
-                run_script(options.file, options.arguments, check_call, options.module)
-        except SystemExit as end:
-            if end.code:
-                raise StepperError(
-                    f"{options.file} exited with {end.code!r} after {counted(calls, 'call')}."
-                ) from end
-    summary = f"Clean: no NaN or Inf matters in {counted(calls, 'call')}."
-    return status or conclude(options, Report(True, summary), None)
+        return check_script(options.file, options.arguments, watch, show)
+
+
+@contextmanager
+def _output_set_aside() -> Iterator[TextIO]:
+    """Send what the script prints to standard error, and give the real standard output."""
+    stdout = sys.stdout
+    with ExitStack() as undo:
+        if Ending.owns_process:
+            # Native code and other processes write to the descriptor.
+            stdout = undo.enter_context(open(os.dup(1), "w"))
+            undo.callback(os.dup2, stdout.fileno(), 1)
+            os.dup2(2, 1)
+        undo.enter_context(redirect_stdout(sys.stderr))
+        yield stdout

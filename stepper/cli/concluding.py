@@ -5,35 +5,48 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from contextlib import closing, nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
+from typing import TextIO
 
 from stepper.analysis.report import Report
 from stepper.cli.feeding import Model
-from stepper.engine.host import PendingCall
 from stepper.engine.run import Run
-from stepper.errors import OpError, StepperError, UnimplementedError
-from stepper.programs.debugger import Debugger, Quit
+from stepper.errors import StepperError, UnimplementedError
+from stepper.programs.debugger import Debugger, open_at_finding
 
 
 def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
+    """The debugger that a command line asks for."""
     debugger = Debugger(options.command, memory_limit=options.memory_limit)
     debugger.made_up = model.made_up if model else ()
     return debugger
 
 
-def conclude(options: Namespace, report: Report, run: Run | None) -> int:
-    """Print a report or, with -i, open the prompt at its finding."""
-    opens = options.interactive and run is not None and report.site is not None
+def conclude(
+    options: Namespace,
+    report: Report,
+    run: Run | None,
+    transcript: str = "",
+    json_to: TextIO | None = None,
+) -> int:
+    """Print a report, run the -c commands at its finding and, with -i, stay at the prompt there.
+
+    `transcript` is what the report and the commands printed in another process, if they ran there.
+    """
+    wants_prompt = options.interactive or options.command
+    opens = wants_prompt and run is not None and report.site is not None
     if isinstance(report.error, UnimplementedError) and not opens:
         raise StepperError(f"Cannot run the node {report.node}: {report.cause}")
     if options.json:
-        print(json.dumps(report.to_dict()))
-    elif not opens:
-        print(report)
-    if opens and run is not None:
-        with closing(make_debugger(options)) as debugger, suppress(Quit, OpError):
-            debugger.finding, debugger.made_up = report, report.made_up
-            debugger.number = (report.run or 1) - 1
-            with redirect_stdout(sys.stderr) if options.json else nullcontext():
-                debugger.call(PendingCall(lambda **how: run))
+        print(json.dumps(report.to_dict()), file=json_to, flush=True)
+    elif not (opens or transcript):
+        print(report, flush=True)
+    with redirect_stdout(sys.stderr) if options.json else nullcontext():
+        print(transcript, end="", flush=True)
+        if opens and run is not None:
+            open_at_finding(report, run, options.command, options.interactive, options.memory_limit)
+    if options.interactive and report.process is not None:
+        print("The prompt cannot open in another process, but -c runs there.", file=sys.stderr)
+    elif wants_prompt and not (opens or transcript or report.ok):
+        print("There is no node to open the prompt at, so no command was run.", file=sys.stderr)
     return report.status

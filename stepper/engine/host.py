@@ -33,6 +33,8 @@ class PendingCall:
     run_metadata: RunMetadata | None = None
     #: Whether an error is only the framework's way of saying that a data set has ended.
     is_end_of_data: Callable[[BaseException], bool] = lambda error: False
+    #: Whether the host has seen the call run with no NaN or Inf, so that `check` only counts it.
+    known_clean: bool = False
 
     @classmethod
     def beside(cls, start: Callable[..., Run]) -> PendingCall:
@@ -50,6 +52,7 @@ class PendingCall:
         return self.finish(run)
 
     def finish(self, run: Run) -> Any:
+        """Step a run to its end for real, and return what the program gets."""
         return self.answer(run, run.finish())
 
     def answer(self, run: Run, results: Any) -> Any:
@@ -59,6 +62,7 @@ class PendingCall:
         return self.deliver(results)
 
     def is_routine(self, error: OpError | None) -> bool:
+        """Whether a node's failure is one that the program expects, and so no finding."""
         return error is not None and self.is_end_of_data(self.exception_for(error))
 
     def exception_for(self, error: OpError) -> BaseException:

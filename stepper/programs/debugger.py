@@ -1,14 +1,14 @@
-"""Takes a program's calls one by one, and stops at those that the user's last order asks for."""
+"""Takes a program's calls one by one, and stops at the one that the user's last `run` asks for."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stepper.analysis.filters import Filters
 from stepper.analysis.report import Report
@@ -18,6 +18,7 @@ from stepper.engine.node_stepper import NodeStepper
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError
 from stepper.graph import FramePath, Node, Role, Tensor
+from stepper.programs.ending import Quit as Quit
 from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
 from stepper.prompt.calls import NextStop, StoppedCall
@@ -33,11 +34,16 @@ if TYPE_CHECKING:
 _busy = threading.Lock()
 
 
-class Quit(SystemExit):
-    """The user left the prompt. The call's updates have been undone."""
+#: The tensors that have passed a filter, each with the pass that it was in.
+Passing: TypeAlias = Sequence[tuple[FramePath, Tensor]]
 
 
 class Debugger:
+    """Stands between a program and its calls. Each goes by, or stops and opens the prompt.
+
+    `next_stop` says which. A call that goes by still stops for a filter, an error or Ctrl-C.
+    """
+
     def __init__(
         self,
         commands: Iterable[str] = (),
@@ -52,7 +58,7 @@ class Debugger:
     ) -> None:
         self.filters = Filters()
         self.number = 0
-        #: None once there is nobody to give orders, so that no call stops.
+        #: None once there is nobody at the prompt, so that no call stops.
         self.next_stop: NextStop | None = NextStop(at_start=True)
         self.board: TensorBoardWriter | None = None
         self.made_up: Sequence[str] = ()
@@ -69,6 +75,7 @@ class Debugger:
 
     @cached_property
     def repl(self) -> Repl:
+        """The prompt, which is made only when it is needed, since cmd2 is slow to import."""
         from stepper.repl import Repl
 
         return Repl(
@@ -85,10 +92,13 @@ class Debugger:
 
     @property
     def failed(self) -> bool:
-        """Whether a command failed with nobody there to see it."""
-        return "repl" in vars(self) and self.repl.failed and not self.repl.interactive
+        """Whether a command failed with nobody there to see it, or one from -c was interrupted."""
+        if "repl" not in vars(self):
+            return False
+        return self.repl.cut_short or (self.repl.failed and not self.repl.interactive)
 
     def close(self) -> None:
+        """Finish the trace and the TensorBoard log, and give Ctrl-C back to the program."""
         self._long_run.end()
         if self._tracer is not None:
             self.repl.set_tracer(None)
@@ -153,6 +163,7 @@ class Debugger:
         return pending.complete(run)
 
     def _pass_by_natively(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
+        """Leave the call to its framework. If it fails there, step it to the failing node."""
         assert pending.natively is not None
         try:
             return pending.natively()
@@ -208,7 +219,7 @@ class Debugger:
         run: Run,
         next_stop: NextStop,
         trouble: BaseException | None = None,
-        passing: Sequence[tuple[FramePath, Tensor]] = (),
+        passing: Passing = (),
     ) -> Any:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
@@ -239,10 +250,12 @@ class Debugger:
         call: StoppedCall,
         next_stop: NextStop,
         trouble: BaseException | None,
-        passing: Sequence[tuple[FramePath, Tensor]],
+        passing: Passing,
     ) -> None:
+        """Stand where a call that was going by was interrupted, failed or passed the filter."""
         if isinstance(trouble, KeyboardInterrupt):
             self.repl.say(f"Run #{call.number}: interrupted")
+            self.repl.note_interruption()
             call.stepper.run.publish()
             self.repl.show_position()
             return
@@ -253,6 +266,7 @@ class Debugger:
             self.repl.show_error(trouble)
 
     def _converse(self, pending: PendingCall, call: StoppedCall) -> Any:
+        """Take commands until the call is over, and return what the program gets."""
         while True:
             self._long_run.end()
             next_stop = self._ask_for_next_stop(call)
@@ -282,7 +296,7 @@ class Debugger:
                 return None
             next_stop = None
         if next_stop is None:
-            raise Quit
+            raise Quit(int(self.failed))
         return next_stop
 
     def _is_untouched(self, pending: PendingCall, call: StoppedCall) -> bool:
@@ -295,6 +309,7 @@ class Debugger:
         )
 
     def _hand_over(self, pending: PendingCall, call: StoppedCall) -> Any:
+        """Give the program the framework's own results where it can, and else the stepped ones."""
         stepper = call.stepper
         if pending.natively is not None and self._is_untouched(pending, call):
             if stepper.overrides():
@@ -331,9 +346,9 @@ class Debugger:
         self,
         call: StoppedCall,
         next_stop: NextStop,
-        passing: Sequence[tuple[FramePath, Tensor]] = (),
+        passing: Passing = (),
     ) -> bool:
-        """Stop at the call's end. Returns True instead if it has nothing for the order's filter."""
+        """Stop at the call's end. Returns True instead if it has nothing that passes the filter."""
         call.scope, found = next_stop.scope, list(passing)
         watchers = [forgetting(next_stop)] if next_stop.scope else []
         if next_stop.passes is not None:
@@ -348,6 +363,17 @@ class Debugger:
         call.ended = True
         self.repl.show_end(next_stop, found)
         return False
+
+
+def open_at_finding(
+    report: Report, run: Run, commands: Iterable[str], reads_input: bool, memory_limit: int | None
+) -> None:
+    """Print a finding and run commands at its node. With `reads_input`, the user's follow."""
+    debugger = Debugger(commands, reads_input=reads_input, memory_limit=memory_limit)
+    debugger.finding, debugger.made_up = report, report.made_up
+    debugger.number = (report.run or 1) - 1
+    with closing(debugger), suppress(Quit, OpError):
+        debugger.call(PendingCall(lambda **how: run), nested=True)
 
 
 def _replayable(pending: PendingCall, limits: dict[str, Any]) -> Run | None:

@@ -23,15 +23,17 @@ class LongRun:
         self.interrupted = False
 
     def begin(self) -> None:
+        """Say that calls are about to go by."""
         if self._undo is not None:
             return
         self._undo = ExitStack()
-        self._undo.enter_context(Ticker(lambda: f"Run #{self._number()}"))
+        self._undo.enter_context(Ticker(lambda: f"Run #{self._number()}", logs=False))
         # A program that has its own handler keeps it.
         if _in_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, self._on_interrupt)
 
     def end(self) -> None:
+        """Say that the prompt is back, or that the program has ended."""
         self.interrupted = False
         if self._undo is not None:
             self._undo.close()

@@ -1,70 +1,173 @@
-"""Runs an unmodified script, and hands its calls to a function."""
+"""Runs an unmodified script as Python would, and hands its calls to a function."""
 
 from __future__ import annotations
 
+import os
+import select
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import wrapt
-
-from stepper.engine.host import OnCall, PendingCall, SessionHost, replaced
+from stepper.engine.host import OnCall, PendingCall, replaced
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
-from stepper.graph import Node
-from stepper.importers import FRAMEWORKS, Framework
+from stepper.programs.call_checker import only_initializes
+from stepper.programs.children import child_handler
+from stepper.programs.ending import Ending, Quit, exit_at_once, is_cleaning_up
+from stepper.programs.hosts import watching
+from stepper.programs.ledger import Ledger, Watch
+from stepper.programs.processes import passing_on
 from stepper.sources import belongs_to
+from stepper.text import counted, printable
 from stepper.values.files import protect
 
 
 class ScriptError(Exception):
-    """The script raised. The message is its own traceback."""
+    """The script raised. Its traceback has been printed, and the message is its last line."""
+
+
+class Program:
+    """One run of a script, with its threads and processes. Use it in a `with` block."""
+
+    def __init__(self, path: Path, arguments: Sequence[str], watch: Watch) -> None:
+        self.path = path
+        self.ledger = Ledger.create(watch)
+        self.ending = Ending(self.ledger.remove)
+        #: Why stepper could not open a call. If the script dies of it, that is not its fault.
+        self.refusal: StepperError | None = None
+        self._arguments = arguments
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.ledger.remove()
+        self.ending.close()
+
+    def run(self, on_call: OnCall) -> BaseException | None:
+        """Run to the end, or until `ending` is stopped. Returns what the script failed with, if so.
+
+        That is a `ScriptError`, a `SystemExit` with a status, or the `refusal`.
+        """
+        path, ledger = self.path, self.ledger
+        try:
+            source = path.read_bytes()
+        except OSError as error:
+            raise StepperError(f"Cannot read {path}: {error.strerror}.") from error
+        protect(path, "the script that is running")
+        main = types.ModuleType("__main__")
+        main.__file__ = str(path.absolute())
+        handle, in_fork = partial(self._handle, on_call), partial(child_handler, ledger)
+        with ExitStack() as undo:
+            undo.enter_context(watching(handle, ledger.watch.module_class, in_fork))
+            undo.enter_context(passing_on(ledger))
+            undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
+            undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
+            undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+            sys.modules["__main__"] = main
+            try:
+                failure = self._execute(source, main)
+                self.ending.finish()
+            except (KeyboardInterrupt, BrokenPipeError) as error:
+                failure = error
+                if os.getpid() == ledger.main_pid:
+                    self.ending.stop(130 if isinstance(error, KeyboardInterrupt) else 141)
+                    self.ending.finish()
+                    raise
+            if os.getpid() != ledger.main_pid:
+                # A fork that ran to the script's end has no verdict of its own to give.
+                exit_at_once(_exit_status(failure))
+        return failure
+
+    def why_no_call(self) -> str:
+        """What to tell the user of a script that made no call."""
+        if (module_class := self.ledger.watch.module_class) is not None:
+            return f"{self.path} ended without calling a module of the class {module_class}."
+        if "torch" in sys.modules:
+            advice = "For PyTorch, name the module to stop at: --module CLASS"
+            return f"{self.path} never ran a graph. {advice}"
+        return f"{self.path} never ran a graph: no Session.run did more than initialize variables."
+
+    def _handle(self, on_call: OnCall, pending: PendingCall) -> Any:
+        if self.ending.status is None:
+            try:
+                return on_call(pending)
+            except Quit as quit:
+                self.ending.stop(quit.status)
+        elif is_cleaning_up():
+            return pending.unwatched()
+        raise self.ending.quit()
+
+    def _execute(self, source: bytes, main: types.ModuleType) -> BaseException | None:
+        try:
+            with self.ending.interruptible():
+                exec(compile(source, str(self.path), "exec", dont_inherit=True), vars(main))
+        except SystemExit as end:
+            return end if end.code else None
+        except Exception as error:
+            if self.ending.status is not None or error is self.refusal:
+                return error
+            if isinstance(error, BrokenPipeError) and _has_no_reader():
+                raise
+            # Printed now, as Python does, since the program's threads may go on for long.
+            text = printable(_own_traceback(error))
+            sys.stderr.write(text)
+            return ScriptError(text.strip().splitlines()[-1])
+        return None
 
 
 def run_script(
     path: Path, arguments: Sequence[str], on_call: OnCall, module_class: str | None = None
 ) -> None:
-    """Run a script as Python would. With `module_class`, its calls are that PyTorch module's."""
-    try:
-        code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
-    except OSError as error:
-        raise StepperError(f"Cannot read {path}: {error.strerror}.") from error
-    except (SyntaxError, ValueError) as error:
-        raise ScriptError("".join(traceback.format_exception_only(error))) from error
-    protect(path, "the script that is running")
-    calls = _Calls(on_call)
-    main = types.ModuleType("__main__")
-    main.__file__ = str(path.absolute())
-    with ExitStack() as undo:
-        undo.enter_context(_watching(calls, module_class))
-        undo.enter_context(replaced(sys, "argv", [str(path), *arguments]))
-        undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
-        undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-        sys.modules["__main__"] = main
+    """Run a script for the prompt, which gets the main process's calls from the first real one."""
+    with Program(path, arguments, Watch(module_class)) as program:
+        calls = _FromFirstRealCall(program, on_call)
+        failure, elsewhere = program.run(calls), program.ledger.calls
+    if program.ending.status is not None:
+        raise Quit(program.ending.status)
+    if failure is not None:
+        raise failure
+    if elsewhere:
+        note = (
+            f"{path} made {counted(elsewhere, 'call')} in other processes, where the prompt does "
+            "not open. `stepper check` checks those too."
+        )
+        if not calls.began:
+            raise StepperError(note)
+        print(printable(f"Note: {note}"), file=sys.stderr)
+    elif not calls.began:
+        raise StepperError(program.why_no_call())
+
+
+class _FromFirstRealCall:
+    """An `OnCall` that lets the calls that only initialize go by, until one does more."""
+
+    def __init__(self, program: Program, on_call: OnCall) -> None:
+        self._program = program
+        self._on_call = on_call
+        self.began = False
+
+    def __call__(self, pending: PendingCall) -> Any:
+        if pending.natively is not None:
+            pending.start = partial(self._start, pending.start)
+        if not self.began and pending.takes_results:
+            with suppress(BadCallError):
+                if only_initializes(pending.start()):
+                    return pending.unwatched()
+        self.began = True
+        return self._on_call(pending)
+
+    def _start(self, start: Callable[..., Run], **how: Any) -> Run:
         try:
-            exec(code, vars(main))
-        except SystemExit as end:
-            if end.code or calls.count:
-                raise
-        except Exception as error:
-            if error is calls.refusal:
-                raise
-            raise ScriptError(_own_traceback(error)) from error
-    if not calls.count:
-        raise StepperError(_why_no_call(path, module_class))
-
-
-def _why_no_call(path: Path, module_class: str | None) -> str:
-    if module_class is not None:
-        return f"{path} ended without calling a module of the class {module_class}."
-    if "torch" in sys.modules:
-        return f"{path} never ran a graph. For PyTorch, name the module to stop at: --module CLASS"
-    return f"{path} never ran a graph: no Session.run did more than initialize variables."
+            return start(**how)
+        except StepperError as error:
+            self._program.refusal = error
+            raise
 
 
 def _own_traceback(error: Exception) -> str:
@@ -75,58 +178,15 @@ def _own_traceback(error: Exception) -> str:
     return "".join(own.format(chain=not is_ours))
 
 
-class _Calls:
-    def __init__(self, on_call: OnCall) -> None:
-        self._on_call = on_call
-        self.count = 0
-        #: Why stepper could not open a call. That is no fault of the script's.
-        self.refusal: StepperError | None = None
-
-    def __call__(self, pending: PendingCall) -> Any:
-        if pending.natively is not None:
-            pending.start = self._noting_refusal(pending.start)
-        if not self.count and pending.takes_results and _only_initializes(pending):
-            return pending.unwatched()
-        self.count += 1
-        return self._on_call(pending)
-
-    def _noting_refusal(self, start: Callable[..., Run]) -> Callable[..., Run]:
-        def noted(**how: Any) -> Run:
-            try:
-                return start(**how)
-            except StepperError as error:
-                self.refusal = error
-                raise
-
-        return noted
+def _exit_status(failure: BaseException | None) -> int:
+    if isinstance(failure, SystemExit) and isinstance(failure.code, int):
+        return failure.code
+    return int(failure is not None)
 
 
-def _only_initializes(pending: PendingCall) -> bool:
-    try:
-        run = pending.start()
-    except BadCallError:
-        return False
-    closure, start = run.closure, run.root.journal.start
-    if not all(isinstance(target, Node) for target in closure.targets):
-        return False
-    if closure.updated_variables:
-        return all(start[state] is None for state in closure.updated_variables)
-    return not closure.effects and not any(node.outputs for node in closure.order)
-
-
-@contextmanager
-def _watching(on_call: OnCall, module_class: str | None) -> Iterator[None]:
-    """Take over each framework's calls, now or when the script imports it."""
-    waiting = set(FRAMEWORKS)
-
-    def watch(framework: Framework, module: object) -> None:
-        # wrapt cannot take a hook back, so one may fire after the script has ended.
-        if framework in waiting:
-            undo.enter_context(framework.host.watching(on_call, module_class))
-
-    with ExitStack() as undo:
-        undo.callback(waiting.clear)
-        undo.enter_context(SessionHost().watching(on_call, module_class))
-        for framework in FRAMEWORKS:
-            wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
-        yield
+def _has_no_reader() -> bool:
+    """Whether standard output or error is a closed pipe, as opposed to one of the script's own."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, select.POLLERR)
+    return bool(poll.poll(0))

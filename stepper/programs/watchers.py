@@ -1,4 +1,4 @@
-"""What an order has done after each node."""
+"""What `run`'s filter and scope do after each node."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from stepper.prompt.calls import NextStop
 
 
 def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> Stop:
-    """A watcher that adds the tensors that pass the order's filter to a list."""
+    """A watcher that adds the tensors that pass `run`'s filter to a list."""
     passes, excluded, scope = next_stop.passes, next_stop.excluded, next_stop.scope or None
     assert passes is not None
 
@@ -30,7 +30,7 @@ def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> S
 
 
 def forgetting(next_stop: NextStop) -> Stop:
-    """A watcher that frees the tensors outside the order's scope after their last use."""
+    """A watcher that frees the tensors outside `run`'s scope after their last use."""
 
     def watch(frame: Frame, node: Node) -> None:
         *_, frees = frame.schedule.steps[node]

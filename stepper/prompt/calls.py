@@ -1,4 +1,4 @@
-"""A call that is stopped at the prompt, and the orders that send a program on its way."""
+"""A call that is stopped at the prompt, and where the program is to stop next."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class Scope:
         return any((self.name, self.op, self.dtype))
 
     def includes(self, frame: Frame, tensor: Tensor) -> bool:
+        """Whether a tensor matches every pattern that was given."""
         if (self.name and not self.name.match(tensor.node.name)) or (
             self.op and not self.op.match(tensor.node.op)
         ):
@@ -57,12 +58,14 @@ class NextStop:
 
 @dataclass
 class StoppedCall:
+    """A call that the prompt is open on."""
+
     number: int
     stepper: NodeStepper
     #: The inputs that were made up for want of a feed.
     made_up: Sequence[str] = ()
     scope: Scope = field(default_factory=Scope)
-    #: Whether it stands at `Run #N: end`, so that an order applies to the next call.
+    #: Whether it stands at `Run #N: end`, so that `run` applies to the next call.
     ended: bool = False
     #: The failure that it stands at, and whether anything has been injected since.
     error: OpError | None = None
@@ -72,7 +75,9 @@ class StoppedCall:
 
     @property
     def feeds(self) -> Mapping[Tensor, Any]:
+        """What the program fed, whatever has been injected since."""
         return self.stepper.run.context.feeds
 
     def offers(self, frame: Frame, tensor: Tensor) -> bool:
+        """Whether a tensor is to be listed."""
         return not self.scope or self.scope.includes(frame, tensor)

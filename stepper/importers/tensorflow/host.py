@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from stepper.engine.host import PendingCall, SessionHost, imported
+from stepper.engine.host import OnCall, PendingCall, SessionHost, imported, replaced
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
@@ -18,15 +18,42 @@ from stepper.values.arrays import map_nested
 
 
 class TensorFlowHost(SessionHost):
-    """A call that is stepped gives the program stepper's results, since a queue gives only once."""
+    """A call stepped at the prompt gives the program stepper's results: a queue gives only once."""
 
     # The base that `Session` and `InteractiveSession` share.
     session_class = tf.compat.v1.Session.__base__
+
+    @contextmanager
+    def watching(self, on_call: OnCall, module_class: str | None) -> Iterator[None]:
+        make_callable, partial_run = (
+            self.session_class.make_callable,
+            self.session_class.partial_run,
+        )
+
+        def callable_by_run(
+            sess: Any, fetches: Any, feed_list: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
+            made = make_callable(sess, fetches, feed_list, *args, **kwargs)
+            # Only a callable that takes feeds goes through `run` by itself.
+            return made if feed_list else lambda **options: sess.run(fetches, **options)
+
+        def watched_partial_run(*args: Any, **kwargs: Any) -> Any:
+            natively = partial(partial_run, *args, **kwargs)
+            real_results = partial(map_nested, _elements)
+            return on_call(PendingCall(_refuse_partial_run, natively, real_results=real_results))
+
+        with ExitStack() as undo:
+            undo.enter_context(super().watching(on_call, module_class))
+            if module_class is None:
+                undo.enter_context(replaced(self.session_class, "make_callable", callable_by_run))
+                undo.enter_context(replaced(self.session_class, "partial_run", watched_partial_run))
+            yield
 
     def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
         return PendingCall(
             partial(_start, sess, *args, **kwargs),
             partial(run, *args, **kwargs),
+            real_results=partial(map_nested, _elements),
             is_end_of_data=lambda error: isinstance(error, tf.errors.OutOfRangeError),
         )
 
@@ -41,6 +68,16 @@ class TensorFlowHost(SessionHost):
         # TensorFlow's `eval` and `run` look in its own stack, which takes any object.
         entered: AbstractContextManager[object] = self.session_class.as_default(wrapper)
         return entered
+
+
+def _elements(result: Any) -> Any:
+    return (
+        result.flat_values if isinstance(result, tf.compat.v1.ragged.RaggedTensorValue) else result
+    )
+
+
+def _refuse_partial_run(**how: Any) -> Run:
+    raise BadCallError("stepper does not step Session.partial_run. Use Session.run.")
 
 
 def _start(

@@ -1,27 +1,38 @@
-"""A line on the terminal that shows that long work is going on."""
+"""A line on standard error that shows that long work is going on."""
 
 from __future__ import annotations
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from stepper.engine.frame import Stop
 from stepper.engine.node_stepper import NodeStepper
 
+# Seconds before a log gets its first line, and the most between two.
+_FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
+
 
 class Ticker:
-    """Shows `text()` on standard error once work has gone on for a while, if that is a terminal."""
+    """Shows `text()`, unless it is empty, once work has gone on for a while.
 
-    def __init__(self, text: Callable[[], str]) -> None:
+    A terminal gets one line that changes. With `logs`, a file or pipe gets one now and then.
+    """
+
+    def __init__(self, text: Callable[[], str], *, logs: bool = True) -> None:
         self._text = text
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._tick, daemon=True)
+        self._stream = sys.stderr
+        is_terminal = self._stream is not None and self._stream.isatty()
+        self._is_shown = is_terminal or (logs and self._stream is not None)
+        self._thread = threading.Thread(
+            target=self._tick if is_terminal else self._log, daemon=True
+        )
 
     def __enter__(self) -> Self:
-        if sys.stderr is not None and sys.stderr.isatty():
+        if self._is_shown:
             self._thread.start()
         return self
 
@@ -33,11 +44,21 @@ class Ticker:
     def _tick(self) -> None:
         line = ""
         while not self._stopped.wait(0.2 if line else 0.6):
-            line = f"{self._text()} (Ctrl-C stops)"
+            if not (text := self._text()):
+                continue
+            line = f"{text} (Ctrl-C stops)"
             # The cursor goes back, so that whatever is printed next writes over the line.
-            print(line, end="\r", file=sys.stderr, flush=True)
+            print(line, end="\r", file=self._stream, flush=True)
         if line:
-            print(" " * len(line), end="\r", file=sys.stderr, flush=True)
+            print(" " * len(line), end="\r", file=self._stream, flush=True)
+
+    def _log(self) -> None:
+        silence = _FIRST_LOG_LINE
+        with suppress(BrokenPipeError):
+            while not self._stopped.wait(silence):
+                if text := self._text():
+                    print(f"stepper: {text}", file=self._stream, flush=True)
+                silence = min(2 * silence, _LONGEST_SILENCE)
 
 
 class NodeCounter(Ticker):

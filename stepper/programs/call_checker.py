@@ -1,0 +1,182 @@
+"""Checks the calls of one process: each is stepped, made in its framework, and screened."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+from stepper.analysis.nonfinite.check import check
+from stepper.analysis.report import Report
+from stepper.engine.host import PendingCall
+from stepper.engine.run import Run
+from stepper.errors import BadCallError, OpError, StepperError, UnimplementedError
+from stepper.graph import Node
+from stepper.programs.ledger import Ledger
+from stepper.programs.real_results import add_real_results, screen, screen_unstepped
+
+# Beyond this many, calls that were not seen would only repeat one another.
+_MOST_UNSEEN = 5
+
+
+def only_initializes(run: Run) -> bool:
+    """Whether a call fetches nothing, and does no more than give variables their first values."""
+    closure, start = run.closure, run.root.journal.start
+    if not all(isinstance(target, Node) for target in closure.targets):
+        return False
+    if closure.updated_variables:
+        return all(start[state] is None for state in closure.updated_variables)
+    return not closure.effects and not any(node.outputs for node in closure.order)
+
+
+class _Found(BaseException):
+    """Carries a finding, and the run that shows it, out of the checks of a call."""
+
+
+class CallChecker:
+    """An `OnCall` for any number of threads. `on_finding` ends the program, and does not return."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        on_finding: Callable[[Report, Run | None], NoReturn],
+        on_count: Callable[[], None] = lambda: None,
+    ) -> None:
+        #: The calls so far, without those that only initialized before the first.
+        self.calls = 0
+        #: The nodes that have been stepped, which shows progress within a call.
+        self.nodes = 0
+        self._ledger = ledger
+        self._on_finding = on_finding
+        self._on_count = on_count
+        self._unseen: set[str] = set()
+        self._counting = threading.Lock()
+        # The engine serves one thread at a time. The frameworks' own runs still overlap.
+        self._engine = threading.RLock()
+        self._thread = threading.local()
+
+    def __call__(self, pending: PendingCall) -> Any:  # noqa: RET503
+        if getattr(self._thread, "is_stepping", False):
+            # stepper's own use of a framework is no call of the program's.
+            return pending.unwatched()
+        if pending.known_clean:
+            self._count()
+            return pending.unwatched()
+        number = None
+        try:
+            try:
+                with self._stepping():
+                    run = pending.start(keep=False, memory_limit=self._ledger.watch.memory_limit)
+            except StepperError as refusal:
+                number = self._count()
+                return self._make_unstepped(pending, number, refusal)
+            if self.calls or not (pending.takes_results and only_initializes(run)):
+                number = self._count()
+            return self._check(pending, number, run)
+        except _Found as found:
+            report, at = found.args
+        report.run, report.while_initializing = number, number is None or None
+        with self._stepping():
+            self._on_finding(report, at)
+
+    def _count(self) -> int:
+        with self._counting:
+            self.calls += 1
+            self._on_count()
+            return self.calls
+
+    def _count_node(self, *where: object) -> None:
+        self.nodes += 1
+
+    @contextmanager
+    def _stepping(self, *, may_wait: bool = False) -> Iterator[None]:
+        with nullcontext() if may_wait else self._engine:
+            self._thread.is_stepping = True
+            try:
+                yield
+            finally:
+                self._thread.is_stepping = False
+
+    def _check(self, pending: PendingCall, number: int | None, run: Run) -> Any:
+        # An effect, such as taking from a queue, may wait for another thread's call.
+        has_effects = bool(run.closure.effects)
+        with self._stepping(may_wait=has_effects):
+            report = check(run, watch=self._count_node)
+        # Stepping has used up what such a call takes, so the program gets the stepped results.
+        is_stepped = pending.natively is None or (has_effects and not pending.prefers_native)
+        if report.kind == "cannot_tell":
+            self._note_unseen(number, report.summary.removeprefix("Cannot tell: "))
+        elif isinstance(report.error, UnimplementedError):
+            reason = f"Cannot run the node {report.node}: {report.cause}"
+            if not is_stepped:
+                return self._make_unstepped(pending, number, StepperError(reason))
+            self._note_unseen(number, reason)
+        elif not (report.ok or pending.is_routine(report.error) or _sets_a_bound(report, number)):
+            # The program ends here, so its variables are spared the update.
+            if is_stepped or run.closure.updated_variables or not pending.takes_results:
+                raise _Found(report, run)
+            return self._confirm(pending, number, report, run)
+        if is_stepped:
+            try:
+                with self._stepping(may_wait=has_effects):
+                    return pending.finish(run)
+            except OpError as error:
+                raise pending.exception_for(error) from None
+        returned = pending.unwatched()
+        if pending.takes_results:
+            with self._stepping():
+                if (finding := self._screen(pending, run, returned)) is not None:
+                    raise _Found(finding, run)
+        return returned
+
+    def _screen(self, pending: PendingCall, run: Run, returned: Any) -> Report | None:
+        results = pending.real_results(returned)
+        try:
+            return screen(run, results)
+        except OpError as error:
+            return screen_unstepped(results, str(error))
+
+    def _confirm(self, pending: PendingCall, number: int | None, report: Report, run: Run) -> Any:
+        """Set a finding beside the program's own run, which has the last word on a failure."""
+        try:
+            returned = pending.unwatched()
+        except Exception:
+            raise _Found(report, run) from None
+        if report.kind == "error":
+            reason = f"Only when it is stepped does the node {report.node} fail: {report.cause}"
+            return self._screen_unstepped(pending, number, reason, returned)
+        add_real_results(report, pending.real_results(returned))
+        raise _Found(report, run)
+
+    def _make_unstepped(self, pending: PendingCall, number: int | None, why: StepperError) -> Any:
+        """Have the framework make a call that stepper cannot. A later one may yet be a finding."""
+        try:
+            returned = pending.unwatched()
+        except Exception as error:
+            if isinstance(why, BadCallError):
+                report = Report(False, f"The call fails. {why}", "error")
+                report.cause = None if pending.natively is None else f"{error!s:.400}"
+                raise _Found(report, None) from None
+            self._note_unseen(number, str(why))
+            raise
+        return self._screen_unstepped(pending, number, str(why), returned)
+
+    def _screen_unstepped(
+        self, pending: PendingCall, number: int | None, reason: str, returned: Any
+    ) -> Any:
+        if (finding := screen_unstepped(pending.real_results(returned), reason)) is not None:
+            raise _Found(finding, None)
+        self._note_unseen(number, reason)
+        return returned
+
+    def _note_unseen(self, number: int | None, reason: str) -> None:
+        if reason not in self._unseen and len(self._unseen) < _MOST_UNSEEN:
+            self._unseen.add(reason)
+            call = "a call that initializes" if number is None else f"call #{number}"
+            self._ledger.note_unseen(f"{call} could not be checked. {reason}")
+
+
+def _sets_a_bound(report: Report, number: int | None) -> bool:
+    """Whether a variable just starts at an Inf that was written out, as a running minimum does."""
+    return number is None and report.kind == "inf" and report.reaches is not None

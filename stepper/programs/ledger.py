@@ -1,0 +1,120 @@
+"""What the processes of a watched program tell one another, through a private folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from stepper.analysis.report import Report
+from stepper.importers import FRAMEWORKS
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What the user asked for, which holds in each of the program's processes."""
+
+    #: The class of PyTorch module whose calls are the program's, if only one's are.
+    module_class: str | None = None
+    #: Whether calls are checked. If not, those of other processes are only counted.
+    checks: bool = False
+    memory_limit: int | None = None
+    #: What to run at the prompt, at a finding.
+    commands: Sequence[str] = ()
+
+
+class Ledger:
+    """A program's count of calls, what was not seen of it, and its one finding.
+
+    A process that outlives the program finds the folder gone, and its entries are dropped.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        settings = json.loads((self.folder / "settings.json").read_bytes())
+        self.watch = Watch(**settings["watch"])
+        #: The process that runs the script itself.
+        self.main_pid: int = settings["main_pid"]
+
+    @classmethod
+    def create(cls, watch: Watch) -> Ledger:
+        """A new ledger, for a program that is about to run in this process."""
+        folder = tempfile.mkdtemp(prefix="stepper-")
+        settings = {
+            "watch": asdict(watch),
+            "main_pid": os.getpid(),
+            # These two are for startup/sitecustomize.py.
+            "packages": ["stepper", *(framework.packages[0] for framework in FRAMEWORKS)],
+            "stepper_path": str(Path(__file__).parents[2]),
+        }
+        Path(folder, "settings.json").write_text(json.dumps(settings))
+        return cls(folder)
+
+    def remove(self) -> None:
+        """Delete the folder."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def count_call(self) -> None:
+        """Count a call of a process other than the main one."""
+        # Appending a byte needs no lock, and survives a process that is killed.
+        self._append("calls", ".")
+
+    @property
+    def calls(self) -> int:
+        """How many calls the other processes have made."""
+        with suppress(FileNotFoundError):
+            return (self.folder / "calls").stat().st_size
+        return 0
+
+    def note_unseen(self, reason: str) -> None:
+        """Note why the program cannot be called clean."""
+        self._append("unseen", json.dumps(reason) + "\n")
+
+    @property
+    def unseen(self) -> list[str]:
+        """Why the program cannot be called clean, if there is any reason."""
+        lines = (self._read("unseen") or "").splitlines()
+        return list(dict.fromkeys(map(json.loads, lines)))
+
+    def claim(self, finding: Report) -> bool:
+        """Enter a finding, and say whether it is the program's first."""
+        return self._write_once("finding", json.dumps(finding.to_dict()))
+
+    @property
+    def finding(self) -> Report | None:
+        """The program's first finding."""
+        text = self._read("finding")
+        return None if text is None else Report.from_dict(json.loads(text))
+
+    def hand_over(self, transcript: str) -> None:
+        """Say that another process is done with its finding, and what the commands printed."""
+        self._write_once("transcript", transcript)
+
+    @property
+    def transcript(self) -> str | None:
+        """What was handed over, or None if nothing has been."""
+        return self._read("transcript")
+
+    def _read(self, name: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_text("utf-8")
+        return None
+
+    def _append(self, name: str, text: str) -> None:
+        with suppress(FileNotFoundError), open(self.folder / name, "ab", buffering=0) as file:
+            file.write(text.encode())
+
+    def _write_once(self, name: str, text: str) -> bool:
+        # A link appears whole or not at all, and only for the first process that asks.
+        with suppress(FileExistsError, FileNotFoundError):
+            draft = self.folder / f"{name}.{os.getpid()}"
+            with draft.open("x", encoding="utf-8") as file:
+                file.write(text)
+            os.link(draft, self.folder / name)
+            return True
+        return False

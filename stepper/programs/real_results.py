@@ -1,0 +1,79 @@
+"""Screens what a call really gave in its framework, and sets that beside what stepping gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from stepper.analysis.report import Report
+from stepper.engine.run import Run
+from stepper.graph import Tensor, Value
+from stepper.values.arrays import all_finite, arrays_in
+from stepper.values.dtypes import is_float
+
+Health = Literal["finite", "inf", "nan"]
+_WORDS = {"nan": "a NaN", "inf": "an Inf"}
+
+
+def health(value: Value) -> Health:
+    """The worst that a numpy value holds."""
+    if all_finite(value):
+        return "finite"
+    return (
+        "nan" if any(is_float(a.dtype) and np.isnan(a).any() for a in arrays_in(value)) else "inf"
+    )
+
+
+def screen_unstepped(results: Any, reason: str) -> Report | None:
+    """A finding if a call that could not be stepped gave a NaN. An Inf alone may be a mask."""
+    if health(results) != "nan":
+        return None
+    summary = f"The call's results hold a NaN, but it cannot be stepped to say where. {reason}"
+    return Report(False, summary, "nan", real_results="nan")
+
+
+def screen(run: Run, results: Any) -> Report | None:
+    """A finding if the real results or updates hold a NaN or an Inf that stepping does not give."""
+    backend, states = run.backend, [*run.closure.updated_variables]
+    updates = backend.read(states) if states else ()
+    if all_finite(results) and all(map(backend.all_finite, updates)):
+        return None
+    stepped = run.trial()
+    stepped.advance()
+    rows = [*_side_by_side(run.fetches, results, stepped.results())]
+    for state, update in zip(states, updates, strict=True):
+        expected = backend.to_numpy(stepped.root.state(state))
+        rows.append((state.tensor, backend.to_numpy(update), expected))
+    for tensor, real, expected in rows:
+        found = health(real)
+        if found != "finite" and health(expected) not in (found, "nan"):
+            name = tensor.name if isinstance(tensor, Tensor) else None
+            summary = f"{name or 'A result'} has {_WORDS[found]} in the program's own run."
+            return Report(
+                False, summary, found, tensor=name, real_results=found, stepped=health(expected)
+            )
+    return None
+
+
+def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, Value, Value]]:
+    """Each fetch with its two values, as far as the real results are nested like the fetches."""
+    if isinstance(fetches, Mapping) and isinstance(real, Mapping):
+        for key in fetches:
+            yield from _side_by_side(fetches[key], real[key], stepped[key])
+    elif all(isinstance(each, list | tuple) for each in (fetches, real)) and len(real) == len(
+        fetches
+    ):
+        for row in zip(fetches, real, stepped, strict=True):
+            yield from _side_by_side(*row)
+    else:
+        yield fetches, real, stepped
+
+
+def add_real_results(report: Report, results: Any) -> None:
+    """Say in a finding from stepping what the program's own run of that call gave."""
+    report.real_results = health(results)
+    outputs = report.site.node.outputs if report.site else ()
+    if report.kind == "inf" and any(tensor.dtype == np.float16 for tensor in outputs):
+        report.in_float16 = True

@@ -1,0 +1,1 @@
+"""The folder that a watched program's Python processes get on their `PYTHONPATH`."""
