@@ -86,6 +86,8 @@ class Tensor:
     feedable: bool = True
     #: Whether it is a weight that training changes, as against a constant or a buffer.
     trainable: bool = False
+    #: Whether, as a result, it may hold an Inf that was written on purpose.
+    may_hold_mask: bool = False
     consumers: list[Node] = field(default_factory=list)
 
     def __repr__(self) -> str:
@@ -161,9 +163,11 @@ class Graph:
         #: A model's or a body's signature. `targets` run with the outputs but give no value.
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
-        self.targets: list[Node] = []
+        self.targets: list[Element] = []
         #: A signature's own names for inputs and outputs. They come before any other name.
         self.aliases: dict[str, Tensor] = {}
+        #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
+        self.loss_scale: Tensor | None = None
         self._repeats: dict[str, int] = {}
 
     def unique_name(self, name: str) -> str:

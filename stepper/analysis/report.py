@@ -78,6 +78,14 @@ class Report:
     #: The node at which the Inf becomes NaN, and the masks that a NaN was made from.
     becomes_nan: dict[str, str] | None = None
     masks: list[str] = field(default_factory=list)
+    mask_sources: list[str] = field(default_factory=list)
+    #: A node that decides by the bad value, where only its other outcome would change a result.
+    decision: dict[str, str] | None = None
+    #: The later origins that matter too, and how many more were not tried.
+    other_origins: list[dict[str, str]] = field(default_factory=list)
+    untried_origins: int | None = None
+    #: Whether the step was skipped by a loss scaler, and lower scales were tried in vain.
+    at_any_scale: bool | None = None
     #: A result that stays finite but is changed, and one that a deliberate Inf reaches.
     changes: str | None = None
     reaches: str | None = None
@@ -186,12 +194,25 @@ class Report:
             yield 'The Inf becomes NaN at "{node}" ({op}).'.format_map(self.becomes_nan)
         if self.masks:
             yield f"The infinities in its input come from {abridged(self.masks)}."
+        yield from (f"  made at {source}" for source in self.mask_sources[:3])
+        if self.decision:
+            yield 'Node "{node}" ({op}) decides by it, and a result depends on that.'.format_map(
+                self.decision
+            )
+        if self.at_any_scale:
+            yield "The loss scaler skips this step, but no scale would cure it."
         if self.later_failure:
             yield 'Later, node "{node}" ({op}) fails: {reason}'.format_map(self.later_failure)
         if self.changes:
             yield f"{self.changes} stays finite, but is different without it."
         if self.reaches:
             yield f"It reaches {self.reaches}, which ends up not finite."
+        if self.other_origins:
+            yield "These origins matter too:"
+        for origin in self.other_origins:
+            yield f"  {origin['node']} ({origin['op']})  {origin.get('source', '')}".rstrip()
+        if self.untried_origins:
+            yield f"{counted(self.untried_origins, 'later origin')} had no trial."
         if self.harmless:
             names = abridged(self.harmless_nodes)
             yield f"{counted(self.harmless, 'harmless origin')} of NaN or Inf: {names}."
@@ -266,7 +287,7 @@ def about(node: Node) -> dict[str, str]:
         "node": node.name,
         "op": node.op,
         "module": node.module,
-        "source": str(node.source or ""),
+        "source": str((node.forward and node.forward.source) or node.source or ""),
     }
     return {key: text for key, text in facts.items() if text}
 

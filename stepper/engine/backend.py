@@ -52,6 +52,14 @@ class Backend(Original, Protocol):
         NaN equals NaN. Values of unlike shapes, and unequal integers, are infinitely apart.
         """
 
+    def compute_wide(
+        self, node: Node, arguments: Sequence[Value], known: Mapping[int, Value]
+    ) -> Sequence[Value]:
+        """A node's results in numpy form, computed in float64. It may raise if that cannot be.
+
+        `known` has float64 arrays to take in the place of some of the arguments.
+        """
+
     def spill(self, value: Value, file: IO[bytes]) -> None:
         """Write a value to a private file, keeping its device and its layout in memory."""
 

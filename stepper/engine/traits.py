@@ -29,11 +29,15 @@ class Traits:
     layout: bool = False
     #: A graph uses it to test for NaN and Inf.
     guard: bool = False
-    #: It orders two numbers. Against a constant infinity that is a guard too.
+    #: It compares two numbers. With itself, or with a written infinity, that is a guard too.
     compares: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
     adds: bool = False
-    #: It picks rows of its first input by its second.
+    #: It multiplies elements from different places, so an Inf that comes out is no mask.
+    mixes: bool = False
+    #: It averages, and needs at least this many elements for each result.
+    averages: int = 0
+    #: It picks from its first input by the others, along its attribute `axis`, `dim` or `axes`.
     looks_up: bool = False
     random: bool = False
     #: The inputs whose NaNs and Infs always show in the result. It can hide those of the others.
@@ -70,16 +74,21 @@ _ROWS = {
     "acos asin acosh atanh": replace(_EACH, nan=_OUTSIDE, inf=_OUTSIDE),
     "neg": Traits(shows="first"),
     "slope": _EACH,
-    "sum mean": replace(_SUMS, shows="first"),
-    "matmul linear": replace(_SUMS, shows="all"),
-    "gemm conv": _SUMS,
+    "sum": replace(_SUMS, shows="first"),
+    "mean": replace(_SUMS, shows="first", averages=1),
+    "variance": Traits(averages=2, overflows=True),
+    "loss": Traits(averages=1),
+    "label_loss": Traits(averages=1, looks_up=True),
+    "collective": Traits(nan="it came from another rank", inf="it came from another rank"),
+    "matmul linear": replace(_SUMS, shows="all", mixes=True),
+    "gemm conv": replace(_SUMS, mixes=True),
     "softmax logsoftmax": Traits(nan_of_inf="a row {row}"),
     "cast": replace(_GROWS, layout=True),
     "reshape transpose": Traits(layout=True, shows="first"),
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
-    "isnan isinf isposinf isneginf isfinite nan_to_num eq ne": Traits(guard=True),
-    "lt le gt ge": Traits(compares=True),
-    "gather": Traits(looks_up=True),
+    "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
+    "lt le gt ge eq ne": Traits(compares=True),
+    "gather scatter": Traits(looks_up=True),
     "random": Traits(random=True),
 }
 TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}

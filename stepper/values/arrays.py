@@ -155,3 +155,10 @@ def largest_difference(first: Value, second: Value) -> float:
             gap = np.abs(a[unequal] - b[unequal]).max() if is_float(a.dtype) else math.inf
             largest = max(largest, math.inf if math.isnan(gap) else float(gap))
     return largest
+
+
+def in_float64(value: Value) -> Value:
+    """A real float array in float64, and any other value as it is."""
+    is_array = isinstance(value, np.ndarray | np.generic)
+    is_real = is_array and is_float(value.dtype) and value.dtype.kind != "c"
+    return np.asarray(value, np.float64) if is_real else value

@@ -10,6 +10,7 @@ from stepper.analysis.nonfinite.origins import (
     argument_tensors,
     holds,
     made_here,
+    operands_for,
     result_tensors,
 )
 from stepper.analysis.report import Report, Site, called
@@ -19,15 +20,15 @@ from stepper.engine.traits import traits_of
 from stepper.errors import OpError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.arrays import arrays_in, describe
-from stepper.values.dtypes import Array, is_float, is_text, widened
+from stepper.values.dtypes import Array, is_float, is_integer, is_text, widened
 
 
-def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
+def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
     """Run as far as the site once more, and say what it does there."""
     node, to_numpy = site.node, run.backend.to_numpy
     injected = run.context.overrides.get(site.path, {})
     for tensor in filter(injected.__contains__, node.outputs):
-        report = _held(site, tensor, to_numpy(injected[tensor]), "injected value", deliberate)
+        report = _held(site, tensor, to_numpy(injected[tensor]), "injected value", infinite)
         if report is not None:
             return report
     found: list[Report] = []
@@ -36,20 +37,20 @@ def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
         if ran is not node or frame.path != site.path:
             return False
         results = [*map(to_numpy, frame.results(node))]
-        if node in frame.schedule.idle or node.role is not Role.OP or deliberate:
+        if node in frame.schedule.idle or node.role is not Role.OP or infinite:
             what = "feed" if node in frame.schedule.idle else _SOURCES.get(node.role, "output")
             held = zip(node.outputs, results, strict=False)
-            found.extend(
-                r for t, v in held if (r := _held(site, t, v, what, deliberate)) is not None
-            )
+            found.extend(r for t, v in held if (r := _held(site, t, v, what, infinite)) is not None)
             return True
         slot, masks = min(made_here(frame, node).items())
         array, mask = next(
             p for p in zip(arrays_in(results[slot]), masks, strict=True) if p[1].any()
         )
         arguments = zip(argument_tensors(node), frame.arguments(node), strict=True)
-        inputs = {t: to_numpy(v) for t, v in arguments if t is not None}
-        found.append(_made(site, result_tensors(node)[slot], array, _first(mask), inputs))
+        inputs = {
+            t: to_numpy(v) for t, v in operands_for(node, slot, [*arguments]) if t is not None
+        }
+        found.append(_made(site, result_tensors(node)[slot], array, first_place(mask), inputs))
         return True
 
     with suppress(OpError):
@@ -61,7 +62,8 @@ def explain(run: Run, site: Site, *, deliberate: bool = False) -> Report:
 _SOURCES = {Role.CONSTANT: "weight", Role.VARIABLE: "variable"}
 
 
-def _first(mask: Array) -> tuple[int, ...]:
+def first_place(mask: Array) -> tuple[int, ...]:
+    """The index of the first element that is true."""
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
@@ -73,7 +75,7 @@ def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -
             report = Report.at(site, "inf" if infinite else "nan", summary, tensor)
             count = f"{np.count_nonzero(mask):,} of {mask.size:,} elements"
             report.cause = f"the {what} {tensor.name} holds {word} in {count}"
-            report.index = list(_first(mask))
+            report.index = list(first_place(mask))
             return report
     return None
 
@@ -98,7 +100,7 @@ def _made(
                 elements[source], report.inputs[source.name] = element.real, str(element)
         report.inputs.setdefault(source.name, _range_of(value))
     operands = [elements[source] for source in node.inputs if source in elements]
-    report.cause = _cause(node, operands, [*inputs.values()], is_nan, array.dtype.name)
+    report.cause = _cause(node, operands, [*inputs.values()], is_nan, array)
     if node.forward is not None and node.word == "slope" and 0 in operands and not report.cause:
         report.cause = f"the gradient of {node.forward.op} is not finite at 0"
     return report
@@ -116,9 +118,12 @@ def _range_of(value: Value) -> str:
 
 
 def _cause(
-    node: Node, operands: list[float], inputs: list[Value], is_nan: bool, dtype: str
+    node: Node, operands: list[float], inputs: list[Value], is_nan: bool, result: Array
 ) -> str | None:
     traits = traits_of(node)
+    if is_nan and (too_few := _too_few(node, inputs, result.size)):
+        return too_few
+    dtype = result.dtype.name
     seen = [np.asarray(operands)] if operands else inputs
     if is_nan and holds(np.isinf, seen):
         is_high = holds(lambda array: array == np.inf, inputs[:1])
@@ -127,10 +132,32 @@ def _cause(
     words = traits.nan if is_nan else traits.inf
     # Some frameworks keep a plain number among the attributes, so it is not an operand.
     is_pole = bool(operands) and (operands[traits.pole or 0] == 0 or _has_zero(node))
-    if words and operands and (is_nan or traits.pole is None or is_pole):
-        return words.format(x=operands[0], op=node.word)
+    if (
+        words
+        and (operands or not traits.elementwise)
+        and (is_nan or traits.pole is None or is_pole)
+    ):
+        return words.format(x=operands[0] if operands else None, op=node.word)
     return f"overflows {dtype}" if traits.overflows and (traits.adds or not is_nan) else None
 
 
 def _has_zero(node: Node) -> bool:
     return any(type(value) in (int, float) and value == 0 for value in node.attrs.values())
+
+
+def _too_few(node: Node, inputs: list[Value], results: int) -> str:
+    """Says so if an average was taken of nothing."""
+    arrays, least = list(arrays_in(inputs)), traits_of(node).averages
+    if not (least and arrays):
+        return ""
+    ignored = node.attrs.get("ignore_index")
+    labels = (array for array in arrays[1:2] if ignored is not None and is_integer(array.dtype))
+    if any(array.size and (array == ignored).all() for array in labels):
+        return f"every label is ignored (ignore_index is {ignored}), so the mean is of nothing"
+    count = arrays[0].size // max(results, 1)
+    if not count:
+        return f"the {'mean' if least == 1 else 'variance'} of an empty tensor"
+    is_biased = node.attrs.get("correction") == 0 or node.attrs.get("unbiased") is False
+    return (
+        "the variance of one element, which divides by 0" if count < least and not is_biased else ""
+    )

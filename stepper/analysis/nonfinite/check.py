@@ -1,172 +1,162 @@
-"""Finds the first NaN or Inf that matters, by repairing origins and seeing what changes."""
+"""Finds the NaNs and Infs that matter, by repairing their origins and seeing what changes."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from stepper.analysis.nonfinite.causes import explain
-from stepper.analysis.nonfinite.origins import Repair, holds, result_tensors
+from stepper.analysis.nonfinite.failures import explain_failure
+from stepper.analysis.nonfinite.origins import holds
 from stepper.analysis.nonfinite.screening import nodes_run_cleanly
-from stepper.analysis.nonfinite.trials import Focus, Outcome, Trials
-from stepper.analysis.report import Report, Site, about, about_failure, report_error
-from stepper.analysis.tolerance import EXACT, Tolerance, compare
+from stepper.analysis.nonfinite.trials import Focus, Harm, Trials
+from stepper.analysis.report import Report, Site, about, about_failure
 from stepper.closure import needs, reach
-from stepper.engine.backend import Backend
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
-from stepper.graph import Node, Tensor, Value
+from stepper.graph import Node, Tensor
 from stepper.text import counted
 
-# Of both signs and unlike sizes, so that a comparison, a maximum or a relu cannot hide them all.
-_REPAIRS = (Repair(0.75), Repair(-3.5), Repair(1234.5))
-# The largest number may overflow again at once. This one shows which origin reaches a result.
-_TAME = Repair(0.75, 1.0)
+# Each origin that matters costs a few runs to find, and a fault in an optimizer has hundreds.
+_MOST_FOUND = 12
+# A loss scaler halves its scale until the gradients fit, also to below 1.
+_LOWER_SCALES = (1.0, 2.0**-16)
 
 
 def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Report:
     """What spoils a call's fetches and updates, or just one tensor. The run is left as it is."""
+    scale = run.closure.graph.loss_scale
+    if focus is not None or scale not in run.closure.tensors or scale is None:
+        return _check(run, focus, watch)
+    # The scaler skips a step that overflows, so only a fault that no scale cures matters.
+    findings = []
+    for lower in _LOWER_SCALES:
+        injected = {scale: run.backend.from_numpy(np.full(scale.shape or (), lower), scale)}
+        overrides = run.context.overrides | {(): injected | run.context.overrides.get((), {})}
+        if (report := _check(run.trial(overrides=overrides, muted=True), None, watch)).ok:
+            return report
+        findings.append(report)
+    findings[0].at_any_scale = True
+    return findings[0]
+
+
+def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
     if focus is None and (count := nodes_run_cleanly(run, watch)) is not None:
         return _with_harmless(_clean(count), ())
     trials = Trials(run, focus, watch)
-    origins, original = list(trials.origins), trials.original
-    effects_of = _effects(trials)
-    if origins and effects_of(origins) is not None:
-        # Leaving more origins alone never does less harm, so bisection finds the first that does.
-        first = bisect_left(
-            range(len(origins) - 1), True, key=lambda k: effects_of(origins[: k + 1]) is not None
-        )
-        return _report_origin(trials, origins, first, effects_of)
+    original, sorted_out = trials.original, _Sorting(trials)
+    if sorted_out.harmful:
+        return _report_origins(trials, sorted_out)
     if original.error is not None:
-        report = report_error(original.error)
-    elif spoiled := original.spoiled:
-        report = _report_deliberate(trials, spoiled)
+        report = explain_failure(run, original.error)
+    elif original.spoiled:
+        report = _report_deliberate(trials, original.spoiled)
     elif focus is not None:
         report = Report(True, f"{focus.tensor.name} is finite, and no NaN or Inf affects it.")
     else:
-        report = _clean(trials.nodes_run)
-    return _with_harmless(report, origins)
+        report = _clean(trials.survey.nodes_run)
+    return _with_harmless(report, list(trials.survey.origins))
 
 
 def _clean(count: int) -> Report:
     return Report(True, f"Clean: no NaN or Inf matters in {counted(count, 'node')}.")
 
 
-def _effects(trials: Trials) -> Callable[[Sequence[Site]], list[Tensor] | None]:
-    """A function from origins that are left alone to the results they change; None if no harm."""
-    origins = list(trials.origins)
-    repairs = list(_REPAIRS if any(trials.origins.values()) else _REPAIRS[:1])
-    if trials.original.spoiled:
-        repairs.append(_TAME)
-    least = _inherited_tolerances(trials)
-    all_repaired = cache(lambda repair: trials.repaired(origins, repair))
+@dataclass
+class _Sorting:
+    """Sorts the first origin of each chain into harmful and harmless, by halving the list."""
 
-    @cache
-    def effects_of(left_alone: frozenset[Site]) -> list[Tensor] | None:
-        others = [site for site in origins if site not in left_alone]
-        for repair in repairs:
-            left = trials.repaired(others, repair) if others else trials.original
-            mended = all_repaired(repair)
-            if repair is _TAME:
-                return [t for t in left.spoiled if t not in mended.spoiled] or None
-            if _ending(left) != _ending(mended):
-                return []
-            if changed := _changed(trials.run.backend, left, mended, least):
-                return changed
-        return None
+    trials: Trials
+    harmful: dict[Site, Harm] = field(default_factory=dict)
+    harmless: list[Site] = field(default_factory=list)
+    untried: int = 0
 
-    return lambda left_alone: effects_of(frozenset(left_alone))
+    def __post_init__(self) -> None:
+        origins, independent = self.trials.survey.origins, self.trials.independent
+        if independent:
+            self._sort(independent, [])
+        for site in independent:
+            if origins[site].is_infinite_weight and site not in self.harmful:
+                self.harmful = {site: Harm([])} | self.harmful
+        self.harmless = [site for site in self.harmless if site not in self.harmful]
 
-
-def _ending(outcome: Outcome) -> object:
-    return outcome.endless, outcome.error and outcome.error.op
-
-
-def _inherited_tolerances(trials: Trials) -> dict[Tensor, Tolerance]:
-    """A result that follows a float16 origin is judged as float16, whatever its own dtype."""
-    least: dict[Tensor, Tolerance] = {}
-    for tolerance in sorted(set(trials.tolerances.values())):
-        origins = [node for node, each in trials.tolerances.items() if each == tolerance]
-        for node in reach(origins, trials.run.closure.successors.__getitem__):
-            inner = (t for body in node.bodies for t in body.tensors.values())
-            results = (*result_tensors(node), *inner)
-            least.update((tensor, tolerance) for tensor in results if tensor is not None)
-    return least
+    def _sort(self, sites: list[Site], beside: list[Site]) -> None:
+        if len(self.harmful) >= _MOST_FOUND:
+            self.untried += len(sites)
+        elif (harm := self.trials.harm([*sites, *beside])) is None:
+            self.harmless += sites
+        elif len(sites) == 1:
+            self.harmful[sites[0]] = harm
+        else:
+            found, first, second = (
+                len(self.harmful),
+                sites[: len(sites) // 2],
+                sites[len(sites) // 2 :],
+            )
+            self._sort(first, beside)
+            self._sort(second, beside)
+            if len(self.harmful) == found:
+                # Neither half does harm alone, so each needs the other.
+                del self.harmless[-len(sites) :]
+                self._sort(first, beside + second)
 
 
-def _changed(
-    backend: Backend, left: Outcome, mended: Outcome, least: Mapping[Tensor, Tolerance]
-) -> list[Tensor]:
-    def differs(tensor: Tensor, value: Value) -> bool:
-        if not backend.largest_difference(value, other := mended.values.get(tensor)):
-            return False
-        value, other = backend.to_numpy(value), backend.to_numpy(other)
-        return (
-            compare(value, other, max(least.get(tensor, EXACT), Tolerance.of([value]))).excess > 1
-        )
-
-    return [tensor for tensor, value in left.values.items() if differs(tensor, value)]
-
-
-def _report_origin(
-    trials: Trials,
-    origins: list[Site],
-    first: int,
-    effects_of: Callable[[Sequence[Site]], list[Tensor] | None],
-) -> Report:
-    site, closure = origins[first], trials.run.closure
-    report = explain(trials.run, site)
-    changed = effects_of(origins[: first + 1]) or []
-    report.path = _path(trials, site, changed)
-    after = reach([site.outermost], closure.successors.__getitem__)
-    following = [other for other in origins[first + 1 :] if other.outermost in after]
-    turned = next((other for other in following if other in trials.turning), None)
-    if report.kind == "inf" and turned is not None:
-        report.becomes_nan = about(turned.node)
-    if report.kind == "nan":
-        masks = _deliberate_before(trials, site.node)
-        report.masks = [(s.node.outputs[0] if s.node.outputs else s.node).name for s in masks]
+def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
+    (site, harm), *others = sorted_out.harmful.items()
+    survey, origin = trials.survey, trials.survey.origins[site]
+    report = explain(trials.run, site, infinite=origin.is_infinite_weight and not origin.is_nan)
+    report.path = _path(trials, site, harm.changed)
+    after = reach([site.outermost], trials.run.closure.successors.__getitem__)
+    if report.kind == "inf":
+        turning = (s for s, each in survey.origins.items() if each.turns_an_inf and s != site)
+        turned = next((s for s in turning if s.outermost in after), None)
+        report.becomes_nan = turned and about(turned.node)
+    elif origin.turns_an_inf:
+        masks = [s.node for s in _deliberate_before(trials, site.node)]
+        report.masks = [(node.outputs[0] if node.outputs else node).name for node in masks]
+        report.mask_sources = [*dict.fromkeys(str(node.source) for node in masks if node.source)]
     if trials.original.error is not None:
         report.later_failure = about_failure(trials.original.error)
-    elif changed and not set(changed) & set(trials.original.spoiled):
-        report.changes = changed[0].name
-    apart = [other for other in origins[first + 1 :] if other.outermost not in after]
-    harmless = origins[:first] + (apart if apart and effects_of(apart) is None else [])
-    return _with_harmless(report, harmless)
+    elif harm.by_decision:
+        deciding = (s.node for s in survey.decisions if s.outermost in after)
+        report.decision = about(min(deciding, key=lambda node: node.rank, default=site.node))
+    elif harm.changed and not set(harm.changed) & set(trials.original.spoiled):
+        still_finite = trials.run.backend.all_finite(trials.original.values.get(harm.changed[0]))
+        report.changes = harm.changed[0].name if still_finite else None
+    nodes = dict.fromkeys(other.node for other, _ in others if other.node is not site.node)
+    report.other_origins = [*map(about, nodes)]
+    report.untried_origins = sorted_out.untried or None
+    return _with_harmless(report, sorted_out.harmless)
 
 
 def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
     """A result is not finite, and no origin accounts for it."""
-    sources, origins = trials.deliberate, list(trials.origins)
+    sources, origins = trials.survey.deliberate, list(trials.survey.origins)
+    if not sources and origins:
+        return explain(trials.run, origins[0])
     if not sources:
         # It came out of a value that cannot be looked into, so all that is known is where it ends.
-        site = Site((), spoiled[0].node)
         is_nan = holds(np.isnan, trials.run.backend.to_numpy(trials.original.values[spoiled[0]]))
         summary = f"{spoiled[0].name} ends up not finite."
-        return (
-            explain(trials.run, origins[0])
-            if origins
-            else Report.at(site, "nan" if is_nan else "inf", summary)
-        )
-
-    def spoils(k: int) -> bool:
-        return bool(trials.repaired([*origins, *sources[k + 1 :]], _TAME, masks=True).spoiled)
-
-    site = sources[bisect_left(range(len(sources) - 1), True, key=spoils)]
-    report = explain(trials.run, site, deliberate=True)
-    report.path = _path(trials, site, spoiled)
-    report.reaches = spoiled[0].name
+        return Report.at(Site((), spoiled[0].node), "nan" if is_nan else "inf", summary)
+    first = bisect_left(
+        range(len(sources) - 1), True, key=lambda k: trials.spoils_without(sources[k + 1 :])
+    )
+    report = explain(trials.run, sources[first], infinite=True)
+    report.path, report.reaches = _path(trials, sources[first], spoiled), spoiled[0].name
     return report
 
 
 def _deliberate_before(trials: Trials, node: Node) -> list[Site]:
-    behind = reach([node], lambda later: trials.unhealthy.intersection(needs(later))) - {node}
+    behind = reach([node], lambda later: trials.survey.unhealthy.intersection(needs(later))) - {
+        node
+    }
     # A body's input has the name of the outer value that it stands for.
     names = {tensor.name for earlier in behind for tensor in earlier.outputs}
-    return [s for s in trials.deliberate if any(t.name in names for t in s.node.outputs)]
+    return [s for s in trials.survey.deliberate if any(t.name in names for t in s.node.outputs)]
 
 
 def _path(trials: Trials, site: Site, results: list[Tensor]) -> list[str]:
@@ -179,7 +169,7 @@ def _path(trials: Trials, site: Site, results: list[Tensor]) -> list[str]:
     lengths, ways = nx.dijkstra_predecessor_and_distance(
         nx.from_dict_of_lists({**closure.successors}, nx.DiGraph),
         start,
-        weight=lambda _, node, edge: 1 if node in trials.unhealthy else 1000,
+        weight=lambda _, node, edge: 1 if node in trials.survey.unhealthy else 1000,
     )[::-1]
     way = [min(closure.sorted(ends & lengths.keys()), key=lengths.__getitem__, default=start)]
     while way[-1] is not start:

@@ -1,10 +1,10 @@
-"""Which NaNs and Infs a node makes, as against those that its inputs bring, and their repair."""
+"""Which NaNs and Infs a node makes, as against those that its inputs bring."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,24 +13,12 @@ from stepper.engine.frame import Frame
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.arrays import arrays_in, is_opaque, map_arrays, map_nested
-from stepper.values.dtypes import Array, float_info, is_float, widened
+from stepper.values.dtypes import Array, is_float, widened
 
-
-class Repair(NamedTuple):
-    """What stands in for NaN and for Inf. An Inf keeps its sign; None is the largest number."""
-
-    nan: float
-    inf: float | None = None
-
-    def apply(self, array: Array, where: Array | None = None) -> Array:
-        if not is_float(array.dtype):
-            return array
-        largest = float(float_info(array.dtype).max)
-        inf = largest if self.inf is None else self.inf
-        nan = float(np.clip(self.nan, -largest, largest))
-        wide = widened(array)
-        mended = np.nan_to_num(wide, nan=nan, posinf=inf, neginf=-inf)
-        return np.asarray(mended if where is None else np.where(where, mended, wide), array.dtype)
+T = TypeVar("T")
+Change: TypeAlias = Callable[[Array], Array]
+#: For each of a node's results that has any, where they are in each of its arrays.
+Places: TypeAlias = dict[int, list[Array]]
 
 
 def argument_tensors(node: Node) -> list[Tensor | None]:
@@ -39,12 +27,47 @@ def argument_tensors(node: Node) -> list[Tensor | None]:
 
 
 def result_tensors(node: Node) -> list[Tensor | None]:
+    """The tensor that stands for each result of a kernel; None for a random stream."""
     return [*node.outputs, *(state.tensor for state in node.updates)]
 
 
-def rewrite(
-    backend: Backend, tensor: Tensor, value: Value, change: Callable[[Array], Array]
-) -> Value:
+def operands_for(node: Node, slot: int, inputs: Sequence[T]) -> Sequence[T]:
+    """The inputs behind one output, where a node does one op on each tensor of some lists."""
+    count = len(node.outputs)
+    is_batch = count > 1 and traits_of(node).elementwise and len(inputs) % count == 0
+    return inputs[slot::count] if is_batch else inputs
+
+
+def is_source(frame: Frame, node: Node) -> bool:
+    """Whether a node is a weight, a constant or a feed. A body's inputs only pass values on."""
+    if node in frame.schedule.idle:
+        return not frame.path
+    return node.role in (Role.CONSTANT, Role.VARIABLE)
+
+
+def where(is_bad: Change, array: Array) -> Array:
+    """The elements that are NaN, say, in an array of any dtype."""
+    found = is_bad(widened(array)) if is_float(array.dtype) else np.zeros(array.shape, bool)
+    return np.asarray(found)
+
+
+def holds(is_bad: Change, value: Value) -> bool:
+    """Whether a value in numpy form has any element that is NaN, say."""
+    return any(where(is_bad, array).any() for array in arrays_in(value))
+
+
+def not_finite(array: Array) -> Array:
+    """The elements that are NaN or Inf."""
+    return np.asarray(~np.isfinite(array))
+
+
+def infinite_attributes(node: Node) -> list[float]:
+    """The infinities that are written into a node, as a mask's is."""
+    arrays = (array for array in arrays_in(node.attrs) if is_float(array.dtype))
+    return [float(value) for a in arrays for value in np.unique(widened(a)[np.isinf(a)].real)]
+
+
+def rewrite(backend: Backend, tensor: Tensor, value: Value, change: Change) -> Value:
     """A stored value, with each of its arrays changed."""
     arrays = map_nested(_as_array, backend.to_numpy(value))
     return backend.from_numpy(map_arrays(change, arrays), tensor, value)
@@ -54,33 +77,47 @@ def _as_array(value: Value) -> Value:
     return np.asarray(value) if isinstance(value, np.generic | float) else value
 
 
-def made_here(frame: Frame, node: Node) -> dict[int, list[Array]]:
-    """For each result with NaNs or Infs that nothing brought, where they are in its arrays.
+def filled(nan: float, inf: float = np.inf) -> Change:
+    """A change that puts these numbers in the place of NaN and, with its sign, of Inf."""
+
+    def change(array: Array) -> Array:
+        if not is_float(array.dtype):
+            return array
+        return np.asarray(
+            np.nan_to_num(widened(array), nan=nan, posinf=inf, neginf=-inf), array.dtype
+        )
+
+    return change
+
+
+def made_here(frame: Frame, node: Node) -> Places:
+    """Where a node that has just run made NaNs or Infs that nothing brought.
 
     To find out for any op, and element by element, it is computed again without what its inputs
     brought: a NaN that outlasts their NaNs, or an Inf that outlasts both, is its own.
     """
     backend, arguments, results = frame.context.backend, frame.arguments(node), frame.results(node)
-    tensors = argument_tensors(node)
     brought = {
         position: tensor
-        for position, tensor in enumerate(tensors)
+        for position, tensor in enumerate(argument_tensors(node))
         if tensor is not None and not backend.all_finite(arguments[position])
     }
     inputs = [*map(backend.to_numpy, arguments[: len(node.inputs)])]
-    # An effect cannot be computed again, and a TensorFlow list may hold anything unseen.
-    if brought if node.role is Role.EFFECT else _has_sealed_input(node, inputs):
+    if not _can_tell(node, inputs, brought, results):
         return {}
 
-    def new_infs(array: Array) -> Array:
-        new = np.isinf(array) & ~np.isin(array, infinite_attributes(node))
-        # Inf / 0 passes an Inf on, although 1 / 0 would make one.
-        for given in arrays_in(inputs) if traits_of(node).elementwise else ():
-            with suppress(ValueError):
-                new = new & ~np.broadcast_to(_mask(np.isinf, given), array.shape)
+    def new_infs(slot: int, array: Array) -> Array:
+        new = where(np.isinf, array)
+        if new.any():
+            new = new & ~np.isin(widened(array), infinite_attributes(node))
+            # Inf / 0 passes an Inf on, although 1 / 0 would make one.
+            operands = operands_for(node, slot, inputs) if traits_of(node).elementwise else ()
+            for given in arrays_in(operands):
+                with suppress(ValueError):
+                    new = new & ~np.broadcast_to(where(np.isinf, given), array.shape)
         return np.asarray(new)
 
-    def without(change: Callable[[Array], Array]) -> Sequence[Value]:
+    def without(change: Change) -> Sequence[Value]:
         if not brought:
             return results
         mended = list(arguments)
@@ -91,40 +128,38 @@ def made_here(frame: Frame, node: Node) -> dict[int, list[Array]]:
         except Exception:
             return ()
 
-    made: dict[int, list[Array]] = {}
-    kinds: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = [
-        (np.isnan, lambda array: Repair(1.0).apply(array, array != array)),
-        (new_infs, Repair(1.0, 1.0).apply),
-    ]
-    for is_bad, change in kinds:
-        found = [[_mask(is_bad, a) for a in arrays_in(backend.to_numpy(v))] for v in results]
+    def masks_in(values: Sequence[Value], is_nan: bool) -> list[list[Array]]:
+        return [
+            [where(np.isnan, a) if is_nan else new_infs(slot, a) for a in arrays_in(value)]
+            for slot, value in enumerate(map(backend.to_numpy, values))
+        ]
+
+    made: Places = {}
+    for is_nan, change in ((True, filled(1.0)), (False, filled(1.0, 1.0))):
+        found = masks_in(results, is_nan)
         if not any(mask.any() for masks in found for mask in masks):
             continue
-        for slot, (masks, again) in enumerate(zip(found, without(change), strict=False)):
-            arrays = list(arrays_in(backend.to_numpy(again)))
-            if [a.shape for a in arrays] == [mask.shape for mask in masks]:
-                own = [mask & _mask(is_bad, a) for mask, a in zip(masks, arrays, strict=True)]
+        lasting = masks_in(without(change), is_nan) if brought else found
+        for slot, (masks, again) in enumerate(zip(found, lasting, strict=False)):
+            if [mask.shape for mask in again] == [mask.shape for mask in masks]:
+                own = [*map(np.logical_and, masks, again)]
                 if any(mask.any() for mask in own):
                     made[slot] = [*map(np.logical_or, own, made.get(slot, own))]
     return made
 
 
-def _has_sealed_input(node: Node, inputs: Sequence[Value]) -> bool:
-    # A variable's handle is opaque too, but its value comes with it.
-    return not node.states and any(map(is_opaque, inputs))
-
-
-def _mask(is_bad: Callable[[Array], Array], array: Array) -> Array:
-    return np.asarray(
-        is_bad(widened(array)) if is_float(array.dtype) else np.zeros(array.shape, bool)
-    )
-
-
-def infinite_attributes(node: Node) -> list[float]:
-    arrays = (array for array in arrays_in(node.attrs) if is_float(array.dtype))
-    return [float(value) for a in arrays for value in np.unique(widened(a)[np.isinf(a)].real)]
-
-
-def holds(is_bad: Callable[[Array], Array], value: Value) -> bool:
-    """Whether a value in numpy form has any element that is NaN, say."""
-    return any(_mask(is_bad, array).any() for array in arrays_in(value))
+def _can_tell(
+    node: Node, inputs: Sequence[Value], brought: Iterable[int], results: Sequence[Value]
+) -> bool:
+    if node.role is Role.EFFECT:
+        # It cannot be computed again.
+        return not brought
+    # Far past a fault all is NaN, and nothing new can show.
+    if len(results) == 1 and traits_of(node).shows == "all":
+        for array in arrays_in(
+            [inputs[position] for position in brought if position < len(inputs)]
+        ):
+            if where(np.isnan, array).all():
+                return False
+    # An opaque list may hold anything unseen. A variable's handle is opaque too, but has its value.
+    return bool(node.states) or not any(map(is_opaque, inputs))

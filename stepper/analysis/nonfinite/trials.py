@@ -1,31 +1,29 @@
-"""Runs a call to find where its NaNs and Infs begin, and again with some of them repaired."""
+"""Runs a call as it is and with its origins repaired, to see which of them change its results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.nonfinite.origins import (
-    Repair,
-    holds,
-    infinite_attributes,
-    made_here,
-    result_tensors,
-    rewrite,
-)
+from stepper.analysis.nonfinite.decisions import decide_otherwise, dense_inputs
+from stepper.analysis.nonfinite.origins import holds, not_finite, result_tensors, where
+from stepper.analysis.nonfinite.repairs import Repairs
+from stepper.analysis.nonfinite.survey import Survey
 from stepper.analysis.report import Site
-from stepper.analysis.tolerance import EXACT, Tolerance
+from stepper.analysis.tolerance import EXACT, Tolerance, compare, scale_of
+from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
-from stepper.engine.traits import traits_of
 from stepper.errors import OpError
 from stepper.graph import FramePath, Node, Role, Tensor, Value
-from stepper.values.arrays import arrays_in
-from stepper.values.dtypes import Array, is_float
+from stepper.values.dtypes import Array
+
+# Of both signs and unlike sizes, so that a maximum or a relu cannot hide them all.
+_SAMPLES = (0.75, -3.5, 1234.5)
 
 
 @dataclass
@@ -35,8 +33,12 @@ class Outcome:
     values: dict[Tensor, Value] = field(default_factory=dict)
     error: OpError | None = None
     endless: bool = False
-    #: Those of the values that are not finite.
+    #: Those of the values that are not finite, masks that a result may hold aside.
     spoiled: list[Tensor] = field(default_factory=list)
+
+    @property
+    def ending(self) -> object:
+        return self.endless, self.error and self.error.op
 
 
 class Focus(NamedTuple):
@@ -46,133 +48,97 @@ class Focus(NamedTuple):
     tensor: Tensor
 
 
+class Harm(NamedTuple):
+    """What some origins do to a call."""
+
+    #: The results that they change. There are none if they change how it ends.
+    changed: list[Tensor]
+    #: Whether that is so only if a decision goes the other way.
+    by_decision: bool = False
+
+
 class Trials:
-    """The survey is run on making one. `repaired` runs the trials."""
+    """One call's trials. The survey, and so the call as it is, runs on making one."""
 
     def __init__(self, run: Run, focus: Focus | None = None, watch: Stop | None = None) -> None:
         self.run = run
         self._focus = focus
         self._watch = watch
-        self._backend = run.backend
-        #: Where a NaN or Inf is first made, in the order of the run, and whether a NaN is.
-        self.origins: dict[Site, bool] = {}
-        #: Where infinities are written on purpose.
-        self.deliberate: list[Site] = []
-        #: The nodes that gave a NaN or an Inf, their own or not.
-        self.unhealthy: set[Node] = set()
-        #: The tolerance of each origin's dtype.
-        self.tolerances: dict[Node, Tolerance] = {}
-        #: The origins that make a NaN and are given an Inf.
-        self.turning: set[Site] = set()
-        self.nodes_run = 0
-        self._answers: dict[Site, tuple[Array, Array]] = {}
-        for path, overrides in run.context.overrides.items():
-            for tensor, value in overrides.items():
-                self._note_source(Site(path, tensor.node), [value])
-        self.original = self._outcome(run.trial(), self._survey, None)
+        self.survey = Survey(run)
+        self.original = self._outcome(run.trial(), self.survey, None)
+        #: For each decision, the places in its inputs that are infinite with all origins repaired.
+        self._masks: dict[Site, list[Array]] = {}
+        self._needing_repair: set[Site] = set()
+        self._all_repaired = cache(self._repair_all)
 
-    # The survey
+    @cached_property
+    def independent(self) -> list[Site]:
+        """The origins that remain when those before them are repaired: the first of each chain."""
+        origins = list(self.survey.origins)
+        if origins:
+            self._all_repaired(_SAMPLES[0])
+        return [site for site in origins if site in self._needing_repair] or origins[:1]
 
-    def _survey(self, frame: Frame, node: Node) -> None:
-        self.nodes_run += 1
-        backend, traits, site = self._backend, traits_of(node), Site(frame.path, node)
-        results = frame.results(node)
-        may_guard = traits.guard or (traits.compares and self._has_inf(node))
-        if may_guard and not all(map(backend.all_finite, frame.arguments(node))):
-            self._note_answer(site, frame.arguments(node), results[0])
-        if all(map(backend.all_finite, results)):
-            return
-        self.unhealthy.add(node)
-        if _is_source(frame, node):
-            if not any(tensor in frame.overrides for tensor in node.outputs):
-                self._note_source(site, results)
-        elif node.compute is not None and (made := made_here(frame, node)):
-            values = [backend.to_numpy(results[slot]) for slot in made]
-            arrays = zip(arrays_in(values), (m for ms in made.values() for m in ms), strict=True)
-            self.origins[site] = any((mask & (a != a)).any() for a, mask in arrays)
-            if self.origins[site] and holds(
-                np.isinf, [*map(backend.to_numpy, frame.arguments(node))]
-            ):
-                self.turning.add(site)
-            before = self.tolerances.get(site.outermost, EXACT)
-            self.tolerances[site.outermost] = max(before, Tolerance.of(values))
-        elif node.compute is not None and infinite_attributes(node):
-            self.deliberate.append(site)
+    def harm(self, sites: Collection[Site]) -> Harm | None:
+        """What these origins do when every other is repaired, or None if that is nothing."""
+        origins, everything = self.survey.origins, len(sites) == len(self.independent)
+        makes_nan = any(origin.is_nan for origin in origins.values())
+        for sample in _SAMPLES if makes_nan else _SAMPLES[:1]:
+            left = self.original if everything else self._repaired(sample, sites)
+            if (changed := self._changed(left, self._all_repaired(sample))) is not None:
+                return Harm(changed)
+        if self.survey.decisions:
+            other = self._repaired(sample, origins if everything else sites, self._decide_otherwise)
+            if (changed := self._changed(left, other)) is not None:
+                return Harm(changed, by_decision=True)
+        return None
 
-    def _has_inf(self, node: Node) -> bool:
-        written = (t.node for t in node.inputs if t.node.role is Role.CONSTANT)
-        return bool(infinite_attributes(node)) or not self.unhealthy.isdisjoint(written)
+    def spoils_without(self, tamed: Collection[Site]) -> bool:
+        """Whether a result is not finite with all origins repaired, and these masks gone too."""
+        repairs = Repairs(self.run.backend, self.survey, _SAMPLES[0], tamed=set(tamed))
+        return bool(self._run(repairs, None).spoiled)
 
-    def _note_source(self, site: Site, stored: Sequence[Value]) -> None:
-        values = [*map(self._backend.to_numpy, stored)]
-        if holds(np.isnan, values):
-            self.origins[site] = True
-            self.unhealthy.add(site.node)
-        if holds(np.isinf, values):
-            self.deliberate.append(site)
-            self.unhealthy.add(site.node)
+    def _repair_all(self, sample: float) -> Outcome:
+        repairs = Repairs(self.run.backend, self.survey, sample)
+        outcome = self._run(repairs, self._note_masks)
+        if sample == _SAMPLES[0]:
+            self._needing_repair = repairs.repaired
+        return outcome
 
-    def _note_answer(self, site: Site, arguments: Sequence[Value], result: Value) -> None:
-        answer = np.asarray(self._backend.to_numpy(result))
-        tested = arrays_in([*map(self._backend.to_numpy, arguments)])
-        bad = reduce(np.logical_or, (~np.isfinite(a) for a in tested if is_float(a.dtype)))
-        places = np.flatnonzero(np.broadcast_to(bad, answer.shape)) if answer.ndim else np.arange(1)
-        self._answers[site] = places, answer.reshape(-1)[places]
+    def _repaired(
+        self, sample: float, left_alone: Collection[Site], then: Stop | None = None
+    ) -> Outcome:
+        others = self._needing_repair
+        return self._run(
+            Repairs(self.run.backend, self.survey, sample, set(left_alone), others), then
+        )
 
-    # Trials
+    def _note_masks(self, frame: Frame, node: Node) -> None:
+        if (site := Site(frame.path, node)) in self.survey.decisions:
+            self._masks[site] = [where(not_finite, array) for array in dense_inputs(frame, node)]
 
-    def repaired(self, sites: Collection[Site], repair: Repair, *, masks: bool = False) -> Outcome:
-        """The outcome with these sites repaired. With `masks`, their deliberate Infs go too."""
-        backend, context, chosen = self._backend, self.run.context, set(sites)
+    def _decide_otherwise(self, frame: Frame, node: Node) -> None:
+        if (site := Site(frame.path, node)) in self.survey.decisions:
+            decide_otherwise(frame, node, self._masks.get(site, ()))
 
-        def mend(array: Array) -> Array:
-            return repair.apply(array, None if masks else array != array)
-
-        def mended(path: FramePath, tensor: Tensor | None, value: Value) -> Value:
-            if tensor is None or Site(path, tensor.node) not in chosen:
-                return value
-            return rewrite(backend, tensor, value, mend)
-
-        def amend(frame: Frame, node: Node) -> None:
-            site, tensors = Site(frame.path, node), result_tensors(node)
-            if site in self._answers:
-                frame.substitute(node, 0, self._keep_answer(site, frame.results(node)[0]))
-            # The largest number may overflow again at the next node, and so undo the repair.
-            overflows_again = site not in self.origins and node in self.unhealthy
-            if not (site in chosen or overflows_again) or node in frame.schedule.idle:
-                return
-            if _is_source(frame, node) or (site in chosen and site not in self.origins):
-                for slot, value in enumerate(frame.results(node)):
-                    frame.substitute(node, slot, mended(frame.path, tensors[slot], value))
-            elif node.compute is not None:
-                for slot, places in made_here(frame, node).items():
-                    if (tensor := tensors[slot]) is not None:
-                        value, change = frame.results(node)[slot], _each_at(repair, places)
-                        frame.substitute(node, slot, rewrite(backend, tensor, value, change))
-
+    def _run(self, repairs: Repairs, then: Stop | None) -> Outcome:
+        context, repaired = self.run.context, repairs.source_value
         trial = self.run.trial(
+            {
+                state: repaired((), state.tensor, v)
+                for state, v in self.run.root.journal.start.items()
+            },
             muted=True,
-            feeds={t: mended((), t, value) for t, value in context.feeds.items()},
-            states={s: mended((), s.tensor, v) for s, v in self.run.root.journal.start.items()},
+            feeds={tensor: repaired((), tensor, value) for tensor, value in context.feeds.items()},
             overrides={
-                path: {t: mended(path, t, value) for t, value in overrides.items()}
+                path: {tensor: repaired(path, tensor, value) for tensor, value in overrides.items()}
                 for path, overrides in context.overrides.items()
             },
         )
         # A repair can keep a loop from ever ending.
-        return self._outcome(trial, amend, most_nodes=10 * self.nodes_run + 1000)
+        return self._outcome(trial, in_turn(repairs, then), 10 * self.survey.nodes_run + 1000)
 
-    def _keep_answer(self, site: Site, result: Value) -> Value:
-        places, answers = self._answers[site]
-
-        def restore(array: Array) -> Array:
-            kept = array.copy()
-            kept.reshape(-1)[places[places < kept.size]] = answers[places < kept.size]
-            return kept
-
-        return rewrite(self._backend, site.node.outputs[0], result, restore)
-
-    def _outcome(self, trial: Run, look: Stop, most_nodes: int | None) -> Outcome:
+    def _outcome(self, trial: Run, look: Stop | None, most_nodes: int | None) -> Outcome:
         root, focus, outcome, count = trial.root, self._focus, Outcome(), 0
         # A variable that has been updated is judged by what the whole run leaves in it.
         is_updated = (
@@ -203,22 +169,46 @@ class Trials:
                         outcome.values[state.tensor] = root.state(state)
         except OpError as error:
             return Outcome(error=error)
-        outcome.spoiled = [t for t, v in outcome.values.items() if not self._backend.all_finite(v)]
+        outcome.spoiled = [t for t, value in outcome.values.items() if self._is_spoiled(t, value)]
         return outcome
 
+    def _is_spoiled(self, tensor: Tensor, value: Value) -> bool:
+        backend = self.run.backend
+        if backend.all_finite(value):
+            return False
+        is_mask = tensor.may_hold_mask and not self._focus and tensor.node not in self.survey.mixed
+        return not is_mask or holds(np.isnan, backend.to_numpy(value))
 
-def _is_source(frame: Frame, node: Node) -> bool:
-    """A weight, a constant or a feed. A body's inputs only pass values on."""
-    if node in frame.schedule.idle:
-        return not frame.path
-    return node.role in (Role.CONSTANT, Role.VARIABLE)
+    def _changed(self, left: Outcome, right: Outcome) -> list[Tensor] | None:
+        if left.ending != right.ending:
+            return []
+        changed = [
+            t for t, value in left.values.items() if self._differs(t, value, right.values.get(t))
+        ]
+        return changed or None
 
+    def _differs(self, tensor: Tensor, value: Value, other: Value) -> bool:
+        backend = self.run.backend
+        if not backend.largest_difference(value, other):
+            return False
+        value, other = backend.to_numpy(value), backend.to_numpy(other)
+        tolerance = max(self._inherited_tolerances.get(tensor, EXACT), Tolerance.of([value]))
+        if tensor.node.forward is not None and isinstance(other, np.ndarray):
+            # A gradient is often small all over, and an optimizer scales it up again.
+            tolerance = Tolerance(
+                tolerance.rtol, min(tolerance.atol, 1e-6 + 0.02 * scale_of(other))
+            )
+        return compare(value, other, tolerance).excess > 1
 
-def _each_at(repair: Repair, places: Sequence[Array]) -> Callable[[Array], Array]:
-    """A change for `rewrite` that repairs a value's float arrays, each at its own places."""
-    remaining = iter(places)
-
-    def change(array: Array) -> Array:
-        return repair.apply(array, next(remaining)) if is_float(array.dtype) else array
-
-    return change
+    @cached_property
+    def _inherited_tolerances(self) -> dict[Tensor, Tolerance]:
+        """A result that follows a float16 origin is judged as float16, whatever its own dtype."""
+        least: dict[Tensor, Tolerance] = {}
+        origins = self.survey.origins
+        for tolerance in sorted({origin.tolerance for origin in origins.values()}):
+            starts = [site.outermost for site in origins if origins[site].tolerance == tolerance]
+            for node in reach(starts, self.run.closure.successors.__getitem__):
+                inner = (t for body in node.bodies for t in body.tensors.values())
+                results = (*result_tensors(node), *inner)
+                least.update((tensor, tolerance) for tensor in results if tensor is not None)
+        return least

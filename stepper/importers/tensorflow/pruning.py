@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from stepper.closure import reach
-from stepper.graph import Graph, Node, Tensor
+from stepper.graph import Graph, Node, Tensor, node_of
 from stepper.importers.tensorflow.functions import LOOPS
 from stepper.importers.tensorflow.kinds import is_fired_once, refusal
 
@@ -37,7 +37,7 @@ def _changes(node: Node) -> bool:
 
 
 def _needed(body: Graph, slots: Iterable[int]) -> set[Node]:
-    starts = [*(body.outputs[slot].node for slot in slots), *body.targets]
+    starts = [*(body.outputs[slot].node for slot in slots), *map(node_of, body.targets)]
     return reach(starts, lambda node: [*(t.node for t in node.inputs), *node.control_inputs])
 
 

@@ -76,6 +76,17 @@ class TorchBackend(NumpyBackend):
             return super().largest_difference(to_numpy(first), to_numpy(second))
         return largest_difference(first, second)
 
+    def compute_wide(
+        self, node: Node, arguments: Sequence[Value], known: Mapping[int, Value]
+    ) -> Sequence[Value]:
+        assert node.compute is not None
+        wide = [
+            v.double() if torch.is_tensor(v) and v.is_floating_point() else v for v in arguments
+        ]
+        for position, array in known.items():
+            wide[position] = torch.empty_like(wide[position]).copy_(torch.from_numpy(array))
+        return [*map(to_numpy, node.compute(*wide))]
+
     def spill(self, value: Value, file: IO[bytes]) -> None:
         # Plain pickle cannot read back float8 or the wide unsigned types.
         try:

@@ -56,6 +56,7 @@ class Builder:
         op = "parameter" if isinstance(tensor(), torch.nn.Parameter) else "buffer"
         node = scope.node(name, op, [tensor()], module=name.rpartition(".")[0])
         self.variables[name] = state = self.graph.add_variable(node)
+        node.outputs[0].trainable = op == "parameter" and tensor().requires_grad
         self.stores[state] = VariableStore(tensor, updated)
 
     def state_of(self, generator: GeneratorStore) -> State:

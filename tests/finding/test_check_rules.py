@@ -1,0 +1,111 @@
+"""Decisions, overflows, chains of origins, and causes."""
+
+import numpy as np
+import pytest
+
+import stepper as st
+from tests.onnx_support import model
+
+
+def checked(body, x, output="float[N]", dtype="float", **weights):
+    proto = model(f"g ({dtype}[N] x) => ({output} y) {{ {body} }}", **weights)
+    return st.check(proto, feed_dict={"x": x})
+
+
+K = {"k": np.float32(1e6), "n": np.int64([1]), "zero": np.float32(0)}
+
+
+@pytest.mark.parametrize(
+    ("body", "output", "x", "matters"),
+    [
+        ("s = Sqrt (x)  y = ArgMin (s)", "int64[1]", [-4, -9], True),
+        ("s = Sqrt (x)  y = ArgMax (s)", "int64[1]", [-4, 9], True),
+        # Even in float64 both are Inf, and the first is chosen only by luck.
+        ("s = Exp (x)  y = ArgMax (s)", "int64[1]", [2000, 1000, 1], True),
+        ("s = Exp (x)  v, y = TopK (s, n)", "int64[1]", [1, 900, 800], True),
+        ("s = Exp (x)  y = ArgMax (s)", "int64[1]", [1, 2000, 3], False),
+        ("s = Exp (x)  y = Greater (s, k)", "bool[N]", [1000, 2000], False),
+        ("s = Exp (x)  r = Mul (s, k)  y = Less (s, r)", "bool[N]", [1000], True),
+        ("s = Log (x)  y = Greater (s, k)", "bool[N]", [-1, 1], True),
+        ("s = Log (x)  y = Equal (s, k)", "bool[N]", [-1, 1], True),
+        ("s = Exp (x)  y = Cast <to = 6> (s)", "int32[N]", [1000], True),
+        ("s = Exp (x)  y = Cast <to = 9> (s)", "bool[N]", [1000], False),
+        ("s = Log (x)  y = Shape (s)", "int64[1]", [-1], False),
+        (
+            "s = Log (x)  g = Greater (s, k)  p = Greater (x, zero)  y = And (g, p)",
+            "bool[N]",
+            [-1, 1],
+            False,
+        ),
+    ],
+)
+def test_a_decision_matters_if_its_other_outcome_would(body, output, x, matters):
+    report = checked(body, x, output, **K)
+    assert report.node == ("s_node" if matters else None), report
+
+
+def test_a_choice_among_masked_elements_is_no_decision_on_an_origin():
+    body = "l = Log (x)  p = Greater (x, zero)  w = Where (p, l, low)  v, y = TopK (w, n)"
+    weights = {"zero": np.float32(0), "low": np.float32(-np.inf), "n": np.int64([3])}
+    assert checked(body, [-1, 2, -3], "int64[3]", **weights).ok
+
+
+def test_the_report_names_the_decision():
+    report = checked("s = Log (x)  y = Greater (s, k)", [-1], "bool[N]", **K)
+    assert report.decision == {"node": "y_node", "op": "Greater"}
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "node"),
+    [
+        ("m = Neg (x)  e = Exp (m)  d = Add (e, one)  y = Div (x, d)", [-200, 3], None),
+        ("m = Neg (x)  e = Exp (m)  d = Add (e, one)  y = Div (x, d)", [-6e4], None),
+        ("e = Exp (x)  d = Add (e, one)  y = Log (d)", [20], "e_node"),
+        ("e = Mul (x, x)  r = Sqrt (e)  y = Div (x, r)", [1000], "e_node"),
+    ],
+)
+def test_an_overflow_is_judged_by_what_float64_gives(body, x, node):
+    assert checked(body, x, "float16[N]", "float16", one=np.float16(1)).node == node
+
+
+def test_an_overflow_is_blamed_although_the_next_one_gives_the_same_result():
+    norm = "{1}_sq = Mul ({0}, {0})  {1}_r = Sqrt ({1}_sq)  {1} = Div ({0}, {1}_r)  ".format
+    body = norm("x", "a") + "b = Mul (a, big)  c = Add (x, b)  " + norm("c", "y")
+    report = checked(body, [300], "float16[N]", "float16", big=np.float16(-1000))
+    assert report.node == "a_sq_node"
+    assert [origin["node"] for origin in report.other_origins] == ["y_sq_node"]
+
+
+def test_each_origin_that_matters_is_listed_and_what_follows_from_one_is_not(sess):
+    x = st.constant([0.0, -1.0])
+    hidden = st.where(x > 0, st.log(x, name="hidden"), x)
+    chain = st.multiply(x, st.divide(1.0, x, name="first"), name="follows")
+    report = st.check(sess, [hidden, chain, st.sqrt(x, name="second")])
+    assert (report.node, report.becomes_nan["node"]) == ("first", "follows")
+    assert [origin["node"] for origin in report.other_origins] == ["second"]
+    assert report.harmless_nodes == ["hidden"]
+
+
+def test_very_many_origins_are_not_all_tried(sess):
+    x = st.constant([-1.0])
+    report = st.check(sess, [st.sqrt(x) for _ in range(40)])
+    assert 1 + len(report.other_origins) + report.untried_origins == 40
+
+
+@pytest.mark.parametrize(("trainable", "node"), [(True, "w"), (False, None)])
+def test_an_inf_is_a_mask_unless_it_is_in_a_trainable_weight(sess, trainable, node):
+    y = st.tanh(st.Variable(np.inf, trainable=trainable, name="w"))
+    sess.run(st.global_variables_initializer())
+    assert st.check(sess, y).node == node
+
+
+def test_a_mean_of_nothing(sess):
+    report = st.check(sess, st.reduce_mean(st.constant([1.0])[:0]))
+    assert report.cause == "the mean of an empty tensor"
+
+
+def test_an_index_out_of_range_is_given_with_its_place():
+    text = "g (float[2, 3] x, int64[2, 2] i) => (float[2, 2, 2] y) { y = Gather <axis = 1> (x, i) }"
+    report = st.check(model(text), None, {"x": np.ones((2, 3)), "i": [[0, -3], [3, 1]]})
+    assert (report.kind, report.tensor, report.index) == ("error", "i", [1, 0])
+    assert report.cause == "index 3 at i[1, 0] is out of range: x has the size 3 on axis 1"
