@@ -146,7 +146,8 @@ class CallChecker:
         if report.kind == "error":
             reason = f"Only when it is stepped does the node {report.node} fail: {report.cause}"
             return self._screen_unstepped(pending, number, reason, returned)
-        add_real_results(report, pending.real_results(returned))
+        with self._stepping():
+            add_real_results(report, run, pending.real_results(returned))
         raise _Found(report, run)
 
     def _make_unstepped(self, pending: PendingCall, number: int | None, why: StepperError) -> Any:

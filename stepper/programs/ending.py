@@ -7,12 +7,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import ClassVar, NoReturn
 
 from stepper.engine.host import replaced
 from stepper.programs import private
+from stepper.programs.ledger import Ledger
 from stepper.programs.processes import Descendants
 
 # Seconds that a stopped program has to end its own processes, and for the rest of its clean-up.
@@ -26,6 +27,9 @@ class Quit(SystemExit):
         super().__init__()
         #: What stepper itself is to exit with.
         self.status = status
+        if self.owns_process:
+            # What is cut off halfway, such as a pool, complains when it is collected.
+            sys.unraisablehook = lambda error: None
 
 
 class Ending:
@@ -34,15 +38,16 @@ class Ending:
     #: Whether this process exists only for the command. If not, it is never shut down from here.
     owns_process: ClassVar[bool] = False
 
-    def __init__(self, clean_up: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         #: The exit status, once the program has been stopped.
         self.status: int | None = None
-        self.descendants = Descendants()
-        self._clean_up = clean_up
+        self.descendants = Descendants(ledger)
+        self._ledger = ledger
         self._thread = threading.current_thread()
         self._earlier_threads = set(threading.enumerate())
         self._told: set[threading.Thread] = set()
         self._interruptible = False
+        self._in_exit_handlers = False
         self._unwound = threading.Event()
         self._signals = os.name == "posix" and self._thread is threading.main_thread()
 
@@ -88,13 +93,21 @@ class Ending:
         self._told.add(threading.current_thread())
         return Quit(self.status or 0)
 
+    def is_cleaning_up(self) -> bool:
+        """Whether this thread is on its way out: in a `finally`, an `except` or an exit handler."""
+        error = sys.exception()
+        while error is not None and not isinstance(error, Quit | KeyboardInterrupt):
+            error = error.__context__
+        is_main = threading.current_thread() is self._thread
+        return error is not None or (is_main and self._in_exit_handlers)
+
     def finish(self) -> None:
         """Do what Python does once a script's last line has run."""
         if self.owns_process:
             with self.interruptible():
                 if self.status is None:
                     private.join_threads()
-            self._told.add(self._thread)
+            self._in_exit_handlers = True
             private.run_exit_handlers()
         if self.status is not None:
             self.descendants.kill()
@@ -126,17 +139,9 @@ class Ending:
     def _force(self) -> NoReturn:
         try:
             self.descendants.kill()
-            self._clean_up()
+            self._ledger.remove()
         finally:
             exit_at_once(self.status or 0)
-
-
-def is_cleaning_up() -> bool:
-    """Whether this thread is in a `finally`, an `except` or an `__exit__` on its way out."""
-    error = sys.exception()
-    while error is not None and not isinstance(error, Quit | KeyboardInterrupt):
-        error = error.__context__
-    return error is not None
 
 
 def exit_at_once(status: int) -> NoReturn:

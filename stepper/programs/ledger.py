@@ -71,6 +71,11 @@ class Ledger:
             return (self.folder / "calls").stat().st_size
         return 0
 
+    @property
+    def spawned(self) -> list[int]:
+        """The process ids that the program's Pythons entered as they started."""
+        return [*map(int, (self._read("spawned") or "").split())]
+
     def note_unseen(self, reason: str) -> None:
         """Note why the program cannot be called clean."""
         self._append("unseen", json.dumps(reason) + "\n")

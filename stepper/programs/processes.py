@@ -98,13 +98,20 @@ def _set_variable(name: str, value: str | None) -> None:
 class Descendants:
     """The processes that this one starts from now on, and those that they start."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._earlier = set(psutil.Process().children(recursive=True))
         self._known: set[psutil.Process] = set()
 
     def living(self) -> list[psutil.Process]:
-        """Those that still run. One that was seen before counts even if its parent has gone."""
+        """Those that still run. A Python, or one seen before, counts even without its parent."""
         self._known |= set(psutil.Process().children(recursive=True)) - self._earlier
+        for pid in self._ledger.spawned:
+            with suppress(psutil.Error):
+                # The id may have passed to a process that is not the program's.
+                process = psutil.Process(pid)
+                if process.environ().get("STEPPER_LEDGER") == str(self._ledger.folder):
+                    self._known.add(process)
         return [process for process in list(self._known) if _works_for_the_program(process)]
 
     def pythons(self) -> list[psutil.Process]:

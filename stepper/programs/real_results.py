@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
 from stepper.analysis.report import Report
+from stepper.engine.frame import Frame
 from stepper.engine.run import Run
-from stepper.graph import Tensor, Value
+from stepper.errors import OpError
+from stepper.graph import Node, Tensor, Value
 from stepper.values.arrays import all_finite, arrays_in
-from stepper.values.dtypes import is_float
+from stepper.values.dtypes import Array, is_float
 
 Health = Literal["finite", "inf", "nan"]
 _WORDS = {"nan": "a NaN", "inf": "an Inf"}
@@ -71,9 +74,23 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
         yield fetches, real, stepped
 
 
-def add_real_results(report: Report, results: Any) -> None:
+def add_real_results(report: Report, run: Run, results: Any) -> None:
     """Say in a finding from stepping what the program's own run of that call gave."""
     report.real_results = health(results)
-    outputs = report.site.node.outputs if report.site else ()
-    if report.kind == "inf" and any(tensor.dtype == np.float16 for tensor in outputs):
-        report.in_float16 = True
+    if report.real_results == "finite" and report.kind == "inf" and report.site is not None:
+        report.in_float16 = _gives_float16(run, report.site.node) or None
+
+
+def _gives_float16(run: Run, origin: Node) -> bool:
+    # A model need not declare the dtypes of its inner tensors, so the node is run.
+    arrays: list[Array] = []
+
+    def look(frame: Frame, node: Node) -> bool:
+        if node is origin:
+            values = [frame.value(tensor) for tensor in node.outputs if frame.has_value(tensor)]
+            arrays.extend(arrays_in([*map(run.backend.to_numpy, values)]))
+        return node is origin
+
+    with suppress(OpError):
+        run.trial().advance(look)
+    return any(array.dtype == np.float16 for array in arrays)

@@ -18,7 +18,7 @@ from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.programs.call_checker import only_initializes
 from stepper.programs.children import child_handler
-from stepper.programs.ending import Ending, Quit, exit_at_once, is_cleaning_up
+from stepper.programs.ending import Ending, Quit, exit_at_once
 from stepper.programs.hosts import watching
 from stepper.programs.ledger import Ledger, Watch
 from stepper.programs.processes import passing_on
@@ -37,7 +37,7 @@ class Program:
     def __init__(self, path: Path, arguments: Sequence[str], watch: Watch) -> None:
         self.path = path
         self.ledger = Ledger.create(watch)
-        self.ending = Ending(self.ledger.remove)
+        self.ending = Ending(self.ledger)
         #: Why stepper could not open a call. If the script dies of it, that is not its fault.
         self.refusal: StepperError | None = None
         self._arguments = arguments
@@ -99,7 +99,7 @@ class Program:
                 return on_call(pending)
             except Quit as quit:
                 self.ending.stop(quit.status)
-        elif is_cleaning_up():
+        elif self.ending.is_cleaning_up():
             return pending.unwatched()
         raise self.ending.quit()
 
