@@ -27,9 +27,6 @@ class Quit(SystemExit):
         super().__init__()
         #: What stepper itself is to exit with.
         self.status = status
-        if self.owns_process:
-            # What is cut off halfway, such as a pool, complains when it is collected.
-            sys.unraisablehook = lambda error: None
 
 
 class Ending:
@@ -82,6 +79,9 @@ class Ending:
         # Noted now, since a process is lost from sight when its parent ends.
         self.descendants.living()
         self.status = status
+        if self.owns_process:
+            # What is cut off halfway, such as a pool, complains when it is collected.
+            sys.unraisablehook = lambda error: None
         threading.Thread(target=self._enforce, daemon=True).start()
         if self._signals and threading.current_thread() is not self._thread:
             signal.pthread_kill(self._thread.ident or 0, signal.SIGURG)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,8 +29,16 @@ def watching(
         if handlers:
             undo.enter_context(framework.host.watching(handle, module_class))
 
+    def before_fork() -> None:
+        if handlers and gc.isenabled():
+            # So that no collection is due in the fork before `after_fork` has run.
+            gc.collect(0)
+
     def after_fork() -> None:
         if handlers:
+            # Watching leaves sessions in reference cycles. To free one here would wait for ever
+            # for its threads, which only the parent has.
+            gc.freeze()
             handlers[0] = in_fork()
 
     handle: OnCall = lambda call: handlers[0](call) if handlers else call.unwatched()  # noqa: E731
@@ -39,5 +48,5 @@ def watching(
         for framework in FRAMEWORKS:
             wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
         if os.name == "posix":
-            os.register_at_fork(after_in_child=after_fork)
+            os.register_at_fork(before=before_fork, after_in_child=after_fork)
         yield

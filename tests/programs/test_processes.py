@@ -95,6 +95,20 @@ def test_a_finding_ends_a_python_whose_parent_has_gone(script, tmp_path):
     assert has_ended(int(mark.read_text()))
 
 
+def test_a_fork_does_not_wait_for_the_threads_of_a_session_that_was_dropped(script, tmp_path):
+    from tests.onnx_support import model, onnx
+
+    onnx.save(model("g (float[1] x) => (float[1] y) { y = Sqrt (x) }"), tmp_path / "m.onnx")
+    text = (
+        "import gc, signal, numpy as np, onnxruntime as ort\n"
+        "options = ort.SessionOptions()\noptions.intra_op_num_threads = 2\n"
+        f"sess = ort.InferenceSession({str(tmp_path / 'm.onnx')!r}, options)\n"
+        "sess.run(None, {'x': np.float32([1])})\ngc.collect()\ndel sess\n"
+        "if os.fork(): print(os.wait()[1])\nelse: signal.alarm(20), gc.collect(), os._exit(0)"
+    )
+    assert check(script(text)).stdout.startswith("0\nClean")
+
+
 def test_exit_handlers_run_after_a_finding_in_one(script):
     done = check(script("atexit.register(lambda: print(root(9)))\natexit.register(root, -1)"))
     assert (done.returncode, done.stdout[-4:], done.stderr) == (1, "3.0\n", "")
