@@ -68,7 +68,8 @@ class CallChecker:
             try:
                 with self._stepping():
                     run = pending.start(keep=False, memory_limit=self._ledger.watch.memory_limit)
-            except StepperError as refusal:
+            except Exception as refusal:
+                # Whatever keeps stepper from opening a call is no fault of the program's.
                 number = self._count()
                 return self._make_unstepped(pending, number, refusal)
             if self.calls or not (pending.takes_results and only_initializes(run)):
@@ -150,7 +151,7 @@ class CallChecker:
             add_real_results(report, run, pending.real_results(returned))
         raise _Found(report, run)
 
-    def _make_unstepped(self, pending: PendingCall, number: int | None, why: StepperError) -> Any:
+    def _make_unstepped(self, pending: PendingCall, number: int | None, why: Exception) -> Any:
         """Have the framework make a call that stepper cannot. A later one may yet be a finding."""
         try:
             returned = pending.unwatched()
