@@ -1,5 +1,8 @@
 """The awkward things that real files have."""
 
+import os
+import re
+
 import numpy as np
 import pytest
 
@@ -96,11 +99,16 @@ def test_an_op_that_nothing_has_stops_the_run_until_it_is_injected():
 
 
 def test_node_info_says_what_computed_a_node():
-    text = (
-        "g (float[2] x) => (bfloat16[2] y) { t = Neg (x)  b = Cast <to = 16> (t)  y = Add (b, b) }"
-    )
-    out = st.debug(st.load(model(text)), None, X, commands=["cont", "ni t", "ni y", "pt y"])
-    assert out.index("Computed by: onnxruntime") < out.index("Computed by: onnx.reference")
+    text = """g (float[2] x) => (bfloat16[2] y) {
+        t = Neg (x)  e = Log1p (x)  b = Cast <to = 16> (t)  y = Add (b, b)
+    }"""
+    commands = ["cont", "ni t", "ni e", "ni y", "pt y"]
+    out = st.debug(st.load(model(text, 29)), ["y", "e"], X, commands=commands)
+    assert re.findall("Computed by: (.*)", out) == [
+        "onnxruntime",
+        "onnx.reference",
+        "onnxruntime, in float32",
+    ]
     assert out.endswith("dtype: bfloat16\n  shape: (2,)\n\narray([-2, 4])\n")
 
 
@@ -215,7 +223,8 @@ class TestExternalWeights:
         proto.graph.initializer[0].external_data[0].value = str(location)
         path.write_bytes(proto.SerializeToString())
 
-    def test_they_are_mapped(self, path):
+    def test_a_big_file_is_mapped(self, path):
+        os.truncate(path.parent / "w.bin", 1 << 20)
         sess = st.load(path)
         assert sess.run("y", X).tolist() == [3, 0]
         base = sess.graph.nodes["w"].compute()[0]

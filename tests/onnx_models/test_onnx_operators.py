@@ -2,19 +2,18 @@
 
 import re
 import warnings
+from copy import deepcopy
 
 import numpy as np
+import pytest
 
 import stepper as st
 from tests.onnx_support import natively, onnx, tokens
 
-# Random numbers, and the cases in which onnxruntime itself differs from the standard.
-ONNXRUNTIMES_OWN = re.compile(
-    "bernoulli|training_dropout(?!_zero)|small_lo|dft|stft|geglu_tanh_exp|attention_4d_causal_fp16"
-    "|qk_matmul_bias_.d_mask_causal$|mask4d_padded_kv$|averagepool_1d_dilations_same"
-    "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-    "|convinteger_with_padding|maxunpool_export_4d|reduce_max_empty_set_bool"
-)
+ml_dtypes = pytest.importorskip("ml_dtypes")
+
+#: The newest opset that onnxruntime opens.
+NEWEST = 28
 
 
 def plain(value):
@@ -38,24 +37,201 @@ def assert_close(expected, actual, rtol, atol):
         np.testing.assert_allclose(actual.astype(complex), expected.astype(complex), rtol, atol)
 
 
-def test_every_operator_case():
+def passes(case, run):
+    """Whether `run(model, feeds)` gives what the standard expects."""
+    try:
+        for inputs, outputs in case.data_sets:
+            results = run(case.model, feeds_of(case, inputs))
+            assert_close(plain([*outputs]), plain(results), case.rtol, case.atol)
+    except Exception:
+        return False
+    return True
+
+
+def feeds_of(case, inputs=None):
+    names = [each.name for each in case.model.graph.input]
+    return dict(zip(names, plain([*(inputs or case.data_sets[0][0])]), strict=True))
+
+
+def stepped(model, feeds):
+    return st.load(model).run(None, feeds)
+
+
+def by_onnxruntime(model, feeds):
+    """Its whole run. Python cannot exchange integers under 8 bits with it, so they are cast."""
+    model, feeds, dtypes = deepcopy(model), dict(feeds), []
+    model.opset_import[0].version = min(model.opset_import[0].version, NEWEST)
+    for formal in list(model.graph.input):
+        if re.fullmatch("u?int[24]", feeds[formal.name].dtype.name):
+            model.graph.input.remove(formal)
+            weight = onnx.numpy_helper.from_array(feeds.pop(formal.name), formal.name)
+            model.graph.initializer.append(weight)
+    for output in model.graph.output:
+        dtypes.append(onnx.helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type))
+        if re.fullmatch("u?int[24]", dtypes[-1].name):
+            int8 = output.type.tensor_type.elem_type = onnx.TensorProto.INT8
+            model.graph.node.append(onnx.helper.make_node("Cast", [output.name], ["wide"], to=int8))
+            output.name = "wide"
+    return [*map(np.ndarray.astype, natively(model, feeds), dtypes)]
+
+
+def onnxruntime_gives_the_same(case):
+    feeds = feeds_of(case)
+    assert_close(by_onnxruntime(case.model, feeds), plain(stepped(case.model, feeds)), 0, 0)
+
+
+def onnxruntime_fails_alike(case):
+    with pytest.raises(st.errors.InvalidArgumentError) as ours:
+        stepped(case.model, feeds_of(case))
+    with pytest.raises(Exception, match=re.escape(ours.value.reason)):
+        by_onnxruntime(case.model, feeds_of(case))
+
+
+def it_draws_other_numbers(case):
+    [expected], [drawn] = plain([*case.data_sets[0][1]]), stepped(case.model, feeds_of(case))
+    assert (drawn.dtype, drawn.shape) == (expected.dtype, expected.shape)
+    assert set(drawn.tolist()) <= {0, 1}
+
+
+def float16_is_rounded_after_every_node(case):
+    """A whole run on the CPU passes by keeping float32 between nodes, which stepping must not."""
+    model, values = case.model, feeds_of(case)
+    assert passes(case, by_onnxruntime)
+    for node in model.graph.node:
+        feeds = {name: values[name] for name in node.input if name}
+        element = onnx.helper.np_dtype_to_tensor_dtype
+        inputs = [
+            onnx.helper.make_tensor_value_info(name, element(value.dtype), value.shape)
+            for name, value in feeds.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
+        graph = onnx.helper.make_graph([node], "alone", inputs, outputs)
+        alone = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=10)
+        values.update(zip(node.output, natively(alone, feeds), strict=True))
+    expected = [values[output.name] for output in model.graph.output]
+    assert_close(expected, plain(stepped(model, feeds_of(case))), 0, 0)
+
+
+#: The cases that do not give what the standard expects, under the check that shows why.
+DEPARTURES = {
+    onnxruntime_gives_the_same: [
+        "attention_4d_causal_fp16",
+        "attention_4d_with_past_and_present_qk_matmul_bias_[34]d_mask_causal",
+        "averagepool_1d_dilations_same_(lower|upper)",
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?",
+        "dft(_axis|_inverse|_i?rfft)?(_opset19)?",
+        "geglu_tanh_expanded",
+        "logsoftmax_small_log_probability_float(32|64)_axis_-?[01](_expanded(_ver18)?)?",
+        "sce_small_loss_float(32|64)_(none|sum|mean)(_expanded)?",
+        "stft(_with_window)?",
+        "training_dropout(_default)?(_mask)?",
+    ],
+    onnxruntime_fails_alike: [
+        "attention_4d_diff_heads_mask4d_padded_kv",
+        "convinteger_with_padding",
+        "maxunpool_export_4d",
+        "reduce_max_empty_set_bool",
+    ],
+    it_draws_other_numbers: ["bernoulli(_double|_seed)?(_expanded)?"],
+    float16_is_rounded_after_every_node: [
+        "attention_4d_causal_fp16_expanded",
+        "logsoftmax_small_log_probability_float16_axis_-?[01]_expanded(_ver18)?",
+    ],
+}
+LISTED = [(check, pattern) for check, patterns in DEPARTURES.items() for pattern in patterns]
+
+
+@pytest.fixture(scope="module")
+def cases():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases(None) if not ONNXRUNTIMES_OWN.search(case.name)]
-    failures = []
+        return collect_testcases(None)
+
+
+def matching(cases, pattern):
+    return [case for case in cases if re.fullmatch(f"test_{pattern}", case.name)]
+
+
+def test_every_operator_case_passes_unless_it_is_listed(cases):
+    listed = {case.name for _, pattern in LISTED for case in matching(cases, pattern)}
+    others = [case for case in cases if case.name not in listed]
+    assert len(others) > 1500
+    assert [case.name for case in others if not passes(case, stepped)] == []
+
+
+@pytest.mark.parametrize(("check", "pattern"), LISTED, ids=[pattern for _, pattern in LISTED])
+def test_a_listed_case_departs_for_the_reason_given(cases, check, pattern):
+    assert matching(cases, pattern)
+    for case in matching(cases, pattern):
+        # Ten unseeded draws are now and then the expected ones.
+        assert check is it_draws_other_numbers or not passes(case, stepped), case.name
+        check(case)
+
+
+def retyped(case, dtype):
+    """The case's model, for inputs of another dtype where it has float32."""
+    model = deepcopy(case.model)
+    for formal in model.graph.input:
+        if formal.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            formal.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(
+                np.dtype(dtype)
+            )
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model
+
+
+def cast(feeds, before, after):
+    return {k: v.astype(after) if v.dtype == before else v for k, v in feeds.items()}
+
+
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_every_op_in_half_precision_is_its_float64_result_rounded(cases, half):
+    """Each float32 case of one node that is valid in the narrow type, against the reference."""
+    from onnx.reference import ReferenceEvaluator
+
+    ops, wrong = set(), []
+    departing = {case.name for _, pattern in LISTED for case in matching(cases, pattern)}
     for case in cases:
-        sess = st.load(case.model)
-        for inputs, outputs in case.data_sets:
-            try:
-                results = sess.run(
-                    None, dict(zip(sess.graph.inputs, plain([*inputs]), strict=True))
-                )
-                assert_close(plain([*outputs]), plain(results), case.rtol, case.atol)
-            except Exception as error:
-                failures.append(f"{case.name}: {error}")
-    assert len(cases) > 1500
-    assert failures == []
+        given, [node, *others] = feeds_of(case), case.model.graph.node
+        if others or case.name in departing or NOT_ARITHMETIC.search(node.op_type):
+            continue
+        dtypes = [getattr(value, "dtype", None) for value in given.values()]
+        if np.float32 not in dtypes or not all(isinstance(v, np.ndarray) for v in given.values()):
+            continue
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                feeds, model = cast(given, np.float32, half), retyped(case, half)
+                onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+                wide = ReferenceEvaluator(retyped(case, np.float64))
+                expected = wide.run(None, cast(feeds, half, np.float64))
+        except Exception:
+            continue
+        ops.add(node.op_type)
+        try:
+            for exact, result in zip(expected, stepped(model, feeds), strict=True):
+                assert_within_rounding(np.asarray(exact), np.asarray(result), half)
+        except (AssertionError, st.errors.StepperError) as error:
+            wrong.append(f"{case.name}: {' '.join(str(error).split()):.200}")
+    assert len(ops) > 100
+    assert wrong == []
+
+
+#: Ops that are about types or sequences, or hold a body that declares its own types.
+NOT_ARITHMETIC = re.compile("Cast|Sequence|If|Loop|Scan")
+
+
+def assert_within_rounding(exact, result, half):
+    if exact.dtype.kind != "f":
+        return np.testing.assert_array_equal(result.astype(exact.dtype), exact)
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(result.dtype).astype(np.float64)
+    unit = float(ml_dtypes.finfo(half).eps)
+    # One unit in the last place, and float32's own noise where big terms cancel.
+    noise = 1e-5 * np.abs(rounded[np.isfinite(rounded)]).max(initial=0.1)
+    return np.testing.assert_allclose(result.astype(np.float64), rounded, unit, noise)
 
 
 def test_every_tensor_of_minilm_agrees_with_onnxruntime(minilm):

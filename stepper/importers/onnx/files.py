@@ -9,12 +9,14 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from stepper.errors import StepperError
+from stepper.importers.onnx.weights import APART
 from stepper.values.dtypes import Array
 
 #: The field numbers that lead from a model to its weights' bytes.
@@ -24,6 +26,7 @@ _WAY = (
     onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
 )
 _BIG = 1 << 12
+_ORT_FORMAT = b"ORTM"
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -35,13 +38,16 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
         if data[:23] == b"version https://git-lfs":
             raise StepperError(f"{path} is a Git LFS pointer. Run: git lfs pull")
         try:
-            slim = _without_weights(data, 0, len(data), _WAY, apart)
+            slim = _without_weights(file, data, 0, len(data), _WAY, apart)
         except (LookupError, DecodeError):
-            slim = b""
+            slim = data[:8]
     return parse_model(slim, str(path)), apart
 
 
 def parse_model(data: bytes, what: str) -> onnx.ModelProto:
+    """The model in these bytes, or an error that calls them `what`."""
+    if data[4:8] == _ORT_FORMAT:
+        raise StepperError(f"{what} is in onnxruntime's own format. Use the .onnx model behind it.")
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:
@@ -52,24 +58,32 @@ def parse_model(data: bytes, what: str) -> onnx.ModelProto:
 
 
 def _without_weights(
-    data: mmap.mmap, start: int, end: int, way: tuple[int, ...], apart: dict[str, Array]
+    file: IO[bytes],
+    data: mmap.mmap,
+    start: int,
+    end: int,
+    way: tuple[int, ...],
+    apart: dict[str, Array],
 ) -> bytes:
-    pieces, kept_from = [], start
+    pieces, stand_ins, kept_from = [], [], start
     for number, head, body, tail in _fields(data, start, end):
         if number != way[0] or tail - body < _BIG:
             continue
         pieces.append(data[kept_from:head])
         kept_from = tail
         if way[1:]:
-            inner = _without_weights(data, body, tail, way[1:], apart)
+            inner = _without_weights(file, data, body, tail, way[1:], apart)
             pieces += [_encoded(number << 3 | _SIZED), _encoded(len(inner)), inner]
         else:
-            location = f"#{len(apart)}"
-            apart[location] = np.frombuffer(data, np.uint8, tail - body, body).copy()
+            location = f"{APART}{len(apart)}"
+            # Not through the map, whose pages would count as a second copy.
+            file.seek(body)
+            apart[location] = np.fromfile(file, np.uint8, tail - body)
             stand_in = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
             stand_in.external_data.add(key="location", value=location)
-            pieces.append(stand_in.SerializeToString())
-    return b"".join([*pieces, data[kept_from:end]])
+            stand_ins.append(stand_in.SerializeToString())
+    # Last, since a later field wins, and a weight that was once external says that it is not.
+    return b"".join([*pieces, data[kept_from:end], *stand_ins])
 
 
 def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,42 @@ import onnxruntime
 
 from stepper.errors import StepperError
 from stepper.importers.onnx.backend import OnnxBackend
-from stepper.importers.onnx.files import parse_model, read_model
-from stepper.importers.onnx.private import model_of
+from stepper.importers.onnx.files import read_model
+from stepper.importers.onnx.recording import MODELS
+from stepper.importers.onnx.runtime import Provider, Runtime
+from stepper.importers.onnx.sessions import open_session
+from stepper.importers.onnx.weights import Weights
 
 
-def load(model: Any, args: Any = None, kwargs: Any = None) -> OnnxBackend:
+def load(
+    model: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    providers: Sequence[Provider] = (),
+    custom_ops: Sequence[str | Path] = (),
+) -> OnnxBackend:
     """A `ModelProto`, or the model of an `InferenceSession`."""
     if args is not None or kwargs is not None:
         raise StepperError("An ONNX model takes its inputs from a feed_dict, not from arguments.")
     if isinstance(model, onnxruntime.InferenceSession):
-        if isinstance(source := model_of(model), str):
-            return load_file(Path(source))
-        return OnnxBackend(parse_model(source, "The session's model"))
+        if providers or custom_ops:
+            raise StepperError("A session is stepped with its own providers and custom ops.")
+        opened = MODELS.get(model) or open_session(model, None)
+        if isinstance(opened, StepperError):
+            raise opened
+        return opened
     if not isinstance(model, onnx.ModelProto):
         raise StepperError(f"Cannot step a {type(model).__name__}. Give an onnx.ModelProto.")
     # Weights are read when first needed, by which time the owner may have changed them.
     private = onnx.ModelProto()
     private.CopyFrom(model)
-    return OnnxBackend(private)
+    return OnnxBackend(private, Weights(), Runtime(providers, custom_ops))
 
 
-def load_file(path: Path) -> OnnxBackend:
+def load_file(
+    path: Path, *, providers: Sequence[Provider] = (), custom_ops: Sequence[str | Path] = ()
+) -> OnnxBackend:
+    """A .onnx file, to be computed by these execution providers and custom op libraries."""
     model, apart = read_model(path)
-    return OnnxBackend(model, path, apart)
+    return OnnxBackend(model, Weights(path, apart), Runtime(providers, custom_ops))

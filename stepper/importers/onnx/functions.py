@@ -8,6 +8,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """The bodies among a node's attributes."""
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g

@@ -1,21 +1,33 @@
-"""Takes over the calls of onnxruntime's sessions."""
+"""Takes over the calls of onnxruntime's sessions, whichever method makes them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from queue import SimpleQueue
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
+from onnxruntime import OrtValue
 
-from stepper.engine.host import PendingCall, SessionHost, imported
+from stepper.engine.host import OnCall, PendingCall, SessionHost, replaced
 from stepper.engine.run import Run
-from stepper.errors import BadCallError
-from stepper.graph import Graph
-from stepper.importers import open_model
+from stepper.engine.session import Session
+from stepper.errors import BadCallError, StepperError
+from stepper.graph import Graph, Value
+from stepper.importers.onnx import formats, private
+from stepper.importers.onnx.backend import OnnxBackend
+from stepper.importers.onnx.exchange import from_ortvalue, to_ortvalue
+from stepper.importers.onnx.recording import MODELS, Buffer, inputs_given_to, recording
+from stepper.importers.onnx.sessions import RUN_AS_A_SCRIPT
 from stepper.values.arrays import map_nested
 from stepper.values.dtypes import dtype_name
+
+#: One of a session's own methods, bound to it.
+Method: TypeAlias = Callable[..., Any]
 
 
 class OnnxHost(SessionHost):
@@ -23,25 +35,197 @@ class OnnxHost(SessionHost):
 
     session_class = onnxruntime.InferenceSession
 
-    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
-        start = partial(_start, sess, *args, **kwargs)
-        natively, deliver = partial(run, *args, **kwargs), partial(map_nested, _as_array)
-        return PendingCall(start, natively, prefers_native=True, deliver=deliver)
+    @contextmanager
+    def watching(self, on_call: OnCall, module_class: str | None) -> Iterator[None]:
+        def take_over(name: str, make_call: Callable[..., Any]) -> None:
+            original = getattr(self.session_class, name)
+
+            @wraps(original)
+            def method(sess: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return make_call(on_call, sess, partial(original, sess), *args, **kwargs)
+
+            undo.enter_context(replaced(self.session_class, name, method))
+
+        with ExitStack() as undo:
+            if not module_class:
+                undo.enter_context(recording())
+                undo.enter_context(super().watching(on_call, None))
+                take_over("run_async", _run_async)
+                take_over("run_with_iobinding", _run_with_iobinding)
+                take_over("run_with_ort_values", _run_with_ort_values)
+                take_over("run_with_ortvaluevector", _run_with_ortvaluevector)
+            yield
+
+    def call(self, sess: Any, run: Method, /, *args: Any, **kwargs: Any) -> PendingCall:
+        return _plain_call(sess, run, *args, **kwargs)
+
+
+def _plain_call(
+    sess: Any,
+    run: Method,
+    /,
+    output_names: Sequence[str] | None,
+    input_feed: Mapping[str, Any],
+    run_options: Any = None,
+) -> PendingCall:
+    return PendingCall(
+        partial(_start, sess, output_names, input_feed, run_options),
+        partial(run, output_names, input_feed, run_options),
+        prefers_native=True,
+        deliver=partial(map_nested, _as_array),
+    )
+
+
+def _run_with_ort_values(
+    on_call: OnCall,
+    sess: Any,
+    run: Method,
+    /,
+    output_names: Sequence[str] | None,
+    input_dict_ort_values: Mapping[str, OrtValue],
+    run_options: Any = None,
+) -> Any:
+    pending = _plain_call(sess, run, output_names, input_dict_ort_values, run_options)
+    pending.deliver = lambda results: [*map(to_ortvalue, results)]
+    pending.real_results = lambda values: [*map(from_ortvalue, values)]
+    return on_call(pending)
+
+
+def _run_with_iobinding(
+    on_call: OnCall, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
+) -> None:
+    def deliver(results: Sequence[Value]) -> None:
+        for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
+            if not _write_into(bound, result):
+                # A value that owns its memory, since the binding outlives this call.
+                value = to_ortvalue(result)
+                owner = OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+                owner.update_inplace(value)
+                iobinding.bind_ortvalue_output(name, owner)
+
+    given, names = inputs_given_to(iobinding), private.bound_outputs(iobinding)
+    outputs = iobinding.get_outputs_as_ortvaluevector
+    feeds = {name: given[name] for name in private.bound_inputs(iobinding)}
+    on_call(
+        PendingCall(
+            _starter_from_now(sess, names, feeds, run_options),
+            partial(run, iobinding, run_options),
+            prefers_native=True,
+            deliver=deliver,
+            real_results=lambda _: [*map(from_ortvalue, _wrapped(outputs()))],
+        )
+    )
+
+
+def _run_with_ortvaluevector(
+    on_call: OnCall,
+    sess: Any,
+    run: Method,
+    /,
+    run_options: Any,
+    feed_names: Sequence[str],
+    feeds: Any,
+    fetch_names: Sequence[str],
+    fetches: Any,
+    fetch_devices: Any,
+) -> None:
+    def deliver(results: Sequence[Value]) -> None:
+        if not len(fetches):
+            for value in map(to_ortvalue, results):
+                owner = OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+                fetches.push_back(private.inner_value(owner))
+        if not all(map(_write_into, _wrapped(fetches), results)):
+            raise StepperError("The results do not fit the values that the program gave for them.")
+
+    named = dict(zip(feed_names, _wrapped(feeds), strict=False))
+    on_call(
+        PendingCall(
+            _starter_from_now(sess, fetch_names, named, run_options),
+            partial(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
+            prefers_native=True,
+            deliver=deliver,
+            real_results=lambda _: [*map(from_ortvalue, _wrapped(fetches))],
+        )
+    )
+
+
+class AsyncRunError(Exception):
+    """A `run_async` failed. The program's callback is to get the message."""
+
+
+def _run_async(
+    on_call: OnCall,
+    sess: Any,
+    run: Method,
+    /,
+    output_names: Sequence[str] | None,
+    input_feed: Mapping[str, Any],
+    callback: Callable[[Any, Any, str], None],
+    user_data: Any,
+    run_options: Any = None,
+) -> None:
+    """The call is waited for, so that it can be stopped at. The callback gets a thread."""
+
+    def run_and_wait(names: Any, feeds: Any, options: Any) -> Any:
+        answers: SimpleQueue[tuple[Any, Any, str]] = SimpleQueue()
+        run(names, feeds, lambda *answer: answers.put(answer), None, options)
+        results, _, error = answers.get()
+        if error:
+            raise AsyncRunError(error)
+        return results
+
+    try:
+        pending = _plain_call(sess, run_and_wait, output_names, input_feed, run_options)
+        results, error = on_call(pending), ""
+    except AsyncRunError as failure:
+        results, error = [], str(failure)
+    threading.Thread(target=callback, args=(results, user_data, error)).start()
+
+
+def _starter_from_now(
+    sess: Any, output_names: Sequence[str], feeds: Mapping[str, Any], run_options: Any
+) -> Callable[..., Run]:
+    """The feeds are copied at once, since the call may write its outputs over them."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Buffer):
+            return value.read(sess)
+        if isinstance(value, OrtValue):
+            return from_ortvalue(value) if value.is_tensor() else value
+        return value.copy()
+
+    copies = {name: copied(value) for name, value in feeds.items()}
+    return partial(_start, sess, output_names, copies, run_options)
 
 
 def _start(
     sess: Any,
     output_names: Sequence[str] | None,
     input_feed: Mapping[str, Any],
-    run_options: Any = None,
+    run_options: Any,
     **how: Any,
 ) -> Run:
-    session = imported(sess, open_model)
-    feeds = {
-        k: v.numpy() if isinstance(v, onnxruntime.OrtValue) else v for k, v in input_feed.items()
-    }
+    session, backend = _session_for(sess)
+    backend.weights.check_unchanged()
+    given = {**input_feed, **inputs_given_to(run_options)}
+    if run_options is not None and sess not in MODELS:
+        for name in {each.name for each in sess.get_overridable_initializers()} - given.keys():
+            raise StepperError(
+                f"An adapter in the run's options may replace {name}, which onnxruntime does not "
+                f"show. {RUN_AS_A_SCRIPT}"
+            )
+    feeds = {k: from_ortvalue(v) if isinstance(v, OrtValue) else v for k, v in given.items()}
     _refuse_as_onnxruntime_would(session.graph, output_names or (), feeds)
     return session.start(list(output_names) if output_names else None, feeds, **how)
+
+
+def _session_for(sess: Any) -> tuple[Session, OnnxBackend]:
+    """stepper's session for onnxruntime's. It is kept on that one, so that it lives as long."""
+    kept: tuple[Session, OnnxBackend] | None = vars(sess).get("_stepper_session")
+    if kept is None or MODELS.get(sess, kept[1]) is not kept[1]:
+        backend = formats.load(sess)
+        kept = sess._stepper_session = Session(backend), backend
+    return kept
 
 
 def _refuse_as_onnxruntime_would(
@@ -54,6 +238,19 @@ def _refuse_as_onnxruntime_would(
         fed, wanted = feeds.get(tensor.name), dtype_name(tensor.dtype)
         if isinstance(fed, np.ndarray) and dtype_name(fed.dtype) != wanted:
             raise BadCallError(f"{tensor.name} is fed {fed.dtype}, but the model takes {wanted}.")
+
+
+def _wrapped(vector: Any) -> list[OrtValue]:
+    """The items of an `OrtValueVector`."""
+    return [OrtValue(item) for item in vector]
+
+
+def _write_into(target: OrtValue, result: Value) -> bool:
+    """Copy a result into memory that the program gave for it, if there is any and it fits."""
+    fits = target.has_value() and tuple(target.shape()) == np.shape(result)
+    if fits:
+        target.update_inplace(to_ortvalue(result))
+    return bool(fits)
 
 
 def _as_array(value: Any) -> Any:

@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-import re
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper
+from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper
 
 from stepper.errors import InvalidArgumentError, UnimplementedError
 from stepper.graph import Value
+from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.private import NoKernel
+from stepper.importers.onnx.reference import reference_evaluator
+from stepper.importers.onnx.runtime import Runtime, plain_reason
 from stepper.importers.onnx.types import dtype_of, type_key, type_of
-from stepper.values.dtypes import is_text
+from stepper.values.dtypes import Array, DType, widened
 
-# Types that onnxruntime's Python interface can neither take nor give.
-_UNEXCHANGEABLE = re.compile(r"bfloat|float[468]_?e|int[24]\b|complex")
+#: The name of what computed a node's outputs, and the outputs.
+Computed: TypeAlias = tuple[str, Sequence[Value]]
+Evaluator: TypeAlias = Callable[[Sequence[Value]], Computed]
+
+_REFERENCE = "onnx.reference"
 _MOST_SHAPES = 32
 _TAKES_OPTIONAL = ("OptionalHasElement", "OptionalGetElement")
-# onnxruntime's messages begin with a status code and a place in its C++ source.
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\[\w+InferenceError\] |\(op_type:\w+\): "
-    r"|Non-zero status code returned while running \S+ node. Name:'[^']*' Status Message: "
-    r"|\S+\.(?:cc|h|cpp):\d+ (?:(?:\S+ )*?\S*onnxruntime::.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
-)
-
-
-class Evaluator(NamedTuple):
-    name: str
-    run: Callable[[Sequence[Value]], Sequence[Value]]
+_HALF_TYPES = ("float16", "bfloat16")
+#: Ops that mean something else for an input of another type.
+_BOUND_TO_TYPES = ("BitCast", "Cast", "CastLike", "Pack", "QuantizeLinear", "Unpack")
 
 
 @dataclass(eq=False)
@@ -47,22 +40,27 @@ class Kind:
     #: Its inputs that are not left empty, then the outer values that its bodies read.
     inputs: Sequence[str]
     opsets: Mapping[str, int]
+    runtime: Runtime
     functions: Sequence[FunctionProto] = ()
+    #: Whether a run depends on those before it, as a random op's does.
+    has_state: bool = False
     _by_types: dict[Hashable, Evaluator | None] = field(default_factory=dict, init=False)
     _by_shapes: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
 
-    def evaluate(self, values: Sequence[Value]) -> tuple[str, Sequence[Value]]:
-        """The name of what computed the node's outputs, and the outputs."""
+    def evaluate(self, values: Sequence[Value]) -> Computed:
+        """Compute the node, or raise an `OpError` that says why it cannot be."""
+        if self.proto.op_type == "Div" and not self.proto.domain:
+            _refuse_overflowing_division(*values)
         types = tuple(map(type_key, values))
         failure = None
         if types not in self._by_types:
             try:
-                self._by_types[types] = self._by_onnxruntime(values, shaped=False)
+                self._by_types[types] = self._by_onnxruntime(self._model(values, shaped=False))
             except Exception:
                 self._by_types[types] = None
         if evaluator := self._by_types[types]:
             try:
-                return evaluator.name, evaluator.run(values)
+                return evaluator(values)
             except Exception as error:
                 failure = None if isinstance(error, NoKernel) else error
         # Some ops work only when the model declares its shapes. A real error comes again.
@@ -73,39 +71,88 @@ class Kind:
                 raise
             raise InvalidArgumentError(plain_reason(failure or error)) from failure or error
 
-    def _evaluate_for_shapes(
-        self, values: Sequence[Value], types: Hashable
-    ) -> tuple[str, Sequence[Value]]:
-        key = (types, *(getattr(value, "shape", None) for value in values))
+    def evaluate_declared(
+        self, values: Sequence[Value], declared: Sequence[TypeProto | None]
+    ) -> Computed:
+        """Have onnxruntime compute the node, for inputs that are declared to have these types."""
+        model = self._model(values, shaped=True)
+        for formal, kind in zip(model.graph.input, declared, strict=True):
+            if kind is not None:
+                formal.type.CopyFrom(kind)
+        key = tuple(formal.SerializeToString() for formal in model.graph.input)
+        return self._remembered(key, lambda: self._by_onnxruntime(model))(values)
+
+    def _remembered(self, key: Hashable, make: Callable[[], Evaluator]) -> Evaluator:
         if key not in self._by_shapes:
             if len(self._by_shapes) >= _MOST_SHAPES:
                 self._by_shapes.clear()
+            self._by_shapes[key] = make()
+        return self._by_shapes[key]
+
+    def _evaluate_for_shapes(self, values: Sequence[Value], types: Hashable) -> Computed:
+        def make() -> Evaluator:
             try:
-                self._by_shapes[key] = self._by_onnxruntime(values, shaped=True)
+                return self._by_onnxruntime(self._model(values, shaped=True))
             except Exception as refusal:
-                self._by_shapes[key] = self._fall_back(values, refusal)
+                return self._fall_back(values, refusal)
+
+        key = (types, *(getattr(value, "shape", None) for value in values))
         try:
-            outputs = self._by_shapes[key].run(values)
+            return self._remembered(key, make)(values)
         except NoKernel as refusal:
             self._by_shapes[key] = self._fall_back(values, refusal)
-            outputs = self._by_shapes[key].run(values)
-        return self._by_shapes[key].name, outputs
+            return self._by_shapes[key](values)
 
     def _fall_back(self, values: Sequence[Value], refusal: Exception) -> Evaluator:
-        # This check comes first, since the reference evaluator would quietly add float to int64.
-        typed = onnx.shape_inference.infer_shapes(
-            self._model(values, shaped=True), check_type=True, strict_mode=True
-        )
+        typed = self._typed_model(values)
+        half = next((value.dtype for value in values if _is_half(value)), None)
+        if half is not None and self._can_widen():
+            return self._in_float32([dtype_of(output.type) for output in typed.graph.output], half)
         try:
-            return self._by_reference(typed)
+            run = reference_evaluator(typed)
         except Exception as error:
-            if any(map(_is_unexchangeable, values)):
-                return Evaluator("onnxruntime", self._run_with_inputs_embedded)
             op = ".".join(filter(None, (self.proto.domain, self.proto.op_type)))
+            advice = (
+                "Give its library with --custom-ops, or inject" if self.proto.domain else "Inject"
+            )
             raise UnimplementedError(
                 f"neither onnxruntime nor onnx.reference can compute {op} "
-                f"({plain_reason(refusal)}). Inject its outputs to go on."
+                f"({plain_reason(refusal)}). {advice} its outputs to go on."
             ) from error
+        return lambda inputs: (_REFERENCE, run(inputs))
+
+    def _typed_model(self, values: Sequence[Value]) -> ModelProto:
+        # With checks, since the reference evaluator would quietly add float to int64.
+        model = self._model(values, shaped=True)
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+
+    def _can_widen(self) -> bool:
+        op = self.proto.op_type
+        holds_tensors = op.startswith(("Sequence", "Optional")) or op == "SplitToSequence"
+        return not (op in _BOUND_TO_TYPES or holds_tensors or any(subgraphs(self.proto)))
+
+    def _in_float32(self, dtypes: Sequence[DType | None], half: DType) -> Evaluator:
+        """Compute in float32 and round once, as half-precision hardware does."""
+
+        def rounded(output: Array, dtype: DType | None) -> Array:
+            # Inference does not know the ops of other domains.
+            guess = half if output.dtype == np.float32 else output.dtype
+            with np.errstate(all="ignore"):
+                return output.astype(guess if dtype is None else dtype, copy=False)
+
+        def run(values: Sequence[Value]) -> Computed:
+            wide = [widened(value) if _is_half(value) else value for value in values]
+            try:
+                name, outputs = self.evaluate(wide)
+            except InvalidArgumentError as error:
+                # The float32 kernel is only a stand-in, and may lack a case that the op allows.
+                try:
+                    name, outputs = _REFERENCE, reference_evaluator(self._typed_model(wide))(wide)
+                except Exception:
+                    raise error from error.__cause__
+            return f"{name}, in float32", [*map(rounded, outputs, dtypes)]
+
+        return run
 
     def _model(self, values: Sequence[Value], *, shaped: bool) -> ModelProto:
         arrays = [value for value in values if isinstance(value, np.ndarray)]
@@ -127,85 +174,21 @@ class Kind:
             graph, opset_imports=opsets, functions=self.functions, ir_version=10
         )
 
-    def _by_onnxruntime(self, values: Sequence[Value], *, shaped: bool) -> Evaluator:
-        if any(map(_is_unexchangeable, values)):
-            raise TypeError("onnxruntime cannot take these types from Python")
-        run, names = _runner(self._model(values, shaped=shaped)), self.inputs
-        return Evaluator("onnxruntime", lambda inputs: run(dict(zip(names, inputs, strict=True))))
-
-    def _run_with_inputs_embedded(self, values: Sequence[Value]) -> Sequence[Value]:
-        """For ops that onnxruntime alone has, on types that it can read only from a model."""
-        model = self._model(values, shaped=False)
-        del model.graph.input[:]
-        model.graph.initializer.extend(map(numpy_helper.from_array, values, self.inputs))
-        return _runner(model)({})
-
-    def _by_reference(self, model: ModelProto) -> Evaluator:
-        from onnx.reference import ReferenceEvaluator
-
-        evaluator = ReferenceEvaluator(model)
-        types = [output.type for output in model.graph.output]
-
-        def run(values: Sequence[Value]) -> Sequence[Value]:
-            # Some of its ops write to their inputs.
-            feeds = dict(zip(self.inputs, deepcopy(list(values)), strict=True))
-            with warnings.catch_warnings(action="ignore"):
-                return [*map(_as_onnxruntime_would, evaluator.run(None, feeds), types)]
-
-        return Evaluator("onnx.reference", run)
+    def _by_onnxruntime(self, model: ModelProto) -> Evaluator:
+        run = self.runtime.runner(model, has_state=self.has_state)
+        name, names = self.runtime.name, self.inputs
+        return lambda inputs: (name, run(dict(zip(names, inputs, strict=True))))
 
 
-def _is_unexchangeable(value: Value) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_unexchangeable, value[:1]))
-    return isinstance(value, np.ndarray) and bool(_UNEXCHANGEABLE.search(value.dtype.name))
+def _is_half(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in _HALF_TYPES
 
 
-def _as_onnxruntime_would(value: Value, kind: TypeProto) -> Value:
-    """The reference evaluator is loose with dtypes, and gives scalars for arrays with no axes."""
-    if isinstance(value, list):
-        return [_as_onnxruntime_would(item, kind) for item in value]
-    if value is None or isinstance(value, dict):
-        return value
-    array = np.asarray(value)
-    return array.astype(object if is_text(array.dtype) else dtype_of(kind) or array.dtype, "C")
-
-
-def _runner(model: ModelProto) -> Callable[[Mapping[str, Value]], Sequence[Value]]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Dozens of sessions are alive. They share one arena, and their threads spin only in a run.
-    _share_an_arena()
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_mem_pattern = False
-    session = open_session(model.SerializeToString(), options)
-    if any(_UNEXCHANGEABLE.search(output.type) for output in session.get_outputs()):
-        raise TypeError("onnxruntime cannot hand this output to Python")
-    # The base class's `run`, since a script that is being debugged has this one replaced.
-    run = super(onnxruntime.InferenceSession, session).run
-    return partial(run, [output.name for output in model.graph.output])
-
-
-@cache
-def _share_an_arena() -> None:
-    """Without one, every big output is fresh pages from the system, which takes half the time."""
-    arena, ordinary = (
-        onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR,
-        onnxruntime.OrtMemType.DEFAULT,
-    )
-    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, ordinary)
-    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
-
-
-def open_session(
-    model: bytes | str, options: onnxruntime.SessionOptions
-) -> onnxruntime.InferenceSession:
-    # Errors come back as exceptions, so they need no logging.
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
-
-
-def plain_reason(error: Exception) -> str:
-    return " ".join(_NOISE.sub("", str(error)).split()) or type(error).__name__
+def _refuse_overflowing_division(*values: Value) -> None:
+    """The processor traps on the lowest integer over -1, and onnxruntime does not look first."""
+    if len(values) != 2 or not all(getattr(v, "dtype", None) in ("i4", "i8") for v in values):
+        return
+    dividend, divisor = values
+    lowest = np.iinfo(dividend.dtype).min
+    if (divisor == -1).any() and ((dividend == lowest) & (divisor == -1)).any():
+        raise InvalidArgumentError(f"{lowest} / -1 does not fit {dividend.dtype}")

@@ -6,9 +6,47 @@ from typing import Any
 
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-__all__ = ["NoKernel", "model_of"]
+__all__ = [
+    "NoKernel",
+    "bound_inputs",
+    "bound_outputs",
+    "given_options",
+    "has_added_initializer",
+    "inner_value",
+    "model_of",
+]
 
 
 def model_of(session: Any) -> str | bytes:
     """The path or the bytes that an `InferenceSession` was made from."""
     return str(session._model_path) if session._model_path else bytes(session._model_bytes or b"")
+
+
+def given_options(session: Any) -> Any:
+    """The very `SessionOptions` that a session was made with, or None."""
+    return session._sess_options_initial
+
+
+def has_added_initializer(session: Any, name: str, any_value: Any) -> bool:
+    """Whether `add_initializer` gave a session this weight. Options refuse a name a second time."""
+    copy_of_options = session._sess.session_options
+    try:
+        copy_of_options.add_initializer(name, any_value)
+    except RuntimeError:
+        return True
+    return False
+
+
+def bound_inputs(binding: Any) -> list[str]:
+    """The names of an `IOBinding`'s inputs."""
+    return list(binding._bound_inputs)
+
+
+def bound_outputs(binding: Any) -> list[str]:
+    """The names of an `IOBinding`'s outputs, in the order of its `get_outputs`."""
+    return list(binding._bound_outputs)
+
+
+def inner_value(value: Any) -> Any:
+    """An `OrtValue` in the form that an `OrtValueVector` holds."""
+    return value._get_c_value()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any
 
 import onnx
@@ -15,7 +17,9 @@ from stepper.errors import StepperError
 from stepper.graph import Graph, Kernel, Node, Pass, Role, State, Tensor, Value
 from stepper.importers.onnx import rules, traits
 from stepper.importers.onnx.functions import instantiate, subgraphs
-from stepper.importers.onnx.kernels import Kind
+from stepper.importers.onnx.inference import infer_types
+from stepper.importers.onnx.kernels import Computed, Kind
+from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.streams import Stream, is_random
 from stepper.importers.onnx.types import declare, numpy_dtype
 from stepper.importers.onnx.weights import Weights
@@ -29,6 +33,8 @@ _TRACE_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?
 
 @dataclass
 class Body:
+    """A graph that has been read, with what it needs from the one around it."""
+
     graph: Graph
     #: The outer values that it reads. They are its last inputs.
     captured: list[str]
@@ -37,23 +43,37 @@ class Body:
 class ModelReader:
     """What all the graphs of one model share."""
 
-    def __init__(self, model: onnx.ModelProto, weights: Weights) -> None:
+    def __init__(self, model: onnx.ModelProto, weights: Weights, runtime: Runtime) -> None:
         self.model = model
         self.weights = weights
+        self.runtime = runtime
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.kinds: dict[Hashable, Kind] = {}
         self.calls: dict[Hashable, Body] = {}
         self.protos: dict[Node, NodeProto] = {}
         self.types: dict[Tensor, onnx.TypeProto] = {}
-
-    def read(self) -> Graph:
         body = GraphReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
         if body.captured:
             raise StepperError(f"The model uses {body.captured[0]}, which nothing in it produces.")
-        return body.graph
+        self.graph = body.graph
+
+    @cached_property
+    def inferred_types(self) -> dict[Tensor, onnx.TypeProto]:
+        """The types of inner tensors. Only an injection or a loop with no pass needs them."""
+        return infer_types(self.model, self.graph, self.protos, self.types)
+
+    def embed_weights_of_bodies(self, proto: NodeProto) -> None:
+        """Make a node whole without its model's files."""
+        for body in subgraphs(proto):
+            for weight in body.initializer:
+                self.weights.embed(weight)
+            for inner in body.node:
+                self.embed_weights_of_bodies(inner)
 
 
 class GraphReader:
+    """Reads one graph: the model's own, a body or a function."""
+
     def __init__(self, model: ModelReader, opsets: Mapping[str, int], depth: int) -> None:
         if depth > MAX_NESTING:
             raise StepperError(f"Bodies and functions are nested more than {MAX_NESTING} deep.")
@@ -65,6 +85,7 @@ class GraphReader:
         self._captured: list[str] = []
 
     def read(self, proto: GraphProto) -> Body:
+        """Make a node of each weight, input and op."""
         graph = self._graph
         graph.name = proto.name
         # Nodes that have a name of their own get first pick.
@@ -92,6 +113,10 @@ class GraphReader:
             if info.name in self._tensors and info.type.WhichOneof("value"):
                 declare(self._tensors[info.name], info.type)
                 self._model.types[self._tensors[info.name]] = info.type
+        for tensor in graph.inputs:
+            if tensor.form == "optional":
+                # An optional input that is not fed is empty.
+                tensor.node.compute = lambda: (None,)
         return Body(graph, self._captured)
 
     def _node(self, name: str, op: str, outputs: Sequence[str], reserved: bool = False) -> Node:
@@ -114,8 +139,9 @@ class GraphReader:
         return self._tensors[name]
 
     def _constant(self, node: Node, weight: TensorProto | SparseTensorProto) -> Node:
-        read = self._model.weights.reader(weight)
-        node.role, node.compute = Role.CONSTANT, cache(lambda: (read(),))
+        weights, is_replaceable = self._model.weights, node.op == "Initializer" and not self._depth
+        read = weights.initializer(weight) if is_replaceable else weights.reader(weight)
+        node.role, node.compute = Role.CONSTANT, lambda: (read(),)
         data_type = weight.data_type if isinstance(weight, TensorProto) else weight.values.data_type
         for tensor in node.outputs:
             tensor.dtype, tensor.shape = numpy_dtype(data_type), tuple(weight.dims)
@@ -143,7 +169,9 @@ class GraphReader:
         captured = list(dict.fromkeys(name for body in bodies.values() for name in body.captured))
         node.inputs = [self._tensor(name) for name in (*filter(None, proto.input), *captured)]
         if rule is not None:
-            _give_bodies(node, proto, rule, bodies, captured)
+            kind_of_node = cache(partial(self._kind, proto, captured))
+            without_pass = partial(self._without_pass, node, kind_of_node)
+            _give_bodies(node, proto, rule, bodies, captured, without_pass)
         elif is_random(proto):
             node.updates = (State(node.name),)
             node.compute = _kernel(node, Stream(self._kind(proto, captured)).evaluate)
@@ -153,6 +181,13 @@ class GraphReader:
             node.compute = _kernel(node, self._model.kinds.setdefault(key, kind).evaluate)
             if is_constant:
                 node.role, node.compute = Role.CONSTANT, cache(node.compute)
+
+    def _without_pass(
+        self, node: Node, kind: Callable[[], Kind], arguments: Sequence[Value]
+    ) -> Computed:
+        """A loop with no pass has empty outputs, whose types onnxruntime infers from the model."""
+        types = ChainMap(self._model.types, self._model.inferred_types)
+        return kind().evaluate_declared(arguments, [types.get(tensor) for tensor in node.inputs])
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         if attribute.HasField("t"):
@@ -181,16 +216,15 @@ class GraphReader:
         alone = NodeProto(op_type=proto.op_type, domain=proto.domain, input=inputs, output=outputs)
         alone.attribute.extend(proto.attribute)
         names = [*filter(None, inputs), *captured]
-        if bodies := list(subgraphs(alone)):
-            for body in bodies:
-                for weight in body.initializer:
-                    self._model.weights.embed(weight)
-            return Kind(alone, names, self._opsets, self._model.model.functions)
+        runtime = self._model.runtime
+        if any(subgraphs(alone)):
+            self._model.embed_weights_of_bodies(alone)
+            return Kind(alone, names, self._opsets, runtime, self._model.model.functions)
         version = _oldest_equal_opset(
             proto.op_type, proto.domain, self._opsets.get(proto.domain, 1)
         )
         default = min(self._opsets.get("", 17), 17)
-        return Kind(alone, names, {"": default, proto.domain: version})
+        return Kind(alone, names, {"": default, proto.domain: version}, runtime)
 
 
 def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -205,13 +239,14 @@ def _oldest_equal_opset(op: str, domain: str, version: int) -> int:
     return max(onnx.defs.get_schema(op, version, domain).since_version, min(version, 17))
 
 
-def _kernel(
-    node: Node, evaluate: Callable[[Sequence[Value]], tuple[str, Sequence[Value]]]
-) -> Kernel:
+def _kernel(node: Node, evaluate: Callable[[Sequence[Value]], Computed]) -> Kernel:
     def compute(*arguments: Value) -> Sequence[Value]:
         node.computed_by, results = evaluate(arguments)
         return results
 
+    # If the kernel crashes the process, the stack that Python prints has the node's name.
+    name = f"node '{node.name}' ({node.op})"
+    compute.__code__ = compute.__code__.replace(co_name=name, co_qualname=name)
     return compute
 
 
@@ -221,6 +256,7 @@ def _give_bodies(
     rule: rules.OnnxRule,
     bodies: Mapping[str, Body],
     captured: Sequence[str],
+    without_pass: Callable[[Sequence[Value]], Computed],
 ) -> None:
     graphs = {name: body.graph for name, body in bodies.items()}
     present, wanted = [*map(bool, proto.input)], [*map(bool, proto.output)]
@@ -229,12 +265,18 @@ def _give_bodies(
         rest = iter(arguments)
         inputs = [next(rest) if is_present else None for is_present in present]
         outer = dict(zip(captured, rest, strict=True))
+        has_passed = False
 
         def enter(name: str, own: Sequence[Value], iteration: int) -> Pass:
-            body = bodies[name]
+            nonlocal has_passed
+            body, has_passed = bodies[name], True
             return Pass(body.graph, [*own, *(outer[name] for name in body.captured)], iteration)
 
         results = yield from rule(enter, graphs, node.attrs, inputs)
+        if rule is rules.loop and not has_passed:
+            # Where onnxruntime lacks an op of the body, the body's declarations have to do.
+            with suppress(Exception):
+                return without_pass(arguments)[1]
         return [results[slot] for slot, is_wanted in enumerate(wanted) if is_wanted]
 
     node.rule, node.bodies = passes, list(graphs.values())

@@ -18,14 +18,17 @@ OnnxRule: TypeAlias = Callable[[Enter, Mapping[str, Graph], Mapping[str, Any], l
 
 
 def call(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    """A function's one pass."""
     return (yield enter("body", inputs, 0))
 
 
 def branch(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    """`If`: one pass through the branch that the condition picks."""
     return (yield enter("then_branch" if inputs[0].item() else "else_branch", (), 0))
 
 
 def loop(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    """`Loop`: passes until the count or the condition ends them."""
     limit, condition, *carried = inputs + [None] * (2 - len(inputs))
     body = bodies["body"]
     scanned = body.outputs[1 + len(carried) :]
@@ -44,6 +47,8 @@ def loop(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Val
 
 
 def scan(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    """`Scan`: a pass for each slice of the scanned inputs."""
+
     def setting(name: str, index: int) -> int:
         return int(attrs[name][index]) if name in attrs else 0
 
@@ -74,6 +79,7 @@ def scan(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Val
 
 
 def each(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
+    """`SequenceMap`: a pass for each item."""
     sequences: list[list[Value]] = [[] for _ in bodies["body"].outputs]
     for iteration in range(len(inputs[0])):
         items = [x[iteration] if isinstance(x, list) else x for x in inputs]
@@ -84,6 +90,7 @@ def each(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Val
 
 
 def rule_for(op: str, opset: int) -> OnnxRule | None:
+    """The rule of one of ONNX's own ops, or None if it runs as one node."""
     # Opset 8's Scan, with its batch axis, runs whole in onnxruntime.
     if op == "Scan" and opset < 9:
         return None

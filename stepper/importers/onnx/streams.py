@@ -30,6 +30,7 @@ Draws: TypeAlias = tuple[tuple[tuple[Outline, ...], int], ...]
 
 
 def is_random(proto: NodeProto) -> bool:
+    """Whether a node may draw random numbers."""
     may_train = proto.op_type == "Dropout" and any(proto.input[2:])
     return not proto.domain and (proto.op_type in _RANDOM_OPS or may_train)
 
@@ -44,7 +45,7 @@ class Stream:
             kind.proto.attribute.append(
                 helper.make_attribute("seed", seed if is_dropout else 1.0 * seed)
             )
-        self._kind = kind
+        self._kind = replace(kind, has_state=True)
         self._draws: Draws | None = ()
 
     def evaluate(self, arguments: Sequence[Value]) -> tuple[str, Sequence[Value]]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from stepper.errors import StepperError
 from stepper.graph import Form, Shape, Tensor, Value
 from stepper.values.conversion import check_shape, convert
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import Array, DType
 
 _FORMS: dict[str | None, Form] = {
     "sequence_type": "sequence",
@@ -21,8 +22,23 @@ _FORMS: dict[str | None, Form] = {
 
 
 def numpy_dtype(element_type: int) -> DType | None:
+    """The dtype of one of ONNX's element types, if it has one."""
     known = element_type in helper.get_all_tensor_dtypes()
     return np.dtype(helper.tensor_dtype_to_np_dtype(element_type)) if known else None
+
+
+def is_packed(dtype: DType) -> bool:
+    """Whether ONNX stores elements in less than a byte each."""
+    return dtype.name.startswith(("float4", "float6")) or dtype.name.endswith(("int2", "int4"))
+
+
+def array_from_bytes(data: Array, element_type: int, shape: Sequence[int]) -> Array:
+    """The tensor that ONNX stores as these bytes, sharing their memory unless they are packed."""
+    dtype, count = numpy_dtype(element_type), math.prod(shape)
+    if dtype is not None and len(data) >= count * dtype.itemsize and not is_packed(dtype):
+        return np.frombuffer(data, dtype, count).reshape(shape)
+    packed = TensorProto(data_type=element_type, dims=shape, raw_data=bytes(data))
+    return numpy_helper.to_array(packed)
 
 
 def _inner(kind: TypeProto) -> TypeProto | None:
@@ -38,6 +54,7 @@ def _inner(kind: TypeProto) -> TypeProto | None:
 
 
 def dtype_of(kind: TypeProto) -> DType | None:
+    """The dtype of a tensor, or of the tensors in a sequence, map or optional."""
     while (inner := _inner(kind)) is not None:
         kind = inner
     return numpy_dtype(kind.tensor_type.elem_type)
@@ -56,6 +73,7 @@ def shape_of(kind: TypeProto) -> Shape | None:
 
 
 def declare(tensor: Tensor, kind: TypeProto) -> None:
+    """Give a tensor the form, dtype and shape of a type."""
     tensor.form = _FORMS.get(kind.WhichOneof("value"), "dense")
     tensor.dtype, tensor.shape = dtype_of(kind), shape_of(kind)
 

@@ -1,87 +1,124 @@
-"""Weights as arrays, read when first needed. Those in external files are mapped, not copied."""
+"""Weights as arrays, read when first needed. Those in big external files are mapped, not copied."""
 
 from __future__ import annotations
 
-import math
+import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, external_data_helper, numpy_helper
+from onnxruntime import OrtValue
 
 from stepper.errors import StepperError
-from stepper.importers.onnx.types import numpy_dtype
+from stepper.importers.onnx.exchange import from_ortvalue
+from stepper.importers.onnx.types import array_from_bytes
 from stepper.values.dtypes import Array
 from stepper.values.files import protect
 
+#: How the location of a weight begins that `read_model` has set apart.
+APART = "#"
+#: A smaller file is read whole, since each map holds a file open and a model may have thousands.
+_WORTH_MAPPING = 1 << 20
+
+
+def is_apart(proto: TensorProto) -> bool:
+    """Whether a weight is in its model's own file, and only called external by `read_model`."""
+    return any(entry.value.startswith(APART) for entry in proto.external_data)
+
 
 class Weights:
-    def __init__(self, model_path: Path | None, apart: Mapping[str, Array]) -> None:
-        """`apart` has the bytes that were read from the model's own file, by location."""
-        self._apart = apart
-        self._model_path = model_path
+    """Finds the values of one model's weights: in the model, in files, or in a program's memory."""
+
+    def __init__(
+        self,
+        model_path: Path | None = None,
+        files: Mapping[str, Array] | None = None,
+        added: Mapping[str, Array] | None = None,
+        shared: Mapping[str, OrtValue] | None = None,
+    ) -> None:
+        """`files` has bytes by location. `added` and `shared` replace the model's own, by name."""
+        self.model_path = model_path and model_path.absolute()
         if model_path is not None:
             protect(model_path, "the model that is open")
-        self._mapped = cache(lambda path: np.asarray(np.memmap(path, np.uint8, "r")))
+        self._files = dict(files or {})
+        self._added = added or {}
+        self._shared = shared or {}
+        self._mapped: dict[Path, os.stat_result] = {}
+
+    def initializer(self, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
+        """As `reader`, for a weight that the program may have replaced."""
+        name = proto.name if isinstance(proto, TensorProto) else proto.values.name
+        if name in self._shared:
+            return partial(from_ortvalue, self._shared[name])
+        return (lambda: self._added[name]) if name in self._added else self.reader(proto)
 
     def reader(self, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
-        """A function that gives the array. A bad external location is refused at once."""
+        """A function that gives the array. An external file is opened, or refused, at once."""
         if isinstance(proto, SparseTensorProto):
             values, indices = self.reader(proto.values), self.reader(proto.indices)
-            return lambda: _dense(values(), indices(), tuple(proto.dims))
+            return cache(lambda: _dense(values(), indices(), tuple(proto.dims)))
         if not external_data_helper.uses_external_data(proto):
-            return lambda: numpy_helper.to_array(proto)
-        for entry in proto.external_data:
-            if entry.key == "location" and entry.value in self._apart:
-                return partial(_decode, proto, self._apart[entry.value])
-        path, start, end = self._locate(proto)
-        return lambda: _decode(proto, self._mapped(path)[start:end] if end > start else b"")
+            return cache(lambda: numpy_helper.to_array(proto))
+        return cache(partial(array_from_bytes, self._bytes(proto), proto.data_type, proto.dims))
 
     def embed(self, proto: TensorProto) -> None:
         """Bring an external tensor's bytes into its message."""
         if external_data_helper.uses_external_data(proto):
             proto.CopyFrom(numpy_helper.from_array(self.reader(proto)(), proto.name))
 
-    def _locate(self, proto: TensorProto) -> tuple[Path, int, int]:
-        model = self._model_path
-        if model is None:
-            raise StepperError(
-                f"The weight {proto.name} is in an external file. Load the model by its path."
-            )
+    def check_unchanged(self) -> None:
+        """Refuse to go on if a mapped file was written to. One that was removed stays readable."""
+        for path, then in self._mapped.items():
+            now = path.stat() if path.exists() else then
+            is_changed = (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size)
+            if is_changed and os.path.samestat(now, then):
+                raise StepperError(
+                    f"{path} was written to while its model was open, so the weights are not "
+                    "known. Save new weights under another name."
+                )
+
+    def _bytes(self, proto: TensorProto) -> Array:
         try:
             info = external_data_helper.ExternalDataInfo(proto)
-            path = (model.parent / info.location).resolve()
+            location = os.path.normpath(info.location)
+            if location not in self._files:
+                self._files[location] = self._open(self._locate(proto.name, info.location))
+        except StepperError:
+            raise
         except ValueError as error:
             raise StepperError(f"The weight {proto.name} has a bad location: {error}") from error
-        # A model that is itself a link, as in Hugging Face's cache, has two folders.
-        folders = (model.parent.resolve(), model.resolve().parent)
-        if Path(info.location).is_absolute() or not any(map(path.is_relative_to, folders)):
-            raise StepperError(
-                f"The weight {proto.name} is in {info.location}, outside the model's folder."
-            )
-        if not path.is_file():
-            raise StepperError(f"The weight {proto.name} is in {info.location}, which is missing.")
-        protect(path, "a file of the open model's weights")
-        size, start = path.stat().st_size, info.offset or 0
-        end = size if info.length is None else start + info.length
-        if not start <= end <= size:
+        data, start = self._files[location], info.offset or 0
+        end = len(data) if info.length is None else start + info.length
+        if not start <= end <= len(data):
             raise StepperError(
                 f"{info.location} is cut off: it ends before the weight {proto.name}."
             )
-        return path, start, end
+        return data[start:end]
 
+    def _open(self, path: Path) -> Array:
+        status = path.stat()
+        if status.st_size < _WORTH_MAPPING:
+            return np.fromfile(path, np.uint8)
+        self._mapped[path] = status
+        return np.asarray(np.memmap(path, np.uint8, "r"))
 
-def _decode(proto: TensorProto, data: Array | bytes) -> Array:
-    dtype, count = numpy_dtype(proto.data_type), math.prod(proto.dims)
-    if dtype is not None and len(data) >= count * dtype.itemsize and not _is_packed(dtype.name):
-        return np.frombuffer(data, dtype, count).reshape(proto.dims)
-    packed = TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=bytes(data))
-    return numpy_helper.to_array(packed)
-
-
-def _is_packed(dtype_name: str) -> bool:
-    return dtype_name.startswith(("float4", "float6")) or dtype_name.endswith(("int2", "int4"))
+    def _locate(self, weight: str, location: str) -> Path:
+        model = self.model_path
+        if model is None:
+            raise StepperError(
+                f"The weight {weight} is in an external file. Load the model by its path."
+            )
+        path = (model.parent / location).resolve()
+        # A model that is itself a link, as in Hugging Face's cache, has two folders.
+        folders = (model.parent.resolve(), model.resolve().parent)
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
+            raise StepperError(f"The weight {weight} is in {location}, outside the model's folder.")
+        if not path.is_file():
+            raise StepperError(f"The weight {weight} is in {location}, which is missing.")
+        protect(path, "a file of the open model's weights")
+        return path
 
 
 def _dense(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
