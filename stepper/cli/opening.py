@@ -12,17 +12,28 @@ from stepper.errors import StepperError
 
 
 def is_script(options: Namespace) -> bool:
+    """Whether the file is a script. Options that do not apply to its kind are refused."""
     script: bool = options.file.suffix.lower() == ".py"
-    for_models = ("feed", "feeds", "fetch", "dim", "signature", "backward")
+    for_models = (
+        "feed",
+        "feeds",
+        "fetch",
+        "dim",
+        "signature",
+        "backward",
+        "provider",
+        "custom_ops",
+    )
     for name in for_models if script else ("module", "arguments"):
         if getattr(options, name):
-            option = "what follows --" if name == "arguments" else f"--{name}"
+            option = "what follows --" if name == "arguments" else f"--{name.replace('_', '-')}"
             kind = "a script, which makes its own calls" if script else "a model file"
             raise StepperError(f"{option} does not apply to {kind}.")
     return script
 
 
 def open_file(path: Path, options: Namespace) -> Session:
+    """A model file, opened with those of the options that are for it."""
     if path.suffix.lower() == ".py":
         raise StepperError(
             f"{path} is a script. diff compares model files; in Python, use st.diff."
@@ -31,4 +42,13 @@ def open_file(path: Path, options: Namespace) -> Session:
     # Of two models, only a SavedModel has signatures.
     if options.signature and (path.is_dir() or options.verb != "diff"):
         extras["signature"] = options.signature
+    # Only an ONNX model has these, and the other of two may be of any kind.
+    others = (options.reference, options.candidate) if options.verb == "diff" else ()
+    if _is_onnx(path) or not any(map(_is_onnx, others)):
+        given = {"providers": options.provider, "custom_ops": options.custom_ops}
+        extras |= {name: value for name, value in given.items() if value}
     return load(path.expanduser(), **extras)
+
+
+def _is_onnx(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() == ".onnx"

@@ -55,6 +55,15 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         "--memory-limit", type=_size, metavar="SIZE", help="for stored values, such as 2G"
     )
     parser.add_argument("--signature", metavar="NAME", help="a SavedModel's signature")
+    parser.add_argument(
+        "--provider",
+        action="append",
+        metavar="NAME",
+        help="an onnxruntime execution provider, such as CUDA",
+    )
+    parser.add_argument(
+        "--custom-ops", action="append", metavar="LIBRARY", help="a library of custom ONNX ops"
+    )
     feeds = parser.add_argument_group("feeds", "An input left unfed is made up from a fixed seed.")
     feeds.add_argument(
         "--feed",
@@ -96,6 +105,7 @@ def _add_finding(parser: argparse.ArgumentParser) -> None:
 
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
+    """The parser of each verb: step, check and diff."""
     step = _Parser("stepper", _USAGE, "A debugger for tensor graphs.")
     step.add_argument("--version", action="version", version=f"stepper {__version__}")
     _add_file(step)
@@ -151,6 +161,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The options, with the `verb` and the `arguments` that follow `--`."""
     own, rest = list(arguments), []
     if "--" in own:
         own, rest = own[: own.index("--")], own[own.index("--") + 1 :]

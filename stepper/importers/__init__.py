@@ -35,10 +35,12 @@ class Framework(NamedTuple):
 
     @property
     def formats(self) -> Formats[Backend]:
+        """What opens its files and objects."""
         return cast(Formats[Backend], self.module("formats"))
 
     @property
     def host(self) -> Host:
+        """What takes over its calls in a running program."""
         return cast(Host, self.module("host").HOST)
 
 

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from stepper.values.files import protect, replacing
 
 _INDEX = "__stepper__"
 _VERSION = 1
+_MAGIC = {".npy": np.lib.format.MAGIC_PREFIX, ".npz": b"PK"}
 
 
 def plain_array(value: Value) -> Array:
@@ -114,10 +115,13 @@ def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Ar
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, suffix: str) -> Iterator[IO[bytes]]:
+    """A file that begins as one of this suffix does, whatever its name. Errors name their cause."""
     protect(path, "a file of feeds that is open")
     try:
-        yield
+        with path.expanduser().open("rb") as file:
+            _check_format(path, file.peek(), suffix)
+            yield file
     except OSError as error:
         raise StepperError(f"Cannot read {path}: {error.strerror or error}.") from error
     except StepperError:
@@ -133,25 +137,48 @@ def _reading(path: Path) -> Iterator[None]:
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
+        reason = "is cut off or damaged"
         if "Object arrays" in str(error):
-            raise StepperError(
-                f"{path} holds pickled objects, which stepper never loads."
-            ) from error
-        raise StepperError(f"{path} is not a {path.suffix} file, or it is cut off.") from error
+            reason = "holds pickled objects, which stepper never loads"
+        elif "not a valid dtype" in str(error):
+            reason = "has a dtype that numpy cannot read back. Save it as float32"
+        raise StepperError(f"{path} {reason}.") from error
+
+
+def _check_format(path: Path, start: bytes, suffix: str) -> None:
+    found = next((name for name, magic in _MAGIC.items() if start.startswith(magic)), None)
+    if not start:
+        raise StepperError(f"{path} is empty.")
+    if found is None:
+        writer = "np.save" if suffix == ".npy" else "np.savez"
+        raise StepperError(f"{path} is not a {suffix} file. Write one with {writer}.")
+    if found == ".npy" != suffix:
+        raise StepperError(f"{path} holds one array with no name. Give it as --feed NAME={path}")
+    if found == ".npz" != suffix:
+        raise StepperError(f"{path} is an archive of named arrays. Give it with --feeds.")
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    # np.save writes ml_dtypes' types as bare bytes, and bfloat16 alone has two of them.
+    if array.dtype == np.dtype("V2"):
+        array = array.view(import_extra("ml_dtypes", "onnx").bfloat16)
+    return array
 
 
 def load_array(path: Path) -> Array:
-    with _reading(path), path.expanduser().open("rb") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
+    """The array in a .npy file."""
+    with _reading(path, ".npy") as file:
+        return _read_array(file)
 
 
 def load_archive(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Value], list[str]]:
     """The entries that are wanted, and the names of the others, which are not read."""
-    with _reading(path), zipfile.ZipFile(path.expanduser()) as archive:
+    with _reading(path, ".npz") as file, zipfile.ZipFile(file) as archive:
 
         def take(name: str) -> Array:
             with archive.open(f"{name}.npy") as entry:
-                return np.lib.format.read_array(entry, allow_pickle=False)
+                return _read_array(entry)
 
         entries = [name.removesuffix(".npy") for name in archive.namelist()]
         index = json.loads(take(_INDEX).item()) if _INDEX in entries else {}

@@ -9,7 +9,15 @@ import numpy as np
 from stepper.errors import StepperError
 from stepper.graph import Shape, Tensor, Value
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, shape_text
-from stepper.values.dtypes import Array, DType, is_float, is_integer, is_text, widened
+from stepper.values.dtypes import (
+    Array,
+    DType,
+    is_float,
+    is_integer,
+    is_numpys_own,
+    is_text,
+    widened,
+)
 
 
 def convert(value: Any, dtype: DType | None, text: type[str | bytes] = str) -> Array:
@@ -25,6 +33,11 @@ def convert(value: Any, dtype: DType | None, text: type[str | bytes] = str) -> A
         dtype = given.dtype
     if is_text(dtype):
         return _convert_text(given, text)
+    if given.dtype == np.dtype("V1"):
+        # np.save writes float8 and narrower types as bare bytes.
+        if is_numpys_own(dtype) or dtype.itemsize != 1:
+            raise StepperError(f"its bytes have no dtype, and are not {dtype.name}")
+        return given.view(dtype).copy()
     if not (is_float(given.dtype) or is_integer(given.dtype) or given.dtype == bool):
         raise StepperError(f"{value!r:.60} is not a number that fits {dtype.name}")
     if given.dtype.kind == "c" and dtype.kind != "c":
@@ -56,6 +69,7 @@ def _convert_text(given: Array, text: type[str | bytes]) -> Array:
 
 
 def check_shape(shape: tuple[int, ...], declared: Shape | None) -> None:
+    """Raise a `StepperError` unless a shape fits a declared one, in which sizes may be free."""
     if declared is None or shape == declared:
         return
     if len(shape) != len(declared) or any(

@@ -14,29 +14,35 @@ DType: TypeAlias = np.dtype[Any]
 # ml_dtypes' types (bfloat16, float8, int4) have no numpy kind of their own, so names decide.
 @cache
 def is_float(dtype: DType) -> bool:
+    """Whether a dtype is a real or complex floating-point one."""
     return dtype.name.startswith(("float", "bfloat", "complex"))
 
 
 @cache
 def is_integer(dtype: DType) -> bool:
+    """Whether a dtype is a signed or unsigned integer."""
     return dtype.name.startswith(("int", "uint"))
 
 
 def is_text(dtype: DType) -> bool:
+    """Whether a dtype holds strings or bytes, as objects do here."""
     return dtype.kind in "OSUT"
 
 
 def dtype_name(dtype: DType | None) -> str:
+    """A dtype as the user sees it, or `?` if it is not known."""
     if dtype is None:
         return "?"
     return "string" if is_text(dtype) else dtype.name
 
 
 def is_numpys_own(dtype: DType) -> bool:
+    """Whether a dtype comes from numpy, and not from ml_dtypes."""
     return dtype.type.__module__ == "numpy"
 
 
 def float_info(dtype: DType) -> np.finfo[Any]:
+    """The limits and the precision of any floating-point dtype."""
     if is_numpys_own(dtype):
         return np.finfo(dtype)
     import ml_dtypes

@@ -210,13 +210,17 @@ def test_every_op_in_half_precision_is_its_float64_result_rounded(cases, half):
         except Exception:
             continue
         ops.add(node.op_type)
+        results = stepped(model, feeds)
         try:
-            for exact, result in zip(expected, stepped(model, feeds), strict=True):
+            for exact, result in zip(expected, results, strict=True):
                 assert_within_rounding(np.asarray(exact), np.asarray(result), half)
-        except (AssertionError, st.errors.StepperError) as error:
-            wrong.append(f"{case.name}: {' '.join(str(error).split()):.200}")
+        except AssertionError as error:
+            # Some of onnxruntime's own float16 kernels round on the way.
+            own = half is np.float16 and natively(model, feeds)
+            if not (own and all(map(np.array_equal, own, results))):
+                wrong.append(f"{case.name}: {' '.join(str(error).split()):.200}")
     assert len(ops) > 100
-    assert wrong == []
+    assert not wrong, "\n".join(wrong)
 
 
 #: Ops that are about types or sequences, or hold a body that declares its own types.

@@ -22,6 +22,7 @@ def files(tmp_path, monkeypatch):
     np.save("pickled.npy", np.array([{}], object))
     np.savez("pickled.npz", x=np.array([{}], object))
     np.savez("other.npz", z=1)
+    np.save("good.npy", np.ones((9, 9), np.float32))
     whole = (tmp_path / "m.onnx").read_bytes()
     for name, content in {
         "cut.onnx": whole[:60],
@@ -31,6 +32,11 @@ def files(tmp_path, monkeypatch):
         "w.pt": b"x",
         "text.npy": b"1,2",
         "text.npz": b"1,2",
+        "in.json": b'{"x": [[1]]}',
+        "empty.npy": b"",
+        "cut.npy": (tmp_path / "good.npy").read_bytes()[:200],
+        "cut.npz": (tmp_path / "other.npz").read_bytes()[:100],
+        "archive.npy": (tmp_path / "other.npz").read_bytes(),
     }.items():
         (tmp_path / name).write_bytes(content)
 
@@ -56,6 +62,18 @@ def files(tmp_path, monkeypatch):
         ("m.onnx --feed x=text.npy", "not a .npy file"),
         ("m.onnx --feeds pickled.npz", "pickled objects"),
         ("m.onnx --feeds text.npz", "not a .npz file"),
+        ("m.onnx --feeds good.npy", "one array with no name. Give it as --feed NAME=good.npy"),
+        ("m.onnx --feeds in.json", "in.json is not a .npz file. Write one with np.savez"),
+        ("m.onnx --feed x=in.json", "in.json is not a .npy file. Write one with np.save"),
+        ("m.onnx --feed x=other.npz", "Give it with --feeds"),
+        ("m.onnx --feed x=archive.npy", "is an archive"),
+        ("m.onnx --feed x=empty.npy", "empty.npy is empty"),
+        ("m.onnx --feed x=cut.npy", "cut.npy is cut off"),
+        ("m.onnx --feeds cut.npz", "cut.npz is cut off"),
+        ("m.onnx --provider quantum", "no execution provider quantum. It has: "),
+        ("m.onnx --custom-ops missing.so", "Cannot load custom ops from missing.so"),
+        ("diff m.onnx m.onnx --custom-ops m.txt", "Cannot load custom ops from m.txt"),
+        ("missing.py --custom-ops a.so", "--custom-ops does not apply to a script"),
         ("m.onnx --feeds other.npz", "none of the model's inputs"),
         ("m.onnx --fetch tt", "tt is not in the graph"),
         ("m.onnx --dim btach=3", "There are: batch, width."),
@@ -106,6 +124,34 @@ def test_feeds_fetches_and_reading_a_dump_back():
     assert "Left out of d.npz, since they are not inputs: t, w, y." in again.out
     assert "y is not in the transitive closure" in again.out
     assert "shape: (1, 2)" in again.out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "declared"),
+    [("bfloat16", "bfloat16"), ("bfloat16", "float"), ("float8_e4m3fn", "float8e4m3fn")],
+)
+def test_a_narrow_array_that_numpy_saved_is_a_feed(dtype, declared):
+    import ml_dtypes
+
+    x = np.array([1.5, -3], getattr(ml_dtypes, dtype))
+    np.save("x.npy", x)
+    np.savez("x.npz", x=x)
+    text = f"g ({declared}[2] x) => (float[2] y) {{ y = Cast <to = 1> (x) }}"
+    onnx.save(model(text, 21), "cast.onnx")
+    for feed in ("--feed", "x=x.npy"), ("--feeds", "x.npz"):
+        assert "[ 1.5, -3. ]" in stepper("cast.onnx", *feed, typed="cont\npt y").out
+
+
+def test_no_file_that_a_model_names_is_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
+    proto = model(TEXT, w=np.float32(2))
+    config = {"session_options": {"enable_profiling": 1, "optimized_model_filepath": "m.txt"}}
+    proto.metadata_props.add(key="ort_config", value=json.dumps(config))
+    onnx.save(proto, "m.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for command in ("m.onnx -c cont", "check m.onnx", "diff m.onnx", "diff m.onnx m.onnx"):
+        assert stepper(*command.split(), "--feed", "x=[[2, 3]]").status == 0
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_an_archive_loses_no_dtype(tmp_path):

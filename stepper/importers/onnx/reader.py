@@ -139,8 +139,7 @@ class GraphReader:
         return self._tensors[name]
 
     def _constant(self, node: Node, weight: TensorProto | SparseTensorProto) -> Node:
-        weights, is_replaceable = self._model.weights, node.op == "Initializer" and not self._depth
-        read = weights.initializer(weight) if is_replaceable else weights.reader(weight)
+        read = self._model.weights.named(node.outputs[0].name if node.outputs else "", weight)
         node.role, node.compute = Role.CONSTANT, lambda: (read(),)
         data_type = weight.data_type if isinstance(weight, TensorProto) else weight.values.data_type
         for tensor in node.outputs:

@@ -23,11 +23,16 @@ def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequen
     """Computes a model of one node, whose outputs have their types, from its inputs in order."""
     from onnx.reference import ReferenceEvaluator
 
-    evaluator, node = ReferenceEvaluator(model), model.graph.node[0]
+    node = model.graph.node[0]
     names = [each.name for each in model.graph.input]
     types = [output.type for output in model.graph.output]
     attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    mend = _align_to_axis if attrs.get("broadcast") else _MENDS.get(node.op_type)
+    mend = _MENDS.get(node.op_type)
+    if attrs.get("broadcast") and node.op_type != "Gemm":
+        # Aligned, the inputs broadcast as they do today.
+        mend = _align_to_axis
+        del node.attribute[:]
+    evaluator = ReferenceEvaluator(model)
 
     def run(values: Sequence[Value]) -> Sequence[Value]:
         # Some of its ops write to their inputs.

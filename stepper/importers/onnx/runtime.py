@@ -32,6 +32,7 @@ Runner: TypeAlias = Callable[[Mapping[str, Value]], Sequence[Value]]
 
 _SUFFIX = "ExecutionProvider"
 _CPU = f"CPU{_SUFFIX}"
+_OPTIONS_FROM_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"
 #: The bytes that the arenas of one model's sessions may hold between them.
 _ARENA_BUDGET = 192 << 20
 #: Outputs smaller than this are cheap to allocate without an arena.
@@ -102,9 +103,12 @@ class Runtime:
 
     def open(self, model: bytes | str, options: Any) -> OwnSession:
         """A session on these providers. The model has no say in the options, which write files."""
-        return OwnSession(
-            model, options, self._providers, enable_fallback=0, read_config_from_model=0
-        )
+        setting = os.environ.pop(_OPTIONS_FROM_MODEL, None)
+        try:
+            return OwnSession(model, options, self._providers, enable_fallback=0)
+        finally:
+            if setting is not None:
+                os.environ[_OPTIONS_FROM_MODEL] = setting
 
     def runner(self, model: ModelProto, *, has_state: bool = False) -> Runner:
         """Runs a model of one node, unoptimised. One that `has_state` stays in one session."""

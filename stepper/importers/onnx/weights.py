@@ -47,9 +47,8 @@ class Weights:
         self._shared = shared or {}
         self._mapped: dict[Path, os.stat_result] = {}
 
-    def initializer(self, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
+    def named(self, name: str, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
         """As `reader`, for a weight that the program may have replaced."""
-        name = proto.name if isinstance(proto, TensorProto) else proto.values.name
         if name in self._shared:
             return partial(from_ortvalue, self._shared[name])
         return (lambda: self._added[name]) if name in self._added else self.reader(proto)
