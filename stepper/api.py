@@ -8,11 +8,14 @@ from contextlib import closing, nullcontext, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
-from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
-from stepper.analysis.diff.pairing import Limits
+from stepper.analysis.diff.comparison import compare_calls
+from stepper.analysis.diff.sides import with_feeds
+from stepper.analysis.diff.signatures import feed_both, stored_feeds
+from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
 from stepper.analysis.report import Report
+from stepper.analysis.tolerance import Limits
 from stepper.build import graphs
 from stepper.engine import node_stepper
 from stepper.engine.host import PendingCall
@@ -145,18 +148,25 @@ def diff(
     *,
     rtol: float | None = None,
     atol: float | None = None,
+    memory_limit: int | None = None,
 ) -> Report:
     """Where a candidate parts from a reference or, with no candidate, from its own whole run.
 
-    Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used. The keys
-    of `feed_dict` are the reference's.
+    Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used.
+    `feed_dict` goes to both, and its keys are the reference's. For any other input, a session or
+    a stepper keeps the value that it has, and a side that has none gets the other's.
     """
-    if not isinstance(reference, node_stepper.NodeStepper):
-        reference = _session(reference)
-    limits, theirs = Limits(rtol, atol), _start(reference, None, feed_dict)
+
+    def start(thing: Any) -> Run:
+        if not isinstance(thing, node_stepper.NodeStepper):
+            sess = _session(thing)
+            return sess.start(_default_fetches(sess), memory_limit=memory_limit)
+        return thing.run if memory_limit is None else thing.run.trial(memory_limit=memory_limit)
+
+    limits, theirs = Limits(rtol, atol), start(reference)
+    given = stored_feeds(theirs.backend, feed_dict or {})
     if candidate is None:
-        return against_whole_run(theirs, limits)
-    if isinstance(candidate, node_stepper.NodeStepper):
-        return Comparison(theirs, candidate.run, limits).report
-    sess = _session(candidate)
-    return Comparison(theirs, start_beside(sess, theirs, _default_fetches(sess)), limits).report
+        return against_whole_run(with_feeds(theirs, given), limits)
+    # The example that was saved in a file is not the user's choice of arguments.
+    keeps_own = isinstance(candidate, BaseSession | node_stepper.NodeStepper)
+    return compare_calls(*feed_both(theirs, start(candidate), given, keeps_own=keeps_own), limits)

@@ -32,7 +32,7 @@ class Gap(TypedDict, total=False):
     """How a tensor differs from what it should be. The values are text, which keeps a NaN."""
 
     tensor: str
-    #: How many elements differ and, for one array, of how many and where the worst is.
+    #: How many elements differ, of how many and, for one array, where the worst is.
     elements: int
     of: int
     index: list[int]
@@ -47,7 +47,8 @@ def gap_text(gap: Gap) -> str:
     if "elements" not in gap or gap.get("index") == []:
         return values
     text = f"differs in {counted(gap['elements'], 'element')}"
-    return f"{text} of {gap['of']:,}; {gap['index']} {values}" if "index" in gap else text
+    text += f" of {gap['of']:,}" if "of" in gap else ""
+    return f"{text}; {gap['index']} {values}" if "index" in gap else text
 
 
 @dataclass
@@ -98,6 +99,9 @@ class Report:
     weight: str | None = None
     paired: int | None = None
     unpaired: int | None = None
+    #: Where no single node can be named: each side's nodes between the last tensors that pair.
+    stretch: list[str] = field(default_factory=list)
+    reference_stretch: list[str] = field(default_factory=list)
     #: The node's error on the reference's own inputs, and an output's in the end.
     local_gap: Gap | None = None
     output_gap: Gap | None = None
@@ -105,6 +109,9 @@ class Report:
     whole_run_gap: Gap | None = None
     draws_random: bool | None = None
     extra_outputs: list[str] = field(default_factory=list)
+    #: The outputs that prove nothing, and the inputs that the two sides have other values for.
+    blank_outputs: list[str] = field(default_factory=list)
+    differing_inputs: list[str] = field(default_factory=list)
 
     #: The number of the script's call.
     run: int | None = None
@@ -227,6 +234,8 @@ class Report:
         yield from (f"Also, {reason}" for reason in self.unseen[1:])
 
     def _diff_notes(self) -> Iterator[str]:
+        if self.differing_inputs:
+            yield f"The sides were given different values for {abridged(self.differing_inputs)}."
         if gap := self.local_gap:
             yield f"On the reference's own inputs, {gap['tensor']} {gap_text(gap)}."
         if gap := self.output_gap:

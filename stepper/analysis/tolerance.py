@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from stepper.graph import Value
-from stepper.values.arrays import arrays_in
+from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, arrays_in
 from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
 
 _SAMPLE = 4096
@@ -26,7 +26,15 @@ class Tolerance(NamedTuple):
     @staticmethod
     def of(values: Iterable[Value]) -> Tolerance:
         """That of the narrowest dtype among these values."""
-        return max((_for_dtype(a.dtype) for a in arrays_in(list(values))), default=EXACT)
+        return max((Tolerance.of_dtype(a.dtype) for a in arrays_in(list(values))), default=EXACT)
+
+    @staticmethod
+    @cache
+    def of_dtype(dtype: DType) -> Tolerance:
+        """That of one dtype. All but floats are exact."""
+        if not is_float(dtype):
+            return EXACT
+        return next(limit for bits, limit in _BY_MANTISSA_BITS if float_info(dtype).nmant >= bits)
 
 
 EXACT = Tolerance(0.0, 0.0)
@@ -39,11 +47,18 @@ _BY_MANTISSA_BITS = (
 )
 
 
-@cache
-def _for_dtype(dtype: DType) -> Tolerance:
-    if not is_float(dtype):
-        return EXACT
-    return next(limit for bits, limit in _BY_MANTISSA_BITS if float_info(dtype).nmant >= bits)
+class Limits(NamedTuple):
+    """Tolerances that the user chose over those of the dtypes."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def over(self, tolerance: Tolerance) -> Tolerance:
+        """A dtype's tolerance, with the parts that the user chose replaced."""
+        rtol, atol = self
+        return Tolerance(
+            tolerance.rtol if rtol is None else rtol, tolerance.atol if atol is None else atol
+        )
 
 
 def scale_of(array: Array) -> float:
@@ -60,14 +75,18 @@ def scale_of(array: Array) -> float:
 
 
 class Difference(NamedTuple):
+    """How far a value is from the one that was expected."""
+
     #: The largest error as a multiple of what is allowed, so 1 or less is agreement.
     excess: float
     #: Where that is, if the shapes are equal.
     where: tuple[int, ...] | None = None
+    #: How many elements are further off than is allowed.
     elements: int = 0
 
 
 def compare_arrays(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    """How far two arrays are apart. NaN equals NaN, and unlike shapes are infinitely apart."""
     if expected.shape != actual.shape or is_text(expected.dtype) != is_text(actual.dtype):
         return Difference(math.inf)
     exact = not (is_float(expected.dtype) and is_float(actual.dtype))
@@ -108,9 +127,32 @@ def _as_bytes(text: str | bytes) -> bytes:
 
 
 def compare(expected: Value, actual: Value, tolerance: Tolerance) -> Difference:
-    """As `compare_arrays`, for values of any kind."""
-    left, right = list(arrays_in(expected)), list(arrays_in(actual))
-    if len(left) != len(right):
+    """As `compare_arrays`, for values of any kind. Wrong elements are counted over all parts."""
+    if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray):
+        return compare_arrays(expected, actual, tolerance)
+    (labels, left), (other_labels, right) = _parts(expected), _parts(actual)
+    if labels != other_labels or len(left) != len(right):
         return Difference(math.inf)
-    differences = (compare_arrays(a, b, tolerance) for a, b in zip(left, right, strict=True))
-    return max(differences, key=lambda difference: difference.excess, default=Difference(0.0))
+    differences = [compare_arrays(a, b, tolerance) for a, b in zip(left, right, strict=True)]
+    worst = max(differences, key=lambda difference: difference.excess, default=Difference(0.0))
+    return worst._replace(elements=sum(difference.elements for difference in differences))
+
+
+def _parts(value: Value) -> tuple[list[object], list[Array]]:
+    """What says where a value's elements are, such as keys and indices, and the elements."""
+    if isinstance(value, SparseTensorValue):
+        return [value.indices.tolist(), value.dense_shape.tolist()], [value.values]
+    if isinstance(value, RaggedTensorValue):
+        labels, arrays = _parts(value.values)
+        return [value.row_splits.tolist(), *labels], arrays
+    if isinstance(value, Mapping):
+        keys = sorted(value)
+        items = [value[key] for key in keys]
+        if all(map(np.isscalar, items)):
+            return [keys], [np.array(items)]
+        labels, arrays = _parts(items)
+        return [keys, *labels], arrays
+    if isinstance(value, list | tuple):
+        parts = [*map(_parts, value)]
+        return [x for labels, _ in parts for x in labels], [a for _, each in parts for a in each]
+    return [], list(arrays_in(value))

@@ -12,7 +12,7 @@ from typing import TextIO
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude
-from stepper.cli.feeding import Model, feed
+from stepper.cli.feeding import Model, doubt_made_up, feed
 from stepper.cli.opening import is_script, open_file
 from stepper.engine.run import Run
 from stepper.engine.session import Session
@@ -37,8 +37,7 @@ def check_command(options: Namespace) -> int:
 def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
     run = model.start(memory_limit=options.memory_limit)
     with NodeCounter() as counter:
-        report = check(run, watch=counter)
-    report.made_up = model.made_up
+        report = doubt_made_up(model, check(run, watch=counter), check)
     return report, run
 
 

@@ -3,64 +3,112 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Callable
+from itertools import chain, islice
+from typing import NamedTuple
 
-from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
-from stepper.analysis.diff.pairing import Limits
+from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
+from stepper.analysis.diff.signatures import start_beside
+from stepper.analysis.diff.whole_run import against_whole_run
+from stepper.analysis.report import Report
+from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
-from stepper.cli.feeding import Model, feed
+from stepper.cli.feeding import Model, feed, inconclusive
+from stepper.cli.made_up import Guess
 from stepper.cli.opening import open_file
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import StepperError, import_extra
+from stepper.errors import StepperError, UnimplementedError, import_extra
 from stepper.prompt.render.pictures import save_drift
 from stepper.prompt.render.progress import NodeCounter
 
+_MOST_GUESSES = 4
+
+
+class Attempt(NamedTuple):
+    """A comparison on one set of inputs, and the candidate's call."""
+
+    report: Report
+    run: Run
+    comparison: Comparison | None = None
+
 
 def diff_command(options: Namespace) -> int:
+    """Compare the models that the command line names, and return the exit status."""
     if options.plot is not None:
         if options.candidate is None:
             raise StepperError("--plot needs two models.")
         import_extra("matplotlib", "plot")
     reference = open_file(options.reference, options)
-    limits = Limits(options.rtol, options.atol)
-    if options.candidate is None:
-        model = feed(reference, options, options.feeds)
-        run = model.start(memory_limit=options.memory_limit)
-        with NodeCounter() as counter:
-            report = against_whole_run(run, limits, counter)
-    else:
-        candidate = open_file(options.candidate, options)
-        model, theirs, run = _feed_both(reference, candidate, options)
-        with NodeCounter() as counter:
-            comparison = Comparison(theirs, run, limits, counter)
-            report = comparison.report
-            if options.plot is not None:
-                save_drift(options.plot, comparison.drift(), report.node)
+    candidate = None if options.candidate is None else open_file(options.candidate, options)
+    model = _feed_either(reference, candidate, options)
+    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
+
+    def attempt(guess: Guess) -> Attempt:
+        theirs = ours = model.start(guess, **how)
+        if candidate is None:
+            return Attempt(against_whole_run(ours, limits, counter), ours)
+        if model.sess is reference:
+            ours = start_beside(candidate, theirs, **how)
+        else:
+            theirs = start_beside(reference, ours, **how)
+        try:
+            comparison = Comparison(theirs, ours, limits, counter)
+        except ReferenceFailsError as failure:
+            if not model.made_up or isinstance(failure.__cause__, UnimplementedError):
+                raise
+            return Attempt(inconclusive(Report(False, str(failure))), ours)
+        return Attempt(comparison.report, ours, comparison)
+
+    with NodeCounter() as counter:
+        report, run, comparison = _most_telling(model, attempt)
+        if options.plot is not None and comparison is not None:
+            save_drift(options.plot, comparison.drift(), report.node)
     report.made_up = model.made_up
     return conclude(options, report, run)
 
 
-def _feed_both(
-    reference: Session, candidate: Session, options: Namespace
-) -> tuple[Model, Run, Run]:
+def _most_telling(model: Model, attempt: Callable[[Guess], Attempt]) -> Attempt:
+    """The first attempt whose inputs prove something, or else the first of all."""
+    if not model.made_up:
+        return attempt(model.guess)
+    first = None
+    for guess in islice(chain([model.guess], model.other_guesses), _MOST_GUESSES):
+        for turn in model.inventor.turns(guess):
+            result = attempt(turn)
+            if not result.report.ok:
+                break
+        report = result.report
+        if report.kind == "error" and not isinstance(report.error, UnimplementedError):
+            # Inputs on which it happens to run would not show that the failure is harmless.
+            return result._replace(report=inconclusive(report))
+        if report.ok and result.comparison and result.comparison.has_weak_output():
+            first = first if first and first.report.ok else result
+        elif report.status == 2:
+            first = first or result
+        else:
+            return result
+    assert first is not None
+    return first
+
+
+def _feed_either(reference: Session, candidate: Session | None, options: Namespace) -> Model:
     """Feeds may use either model's names. One that is to be made up fits the stricter model."""
 
     def fixed_sizes(sess: Session) -> int:
         return sum(isinstance(size, int) for t in sess.graph.inputs for size in t.shape or ())
 
+    if candidate is None:
+        return feed(reference, options, options.feeds)
     first, second = reference, candidate
     if not reference.backend.example_feeds and (
         candidate.backend.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference)
     ):
         first, second = candidate, reference
     try:
-        model = feed(first, options, options.feeds)
+        return feed(first, options, options.feeds)
     except StepperError as error:
-        first, second = second, first
         try:
-            model = feed(first, options, options.feeds)
+            return feed(second, options, options.feeds)
         except StepperError:
             raise error from None
-    run = model.start(memory_limit=options.memory_limit)
-    other = start_beside(second, run, memory_limit=options.memory_limit)
-    return (model, run, other) if first is reference else (model, other, run)

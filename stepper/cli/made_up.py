@@ -1,8 +1,9 @@
-"""Feeds for the inputs that the command line leaves unfed: small, seeded, and valid if can be."""
+"""Feeds for the inputs that the command line leaves unfed: small, seeded, and likely valid."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepper.analysis.diff.alignment import weight_behind
 from stepper.closure import reach
 from stepper.engine.frame import Frame
 from stepper.engine.session import Session
@@ -17,19 +19,28 @@ from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.text import abridged
-from stepper.values.dtypes import is_float, is_integer, is_text
+from stepper.values.dtypes import Array, is_float, is_integer, is_text
 
 # Trying a guess must not hold up a huge model, or read all its weights.
 _TRIAL_SECONDS = 3.0
 _TRIAL_BYTES = 200 << 20
 _MOST_ELEMENTS = 1 << 28
+_MOST_CATEGORIES = 1024
+_MOST_TURNS = 32
+_WORDS = ["the", "quick", "brown", "fox"]
 
 
 class Guess(NamedTuple):
+    """One way to make inputs up."""
+
     #: The sizes that free dimensions get in turn. The last one repeats.
     sizes: Sequence[int]
     #: Whether floats are all positive and integers all 0, which more models accept.
     conservative: bool = False
+    #: Whether masks end in padding, and text has room for all the model's categories.
+    probing: bool = False
+    #: Which of the model's categories the text begins with, as a number of whole inputs.
+    turn: int = 0
 
 
 _SHAPES = (
@@ -41,42 +52,89 @@ _SHAPES = (
     (1, 224),
     (1,),
 )
-_GUESSES = [Guess(sizes, conservative) for sizes in _SHAPES for conservative in (False, True)]
 
 
-def make_up(
-    sess: Session, fetches: Any, feeds: Mapping[Tensor, Value], dims: Mapping[str, int]
-) -> dict[Tensor, Value]:
-    """A value for each input that the fetches need and that has no feed."""
-    run = sess.start(fetches, feeds)
-    fed = run.context.feeds
-    unfed = [tensor for tensor in run.closure.placeholders() if tensor not in fed]
-    named = {part for t in sess.graph.inputs for size in t.shape or () for part in _parts(size)}
-    if dims and not unfed:
-        raise StepperError("--dim sizes the inputs that are made up, and every input has a value.")
-    for name in dims.keys() - named:
-        there_are = abridged(sorted(named)) or "none"
-        raise StepperError(f"No input has a dimension named {name}. There are: {there_are}.")
-    known: dict[str | int, int] = {}
-    for tensor, value in fed.items():
-        sizes = zip(tensor.shape or (), getattr(value, "shape", ()), strict=False)
-        known.update(
-            (size or axis, real)
-            for axis, (size, real) in enumerate(sizes)
+class Inventor:
+    """Makes up a value for each input that some fetches need and that has no feed."""
+
+    def __init__(
+        self, sess: Session, fetches: Any, feeds: Mapping[Tensor, Value], dims: Mapping[str, int]
+    ) -> None:
+        self._sess = sess
+        self._fetches = fetches
+        self._feeds = feeds
+        run = sess.start(fetches, feeds)
+        fed = run.context.feeds
+        self.unfed = [tensor for tensor in run.closure.placeholders() if tensor not in fed]
+        named = {part for t in sess.graph.inputs for size in t.shape or () for part in _parts(size)}
+        if dims and not self.unfed:
+            raise StepperError(
+                "--dim sizes the inputs that are made up, and every input has a value."
+            )
+        for name in dims.keys() - named:
+            there_are = abridged(sorted(named)) or "none"
+            raise StepperError(f"No input has a dimension named {name}. There are: {there_are}.")
+        #: The sizes that the feeds and the user have settled, by name or else by axis.
+        self._sizes: dict[str | int, int] = {
+            size or axis: real
+            for tensor, value in fed.items()
+            for axis, (size, real) in enumerate(
+                zip(tensor.shape or (), getattr(value, "shape", ()), strict=False)
+            )
             if not isinstance(size, int)
-        )
-    known.update(dims.items())
-    guesses = (_feeds(unfed, known, guess) for guess in _GUESSES)
-    first = next(guesses)
-    if not any(map(_has_choices, unfed)):
-        return first
-    deadline = time.monotonic() + _TRIAL_SECONDS
-    for guess in itertools.chain([first], guesses):
-        if time.monotonic() > deadline:
-            break
-        if _runs(sess, fetches, {**feeds, **guess}, deadline):
-            return guess
-    return first
+        }
+        self._sizes.update(dims.items())
+
+    def guesses(self, *, probing: bool = False) -> Iterator[Guess]:
+        """The guesses that the model takes, the likeliest first; or the first, if it takes none."""
+        guesses = [Guess(sizes, plain, probing) for sizes in _SHAPES for plain in (False, True)]
+        if not any(map(_has_choices, self.unfed)):
+            yield from guesses[: 2 if self.unfed else 1]
+            return
+        is_stuck, seconds = True, 0.0
+        for guess in guesses:
+            started = time.monotonic()
+            feeds = {**self._feeds, **self.values(guess)}
+            if _runs(self._sess, self._fetches, feeds, started + _TRIAL_SECONDS - seconds):
+                is_stuck = False
+                yield guess
+            elif (seconds := seconds + time.monotonic() - started) > _TRIAL_SECONDS:
+                break
+        if is_stuck:
+            yield guesses[0]
+
+    def turns(self, guess: Guess) -> list[Guess]:
+        """The guess, and as many more like it as it takes to try each of the model's categories."""
+        shapes = self._shapes(guess).items()
+        needed = (math.ceil(len(_categories(t)) / max(math.prod(s), 1)) for t, s in shapes)
+        return [guess._replace(turn=turn) for turn in range(min(max([1, *needed]), _MOST_TURNS))]
+
+    def values(self, guess: Guess) -> dict[Tensor, Value]:
+        """The inputs that a guess gives."""
+        shapes = self._shapes(guess)
+        length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=3)
+        return {tensor: _value(tensor, shape, length, guess) for tensor, shape in shapes.items()}
+
+    def _shapes(self, guess: Guess) -> dict[Tensor, tuple[int, ...]]:
+        sizes, fresh = dict(self._sizes), list(guess.sizes)
+        if guess.probing and fresh[0] > 1:
+            counts = (len(_categories(tensor)) for tensor in self.unfed)
+            fresh[0] = min(max([fresh[0], *counts]), _MOST_CATEGORIES)
+        unused = itertools.chain(fresh, itertools.repeat(fresh[-1]))
+
+        def resolve(axis: int, size: int | str | None) -> int:
+            if isinstance(size, int):
+                return size
+            # Dimensions with no name are taken to agree along the same axis.
+            parts: Sequence[str | int] = _parts(size) or [axis]
+            for part in parts:
+                if part not in sizes:
+                    is_number = isinstance(part, str) and part.isdecimal()
+                    sizes[part] = int(part) if is_number else next(unused)
+            return sum(sizes[part] for part in parts)
+
+        declared = {t: (None, None) if t.shape is None else t.shape for t in self.unfed}
+        return {t: tuple(itertools.starmap(resolve, enumerate(s))) for t, s in declared.items()}
 
 
 def _has_choices(tensor: Tensor) -> bool:
@@ -110,39 +168,8 @@ def _parts(size: int | str | None) -> list[str]:
     return [part.strip() for part in size.split("+")] if isinstance(size, str) else []
 
 
-def _feeds(
-    tensors: Sequence[Tensor], known: Mapping[str | int, int], guess: Guess
-) -> dict[Tensor, Value]:
-    sizes = dict(known)
-    fresh: Iterator[int] = itertools.chain(guess.sizes, itertools.repeat(guess.sizes[-1]))
-
-    def resolve(axis: int, size: int | str | None) -> int:
-        if isinstance(size, int):
-            return size
-        # Dimensions with no name are taken to agree along the same axis.
-        parts: Sequence[str | int] = _parts(size) or [axis]
-        for part in parts:
-            if part not in sizes:
-                sizes[part] = (
-                    int(part) if isinstance(part, str) and part.isdecimal() else next(fresh)
-                )
-        return sum(sizes[part] for part in parts)
-
-    shapes = {
-        t: tuple(
-            itertools.starmap(resolve, enumerate((None, None) if t.shape is None else t.shape))
-        )
-        for t in tensors
-    }
-    length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=3)
-    return {
-        tensor: _value(tensor, shape, length, guess.conservative)
-        for tensor, shape in shapes.items()
-    }
-
-
-def _value(tensor: Tensor, shape: tuple[int, ...], length: int, conservative: bool) -> Value:
-    if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
+def _value(tensor: Tensor, shape: tuple[int, ...], length: int, guess: Guess) -> Value:
+    if math.prod(shape) > _MOST_ELEMENTS:
         raise StepperError(
             f"{tensor.name} would have the shape {shape}, too big to make up. Feed it."
         )
@@ -150,27 +177,58 @@ def _value(tensor: Tensor, shape: tuple[int, ...], length: int, conservative: bo
     dtype, name = tensor.dtype or np.dtype(np.float32), tensor.name.lower()
     array: Any
     if is_text(dtype):
-        array = random.choice(["the", "quick", "brown", "fox"], shape).astype(object)
+        words, size = np.array(_categories(tensor) or _WORDS, object), math.prod(shape)
+        # Each input has an order of its own, so that they do not all pick the same category.
+        array = random.permutation(words).take(np.arange(size) + guess.turn * size, mode="wrap")
+        array = array.reshape(shape)
     elif "mask" in name or dtype.kind == "b":
-        array = np.ones(shape, dtype)
+        array = _mask(shape, padded=guess.probing).astype(dtype)
     elif is_float(dtype):
-        positive = conservative or any(word in name for word in ("scale", "speed", "temperature"))
-        array = (
-            random.uniform(0.5, 1, shape) if positive else random.standard_normal(shape)
-        ).astype(dtype)
-    elif conservative:
+        positive = guess.conservative or any(w in name for w in ("scale", "speed", "temperature"))
+        array = random.uniform(0.5, 1, shape) if positive else random.standard_normal(shape)
+        array = array.astype(dtype)
+    elif guess.conservative:
         array = np.zeros(shape, dtype)
     elif (rows := _rows_indexed_by(tensor)) is not None:
-        array = random.integers(0, min(rows, 128 if dtype.itemsize == 1 else 32768), shape).astype(
-            dtype
-        )
+        array = random.integers(0, min(rows, 128 if dtype.itemsize == 1 else 32768), shape)
+        array = array.astype(dtype)
     else:
         is_count = "len" in name or not shape
         array = (np.full(shape, length) if is_count else random.integers(0, 2, shape)).astype(dtype)
     if tensor.form == "map":
         # Nothing says which type the keys have, so each kind of guess tries one.
-        return {0 if conservative else "the": array.flat[0]}
+        keys = [0] if guess.conservative else _categories(tensor) or _WORDS[:1]
+        return dict(zip(keys, itertools.cycle(array.flat)))
     return [array, array] if tensor.form == "sequence" else array
+
+
+def _mask(shape: tuple[int, ...], *, padded: bool) -> Array:
+    """Ones or, with padding, rows that end in 1, 2, 3 and so on zeros and keep at least one 1."""
+    if not (padded and shape and shape[-1] > 1):
+        return np.ones(shape, bool)
+    rows, length = np.arange(math.prod(shape[:-1])), shape[-1]
+    kept = length - 1 - rows % (length - 1)
+    return (np.arange(length) < kept[:, None]).reshape(shape)
+
+
+def _categories(tensor: Tensor) -> list[str | bytes]:
+    """The text that the first nodes to hold any look a text input up in, or compare it with."""
+
+    def text_of(node: Node) -> list[str | bytes]:
+        lists = [value for value in node.attrs.values() if isinstance(value, list)]
+        for weight in (w for w in map(weight_behind, node.inputs) if w is not None):
+            compute = weight.node.compute if weight.node.role is Role.CONSTANT else None
+            if compute is not None and weight.dtype is not None and is_text(weight.dtype):
+                lists.append(np.ravel(compute()[0]).tolist())
+        return [item for items in lists for item in items if isinstance(item, str | bytes)]
+
+    def onward(node: Node) -> list[Node]:
+        return [] if text_of(node) else [later for t in node.outputs for later in t.consumers]
+
+    if tensor.form != "map" and not (tensor.dtype is not None and is_text(tensor.dtype)):
+        return []
+    nodes = sorted(reach(tensor.consumers, onward), key=lambda node: node.rank)
+    return [*dict.fromkeys(item for node in nodes for item in text_of(node))]
 
 
 def _rows_indexed_by(tensor: Tensor) -> int | None:

@@ -7,7 +7,7 @@ its word as `meaning`. An op with no row is taken to be capable of anything.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from stepper.graph import Node
 
@@ -40,6 +40,8 @@ class Traits:
     #: It picks from its first input by the others, along its attribute `axis`, `dim` or `axes`.
     looks_up: bool = False
     random: bool = False
+    #: It turns the rows of a table into maps from labels to the same numbers.
+    labels: bool = False
     #: The inputs whose NaNs and Infs always show in the result. It can hide those of the others.
     shows: Literal["all", "first", "none"] = "none"
     #: Why it makes a NaN of finite numbers, and of infinite ones.
@@ -90,6 +92,7 @@ _ROWS = {
     "lt le gt ge eq ne": Traits(compares=True),
     "gather scatter": Traits(looks_up=True),
     "random": Traits(random=True),
+    "zipmap": Traits(labels=True),
 }
 TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}
 _UNKNOWN = Traits()
@@ -103,3 +106,34 @@ def traits_of(node: Node) -> Traits:
 def by_name(names_by_word: dict[str, str]) -> dict[str, str]:
     """Turns a table from each word to its ops' names, with spaces between them, the other way."""
     return {name: word for word, names in names_by_word.items() for name in names.split()}
+
+
+# The attributes that frameworks share under different names, and the defaults that they agree on.
+_SETTINGS = by_name(
+    {
+        "alpha": "negative_slope",
+        "axis": "axes dim",
+        "dropout": "dropout_p",
+        "epsilon": "eps",
+        "num_heads": "q_num_heads",
+        "training": "is_training training_mode use_input_stats",
+    }
+)
+_DEFAULTS = {
+    "batch_norm": {"epsilon": 1e-5},
+    "group_norm": {"epsilon": 1e-5},
+    "instance_norm": {"epsilon": 1e-5},
+    "layer_norm": {"epsilon": 1e-5},
+    "leaky_relu": {"alpha": 0.01},
+}
+
+
+def setting_name(attribute: str) -> str:
+    """The name that all frameworks' attributes of this meaning go by."""
+    return _SETTINGS.get(attribute, attribute)
+
+
+def settings_of(node: Node) -> dict[str, Any]:
+    """A node's attributes by their shared names, with the defaults that are known."""
+    own = {setting_name(name): value for name, value in node.attrs.items()}
+    return {**_DEFAULTS.get(node.word, {}), **own}

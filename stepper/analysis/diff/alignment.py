@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 
 from stepper.closure import Closure
@@ -10,7 +10,7 @@ from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor
 
 # Matching two sequences can take quadratic time.
-_MOST_MATCHED = 5000
+_MOST_MATCHED = 3000
 
 
 def weight_behind(tensor: Tensor) -> Tensor | None:
@@ -25,8 +25,20 @@ def weight_behind(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def is_weight(tensor: Tensor) -> bool:
+    """Whether a tensor is a weight or a constant, perhaps cast or in another layout."""
+    return weight_behind(tensor) is not None
+
+
 def data_inputs(node: Node) -> list[Tensor]:
-    return [tensor for tensor in node.inputs if weight_behind(tensor) is None]
+    """A node's inputs without its weights and constants."""
+    return [tensor for tensor in node.inputs if not is_weight(tensor)]
+
+
+def is_same_op(ours: Node, theirs: Node) -> bool:
+    """Whether two nodes give the same results on the same inputs."""
+    ops = [(n.op, len(n.inputs), sorted(map(repr, n.attrs.items()))) for n in (ours, theirs)]
+    return ops[0] == ops[1] and ours.role is Role.OP and not ours.bodies
 
 
 def align(reference: Closure, candidate: Closure) -> dict[Tensor, Tensor]:
@@ -47,7 +59,7 @@ def align(reference: Closure, candidate: Closure) -> dict[Tensor, Tensor]:
 
 
 def _nodes(closure: Closure) -> list[Node]:
-    return [n for n in closure.order if n.outputs and weight_behind(n.outputs[0]) is None]
+    return [n for n in closure.order if n.outputs and not is_weight(n.outputs[0])]
 
 
 def _by_order(theirs: Sequence[Node], ours: Sequence[Node]) -> dict[Tensor, Tensor]:
@@ -71,10 +83,19 @@ def _confirmed(
     def made_from(closure: Closure, tensor: Tensor) -> list[Tensor]:
         return [t for node in tensor.consumers if node in closure.position for t in node.outputs]
 
+    def have_same_ops(tensors: Iterable[Tensor]) -> bool:
+        return all(tensor.node.word == guess[tensor].node.word for tensor in tensors)
+
     def fits(ours: Tensor, theirs: Tensor) -> bool:
-        same_inputs = {*map(guess.get, data_inputs(ours.node))} == {*data_inputs(theirs.node)}
-        return same_inputs and {*map(guess.get, made_from(candidate, ours))} == {
-            *made_from(reference, theirs)
-        }
+        inputs, later = data_inputs(ours.node), made_from(candidate, ours)
+        if {*map(guess.get, inputs)} != {*data_inputs(theirs.node)}:
+            return False
+        if {*map(guess.get, later)} != {*made_from(reference, theirs)}:
+            return False
+        # Any two chains are wired alike, also where one has split an op in two.
+        computed = (tensor for tensor in inputs if tensor.node.role is Role.OP)
+        return ours.node.role is Role.PLACEHOLDER or (
+            have_same_ops(later) and (have_same_ops([ours]) or have_same_ops(computed))
+        )
 
     return {ours: theirs for ours, theirs in guess.items() if fits(ours, theirs)}

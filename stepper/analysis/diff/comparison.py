@@ -1,184 +1,249 @@
-"""Where a candidate model parts from a reference, or a stepped model from its own whole run."""
+"""The steps of a comparison, from two calls to the report.
+
+1. Run both models, and compare their outputs: large elements at the tensor's scale, and small ones
+   at their own (`rounding`). Outputs that agree must be able to show a fault (`evidence`).
+2. Run the candidate again, and find its tensors among the reference's (`pairing`).
+3. Find the smallest stretch that is wrong on the reference's own inputs (`search`), also within
+   loops (`unrolling`) and fused nodes (`fused`).
+4. Say what differs there (`causes`).
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import weight_behind
-from stepper.analysis.diff.blame import FaultSearch, Suspect, closest_layout
-from stepper.analysis.diff.pairing import Limits, Pairing, Precision, Reference, numbers, value_of
-from stepper.analysis.diff.verdict import gap_of, verdict
-from stepper.analysis.nonfinite.check import check
-from stepper.analysis.report import Report, Site, about, about_failure, called, report_error
-from stepper.analysis.tolerance import Tolerance, compare
-from stepper.engine.descent import Descent
+from stepper.analysis.diff.alignment import align, data_inputs, is_same_op
+from stepper.analysis.diff.causes import cause_of
+from stepper.analysis.diff.drift import Drift, drift_of
+from stepper.analysis.diff.evidence import agreement
+from stepper.analysis.diff.fused import wrong_part
+from stepper.analysis.diff.gaps import gap_from, gap_of
+from stepper.analysis.diff.layouts import numbers
+from stepper.analysis.diff.pairing import Pairing
+from stepper.analysis.diff.reference import Reference
+from stepper.analysis.diff.rounding import Outliers, beyond_rounding
+from stepper.analysis.diff.search import Fault, FaultSearch, Guess
+from stepper.analysis.diff.sides import on_outputs, share_of_memory, with_feeds
+from stepper.analysis.diff.signatures import (
+    differing_inputs,
+    outputs_of,
+    pair_outputs,
+    share_inputs,
+    without_labels,
+)
+from stepper.analysis.diff.unrolling import Unrolled
+from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
+from stepper.analysis.tolerance import Difference, Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
-from stepper.engine.session import Session
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError, StepperError
-from stepper.graph import Graph, Node, Tensor, Value
-from stepper.text import counted
-from stepper.values.arrays import leaves
+from stepper.graph import Tensor, Value
+from stepper.values.arrays import largest_difference
+from stepper.values.dtypes import Array
 
 # An error below this share of the tolerance is one node's rounding, and growth is counted from it.
 _ROUNDING = 0.01
 
 
-class Drift(NamedTuple):
-    """How far a tensor is from its pair in a plain run, as a multiple of the tolerance."""
-
-    tensor: Tensor
-    theirs: Tensor
-    before: float
-    after: float
-
-
-def pair_up(
-    reference: Graph, theirs: Sequence[Tensor], candidate: Graph, ours: Sequence[Tensor]
-) -> dict[Tensor, Tensor]:
-    """The reference's input or output for each of the candidate's: by name, or else by position."""
-    spare, pairs = list(theirs), {}
-    for tensor in ours:
-        # An export keeps a name, though perhaps not TensorFlow's `:0`. Its nodes' names are new.
-        names = candidate.names_of(tensor)
-        namesakes = [t for t in spare if t.name in names or tensor.name in reference.names_of(t)]
-        if namesakes:
-            pairs[tensor] = next((t for t in namesakes if t.name == tensor.name), namesakes[0])
-            spare.remove(pairs[tensor])
-    return pairs | dict(zip([t for t in ours if t not in pairs], spare, strict=False))
+def compare_calls(
+    reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+) -> Report:
+    """Where two calls part, which may have been given different inputs. Neither is changed."""
+    inputs = differing_inputs(reference, candidate)
+    report = Comparison(reference, candidate, limits, watch).report
+    if inputs and report.status == 1:
+        # A node is only to blame if it is wrong on the reference's inputs.
+        ours, theirs = next(iter(inputs.items()))
+        gap, summary = report.output_gap, "The outputs differ, and so do the inputs."
+        report = Report.at(Site((), ours.node), "mismatch", summary, ours)
+        report.reference, report.output_gap = about(theirs.node), gap
+        with suppress(StepperError):
+            same = Comparison(reference, share_inputs(reference, candidate, inputs), limits, watch)
+            report.cause = "on the same inputs the models agree" if same.report.ok else None
+            report = same.report if same.report.status == 1 else report
+    report.differing_inputs = [tensor.name for tensor in inputs]
+    return report
 
 
-def start_beside(sess: Session, run: Run, fetches: Any = None, **how: Any) -> Run:
-    """A call of another model, with the same feeds as this one."""
-    graph, inputs, given = run.closure.graph, sess.graph.placeholders(), run.context.feeds
-    pairs = pair_up(graph, graph.placeholders(), sess.graph, inputs)
-    feeds = {ours: run.backend.to_numpy(given[t]) for ours, t in pairs.items() if t in given}
-    other = sess.start(fetches, feeds, **how)
-    for tensor in inputs:
-        if tensor in other.closure.tensors and tensor not in other.context.feeds:
-            if tensor in pairs:
-                raise StepperError(f"The input {pairs[tensor].name} is not fed.")
-            raise StepperError(f"The input {tensor.name} has no counterpart in the other model.")
-    return other
-
-
-def _outputs(run: Run) -> list[Tensor]:
-    return [*dict.fromkeys(target for target in leaves(run.fetches) if isinstance(target, Tensor))]
+class ReferenceFailsError(StepperError):
+    """The reference fails on its inputs, so there is nothing to compare with."""
 
 
 class Comparison:
-    """Two calls with the same inputs. Neither is changed."""
+    """Compares two calls that have the same inputs. Neither is changed."""
 
     def __init__(
         self, reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
     ) -> None:
         self._limits = limits
         self._watch = watch
-        self._outputs = pair_up(
-            reference.closure.graph,
-            _outputs(reference),
-            candidate.closure.graph,
-            _outputs(candidate),
-        )
-        if not self._outputs:
+        self._fetched = pair_outputs(reference, candidate)
+        if not self._fetched:
             raise StepperError("There is nothing to compare: a model has no outputs.")
+        self._outputs = dict(without_labels(*pair) for pair in self._fetched.items())
         try:
-            self._reference = Reference(reference, candidate, watch)
+            self._reference = Reference(reference, watch)
         except OpError as error:
-            raise StepperError(f"The reference cannot run. {error}") from error
-        self._candidate = candidate = self._with_the_same_draws(candidate)
-        # This first run also fires any effects, which the later ones reuse.
-        plain = self._plain_outputs()
-        self._pairing = Pairing(self._reference, candidate, limits).advance(watch)
-        self.report = self._judge(plain)
+            raise ReferenceFailsError(f"The reference cannot run. {error}") from error
+        self._places = align(reference.closure, candidate.closure)
+        self._candidate = self._with_the_same_draws(candidate)
+        self.report = self._judge()
         self.report.paired = len(self._pairing.pairs)
         self.report.unpaired = len(self._pairing.unpaired)
+
+    def drift(self) -> list[Drift]:
+        """Each paired tensor's error when the candidate runs on its own, in order."""
+        return drift_of(self._pairing, self._watch)
+
+    def has_weak_output(self) -> bool:
+        """Whether an output is all 0 or partly NaN, so that other inputs might show more."""
+        arrays = [a for a in map(self._reference.array, self._outputs.values()) if a is not None]
+        return any(not array.astype(bool).any() or (array != array).any() for array in arrays)
+
+    # Running the candidate
 
     def _with_the_same_draws(self, candidate: Run) -> Run:
         """Random nodes that are alike differ only by chance, so one takes the other's numbers."""
         draws = {
-            ours: candidate.backend.from_numpy(value_of(self._reference.run, theirs), ours)
-            for ours, theirs in self._reference.places.items()
-            if traits_of(ours.node).random and _are_alike(ours.node, theirs.node)
+            ours: candidate.backend.from_numpy(self._reference.value(theirs), ours)
+            for ours, theirs in self._places.items()
+            if traits_of(ours.node).random
+            and is_same_op(ours.node, theirs.node)
+            and data_inputs(ours.node) == list(ours.node.inputs)
         }
         overrides = candidate.context.overrides
         return candidate.trial(overrides={**overrides, (): draws | overrides.get((), {})})
 
-    def _plain_outputs(
-        self, forced: Mapping[Tensor, Value] | None = None
-    ) -> dict[Tensor, Value] | OpError:
-        overrides = {**self._candidate.context.overrides}
-        overrides[()] = {**overrides.get((), {}), **(forced or {})}
-        trial = self._candidate.trial(overrides=overrides, muted=forced is not None)
+    def _pair(self, forced: Mapping[Tensor, Array] | None = None) -> Pairing:
+        pairing = Pairing(
+            self._reference, self._candidate, self._places, self._outputs, self._limits
+        )
+        return pairing.advance(self._watch, forced)
+
+    def _run(self, corrected: Collection[Tensor] = ()) -> Run:
+        """The candidate's own run, or one in which some tensors take the reference's values."""
+
+        def correct(frame: Frame, tensor: Tensor) -> None:
+            if tensor in corrected:
+                frame.substitute(tensor.node, tensor.slot, self._pairing.stored(tensor))
+
+        call = self._candidate
+        if not self._outputs.keys() <= self._fetched.keys():
+            call = with_feeds(call, {}, [*call.closure.targets, *self._outputs])
+        muted = call.context.muted or bool(corrected)
+        trial = call.trial(muted=muted, memory_limit=share_of_memory(call))
+        trial.advance(in_turn(on_outputs(correct), self._watch))
+        return trial
+
+    # The outputs
+
+    def _judge(self) -> Report:
         try:
-            trial.advance(self._watch)
+            # This first run also fires any effects, which the later ones reuse.
+            plain = self._run()
         except OpError as error:
-            return error
-        return {tensor: value_of(trial, tensor) for tensor in self._outputs}
-
-    def _differing(
-        self, values: Mapping[Tensor, Value], strictly: bool = False
-    ) -> dict[Tensor, Tensor]:
-        """With `strictly`, by each output's own dtype, whatever went into it."""
-        differing = {}
-        for ours, theirs in self._outputs.items():
-            expected, tolerance = self._expected(ours), self._pairing.tolerance(theirs, ours)
-            if strictly:
-                tolerance = self._limits.over(Tolerance.of([expected, values[ours]]))
-            if compare(expected, values[ours], tolerance).excess > 1:
-                differing[ours] = theirs
-        return differing
-
-    def _expected(self, output: Tensor) -> Value:
-        return value_of(self._reference.run, self._outputs[output])
-
-    def _judge(self, plain: dict[Tensor, Value] | OpError) -> Report:
-        if isinstance(plain, OpError):
-            search = FaultSearch(self._pairing, self._outputs, self._watch)
-            suspect = search.first_wrong() if self._pairing.error else None
-            if suspect is None:
-                return report_error(plain)
-            report = self._blame(search, suspect)
-            report.later_failure = about_failure(plain)
+            self._pairing = self._pair()
+            search = FaultSearch(self._pairing, self._watch)
+            fault = search.behind_failure() if self._pairing.error else None
+            if fault is None:
+                return report_error(error)
+            report = self._blame(fault)
+            report.later_failure = about_failure(error)
             return report
-        differing = self._differing(plain)
-        if not differing:
-            # A narrow dtype on some other way to an output must not excuse a wrong node.
-            slightly = self._differing(plain, strictly=True)
-            faint = self._find_faint_fault(slightly, strictly=True) if slightly else None
-            return self._agreement() if faint is None else faint
-        report = self._find_fault(differing)
-        ours, theirs = next(iter(differing.items()))
-        tolerance = self._pairing.tolerance(theirs, ours)
-        report.output_gap = gap_of(ours.name, self._expected(ours), plain[ours], tolerance)
-        return report
+        self._pairing = self._pair()
+        gaps, outliers = self._compare_outputs(plain)
+        if gaps:
+            finding = self._find(lambda run: not self._compare_outputs(run)[0])
+            finding = self._error_growth() if finding is None else finding
+            finding.output_gap = next(iter(gaps.values()))
+            return finding
+        outliers = beyond_rounding(outliers, self._pairing, self._reference, self._watch)
+        finding = self._find(lambda run: self._are_mended(outliers, run)) if outliers else None
+        if finding is None:
+            return self._agreement()
+        ours, wrong = next(iter(outliers.items()))
+        expected = self._reference.value(self._outputs[ours])
+        finding.output_gap = _gap_at(ours, expected, _value(plain, ours), wrong)
+        return finding
+
+    def _compare_outputs(self, run: Run) -> tuple[dict[Tensor, Gap], dict[Tensor, Outliers]]:
+        """The outputs that are wrong at their whole scale, and the small elements that may be."""
+        gaps, outliers, pairing = {}, {}, self._pairing
+        for ours, theirs in self._outputs.items():
+            if pairing.is_identical(theirs, run.root.value(ours)):
+                continue
+            expected, actual = self._reference.value(theirs), _value(run, ours)
+            difference = compare(expected, actual, pairing.tolerance(theirs, ours))
+            # By the output's own dtype: a narrower one on one way to it must not excuse the rest.
+            own = self._reference.fitted(Tolerance.of([expected, actual]), theirs)
+            if difference.excess > 1:
+                gaps[ours] = gap_from(ours.name, expected, actual, difference)
+            elif found := Outliers.of(theirs, expected, actual, self._limits.over(own)):
+                outliers[ours] = found
+        return gaps, outliers
+
+    @staticmethod
+    def _are_mended(outliers: Mapping[Tensor, Outliers], run: Run) -> bool:
+        return all(each.are_mended_in(_value(run, ours)) for ours, each in outliers.items())
 
     def _agreement(self) -> Report:
-        lacking = [t for t in _outputs(self._reference.run) if t not in self._outputs.values()]
-        if lacking:
+        reference, compared = self._reference, set(self._fetched.values())
+        if lacking := [t for t in outputs_of(reference.call) if t not in compared]:
             summary = f"The candidate has no output to set beside {lacking[0].name}."
             return Report(False, summary, "mismatch", reference=about(lacking[0].node))
-        report = Report(True, f"The models agree on {counted(len(self._outputs), 'output')}.")
-        report.extra_outputs = [t.name for t in _outputs(self._candidate) if t not in self._outputs]
+        report = agreement("The models", reference.run, self._outputs.values())
+        extra = (t for t in outputs_of(self._candidate) if t not in self._fetched)
+        report.extra_outputs = [tensor.name for tensor in extra]
         return report
 
-    def _find_fault(self, differing: Mapping[Tensor, Tensor]) -> Report:
+    # The fault
+
+    def _find(self, is_right: Callable[[Run], bool]) -> Report | None:
+        """The report on the node that is wrong, if one is. `is_right` judges a run's outputs."""
         pairing = self._pairing
         if pairing.error is not None:
             return report_error(pairing.error)
-        still = self._differing({tensor: value_of(pairing.run, tensor) for tensor in self._outputs})
-        if still:
-            search = FaultSearch(pairing, still, self._watch)
-            if (suspect := search.first_wrong()) is not None:
-                return self._blame(search, suspect)
-        if (report := self._find_faint_fault(differing)) is not None:
-            return report
+        wrong = {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}
+        if wrong:
+            return self._blame(FaultSearch(pairing, self._watch).behind_outputs(wrong))
+        fault = self._faint_fault(is_right)
+        return None if fault is None else self._blame(fault)
+
+    def _faint_fault(self, is_right: Callable[[Run], bool]) -> Fault | None:
+        """A fault that the pairing took for rounding: in small elements, or thinned for a while."""
+        pairing = self._pairing
+
+        def is_enough(count: int) -> bool:
+            with suppress(OpError):
+                return is_right(self._run(set(pairing.corrected[: count + 1])))
+            return False
+
+        # The first tensor at which taking the reference's values puts the outputs right.
+        at = bisect_left(range(len(pairing.corrected)), True, key=is_enough)
+        if at == len(pairing.corrected):
+            return None
+        ours = pairing.corrected[at]
+        end = Guess(ours, pairing.pairs[ours], pairing.value(ours))
+        own = pairing.replay([ours.node], {}, ours)
+        own.advance()
+        actual, theirs = _value(own, ours), None if ours in pairing.rearranged else end.theirs
+        found = Outliers.of(theirs, end.expected, actual, pairing.tolerance(end.theirs, ours))
+        wrong = found and beyond_rounding({ours: found}, pairing, self._reference, self._watch)
+        error = wrong[ours].errors.max() if wrong else largest_difference(end.expected, actual)
+        pairing.revoke(ours, own.root.value(ours), Tolerance(0.0, float(error) / 4))
+        fault = FaultSearch(pairing, self._watch).narrowed(end)
+        # An error as small as rounding is a fault only if it comes from an earlier, larger one.
+        if wrong or (error and fault.ours is not ours):
+            return fault
+        self._pairing = self._pair()
+        return None
+
+    def _error_growth(self) -> Report:
         worst = max(self.drift(), key=lambda drift: drift.after / max(drift.before, _ROUNDING))
         node = worst.tensor.node
         summary = (
@@ -192,136 +257,58 @@ class Comparison:
         )
         return report
 
-    def _find_faint_fault(
-        self, differing: Mapping[Tensor, Tensor], strictly: bool = False
-    ) -> Report | None:
-        """A fault can be thinned to rounding by the next node, and only later grow again."""
-        search = FaultSearch(self._pairing, differing, self._watch)
-        for twin in search.twins(self._pairing.unpaired):
-            mended = self._plain_outputs(search.forcing(twin))
-            if not isinstance(mended, OpError) and not self._differing(mended, strictly):
-                return self._blame(search, twin)
-        return None
-
-    def _blame(self, search: FaultSearch, suspect: Suspect) -> Report:
-        report, counterpart = verdict(search, suspect)
-        assert report.site is not None
-        inner = self._look_inside(report.site.node, counterpart)
-        self._pairing = search.mended(suspect).advance(self._watch)
-        return report if inner is None else inner
-
-    def _look_inside(self, ours: Node, theirs: Node) -> Report | None:
-        """The fault within the first pass that differs, if both nodes have bodies."""
-        if not (ours.bodies and theirs.bodies):
-            return None
-        roots = self._reference.run.root, self._pairing.run.root
-        descents = [
-            Descent[Frame](node, root.arguments(node))
-            for node, root in zip((theirs, ours), roots, strict=True)
-        ]
-        for number in itertools.count(1):
-            for descent, root in zip(descents, roots, strict=True):
-                descent.run(root, None, last_pass=number)
-            expected, actual = (descent.frame for descent in descents)
-            if expected is None or actual is None:
-                break
-            ends = [
-                [f.context.backend.to_numpy(f.value(t)) for t in f.closure.graph.outputs]
-                for f in (expected, actual)
-            ]
-            if (
-                compare(
-                    ends[0], ends[1], self._pairing.tolerance(theirs.outputs[0], ours.outputs[0])
-                ).excess
-                <= 1
-            ):
-                continue
-            try:
-                inner = Comparison(
-                    _as_run(expected), _as_run(actual), self._limits, self._watch
-                ).report
-            except StepperError:
-                break
-            if inner.site is None:
-                break
-            inner.site = Site((*actual.path, *inner.site.path), inner.site.node)
-            inner.frames = inner.site.frames
-            inner.extra_outputs = []
-            return inner
-        return None
-
-    def drift(self) -> list[Drift]:
-        """Each paired tensor's error when the candidate runs on its own, in order."""
-        pairing, errors, drifts = self._pairing, dict[Tensor, float](), []
-
-        def measure(frame: Frame, node: Node) -> None:
-            before = max((errors.get(tensor, 0.0) for tensor in node.inputs), default=0.0)
-            for tensor in () if frame.path else node.outputs:
-                errors[tensor] = before
-                if tensor in pairing.pairs or tensor in self._outputs:
-                    theirs = self._outputs.get(tensor)
-                    if theirs is None:
-                        theirs = pairing.pairs[tensor].tensors[0]
-                    expected = value_of(self._reference.run, theirs)
-                    actual = frame.context.backend.to_numpy(frame.value(tensor))
-                    if (left := numbers(expected)) is not None and (
-                        right := numbers(actual)
-                    ) is not None:
-                        expected = closest_layout(left, right)
-                    errors[tensor] = compare(
-                        expected, actual, pairing.tolerance(theirs, tensor)
-                    ).excess
-                    drifts.append(Drift(tensor, theirs, before, errors[tensor]))
-
-        try:
-            self._candidate.trial(muted=True).advance(measure)
-        except OpError:
-            # The report has the error, and this has all that came before it.
-            return drifts
-        return drifts
-
-
-def _are_alike(ours: Node, theirs: Node) -> bool:
-    shaped_by_data = all(weight_behind(tensor) is None for tensor in ours.inputs)
-    return shaped_by_data and (ours.op, repr(ours.attrs)) == (theirs.op, repr(theirs.attrs))
-
-
-def _as_run(frame: Frame) -> Run:
-    """One pass of a body as a call of its own."""
-    context = replace(frame.context, feeds=frame.feeds, overrides={}, muted=True)
-    return Run(context, frame.plan, frame.closure.graph.outputs, states=frame.journal.start)
-
-
-def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:
-    """Compare a model's stepped outputs with those of its framework's own optimised run."""
-    backend, precision = run.backend, Precision()
-    outputs = backend.graph.outputs
-
-    stepped = run.trial()
-    try:
-        stepped.advance(in_turn(precision.note, watch))
-    except OpError as error:
-        return report_error(error)
-    with np.errstate(all="ignore"):
-        whole = backend.run_whole(run.context.feeds)
-    for tensor, stored in zip(outputs, whole, strict=True):
-        tolerance = limits.over(precision[tensor])
-        if backend.largest_difference(stored, stepped.root.value(tensor)) <= tolerance.atol:
-            continue
-        expected, actual = backend.to_numpy(stored), value_of(stepped, tensor)
-        if compare(expected, actual, tolerance).excess <= 1:
-            continue
-        # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
-        origin = check(run, watch=watch)
-        site = origin.site or Site((), tensor.node)
-        summary = (
-            f"Stepping and the whole optimised run differ, from node {called(site.node)} or before."
-        )
-        report = Report.at(site, "mismatch", summary, None if origin.site else tensor)
-        report.cause = origin.cause and f"node by node, {origin.cause}"
-        report.draws_random = not all(state.is_variable for state in run.closure.states) or None
-        report.whole_run_gap = gap_of(tensor.name, expected, actual, tolerance)
+    def _blame(self, fault: Fault) -> Report:
+        report, is_pinned = self._report(fault)
+        if not is_pinned and (part := wrong_part(self._pairing, fault)):
+            report, _ = self._report(part, is_part=True)
+        elif (inner := self._inside_bodies(fault)) is not None:
+            # A trip count or a direction that differs shows within the passes only as its effects.
+            is_exact = inner.weight or not (inner.stretch or report.weight)
+            report = inner if is_exact or not is_pinned else report
+        # With the fault put right, the tensors after it pair too, which the plot needs.
+        array = numbers(fault.expected)
+        if array is not None and self._pairing.array(fault.ours) is not None:
+            self._pairing = self._pair({fault.ours: array})
         return report
-    return Report(
-        True, f"Stepping and the whole optimised run agree on {counted(len(outputs), 'output')}."
-    )
+
+    def _report(self, fault: Fault, *, is_part: bool = False) -> tuple[Report, bool]:
+        """The report on a fault, and whether its cause pins it to one node."""
+        cause = cause_of(self._pairing, fault)
+        summary = f"The models part at node {called(cause.node)}."
+        tensor = fault.ours if cause.node is fault.ours.node else None
+        report = Report.at(Site((), cause.node), "mismatch", summary, tensor)
+        report.reference, report.weight = about(cause.counterpart), cause.weight
+        report.cause = None if is_part else cause.text or None
+        if not cause.is_pinned and max(len(fault.nodes), len(fault.counterparts)) > 1:
+            report.stretch = [*dict.fromkeys(node.name for node in fault.nodes)]
+            report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
+        actual = self._pairing.value(fault.ours)
+        tolerance = self._pairing.tolerance(fault.theirs, fault.ours)
+        report.local_gap = gap_of(fault.ours.name, fault.expected, actual, tolerance)
+        return report, cause.is_pinned
+
+    def _inside_bodies(self, fault: Fault) -> Report | None:
+        """The fault within the passes, if either stretch has a loop, a branch or a call."""
+        if not (fault.counterparts and any(n.bodies for n in (*fault.nodes, *fault.counterparts))):
+            return None
+        try:
+            theirs = Unrolled(self._reference, fault.counterparts, fault.theirs, self._watch)
+            ours = Unrolled(self._pairing, fault.nodes, fault.ours, self._watch)
+            report = Comparison(theirs.call, ours.call, self._limits, self._watch).report
+        except StepperError:
+            return None
+        if report.site is None or report.local_gap is None:
+            return None
+        report.site = ours.original(report.site)
+        report.frames = report.site.frames
+        return report
+
+
+def _value(run: Run, tensor: Tensor) -> Value:
+    return run.backend.to_numpy(run.root.value(tensor))
+
+
+def _gap_at(tensor: Tensor, expected: Array, actual: Array, outliers: Outliers) -> Gap:
+    worst = outliers.places[np.argmax(outliers.errors / (outliers.allowed + 1e-30))]
+    where = tuple(map(int, np.unravel_index(worst, expected.shape)))
+    return gap_from(tensor.name, expected, actual, Difference(np.inf, where, outliers.places.size))

@@ -4,16 +4,22 @@ from stepper.engine.traits import by_name
 
 _MEANINGS = by_name(
     {
+        "batch_norm": "BatchNormalization",
         "dequantize": "DequantizeLinear",
         "eq": "Equal",
         "full": "ConstantOfShape",
         "gather": "GatherElements GatherND",
         "ge": "GreaterOrEqual",
+        "group_norm": "GroupNormalization",
         "gt": "Greater",
+        "instance_norm": "InstanceNormalization",
+        "layer_norm": "LayerNormalization",
         "le": "LessOrEqual",
+        "leaky_relu": "LeakyRelu",
         "lt": "Less",
         "mean": "ReduceMean",
         "random": "RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+        "reshape": "Flatten",
         "sum": "ReduceSum",
     }
 )

@@ -5,6 +5,7 @@ from stepper.engine.traits import by_name
 _MEANINGS = by_name(
     {
         "add": "AddN AddV2",
+        "batch_norm": "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
         "clip": "ClipByValue",
         "conv": "Conv2D Conv3D",
         "div": "RealDiv",
@@ -14,6 +15,7 @@ _MEANINGS = by_name(
         "gt": "Greater",
         "identity": "PreventGradient ReadVariableOp Snapshot StopGradient",
         "le": "LessEqual",
+        "leaky_relu": "LeakyRelu",
         "lt": "Less",
         "matmul": "BatchMatMul BatchMatMulV2 BatchMatMulV3",
         "max": "Maximum",
@@ -23,6 +25,7 @@ _MEANINGS = by_name(
         "nonzero": "Where",
         "print": "PrintV2",
         "random": "RandomStandardNormal RandomUniform RandomUniformInt",
+        "unsqueeze": "ExpandDims",
         "where": "Select SelectV2",
     }
 )

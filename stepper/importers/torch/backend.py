@@ -62,7 +62,8 @@ class TorchBackend(NumpyBackend):
 
     def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
         plain = map_nested(lambda v: to_numpy(v) if isinstance(v, torch.Tensor) else v, value)
-        array, example = super().from_numpy(plain, tensor), self._examples[tensor]
+        # A tensor that an analysis made has no example, so the value that it replaces is one.
+        array, example = super().from_numpy(plain, tensor), self._examples.get(tensor, like)
         check_ranges(array.shape, example)
         return from_numpy(array, example)
 

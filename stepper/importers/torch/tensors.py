@@ -81,6 +81,8 @@ def from_numpy(array: Array, example: Any) -> Value:
     tensor = torch.from_numpy(array.view(numpy_dtype(_crossing(example.dtype)))).view(example.dtype)
     if example.layout is not torch.strided:
         return tensor.to(example.device).to_sparse(layout=example.layout)
+    if tensor.ndim != example.ndim:
+        return tensor.to(example.device)
     # Whether a later `view` works depends on the order of the axes in memory.
     sizes, strides = ([*map(_typical, numbers)] for numbers in (example.shape, example.stride()))
     order = torch.empty_like(torch.empty_strided(sizes, strides, device="meta")).dim_order()

@@ -5,6 +5,8 @@ from stepper.engine.traits import by_name
 _MEANINGS = by_name(
     {
         "abs": "absolute",
+        "batch_norm": "native_batch_norm _native_batch_norm_legit_functional "
+        "_native_batch_norm_legit_no_training",
         "cast": "to _to_copy type_as",
         "clip": "clamp clamp_min clamp_max hardtanh",
         "conv": "conv1d conv2d conv3d convolution",
@@ -12,6 +14,7 @@ _MEANINGS = by_name(
         "full": "full_like new_full scalar_tensor fill",
         "gather": "embedding",
         "identity": "alias clone contiguous detach detach_ lift_fresh_copy",
+        "layer_norm": "native_layer_norm",
         "linear": "addmm",
         "logsoftmax": "log_softmax _log_softmax special_log_softmax",
         "matmul": "mm bmm mv dot",
@@ -21,7 +24,7 @@ _MEANINGS = by_name(
         "mul": "multiply",
         "ne": "not_equal",
         "neg": "negative",
-        "reshape": "view",
+        "reshape": "view _unsafe_view flatten unflatten",
         "softmax": "_softmax _safe_softmax special_softmax",
         "sub": "subtract",
         "transpose": "t permute",

@@ -5,11 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from stepper.analysis.diff.comparison import Comparison, against_whole_run, start_beside
-from stepper.analysis.diff.pairing import Limits
+from stepper.analysis.diff.comparison import Comparison
+from stepper.analysis.diff.signatures import start_beside
+from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.extract import extract, inputs_of, nodes_between
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.nonfinite.trials import Focus
+from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
 from stepper.errors import OpError
 from stepper.importers import open_model
@@ -61,7 +63,7 @@ class Finding(Commands):
                 report = against_whole_run(run, limits, counter)
             else:
                 reference = Session(open_model(args.reference))
-                theirs = start_beside(reference, run)
+                theirs = start_beside(reference, run, memory_limit=run.context.memory_limit)
                 report = Comparison(theirs, run, limits, counter).report
         self.repl.show_report(report)
 

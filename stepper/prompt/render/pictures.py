@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.comparison import Drift
+from stepper.analysis.diff.drift import Drift
 from stepper.analysis.statistics import Statistics, histogram
 from stepper.errors import StepperError, import_extra
 from stepper.graph import Value
@@ -141,6 +141,7 @@ def save_heat(path: Path, title: str, cells: Grid) -> None:
 
 
 def save_drift(path: Path, drifts: Sequence[Drift], blamed: str | None) -> None:
+    """Draw each paired tensor's error, with a line at the node that is blamed."""
     with _figure(path, "The candidate's error, tensor by tensor") as axes:
         axes.semilogy(np.clip([drift.after for drift in drifts], 1e-4, 1e8), ".-", linewidth=0.5)
         axes.axhline(1, color="grey", linestyle="--", label="tolerance")

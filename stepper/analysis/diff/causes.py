@@ -1,0 +1,349 @@
+"""What differs between the two stretches of a fault: a mode, a weight, an attribute or an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.alignment import is_same_op, weight_behind
+from stepper.analysis.diff.gaps import gap_of
+from stepper.analysis.diff.layouts import closest_layout, layouts, numbers
+from stepper.analysis.diff.pairing import Pairing
+from stepper.analysis.diff.search import Fault
+from stepper.analysis.diff.sides import Side
+from stepper.analysis.report import gap_text
+from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
+from stepper.engine.traits import setting_name, settings_of, traits_of
+from stepper.errors import StepperError
+from stepper.graph import Node, Tensor, Value
+from stepper.text import abridged
+from stepper.values.dtypes import Array
+
+_MOST_TRIALS = 64
+
+
+class Cause(NamedTuple):
+    """The node to name, the reference's node beside it, and what differs."""
+
+    node: Node
+    counterpart: Node
+    text: str
+    weight: str | None = None
+    #: False if it only says in which stretch the fault lies.
+    is_pinned: bool = True
+
+
+class Constant(NamedTuple):
+    """A weight as a node takes it, or one of the node's numeric attributes."""
+
+    node: Node
+    name: str
+    array: Array
+    #: The node's input. None for an attribute.
+    tensor: Tensor | None = None
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is an input of the node."""
+        return self.tensor is not None
+
+
+def cause_of(pairing: Pairing, fault: Fault) -> Cause:
+    """The most exact account of a fault that the evidence bears out."""
+    finders: list[Callable[[Pairing, Fault], Cause | None]] = [
+        _training_mode,
+        _proved_constant,
+        _changed_attribute,
+        _changed_heads,
+        _changed_weight,
+        _other_steps,
+        _other_inputs,
+        _other_op,
+    ]
+    causes = (find(pairing, fault) for find in finders)
+    return next(filter(None, causes), None) or _stretch(pairing, fault)
+
+
+def _computing(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that do more than change a layout or, if none does, all but the identities."""
+    moving = [node for node in nodes if node.word != "identity"]
+    return [node for node in nodes if not traits_of(node).layout] or moving or list(nodes)
+
+
+def _names(nodes: Sequence[Node]) -> str:
+    return abridged([*dict.fromkeys(node.name for node in nodes)])
+
+
+def _corresponding(pairing: Pairing, fault: Fault) -> list[tuple[Node, Node]]:
+    """The nodes that certainly stand for each other: the only ones, or the only ones of an op."""
+    ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
+    if len(ours) == len(theirs) == 1:
+        return [(ours[0], theirs[0])]
+    alike = [(a, b) for a, b in product(ours[:64], theirs[:64]) if a.word == b.word]
+    words = [node.word for node, _ in alike]
+    return [(a, b) for a, b in alike if words.count(a.word) == 1 or pairing.has_same_inputs(a, b)]
+
+
+# Modes and attributes
+
+
+def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
+    def sign_of_training(nodes: list[Node], owner: str) -> tuple[Node, str] | None:
+        for node in nodes:
+            draws = not all(state.is_variable for state in node.updates) and not node.bodies
+            mode = f"the {owner} is in training mode: {node.name}"
+            if draws and ("dropout" in node.word or settings_of(node).get("dropout")):
+                return node, f"{mode} drops elements at random"
+            if draws:
+                return node, f"{node.name} in the {owner} draws random numbers"
+            if "norm" in node.word and settings_of(node).get("training"):
+                return node, f"{mode} uses the statistics of the batch"
+        return None
+
+    ours = sign_of_training(fault.nodes, "candidate")
+    theirs = sign_of_training(fault.counterparts, "reference")
+    if ours and theirs:
+        is_random = "random" in ours[1]
+        return Cause(ours[0], theirs[0], "it draws random numbers") if is_random else None
+    if ours:
+        return Cause(ours[0], fault.theirs.node, ours[1])
+    return theirs and Cause(_computing(fault.nodes)[0], *theirs)
+
+
+def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:
+    for node, other in _corresponding(pairing, fault):
+        mine, right = _settings(pairing, node), _settings(pairing.reference, other)
+        if pairing.is_same_framework and node.op == other.op:
+            names = [*mine | right]
+        elif node.word == other.word:
+            # Two frameworks have different defaults, and attributes that the other lacks.
+            names = [name for name in mine if name in right]
+        else:
+            names = [name for name in mine if name in right and name in ("epsilon", "num_heads")]
+        changes = [
+            f"{_own_name(node, name)} is {_shown(node, name)}, not {_shown(other, name, True)}"
+            for name in names
+            if mine.get(name) != right.get(name)
+        ]
+        if changes:
+            return Cause(node, other, f"its attribute {', '.join(changes)}")
+    return None
+
+
+def _settings(side: Side, node: Node) -> dict[str, str]:
+    """A node's attributes by their shared names, written so that equal ones read the same."""
+    settings = {name: value for name, value in settings_of(node).items() if value is not None}
+    if node.bodies:
+        settings = {name: value for name, value in settings.items() if not isinstance(value, str)}
+    first = side.array(node.inputs[0]) if "axis" in settings and node.inputs else None
+    if first is not None and first.ndim:
+        settings["axis"] = sorted(np.ravel(settings["axis"]).astype(int) % first.ndim)
+    return {name: _text(value) for name, value in settings.items()}
+
+
+def _own_name(node: Node, shared: str) -> str:
+    return next((own for own in node.attrs if setting_name(own) == shared), shared)
+
+
+def _shown(node: Node, shared: str, with_default: bool = False) -> str:
+    name = _own_name(node, shared)
+    return _text((settings_of(node) if with_default else {}).get(shared, node.attrs.get(name)))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "unset" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
+    """Where attention is written out, the heads are the second axis of its four."""
+
+    def heads(side: Side, nodes: list[Node]) -> tuple[Node, int] | None:
+        for node in nodes:
+            if count := settings_of(node).get("num_heads"):
+                return node, count
+            is_attention = node.word == "softmax" or "attention" in node.word
+            array = side.array(node.outputs[0]) if is_attention else None
+            if array is not None and array.ndim == 4:
+                return node, array.shape[1]
+        return None
+
+    ours, theirs = heads(pairing, fault.nodes), heads(pairing.reference, fault.counterparts)
+    if ours and theirs and ours[1] != theirs[1]:
+        return Cause(ours[0], theirs[0], f"its num_heads is {ours[1]}, not {theirs[1]}")
+    return None
+
+
+# Weights
+
+
+def _constants(side: Side, nodes: Sequence[Node]) -> Iterator[Constant]:
+    for node in nodes:
+        for tensor in node.inputs or node.outputs:
+            weight = weight_behind(tensor)
+            if weight is not None and (array := side.array(tensor)) is not None:
+                yield Constant(node, weight.name, array, tensor)
+        for shared, value in settings_of(node).items():
+            items = value if isinstance(value, list) else [value]
+            if items and all(type(item) in (int, float) for item in items):
+                yield Constant(node, _own_name(node, shared), np.array(value))
+
+
+def _storage_tolerance(first: Array, second: Array) -> Tolerance:
+    # A weight is not computed, so only its storage can have rounded it.
+    return Tolerance(max(Tolerance.of([first, second]).rtol / 10, 1e-7), 0.0)
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    tolerance = _storage_tolerance(first, second)
+    options = layouts(first, second.shape)
+    return any(compare_arrays(option, second, tolerance).excess <= 1 for option in options)
+
+
+def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
+    """A constant that makes one stretch give the other's result when it takes the other's value."""
+    reference, tolerance = pairing.reference, pairing.tolerance(fault.theirs, fault.ours)
+    # A step that changes nothing on these inputs may have been meant.
+    idle = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
+    theirs = list(_constants(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
+    around = (tensor.node for tensor in (*fault.before, *fault.after))
+    nodes, end = [*dict.fromkeys([*fault.nodes, *around])], [fault.ours, *fault.after][-1]
+    ours = list(_constants(pairing, nodes))
+    pairs = (
+        (mine, right)
+        for mine, right in product(ours, theirs)
+        if mine.array.size == right.array.size and not _are_equal(right.array, mine.array)
+    )
+    actual = pairing.value(end)
+    for mine, right in islice(pairs, _MOST_TRIALS):
+        value = closest_layout(right.array, mine.array)
+        if mine.tensor is not None:
+            result = _result(pairing, nodes, end, {mine.tensor: value})
+            gaps = (compare(fault.expected, result, tolerance), compare(actual, result, tolerance))
+        elif right.tensor is not None and fault.counterparts:
+            changed = {right.tensor: mine.array.reshape(right.array.shape)}
+            result = _result(reference, fault.counterparts, fault.theirs, changed)
+            gaps = (compare(result, actual, tolerance), compare(fault.expected, result, tolerance))
+        else:
+            continue
+        # It must now be the other's result, and by far more than it is its own.
+        if gaps[0].excess <= min(1, gaps[1].excess / 4) and gaps[1].excess:
+            return _constant_cause(mine, right, value)
+    return None
+
+
+def _result(side: Side, nodes: list[Node], end: Tensor, replaced: dict[Tensor, Array]) -> Value:
+    """What a stretch gives with some values replaced, or None if it then fails."""
+    with suppress(StepperError):
+        trial = side.replay(nodes, replaced, end)
+        trial.advance()
+        return side.backend.to_numpy(trial.root.value(end))
+    return None
+
+
+def _changed_weight(pairing: Pairing, fault: Fault) -> Cause | None:
+    """A weight that differs between corresponding nodes, though it is not all that does."""
+    steps, their_steps = len(_computing(fault.nodes)), len(_computing(fault.counterparts))
+    for node, other in _corresponding(pairing, fault):
+        ours = [c for c in _constants(pairing, [node]) if c.is_weight and not node.bodies]
+        theirs = [c for c in _constants(pairing.reference, [other]) if c.is_weight]
+        lacking = [c for c in theirs if not any(_are_equal(c.array, o.array) for o in ours)]
+        for mine in sorted(ours, key=lambda constant: -constant.array.size):
+            right = next((c for c in lacking if c.array.size == mine.array.size), None)
+            if right is None or any(_are_equal(c.array, mine.array) for c in theirs):
+                continue
+            value = closest_layout(right.array, mine.array)
+            # Folding nodes together, or splitting one, changes a weight all over, and rightly so.
+            if steps == their_steps or np.mean(value != mine.array) < 0.5:
+                return _constant_cause(mine, right, value)
+    return None
+
+
+def _constant_cause(mine: Constant, right: Constant, expected: Array) -> Cause:
+    array = mine.array
+    if array.size <= 4 and array.ndim <= 1 and not (mine.is_weight and right.is_weight):
+        values = (", ".join(_text(item) for item in a.ravel().tolist()) for a in (array, expected))
+        change = "is {}, not {}".format(*values)
+    elif np.mean(expected != array) > 0.5 and array.size > 4 and np.isin(array, expected).all():
+        change = "differs, and is laid out in another order"
+    else:
+        change = gap_text(gap_of(mine.name, expected, array, _storage_tolerance(expected, array)))
+    if mine.tensor is None:
+        return Cause(mine.node, right.node, f"its attribute {mine.name} {change}")
+    role = "" if right.is_weight else f", which is the reference's {right.name}"
+    return Cause(mine.node, right.node, f"the weight {mine.name} {change}{role}", mine.name)
+
+
+# Ops and wiring
+
+
+def _other_steps(pairing: Pairing, fault: Fault) -> Cause | None:
+    """A step that only the candidate has, or a last step that only the reference has."""
+    ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
+    if not theirs:
+        text = "the reference has no such step"
+        text += f" as these {len(ours)} nodes: {_names(ours)}" if len(ours) > 1 else ""
+        return Cause(ours[-1], fault.theirs.node, text, is_pinned=len(ours) == 1)
+    actual, tolerance = pairing.value(fault.ours), pairing.tolerance(fault.theirs, fault.ours)
+    for at, node in reversed([*enumerate(theirs[:-1])][-8:]):
+        value = pairing.reference.value(node.outputs[0])
+        if numbers(value) is not None and compare(value, actual, tolerance).excess <= 1:
+            later = theirs[at + 1 :]
+            return Cause(
+                ours[-1], later[0], f"after it, the reference goes on with {_names(later)}"
+            )
+    return None
+
+
+def _other_inputs(pairing: Pairing, fault: Fault) -> Cause | None:
+    """The reference's last op, on other tensors."""
+    ours, other = _computing(fault.nodes), _computing(fault.counterparts)[-1]
+    node, reference = ours[-1], pairing.reference
+    if len(ours) > 1 or node.word != other.word or len(node.inputs) != len(other.inputs):
+        return None
+
+    def are_equal(mine: Tensor, right: Tensor) -> bool:
+        expected, actual = reference.value(right), pairing.value(mine)
+        return compare(expected, actual, pairing.tolerance(right, mine)).excess <= 1
+
+    inputs = list(zip(node.inputs, other.inputs, strict=True))
+    unequal = [(mine, right) for mine, right in inputs if not are_equal(mine, right)]
+    if len(unequal) == 2 and all(are_equal(unequal[i][0], unequal[1 - i][1]) for i in (0, 1)):
+        return Cause(node, other, "its operands are swapped")
+    for mine, right in unequal:
+        if mine in pairing.pairs and mine not in pairing.rearranged and right in reference.sizes:
+            return Cause(
+                node, other, f"it takes {mine.name} where the reference takes {right.name}"
+            )
+    return None
+
+
+def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
+    ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
+    if len(ours) > 1 or len(theirs) > 1:
+        return None
+    (node,), (other,) = ours, theirs
+    # Two frameworks have different names for the same op.
+    if node.op != other.op and pairing.is_same_framework:
+        return Cause(node, other, f"it is {node.op} where the reference has {other.op}")
+    return None
+
+
+def _stretch(pairing: Pairing, fault: Fault) -> Cause:
+    """The last node that the reference does not have as it is, and the stretch that it is in."""
+    ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
+    unlike = [node for node in ours if not any(is_same_op(node, other) for other in theirs[-64:])]
+    if len(ours) > 1:
+        text = (
+            f"the fault is in these {len(ours)} nodes, between which nothing pairs: {_names(ours)}"
+        )
+    elif len(theirs) > 1:
+        text = f"it does the work of {_names(theirs)}, but its op, attributes or weights do not fit"
+    else:
+        text = ""
+    return Cause((unlike or ours)[-1], theirs[-1], text, is_pinned=False)

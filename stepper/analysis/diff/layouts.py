@@ -1,0 +1,61 @@
+"""Arrays that hold the same or nearly the same elements, perhaps in another shape or order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import islice, permutations
+
+import numpy as np
+
+from stepper.graph import Value
+from stepper.values.dtypes import Array, is_text, widened
+
+_MOST_LAYOUTS = 24
+_CHUNK = 1 << 20
+
+
+def numbers(value: Value) -> Array | None:
+    """A value as an array of numbers, or None for text, sequences and the like."""
+    if isinstance(value, np.ndarray | np.generic) and not is_text(value.dtype):
+        return np.asarray(value)
+    return None
+
+
+def layouts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """The ways in which an array's elements may lie in another shape, the plainest first."""
+    if array.size != math.prod(shape):
+        return
+    yield array.reshape(shape)
+    core, sizes = array.squeeze(), tuple(size for size in shape if size != 1)
+    if core.ndim == len(sizes) <= 5:
+        orders = islice(permutations(range(core.ndim)), 1, None)
+        turned = (core.transpose(order) for order in orders)
+        fitting = (other.reshape(shape) for other in turned if other.shape == sizes)
+        yield from islice(fitting, _MOST_LAYOUTS)
+
+
+def distance(expected: Array, actual: Array) -> float:
+    """From 0 for equal arrays to 1 for unrelated ones, and not swayed by a few huge elements."""
+    if expected.shape != actual.shape:
+        return 1.0
+    step = expected.size // 4096 | 1
+    a, b = (widened(array.flat[::step]).astype(np.complex128) for array in (expected, actual))
+    with np.errstate(all="ignore"):
+        relative = np.where(a == b, 0, np.abs(a - b) / (np.abs(a) + np.abs(b)))
+    return float(np.nan_to_num(relative, nan=1.0).mean()) if a.size else 0.0
+
+
+def closest_layout(expected: Array, actual: Array) -> Array:
+    """`expected` in the layout that is nearest to `actual`, or as it is if none fits."""
+    options = layouts(expected, actual.shape)
+    return min(options, key=lambda option: distance(option, actual), default=expected)
+
+
+def magnitude(array: Array) -> float:
+    """A number that is close for close arrays, in any layout, and that masks do not swamp."""
+    flat, total = array.ravel("K"), 0.0
+    for start in range(0, flat.size, _CHUNK):
+        sizes = np.abs(widened(flat[start : start + _CHUNK])).astype(np.float32, copy=False)
+        total += float(np.fmin(sizes, 1e4).sum(dtype=np.float64))
+    return total / max(flat.size, 1)

@@ -1,0 +1,117 @@
+"""The reference's run, in which a tensor can be looked up by its value."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.alignment import is_weight
+from stepper.analysis.diff.layouts import magnitude
+from stepper.analysis.diff.sides import Side, on_outputs
+from stepper.analysis.tolerance import Tolerance, scale_of
+from stepper.engine.frame import Frame, Stop, in_turn
+from stepper.engine.run import Run
+from stepper.engine.traits import traits_of
+from stepper.graph import Tensor
+from stepper.values.dtypes import Array
+
+_MOST_COMPARISONS = 16
+# `atol` is at most this share of a tensor's scale.
+_SHARE_OF_SCALE = 0.02
+# How far back to look for terms that cancel.
+_CANCELLING_STEPS = 8
+
+
+class _Entry(NamedTuple):
+    magnitude: float
+    tensor: Tensor
+
+
+class Reference(Side):
+    """The reference, run to its end. No value leaves its device until it is asked about."""
+
+    def __init__(self, call: Run, watch: Stop | None) -> None:
+        super().__init__(call, muted=call.context.muted)
+        #: Each tensor's number of elements, in order and without the weights. -1 for no array.
+        self.sizes: dict[Tensor, int] = {}
+        self._unindexed: dict[int, list[Tensor]] = {}
+        self._index: dict[int, list[_Entry]] = {}
+        self._equals: dict[Tensor, list[Tensor]] = {}
+        self._scales: dict[Tensor, float] = {}
+        self._residues: dict[Tensor, bool] = {}
+        # An injected tensor's node is skipped, so it would never come up.
+        for tensor in self.run.root.overrides:
+            self._note_size(self.run.root, tensor)
+        self.run.advance(in_turn(self.precision.note, on_outputs(self._note_size), watch))
+
+    def _note_size(self, frame: Frame, tensor: Tensor) -> None:
+        if tensor not in self.sizes and not is_weight(tensor):
+            value = frame.value(tensor)
+            shape = () if isinstance(value, int | float) else getattr(value, "shape", (-1,))
+            self.sizes[tensor] = size = math.prod(shape)
+            self._unindexed.setdefault(size, []).append(tensor)
+
+    def _entries(self, size: int) -> list[_Entry]:
+        """One tensor for each distinct value of this size, sorted by magnitude."""
+        if size not in self._index:
+            groups: dict[object, list[Tensor]] = {}
+            entries = []
+            for tensor in self._unindexed.pop(size, ()):
+                if (array := self.array(tensor)) is not None:
+                    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                    key = array.shape, array.dtype, hashlib.sha1(data.data).digest()
+                    if key not in groups:
+                        entries.append(_Entry(magnitude(array), tensor))
+                    self._equals[tensor] = groups.setdefault(key, [])
+                    groups[key].append(tensor)
+            self._index[size] = sorted(entries, key=lambda entry: entry.magnitude)
+        return self._index[size]
+
+    def equals(self, tensor: Tensor) -> list[Tensor]:
+        """The tensors that have exactly this one's value, in order and with itself among them."""
+        self._entries(self.sizes.get(tensor, -1))
+        return self._equals.get(tensor, [tensor])
+
+    def first_with_value(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for all those that are equal to this one."""
+        return self.equals(tensor)[0]
+
+    def near(self, array: Array) -> Iterator[tuple[Tensor, float, float]]:
+        """The tensors of this size that are nearest in magnitude, with theirs and the gap to it."""
+        entries, own = self._entries(array.size), magnitude(array)
+        middle = bisect_left(entries, own, key=lambda entry: entry.magnitude)
+        window = entries[max(0, middle - _MOST_COMPARISONS) : middle + _MOST_COMPARISONS]
+        window.sort(key=lambda entry: abs(entry.magnitude - own))
+        return ((e.tensor, e.magnitude, abs(e.magnitude - own)) for e in window[:_MOST_COMPARISONS])
+
+    def scale(self, tensor: Tensor) -> float:
+        """The size of a tensor's larger elements, or 0 if it is no array."""
+        if tensor not in self._scales:
+            array = self.array(tensor) if tensor in self.sizes else None
+            self._scales[tensor] = 0.0 if array is None else scale_of(array)
+        return self._scales[tensor]
+
+    def fitted(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """A tolerance whose `atol` does not swallow a tensor that is small all over."""
+        most = _SHARE_OF_SCALE * self.scale(tensor)
+        if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
+            return Tolerance(tolerance.rtol, most)
+        return tolerance
+
+    def _is_residue(self, tensor: Tensor, steps: int) -> bool:
+        """Whether a tensor is only the rounding that is left of terms that cancel."""
+        if tensor not in self._residues:
+            scale = self.scale(tensor)
+            inputs = [t for t in tensor.node.inputs if steps and t in self.sizes]
+            cancels = traits_of(tensor.node).adds and any(
+                self.scale(t) > 100 * scale for t in inputs
+            )
+            self._residues[tensor] = cancels or (
+                scale < 1e-3 and any(self._is_residue(t, steps - 1) for t in inputs)
+            )
+        return self._residues[tensor]

@@ -1,0 +1,391 @@
+"""Finds the smallest stretch of the candidate that is wrong on the reference's own inputs.
+
+Past a fault nothing pairs, and neither do the inner steps of an op that was split or fused. So
+each early unpaired tensor is a suspect, and the test is injection: a wrong stretch ends at the
+suspect if one of the reference's values, put in its place, makes later tensors pair again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.alignment import data_inputs, is_same_op, is_weight
+from stepper.analysis.diff.layouts import closest_layout, distance, layouts, numbers
+from stepper.analysis.diff.pairing import Pairing
+from stepper.analysis.diff.sides import ahead, behind, made_from, on_outputs
+from stepper.analysis.report import Site
+from stepper.analysis.tolerance import compare
+from stepper.engine.frame import Frame, Stop, in_turn
+from stepper.engine.traits import traits_of
+from stepper.errors import StepperError
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.values.dtypes import Array
+
+_MOST_SUSPECTS = 96
+_MOST_TRIALS = 600
+# How many of the reference's values are tried for each suspect: at first, and at most.
+_FEW_GUESSES, _MOST_GUESSES = 4, 32
+# How many tensors a trial computes while it waits for one to pair.
+_TRIAL_LENGTH = 64
+_HANDED_ON = 8
+_MOST_EQUALS = 16
+
+
+class Guess(NamedTuple):
+    """That a tensor of the candidate should have the value of one of the reference's."""
+
+    ours: Tensor
+    theirs: Tensor
+    #: The reference's value, in the candidate's layout where it has one.
+    expected: Value
+
+
+@dataclass
+class Fault:
+    """A wrong tensor, and each model's nodes between it and the last tensors that both have."""
+
+    ours: Tensor
+    theirs: Tensor
+    expected: Value
+    nodes: list[Node]
+    #: Empty if the candidate's nodes are a step too many.
+    counterparts: list[Node]
+    #: The tensors just before and after that change nothing, and so may be part of the same step:
+    #: a clip's result, put between the max and the min that stand for it, passes the min.
+    before: Sequence[Tensor] = ()
+    after: Sequence[Tensor] = ()
+
+
+class FaultSearch:
+    """The search behind the tensors that came out wrong."""
+
+    def __init__(self, pairing: Pairing, watch: Stop | None) -> None:
+        self.pairing = pairing
+        self._reference = pairing.reference
+        self._watch = watch
+        self._trials_left = _MOST_TRIALS
+
+    def behind_outputs(self, wrong: Mapping[Tensor, Tensor]) -> Fault:
+        """The first fault behind these tensors, each of which should be the reference's given."""
+        if fault := self._in_place(behind(wrong, self.pairing.unpaired)):
+            return fault
+        lost, their_lost = behind(wrong, self._doubtful), behind(wrong.values(), self._missing)
+        ours = self.pairing.in_order(wrong)[0]
+        last_resort = Guess(ours, wrong[ours], self._reference.value(wrong[ours]))
+        return self.narrowed(self._first_proved(lost, their_lost, wrong) or last_resort)
+
+    def behind_failure(self) -> Fault | None:
+        """The fault that made a later node fail, if that node's inputs are wrong."""
+        error = self.pairing.error
+        assert error is not None
+        inputs = Site(error.path, error.op).outermost.inputs
+        lost = behind(self._doubtful.intersection(inputs), self._doubtful)
+        if fault := self._in_place(lost):
+            return fault
+        guess = self._first_proved(lost, self._missing, {})
+        return guess and self.narrowed(guess)
+
+    # What the pairing says of each tensor
+
+    @cached_property
+    def _missing(self) -> set[Tensor]:
+        """The reference's tensors that the candidate does not have."""
+        first = self._reference.first_with_value
+        found = set(map(first, self.pairing.found))
+        return {tensor for tensor in self._reference.sizes if first(tensor) not in found}
+
+    @cached_property
+    def _doubtful(self) -> set[Tensor]:
+        """The unpaired tensors, and those that would pair even if their node were wrong.
+
+        A wrong transposition has all the right elements, and a step that wrongly changes nothing
+        has the value of its input.
+        """
+        pairing, reference = self.pairing, self._reference
+        doubtful, repeats, seen = set(pairing.unpaired), set(), set()
+        for ours, theirs in pairing.pairs.items():
+            node, first = ours.node, reference.first_with_value(theirs)
+            if ours not in pairing.placed:
+                # The reference's nodes that give this value.
+                others = [t.node for t in reference.equals(theirs)[:_MOST_EQUALS]]
+                is_layout = traits_of(node).layout
+                if first in seen and not is_layout and all(node.word != o.word for o in others):
+                    repeats.add(ours)
+                # Steps may be taken in another order, so the next one is in doubt as well.
+                if ours in repeats or not repeats.isdisjoint(node.inputs):
+                    doubtful.add(ours)
+                # So is a tensor that has the right shape, but its elements in another order.
+                if ours in pairing.rearranged and self._has_shape_of(ours, theirs):
+                    doubtful.add(ours)
+                if is_layout and not any(self._is_same_node(node, other) for other in others):
+                    doubtful.add(ours)
+            seen.add(first)
+        return doubtful
+
+    def _has_shape_of(self, ours: Tensor, theirs: Tensor) -> bool:
+        return np.shape(self.pairing.value(ours)) == np.shape(self._reference.value(theirs))
+
+    def _is_same_node(self, node: Node, other: Node) -> bool:
+        return is_same_op(node, other) and self.pairing.has_same_inputs(node, other)
+
+    @cached_property
+    def _inner_steps(self) -> set[Tensor]:
+        """Each side's unshared tensors that only lead up to a float that both have."""
+        pairing, reference = self.pairing, self._reference
+        ours = (t for t in pairing.pairs.keys() - self._doubtful if pairing.precision[t].rtol)
+        theirs = (t for t in reference.sizes.keys() - self._missing if reference.precision[t].rtol)
+        # A cast or a change of layout can be what makes a tensor pair.
+        ends = (t for t in pairing.pairs.keys() & self._doubtful if traits_of(t.node).layout)
+        unpaired = pairing.unpaired - pairing.revoked.keys()
+        missing = self._missing - {tensor for tensor, _ in pairing.revoked.values()}
+        return (behind([*ours, *ends], unpaired) & unpaired) | (behind(theirs, missing) & missing)
+
+    # The search
+
+    def _in_place(self, lost: set[Tensor]) -> Fault | None:
+        """The first wrong tensor, where the graphs are wired alike around it."""
+        pairing = self.pairing
+        ours = next(iter(pairing.in_order(lost & pairing.unpaired)), None)
+        if ours is None or ours not in pairing.placed:
+            return None
+        theirs = pairing.placed[ours]
+        later = [t for t in made_from(ours) if t in pairing.pairs or t in pairing.unpaired]
+        if not pairing.placed.keys() >= set(later):
+            return None
+        return Fault(ours, theirs, self._reference.value(theirs), [ours.node], [theirs.node])
+
+    def _first_proved(
+        self, lost: set[Tensor], their_lost: set[Tensor], outputs: Mapping[Tensor, Tensor]
+    ) -> Guess | None:
+        """The first guess that makes some later tensor pair."""
+
+        def pairs_again(guess: Guess, ours: Tensor, value: Value) -> bool:
+            if ours in outputs:
+                theirs = outputs[ours]
+                return self._agrees(Guess(ours, theirs, self._reference.value(theirs)), value)
+            array = numbers(value)
+            if array is None or ours not in self.pairing.unpaired:
+                return False
+            found = {match.theirs for match in self.pairing.matches(ours, array)} & their_lost
+            equals = self._reference.equals(guess.theirs)
+            return bool(found and found & ahead(equals, their_lost) - set(equals))
+
+        def first_among(tensors: set[Tensor], start: int, stop: int) -> Guess | None:
+            for ours in self._suspects(tensors - self._inner_steps)[:_MOST_SUSPECTS]:
+                later = self.pairing.in_order(ahead([ours], lost))[1 : _TRIAL_LENGTH + 1]
+                for guess in islice(self._guesses(ours, pool), start, stop):
+                    if self._proves(guess, later, pairs_again, outputs):
+                        return guess
+            return None
+
+        # A few guesses for each suspect bound the place, and then the rest are tried before it.
+        pool = self._by_size(their_lost - self._inner_steps)
+        bound = first_among(lost, 0, _FEW_GUESSES)
+        earlier = lost if bound is None else behind([bound.ours], lost) - {bound.ours}
+        return first_among(earlier, _FEW_GUESSES, _MOST_GUESSES) or bound
+
+    def narrowed(self, end: Guess) -> Fault:
+        """The fault that ends at the first tensor whose right value puts `end` right too."""
+
+        def mends(guess: Guess, ours: Tensor, value: Value) -> bool:
+            return ours is end.ours and self._agrees(end, value)
+
+        self._trials_left = _MOST_TRIALS
+        end = self._before_copies(end)
+        lost = behind([end.ours], self._doubtful)
+        their_lost = behind([end.theirs], self._missing)
+        # The right value can be one that the candidate has, though not where it is needed.
+        entries = (t for tensor in their_lost for t in tensor.node.inputs)
+        pool = self._by_size(their_lost | set(map(self._reference.first_with_value, entries)))
+        for ours in self._suspects(lost - {end.ours})[-_MOST_SUSPECTS:]:
+            later = self.pairing.in_order(ahead([ours], lost))[1:]
+            for guess in islice(self._guesses(ours, pool), _MOST_GUESSES):
+                if self._proves(guess, later, mends, [end.ours]):
+                    return self._fault_at(guess)
+        return self._fault_at(end)
+
+    def _before_copies(self, end: Guess) -> Guess:
+        """Steps back over an identity, and over a node that is the same on both sides."""
+        while True:
+            node, other = end.ours.node, end.theirs.node
+            inputs = list(zip(node.inputs, other.inputs, strict=False))
+            if node.word == "identity" and data_inputs(node) and node.inputs[0].node.inputs:
+                end = end._replace(ours=node.inputs[0])
+                continue
+            if not is_same_op(node, other):
+                return end
+            guesses = (Guess(a, b, self._reference.value(b)) for a, b in inputs)
+            wrong = [g for g in guesses if not self._agrees(g, self.pairing.value(g.ours))]
+            if len(wrong) != 1 or wrong[0].ours not in self.pairing.unpaired - self._inner_steps:
+                return end
+            end = wrong[0]
+
+    def _fault_at(self, guess: Guess) -> Fault:
+        """The stretch of each model that ends at a guess that has been proved."""
+        pairing, (ours, theirs, expected) = self.pairing, guess
+        stretch = behind([ours], pairing.unpaired - self._inner_steps)
+        nodes = {t.node for t in stretch if t is ours or t.node.role is not Role.PLACEHOLDER}
+        their_stretch = behind([theirs], self._missing - self._inner_steps)
+        is_extra = theirs in map(pairing.pairs.get, self._entries(ours))
+        counterparts = set() if is_extra else {t.node for t in their_stretch}
+        return Fault(
+            ours,
+            theirs,
+            expected,
+            pairing.closure.sorted(nodes),
+            self._reference.closure.sorted(counterparts),
+            pairing.in_order(behind(stretch, self._doubtful - pairing.unpaired) - stretch),
+            self._handed_on(guess),
+        )
+
+    def _agrees(self, guess: Guess, value: Value) -> bool:
+        """Whether a value is the one that a guess expects."""
+        tolerance = self.pairing.tolerance(guess.theirs, guess.ours)
+        return compare(guess.expected, value, tolerance).excess <= 1
+
+    def _proves(
+        self,
+        guess: Guess,
+        later: Sequence[Tensor],
+        is_right: Callable[[Guess, Tensor, Value], bool],
+        ends: Collection[Tensor],
+    ) -> bool:
+        """Whether one of the later tensors comes out right when the guess is injected."""
+        copies, proved = {guess.ours}, False
+        nodes = [*dict.fromkeys(t.node for t in later), *self._failing()]
+        watched = {tensor for node in nodes for tensor in node.outputs}
+
+        def judge(frame: Frame, tensor: Tensor) -> bool:
+            nonlocal proved
+            node = tensor.node
+            if tensor not in watched or tensor is guess.ours:
+                return False
+            value = frame.context.backend.to_numpy(frame.value(tensor))
+            if traits_of(node).layout and node.inputs[0] in copies:
+                # The injected value in another layout proves nothing, unless it is the end.
+                copies.add(tensor)
+                if tensor not in ends:
+                    return False
+            proved = is_right(guess, tensor, value)
+            return proved
+
+        self._trials_left -= 1
+        if self._trials_left >= 0 and nodes:
+            # A wrong guess can well make a node fail.
+            with suppress(StepperError):
+                trial = self.pairing.replay(nodes, {guess.ours: guess.expected})
+                trial.advance(in_turn(on_outputs(judge), self._watch))
+        return proved
+
+    def _failing(self) -> list[Node]:
+        error = self.pairing.error
+        return [] if error is None else [Site(error.path, error.op).outermost]
+
+    def _handed_on(self, guess: Guess) -> list[Tensor]:
+        """The doubtful tensors after a guess that are just the injected value again."""
+        later = self.pairing.in_order(ahead([guess.ours], self._doubtful))[1:_HANDED_ON]
+        found: list[Tensor] = []
+
+        def note(frame: Frame, tensor: Tensor) -> None:
+            is_next = tensor in later and not {guess.ours, *found}.isdisjoint(tensor.node.inputs)
+            if is_next and self._agrees(guess, frame.context.backend.to_numpy(frame.value(tensor))):
+                found.append(tensor)
+
+        if later and numbers(guess.expected) is not None:
+            with suppress(StepperError):
+                nodes = [*dict.fromkeys(tensor.node for tensor in later)]
+                self.pairing.replay(nodes, {guess.ours: guess.expected}).advance(on_outputs(note))
+        return found
+
+    # What to try
+
+    def _suspects(self, tensors: set[Tensor]) -> list[Tensor]:
+        ordered = self.pairing.in_order(tensors)
+        return [t for t in ordered if t.node.role is Role.OP and t.node.word != "identity"]
+
+    def _by_size(self, theirs: set[Tensor]) -> dict[int, list[Tensor]]:
+        pool: dict[int, list[Tensor]] = {}
+        for tensor in self._reference.in_order(theirs & self._reference.sizes.keys()):
+            if self._reference.first_with_value(tensor) is tensor:
+                pool.setdefault(self._reference.sizes[tensor], []).append(tensor)
+        return pool
+
+    def _entries(self, ours: Tensor) -> list[Tensor]:
+        """The paired tensors from which this one is computed."""
+        pairing = self.pairing
+        inputs = {t for each in behind([ours], pairing.unpaired) for t in each.node.inputs}
+        return pairing.in_order(inputs & pairing.pairs.keys())
+
+    def _alike(self, ours: Tensor) -> list[Tensor]:
+        """The reference's tensors in the same place, or made by the same op of the same inputs."""
+        pairing, reference = self.pairing, self._reference
+        inputs = [pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs]
+        siblings = (
+            sibling
+            for theirs in inputs
+            for equal in reference.equals(theirs)[:_MOST_EQUALS]
+            for sibling in made_from(equal)
+            if (sibling.node.word, sibling.slot) == (ours.node.word, ours.slot)
+        )
+        # A node that changes nothing, such as adding a zero bias, has no value of its own to miss.
+        fitting = (
+            t
+            for t in siblings
+            if t in self._missing or not set(reference.equals(t)).isdisjoint(t.node.inputs)
+        )
+        placed = [pairing.placed[ours]] if ours in pairing.placed else []
+        return [*dict.fromkeys([*placed, *islice(fitting, _MOST_GUESSES)])]
+
+    def _guesses(self, ours: Tensor, pool: Mapping[int, list[Tensor]]) -> Iterator[Guess]:
+        """The reference's values that a tensor might be meant to have, the likeliest first."""
+        pairing, reference = self.pairing, self._reference
+        actual = pairing.array(ours)
+        if actual is None:
+            return
+        is_layout = traits_of(ours.node).layout
+        others = pool.get(actual.size, [])[:_MOST_GUESSES]
+        if ours in pairing.pairs and not is_layout:
+            others = [pairing.pairs[ours], *(t for t in others if not traits_of(t.node).layout)]
+        elif ours in pairing.pairs:
+            # It has the right elements, so only their order can be wrong.
+            same = reference.equals(pairing.pairs[ours])
+            moves = {t for tensors in pool.values() for t in tensors if traits_of(t.node).layout}
+            others = [*reference.in_order(ahead(same, moves) & moves), same[0]]
+        else:
+            # The nodes may be too many, in which case their own input is the right value.
+            others = [*(pairing.pairs[t] for t in self._entries(ours)[-4:]), *others]
+        alike = self._ranked(ours, actual, self._alike(ours))
+        for theirs in dict.fromkeys([*alike, *self._ranked(ours, actual, others)]):
+            if (value := reference.array(theirs)) is None:
+                continue
+            options = sorted(layouts(value, actual.shape), key=lambda o: distance(o, actual))
+            if value.shape == actual.shape and not is_layout:
+                # Another layout of the same shape has to be much nearer to be believed.
+                is_turned = 2 * distance(options[0], actual) < distance(value, actual)
+                options = [options[0], value] if is_turned else [value]
+            options = options[: 6 if is_layout else 2]
+            if value.shape != actual.shape and theirs.node.word == ours.node.word:
+                # The shape may be the fault.
+                options.insert(0, value)
+            guesses = (Guess(ours, theirs, option) for option in options)
+            yield from (guess for guess in guesses if not self._agrees(guess, actual))
+
+    def _ranked(self, ours: Tensor, actual: Array, others: list[Tensor]) -> list[Tensor]:
+        """First a namesake, the nearest in value, the first with the same op, and the first."""
+        gaps = {
+            theirs: distance(closest_layout(value, actual), actual)
+            for theirs in others
+            if not is_weight(theirs) and (value := self._reference.array(theirs)) is not None
+        }
+        namesakes = [t for t in gaps if t.name == ours.name]
+        same_op = [t for t in gaps if t.node.word == ours.node.word and t in self._missing]
+        nearest = sorted(gaps, key=gaps.__getitem__)
+        first = [t for t in gaps if t in self._missing]
+        return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
