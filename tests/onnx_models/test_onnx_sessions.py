@@ -127,13 +127,22 @@ def test_every_way_in_is_checked_stepped_and_injected(way):
     assert "got [3.]" in stepper("program.py", typed="inject t [9]\nrun --keep\nrun").out
 
 
-def test_a_wrapped_session_takes_keywords(typing):
+def test_values_that_numpy_has_no_type_for():
+    text = "g (bfloat16[1] x) => (bfloat16[1] y) { t = Cast <to = 1> (x)  r = Sqrt (t)  %s }"
+    onnx.save(model(text % "y = Cast <to = 16> (r)"), "half.onnx")
+    minus_two = "ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.uint16([0xC000]), 16)"
+    call = f"ort.InferenceSession('half.onnx').run_with_ort_values(None, {{'x': {minus_two}}})"
+    assert verdict(call) == (1, "r_node")
+
+
+def test_a_wrapped_session_takes_keywords_and_outlives_its_file(typing):
     typing("run", "run")
     sess = st.LocalCLIDebugWrapperSession(onnxruntime.InferenceSession("m.onnx"))
+    Path("m.onnx").rename("moved.onnx")
     assert sess.run(None, input_feed={"x": np.float32([4])}) == [2]
     sess.close()
     typing("run", "run")
-    sess = st.LocalCLIDebugWrapperSession(onnxruntime.InferenceSession("m.onnx"))
+    sess = st.LocalCLIDebugWrapperSession(onnxruntime.InferenceSession("moved.onnx"))
     assert sess.run(output_names=["y"], input_feed={"x": np.float32([9])}, run_options=None) == [3]
 
 

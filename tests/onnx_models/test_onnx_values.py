@@ -56,6 +56,29 @@ def test_broadcasting_from_an_axis_before_opset_7(op, ufunc, axis, aligned):
     np.testing.assert_array_equal(y, ufunc(a, b), strict=True)
 
 
+def test_a_slope_for_each_channel_before_opset_7():
+    sess = st.load(model("g (float[] x) => (y) { y = PRelu (x, s) }", 6, s=np.float32([2, 3])))
+    assert sess.run("y", {"x": -np.ones((1, 2, 2))}).tolist() == [[[-2, -2], [-3, -3]]]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "AveragePool <kernel_shape = [2]> (x)",
+        "LpPool <kernel_shape = [2]> (x)",
+        'Resize (x, "", by)',
+    ],
+)
+def test_float64_spreads_a_bad_value_as_onnxruntimes_float32_does(node, bad):
+    def graph(kind):
+        return model(f"g ({kind}[1, 1, 4] x) => (y) {{ y = {node} }}", by=np.float32([1, 1, 2]))
+
+    x = np.float32([[[bad, 1, 2, 3]]])
+    [expected] = natively(graph("float"), {"x": x})
+    np.testing.assert_allclose(st.load(graph("double")).run("y", {"x": x}), expected, 1e-6)
+
+
 def test_an_optional_input_that_is_not_fed_is_empty():
     sess = st.load(model("g (optional(float[2]) o) => (bool y) { y = OptionalHasElement (o) }"))
     assert (sess.run("y"), sess.run("y", {"o": [1, 2]})) == (False, True)

@@ -59,6 +59,10 @@ class OnnxHost(SessionHost):
     def call(self, sess: Any, run: Method, /, *args: Any, **kwargs: Any) -> PendingCall:
         return _plain_call(sess, run, *args, **kwargs)
 
+    def check_wrappable(self, sess: Any) -> None:
+        # This also reads the model while its file is most likely still there.
+        _session_for(sess)
+
 
 def _plain_call(
     sess: Any,
@@ -87,7 +91,7 @@ def _run_with_ort_values(
 ) -> Any:
     pending = _plain_call(sess, run, output_names, input_dict_ort_values, run_options)
     pending.deliver = lambda results: [*map(to_ortvalue, results)]
-    pending.real_results = lambda values: [*map(from_ortvalue, values)]
+    pending.real_results = _tensors_in
     return on_call(pending)
 
 
@@ -97,11 +101,8 @@ def _run_with_iobinding(
     def deliver(results: Sequence[Value]) -> None:
         for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
             if not _write_into(bound, result):
-                # A value that owns its memory, since the binding outlives this call.
-                value = to_ortvalue(result)
-                owner = OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
-                owner.update_inplace(value)
-                iobinding.bind_ortvalue_output(name, owner)
+                _write_into(fresh := _empty_like(result), result)
+                iobinding.bind_ortvalue_output(name, fresh)
 
     given, names = inputs_given_to(iobinding), private.bound_outputs(iobinding)
     outputs = iobinding.get_outputs_as_ortvaluevector
@@ -112,7 +113,7 @@ def _run_with_iobinding(
             partial(run, iobinding, run_options),
             prefers_native=True,
             deliver=deliver,
-            real_results=lambda _: [*map(from_ortvalue, _wrapped(outputs()))],
+            real_results=lambda _: _tensors_in(_wrapped(outputs())),
         )
     )
 
@@ -131,9 +132,8 @@ def _run_with_ortvaluevector(
 ) -> None:
     def deliver(results: Sequence[Value]) -> None:
         if not len(fetches):
-            for value in map(to_ortvalue, results):
-                owner = OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
-                fetches.push_back(private.inner_value(owner))
+            for result in results:
+                fetches.push_back(private.inner_value(_empty_like(result)))
         if not all(map(_write_into, _wrapped(fetches), results)):
             raise StepperError("The results do not fit the values that the program gave for them.")
 
@@ -144,7 +144,7 @@ def _run_with_ortvaluevector(
             partial(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
             prefers_native=True,
             deliver=deliver,
-            real_results=lambda _: [*map(from_ortvalue, _wrapped(fetches))],
+            real_results=lambda _: _tensors_in(_wrapped(fetches)),
         )
     )
 
@@ -243,6 +243,18 @@ def _refuse_as_onnxruntime_would(
 def _wrapped(vector: Any) -> list[OrtValue]:
     """The items of an `OrtValueVector`."""
     return [OrtValue(item) for item in vector]
+
+
+def _tensors_in(values: Sequence[OrtValue]) -> list[Value]:
+    """None for a sequence or a map, which an `OrtValue` does not show. Stepping does."""
+    return [from_ortvalue(value) if value.is_tensor() else None for value in values]
+
+
+def _empty_like(result: Value) -> OrtValue:
+    """Memory that onnxruntime owns, and that so outlives the result."""
+    return OrtValue.ortvalue_from_shape_and_type(
+        np.shape(result), to_ortvalue(result).element_type()
+    )
 
 
 def _write_into(target: OrtValue, result: Value) -> bool:

@@ -17,6 +17,7 @@ from stepper.importers.onnx.private import NoKernel
 from stepper.importers.onnx.reference import reference_evaluator
 from stepper.importers.onnx.runtime import Runtime, plain_reason
 from stepper.importers.onnx.types import dtype_of, type_key, type_of
+from stepper.values.arrays import all_finite
 from stepper.values.dtypes import Array, DType, widened
 
 #: The name of what computed a node's outputs, and the outputs.
@@ -106,7 +107,7 @@ class Kind:
     def _fall_back(self, values: Sequence[Value], refusal: Exception) -> Evaluator:
         typed = self._typed_model(values)
         half = next((value.dtype for value in values if _is_half(value)), None)
-        if half is not None and self._can_widen():
+        if half is not None and self._can_retype():
             return self._in_float32([dtype_of(output.type) for output in typed.graph.output], half)
         try:
             run = reference_evaluator(typed)
@@ -119,14 +120,39 @@ class Kind:
                 f"neither onnxruntime nor onnx.reference can compute {op} "
                 f"({plain_reason(refusal)}). {advice} its outputs to go on."
             ) from error
-        return lambda inputs: (_REFERENCE, run(inputs))
+        return lambda inputs: (_REFERENCE, self._with_true_nonfinites(inputs, run(inputs)))
+
+    def _with_true_nonfinites(
+        self, values: Sequence[Value], outputs: Sequence[Value]
+    ) -> Sequence[Value]:
+        """The reference evaluator's pools drop a NaN, and its `Resize` turns an Inf into many NaNs.
+
+        So where float64 inputs hold either, onnxruntime's float32 kernel says where they go.
+        """
+        if (
+            all(all_finite(value) for value in values if _is_double(value))
+            or not self._can_retype()
+        ):
+            return outputs
+        with np.errstate(all="ignore"):
+            narrow = [value.astype(np.float32) if _is_double(value) else value for value in values]
+        try:
+            _, checks = self._by_onnxruntime(self._model(narrow, shaped=True))(narrow)
+        except Exception:
+            return outputs
+        return [
+            np.where(np.isfinite(ours) & np.isfinite(check), ours, check)
+            if _is_double(ours) and ours.shape == check.shape
+            else ours
+            for ours, check in zip(outputs, checks, strict=True)
+        ]
 
     def _typed_model(self, values: Sequence[Value]) -> ModelProto:
         # With checks, since the reference evaluator would quietly add float to int64.
         model = self._model(values, shaped=True)
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
-    def _can_widen(self) -> bool:
+    def _can_retype(self) -> bool:
         op = self.proto.op_type
         holds_tensors = op.startswith(("Sequence", "Optional")) or op == "SplitToSequence"
         return not (op in _BOUND_TO_TYPES or holds_tensors or any(subgraphs(self.proto)))
@@ -182,6 +208,10 @@ class Kind:
 
 def _is_half(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in _HALF_TYPES
+
+
+def _is_double(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
 
 
 def _refuse_overflowing_division(*values: Value) -> None:

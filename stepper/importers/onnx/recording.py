@@ -122,9 +122,9 @@ def _open_model(sess: Any, *args: Any, **kwargs: Any) -> None:
         MODELS[sess] = open_session(
             sess, Additions() if options is None else _notes(options).additions
         )
-    except StepperError as error:
-        # The program may never run it.
-        MODELS[sess] = error
+    except (StepperError, OSError) as error:
+        # The program may never run it. A new error, since a traceback would keep the session alive.
+        MODELS[sess] = StepperError(str(error))
 
 
 _NOTED: list[tuple[type, str, Callable[..., None]]] = [

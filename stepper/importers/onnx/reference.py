@@ -28,7 +28,9 @@ def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequen
     types = [output.type for output in model.graph.output]
     attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     mend = _MENDS.get(node.op_type)
-    if attrs.get("broadcast") and node.op_type != "Gemm":
+    if node.op_type == "PRelu" and model.opset_import[0].version < 7:
+        mend = _align_to_channels
+    elif attrs.get("broadcast") and node.op_type != "Gemm":
         # Aligned, the inputs broadcast as they do today.
         mend = _align_to_axis
         del node.attribute[:]
@@ -64,6 +66,13 @@ def _align_to_axis(inputs: list[Array], attrs: Mapping[str, Any], _: DType | Non
     if after < 0:
         raise ValueError(f"{second.shape} does not fit {first.shape} from axis {attrs['axis']}")
     return [first, second.reshape(second.shape + (1,) * after)]
+
+
+def _align_to_channels(
+    inputs: list[Array], _: Mapping[str, Any], dtype: DType | None
+) -> list[Array]:
+    """Before opset 7, `PRelu` has a slope for each channel."""
+    return _align_to_axis(inputs, {"axis": 1}, dtype) if inputs[1].ndim == 1 else inputs
 
 
 def _saturate(inputs: list[Array], attrs: Mapping[str, Any], dtype: DType | None) -> list[Array]:
