@@ -209,6 +209,9 @@ def test_every_op_in_half_precision_is_its_float64_result_rounded(cases, half):
                 expected = wide.run(None, cast(feeds, half, np.float64))
         except Exception:
             continue
+        if node.op_type == "QuantizeLinear" and np.isinf(feeds["x"].astype(np.float32)).any():
+            # The reference gives an Inf the wrong sign. Saturation has a test of its own.
+            continue
         ops.add(node.op_type)
         results = stepped(model, feeds)
         try:
