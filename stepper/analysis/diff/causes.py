@@ -17,11 +17,12 @@ from stepper.analysis.diff.search import Fault
 from stepper.analysis.diff.sides import Side
 from stepper.analysis.report import gap_text
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
+from stepper.closure import reach
 from stepper.engine.traits import setting_name, settings_of, traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.text import abridged
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, is_float
 
 _MOST_TRIALS = 64
 
@@ -33,8 +34,10 @@ class Cause(NamedTuple):
     counterpart: Node
     text: str
     weight: str | None = None
-    #: False if it only says in which stretch the fault lies.
+    #: False if the fault lies somewhere in the stretch, and perhaps not at this very node.
     is_pinned: bool = True
+    #: Whether it is a loop's own setting, such as its trip count, and no part of its body.
+    is_about_passes: bool = False
 
 
 class Constant(NamedTuple):
@@ -52,20 +55,20 @@ class Constant(NamedTuple):
         return self.tensor is not None
 
 
-def cause_of(pairing: Pairing, fault: Fault) -> Cause:
-    """The most exact account of a fault that the evidence bears out."""
+def cause_of(pairing: Pairing, fault: Fault) -> Cause | None:
+    """What differs, if the evidence shows it."""
     finders: list[Callable[[Pairing, Fault], Cause | None]] = [
         _training_mode,
         _proved_constant,
-        _changed_attribute,
         _changed_heads,
+        _changed_attribute,
         _changed_weight,
         _other_steps,
         _other_inputs,
         _other_op,
     ]
     causes = (find(pairing, fault) for find in finders)
-    return next(filter(None, causes), None) or _stretch(pairing, fault)
+    return next(filter(None, causes), None)
 
 
 def _computing(nodes: Sequence[Node]) -> list[Node]:
@@ -111,7 +114,7 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
         return Cause(ours[0], theirs[0], "it draws random numbers") if is_random else None
     if ours:
         return Cause(ours[0], fault.theirs.node, ours[1])
-    return theirs and Cause(_computing(fault.nodes)[0], *theirs)
+    return theirs and stretch_of(fault)._replace(counterpart=theirs[0], text=theirs[1])
 
 
 def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:
@@ -130,7 +133,8 @@ def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:
             if mine.get(name) != right.get(name)
         ]
         if changes:
-            return Cause(node, other, f"its attribute {', '.join(changes)}")
+            text = f"its attribute {', '.join(changes)}"
+            return Cause(node, other, text, is_about_passes=bool(node.bodies))
     return None
 
 
@@ -138,7 +142,8 @@ def _settings(side: Side, node: Node) -> dict[str, str]:
     """A node's attributes by their shared names, written so that equal ones read the same."""
     settings = {name: value for name, value in settings_of(node).items() if value is not None}
     if node.bodies:
-        settings = {name: value for name, value in settings.items() if not isinstance(value, str)}
+        # The rest describes how the bodies are laid out, which can differ between equal loops.
+        settings = {name: value for name, value in settings.items() if "direction" in name}
     first = side.array(node.inputs[0]) if "axis" in settings and node.inputs else None
     if first is not None and first.ndim:
         settings["axis"] = sorted(np.ravel(settings["axis"]).astype(int) % first.ndim)
@@ -161,22 +166,35 @@ def _text(value: Any) -> str:
 
 
 def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
-    """Where attention is written out, the heads are the second axis of its four."""
-
     def heads(side: Side, nodes: list[Node]) -> tuple[Node, int] | None:
-        for node in nodes:
+        # The reshape that splits the heads is some changes of layout before the attention.
+        later = reach(nodes[-1:], lambda n: consumers(side, n) if traits_of(n).layout else ())
+        for node in (*nodes, *side.closure.sorted(later)):
             if count := settings_of(node).get("num_heads"):
                 return node, count
+            # Where attention is written out, the heads are the second of four axes.
             is_attention = node.word == "softmax" or "attention" in node.word
             array = side.array(node.outputs[0]) if is_attention else None
             if array is not None and array.ndim == 4:
                 return node, array.shape[1]
         return None
 
+    def consumers(side: Side, node: Node) -> list[Node]:
+        return [later for later in side.closure.successors[node] if later in side.run.root.done]
+
     ours, theirs = heads(pairing, fault.nodes), heads(pairing.reference, fault.counterparts)
-    if ours and theirs and ours[1] != theirs[1]:
-        return Cause(ours[0], theirs[0], f"its num_heads is {ours[1]}, not {theirs[1]}")
-    return None
+    if not (ours and theirs) or ours[1] == theirs[1]:
+        return None
+    change = f"num_heads is {ours[1]}, not {theirs[1]}"
+    if ours[0] in fault.nodes and "num_heads" in settings_of(ours[0]):
+        return Cause(ours[0], theirs[0], f"its attribute {change}")
+    # A batch that is laid out along the heads' axis is a fault of another kind.
+    shapes = [
+        np.shape(s.value(n.outputs[0]))
+        for s, (n, _) in ((pairing, ours), (pairing.reference, theirs))
+    ]
+    is_split = shapes[0][0] == shapes[1][0] and shapes[0][-2] == shapes[1][-2]
+    return stretch_of(fault)._replace(text=change) if is_split else None
 
 
 # Weights
@@ -233,7 +251,8 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
             continue
         # It must now be the other's result, and by far more than it is its own.
         if gaps[0].excess <= min(1, gaps[1].excess / 4) and gaps[1].excess:
-            return _constant_cause(mine, right, value)
+            is_count = bool(mine.node.bodies) and not is_float(mine.array.dtype)
+            return _constant_cause(mine, right, value)._replace(is_about_passes=is_count)
     return None
 
 
@@ -334,8 +353,8 @@ def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
     return None
 
 
-def _stretch(pairing: Pairing, fault: Fault) -> Cause:
-    """The last node that the reference does not have as it is, and the stretch that it is in."""
+def stretch_of(fault: Fault) -> Cause:
+    """Only the place: the stretch, and its last node that the reference does not have as it is."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     unlike = [node for node in ours if not any(is_same_op(node, other) for other in theirs[-64:])]
     if len(ours) > 1:

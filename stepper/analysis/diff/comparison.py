@@ -17,7 +17,7 @@ from contextlib import suppress
 import numpy as np
 
 from stepper.analysis.diff.alignment import align, data_inputs, is_same_op
-from stepper.analysis.diff.causes import cause_of
+from stepper.analysis.diff.causes import Cause, cause_of, stretch_of
 from stepper.analysis.diff.drift import Drift, drift_of
 from stepper.analysis.diff.evidence import agreement
 from stepper.analysis.diff.fused import wrong_part
@@ -258,34 +258,34 @@ class Comparison:
         return report
 
     def _blame(self, fault: Fault) -> Report:
-        report, is_pinned = self._report(fault)
-        if not is_pinned and (part := wrong_part(self._pairing, fault)):
-            report, _ = self._report(part, is_part=True)
-        elif (inner := self._inside_bodies(fault)) is not None:
-            # A trip count or a direction that differs shows within the passes only as its effects.
-            is_exact = inner.weight or not (inner.stretch or report.weight)
-            report = inner if is_exact or not is_pinned else report
+        cause = cause_of(self._pairing, fault)
+        if cause is None and (part := wrong_part(self._pairing, fault)):
+            text = f"it is unlike the same step inside {part.theirs.node.name}"
+            report = self._report(part, Cause(part.ours.node, part.theirs.node, text))
+        else:
+            report = self._report(fault, cause or stretch_of(fault))
+        if (inner := self._inside_bodies(fault)) is not None:
+            # A trip count or a direction that differs shows within the passes only by its effects.
+            report = report if cause and cause.is_about_passes else inner
         # With the fault put right, the tensors after it pair too, which the plot needs.
         array = numbers(fault.expected)
         if array is not None and self._pairing.array(fault.ours) is not None:
             self._pairing = self._pair({fault.ours: array})
         return report
 
-    def _report(self, fault: Fault, *, is_part: bool = False) -> tuple[Report, bool]:
-        """The report on a fault, and whether its cause pins it to one node."""
-        cause = cause_of(self._pairing, fault)
+    def _report(self, fault: Fault, cause: Cause) -> Report:
         summary = f"The models part at node {called(cause.node)}."
         tensor = fault.ours if cause.node is fault.ours.node else None
         report = Report.at(Site((), cause.node), "mismatch", summary, tensor)
         report.reference, report.weight = about(cause.counterpart), cause.weight
-        report.cause = None if is_part else cause.text or None
+        report.cause = cause.text or None
         if not cause.is_pinned and max(len(fault.nodes), len(fault.counterparts)) > 1:
             report.stretch = [*dict.fromkeys(node.name for node in fault.nodes)]
             report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
         actual = self._pairing.value(fault.ours)
         tolerance = self._pairing.tolerance(fault.theirs, fault.ours)
         report.local_gap = gap_of(fault.ours.name, fault.expected, actual, tolerance)
-        return report, cause.is_pinned
+        return report
 
     def _inside_bodies(self, fault: Fault) -> Report | None:
         """The fault within the passes, if either stretch has a loop, a branch or a call."""

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from stepper.analysis.diff.layouts import closest_layout, layouts
+from stepper.analysis.diff.layouts import closest_layout, layouts, with_masks_of
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.search import Fault
 from stepper.analysis.diff.sides import behind
 from stepper.analysis.tolerance import compare_arrays
 from stepper.values.dtypes import Array
-
-# One framework masks with -Inf, and another with the lowest number.
-_LOWEST = np.float32(-6e4)
 
 
 def wrong_part(pairing: Pairing, fault: Fault) -> Fault | None:
@@ -27,8 +22,8 @@ def wrong_part(pairing: Pairing, fault: Fault) -> Fault | None:
 
     def is_inside(array: Array) -> bool:
         options = (option for _, part in parts for option in layouts(part, array.shape))
-        floored = ((np.maximum(o, _LOWEST), np.maximum(array, _LOWEST)) for o in options)
-        return any(compare_arrays(*pair, tolerance).excess <= 1 for pair in floored)
+        unmasked = (with_masks_of(array, option) for option in options)
+        return any(compare_arrays(option, array, tolerance).excess <= 1 for option in unmasked)
 
     right = {tensor for tensor, array in arrays.items() if is_inside(array)}
     for tensor in pairing.in_order(behind([fault.ours], arrays.keys() - right) & arrays.keys()):

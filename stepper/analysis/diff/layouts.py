@@ -9,7 +9,7 @@ from itertools import islice, permutations
 import numpy as np
 
 from stepper.graph import Value
-from stepper.values.dtypes import Array, is_text, widened
+from stepper.values.dtypes import Array, is_float, is_text, widened
 
 _MOST_LAYOUTS = 24
 _CHUNK = 1 << 20
@@ -50,6 +50,19 @@ def closest_layout(expected: Array, actual: Array) -> Array:
     """`expected` in the layout that is nearest to `actual`, or as it is if none fits."""
     options = layouts(expected, actual.shape)
     return min(options, key=lambda option: distance(option, actual), default=expected)
+
+
+def with_masks_of(actual: Array, expected: Array) -> Array:
+    """`expected`, with `actual`'s elements wherever both are masked.
+
+    One model masks with -Inf, another with its dtype's lowest number, and a third with -10000.
+    """
+    if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
+        return expected
+    masked = widened(expected) <= -1e9
+    if not masked.any():
+        return expected
+    return np.where(masked & (widened(actual) <= -9e3), widened(actual), widened(expected))
 
 
 def magnitude(array: Array) -> float:

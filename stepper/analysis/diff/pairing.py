@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.alignment import data_inputs, is_weight
-from stepper.analysis.diff.layouts import layouts, numbers
+from stepper.analysis.diff.layouts import layouts, numbers, with_masks_of
 from stepper.analysis.diff.reference import Reference
 from stepper.analysis.diff.sides import Side, on_outputs, stand_in
 from stepper.analysis.tolerance import Limits, Tolerance, compare, compare_arrays
@@ -128,6 +128,7 @@ class Pairing(Side):
                 continue
             value = np.asarray(self.reference.value(theirs))
             for turn, layout in enumerate(layouts(value, array.shape)):
+                layout = with_masks_of(array, layout)
                 if (excess := compare_arrays(layout, array, tolerance).excess) <= 1:
                     yield Match(theirs, layout, bool(turn) or value.shape != array.shape, excess)
                     break
@@ -170,8 +171,11 @@ class Pairing(Side):
     def _in_place(self, ours: Tensor, theirs: Tensor) -> Match | None:
         if self.is_identical(theirs, self.stored(ours)):
             return Match(theirs, None, False, 0.0)
-        expected = self.reference.value(theirs)
-        excess = compare(expected, self.value(ours), self.tolerance(theirs, ours)).excess
+        expected, actual = self.reference.value(theirs), self.value(ours)
+        arrays = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
+        if arrays and ours not in self.outputs:
+            expected = with_masks_of(actual, expected)
+        excess = compare(expected, actual, self.tolerance(theirs, ours)).excess
         return Match(theirs, expected, False, excess) if excess <= 1 else None
 
     def _by_value(self, ours: Tensor) -> Match | None:

@@ -159,6 +159,10 @@ class FaultSearch:
         later = [t for t in made_from(ours) if t in pairing.pairs or t in pairing.unpaired]
         if not pairing.placed.keys() >= set(later):
             return None
+        # If the two come together again further on, they may only take another way there.
+        onward = (t for each in ahead([ours], pairing.unpaired) for t in made_from(each))
+        if any(t in pairing.pairs and pairing.precision[t].rtol for t in onward):
+            return None
         return Fault(ours, theirs, self._reference.value(theirs), [ours.node], [theirs.node])
 
     def _first_proved(
