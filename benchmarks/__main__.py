@@ -5,7 +5,7 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("engine", "programs", "minilm", "pytorch", "memory", "faults")
+GROUPS = ("engine", "programs", "minilm", "pytorch", "memory", "faults", "diffing")
 
 
 def main() -> int:

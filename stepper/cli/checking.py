@@ -59,7 +59,7 @@ def _check_folder(sess: Session, options: Namespace) -> int:
                 unchecked[file.name] = str(error)
                 continue
             made_up |= dict.fromkeys(model.made_up)
-            report = check(run)
+            report = doubt_made_up(model, check(run), check)
             done += 1
             if isinstance(report.error, UnimplementedError):
                 unchecked[file.name] = f"Cannot run the node {report.node}: {report.cause}"
