@@ -8,7 +8,7 @@ import pytest
 
 import stepper as st
 from tests.onnx_support import model, onnx, onnxruntime
-from tests.support import python, stepper
+from tests.support import ROOT, python, stepper
 
 SIZE = 300_000
 TEXT = "g (float[1] x) => (float[1] y) { m = ReduceMin (w)  t = Mul (x, m)  y = Sqrt (t) }"
@@ -24,6 +24,7 @@ options, four, negative = ort.SessionOptions(), np.float32([4]), np.full({SIZE},
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     ones = np.ones(SIZE, np.float32)
     onnx.save(model(TEXT, w=ones), "m.onnx")
     onnx.save(model(TEXT, w=-ones), "negative.onnx")
@@ -133,6 +134,14 @@ def test_values_that_numpy_has_no_type_for():
     minus_two = "ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.uint16([0xC000]), 16)"
     call = f"ort.InferenceSession('half.onnx').run_with_ort_values(None, {{'x': {minus_two}}})"
     assert verdict(call) == (1, "r_node")
+
+
+def test_a_call_that_would_crash_is_a_finding():
+    onnx.save(model("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div (a, b) }"), "div.onnx")
+    feeds = "{'a': np.int32([-2**31]), 'b': np.int32([-1])}"
+    script = Path(program(f"ort.InferenceSession('div.onnx').run(None, {feeds})")).absolute()
+    done = python("-m", "stepper", "check", script, "--json", cwd=Path.cwd())
+    assert (done.returncode, json.loads(done.stdout)["node"]) == (1, "y_node")
 
 
 def test_a_wrapped_session_takes_keywords_and_outlives_its_file(typing):

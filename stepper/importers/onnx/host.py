@@ -21,6 +21,7 @@ from stepper.graph import Graph, Value
 from stepper.importers.onnx import formats, private
 from stepper.importers.onnx.backend import OnnxBackend
 from stepper.importers.onnx.exchange import from_ortvalue, to_ortvalue
+from stepper.importers.onnx.kernels import WOULD_CRASH
 from stepper.importers.onnx.recording import MODELS, Buffer, inputs_given_to, recording
 from stepper.importers.onnx.sessions import RUN_AS_A_SCRIPT
 from stepper.values.arrays import map_nested
@@ -74,7 +75,7 @@ def _plain_call(
 ) -> PendingCall:
     return PendingCall(
         partial(_start, sess, output_names, input_feed, run_options),
-        partial(run, output_names, input_feed, run_options),
+        _natively(run, output_names, input_feed, run_options),
         prefers_native=True,
         deliver=partial(map_nested, _as_array),
     )
@@ -110,7 +111,7 @@ def _run_with_iobinding(
     on_call(
         PendingCall(
             _starter_from_now(sess, names, feeds, run_options),
-            partial(run, iobinding, run_options),
+            _natively(run, iobinding, run_options),
             prefers_native=True,
             deliver=deliver,
             real_results=lambda _: _tensors_in(_wrapped(outputs())),
@@ -141,7 +142,7 @@ def _run_with_ortvaluevector(
     on_call(
         PendingCall(
             _starter_from_now(sess, fetch_names, named, run_options),
-            partial(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
+            _natively(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
             prefers_native=True,
             deliver=deliver,
             real_results=lambda _: _tensors_in(_wrapped(fetches)),
@@ -180,6 +181,18 @@ def _run_async(
     except AsyncRunError as failure:
         results, error = [], str(failure)
     threading.Thread(target=callback, args=(results, user_data, error)).start()
+
+
+def _natively(run: Method, *args: Any) -> Callable[[], Any]:
+    """The program's own call. If stepping it has shown that it would crash, it raises instead."""
+
+    def call() -> Any:
+        if reason := WOULD_CRASH.get():
+            raise StepperError(f"onnxruntime would crash in this call: {reason}")
+        return run(*args)
+
+    WOULD_CRASH.set("")
+    return call
 
 
 def _starter_from_now(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -23,6 +24,9 @@ from stepper.values.dtypes import Array, DType, widened
 #: The name of what computed a node's outputs, and the outputs.
 Computed: TypeAlias = tuple[str, Sequence[Value]]
 Evaluator: TypeAlias = Callable[[Sequence[Value]], Computed]
+
+#: Why the call that this thread last stepped would crash the process, if it would.
+WOULD_CRASH: ContextVar[str] = ContextVar("would_crash", default="")
 
 _REFERENCE = "onnx.reference"
 _MOST_SHAPES = 32
@@ -221,4 +225,5 @@ def _refuse_overflowing_division(*values: Value) -> None:
     dividend, divisor = values
     lowest = np.iinfo(dividend.dtype).min
     if (divisor == -1).any() and ((dividend == lowest) & (divisor == -1)).any():
-        raise InvalidArgumentError(f"{lowest} / -1 does not fit {dividend.dtype}")
+        WOULD_CRASH.set(reason := f"{lowest} / -1 does not fit {dividend.dtype}")
+        raise InvalidArgumentError(reason)
