@@ -5,13 +5,17 @@ import contextlib
 import io
 import subprocess
 import sys
+import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 
 import stepper as st
-from benchmarks.measuring import Row, medians, ratio, seconds, timed, timing
+from benchmarks.measuring import Row, medians, megabytes, ratio, seconds, timed, timing
 from stepper.analysis.filters import Filters
+from stepper.engine.numpy_backend import NumpyBackend
+from stepper.graph import Graph, Node, Pass, Role, Tensor
 from stepper.prompt.calls import StoppedCall
 from stepper.prompt.settings import Settings
 from stepper.repl import Repl
@@ -25,6 +29,61 @@ def chain(length):
         for _ in range(length - 1):
             y = st.add(y, x)
     return graph, y
+
+
+def counting_loop(passes, size, add_one=lambda x: (x + 1,)):
+    """A session whose one output is `size` zeros, after a loop has added 1 in each pass."""
+
+    def add(graph, name, *inputs, **fields):
+        node = Node(name, name.title(), inputs, **fields)
+        node.outputs = [Tensor(f"{name}:0", node, dtype=np.dtype("float32"))]
+        return graph.add(node).outputs[0]
+
+    def rule(x):
+        for number in range(passes):
+            (x,) = yield Pass(body, [x], number)
+        return [x]
+
+    graph, body = Graph(), Graph("body")
+    body.inputs = [add(body, "carried", role=Role.PLACEHOLDER)]
+    body.outputs = [add(body, "next", *body.inputs, compute=add_one)]
+    zeros = add(graph, "zeros", role=Role.CONSTANT, compute=lambda: (np.zeros(size, np.float32),))
+    graph.outputs = [add(graph, "loop", zeros, rule=rule, bodies=[body])]
+    return st.Session(backend=NumpyBackend(graph))
+
+
+def walking_back(passes, size, limit, clock):
+    """Measures `back`, node by node, from the end of a loop's last pass to its entry."""
+
+    def measure():
+        with st.NodeStepper(counting_loop(passes, size), memory_limit=limit) as stepper:
+            stepper.step(2 * passes + 1)
+            return clock(lambda: [stepper.back() for _ in range(2 * passes)])
+
+    return measure
+
+
+def cpu_seconds(work):
+    started = time.process_time()
+    work()
+    return time.process_time() - started
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def going_back():
+    for name, size, limit in (("", 4, None), (" of 40 kB under 1 MB", 10_000, 1_000_000)):
+        walks = (walking_back(passes, size, limit, cpu_seconds) for passes in (1_000, 100))
+        ours, theirs = medians(*walks, rounds=7)
+        yield ratio(f"`back` through 1,000 passes{name}", ours, "100 passes", theirs, 13)
+    peak = walking_back(1_000, 100_000, 16_000_000, peak_bytes)()
+    yield ratio("Memory for `back` through 400 MB of passes", peak, "the limit", 16e6, 1, megabytes)
 
 
 def opened(graph, y):
@@ -84,6 +143,7 @@ def rows():
     yield ratio("`Session.run`, 10,000 tiny ops", ours, "a numpy loop", theirs, 5)
 
     yield from looking(large)
+    yield from going_back()
 
     def process(*arguments):
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}

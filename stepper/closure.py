@@ -41,6 +41,13 @@ def tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tenso
     return fetched.union(tensor for node in nodes for tensor in node.inputs)
 
 
+def effects_in(nodes: Sequence[Node]) -> list[Node]:
+    """Of these nodes and all in their bodies, those that cannot be undone."""
+    bodies = (graph for node in nodes for body in node.bodies for graph in body.with_bodies())
+    inner = (node for graph in bodies for node in graph.nodes.values())
+    return [node for node in (*nodes, *inner) if node.role is Role.EFFECT]
+
+
 class Closure:
     """The nodes that some fetches need, in order. It never changes, so runs share it."""
 
@@ -73,11 +80,7 @@ class Closure:
     @cached_property
     def effects(self) -> list[Node]:
         """The nodes that cannot be undone, those in bodies included."""
-        bodies = (
-            graph for node in self.order for body in node.bodies for graph in body.with_bodies()
-        )
-        nodes = [*self.order, *(node for graph in bodies for node in graph.nodes.values())]
-        return [node for node in nodes if node.role is Role.EFFECT]
+        return effects_in(self.order)
 
     @cached_property
     def successors(self) -> dict[Node, list[Node]]:

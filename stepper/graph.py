@@ -164,10 +164,12 @@ class Graph:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.targets: list[Element] = []
-        #: A signature's own names for inputs and outputs. They come before any other name.
-        self.aliases: dict[str, Tensor] = {}
         #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
         self.loss_scale: Tensor | None = None
+        #: A signature's own names, which come before any other. One that both an input and an
+        #: output have means the input, except as a fetch.
+        self.input_aliases: dict[str, Tensor] = {}
+        self.output_aliases: dict[str, Tensor] = {}
         self._repeats: dict[str, int] = {}
 
     def unique_name(self, name: str) -> str:
@@ -204,7 +206,8 @@ class Graph:
 
     def find(self, name: str) -> Element | None:
         """The tensor of this name, or else the node."""
-        return self.aliases.get(name, self.tensors.get(name, self.nodes.get(name)))
+        alias = self.input_aliases.get(name) or self.output_aliases.get(name)
+        return self.tensors.get(name, self.nodes.get(name)) if alias is None else alias
 
     def get(self, name: str) -> Element:
         element = self.find(name)
@@ -220,7 +223,8 @@ class Graph:
 
     def names_of(self, tensor: Tensor) -> list[str]:
         """What an input or an output may be called from outside, the likeliest first."""
-        aliases = [name for name, other in self.aliases.items() if other is tensor]
+        named = (*self.input_aliases.items(), *self.output_aliases.items())
+        aliases = [name for name, other in named if other is tensor]
         return [*aliases, tensor.name, *([] if tensor.slot else [tensor.node.name])]
 
     def with_bodies(self) -> list[Graph]:

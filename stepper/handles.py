@@ -6,7 +6,8 @@ import itertools
 import os
 import tempfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
@@ -23,10 +24,29 @@ _SPILL_SECONDS_PER_BYTE = 1e-8
 
 @cache
 def default_memory_limit() -> int:
-    """A quarter of the machine's memory. Windows does not say, and gets 4 GiB."""
+    """A quarter of the machine's or container's memory. Windows does not say, and gets 4 GiB."""
     if not hasattr(os, "sysconf"):
         return 4 << 30
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]) // 4
+
+
+def cgroup_limits(membership: Path, mount: Path) -> Iterator[int]:
+    """The memory limits of a process's control group and of those above it, in version 1 or 2."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, name = mount, "memory.max"
+        elif "memory" in controllers.split(","):
+            top, name = mount / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        # A container may be told the host's name for its group, and find that group at the top.
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):
+            # A missing file and the word "max" both mean no limit.
+            with suppress(OSError, ValueError):
+                yield int((top / folder / name).read_text())
 
 
 class Spiller(Protocol):
@@ -92,7 +112,7 @@ class Handles:
         self.evicted: dict[Tensor, Evicted] = {}
         #: The values that were put in a computed one's place, and so cannot be computed again.
         self.substituted: set[Tensor] = set()
-        self._folder = folder
+        self.folder = folder
         self._seconds = seconds
         self._counted: OrderedDict[Tensor, int] = OrderedDict()
 
@@ -109,10 +129,14 @@ class Handles:
             node = tensor.node
             behind = (self.evicted[t].seconds for t in node.inputs if t in self.evicted)
             seconds = self._seconds[node] + sum(behind)
-            # An update can outlive the inputs that it was computed from, so it is never dropped.
-            is_unique = node.updates or tensor in self.substituted or not can_recompute
-            if is_unique or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE:
-                path = self._folder.write(self.held[tensor])
+            # An update can outlive its inputs, and a body's values may have been substituted.
+            is_unique = node.updates or node.bodies or tensor in self.substituted
+            if (
+                is_unique
+                or not can_recompute
+                or seconds > _SPILL_SECONDS + size * _SPILL_SECONDS_PER_BYTE
+            ):
+                path = self.folder.write(self.held[tensor])
                 self.drop(tensor)
                 self.spilled[tensor], seconds = path, 0.0
             else:
@@ -120,7 +144,7 @@ class Handles:
             self.evicted[tensor] = Evicted(size, seconds)
 
     def load(self, tensor: Tensor) -> Value:
-        return self._folder.read(self.spilled[tensor])
+        return self.folder.read(self.spilled[tensor])
 
     def drop(self, tensor: Tensor) -> None:
         self.size -= self._counted.pop(tensor, 0)

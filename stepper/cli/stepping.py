@@ -16,14 +16,17 @@ from stepper.programs.scripts import run_script
 from stepper.programs.wrappers import record_for_tensorboard
 from stepper.prompt.render.tracer import Tracer
 from stepper.text import printable
+from stepper.values.files import protect
 
 
 def step_command(options: Namespace) -> int:
-    model = (
-        None
-        if is_script(options)
-        else feed(open_file(options.file, options), options, options.feeds)
-    )
+    """Open the prompt, or trace without stopping. Returns the exit status."""
+    model = None
+    if is_script(options):
+        # Now, since a trace file is opened before the script is.
+        protect(options.file, "the script that is running")
+    else:
+        model = feed(open_file(options.file, options), options, options.feeds)
     with closing(make_debugger(options, model)) as debugger, suppress(Quit):
         traces = options.trace is not None or options.brief or options.trace_file
         if traces:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from threading import RLock
 from typing import IO, Any, Protocol
 
 from stepper.closure import Closure
@@ -21,6 +22,8 @@ class Backend(Original, Protocol):
     example_feeds: dict[Tensor, Value]
     #: Whether `write` takes None. If not, a variable is initialized only by a run that stands.
     can_uninitialize: bool
+    #: Held by a thread that is changing the variables.
+    updating: RLock
 
     def resolve(self, key: Any) -> Element:
         """The tensor or node that a fetch or a feed's key stands for."""
@@ -66,8 +69,14 @@ class Backend(Original, Protocol):
     def unspill(self, file: IO[bytes]) -> Value:
         """Read back what `spill` wrote. It is never given any other file."""
 
+    def home(self, state: State) -> Hashable:
+        """Where a variable lives: equal for any two backends' states that share its storage."""
+
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         """Each state's value, or None if it has none yet. A later `write` must not alter it."""
 
     def write(self, values: Mapping[State, Value]) -> None:
-        """Store these values, or None to make a state uninitialized again."""
+        """Store these values, or None to make a state uninitialized again.
+
+        After Ctrl-C it is called again with the same values.
+        """

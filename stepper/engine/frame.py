@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain, filterfalse
 from time import perf_counter
 from typing import TypeAlias
@@ -19,6 +20,7 @@ from stepper.engine.schedule import Schedule
 from stepper.errors import InvalidArgumentError, OpError, StepperError
 from stepper.graph import Element, FramePath, Node, Pass, Place, Role, State, Tensor, Value
 from stepper.handles import Handles
+from stepper.interrupts import despite_interrupts
 from stepper.values.arrays import describe, size_of
 
 #: Bodies within bodies: far past what a model has, and short of Python's own stack.
@@ -145,10 +147,24 @@ class Frame:
 
         It is never dropped to save memory, so no later value is computed from the original.
         """
+        if node is not next(reversed(self.done), None):
+            self._keep_what_was_computed_from(node)
         if slot >= len(node.outputs):
             self.journal.record(node, node.updates[slot - len(node.outputs)], value)
-            return
-        tensor, handles = node.outputs[slot], self.handles
+        else:
+            self._hold(node.outputs[slot], value)
+
+    def _keep_what_was_computed_from(self, node: Node) -> None:
+        """Those values could no longer be computed again, once the node's results change."""
+        stateful = self.closure.stateful if node.updates else ()
+        readers = (other for other in stateful if node in self.schedule.waits_for(other))
+        for user in filter(self.done.__contains__, (*self.closure.successors[node], *readers)):
+            for tensor in user.outputs:
+                if tensor not in self.given:
+                    self._hold(tensor, self.value(tensor))
+
+    def _hold(self, tensor: Tensor, value: Value) -> None:
+        handles = self.handles
         handles.drop(tensor)
         handles.held[tensor] = value
         if tensor not in self.given:
@@ -206,6 +222,7 @@ class Frame:
         self, node: Node, arguments: Sequence[Value], stop: Stop | None
     ) -> Sequence[Value] | None:
         if self.descent is None or self.descent.frame is None:
+            self._leave_body()
             self.descent = Descent(node, arguments)
         results = self.descent.run(self, stop)
         if results is not None:
@@ -238,8 +255,8 @@ class Frame:
     def close(self) -> None:
         """Remove the files of this frame and of those inside it."""
         self.handles.discard_files()
-        if self.inner is not None:
-            self.inner.close()
+        if self.descent is not None:
+            self.descent.close()
 
     def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
         values = map(self.context.backend.to_numpy, arguments)
@@ -331,19 +348,31 @@ class Frame:
 
     def set_override(self, tensor: Tensor, value: Value) -> None:
         """Substitute a value until further notice, and undo all that the old one went into."""
-        self.overrides = self.context.overrides.setdefault(self.path, self.overrides)
-        self.overrides[tensor] = self.given[tensor] = value
-        self.substitute(tensor.node, tensor.slot, value)
-        self._reschedule(tensor)
+        schedule = self.schedule
+
+        def change() -> None:
+            self.overrides = self.context.overrides.setdefault(self.path, self.overrides)
+            self.overrides[tensor] = self.given[tensor] = value
+            self._hold(tensor, value)
+            self._reschedule(tensor, schedule)
+
+        despite_interrupts(change)
 
     def clear_override(self, tensor: Tensor) -> None:
-        del self.overrides[tensor], self.given[tensor], self.handles.held[tensor]
-        if tensor in self.feeds:
-            self.given[tensor] = self.handles.held[tensor] = self.feeds[tensor]
-        self._reschedule(tensor)
+        """Take back `set_override`, and undo all that its value went into."""
+        schedule = self.schedule
 
-    def _reschedule(self, changed: Tensor) -> None:
-        old, new = self.schedule, self.plan.overriding(self.overrides)
+        def change() -> None:
+            for values in (self.overrides, self.given, self.handles.held):
+                values.pop(tensor, None)
+            if tensor in self.feeds:
+                self.given[tensor] = self.handles.held[tensor] = self.feeds[tensor]
+            self._reschedule(tensor, schedule)
+
+        despite_interrupts(change)
+
+    def _reschedule(self, changed: Tensor, old: Schedule) -> None:
+        new = self.plan.overriding(self.overrides)
         self.schedule, self._cursor = new, 0
         self.asked.discard(changed)
         outdated = [
@@ -376,7 +405,11 @@ class Frame:
                 later = [other for other in later if node in needs(other, self.given)]
             return [other for other in (*later, *waiting.get(node, ())) if not spared(other)]
 
-        for node in reach([node for node in nodes if not spared(node)], followers):
+        outdated = reach([node for node in nodes if not spared(node)], followers)
+        despite_interrupts(partial(self._undo_all, outdated))
+
+    def _undo_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
             if self.descent is not None and self.descent.node is node:
                 self._leave_body()
             if node in self.done:
@@ -385,14 +418,14 @@ class Frame:
 
     def rebase(self) -> None:
         """Have the reads of updated variables see their new values. Updates stay done."""
-        moved = set()
+        moved = {}
         for state in self.closure.states:
             update = self.journal.last_update(state, self.schedule.skipped)
             if state.is_variable and update is not None and self.rebased.get(state) is not update:
-                self.rebased[state] = update
-                moved.add(state)
-        readers = [node for node in self.closure.stateful if moved.intersection(node.reads)]
+                moved[state] = update
+        readers = [node for node in self.closure.stateful if moved.keys() & node.reads]
         self.invalidate(readers, spare_updates=True)
+        self.rebased = self.rebased | {s: base for s, base in moved.items() if base in self.done}
 
     def _drop_undone_bases(self) -> None:
         if undone := {state for state, base in self.rebased.items() if base not in self.done}:
@@ -410,19 +443,20 @@ class Frame:
                 return undone
         undone = next(reversed(self.done), None)
         if undone is not None:
-            self._undo(undone)
-            self._drop_undone_bases()
+            despite_interrupts(partial(self._undo_all, [undone]))
         return undone
 
     def _undo(self, node: Node) -> None:
-        self.done.pop(node, None)
         self._cursor = min(self._cursor, self.closure.position[node])
         self.journal.forget(node)
-        self.context.touched.update(node.updates)
+        if node not in self.closure.cut:
+            self.context.touched.update(node.updates)
         for tensor in node.outputs:
             self.asked.discard(tensor)
             if tensor not in self.given:
                 self.handles.drop(tensor)
+        # Last, so that an undo that is interrupted is done again.
+        self.done.pop(node, None)
 
     def _leave_body(self) -> None:
         if self.descent is not None:

@@ -16,6 +16,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import value_for
 from stepper.errors import StepperError
 from stepper.graph import Element, FramePath, Node, Role, Tensor, Value, node_of
+from stepper.interrupts import despite_interrupts
 from stepper.values.arrays import copy_out
 
 
@@ -55,8 +56,11 @@ class NodeStepper(Inspector):
         self.close()
 
     def close(self) -> None:
-        if self._closed:
-            return
+        """Put the variables back, unless the run is to stand, and remove the spilled values."""
+        if not self._closed:
+            despite_interrupts(self._close)
+
+    def _close(self) -> None:
         try:
             if self._finalized or not self._restore_on_exit:
                 self.run.publish(for_good=True)
@@ -131,10 +135,25 @@ class NodeStepper(Inspector):
             self.locate(target)
         if restore_variable_values:
             self.restore_variable_values()
-        if invalidate_from_updated_variables:
-            with self._changing():
-                self._rebased = True
-                self.run.root.rebase()
+        if not invalidate_from_updated_variables:
+            return self._cont(target, inner_nodes)
+        self._rebase()
+        result = self._cont(target, inner_nodes)
+        # Inside a body, new reads would undo the very pass that the move has stopped in.
+        if self._updated and self.run.root.inner is None:
+            updated, reused = self._updated, self.last_feed_types()
+            self._rebase()
+            if self.hit is None:
+                result = self._cont(target, inner_nodes)
+                self._updated, self._feed_types, self._last_move = updated, reused, {}
+        return result
+
+    def _rebase(self) -> None:
+        with self._changing():
+            self._rebased = True
+            self.run.root.rebase()
+
+    def _cont(self, target: Any, inner_nodes: set[Node]) -> Any:
         if target is None:
             return self._cont_to_end()
         if inner_nodes or self._find(target) is None:
@@ -269,9 +288,12 @@ class NodeStepper(Inspector):
                 self.drop_overrides()
             self.run_to_end()
         results = self.run.results()
+        despite_interrupts(self._let_stand)
+        return results
+
+    def _let_stand(self) -> None:
         self.run.publish(for_good=True)
         self._finalized = True
-        return results
 
     # Injecting
 
@@ -311,8 +333,8 @@ class NodeStepper(Inspector):
                 if frame.path == path:
                     frame.clear_override(tensor)
                 else:
-                    del self.run.context.overrides[path][tensor]
                     frame.invalidate([path[len(frame.path)].node])
+                    del self.run.context.overrides[path][tensor]
 
     # The last move
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from threading import RLock
 from typing import IO, Any
 
 from stepper.closure import Closure
@@ -24,6 +25,7 @@ class NumpyBackend(Backend):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.example_feeds = {}
+        self.updating = RLock()
         self._states: dict[State, Value] = {}
 
     def resolve(self, key: Any) -> Element:
@@ -71,6 +73,9 @@ class NumpyBackend(Backend):
 
     def unspill(self, file: IO[bytes]) -> Value:
         return pickle.load(file)
+
+    def home(self, state: State) -> Hashable:
+        return id(self), state
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return [self._states.get(state) for state in states]

@@ -11,13 +11,14 @@ import numpy as np
 from stepper.engine.context import Context
 from stepper.engine.frame import Frame, Stop
 from stepper.engine.schedule import Schedule
+from stepper.engine.transaction import Transaction
 from stepper.errors import uninitialized
 from stepper.graph import Element, Node, Role, State, Value
 from stepper.values.arrays import copy_out, map_nested
 
 
 class Run:
-    """Frames only write to their journals. The backend's variables change in `publish` alone."""
+    """One call of a graph. Its updates stay in its frames' journals until it is published."""
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class Run:
         if states is None:
             states = dict(zip(closure.states, self.backend.read(closure.states), strict=True))
         self.root = Frame(context, plan, context.feeds, states, context.memory_limit)
-        self._published: dict[State, Value] = {}
+        self._transaction = Transaction(self.backend, states)
 
     @property
     def frames(self) -> list[Frame]:
@@ -77,21 +78,12 @@ class Run:
         states, start = set(self.context.touched), self.root.journal.start
         if not (for_good or self.backend.can_uninitialize):
             states = {state for state in states if start[state] is not None}
-        self._write({state: self.root.state(state) for state in states})
+        self._transaction.write({s: self.root.state(s) for s in states}, for_good=for_good)
         self.context.touched -= states
 
     def retract(self) -> None:
         """Put the backend's variables back as they were when the run began."""
-        start = self.root.journal.start
-        self._write({state: start[state] for state in self._published})
-
-    def _write(self, values: Mapping[State, Value]) -> None:
-        start, published = self.root.journal.start, self._published
-        changed = {s: v for s, v in values.items() if v is not published.get(s, start[s])}
-        if changed:
-            # Noted first, so that a write that is interrupted can still be retracted.
-            published.update(changed)
-            self.backend.write(changed)
+        self._transaction.roll_back()
 
     def finish(self, watch: Stop | None = None) -> Any:
         """Run to the end for real, and return the fetches. A failure changes no variable."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from operator import itemgetter
 from typing import TypeAlias
 
-from stepper.closure import Closure, needs, tensors_used, upstream
+from stepper.closure import Closure, effects_in, needs, tensors_used, upstream
 from stepper.graph import Node, Role, State, Tensor, Value
 
 Gather: TypeAlias = Callable[[Mapping[Tensor, Value]], Sequence[Value]]
@@ -30,12 +30,13 @@ class Schedule:
         if overridden:
             live = upstream(closure.targets, given)
             still_fed = closure.fed.difference(overridden) & tensors_used(closure.targets, live)
-            self.skipped = closure.position.keys() - live - {t.node for t in still_fed}
+            only_fed = closure.cut.intersection(tensor.node for tensor in still_fed)
+            self.skipped = closure.position.keys() - live - only_fed
         #: Nodes with nothing left to compute, since all that they would give is given.
         self.idle = closure.cut | {
             node
             for node in (tensor.node for tensor in given)
-            if given.issuperset(node.outputs) and not node.updates and node.role is not Role.EFFECT
+            if given.issuperset(node.outputs) and not node.updates and not effects_in([node])
         }
         #: For each state that a node uses, the update whose result it gets; None for the start.
         self.sees: dict[Node, list[Node | None]] = {}

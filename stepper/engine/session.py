@@ -119,7 +119,13 @@ class Session(BaseSession):
     ) -> Any:
         """The values of `fetches`, nested as they are. By default, a model's outputs."""
         run = self.start(fetches, feed_dict, keep=False)
-        results = run.finish()
+        if not run.closure.updated_variables:
+            results = run.finish()
+        else:
+            # Threads take turns, each starting from the values that the last one left.
+            with self.backend.updating:
+                run = Run(run.context, run.root.plan, run.fetches)
+                results = run.finish()
         if run_metadata is not None:
             run_metadata.fill(run)
         return results
@@ -160,6 +166,8 @@ class Session(BaseSession):
         return fetches, leaves(fetches)
 
     def _fetch(self, key: Any) -> Any:
+        if isinstance(key, str) and key in self.graph.output_aliases:
+            return self.graph.output_aliases[key]
         element = self.backend.resolve(key)
         if isinstance(key, str) and isinstance(element, Node) and len(element.outputs) == 1:
             return element.outputs[0]

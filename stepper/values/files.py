@@ -19,7 +19,7 @@ _inputs: dict[Path, str] = {}
 
 
 def protect(path: Path, what: str) -> None:
-    """Refuse from now on to write over a file. `what` completes "it is ...", as "the model" does."""
+    """Refuse from now on to write over a file. `what` says what it is, such as "the model"."""
     _inputs[Path(os.path.realpath(path.expanduser()))] = what
 
 

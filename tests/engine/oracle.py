@@ -1,15 +1,16 @@
 """Random programs, and a plain recursive evaluator for them that knows nothing of the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from hypothesis import strategies as some
 
-import stepper as st
-
 BINARY = {"add": np.add, "subtract": np.subtract, "maximum": np.maximum}
 UNARY = {"negative": np.negative, "tanh": np.tanh}
 UPDATES = {"assign": lambda old, new: new, "assign_add": np.add}
+FRAMES = ("loop", "branch")
+#: The one random stream. Its state is the number of draws so far.
+STREAM = "stream"
 
 vectors = some.lists(some.integers(-8, 8), min_size=2, max_size=2).map(
     lambda numbers: np.float32(numbers) / 4
@@ -26,17 +27,39 @@ class Spec:
     controls: tuple = ()
     value: object = None
     variable: str = ""
+    bodies: tuple = ()
 
     @property
     def outputs(self):
-        return [(self.name, slot) for slot in range({"group": 0, "unstack": 2}.get(self.op, 1))]
+        count = {"group": 0, "print": 0, "unstack": 2, "loop": 2, "branch": 2}.get(self.op, 1)
+        return [(self.name, slot) for slot in range(count)]
+
+    @property
+    def inner(self):
+        return [spec for body in self.bodies for spec in body.specs.values()]
+
+    @property
+    def updates(self):
+        own = {self.variable} if self.op in (*UPDATES, "random") else set()
+        return own.union(*(spec.updates for spec in self.inner))
+
+    @property
+    def states(self):
+        return ({self.variable} - {""}).union(*(spec.states for spec in self.inner))
 
 
 @dataclass
 class Program:
+    """A whole graph or a body. A body takes two tensors, and gives its first two fetches."""
+
     specs: dict
     fetches: list
-    feeds: dict
+    feeds: dict = field(default_factory=dict)
+    name: str = ""
+
+    @property
+    def parameters(self):
+        return [(f"{self.name}/in{number}", 0) for number in range(2)]
 
     def tensors(self, nodes):
         return [
@@ -48,8 +71,55 @@ def named(element):
     return element if isinstance(element, str) else "{}:{}".format(*element)
 
 
+def noise(draws):
+    return np.random.default_rng(int(draws)).random(2, np.float32)
+
+
+def goes_on(carried):
+    return carried[0] < 1.5
+
+
+def takes_first_branch(chooser):
+    return chooser[0] > 0
+
+
+def draw_frame(draw, name, op, inputs, controls, variables, depth):
+    """A loop of at most `value` passes, or a branch."""
+    names = ["body"] if op == "loop" else ["then", "else"]
+    bodies = tuple(draw_body(draw, f"{name}/{each}", variables, depth) for each in names)
+    return Spec(name, op, inputs, controls, draw(some.sampled_from([3, 4, 2, 0])), bodies=bodies)
+
+
+def draw_body(draw, title, variables, depth):
+    body = Program({}, [], name=title)
+    specs, pool = body.specs, body.parameters
+    specs.update((name, Spec(name, "placeholder")) for name, _ in pool)
+    ops = ["add", "random", "tanh", "subtract", "print", *FRAMES * (depth < 2)]
+    ops += ["assign_add", "read", "assign", "read"] * bool(variables)
+    for number in range(draw(some.integers(1, 4))):
+        name, op = f"{title}/n{number}", draw(some.sampled_from(ops))
+        inputs = tuple(draw(some.sampled_from(pool[::-1])) for _ in range(2))
+        controls = tuple([*specs][2:][-1:]) if draw(some.booleans()) else ()
+        if op in FRAMES:
+            spec = draw_frame(draw, name, op, inputs, controls, variables, depth + 1)
+        else:
+            count = 2 if op in BINARY else 0 if op in ("read", "random") else 1
+            spec = Spec(name, op, inputs[:count], controls, variable=STREAM * (op == "random"))
+            if op in (*UPDATES, "read"):
+                spec.variable = draw(some.sampled_from(variables))
+        specs[name] = spec
+        pool += spec.outputs
+    body.fetches += [draw(some.sampled_from(pool[::-1])) for _ in range(2)]
+    body.fetches += [
+        n
+        for n, s in specs.items()
+        if s.op == "print" or (s.op != "placeholder" and draw(some.booleans()))
+    ]
+    return body
+
+
 @some.composite
-def programs(draw):
+def programs(draw, around_a_loop=False):
     specs, pool, feeds, variables = {}, [], {}, []
 
     def add(spec):
@@ -60,10 +130,13 @@ def programs(draw):
         name = add(Spec(f"v{number}", "variable", value=draw(vectors))).name
         variables.append(name)
         pool += add(Spec(f"{name}/read", "read", ((name, 0),), variable=name)).outputs
-    for number in range(draw(some.integers(2, 14))):
+    count = draw(some.integers(2, 5 if around_a_loop else 14))
+    for number in range(count):
         ops = ["constant", "placeholder"]
-        ops += [*BINARY, *UNARY, "unstack", "group"] * bool(pool)
+        ops += [*BINARY, *UNARY, "unstack", "group", *FRAMES] * bool(pool)
         ops += [*UPDATES, "assign_add", "late", "late"] * bool(variables)
+        if around_a_loop and number < 2:
+            ops = ["loop" if number else "constant"]
         name, op = f"n{number}", draw(some.sampled_from(ops))
         if op in ("constant", "placeholder"):
             spec = add(Spec(name, op, value=draw(vectors)))
@@ -77,6 +150,13 @@ def programs(draw):
             if waitable and draw(some.booleans())
             else ()
         )
+        if op in FRAMES:
+            spec = draw_frame(
+                draw, name, op, (first, second), tuple(sorted(controls)), variables, 1
+            )
+            spec.inputs += tuple((variable, 0) for variable in variables if variable in spec.states)
+            pool += add(spec).outputs
+            continue
         variable = draw(some.sampled_from(variables)) if op in (*UPDATES, "late") else ""
         if op == "unstack":
             add(Spec(f"{name}_in", "stack", (first, second)))
@@ -91,6 +171,7 @@ def programs(draw):
         pool += add(Spec(name, op, inputs, tuple(sorted(controls)), variable=variable)).outputs
     groups = [name for name, spec in specs.items() if spec.op == "group"]
     fetches = draw(some.lists(some.sampled_from(pool[::-1] + groups), min_size=1, max_size=4))
+    fetches += [("n1", 0)] * around_a_loop
     for tensor in draw(
         some.lists(some.sampled_from(pool + [(v, 0) for v in variables]), max_size=1)
     ):
@@ -98,49 +179,21 @@ def programs(draw):
     return Program(specs, fetches, feeds)
 
 
-def build(program):
-    """The program as a native graph: its session, its variables, and each spec's real name."""
-    graph, variables, nodes = st.Graph(), {}, {}
-    with graph.as_default():
-        for name, spec in program.specs.items():
-            if spec.op == "variable":
-                variables[name] = st.Variable(spec.value, name=name)
-            elif name not in graph.nodes:
-                inputs = [nodes[node].outputs[slot] for node, slot in spec.inputs]
-                with st.control_dependencies([nodes[other] for other in spec.controls]):
-                    _make(spec, inputs, variables)
-            nodes[name] = graph.nodes[name]
-        sess = st.Session()
-        sess.run(st.global_variables_initializer())
-    return sess, variables
-
-
-def _make(spec, inputs, variables):
-    if spec.op == "constant":
-        st.constant(spec.value, name=spec.name)
-    elif spec.op == "placeholder":
-        st.placeholder(st.float32, [2], name=spec.name)
-    elif spec.op == "read":
-        # Used under control dependencies, a variable gets a read of its own.
-        read = st.identity(variables[spec.variable]).node.inputs[0].node
-        st.get_default_graph().nodes[spec.name] = read
-        read.name, read.outputs[0].name = spec.name, f"{spec.name}:0"
-        st.get_default_graph().tensors[f"{spec.name}:0"] = read.outputs[0]
-    elif spec.op in UPDATES:
-        getattr(st, spec.op)(variables[spec.variable], inputs[1], name=spec.name)
-    elif spec.op == "stack":
-        st.stack(inputs, name=spec.name)
-    elif spec.op == "group":
-        st.no_op(name=spec.name)
-    else:
-        getattr(st, spec.op)(*inputs, name=spec.name)
-
-
 class Oracle:
-    """One fresh run of a program, with `given` as its feeds."""
+    """One fresh run of a program, or one pass through a body, with `given` as its feeds.
 
-    def __init__(self, program, given):
-        self.specs, self.given = program.specs, given
+    `injected` has more feeds for passes, by path: a tuple of each body's name and pass number.
+    """
+
+    def __init__(self, program, given, injected=None, outer=None, path=(), start=None):
+        self.program, self.specs, self.given = program, program.specs, given
+        self.injected, self.path = injected or {}, path
+        self.root = self if outer is None else outer.root
+        variables = {n: spec.value for n, spec in self.specs.items() if spec.op == "variable"}
+        self.start = {**variables, STREAM: 0} if start is None else start
+        #: Values in computed ones' places, by path and tensor. Unlike feeds, they skip nothing.
+        self.substituted = {}
+        self._results, self._passes = {}, {}
         self.running = set()
         for fetch in program.fetches:
             if fetch not in given:
@@ -159,14 +212,16 @@ class Oracle:
             for earlier in self._edges(name):
                 self._visit(earlier)
 
-    def updates(self, variable):
-        specs = (self.specs[name] for name in self.order if name in self.running)
-        return [spec.name for spec in specs if spec.op in UPDATES and spec.variable == variable]
+    def updates(self, state):
+        return [n for n in self.order if n in self.running and state in self.specs[n].updates]
+
+    def _updates_before(self, name, state):
+        chain = self.updates(state)
+        return chain[: chain.index(name)]
 
     def _previous(self, name):
-        spec = self.specs[name]
-        chain = self.updates(spec.variable) if spec.op in UPDATES else []
-        return chain[: chain.index(name)][-1:] if name in chain else []
+        states = self.specs[name].updates if name in self.running else ()
+        return [other for state in states for other in self._updates_before(name, state)]
 
     def ancestors(self, name):
         found, todo = set(), [name]
@@ -177,34 +232,76 @@ class Oracle:
             todo += new
         return found
 
-    def _after(self, variable, updates):
-        return self._compute(updates[-1])[0] if updates else self.specs[variable].value
+    def _after(self, state, updates):
+        return self._compute(updates[-1])[1][state] if updates else self.start[state]
 
-    def final(self, variable):
-        return self._after(variable, self.updates(variable))
+    def _seen_by(self, name, state):
+        if state in self.specs[name].updates:
+            return self._after(state, self._updates_before(name, state))
+        before = self.ancestors(name)
+        return self._after(state, [update for update in self.updates(state) if update in before])
+
+    def final(self, state):
+        return self._after(state, self.updates(state))
 
     def value(self, element):
         if isinstance(element, str):
             return None
-        return (
-            self.given[element] if element in self.given else self._compute(element[0])[element[1]]
-        )
+        if element in self.given:
+            return self.given[element]
+        computed = self._compute(element[0])[0][element[1]]
+        return self.root.substituted.get((self.path, element), computed)
+
+    def passes(self):
+        """The oracles of the passes that this one makes itself, by path."""
+        for name in self.running:
+            if self.specs[name].bodies:
+                self._compute(name)
+        return self._passes
+
+    def printed(self):
+        prints = (self.specs[name] for name in self.running if self.specs[name].op == "print")
+        own = [(spec.name, *self.value(spec.inputs[0])) for spec in prints]
+        return own + [line for inner in self.passes().values() for line in inner.printed()]
 
     def _compute(self, name):
-        spec = self.specs[name]
+        """A node's outputs, and the states that it leaves."""
+        if name not in self._results:
+            self._results[name] = self._evaluate(name, self.specs[name])
+        return self._results[name]
+
+    def _evaluate(self, name, spec):
         if spec.op in ("constant", "variable"):
-            return [spec.value]
+            return [spec.value], {}
+        if spec.op == "read" and (spec.variable, 0) in self.root.given:
+            return [self.root.given[spec.variable, 0]], {}
+        states = {state: self._seen_by(name, state) for state in spec.states}
         if spec.op == "read":
-            if spec.inputs[0] in self.given:
-                return [self.given[spec.inputs[0]]]
-            before = self.ancestors(name)
-            return [
-                self._after(spec.variable, [u for u in self.updates(spec.variable) if u in before])
-            ]
-        if spec.op in UPDATES:
-            old = self._after(spec.variable, self._previous(name))
-            return [UPDATES[spec.op](old, self.value(spec.inputs[1]))]
+            return [states[spec.variable]], {}
+        if spec.op == "random":
+            return [noise(states[STREAM])], {STREAM: states[STREAM] + 1}
         inputs = [self.value(tensor) for tensor in spec.inputs]
-        if spec.op == "stack":
-            return [np.stack(inputs)]
-        return list(inputs[0]) if spec.op == "unstack" else [{**BINARY, **UNARY}[spec.op](*inputs)]
+        if spec.op in UPDATES:
+            new = UPDATES[spec.op](states[spec.variable], inputs[-1])
+            return [new], {spec.variable: new}
+        if spec.op == "branch":
+            body = spec.bodies[0 if takes_first_branch(inputs[0]) else 1]
+            return self._pass(body, 0, inputs[:2], states)
+        if spec.op == "loop":
+            carried, total = inputs[:2]
+            for number in range(spec.value):
+                given = [carried, inputs[1]]
+                (carried, term), states = self._pass(spec.bodies[0], number, given, states)
+                total = total + term
+                if not goes_on(carried):
+                    break
+            return [carried, total], states
+        if spec.op in ("stack", "unstack"):
+            return [np.stack(inputs)] if spec.op == "stack" else list(inputs[0]), {}
+        return [{**BINARY, **UNARY}[spec.op](*inputs)], {}
+
+    def _pass(self, body, number, inputs, states):
+        path = (*self.path, (body.name, number))
+        given = dict(zip(body.parameters, inputs, strict=True)) | self.injected.get(path, {})
+        inner = self._passes[path] = Oracle(body, given, self.injected, self, path, states)
+        return [*map(inner.value, body.fetches[:2])], {s: inner.final(s) for s in states}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stepper as st
+from stepper import handles
 
 
 @pytest.fixture
@@ -59,3 +60,34 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(sess, updates, scratch, 
 def test_a_bad_limit(sess, limit):
     with pytest.raises(ValueError, match="number of bytes"):
         st.NodeStepper(sess, [], memory_limit=limit)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "4096\n"}, [4096]),
+        ("0::/", {"memory.max": "max\n"}, []),
+        ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": "512"}, [512]),
+        ("5:cpu:/x\n4:memory:/docker/1f\n0::/", {"memory/memory.limit_in_bytes": "64\n"}, [64]),
+        ("4:cpu,memory:/a:b", {"memory/a:b/memory.limit_in_bytes": "8"}, [8]),
+    ],
+)
+def test_a_containers_limits(tmp_path, membership, files, expected):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert [*handles.cgroup_limits(tmp_path / "cgroup", tmp_path)] == expected
+
+
+def test_the_default_limit_is_a_quarter_of_the_containers(monkeypatch):
+    monkeypatch.setattr(handles, "cgroup_limits", lambda *paths: [1 << 62, 4000])
+    assert handles.default_memory_limit.__wrapped__() == 1000
+
+
+def test_a_late_substitution_leaves_what_was_computed_from_the_original(sess):
+    first = st.negative(st.constant([1.0]), name="first")
+    second = st.negative(first, name="second")
+    with st.NodeStepper(sess, second, memory_limit=0) as s:
+        s.cont()
+        s.run.root.substitute(first.node, 0, np.float32([7]))
+        assert [s.get_tensor_value(name)[0] for name in ("first", "second")] == [7, 1]

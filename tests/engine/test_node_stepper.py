@@ -183,3 +183,22 @@ def test_a_closed_stepper_tells_the_truth_and_does_not_move(g):
     assert (s.dirty_variables(), s.get_tensor_value("a")) == (set(), 10)
     with pytest.raises(ValueError, match="closed"):
         s.finalize()
+
+
+@pytest.mark.parametrize(("target", "expected"), [("bump", 7), ("both", 77), (None, [70, 77])])
+def test_reading_updated_variables_covers_the_updates_of_the_same_move(sess, target, expected):
+    v = st.Variable(2.0, name="v")
+    scaled = st.multiply(v, 10.0, name="scaled")
+    both = st.add(scaled, st.assign_add(v, 5.0, name="bump"), name="both")
+    sess.run(v.initializer)
+    with st.NodeStepper(sess, [scaled, both]) as s:
+        assert s.cont("scaled") == 20
+        assert s.cont(target, invalidate_from_updated_variables=True) == expected
+        assert s.last_updated() == {"v:0"}
+        assert (s.cont("scaled"), s.get_tensor_value("v")) == (70, 7)
+        assert s.finalize() == [20, 27]
+
+
+def test_a_variable_says_whether_it_is_trainable(sess):
+    weight, count = st.Variable(1.0), st.Variable(0, trainable=False)
+    assert (weight.as_element().trainable, count.as_element().trainable) == (True, False)

@@ -165,3 +165,41 @@ def test_opening_a_file_prints_nothing(saved, monkeypatch):
     code = "import sys, stepper; stepper.load(sys.argv[1]).run(None, {'Pixels': [[1, 2, 3, 4]]})"
     done = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_one_name_for_an_input_and_an_output(tmp_path, version):
+    folder = str(tmp_path / "model")
+    if version == 1:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [1])
+            v1.saved_model.simple_save(session, folder, {"cache": x}, {"cache": x * 3})
+    else:
+        module, spec = tf.Module(), tf.TensorSpec([1], name="cache")
+        module.step = tf.function(lambda cache: {"cache": cache * 3}, [spec], autograph=False)
+        tf.saved_model.save(module, folder, module.step)
+    sess = st.load(folder)
+    assert sess.run("cache", {"cache": [2]}) == sess.run(None, {"cache": [2]})[0] == [6]
+    assert sess.graph.names_of(sess.graph.outputs[0])[0] == "cache"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_variables_say_whether_they_are_trainable(tmp_path, version):
+    folder = str(tmp_path / "model")
+
+    def variables():
+        return [v1.Variable(1.0, name="weight"), v1.Variable(2.0, trainable=False, name="mask")]
+
+    if version == 1:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [])
+            y = x * tf.add(*variables())
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, folder, {"x": x}, {"y": y})
+    else:
+        module = tf.Module()
+        module.both = variables()
+        module.step = tf.function(lambda x: x * tf.add(*module.both), [tf.TensorSpec([])])
+        tf.saved_model.save(module, folder, module.step)
+    tensors = st.load(folder).graph.tensors
+    assert "mask:0" in tensors and [n for n, t in tensors.items() if t.trainable] == ["weight:0"]

@@ -237,13 +237,15 @@ def test_variables_of_one_name_stay_apart():
 def test_the_users_own_updates_alter_no_stored_value():
     a = tf.Variable(np.zeros(4096, np.float32), name="a")
     bump = tf.function(lambda: a.assign_add(tf.ones(4096)), jit_compile=True)
-    with st.NodeStepper(st.load(bump)) as s:
-        a.scatter_add(tf.IndexedSlices([5.0], [0]))
-        s.cont()
-        bump()
-        a.scatter_add(tf.IndexedSlices([5.0], [0]))
-        assert (s.get_tensor_value("a") == 1).all()
-    assert not a.numpy().any()
+    s = st.NodeStepper(st.load(bump))
+    s.cont()
+    bump()
+    a.scatter_add(tf.IndexedSlices([5.0], [0]))
+    assert (s.get_tensor_value("a") == 1).all()
+    with pytest.raises(ValueError, match="Both updates stand"):
+        s.close()
+    assert not s.run.root.journal.start[s.run.closure.states[0]].any()
+    assert a.numpy()[:2].tolist() == [7, 2]
 
 
 def test_a_generator_is_a_variable():
@@ -324,3 +326,25 @@ def test_a_variable_that_cannot_be_followed_is_refused():
 
     with pytest.raises(StepperError, match=r"iter\(dataset\)"):
         st.NodeStepper(st.load(accumulate))
+
+
+@pytest.mark.parametrize("dtype", [tf.string, tf.float32, tf.bool])
+@pytest.mark.parametrize("shape", [(0,), (2, 0)])
+def test_empty_constants(dtype, shape):
+    function = tf.function(lambda: tf.zeros(shape, dtype), autograph=False)
+    (value,) = st.load(function).run()
+    np.testing.assert_array_equal(value, function().numpy(), strict=True)
+
+
+def test_a_gradient_in_a_loop_names_its_forward_node():
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            step = lambda i, y: (i + 1, tf.sqrt(y, name="root") * y)  # noqa: E731
+            _, y = tf.while_loop(lambda i, y: i < 2, step, (0, x))
+        return tape.gradient(y, x)
+
+    graph = st.load(tf.function(slope, autograph=False), tf.constant(4.0)).graph
+    nodes = [node for body in graph.with_bodies()[1:] for node in body.nodes.values()]
+    (gradient,) = (node for node in nodes if node.op == "SqrtGrad")
+    assert gradient.forward in nodes and gradient.forward.name.endswith("root")

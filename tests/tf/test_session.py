@@ -194,12 +194,15 @@ def test_native_calls_in_between_alter_no_stored_value(sess, resource):
     initialize(sess)
     stepped = st.load(sess)
     sess.run(add)
-    with st.NodeStepper(stepped, [add, a * 2]) as s:
-        s.cont()
-        sess.run(scatter)
-        sess.run(add)
-        assert (s.get_tensor_value(a) == 2).all()
-    assert (sess.run(a) == 1).all()
+    s = st.NodeStepper(stepped, [add, a * 2])
+    s.cont()
+    sess.run(scatter)
+    sess.run(add)
+    assert (s.get_tensor_value(a) == 2).all()
+    with pytest.raises(ValueError, match="Both updates stand"):
+        s.close()
+    assert (s.run.root.journal.start[s.run.closure.states[0]] == 1).all()
+    assert sess.run(a)[:2].tolist() == [4, 3]
 
 
 def test_a_variable_that_changes_shape_is_restored(sess):

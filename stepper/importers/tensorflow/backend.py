@@ -10,6 +10,7 @@ from stepper.engine.numpy_backend import NumpyBackend
 from stepper.errors import StepperError
 from stepper.graph import Node, Value
 from stepper.importers.tensorflow.kinds import first_refusal, is_fired_once
+from stepper.interrupts import despite_interrupts
 
 
 class TensorFlowBackend(NumpyBackend):
@@ -35,8 +36,9 @@ class TensorFlowBackend(NumpyBackend):
                 f'A whole run would repeat "{lasting.name}" ({lasting.op}), which cannot be undone.'
             )
         states = list(dict.fromkeys(state for node in nodes for state in node.updates))
-        before = zip(states, self.read(states), strict=True)
+        values = zip(states, self.read(states), strict=True)
+        before = {state: value for state, value in values if value is not None}
         try:
             yield
         finally:
-            self.write({state: value for state, value in before if value is not None})
+            despite_interrupts(lambda: self.write(before))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,7 @@ from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.private import context
 from stepper.importers.tensorflow.translator import Translator
 from stepper.importers.tensorflow.values import from_eager, static_shape, to_eager
+from stepper.importers.tensorflow.writers import FileWriters
 
 _WRAPPING = {"Placeholder", "Identity", "NoOp"}
 
@@ -29,6 +30,7 @@ class ConcreteBackend(TensorFlowBackend):
         arguments: Sequence[Any] | None = None,
         names: Sequence[str] = (),
         owner: object = None,
+        from_file: bool = False,
     ) -> None:
         """`arguments` and `names` are flat, one for each input that is not captured."""
         super().__init__(Graph(concrete.graph.name, sources_float=True))
@@ -42,12 +44,14 @@ class ConcreteBackend(TensorFlowBackend):
         #: What the function is called with: eager tensors, or the tensors to find in the feeds.
         self._inputs = [*([None] * count if arguments is None else arguments), *captured]
 
-        library = Library(traced, in_session=False)
+        self._writers = FileWriters(traced) if from_file else None
+        library = Library(traced, in_session=False, writers=self._writers)
         # A gradient adds outputs to the graph, which the function itself does not return.
         outputs = traced.outputs[: len(concrete.function_def.signature.output_arg)]
         whole = Function(traced.name, traced.inputs, outputs, traced.control_outputs)
         function = _unwrap(whole, library)
         self._translator = translator = Translator(self.graph, library, function.traces)
+        self._trainable = {_identity(v.handle) for v in concrete.variables if v.trainable}
         variable_names = {
             _identity(v.handle): v.name.removesuffix(":0") for v in concrete.variables
         }
@@ -65,7 +69,12 @@ class ConcreteBackend(TensorFlowBackend):
             if tensor.op.type == "Identity":
                 translator.names.setdefault(tensor.op, key)
         translator.take_results(function)
-        self.graph.aliases = dict(zip(_output_keys(concrete), self.graph.outputs, strict=False))
+        graph = self.graph
+        graph.output_aliases = dict(zip(_output_keys(concrete), graph.outputs, strict=False))
+        # An input goes by its node's name, which an output's alias would otherwise hide.
+        graph.input_aliases = {
+            t.node.name: t for t in graph.inputs if t.node.name in graph.output_aliases
+        }
 
     def _check_eager(self, op: Operation, given: Any) -> Any:
         name = self._translator.names[op]
@@ -91,7 +100,9 @@ class ConcreteBackend(TensorFlowBackend):
             self._translator.add_second_handle(op, state)
             return
         held = private.handle_data(handle).shape_and_type[0]
-        state = self._translator.add_variable(op, tf.as_dtype(held.dtype), held.shape)
+        state = self._translator.add_variable(
+            op, tf.as_dtype(held.dtype), held.shape, trainable=_identity(handle) in self._trainable
+        )
         self._handles[state], self._by_identity[_identity(handle)] = handle, state
 
     def resolve(self, key: Any) -> Element:
@@ -99,6 +110,9 @@ class ConcreteBackend(TensorFlowBackend):
         handle = getattr(key, "handle", None)
         state = None if handle is None else self._by_identity.get(_identity(handle))
         return super().resolve(key if state is None else state.tensor)
+
+    def home(self, state: State) -> Hashable:
+        return _identity(self._handles[state])
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         with context.eager_mode():
@@ -113,6 +127,8 @@ class ConcreteBackend(TensorFlowBackend):
         if odd := feeds.keys() ^ self.graph.inputs:
             names = ", ".join(sorted(tensor.name for tensor in odd))
             raise StepperError(f"A whole run is fed its inputs and nothing else, unlike: {names}")
+        if self._writers is not None:
+            self._writers.check("Cannot make a whole run", self._concrete.graph.get_operations())
         with context.eager_mode(), self.leaving_no_trace(), clean_errors():
             inputs = [
                 to_eager(feeds[given], tensor.dtype) if isinstance(given, Tensor) else given

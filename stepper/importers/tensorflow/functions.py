@@ -14,6 +14,7 @@ from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.labels import traces_in
 from stepper.importers.tensorflow.private import function_def_to_graph, importer
+from stepper.importers.tensorflow.writers import FileWriters
 from stepper.sources import SourceLine
 
 LOOPS = {"While", "StatelessWhile"}
@@ -39,10 +40,12 @@ class Function:
 class Library:
     """The functions that a graph can call, each built as a graph when it is first wanted."""
 
-    def __init__(self, graph: Any, *, in_session: bool) -> None:
+    def __init__(self, graph: Any, *, in_session: bool, writers: FileWriters | None) -> None:
         self._graph = graph
         #: Whether queues, tables and iterators live in a session, out of a function's reach.
         self.in_session = in_session
+        #: For a graph that came from a file, the ops that must not run.
+        self.writers = writers
         self._built: dict[str, Function] = {}
 
     def is_call(self, op: Operation) -> bool:
@@ -67,7 +70,7 @@ class Library:
     def _build(self, name: str, called_by_name: bool) -> Function:
         # The definition is what runs. The graph that it was traced in may have changed since.
         function = private.function_finder(self._graph)(name)
-        definition = function.cached_definition
+        definition = private.function_definition(self._graph, name)
         with tf.Graph.as_default(self._graph):
             graph_def, flat_names = function_def_to_graph.function_def_to_graph_def(definition)
         with tf.Graph().as_default() as graph:

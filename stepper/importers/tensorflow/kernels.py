@@ -177,7 +177,7 @@ class _Alone:
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = tf.compat.v1.Session(graph=graph, config=config)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def run(self, values: Sequence[Value]) -> list[Value]:
         with self._lock:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stepper.graph import Node
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.values import static_shape
 from stepper.sources import SourceLine, belongs_to, is_plumbing
@@ -70,7 +71,23 @@ def forward_of(op: Operation) -> Operation | None:
         for tensor in op.inputs:
             if tensor.op.type + "Grad" == op.type:
                 return tensor.op
-    if match := _V1_GRADIENT.match(op.name) or _TAPE_GRADIENT.match(op.name):
+    if name := forward_name(op.name):
         with suppress(KeyError):
-            return op.graph.get_operation_by_name(match[1])
+            return op.graph.get_operation_by_name(name)
     return None
+
+
+def forward_name(name: str) -> str:
+    """The name of the op that an op of this name is part of the gradient of, or nothing."""
+    match = _V1_GRADIENT.match(name) or _TAPE_GRADIENT.match(name)
+    return match[1] if match else ""
+
+
+def link_gradient_bodies(node: Node) -> None:
+    """The gradient of a loop, branch or call takes that one's outputs, and mirrors its bodies."""
+    bodies = {body for tensor in node.inputs for body in tensor.node.bodies}
+    for inner in (each for body in node.bodies for each in body.nodes.values()):
+        name = forward_name(inner.name)
+        found = [body.nodes[name] for body in bodies if name in body.nodes]
+        if len(found) == 1:
+            inner.forward = found[0]

@@ -35,6 +35,16 @@ op_maker = attrgetter("_create_op_internal")
 function_finder = attrgetter("_get_function")
 
 
+def function_definition(graph: Any, name: str) -> Any:
+    """The `FunctionDef` of this name in a graph's library, or None."""
+    function = function_finder(graph)(name)
+    if function is None:
+        return None
+    # In eager mode this would register the function, and clash with another file's of that name.
+    with ops.Graph().as_default():
+        return function.cached_definition
+
+
 def is_whole_resource_variable(key: Any) -> bool:
     """What `assign` returns is a variable too, but fetching it must run the assignment."""
     return isinstance(key, resource_variable_ops.BaseResourceVariable) and not isinstance(

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from stepper.closure import reach
 from stepper.graph import Graph, Node, Role, State, Tensor, Value
 from stepper.importers.tensorflow import kernels, kinds, private
@@ -14,14 +16,18 @@ from stepper.importers.tensorflow.kinds import Operation, Refused, TfNode
 from stepper.importers.tensorflow.session_variables import SessionVariables
 from stepper.importers.tensorflow.translator import Translator, Uses
 from stepper.importers.tensorflow.values import Opaque
+from stepper.importers.tensorflow.writers import FileWriters
 
 
 class SessionTranslator(Translator):
-    def __init__(self, graph: Graph, session: Any, variables: SessionVariables) -> None:
-        super().__init__(graph, Library(session.graph, in_session=True))
+    def __init__(
+        self, graph: Graph, session: Any, variables: SessionVariables, writers: FileWriters | None
+    ) -> None:
+        super().__init__(graph, Library(session.graph, in_session=True, writers=writers))
         self._session = session
         self._variables = variables
         self._by_shared_name: dict[tuple[bool, bytes, bytes], State] = {}
+        self._trainable: set[str] = set()
         #: Handles and datasets, whose values never leave the session.
         self._resident: set[Tensor] = set()
         #: Tensors that share a reference variable's memory, and so see its later updates.
@@ -56,7 +62,8 @@ class SessionTranslator(Translator):
         if key in self._by_shared_name:
             self.add_second_handle(op, self._by_shared_name[key])
         else:
-            state = self.add_variable(op, op.get_attr("dtype"), op.get_attr("shape"))
+            dtype, shape = op.get_attr("dtype"), op.get_attr("shape")
+            state = self.add_variable(op, dtype, shape, trainable=self._is_trainable(op))
             self._by_shared_name[key] = state
             self._variables.add(state, op)
             if state not in self._variables.readers:
@@ -65,6 +72,12 @@ class SessionTranslator(Translator):
                 )
             if is_reference:
                 self._updates_of[state] = 0
+
+    def _is_trainable(self, op: Operation) -> bool:
+        listed = op.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+        if len(listed) != len(self._trainable):
+            self._trainable = {variable.name for variable in listed}
+        return op.outputs[0].name in self._trainable
 
     # Reference variables
 

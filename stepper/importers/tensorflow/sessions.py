@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from stepper.importers.tensorflow.kernels import run_in
 from stepper.importers.tensorflow.private import nest
 from stepper.importers.tensorflow.session_translator import SessionTranslator
 from stepper.importers.tensorflow.session_variables import SessionVariables
+from stepper.importers.tensorflow.writers import FileWriters, needed_by
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue
 
 _COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
@@ -28,22 +29,37 @@ class SparseValue(SparseTensorValue, tf.compat.v1.SparseTensorValue):  # type: i
 
 
 class SessionBackend(TensorFlowBackend):
-    def __init__(self, session: Any, signature: Function | None = None) -> None:
+    def __init__(
+        self, session: Any, signature: Function | None = None, writers: FileWriters | None = None
+    ) -> None:
+        """A session that was loaded from a file has its `signature` and its `writers`."""
         super().__init__(Graph("" if signature is None else signature.name))
         self._session = session
         self._signature = signature
+        self._writers = writers
         self._variables = SessionVariables(session)
-        self._translator = SessionTranslator(self.graph, session, self._variables)
         self._version = session.graph.version
-        if signature is not None:
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.graph.nodes.clear()
+        self.graph.tensors.clear()
+        self._translator = SessionTranslator(
+            self.graph, self._session, self._variables, self._writers
+        )
+        if (signature := self._signature) is not None:
             self.graph.sources_float = True
             self._translator.take(tensor.op for tensor in signature.inputs)
             self.graph.inputs = [*map(self._translator.tensor, signature.inputs)]
             self._translator.take_results(signature)
+            for aliases in (self.graph.input_aliases, self.graph.output_aliases):
+                aliases.update({key: self.graph.tensors[t.name] for key, t in aliases.items()})
 
     def resolve(self, key: Any) -> Element:
         if isinstance(key, Tensor | Node):
             return super().resolve(key)
+        if self._translator.is_part_way:
+            self._start_afresh()
         self._forget_if_rewritten()
         if isinstance(key, _COMPOSITES):
             return self._assemble(key)
@@ -76,9 +92,7 @@ class SessionBackend(TensorFlowBackend):
             for op, node in self._translator.nodes.items()
             if node.bodies
         ):
-            self.graph.nodes.clear()
-            self.graph.tensors.clear()
-            self._translator = SessionTranslator(self.graph, self._session, self._variables)
+            self._start_afresh()
 
     def _assemble(self, composite: Any) -> Tensor:
         """A node that puts the parts of a sparse or ragged fetch together."""
@@ -116,6 +130,9 @@ class SessionBackend(TensorFlowBackend):
                     )
                 yield element, value
 
+    def home(self, state: State) -> Hashable:
+        return id(self._session), state.name
+
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return self._variables.read(states)
 
@@ -126,6 +143,8 @@ class SessionBackend(TensorFlowBackend):
         if self._signature is None:
             return super().run_whole(feeds)
         fed = [(self._find(tensor.name), value) for tensor, value in feeds.items()]
+        if self._writers is not None:
+            self._writers.check("Cannot make a whole run", needed_by(self._signature.outputs))
         with self.leaving_no_trace():
             return run_in(self._session, self._signature.outputs, fed)
 

@@ -50,6 +50,8 @@ class Translator:
         self.handles: dict[Tensor, State] = {}
         #: TensorFlow's dtype for each variable.
         self.dtypes: dict[State, Any] = {} if outer is None else outer.dtypes
+        #: True while ops are being taken in, and for good if Ctrl-C cut that short.
+        self.is_part_way = False
         self._library = library
         self._traces = traces
         self._callers: tuple[str, ...] = () if outer is None else (*outer._callers, graph.name)
@@ -68,21 +70,25 @@ class Translator:
         edges: nx.DiGraph[Operation] = nx.DiGraph()
         edges.add_nodes_from(new)
         edges.add_edges_from((earlier, op) for op in new for earlier in missing(_needs(op)))
+        self.is_part_way = True
         for op in nx.lexicographical_topological_sort(edges, key=private.creation_rank):
             self._translate(op)
         for op in new:
             self.nodes[op].forward = self.nodes.get(forward_of(op))
+        self.is_part_way = False
 
     def take_results(self, function: Function) -> None:
         self.take([*(tensor.op for tensor in function.outputs), *function.targets])
         self.graph.outputs = [*map(self.tensor, function.outputs)]
         self.graph.targets = [self.nodes[op] for op in function.targets]
 
-    def add_variable(self, op: Operation, dtype: Any, shape: Any) -> State:
+    def add_variable(self, op: Operation, dtype: Any, shape: Any, *, trainable: bool) -> State:
+        """Take in the op that stands for a variable."""
         node = self._bare_node(op)
         tensor = node.outputs[0]
         tensor.dtype, tensor.shape = numpy_dtype(dtype), static_shape(shape)
         tensor.declared, tensor.feedable = True, tensor.dtype is not None
+        tensor.trainable = trainable
         node.op = op.type if op.type in kinds.VARIABLES else "VarHandleOp"
         node.attrs = {**node.attrs, "dtype": dtype.name, "shape": tensor.shape}
         state = self.handles[tensor] = self.graph.add_variable(node)
@@ -141,6 +147,8 @@ class Translator:
         self.graph.add(node)
 
     def _define(self, node: TfNode, op: Operation) -> None:
+        if self._library.writers is not None and (reason := self._library.writers.reason([op])):
+            raise Refused(reason)
         if functions := self._library.called_by(op):
             self._define_frame(node, op, functions)
             return
@@ -260,6 +268,7 @@ class Translator:
         arguments = {place - skipped: state for place, state in variables.items()}
         inner = [self._translate_body(function, arguments) for function in functions]
         node.bodies = [each.graph for each in inner]
+        labels.link_gradient_bodies(node)
         # Said now, and not when the body is entered with half of the run done.
         refusals = filter(None, map(_refusal_in, node.bodies))
         node.refusal = next(refusals, None) or partial(refusal_of_pruned_change, node)
@@ -307,8 +316,12 @@ def _refusal_in(body: Graph) -> str:
 
 
 def _constant(op: Operation) -> Value:
-    array = tf.make_ndarray(op.get_attr("value"))
-    return np.asarray(array, numpy_dtype(op.outputs[0].dtype))
+    proto, dtype = op.get_attr("value"), numpy_dtype(op.outputs[0].dtype)
+    shape = tf.TensorShape(proto.tensor_shape)
+    # `make_ndarray` fails on empty text that still holds the value it was to be filled with.
+    if not shape.num_elements():
+        return np.empty(shape, dtype)
+    return np.asarray(tf.make_ndarray(proto), dtype)
 
 
 def _forward(*values: Value) -> Sequence[Value]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -16,22 +17,35 @@ from stepper.prompt.patterns import names_of, regex
 from stepper.prompt.render.tensors import Format, glimpse, value_text
 from stepper.text import one_line, printable
 from stepper.values.arrays import describe, is_opaque
+from stepper.values.files import replacing
 
 MODES = ("full", "part", "norm", "max-abs", "nan-inf")
 
 
 class Tracer:
+    """Prints tensors as they are computed, to the screen or to a file."""
+
     def __init__(self, pattern: str, mode: str, path: Path | None, brief: bool) -> None:
         self._matches = regex(pattern).search
         self._mode = mode
         self._brief = brief
         self._numbers: dict[str, int] = {}
+        self._has_seen_a_node = False
+        self._closing = ExitStack()
+        self._file = None if path is None else self._open(path.expanduser())
+
+    def _open(self, path: Path) -> IO[bytes]:
+        if path.is_file():
+            return self._closing.enter_context(replacing(path))
+        # With nothing there to lose, entries can be read as they come, and outlive a crash.
         try:
-            self._file = path.expanduser().open("w", 1, "utf-8") if path else None
+            return self._closing.enter_context(path.open("wb"))
         except OSError as error:
             raise StepperError(f"Cannot write {path}: {error.strerror}.") from error
 
     def trace(self, call: int, frame: Frame, node: Node) -> None:
+        """Write an entry for each output of a node that has just run, if its name matches."""
+        self._has_seen_a_node = True
         if not any(map(self._matches, names_of(node))):
             return
         for tensor in filter(frame.has_value, node.outputs):
@@ -58,8 +72,18 @@ class Tracer:
         return f"max-abs {np.max([0, *(chunk.max() for chunk in sizes)]):.7g}"
 
     def _write(self, entry: str) -> None:
-        print(printable(entry), file=self._file or sys.stdout)
+        if self._file is None:
+            print(printable(entry))
+        else:
+            self._file.write(f"{printable(entry)}\n".encode(errors="backslashreplace"))
+            self._file.flush()
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        """Put the new trace in an old one's place, unless nothing ever ran."""
+        with suppress(_NothingRan), self._closing:
+            if not self._has_seen_a_node:
+                raise _NothingRan
+
+
+class _NothingRan(Exception):
+    """Abandons a trace file, as any error does."""
