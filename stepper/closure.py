@@ -37,6 +37,7 @@ def upstream(targets: Iterable[Element], given: Container[Tensor] = ()) -> set[N
 
 
 def tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tensor]:
+    """The tensors that are fetched, or that one of these nodes takes."""
     fetched = {target for target in targets if isinstance(target, Tensor)}
     return fetched.union(tensor for node in nodes for tensor in node.inputs)
 
@@ -65,16 +66,20 @@ class Closure:
         self.states = list(dict.fromkeys(s for node in self.stateful for s in node.states))
 
     def placeholders(self) -> list[Tensor]:
+        """The tensors that must be fed, in order."""
         return [node.outputs[0] for node in self.order if node.role is Role.PLACEHOLDER]
 
     def inputs_of(self, node: Node) -> Sequence[Tensor]:
+        """A node's inputs, or none if it is here only because its output is fed."""
         return () if node in self.cut else node.inputs
 
     def sorted(self, nodes: Iterable[Node]) -> list[Node]:
+        """These nodes in the closure's order."""
         return sorted(nodes, key=self.position.__getitem__)
 
     @cached_property
     def updated_variables(self) -> set[State]:
+        """The variables that some node updates. Random streams are left out."""
         return {s for node in self.stateful for s in node.updates if s.is_variable}
 
     @cached_property

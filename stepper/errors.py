@@ -59,6 +59,7 @@ class UnimplementedError(OpError):
 
 
 def uninitialized(name: str) -> FailedPreconditionError:
+    """The error for using a variable that has no value yet."""
     return FailedPreconditionError(f"Attempting to use uninitialized value {name}")
 
 

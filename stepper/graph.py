@@ -29,6 +29,8 @@ FramePath: TypeAlias = tuple["Place", ...]
 
 
 class Role(Enum):
+    """What kind of node it is, as far as the engine treats kinds differently."""
+
     OP = "op"
     #: Has no kernel: its value is fed.
     PLACEHOLDER = "placeholder"
@@ -49,6 +51,8 @@ class Pass(NamedTuple):
 
 
 class Place(NamedTuple):
+    """One pass through one body of a loop, branch or call."""
+
     node: Node
     body: Graph
     iteration: int
@@ -70,11 +74,14 @@ class State:
 
     @property
     def is_variable(self) -> bool:
+        """Whether it is a variable, as against a random stream."""
         return self.tensor is not None
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Tensor:
+    """One output of a node. It describes a value, and holds none."""
+
     name: str
     node: Node
     slot: int = 0
@@ -96,6 +103,8 @@ class Tensor:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
+    """One operation in a graph, with the kernel or the bodies that compute it."""
+
     name: str
     op: str
     inputs: Sequence[Tensor] = ()
@@ -130,14 +139,17 @@ class Node:
 
     @property
     def word(self) -> str:
+        """What the op means, in the words of `engine.traits`."""
         return self.meaning or self.op.lower()
 
     @property
     def states(self) -> tuple[State, ...]:
+        """The states whose values follow the inputs among its kernel's arguments."""
         return self.reads + self.updates
 
     @property
     def updates_a_variable(self) -> bool:
+        """Whether it changes a variable, and not just a random stream."""
         return any(state.is_variable for state in self.updates)
 
     def __repr__(self) -> str:
@@ -148,6 +160,7 @@ Element: TypeAlias = Tensor | Node
 
 
 def node_of(element: Element) -> Node:
+    """A node itself, or the node that gives a tensor."""
     return element.node if isinstance(element, Tensor) else element
 
 
@@ -210,6 +223,7 @@ class Graph:
         return self.tensors.get(name, self.nodes.get(name)) if alias is None else alias
 
     def get(self, name: str) -> Element:
+        """As `find`, but an unknown name is an error that suggests a near one."""
         element = self.find(name)
         if element is None:
             known = [*self.nodes, *self.tensors]

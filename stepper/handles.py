@@ -67,6 +67,7 @@ class SpillFolder:
         self._numbers = itertools.count()
 
     def write(self, value: Value) -> Path:
+        """Put a value in a new file, and return its path."""
         path = None
         try:
             if self._folder is None:
@@ -84,16 +85,20 @@ class SpillFolder:
         return path
 
     def read(self, path: Path) -> Value:
+        """The value that `write` put in a file."""
         with path.open("rb") as file:
             return self._backend.unspill(file)
 
     def close(self) -> None:
+        """Remove the folder with all that is in it."""
         if self._folder is not None:
             self._folder.cleanup()
             self._folder = None
 
 
 class Evicted(NamedTuple):
+    """What is remembered of a value that has left memory."""
+
     size: int
     #: What it takes to compute it again from the values that are left.
     seconds: float
@@ -144,9 +149,11 @@ class Handles:
             self.evicted[tensor] = Evicted(size, seconds)
 
     def load(self, tensor: Tensor) -> Value:
+        """Read a spilled value from its file, where it stays."""
         return self.folder.read(self.spilled[tensor])
 
     def drop(self, tensor: Tensor) -> None:
+        """Forget a value, in memory and on disk."""
         self.size -= self._counted.pop(tensor, 0)
         self.held.pop(tensor, None)
         self.substituted.discard(tensor)
@@ -155,5 +162,6 @@ class Handles:
             path.unlink(missing_ok=True)
 
     def discard_files(self) -> None:
+        """Forget every spilled value, and remove its file."""
         for tensor in list(self.spilled):
             self.drop(tensor)

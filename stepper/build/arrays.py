@@ -31,22 +31,27 @@ newaxis = None
 
 
 def identity(input: Any, name: str | None = None) -> Tensor:
+    """A node that passes its input on unchanged."""
     return apply(arrays.IDENTITY, name, {"input": input})
 
 
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
+    """The same value, which gradients treat as a constant."""
     return apply(arrays.STOP_GRADIENT, name, {"input": input})
 
 
 def shape(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    """The input's shape when it runs, as a vector of integers."""
     return apply(arrays.SHAPE, name, {"input": input}, dtype=dtypes.as_index_dtype(out_type))
 
 
 def size(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    """The number of elements in the input when it runs."""
     return apply(arrays.SIZE, name, {"input": input}, dtype=dtypes.as_index_dtype(out_type))
 
 
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
+    """A tensor of shape `dims` with one value in every place."""
     return apply(arrays.FILL, name, {"value": value}, shape=integers(dims, "dims"))
 
 
@@ -58,10 +63,12 @@ def _filled(shape: Any, value: Any, dtype: Any, name: str) -> Tensor:
 
 
 def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    """A tensor of zeros, or of empty strings."""
     return _filled(shape, arrays.zero_of(dtypes.as_dtype(dtype)), dtype, name or "zeros")
 
 
 def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    """A tensor of ones."""
     return _filled(shape, 1, dtype, name or "ones")
 
 
@@ -75,16 +82,19 @@ def _like(op: Op, tensor: Any, dtype: Any, name: str) -> Tensor:
 
 
 def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Zeros in another tensor's shape and, by default, its dtype."""
     return _like(arrays.ZEROS_LIKE, tensor, dtype, name or "zeros_like")
 
 
 def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Ones in another tensor's shape and, by default, its dtype."""
     return _like(arrays.ONES_LIKE, tensor, dtype, name or "ones_like")
 
 
 def range(
     start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
 ) -> Tensor:
+    """The numbers from `start` up to `limit`, in steps of `delta`, as Python's `range` gives."""
     if limit is None:
         start, limit = 0, start
     bounds = {"start": start, "limit": limit, "delta": delta}
@@ -119,15 +129,18 @@ def one_hot(
 
 
 def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
+    """The same elements in another shape, in which one size may be -1."""
     return apply(arrays.RESHAPE, name, {"tensor": tensor}, shape=integers(shape, "shape"))
 
 
 def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
+    """The tensor with its axes in the order `perm`, or else reversed."""
     perm = None if perm is None else integers(perm, "perm")
     return apply(arrays.TRANSPOSE, name or "transpose", {"a": a}, perm=perm)
 
 
 def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """The tensor with a new axis of size 1."""
     axis = integer(either(axis=axis, dim=dim), "axis")
     return apply(arrays.EXPAND_DIMS, name, {"input": input}, axis=axis)
 
@@ -135,6 +148,7 @@ def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any 
 def squeeze(
     input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
 ) -> Tensor:
+    """The tensor without the given axes of size 1, or without all of them."""
     axis = either(axis=axis, squeeze_dims=squeeze_dims)
     axes = None if axis is None else integers(axis, "axis")
     return apply(arrays.SQUEEZE, name, {"input": input}, axis=None if axes == () else axes)
@@ -146,10 +160,12 @@ def _join(op: Op, values: Sequence[Any], axis: Any, name: str) -> Tensor:
 
 
 def concat(values: Sequence[Any], axis: Any, name: str | None = None) -> Tensor:
+    """The tensors joined along an axis that they have."""
     return _join(arrays.CONCAT, values, axis, name or "concat")
 
 
 def stack(values: Sequence[Any], axis: Any = 0, name: str | None = None) -> Tensor:
+    """The tensors joined along a new axis."""
     return _join(arrays.PACK, values, axis, name or "stack")
 
 
@@ -176,6 +192,7 @@ def split(
 
 
 def unstack(value: Any, num: Any = None, axis: int = 0, name: str | None = None) -> list[Tensor]:
+    """The tensor's slices along an axis, each without that axis."""
     with name_scope(name, "unstack", [value]) as scope:
         value, axis = convert_to_tensor(value, name="value"), integer(axis, "axis")
         if num is None and value.shape and -len(value.shape) <= axis < len(value.shape):
@@ -184,6 +201,7 @@ def unstack(value: Any, num: Any = None, axis: int = 0, name: str | None = None)
 
 
 def gather(params: Any, indices: Any, *, axis: Any = 0, name: str | None = None) -> Tensor:
+    """The slices of `params` at these indices along an axis."""
     with name_scope(name, "GatherV2", [params, indices, axis]) as scope:
         params = convert_to_tensor(params, name="params")
         indices = convert_to_tensor(indices, name="indices")

@@ -13,6 +13,7 @@ from stepper.values.arrays import leaves
 
 
 def no_op(name: str | None = None) -> Operation:
+    """A node that does nothing but wait for its control dependencies."""
     builder = builder_for()
     node = new_node(builder, "NoOp", name, compute=lambda: ())
     builder.graph.add(node)

@@ -67,6 +67,7 @@ def natural_dtype(value: Any) -> DType:
 
 
 def as_index_dtype(given: Any) -> DType:
+    """As `as_dtype`, but only int32 and int64 are accepted."""
     dtype = as_dtype(given)
     if dtype not in (int32, int64):
         raise DTypeError(f"Sizes and indices are int32 or int64, not {dtype_name(dtype)}.")

@@ -24,12 +24,15 @@ class Graph(plain.Graph):
     builder: Any = None
 
     def get_tensor_by_name(self, name: str) -> Tensor:
+        """The tensor of this name, or the one output of the node of this name."""
         return only_tensor(self.get(name))
 
     def get_operation_by_name(self, name: str) -> Node:
+        """The node of this name, or the one that gives the tensor of this name."""
         return self.nodes.get(name) or node_of(self.get(name))
 
     def get_operations(self) -> list[Node]:
+        """Every node, in the order of creation."""
         return list(self.nodes.values())
 
     @contextmanager

@@ -23,14 +23,20 @@ from stepper.kernels.op import INTEGERS, Op
 
 
 class Unary(Protocol):
+    """The signature of an elementwise op of one tensor, such as `exp`."""
+
     def __call__(self, x: Any, name: str | None = None) -> Tensor: ...
 
 
 class Binary(Protocol):
+    """The signature of an elementwise op of two tensors, such as `add`."""
+
     def __call__(self, x: Any, y: Any, name: str | None = None) -> Tensor: ...
 
 
 class Reduction(Protocol):
+    """The signature of an op such as `reduce_sum`, with TensorFlow's old argument names too."""
+
     def __call__(
         self,
         input_tensor: Any,
@@ -114,6 +120,7 @@ reduce_any = _reduction(reductions.ANY)
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
+    """The tensor converted to another numeric or boolean dtype."""
     dtype = dtypes.as_dtype(dtype)
     if dtype == dtypes.string:
         raise dtypes.DTypeError("cast does not make strings. Use strings.format.")
@@ -140,6 +147,7 @@ def div(x: Any, y: Any, name: str | None = None) -> Tensor:
 
 
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
+    """The sum of a list of tensors."""
     with name_scope(name, "AddN", [inputs]) as scope:
         return emit(arithmetic.ADD_N, *unify_list(inputs), name=scope)
 
@@ -147,6 +155,7 @@ def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
 def clip_by_value(
     t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
 ) -> Tensor:
+    """The tensor with each element brought within the two bounds."""
     operands = {"t": t, "min": clip_value_min, "max": clip_value_max}
     return apply(arithmetic.CLIP, name or "clip_by_value", operands)
 
@@ -154,6 +163,7 @@ def clip_by_value(
 def matmul(
     a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
 ) -> Tensor:
+    """The matrix product over the last two axes, with either side transposed first if asked."""
     flips = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
     return apply(arithmetic.MATMUL, name, {"a": a, "b": b}, **flips)
 
@@ -181,6 +191,7 @@ def argmax(
     dimension: Any = None,
     output_type: Any = dtypes.int64,
 ) -> Tensor:
+    """The index of the largest element along an axis, by default the first."""
     axis = either(axis=axis, dimension=dimension)
     return _position(reductions.ARG_MAX, input, axis, name, output_type)
 
@@ -192,5 +203,6 @@ def argmin(
     dimension: Any = None,
     output_type: Any = dtypes.int64,
 ) -> Tensor:
+    """The index of the smallest element along an axis, by default the first."""
     axis = either(axis=axis, dimension=dimension)
     return _position(reductions.ARG_MIN, input, axis, name, output_type)

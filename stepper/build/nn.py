@@ -18,18 +18,22 @@ from stepper.kernels.random import RANDOM_UNIFORM
 
 
 def relu(features: Any, name: str | None = None) -> Tensor:
+    """`max(features, 0)`, element by element."""
     return apply(kernels.RELU, name, {"features": features})
 
 
 def softplus(features: Any, name: str | None = None) -> Tensor:
+    """`log(1 + exp(features))`, element by element."""
     return apply(kernels.SOFTPLUS, name, {"features": features})
 
 
 def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
+    """The sum of a tensor and a bias that is broadcast against it."""
     return math.add(value, bias, name or "BiasAdd")
 
 
 def l2_loss(t: Any, name: str | None = None) -> Tensor:
+    """Half the sum of the squares of the elements."""
     with name_scope(name, "L2Loss", [t]) as scope:
         return math.divide(math.reduce_sum(math.square(t)), 2, scope)
 
@@ -40,16 +44,19 @@ def _class_axis(axis: Any, dim: Any) -> Any:
 
 
 def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """Probabilities from logits, along an axis that is by default the last."""
     return apply(kernels.SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
 
 
 def log_softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """The logarithm of `softmax`, as one op."""
     return apply(kernels.LOG_SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
 
 
 def softmax_cross_entropy_with_logits_v2(
     labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
+    """The cross entropy between `labels` and the softmax of `logits`."""
     name = name or "softmax_cross_entropy_with_logits"
     operands = {"logits": logits, "labels": labels}
     return apply(kernels.SOFTMAX_CROSS_ENTROPY, name, operands, axis=_class_axis(axis, dim))
@@ -80,6 +87,7 @@ def sparse_softmax_cross_entropy_with_logits(
 def sigmoid_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
+    """The cross entropy between each label and the sigmoid of its logit."""
     operands = {"logits": logits, "labels": labels}
     return apply(kernels.SIGMOID_CROSS_ENTROPY, name or "logistic_loss", operands)
 

@@ -39,6 +39,7 @@ def new_node(builder: Builder, type: str, name: str | None, **fields: Any) -> Op
 
 
 def add_output(node: Operation, dtype: DType, shape: Sizes | None, form: Form = "dense") -> Tensor:
+    """Give a node that is being built its next output."""
     slot = len(node.outputs)
     static = None if shape is None else TensorShape(shape)
     declared = node.role in (Role.PLACEHOLDER, Role.VARIABLE)
@@ -90,6 +91,7 @@ def add_node(
 
 
 def check_kind(what: str, tensor: Tensor, kinds: str) -> None:
+    """Raise an error unless the tensor's dtype is of one of these numpy kinds."""
     if tensor.dtype.kind not in kinds:
         allowed = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
         raise DTypeError(

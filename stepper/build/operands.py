@@ -37,6 +37,7 @@ def static_shape(shape: Any) -> Sizes | None:
 
 
 def as_array(value: Any, dtype: Any = None) -> Array:
+    """A plain value as an array of the given dtype, or of its natural one."""
     dtype = natural_dtype(value) if dtype is None else as_dtype(dtype)
     try:
         return convert(value, dtype, bytes)
@@ -72,6 +73,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
 
 
 def add_placeholder(dtype: Any, shape: Any, name: str | None, form: Form) -> Tensor:
+    """Add a placeholder for a dense or a sparse value."""
     builder, attrs = builder_for(), {"dtype": as_dtype(dtype), "shape": static_shape(shape)}
     node = new_node(builder, "Placeholder", name, role=Role.PLACEHOLDER, attrs=attrs)
     tensor = add_output(node, as_dtype(dtype), static_shape(shape), form)
@@ -80,6 +82,7 @@ def add_placeholder(dtype: Any, shape: Any, name: str | None, form: Form) -> Ten
 
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
+    """A tensor that has no value until it is fed."""
     return add_placeholder(dtype, shape, name, "dense")
 
 
@@ -125,6 +128,7 @@ def unify(**operands: Any) -> list[Tensor]:
 
 
 def unify_list(values: Any) -> list[Tensor]:
+    """As `unify`, for a list of one or more operands."""
     if not isinstance(values, list | tuple) or not values:
         raise StepperError(f"A list of one or more tensors is needed, not {values!r:.60}.")
     return unify(**{f"values_{index}": value for index, value in enumerate(values)})

@@ -24,6 +24,8 @@ from stepper.values.dtypes import DType
 
 
 class Optimizer(ABC):
+    """Adds the nodes that move variables against their gradients."""
+
     _slot_names: Sequence[str] = ()
 
     def __init__(self, op: Op, name: str, **attrs: Any) -> None:
@@ -47,12 +49,14 @@ class Optimizer(ABC):
         name: str | None = None,
         grad_loss: Any = None,
     ) -> Operation:
+        """A node that takes one step to lower `loss`, and adds 1 to any `global_step`."""
         pairs = self.compute_gradients(loss, var_list, grad_loss=grad_loss)
         return self.apply_gradients(pairs, global_step, name)
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Any] | None = None, *, grad_loss: Any = None
     ) -> list[tuple[Tensor | None, Variable]]:
+        """Pairs of a gradient and its variable, by default for all trainable variables."""
         if not isinstance(loss, Operand):
             raise StepperError(f"The loss must be a tensor, not {loss!r:.60}.")
         if var_list is None:
@@ -68,6 +72,7 @@ class Optimizer(ABC):
         global_step: Any = None,
         name: str | None = None,
     ) -> Operation:
+        """A node that updates each variable from its gradient, skipping those with None."""
         given = [(g, as_variable(variable)) for g, variable in grads_and_vars]
         pairs = [(g, variable) for g, variable in given if g is not None]
         if not pairs:
@@ -106,9 +111,11 @@ class Optimizer(ABC):
             return Variable(initial, trainable=False, name=self._name)
 
     def get_slot_names(self) -> list[str]:
+        """The names of the extra variables that are kept for each one trained."""
         return list(self._slot_names)
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
+        """The extra variable of this name that is kept for `var`, if there is one."""
         return dict(zip(self._slot_names, self._slots.get(var, ()), strict=False)).get(name)
 
     def variables(self) -> list[Variable]:
@@ -123,6 +130,8 @@ def _scalar(value: Any, dtype: DType, name: str) -> Tensor:
 
 
 class GradientDescentOptimizer(Optimizer):
+    """Subtracts the gradient times the learning rate."""
+
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
         super().__init__(kernels.APPLY_GRADIENT_DESCENT, name)
         self._learning_rate = learning_rate
@@ -132,6 +141,8 @@ class GradientDescentOptimizer(Optimizer):
 
 
 class MomentumOptimizer(Optimizer):
+    """Gradient descent along a decaying sum of the gradients so far."""
+
     _slot_names = ("momentum",)
 
     def __init__(
@@ -150,6 +161,8 @@ class MomentumOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
+    """Adam: steps scaled by running means of the gradient and of its square."""
+
     _slot_names = ("m", "v")
 
     def __init__(

@@ -73,6 +73,7 @@ def normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
+    """Random numbers from a normal distribution, drawn anew in each run."""
     return _scaled(kernels.RANDOM_NORMAL, shape, mean, stddev, dtype, seed, name or "random_normal")
 
 

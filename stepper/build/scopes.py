@@ -35,6 +35,7 @@ class Builder:
         return name[:-1] if name.endswith("/") else self._unique(self.prefix + name)
 
     def node_name(self, name: str) -> str:
+        """As `claim`, but also unlike the name of any node in the graph."""
         full = self.claim(name)
         while full in self.graph.nodes:
             full = self._unique(full)
@@ -47,6 +48,7 @@ class Builder:
 
     @contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
+        """Give some fields other values for the length of a `with` block."""
         before = {name: getattr(self, name) for name in settings}
         vars(self).update(settings)
         try:
@@ -95,6 +97,7 @@ def name_scope(
 
 
 def as_node(value: Any) -> Node:
+    """A node itself, or the node of a tensor or a variable."""
     if isinstance(value, Operation):
         return value
     if isinstance(value, Operand):

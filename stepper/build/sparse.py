@@ -17,6 +17,7 @@ from stepper.values.arrays import SparseTensorValue
 
 
 def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None = None) -> Tensor:
+    """A tensor of shape `dense_shape` that has `values` at `indices` and nothing elsewhere."""
     with name_scope(name, "SparseTensor", [indices, values, dense_shape]) as scope:
         indices = convert_to_tensor(indices, dtypes.int64, "indices")
         values = convert_to_tensor(values, name="values")
@@ -28,6 +29,7 @@ def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None =
 
 
 def sparse_placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
+    """A placeholder that is fed a `SparseTensorValue`."""
     return add_placeholder(dtype, shape, name, "sparse")
 
 
@@ -61,6 +63,7 @@ def sparse_add(
 def sparse_tensor_to_dense(
     sp_input: Any, default_value: Any = None, *, name: str | None = None
 ) -> Tensor:
+    """The dense form of a sparse tensor, with `default_value` or zero in the gaps."""
     with name_scope(name, "SparseToDense", [sp_input, default_value]) as scope:
         sp_input = _operand(sp_input)
         if not _is_sparse(sp_input):
@@ -70,6 +73,7 @@ def sparse_tensor_to_dense(
 
 
 def component(tensor: Tensor, field: str) -> Tensor:
+    """A sparse tensor's `indices`, `values` or `dense_shape`, as a tensor."""
     if not _is_sparse(tensor):
         raise AttributeError(f"{tensor.name} is not sparse, so it has no {field}.")
     with name_scope(f"{tensor.node.name}/", values=[tensor]):

@@ -13,6 +13,7 @@ from stepper.kernels.text import STRING_FORMAT
 
 
 def checked_summarize(summarize: int | None) -> int:
+    """The `summarize` argument of a print, or its default, once it is known to be valid."""
     if summarize is None:
         return 3
     if not isinstance(summarize, int) or summarize < -1:

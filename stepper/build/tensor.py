@@ -25,9 +25,11 @@ class TensorShape(tuple[int | None, ...]):
 
     @property
     def ndims(self) -> int:
+        """The number of axes."""
         return len(self)
 
     def as_list(self) -> list[int | None]:
+        """The sizes, with None for one that is unknown."""
         return list(self)
 
 
@@ -92,22 +94,28 @@ class Operand:
 
     @property
     def op(self) -> Operation:
+        """The node that gives this value."""
         return self.node
 
     @property
     def graph(self) -> Graph:
+        """The graph that it belongs to."""
         return self.node.graph
 
     def get_shape(self) -> TensorShape | None:
+        """The static shape, or None if even the rank is unknown."""
         return self.shape
 
     def eval(
         self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
     ) -> Any:
+        """Its value, from a run of the given session or the default one."""
         return _run(self, feed_dict, session)
 
 
 class Tensor(Operand, engine.Tensor):
+    """An output of a node in a native graph. Python's operators on it add nodes."""
+
     __slots__ = ()
 
     node: Operation
@@ -116,19 +124,24 @@ class Tensor(Operand, engine.Tensor):
 
     @property
     def indices(self) -> Tensor:
+        """Where a sparse tensor has its values."""
         return OPERATORS["component"](self, "indices")
 
     @property
     def values(self) -> Tensor:
+        """The values of a sparse tensor."""
         return OPERATORS["component"](self, "values")
 
     @property
     def dense_shape(self) -> Tensor:
+        """The shape that a sparse tensor stands for."""
         return OPERATORS["component"](self, "dense_shape")
 
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)
 class Operation(engine.Node):
+    """A node in a native graph."""
+
     graph: Graph
     inputs: Sequence[Tensor] = ()
     outputs: list[Tensor] = field(default_factory=list)
@@ -139,9 +152,11 @@ class Operation(engine.Node):
 
     @property
     def type(self) -> str:
+        """The op's name, such as `MatMul`."""
         return self.op
 
     def run(
         self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
     ) -> None:
+        """Run this node in the given session or the default one."""
         _run(self, feed_dict, session)

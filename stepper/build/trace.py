@@ -16,6 +16,7 @@ class Traces:
         self._known: dict[tuple[int, ...], tuple[tuple[SourceLine, ...], list[CodeType]]] = {}
 
     def capture(self) -> tuple[SourceLine, ...]:
+        """The lines that led to this call, outermost first, without stepper's own."""
         frames, places = [], list[int]()
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and is_plumbing(frame.f_code.co_filename):

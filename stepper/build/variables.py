@@ -61,6 +61,7 @@ class Variable(Operand):
         return f"<Variable {self.name!r} shape={self.shape} dtype={dtype_name(self.dtype)}>"
 
     def as_element(self) -> Tensor:
+        """The tensor that stands for the variable in its graph."""
         return self._tensor
 
     def value(self) -> Tensor:
@@ -83,12 +84,15 @@ class Variable(Operand):
             ]
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
+        """A tensor that, when it runs, sets the variable to `value`."""
         return assign(self, value, name=name)
 
     def assign_add(self, delta: Any, *, name: str | None = None) -> Tensor:
+        """A tensor that, when it runs, adds `delta` to the variable."""
         return assign_add(self, delta, name=name)
 
     def assign_sub(self, delta: Any, *, name: str | None = None) -> Tensor:
+        """A tensor that, when it runs, subtracts `delta` from the variable."""
         return assign_sub(self, delta, name=name)
 
     def eval(  # type: ignore[override]
@@ -99,6 +103,7 @@ class Variable(Operand):
 
 
 def as_variable(ref: Any) -> Variable:
+    """A variable itself, or the one that a tensor stands for."""
     variable = builder_for(ref).variables.get(ref.node) if isinstance(ref, Tensor) else ref
     if not isinstance(variable, Variable):
         raise StepperError(f"{getattr(ref, 'name', repr(ref)):.60} is not a variable.")
@@ -117,6 +122,7 @@ def add_update(
 
 
 def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | None = None) -> Tensor:
+    """Set a variable when the result runs. The result is the new value."""
     variable = as_variable(ref)
     with name_scope(name, "Assign", [variable, value]) as scope:
         inputs = [variable.as_element(), like(variable, value)]
@@ -125,28 +131,34 @@ def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | Non
 
 
 def change(op: Op, ref: Any, value: Any, name: str | None = None) -> Tensor:
+    """Add an op that combines a variable with one value of its dtype, and stores the result."""
     variable = as_variable(ref)
     with name_scope(name, op.type, [variable, value]) as scope:
         return add_update(op, [variable], [like(variable, value)], scope)
 
 
 def assign_add(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
+    """Add to a variable when the result runs. The result is the new value."""
     return change(kernels.ASSIGN_ADD, ref, value, name)
 
 
 def assign_sub(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
+    """Subtract from a variable when the result runs. The result is the new value."""
     return change(kernels.ASSIGN_SUB, ref, value, name)
 
 
 def global_variables() -> list[Variable]:
+    """Every variable of the default graph, in the order of creation."""
     return list(builder_for().variables.values())
 
 
 def trainable_variables() -> list[Variable]:
+    """The variables of the default graph that optimizers update by default."""
     return [variable for variable in global_variables() if variable.trainable]
 
 
 def global_variables_initializer() -> Operation:
+    """A node that initializes every variable that the default graph has so far."""
     return variables_initializer(global_variables())
 
 

@@ -13,11 +13,14 @@ from stepper.values.dtypes import is_text
 
 
 class Effects:
+    """Remembers what each such node gave, for each pass and each set of inputs."""
+
     def __init__(self) -> None:
         self._fired: dict[tuple[FramePath, Node], dict[bytes, Sequence[Value]]] = {}
 
     @property
     def nodes(self) -> list[Node]:
+        """The nodes that have fired, in the order that they first did."""
         return list(dict.fromkeys(node for _, node in self._fired))
 
     def once(

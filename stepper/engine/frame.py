@@ -31,6 +31,8 @@ Stop: TypeAlias = Callable[["Frame", Node], object]
 
 
 class Frame:
+    """The values and the progress of one pass, through the whole graph or through a body."""
+
     def __init__(
         self,
         context: Context,
@@ -259,6 +261,7 @@ class Frame:
             self.descent.close()
 
     def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
+        """The error to raise for a node that failed, with its place and its inputs' types."""
         values = map(self.context.backend.to_numpy, arguments)
         inputs = [(t.name, describe(value)) for t, value in zip(node.inputs, values, strict=False)]
         kind = type(cause) if isinstance(cause, OpError) else InvalidArgumentError
@@ -268,13 +271,16 @@ class Frame:
 
     @property
     def inner(self) -> Frame | None:
+        """The frame of the body that is open inside this one, if any is."""
         return None if self.descent is None else self.descent.frame
 
     @property
     def has_begun(self) -> bool:
+        """Whether any node has run, or is part way through its bodies."""
         return bool(self.done) or self.descent is not None
 
     def has_value(self, tensor: Tensor) -> bool:
+        """Whether `value` can give this tensor without the run going any further."""
         node = tensor.node
         if tensor in self.given:
             return True
@@ -339,6 +345,7 @@ class Frame:
         return self.journal.after(state, self.journal.last_update(state, skipped))
 
     def is_updated(self, state: State) -> bool:
+        """Whether an update that still counts has run for this state."""
         # A body that updates nothing, such as a branch not taken, hands back the same object.
         update = self.journal.last_update(state, self.schedule.skipped)
         changed = self.state(state) is not self.journal.start[state]

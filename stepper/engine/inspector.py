@@ -15,11 +15,15 @@ from stepper.values.arrays import copy_out, read_only
 
 
 class Position(NamedTuple):
+    """A node, and the frame that it is in."""
+
     frame: Frame
     node: Node
 
 
 class Inspector:
+    """Answers questions about a run that is stopped."""
+
     FEED_TYPE_CLIENT = "client"
     FEED_TYPE_HANDLE = "handle"
     FEED_TYPE_OVERRIDE = "override"
@@ -35,6 +39,7 @@ class Inspector:
 
     @property
     def at_end(self) -> bool:
+        """Whether nothing is left to run."""
         return next(self.run.root.pending(), None) is None
 
     # Names
@@ -54,6 +59,7 @@ class Inspector:
         )
 
     def knows(self, name: str) -> bool:
+        """Whether this is the name of a node or a tensor in an open frame."""
         return self._find(name) is not None
 
     def _find(self, key: Any) -> tuple[Frame, Element] | None:
@@ -77,6 +83,7 @@ class Inspector:
         return {node_of(element) for element in found if element is not None}
 
     def locate_tensor(self, key: Any) -> tuple[Frame, Tensor]:
+        """As `locate`, but a node stands for its one output."""
         frame, element = self.locate(key)
         return frame, only_tensor(as_used(frame, element))
 
@@ -91,24 +98,30 @@ class Inspector:
     # The closure
 
     def sorted_nodes(self) -> list[str]:
+        """The names of the closure's nodes, in the order that they run."""
         return [node.name for node in self.run.closure.order]
 
     def closure_elements(self) -> list[str]:
+        """The names of the closure's nodes, and then of its tensors."""
         closure = self.run.closure
         tensors = (t for node in closure.order for t in node.outputs if t in closure.tensors)
         return list(dict.fromkeys([*self.sorted_nodes(), *(tensor.name for tensor in tensors)]))
 
     def output_slots_in_closure(self, node: Any) -> list[int]:
+        """The numbers of those of a node's outputs that the closure uses."""
         frame, found = self.locate_node(node)
         return [tensor.slot for tensor in found.outputs if tensor in frame.closure.tensors]
 
     def placeholders(self) -> list[str]:
+        """The names of the placeholders' tensors in the closure."""
         return [tensor.name for tensor in self.run.closure.placeholders()]
 
     def is_placeholder(self, name: Any) -> bool:
+        """Whether a node, or a tensor's node, is a placeholder."""
         return node_of(self.locate(name)[1]).role is Role.PLACEHOLDER
 
     def is_feedable(self, name: Any) -> bool:
+        """Whether a tensor, or any output of a node, can take an injection."""
         element = self.locate(name)[1]
         tensors = [element] if isinstance(element, Tensor) else element.outputs
         return any(tensor.feedable for tensor in tensors)
@@ -125,6 +138,7 @@ class Inspector:
         return self.view(frame, tensor)
 
     def view(self, frame: Frame, tensor: Tensor) -> Value:
+        """A read-only view of a tensor's value in one frame."""
         value = self.stored(frame, tensor)
         if value is None and tensor.node.role is Role.VARIABLE:
             raise uninitialized(tensor.node.name)
@@ -149,12 +163,15 @@ class Inspector:
                 yield from ((frame, t) for t in node.outputs if frame.has_value(t))
 
     def handle_names(self) -> list[str]:
+        """The tensors that were targets of `cont` or `step`, and still have a value."""
         return self._names_of_type(self.FEED_TYPE_HANDLE)
 
     def handle_node_names(self) -> set[str]:
+        """The nodes of the tensors in `handle_names`."""
         return {tensor.node.name for frame in self.run.frames for tensor in frame.asked}
 
     def intermediate_tensor_names(self) -> list[str]:
+        """The tensors that were computed on the way to a target."""
         return self._names_of_type(self.FEED_TYPE_DUMPED_INTERMEDIATE)
 
     def _names_of_type(self, kind: str) -> list[str]:
@@ -175,9 +192,11 @@ class Inspector:
         return {self._feed_type(frame, tensor) for tensor in node.outputs}
 
     def dirty_variables(self) -> set[str]:
+        """The names of the variables that have been updated since the start."""
         return {s.name for s in self.run.closure.states if s.is_variable and self.is_dirty(s)}
 
     def is_dirty(self, state: State) -> bool:
+        """Whether one variable has been updated since the start."""
         return self.run.root.is_updated(state)
 
     def overrides(self) -> list[tuple[FramePath, Tensor]]:

@@ -28,10 +28,12 @@ class Journal:
         self._entries.setdefault(state, {})[update] = value
 
     def forget(self, update: Node) -> None:
+        """Undo an update."""
         for state in update.updates:
             self._entries.get(state, {}).pop(update, None)
 
     def after(self, state: State, update: Node | None) -> Value:
+        """A state's value just after an update or, for None, as the frame began."""
         return self.start[state] if update is None else self._entries[state][update]
 
     def last_update(self, state: State, skipped: Container[Node]) -> Node | None:

@@ -339,6 +339,7 @@ class NodeStepper(Inspector):
     # The last move
 
     def last_feed_types(self) -> dict[str, str]:
+        """For each value that the last move reused, where it came from: a `FEED_TYPE_`."""
         for frame, before in self._last_move.items():
             ran = [*islice(reversed(frame.done), len(frame.done) - before)][::-1]
             new = set(ran)
@@ -350,6 +351,7 @@ class NodeStepper(Inspector):
         return dict(self._feed_types)
 
     def last_updated(self) -> set[str] | None:
+        """The variables that the last move updated, or None before the first move."""
         return None if self._updated is None else set(self._updated)
 
 

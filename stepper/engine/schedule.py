@@ -48,6 +48,7 @@ class Schedule:
             self.steps[node] = self._step(node, given)
 
     def overriding(self, tensors: Collection[Tensor]) -> Schedule:
+        """The schedule of the same closure with these tensors overridden."""
         return Schedule(self.closure, tensors, self) if tensors else self
 
     def _step(self, node: Node, given: Container[Tensor]) -> Step:
@@ -63,6 +64,7 @@ class Schedule:
         )
 
     def waits_for(self, node: Node) -> list[Node]:
+        """The updates that must run before a node, because it takes their results."""
         return [update for update in self.sees.get(node, ()) if update is not None]
 
     def _chain_updates(self, closure: Closure) -> None:

@@ -21,6 +21,8 @@ from stepper.values.arrays import leaves, map_nested
 
 
 class NodeStats(NamedTuple):
+    """How long one node took."""
+
     node_name: str
     op_type: str
     seconds: float
@@ -33,6 +35,7 @@ class RunMetadata:
     step_stats: list[NodeStats] = field(default_factory=list)
 
     def fill(self, run: Run) -> None:
+        """Take the times from a run that has finished."""
         self.step_stats = [NodeStats(n.name, n.op, took) for n, took in run.root.done.items()]
 
 
@@ -40,6 +43,7 @@ _default_session: ContextVar[BaseSession | None] = ContextVar("default_session",
 
 
 def get_default_session() -> BaseSession | None:
+    """The session of the innermost `with` block, which `eval` and `run` use."""
     return _default_session.get()
 
 
@@ -57,9 +61,11 @@ class BaseSession:
         *,
         run_metadata: RunMetadata | None = None,
     ) -> Any:
+        """The values of `fetches`, nested as they are, with `feed_dict` as the feeds."""
         raise NotImplementedError
 
     def close(self) -> None:
+        """Refuse any further run."""
         raise NotImplementedError
 
     def graph_as_default(self) -> AbstractContextManager[Any]:
@@ -83,6 +89,7 @@ class BaseSession:
 
     @contextmanager
     def as_default(self) -> Iterator[Self]:
+        """Make this the default session for the length of a `with` block."""
         token = _default_session.set(self)
         try:
             yield self

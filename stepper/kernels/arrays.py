@@ -29,6 +29,7 @@ def _check_scalars(**values: Array) -> None:
 
 
 def zero_of(dtype: DType) -> Any:
+    """The zero of a dtype, which for text is the empty string."""
     return b"" if dtype.kind == "O" else dtype.type(0)
 
 
@@ -206,6 +207,7 @@ def _unslice(g: Array, x: Array, *, index: tuple[Any, ...]) -> Array:
 
 
 def check_indices(indices: Array, size: int) -> None:
+    """Raise an error if any index is out of range for an axis of this size."""
     outside = (indices < 0) | (indices >= size)
     if outside.any():
         place = np.argwhere(outside)[0].tolist()

@@ -38,10 +38,12 @@ class Forward(NamedTuple):
 
     @property
     def x(self) -> Symbol:
+        """The first input."""
         return self.inputs[0]
 
     @property
     def y(self) -> Symbol:
+        """The second input."""
         return self.inputs[1]
 
 
@@ -51,11 +53,14 @@ Gradient: TypeAlias = Callable[..., Sequence[Symbol]]
 
 
 def no_gradient(node: Forward, *gradients: Symbol) -> Sequence[Symbol]:
+    """The rule of an op that gradients stop at without an error."""
     return ()
 
 
 @dataclass(frozen=True)
 class Op:
+    """One kind of native node: how to compute it, differentiate it and infer its type."""
+
     type: str
     #: Takes the inputs, then the values of any states, then the attributes by keyword.
     kernel: Callable[..., Any]

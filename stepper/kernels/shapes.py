@@ -21,6 +21,8 @@ def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 def needs_ranks(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a rule give an unknown shape whenever an input's rank is unknown."""
+
     @wraps(rule)
     def guarded(*inputs: Sizes | None, **attrs: Any) -> Any:
         return None if None in inputs else rule(*inputs, **attrs)
@@ -29,26 +31,32 @@ def needs_ranks(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def unknown(*inputs: Sizes | None, **attrs: Any) -> None:
-    return None
+    """Nothing can be said of the shape."""
+    return
 
 
 def scalar(*inputs: Sizes | None, **attrs: Any) -> Sizes:
+    """The result has no axes."""
     return ()
 
 
 def vector(*inputs: Sizes | None, **attrs: Any) -> Sizes:
+    """The result has one axis, of unknown size."""
     return (None,)
 
 
 def of_first(first: Sizes | None, *others: Sizes | None, **attrs: Any) -> Sizes | None:
+    """The result has the first input's shape."""
     return first
 
 
 def of_second(first: object, second: Sizes | None, *others: object, **attrs: Any) -> Sizes | None:
+    """The result has the second input's shape."""
     return second
 
 
 def of_attribute(*inputs: object, shape: Sizes | None, **attrs: Any) -> Sizes | None:
+    """The result's shape is the attribute `shape`, in which -1 is unknown."""
     return None if shape is None else tuple(None if size == -1 else size for size in shape)
 
 
@@ -76,11 +84,13 @@ def _inserted(shape: Sizes, axis: int, size: Size) -> Sizes:
 
 @needs_ranks
 def same(*inputs: Sizes) -> Sizes:
+    """The inputs and the result all have one shape."""
     return tuple(map(_agreed, zip(*inputs, strict=True)))
 
 
 @needs_ranks
 def broadcast(*inputs: Sizes) -> Sizes:
+    """The inputs are broadcast against each other, as in numpy."""
     columns = zip_longest(*map(reversed, inputs), fillvalue=1)
     stretched = [[size for size in column if size != 1] for column in columns]
     return tuple(_agreed(sizes) if sizes else 1 for sizes in reversed(stretched))
@@ -89,6 +99,7 @@ def broadcast(*inputs: Sizes) -> Sizes:
 def reduced(
     x: Sizes | None, *others: object, axis: Axes, keepdims: bool = False, **attrs: Any
 ) -> Sizes | None:
+    """The given axes go, or shrink to 1 with `keepdims`."""
     if x is None:
         return () if axis is None and not keepdims else None
     axes = axes_of(axis, len(x))
@@ -97,6 +108,7 @@ def reduced(
 
 @needs_ranks
 def product(a: Sizes, b: Sizes, *, transpose_a: bool, transpose_b: bool) -> Sizes:
+    """The shape of a matrix product, whose leading axes are broadcast."""
     rows, inner_a = a[:-3:-1] if transpose_a else a[-2:]
     inner_b, columns = b[:-3:-1] if transpose_b else b[-2:]
     _agreed([inner_a, inner_b])
@@ -105,12 +117,14 @@ def product(a: Sizes, b: Sizes, *, transpose_a: bool, transpose_b: bool) -> Size
 
 @needs_ranks
 def transposed(x: Sizes, *, perm: tuple[int, ...] | None) -> Sizes | None:
+    """The axes come in the order `perm`, or else reversed."""
     if perm is None:
         return x[::-1]
     return tuple(x[axis] for axis in axes_of(perm, len(x))) if len(perm) == len(x) else None
 
 
 def reshaped(x: Sizes | None, *, shape: Sizes | None) -> Sizes | None:
+    """The attribute `shape`, with a -1 worked out if the input's size is known."""
     if x is None or shape is None or None in x or None in shape:
         return of_attribute(shape=shape)
     total, given = math.prod(s or 0 for s in x), math.prod(s or 0 for s in shape if s != -1)
@@ -120,11 +134,13 @@ def reshaped(x: Sizes | None, *, shape: Sizes | None) -> Sizes | None:
 
 @needs_ranks
 def expanded(x: Sizes, *, axis: int) -> Sizes:
+    """An axis of size 1 is added."""
     return _inserted(x, axis, 1)
 
 
 @needs_ranks
 def squeezed(x: Sizes, *, axis: Axes) -> Sizes | None:
+    """The given axes of size 1 go, or else all of them."""
     if axis is None:
         return None if None in x else tuple(size for size in x if size != 1)
     _agreed([1, *(x[each] for each in axes_of(axis, len(x)))])
@@ -133,21 +149,25 @@ def squeezed(x: Sizes, *, axis: Axes) -> Sizes | None:
 
 @needs_ranks
 def stacked(*inputs: Sizes, axis: int) -> Sizes:
+    """The inputs' one shape, with a new axis that counts them."""
     return _inserted(same(*inputs), axis, len(inputs))
 
 
 def unstacked(x: Sizes | None, *, axis: int, num: int) -> list[Sizes | None]:
+    """`num` results, each without the given axis."""
     return [reduced(x, axis=axis)] * num
 
 
 @needs_ranks
 def concatenated(*inputs: Sizes, axis: int) -> Sizes:
+    """The inputs' sizes add up along one axis, and agree along the others."""
     others = same(*(_spliced(shape, axis, (None,)) for shape in inputs))
     return _spliced(others, axis, (_combined(sum, [shape[axis] for shape in inputs]),))
 
 
 @needs_ranks
 def split(x: Sizes, *, axis: int, num: int, sizes: Sizes | None = None) -> list[Sizes]:
+    """One axis is divided into equal parts, or into parts of the given sizes."""
     whole = x[normalize_axis_index(axis, len(x))]
     if sizes is None:
         sizes = (None if whole is None or whole % num else whole // num,) * num
@@ -158,16 +178,19 @@ def split(x: Sizes, *, axis: int, num: int, sizes: Sizes | None = None) -> list[
 
 @needs_ranks
 def gathered(params: Sizes, indices: Sizes, *, axis: int) -> Sizes:
+    """The shape of the indices takes the place of one axis."""
     return _spliced(params, axis, indices)
 
 
 @needs_ranks
 def one_hot(indices: Sizes, on: Sizes, off: Sizes, *, depth: int, axis: int) -> Sizes:
+    """The shape of the indices, with a new axis of size `depth`."""
     return _inserted(indices, axis, depth)
 
 
 @needs_ranks
 def sliced(x: Sizes, *, index: tuple[Any, ...]) -> Sizes | None:
+    """What indexing with integers, slices, `...` and None leaves."""
     untouched = len(x) - sum(part is not None and part is not ... for part in index)
     if untouched < 0 or index.count(...) > 1:
         return None

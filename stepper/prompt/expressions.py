@@ -36,6 +36,7 @@ class Expression:
     def evaluate(
         self, tensor: Callable[[str], Value] | None = None, names: Mapping[str, Any] | None = None
     ) -> Any:
+        """Its value. `tensor` looks up what is in backticks, and `names` work bare."""
         scope = {**_CONSTANTS, **(names or {})}
         for name, variable in self._tensors.items():
             if tensor is None:

@@ -15,6 +15,7 @@ Test: TypeAlias = Callable[[str], object]
 
 
 def regex(pattern: str) -> re.Pattern[str]:
+    """A compiled regular expression, or an error that says what is wrong with it."""
     try:
         return re.compile(pattern)
     except re.error as error:
@@ -50,4 +51,5 @@ def node_filter(
 
 
 def names_of(node: Node) -> list[str]:
+    """A node's own name, and those of its outputs."""
     return [node.name, *(tensor.name for tensor in node.outputs)]

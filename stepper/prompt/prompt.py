@@ -54,16 +54,20 @@ class Prompt(Terminal):
         self._effects_told: set[Node] = set()
 
     def format(self) -> Format:
+        """How arrays are printed under the current settings."""
         return Format(*(self.settings[name] for name in ("precision", "edge_items", "line_width")))
 
     def typed_arguments(self) -> str:
+        """What was typed after the current command's name."""
         return self.current_command.args.strip() if self.current_command is not None else ""
 
     def attach(self, call: StoppedCall) -> None:
+        """Have the commands work on this call from now on."""
         self.call, self._effects_told = call, set()
         call.stepper.breakpoints = self._breakpoints
 
     def set_tracer(self, tracer: Tracer | None) -> None:
+        """Close the tracer that is in use, and use this one or none."""
         if self.tracer is not None:
             self.tracer.close()
         self.tracer = tracer
@@ -71,6 +75,7 @@ class Prompt(Terminal):
     # What stops and moves print
 
     def show_start(self) -> None:
+        """Announce a call's start, with its first nodes."""
         stepper = self.call.stepper
         frame = stepper.frame
         shown = nodes.around(frame, next(frame.pending(), None), max(self.screen.lines - 9, 5))
@@ -80,6 +85,7 @@ class Prompt(Terminal):
         )
 
     def show_end(self, next_stop: NextStop, passing: Sequence[tuple[FramePath, Tensor]]) -> None:
+        """Announce a call's end, with what passed the filter, the profile or the fetches."""
         call, run = self.call, self.call.stepper.run
         self.say(f"Run #{call.number}: end")
         if passing:
@@ -92,6 +98,7 @@ class Prompt(Terminal):
         self.after_move()
 
     def show_position(self) -> None:
+        """Print the rows around the next node to run."""
         stepper = self.call.stepper
         frame = stepper.frame
         node = next(frame.pending(), None)
@@ -99,10 +106,12 @@ class Prompt(Terminal):
         self.say(*nodes.surroundings(stepper, frame, node), "", where)
 
     def show_interruption(self) -> None:
+        """Say that Ctrl-C stopped a move, and where."""
         self.say("Interrupted.")
         self.show_position()
 
     def show_error(self, error: StepperError) -> None:
+        """Print an error and, if a node failed, what to try next."""
         if isinstance(error, NotComputedError):
             self.error(str(error), prefix="")
             return
@@ -141,6 +150,7 @@ class Prompt(Terminal):
         self.after_move()
 
     def after_move(self) -> None:
+        """Mention any new effect that cannot be undone, and print the watches."""
         fired = self.call.stepper.run.context.effects.nodes
         # That a print cannot be taken back goes without saying.
         untold = [n for n in fired if n not in self._effects_told and n.word != "print"]
@@ -154,6 +164,7 @@ class Prompt(Terminal):
             self.show_watch(number)
 
     def show_watch(self, number: int) -> None:
+        """Print one watched expression with its value."""
         watch = self.watches[number]
         try:
             text = value_text(watch.evaluate(self.call.stepper.peek), self.format())

@@ -21,6 +21,8 @@ _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0
 
 
 class Settings:
+    """The prompt's settings, which are kept in a file if one is given."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = Path(path).expanduser() if path else None
         #: All that the file holds, so that saving loses nothing else that is in it.
@@ -39,6 +41,7 @@ class Settings:
         return self._stored.get(name, _KNOWN[name][0])
 
     def change(self, name: str, text: str) -> None:
+        """Set one from the text that was typed, and save them all."""
         stored = {**self._stored, _known(name): _parse(name, text)}
         if self._path is not None:
             with replacing(self._path) as file:
@@ -46,6 +49,7 @@ class Settings:
         self._stored = stored
 
     def rows(self, name: str | None = None) -> list[list[str]]:
+        """The name, value and meaning of one setting, or of each."""
         names = _KNOWN if name is None else [_known(name)]
         return [[each, str(self[each]).lower(), _KNOWN[each][1]] for each in names]
 

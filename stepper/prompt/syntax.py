@@ -14,25 +14,32 @@ from stepper.errors import StepperError
 
 
 class Argument(NamedTuple):
+    """One argument of a command, as argparse's `add_argument` takes it."""
+
     names: tuple[str, ...]
     settings: dict[str, Any]
 
 
 def argument(*names: str, **settings: Any) -> Argument:
+    """Declare an argument of a command."""
     return Argument(names, settings)
 
 
 def flag(*names: str, help: str) -> Argument:
+    """Declare an option that takes no value."""
     return argument(*names, action="store_true", help=help)
 
 
 def positive(text: str) -> int:
+    """The argparse type of a whole number above 0."""
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
     return int(text)
 
 
 class Word(NamedTuple):
+    """A word of a typed line, and where in the line it starts."""
+
     text: str
     start: int
 
@@ -65,6 +72,8 @@ class _Parser(argparse.ArgumentParser):
 
 @dataclass
 class Syntax:
+    """A command's names, arguments and help."""
+
     name: str
     description: str
     aliases: Sequence[str]
@@ -75,6 +84,7 @@ class Syntax:
 
     @functools.cached_property
     def parser(self) -> argparse.ArgumentParser:
+        """The command's argparse parser, which raises an error instead of exiting."""
         layout = functools.partial(
             argparse.RawDescriptionHelpFormatter, width=96, max_help_position=34
         )
@@ -93,6 +103,7 @@ class Syntax:
         return parser
 
     def parse(self, line: str) -> argparse.Namespace:
+        """The arguments in what was typed after the command's name."""
         found = list(words(line))
         texts = [word.text for word in found]
         if self.expression_at is not None and (cut := self.expression_at(texts)) < len(texts):

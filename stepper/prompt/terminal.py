@@ -53,6 +53,8 @@ class _Vacant:
 
 
 class Terminal(cmd2.Cmd):
+    """Reads commands from `-c`, files and standard input, and prints their output."""
+
     do_help = do_set = do_history = do_run_script = do_quit = _Vacant()
 
     def __init__(
@@ -90,6 +92,7 @@ class Terminal(cmd2.Cmd):
 
     @property
     def screen(self) -> os.terminal_size:
+        """The terminal's size."""
         return shutil.get_terminal_size()
 
     def attended(self) -> bool:
@@ -97,6 +100,7 @@ class Terminal(cmd2.Cmd):
         return self.interactive or not inspect.isbuiltin(input)
 
     def queue_file(self, name: str) -> None:
+        """Have a file's commands run next."""
         self._files_read = self._files_read + 1 if self._queue else 1
         if self._files_read > _MOST_FILES:
             self._queue.clear()
@@ -135,9 +139,11 @@ class Terminal(cmd2.Cmd):
         return line
 
     def say(self, *lines: str) -> None:
+        """Print some lines."""
         self._write(lines, paged=False)
 
     def page(self, lines: Sequence[str]) -> None:
+        """Print some lines, through a pager if they overflow a terminal."""
         self._write(lines, paged=True)
 
     def _write(self, lines: Sequence[str], paged: bool) -> None:
@@ -157,6 +163,7 @@ class Terminal(cmd2.Cmd):
             self.poutput(styled)
 
     def error(self, message: str, prefix: str = "ERROR: ") -> None:
+        """Print an error, and remember that a command has failed."""
         self.failed = True
         self.say(prefix + message)
 

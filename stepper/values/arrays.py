@@ -14,6 +14,8 @@ from stepper.values.dtypes import Array, dtype_name, is_float, widened
 
 
 class SparseTensorValue(NamedTuple):
+    """The value of a sparse tensor: `values` at `indices`, within `dense_shape`."""
+
     indices: Array
     values: Array
     dense_shape: Array
@@ -27,6 +29,7 @@ class RaggedTensorValue:
     row_splits: Array
 
     def to_list(self) -> list[Any]:
+        """The rows as nested Python lists."""
         inner = self.values
         flat = inner.to_list() if isinstance(inner, RaggedTensorValue) else inner.tolist()
         bounds = self.row_splits
@@ -48,6 +51,7 @@ def map_nested(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
+    """All that nested lists, tuples and dicts hold, in order."""
     found: list[Any] = []
     map_nested(found.append, nest)
     return found
@@ -122,6 +126,7 @@ def all_finite(value: Value) -> bool:
 
 
 def shape_text(shape: Shape | None) -> str:
+    """A static shape as text, with `?` for what is unknown."""
     if shape is None:
         return "?"
     sizes = ["?" if size is None else str(size) for size in shape]

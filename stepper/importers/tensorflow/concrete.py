@@ -24,6 +24,8 @@ _WRAPPING = {"Placeholder", "Identity", "NoOp"}
 
 
 class ConcreteBackend(TensorFlowBackend):
+    """The backend of a `tf.function`, a Keras model or a version 2 SavedModel."""
+
     def __init__(
         self,
         concrete: Any,

@@ -49,9 +49,11 @@ class Library:
         self._built: dict[str, Function] = {}
 
     def is_call(self, op: Operation) -> bool:
+        """Whether an op is a plain call of a function."""
         return op.type in CALLS or private.function_finder(self._graph)(op.type) is not None
 
     def called_by(self, op: Operation) -> list[Function]:
+        """The functions of a loop, branch or call, in the order of its bodies."""
         if op.type in LOOPS:
             names = [op.get_attr("cond").name, op.get_attr("body").name]
         elif op.type in IFS:
@@ -96,6 +98,8 @@ def first_argument(op: Operation) -> int:
 
 
 def rule_for(op: Operation, bodies: Sequence[Graph]) -> Rule:
+    """The rule that takes a loop, branch or call through its bodies as TensorFlow does."""
+
     def loop(*values: Value) -> Passes:
         carried: Sequence[Value] = values
         for iteration in itertools.count():

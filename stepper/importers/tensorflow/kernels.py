@@ -38,6 +38,7 @@ def clean_errors() -> Iterator[None]:
 
 
 def eager_kernel(op: Operation) -> Kernel:
+    """A kernel for an op that uses no variable, which runs it eagerly."""
     run, dtypes = _eager_call(op), [tensor.dtype.base_dtype for tensor in op.inputs]
 
     def compute(*values: Value) -> list[Value]:
@@ -102,12 +103,14 @@ def _scratch_variable(value: Value, dtype: Any) -> Any:
 
 
 def read_resource(handle: Any, dtype: Any) -> Value:
+    """A resource variable's value, or None if it is uninitialized."""
     if not tf.raw_ops.VarIsInitializedOp(resource=handle):
         return None
     return from_eager(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
 def write_resource(handle: Any, value: Value, dtype: Any) -> None:
+    """Set a resource variable, given its handle."""
     # The variable shares the array's memory, and copies it before it changes any.
     tf.raw_ops.AssignVariableOp(resource=handle, value=to_eager(value, dtype))
 

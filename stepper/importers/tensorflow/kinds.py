@@ -112,20 +112,24 @@ class Refused(Exception):
 
 
 def refusal(node: Node, reason: object) -> str:
+    """The message for a node that cannot be stepped."""
     return f'Cannot step "{node.name}" ({node.op}): {reason}'
 
 
 def check_steppable(op: Operation) -> None:
+    """Raise `Refused` if ops of this type can never be stepped."""
     for pattern, reason in _REFUSED.items():
         if pattern.fullmatch(op.type):
             raise Refused(reason)
 
 
 def has_attr(op: Operation, name: str) -> bool:
+    """Whether the op's definition has an attribute of this name."""
     return any(attr.name == name for attr in op.op_def.attr)
 
 
 def is_opaque(tensor: Any) -> bool:
+    """Whether a tensor is a handle or a variant, which numpy cannot hold."""
     return tensor.dtype.base_dtype in (tf.resource, tf.variant)
 
 
@@ -135,10 +139,12 @@ def is_handle_argument(argument: Any) -> bool:
 
 
 def is_random(op: Operation) -> bool:
+    """Whether an op draws from a random stream of its own."""
     return has_attr(op, "seed2")
 
 
 def is_seeded(op: Operation) -> bool:
+    """Whether a random op gives the same numbers in every process."""
     return is_random(op) and bool(op.get_attr("seed") or op.get_attr("seed2"))
 
 

@@ -22,6 +22,7 @@ _TAPE_GRADIENT = re.compile(r"(?:.*?/)??gradient_tape/(.+)/")
 
 
 def attributes(op: Operation) -> dict[str, Any]:
+    """An op's attributes as plain Python values."""
     # A constant's tensor is its value, and is not shown twice.
     names = (attr.name for attr in op.op_def.attr if attr.type != "tensor")
     return {name: _plain(op.get_attr(name)) for name in names}
@@ -38,6 +39,7 @@ def _plain(value: Any) -> Any:
 
 
 def trace_of(op: Operation) -> list[SourceLine]:
+    """The user's lines that made an op, outermost first."""
     return _users_lines(SourceLine(f.filename, f.lineno, f.name) for f in op.traceback or ())
 
 

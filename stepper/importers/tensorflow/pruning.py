@@ -15,6 +15,7 @@ from stepper.importers.tensorflow.kinds import is_fired_once, refusal
 
 
 def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
+    """Why a loop, branch or call cannot be stepped with just these tensors used, if so."""
     slots = {tensor.slot for tensor in node.outputs if tensor in used}
     for body in node.bodies[1:] if node.op in LOOPS else node.bodies:
         optional = _needed(body, range(len(body.outputs))) - _needed(body, ())

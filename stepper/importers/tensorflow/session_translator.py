@@ -20,6 +20,8 @@ from stepper.importers.tensorflow.writers import FileWriters
 
 
 class SessionTranslator(Translator):
+    """A translator that has the session itself run the ops that cannot run eagerly."""
+
     def __init__(
         self, graph: Graph, session: Any, variables: SessionVariables, writers: FileWriters | None
     ) -> None:

@@ -15,6 +15,8 @@ from stepper.importers.tensorflow.startup import without_native_log
 
 
 class SessionVariables:
+    """The op that reads, and the op that assigns, each of a session's variables."""
+
     def __init__(self, session: Any) -> None:
         self._session = session
         self.readers: dict[State, Any] = {}
@@ -32,6 +34,7 @@ class SessionVariables:
             self.writers[state] = min(writers, key=lambda op: op.get_attr("validate_shape"))
 
     def read(self, states: Sequence[State]) -> list[Value]:
+        """Each variable's value, or None if it is uninitialized."""
         if not states:
             return []
         # Only a failed read tells that a variable is uninitialized, and the session logs those.
@@ -45,6 +48,7 @@ class SessionVariables:
         return values
 
     def write(self, values: Mapping[State, Value]) -> None:
+        """Assign these values, in as few runs of the session as can be."""
         waiting = [(self.writers[state], value) for state, value in values.items()]
         while waiting:
             # Variables that are initialized from one tensor cannot be fed in the same run.

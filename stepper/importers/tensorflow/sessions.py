@@ -29,6 +29,8 @@ class SparseValue(SparseTensorValue, tf.compat.v1.SparseTensorValue):  # type: i
 
 
 class SessionBackend(TensorFlowBackend):
+    """The backend of a session, a frozen graph or a version 1 SavedModel."""
+
     def __init__(
         self, session: Any, signature: Function | None = None, writers: FileWriters | None = None
     ) -> None:

@@ -57,6 +57,7 @@ class TensorBoardWriter:
         self._fetched: dict[Tensor, Any] = {}
 
     def begin(self, run: Run) -> None:
+        """Start the record of one call."""
         closure = run.closure
         if closure not in self._written:
             self._written[closure] = self._write_graphs(closure)
@@ -75,6 +76,7 @@ class TensorBoardWriter:
         self._writer.FlushNonExecutionFiles()
 
     def observe(self, frame: Frame, node: Node) -> None:
+        """Record the outputs of a node that has just run."""
         graph = self._graphs[frame.closure.graph]
         for tensor in filter(frame.has_value, node.outputs):
             health = _health(frame.context.backend.to_numpy(frame.value(tensor)))
@@ -102,6 +104,7 @@ class TensorBoardWriter:
             self._writer.FlushExecutionFiles()
 
     def close(self) -> None:
+        """Finish the log's files."""
         self.end()
         self._writer.Close()
 

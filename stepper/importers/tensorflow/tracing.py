@@ -19,6 +19,7 @@ _STYLES = re.compile(r"\x1b\[\d*m")
 
 
 def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteBackend:
+    """Trace a function or a model on its arguments, and open the graph that this gives."""
     is_function = isinstance(
         model, _FUNCTION_TYPES.PolymorphicFunction | _FUNCTION_TYPES.ConcreteFunction
     )

@@ -57,6 +57,7 @@ class Translator:
         self._callers: tuple[str, ...] = () if outer is None else (*outer._callers, graph.name)
 
     def tensor(self, tensor: Any) -> Tensor:
+        """The tensor that one of TensorFlow's has become."""
         return self.nodes[tensor.op].outputs[int(tensor.value_index)]
 
     def take(self, ops: Iterable[Operation]) -> None:
@@ -78,6 +79,7 @@ class Translator:
         self.is_part_way = False
 
     def take_results(self, function: Function) -> None:
+        """Translate all that a function's results need, and make them the graph's."""
         self.take([*(tensor.op for tensor in function.outputs), *function.targets])
         self.graph.outputs = [*map(self.tensor, function.outputs)]
         self.graph.targets = [self.nodes[op] for op in function.targets]
@@ -104,6 +106,7 @@ class Translator:
         self.graph.add(node)
 
     def add_constant(self, op: Operation, value: Value) -> None:
+        """Take in an op as a constant, such as an input that a function has captured."""
         node = self._bare_node(op)
         node.op, node.role, node.compute = "Const", Role.CONSTANT, lambda: (value,)
         self.graph.add(node)

@@ -27,6 +27,7 @@ class Opaque:
 
 
 def numpy_dtype(dtype: Any) -> DType | None:
+    """numpy's dtype for one of TensorFlow's, or None for a handle or a variant."""
     if dtype.base_dtype in (tf.resource, tf.variant):
         return None
     found: DType = np.dtype(dtype.as_numpy_dtype)
@@ -35,11 +36,13 @@ def numpy_dtype(dtype: Any) -> DType | None:
 
 
 def static_shape(shape: Any) -> Shape | None:
+    """One of TensorFlow's shapes as a tuple, or None if its rank is unknown."""
     shape = tf.TensorShape(shape)
     return None if shape.rank is None else tuple(shape.as_list())
 
 
 def from_eager(tensor: Any) -> Value:
+    """An eager tensor as the engine's value, sharing its memory."""
     dtype = tensor.dtype
     if dtype in (tf.resource, tf.variant):
         return Opaque(dtype.name, tensor)
@@ -48,6 +51,7 @@ def from_eager(tensor: Any) -> Value:
 
 
 def to_eager(value: Value, dtype: Any) -> Any:
+    """The engine's value as an eager tensor, sharing its memory."""
     if isinstance(value, Opaque):
         return value.tensor
     # Unlike `tf.constant`, this does not copy. No kernel overwrites memory that it has on loan.

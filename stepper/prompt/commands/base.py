@@ -25,6 +25,7 @@ class Selection(NamedTuple):
 
     @property
     def value(self) -> Value:
+        """The part that the slices pick."""
         value = self.whole
         try:
             for index in self.slices:
@@ -35,15 +36,20 @@ class Selection(NamedTuple):
 
 
 class Commands(cmd2.CommandSet[Prompt]):
+    """The base of each group of commands."""
+
     @property
     def repl(self) -> Prompt:
+        """The prompt that the commands belong to."""
         return self._cmd
 
     @property
     def stepper(self) -> NodeStepper:
+        """The stepper of the call that is stopped."""
         return self.repl.call.stepper
 
     def evaluate(self, text: str) -> Any:
+        """The value of an expression that the user typed."""
         return Expression(text).evaluate(self.stepper.peek)
 
     def split_slices(self, text: str) -> tuple[str, list[str]]:
@@ -63,11 +69,13 @@ class Commands(cmd2.CommandSet[Prompt]):
         return text, slices
 
     def select(self, text: str) -> Selection:
+        """The tensor, or the part of it, that `NAME[SLICE]` stands for."""
         name, slices = self.split_slices(text)
         frame, tensor = self.stepper.locate_tensor(name)
         return self.part_of(name, tensor, self.stepper.view(frame, tensor), slices)
 
     def part_of(self, name: str, tensor: Tensor, whole: Value, slices: list[str]) -> Selection:
+        """The part of a value that some typed slices pick."""
         try:
             # The tensor's own name works bare, as in `x[x > 0]`.
             indices = [

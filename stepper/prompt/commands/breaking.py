@@ -26,6 +26,8 @@ def _after_if(words: Sequence[str]) -> int:
 
 
 class Breaking(Commands):
+    """The commands that say where to stop, and what to watch."""
+
     DEFAULT_CATEGORY = "Stop"
 
     @command(

@@ -16,6 +16,8 @@ from stepper.values.conversion import convert
 
 
 class Changing(Commands):
+    """The commands that inject values and take them back."""
+
     DEFAULT_CATEGORY = "Change"
 
     @command(

@@ -21,6 +21,8 @@ from stepper.prompt.syntax import argument, command
 
 
 class Finding(Commands):
+    """The commands that look for a fault, or save it for a report."""
+
     DEFAULT_CATEGORY = "Find the fault"
 
     @command(example="check")

@@ -53,6 +53,8 @@ _SELECTION = (
 
 
 class Listing(Commands):
+    """The commands that list nodes, tensors and their costs."""
+
     DEFAULT_CATEGORY = "List"
 
     @command(

@@ -38,6 +38,8 @@ def _ranges(text: str | None) -> Ranges:
 
 
 class Looking(Commands):
+    """The commands that show or save values."""
+
     DEFAULT_CATEGORY = "Look at values"
 
     @command(

@@ -16,6 +16,8 @@ _THE_END = "the end"
 
 
 class Moving(Commands):
+    """The commands that go forward and back within one call."""
+
     DEFAULT_CATEGORY = "Move"
 
     @command(TIMES, aliases=("st", "s"), example="step -t 3")

@@ -11,6 +11,8 @@ from stepper.prompt.syntax import argument, command
 
 
 class Prompting(Commands):
+    """The commands about the prompt itself, such as `help` and `set`."""
+
     DEFAULT_CATEGORY = "The prompt"
 
     @command(

@@ -28,6 +28,8 @@ _TO_TRY = [
 
 
 class Running(Commands):
+    """The commands that send the program on, or describe its call."""
+
     DEFAULT_CATEGORY = "Run the program"
 
     @command(

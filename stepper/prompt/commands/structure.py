@@ -26,6 +26,8 @@ _MOST_DRAWN = 200
 
 
 class Structure(Commands):
+    """The commands that show nodes, their edges and their source."""
+
     DEFAULT_CATEGORY = "Look at the graph"
 
     @command(

@@ -13,6 +13,7 @@ from stepper.text import one_line
 
 
 def neighbourhood(frame: Frame, centre: Node, depth: int) -> list[Node]:
+    """The nodes within `depth` edges before or after one, in order."""
     closure, near = frame.closure, {centre}
     for neighbours in (needs, closure.successors.__getitem__):
         ring = {centre}
@@ -25,6 +26,7 @@ def neighbourhood(frame: Frame, centre: Node, depth: int) -> list[Node]:
 
 
 def dot(stepper: NodeStepper, frame: Frame, nodes: Sequence[Node], pointer: Node | None) -> str:
+    """The text of a .dot file for these nodes, with `pointer` in bold."""
     number = {node: index for index, node in enumerate(nodes)}
     lines = ["digraph stepper {", '  node [shape=box, style="filled,rounded", fontname=Helvetica];']
     for node in nodes:

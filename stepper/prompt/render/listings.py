@@ -23,12 +23,14 @@ def _cut(shown: int, total: int, advice: str) -> list[str]:
 
 
 def order_lines(stepper: NodeStepper, frame: Frame, shown: Sequence[Node], total: int) -> list[str]:
+    """What `lt` prints: some of the `total` nodes, and the legend."""
     rows = nodes.rows(stepper, frame, shown, next(frame.pending(), None)) or ["  No nodes."]
     cut = _cut(len(shown), total, "lt -l FIRST -u LAST shows others.")
     return [*nodes.place_of(frame), *rows, *cut, "", *nodes.LEGEND]
 
 
 def fetch_lines(stepper: NodeStepper) -> list[str]:
+    """A row for each fetch of a call that has ended."""
     run = stepper.run
     fetched = [target for target in run.closure.targets if isinstance(target, Tensor)]
     table = [
@@ -38,6 +40,7 @@ def fetch_lines(stepper: NodeStepper) -> list[str]:
 
 
 def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> list[str]:
+    """The tensors that passed the filter of this name."""
     table = [[t.name, t.node.op, " > ".join(map(str, path))] for path, t in passing[:_MOST_AT_END]]
     return [
         f"{counted(len(passing), 'tensor')} passed the filter {name}:",
@@ -48,6 +51,7 @@ def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> lis
 
 
 def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[str]:
+    """A table of some of `total` tensors, with their sizes and any NaN or Inf."""
     table = [["Tensor", "Op", "Type", "Size", "Health"]]
     for frame, tensor in tensors:
         value = frame.context.backend.to_numpy(frame.value(tensor))
@@ -63,6 +67,7 @@ def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[st
 
 
 def profile_table(rows: Sequence[Cost], grouped_by: str | None, most: int) -> list[str]:
+    """A table of the first `most` costs, each with its share of the time."""
     seconds, count = sum(row.seconds for row in rows), sum(row.nodes for row in rows)
     title = {None: "Node", "op_type": "Op type", "line": "Source line"}[grouped_by]
     table = [

@@ -23,6 +23,7 @@ _MOST_TREE_LINES = 1000
 
 
 def labels(stepper: NodeStepper, frame: Frame, node: Node) -> str:
+    """The six columns of letters that `LEGEND` explains."""
     kinds = stepper.feed_types(frame, node)
     overridden = stepper.FEED_TYPE_OVERRIDE in kinds
     flags = (
@@ -49,6 +50,7 @@ def brief(stepper: NodeStepper, frame: Frame, tensor: Tensor) -> str:
 def rows(
     stepper: NodeStepper, frame: Frame, nodes: Iterable[Node], pointer: Node | None
 ) -> list[str]:
+    """A row of the order for each node, with the arrow on `pointer`."""
     closure, table = frame.closure, []
     for node in nodes:
         arrow = "-->" if node is pointer else "   "
@@ -72,6 +74,7 @@ def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
 
 
 def place_of(frame: Frame) -> list[str]:
+    """A heading that names the passes that a frame is in, if it is in any."""
     return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
 
 
@@ -83,6 +86,7 @@ def surroundings(stepper: NodeStepper, frame: Frame, node: Node | None) -> list[
 def node_lines(
     stepper: NodeStepper, frame: Frame, node: Node, attributes: bool, traceback: bool
 ) -> list[str]:
+    """What `node_info` prints of one node."""
     closure = frame.closure
     state = "has run" if node in frame.done else "not run"
     facts = [

@@ -26,6 +26,7 @@ def _left_out(found: Statistics) -> str:
 
 
 def histogram_lines(value: Value, found: Statistics, bins: int, width: int) -> list[str]:
+    """A histogram of a value's finite elements, drawn in characters."""
     if not found.finite:
         return ["  No finite numbers.", f"  {_left_out(found)}"]
     counts, edges = histogram(value, found, bins)
@@ -57,6 +58,7 @@ class Grid(NamedTuple):
 
 
 def grid(value: Value, height: int, width: int) -> Grid:
+    """A tensor as a matrix, averaged down to at most `height` by `width` cells."""
     if not isinstance(value, np.ndarray | np.generic) or is_text(value.dtype) or not value.size:
         raise StepperError("A heat map needs a dense tensor with some numbers in it.")
     matrix = np.atleast_2d(np.squeeze(value))
@@ -78,6 +80,7 @@ def grid(value: Value, height: int, width: int) -> Grid:
 
 
 def heat_lines(cells: Grid) -> list[str]:
+    """A heat map drawn in characters, with its scale."""
     means = np.ma.masked_array(cells.means)
     low, high = (float(means.min()), float(means.max())) if means.count() else (0.0, 0.0)
     shares = (means.filled(low) / 2 - low / 2) / ((high / 2 - low / 2) or 1)
@@ -108,6 +111,7 @@ def _figure(path: Path, title: str) -> Iterator[Any]:
 
 
 def save_histogram(path: Path, title: str, value: Value, found: Statistics, bins: int) -> None:
+    """Write a histogram of a value's finite elements as a PNG file."""
     with _figure(path, title) as axes:
         if found.finite:
             counts, edges = histogram(value, found, bins)
@@ -121,6 +125,7 @@ def save_histogram(path: Path, title: str, value: Value, found: Statistics, bins
 
 
 def save_heat(path: Path, title: str, cells: Grid) -> None:
+    """Write a heat map as a PNG file, with a marker on each NaN and Inf."""
     with _figure(path, title) as axes:
         height, width = cells.shape
         extent = (-0.5, width - 0.5, height - 0.5, -0.5)

@@ -11,6 +11,7 @@ from stepper.text import one_line
 def columns(
     rows: Sequence[Sequence[str]], right: Container[int] = (), indent: str = ""
 ) -> list[str]:
+    """Rows as lines of aligned columns. Those numbered in `right` are aligned right."""
     cells = [[*map(one_line, row)] for row in rows]
     widths = [min(max(map(len, column)), 90) for column in zip_longest(*cells, fillvalue="")]
 

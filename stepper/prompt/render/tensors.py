@@ -22,12 +22,16 @@ _MOST_ITEMS = 8
 
 @dataclass
 class Format:
+    """The settings for printing arrays."""
+
     precision: int = 8
     edge_items: int = 3
     line_width: int = 100
 
 
 def value_text(value: Value, style: Format, everything: bool = False, ranges: Ranges = ()) -> str:
+    """A value as text, cut short unless `everything`, with elements in `ranges` marked."""
+
     def text(inner: Value) -> str:
         return value_text(inner, style, everything, ranges)
 
@@ -79,6 +83,7 @@ def _array_text(array: Array, style: Format, everything: bool, ranges: Ranges) -
 def tensor_lines(
     title: str, value: Value, style: Format, everything: bool = False, ranges: Ranges = ()
 ) -> list[str]:
+    """What `print_tensor` prints: a title, the dtype and shape, and the value."""
     lines = [f'Tensor "{title}":']
     if isinstance(value, np.ndarray | np.generic):
         lines += [f"  dtype: {dtype_name(value.dtype)}", f"  shape: {value.shape}"]
@@ -110,15 +115,18 @@ def glimpse(value: Value) -> str:
 
 
 def summary(value: Value) -> str:
+    """A value's dtype, shape and first few elements, on one line."""
     return f"{describe(value)} {glimpse(value)}".rstrip()
 
 
 def health(found: Statistics) -> str:
+    """How many NaNs and Infs there are, or `ok`."""
     counts = ((found.nans, "NaN"), (found.infs, "Inf"))
     return ", ".join(f"{count:,} {what}" for count, what in counts if count) or "ok"
 
 
 def statistics_lines(found: Statistics) -> list[str]:
+    """A line for each of a value's statistics."""
     rows: list[tuple[str, object]] = [("elements", found.elements)]
     if found.finite:
         rows += [("min", found.low), ("max", found.high)]
