@@ -13,6 +13,7 @@ from stepper.api import (
     debug as debug,
     diff as diff,
     load as load,
+    record as record,
     why as why,
 )
 from stepper.build import (

@@ -23,7 +23,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import BaseSession, Session
 from stepper.errors import StepperError
 from stepper.graph import only_tensor
-from stepper.importers import framework_of, open_model
+from stepper.importers import framework_of, open_model, recorder_for
 from stepper.programs.debugger import Debugger, Quit
 
 
@@ -38,6 +38,31 @@ def load(
     return graphs.Session(backend=open_model(model, args, kwargs, **options))
 
 
+def record(function: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> Session:
+    """Call a PyTorch module or function once, for real, and return a session that replays the call.
+
+    It replays from the values that tensors had at the start, and touches nothing of the caller's.
+    If an op fails, the recording ends at that node.
+    """
+    return _recorded(function, args, kwargs, undo=False)
+
+
+def _recorded(
+    function: Any, args: Any, kwargs: Any, *, undo: bool, checks: bool = False
+) -> Session:
+    if (recorder := recorder_for(function)) is None:
+        raise StepperError(
+            f"Cannot record a {type(function).__name__}. Give a PyTorch module, or a function "
+            "that uses PyTorch."
+        )
+    backend, error = recorder.record(function, args, kwargs, undo)
+    sess = graphs.Session(backend=backend)
+    # An error that is no op's has no node, but for `check` a NaN before it may be its cause.
+    if error is not None and (not checks or checking.check(sess.start()).ok):
+        raise error
+    return sess
+
+
 def _session(thing: Any) -> Session:
     """A session of stepper's own. A wrapper gives the one that it wraps."""
     while isinstance(thing, BaseSession) and not isinstance(thing, Session):
@@ -48,15 +73,39 @@ def _session(thing: Any) -> Session:
 
 
 def _is_callable_model(thing: Any) -> bool:
-    return framework_of(thing) is not None and callable(thing)
+    return callable(thing) and (framework_of(thing) or recorder_for(thing)) is not None
 
 
-def _call(thing: Any, fetches: Any, feed_dict: Any) -> tuple[Session, Any, Any]:
+def _opened(thing: Any, args: Any, kwargs: Any, *, checks: bool = False) -> Session:
+    """A session for one call of a module or a function, which is left as it was."""
+    if recorder_for(thing) is None:
+        return load(thing, args, kwargs)
+    return _recorded(thing, args, kwargs, undo=True, checks=checks)
+
+
+def _call(
+    thing: Any, fetches: Any, feed_dict: Any, call: Mapping[str, Any], *, checks: bool = False
+) -> tuple[Session, Any, Any]:
     """After a module or a function come its arguments, where a session has fetches and feeds."""
     if _is_callable_model(thing):
-        return load(thing, fetches, feed_dict), None, None
+        return (
+            _opened(
+                thing,
+                call["args"] if fetches is None else fetches,
+                call["kwargs"] or feed_dict,
+                checks=checks,
+            ),
+            None,
+            None,
+        )
+    _refuse_arguments(call)
     sess = _session(thing)
     return sess, _default_fetches(sess) if fetches is None else fetches, feed_dict
+
+
+def _refuse_arguments(call: Mapping[str, Any]) -> None:
+    if any(value is not None for value in call.values()):
+        raise StepperError("args and kwargs are for a module or a function. Give a feed_dict.")
 
 
 def _default_fetches(sess: Session) -> Any:
@@ -96,6 +145,8 @@ def debug(
     fetches: Any = None,
     feed_dict: Mapping[Any, Any] | None = None,
     *,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
     commands: Iterable[str] | None = None,
     memory_limit: int | None = None,
 ) -> str | None:
@@ -104,7 +155,7 @@ def debug(
     With `commands`, run those instead and return what they printed.
     """
     is_model = _is_callable_model(sess)
-    sess, fetches, feed_dict = _call(sess, fetches, feed_dict)
+    sess, fetches, feed_dict = _call(sess, fetches, feed_dict, {"args": args, "kwargs": kwargs})
     start = partial(sess.start, fetches, feed_dict)
     # The program will call its module itself, so even `run` must leave it as it was.
     pending = PendingCall.beside(start) if is_model else PendingCall(start)
@@ -119,23 +170,42 @@ def debug(
     return printed.getvalue() if scripted else None
 
 
-def _start(thing: Any, fetches: Any, feed_dict: Any) -> Run:
-    if isinstance(thing, node_stepper.NodeStepper):
-        return thing.run
-    sess, fetches, feed_dict = _call(thing, fetches, feed_dict)
-    return sess.start(fetches, feed_dict)
+def check(
+    sess: Any,
+    fetches: Any = None,
+    feed_dict: Mapping[Any, Any] | None = None,
+    *,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
+    """The first NaN, Inf or error that matters to a call. No variable changes.
+
+    A module or a function is followed by its `args` and `kwargs`, by position or by name.
+    """
+    if isinstance(sess, node_stepper.NodeStepper):
+        return checking.check(sess.run)
+    sess, fetches, feed_dict = _call(
+        sess, fetches, feed_dict, {"args": args, "kwargs": kwargs}, checks=True
+    )
+    return checking.check(sess.start(fetches, feed_dict))
 
 
-def check(sess: Any, fetches: Any = None, feed_dict: Mapping[Any, Any] | None = None) -> Report:
-    """The first NaN, Inf or error that matters to a call. No variable changes."""
-    return checking.check(_start(sess, fetches, feed_dict))
-
-
-def why(sess: Any, tensor: Any, feed_dict: Mapping[Any, Any] | None = None) -> Report:
-    """As `check`, for one tensor of a session, or of a `NodeStepper` with its injections."""
+def why(
+    sess: Any,
+    tensor: Any,
+    feed_dict: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    args: Any = None,
+) -> Report:
+    """As `check`, for one tensor. A module or a function has its `args` and `kwargs` after that."""
     if isinstance(sess, node_stepper.NodeStepper):
         frame, found = sess.locate_tensor(tensor)
         return checking.check(sess.run, Focus(frame.path, found))
+    if _is_callable_model(sess):
+        sess, feed_dict = _opened(sess, args if feed_dict is None else feed_dict, kwargs), None
+    else:
+        _refuse_arguments({"args": args, "kwargs": kwargs})
     sess = _session(sess)
     found = only_tensor(sess.backend.resolve(tensor))
     return checking.check(sess.start(found, feed_dict), Focus((), found))
@@ -144,8 +214,10 @@ def why(sess: Any, tensor: Any, feed_dict: Mapping[Any, Any] | None = None) -> R
 def diff(
     reference: Any,
     candidate: Any = None,
-    feed_dict: Mapping[Any, Any] | None = None,
+    feed_dict: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
     *,
+    args: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
     memory_limit: int | None = None,
@@ -154,8 +226,19 @@ def diff(
 
     Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used.
     `feed_dict` goes to both, and its keys are the reference's. For any other input, a session or
-    a stepper keeps the value that it has, and a side that has none gets the other's.
+    a stepper keeps the value that it has, and a side that has none gets the other's. A module or a
+    function is called with `args` and `kwargs`, which may stand in the place of `feed_dict`.
     """
+    if _is_callable_model(reference) or _is_callable_model(candidate):
+        args, feed_dict = args if feed_dict is None else feed_dict, None
+        # A recording has no whole run, but for the one that it was made from.
+        opened = load if candidate is None else _opened
+        reference, candidate = (
+            opened(each, args, kwargs) if _is_callable_model(each) else each
+            for each in (reference, candidate)
+        )
+    else:
+        _refuse_arguments({"args": args, "kwargs": kwargs})
 
     def start(thing: Any) -> Run:
         if not isinstance(thing, node_stepper.NodeStepper):

@@ -79,3 +79,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise StepperError(
             f"{error.name} is not installed. In stepper's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+class RecordedPathWarning(UserWarning):
+    """A value that Python may have branched on has changed, and a replay has only one path."""

@@ -115,6 +115,12 @@ class Report:
 
     #: The number of the script's call.
     run: int | None = None
+    #: Where it has another number, the optimizer's step that the call is, or that it comes after.
+    optimizer_step: int | None = None
+    after_optimizer_step: int | None = None
+    #: In a distributed program: this process's rank, and whether the fault came from another's.
+    rank: int | None = None
+    was_received: bool | None = None
     #: Whether the call came before the first and only initialized, and its process if not the main.
     while_initializing: bool | None = None
     process: str | None = None
@@ -257,10 +263,22 @@ class Report:
         yield from (f"  {name}: {text}" for name, text in self.failures.items())
         yield from (f"Could not check {name}: {text}" for name, text in self.read_errors.items())
 
+    def _run_text(self) -> str:
+        steps = {
+            "optimizer step": self.optimizer_step,
+            "after optimizer step": self.after_optimizer_step,
+        }
+        parts = (
+            f"{words} {number}"
+            for words, number in (steps | {"rank": self.rank}).items()
+            if number is not None
+        )
+        return ", ".join([f"#{self.run}", *parts])
+
     def __str__(self) -> str:
         reference = self.reference or {}
         rows = [
-            ("run", self.run and f"#{self.run}"),
+            ("run", self.run and self._run_text()),
             ("run", self.while_initializing and "one that initializes, before #1"),
             ("process", self.process),
             *(("in", f"{frame['node']}, pass {frame['iteration']}") for frame in self.frames),

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from typing import TextIO
+from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude
 from stepper.cli.feeding import Model, doubt_made_up, feed
 from stepper.cli.opening import is_script, open_file
+from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.checking import check_script
+from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Ending
 from stepper.programs.ledger import Watch
 from stepper.prompt.render.progress import NodeCounter, Ticker
@@ -84,7 +87,9 @@ def _without_finding(checked: int, total: int) -> Report:
 
 
 def _check_script(options: Namespace) -> int:
-    watch = Watch(options.module, True, options.memory_limit, options.command)
+    watch = Watch(
+        options.module, True, options.memory_limit, options.command, options.first_call or 1
+    )
     with _output_set_aside() if options.json else nullcontext(sys.stdout) as stdout:
 
         def show(report: Report, run: Run | None, transcript: str) -> int:
@@ -94,7 +99,13 @@ def _check_script(options: Namespace) -> int:
             with redirect_stdout(stdout):
                 return conclude(options, report, run, transcript)
 
-        return check_script(options.file, options.arguments, watch, show)
+        def stop_at(report: Report, run: Run, call: RecordedCall) -> Any:
+            if options.json:
+                print(json.dumps(report.to_dict()), file=stdout, flush=True)
+            return open_at_finding(report, run, options.command, True, options.memory_limit, call)
+
+        on_failure = stop_at if options.interactive else None
+        return check_script(options.file, options.arguments, watch, show, on_failure)
 
 
 @contextmanager

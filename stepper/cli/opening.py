@@ -24,9 +24,10 @@ def is_script(options: Namespace) -> bool:
         "provider",
         "custom_ops",
     )
-    for name in for_models if script else ("module", "arguments"):
+    for name in for_models if script else ("module", "arguments", "first_call"):
         if getattr(options, name):
-            option = "what follows --" if name == "arguments" else f"--{name.replace('_', '-')}"
+            spelled = {"arguments": "what follows --", "first_call": "--from"}
+            option = spelled.get(name, f"--{name.replace('_', '-')}")
             kind = "a script, which makes its own calls" if script else "a model file"
             raise StepperError(f"{option} does not apply to {kind}.")
     return script

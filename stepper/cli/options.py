@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from stepper.errors import StepperError
 from stepper.prompt.render.tracer import MODES
+from stepper.prompt.syntax import positive
 from stepper.version import __version__
 
 _USAGE = """\
@@ -18,7 +19,7 @@ stepper MODEL [feeds] [-c COMMAND]...
        stepper SCRIPT.py [-c COMMAND]... [-- ARGS]
        stepper check FILE [feeds] [--json] [-i]
        stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]"""
-_STATUS = "Exit status: 0 clean, 1 a finding, 2 could not run."
+_STATUS = "Exit status: 0 clean, 1 a finding, 2 cannot tell."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,7 +94,14 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fetch", action="append", metavar="NAME", help="in place of the model's outputs"
     )
-    parser.add_argument("--module", metavar="CLASS", help="the PyTorch module to stop a script at")
+    parser.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
+    parser.add_argument(
+        "--from",
+        dest="first_call",
+        type=positive,
+        metavar="N",
+        help="let a script's calls before N go by",
+    )
     parser.add_argument("--backward", action="store_true", help="add a .pt2 loss's backward graph")
 
 

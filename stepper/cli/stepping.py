@@ -12,6 +12,7 @@ from stepper.cli.opening import is_script, open_file
 from stepper.engine.host import PendingCall
 from stepper.errors import OpError
 from stepper.programs.debugger import Quit
+from stepper.programs.ledger import Watch
 from stepper.programs.scripts import run_script
 from stepper.programs.wrappers import record_for_tensorboard
 from stepper.prompt.render.tracer import Tracer
@@ -39,7 +40,14 @@ def step_command(options: Namespace) -> int:
         if (traces or options.tensorboard) and not options.command:
             debugger.next_stop = None
         if model is None:
-            run_script(options.file, options.arguments, debugger.call, options.module)
+            debugger.first_call = options.first_call or 1
+            run_script(
+                options.file,
+                options.arguments,
+                debugger.call,
+                Watch(options.module),
+                debugger.skips_next,
+            )
         else:
             try:
                 debugger.call(PendingCall(model.start))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
@@ -23,6 +23,25 @@ class Formats(Protocol[B_co]):
 
     def load_file(self, path: Path) -> B_co:
         """Open a file or a folder, without running any code that it holds."""
+
+
+class Recorded(NamedTuple, Generic[B_co]):
+    """A recording, and the error that ended it if that was not an op's."""
+
+    backend: B_co
+    error: BaseException | None
+
+
+class Recorder(Protocol[B_co]):
+    """The `recording.functions` module of an importer whose framework is eager."""
+
+    def can_record(self, thing: Any) -> bool:
+        """Whether this is something to call. A model that has a graph already is opened instead."""
+
+    def record(
+        self, function: Any, args: Any, kwargs: Mapping[str, Any] | None, undo: bool
+    ) -> Recorded[B_co]:
+        """Call a function once, for real. With `undo`, then put back all that it changed."""
 
 
 class Original(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
@@ -33,13 +33,15 @@ class PendingCall:
     run_metadata: RunMetadata | None = None
     #: Whether an error is only the framework's way of saying that a data set has ended.
     is_end_of_data: Callable[[BaseException], bool] = lambda error: False
-    #: Whether the host has seen the call run with no NaN or Inf, so that `check` only counts it.
-    known_clean: bool = False
+    #: Whether the program goes on when the user leaves the prompt.
+    outlives_quit: bool = False
 
     @classmethod
     def beside(cls, start: Callable[..., Run]) -> PendingCall:
         """A copy of a call that the program makes itself. It is stepped, and always undone."""
-        return cls(start, lambda: None, prefers_native=True, takes_results=False)
+        return cls(
+            start, lambda: None, prefers_native=True, takes_results=False, outlives_quit=True
+        )
 
     def unwatched(self) -> Any:
         """Make the call as if there were no debugger."""
@@ -73,6 +75,46 @@ class PendingCall:
         return cause
 
 
+@dataclass
+class RecordedCall(PendingCall):
+    """A call of an eager program, which has run already. `start` opens a replay of it."""
+
+    #: A `whole` call has a number. A `piece` is a stretch of a very long one, and the `rest` is
+    #: what followed the last. A `failed` one stands at an op whose result the program waits for.
+    extent: Literal["whole", "piece", "rest", "failed"] = "whole"
+    #: Whether it is what followed a repaired failure, and so has that call's number.
+    continues: bool = False
+    #: Whether the host saw no NaN or Inf that could matter, so that a check need not replay it.
+    is_clean: bool = False
+    #: Whether its real results held one that no mask accounts for.
+    is_spoiled: bool = False
+    #: More fields for a report on it.
+    labels: Callable[[], dict[str, Any]] = dict
+    #: Takes what the injections changed back to the program, and gives the failed op's result.
+    write_back: Callable[[Run], Any] = lambda run: None
+    #: Called once a finding is shown, with whether it only came from another process.
+    after_finding: Callable[[bool], None] = lambda was_received: None
+
+    def answer(self, run: Run, results: Any) -> Any:
+        return self.write_back(run)
+
+
+@dataclass
+class Interest:
+    """What is wanted of a program's calls."""
+
+    #: The class of module whose calls are the program's, if only one's are.
+    module_class: str | None = None
+    #: Whether the next call is only to be counted, and so need not be recorded.
+    skips_next: Callable[[], bool] = lambda: False
+    #: Whether someone will look at the values, so that each must be shown to be the real one.
+    is_stepped: bool = False
+    #: Whether an op that fails is to be handed over at once, while the program is still alive.
+    stops_at_errors: bool = False
+    #: Tells the user one line.
+    tell: Callable[[str], None] = lambda line: None
+
+
 #: Makes a call for the program, and returns what the program is to get.
 OnCall: TypeAlias = Callable[[PendingCall], Any]
 
@@ -80,8 +122,12 @@ OnCall: TypeAlias = Callable[[PendingCall], Any]
 class Host(Protocol):
     """The `HOST` of an importer's `host` module, which is imported as soon as its framework is."""
 
-    def watching(self, on_call: OnCall, module_class: str | None) -> AbstractContextManager[object]:
-        """Hand each of the program's calls to `on_call`, or only those of one class of module."""
+    def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
+        """Hand each of the program's calls to `on_call` for the length of a `with` block."""
+
+    def finish(self, error: BaseException | None) -> None:
+        """The program has ended, perhaps by an error. Hand over a call that it left unfinished."""
+        return
 
 
 class SessionHost(Host):
@@ -89,14 +135,14 @@ class SessionHost(Host):
 
     session_class: type[Any] = Session
 
-    def watching(self, on_call: OnCall, module_class: str | None) -> AbstractContextManager[object]:
+    def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
         original = self.session_class.run
 
         @wraps(original)
         def run(sess: Any, *args: Any, **kwargs: Any) -> Any:
             return on_call(self.call(sess, partial(original, sess), *args, **kwargs))
 
-        return nullcontext() if module_class else replaced(self.session_class, "run", run)
+        return nullcontext() if interest.module_class else replaced(self.session_class, "run", run)
 
     def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
         """The call `run(*args, **kwargs)`, where `run` is the session's own method."""

@@ -81,7 +81,6 @@ _ROWS = {
     "variance": Traits(averages=2, overflows=True),
     "loss": Traits(averages=1),
     "label_loss": Traits(averages=1, looks_up=True),
-    "collective": Traits(nan="it came from another rank", inf="it came from another rank"),
     "matmul linear": replace(_SUMS, shows="all", mixes=True),
     "gemm conv": replace(_SUMS, mixes=True),
     "softmax logsoftmax": Traits(nan_of_inf="a row {row}"),

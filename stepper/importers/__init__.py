@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from stepper.engine.backend import Backend
-from stepper.engine.formats import Formats
+from stepper.engine.formats import Formats, Recorder
 from stepper.engine.host import Host
 from stepper.errors import StepperError, import_extra
 from stepper.values.files import protect
@@ -28,6 +29,8 @@ class Framework(NamedTuple):
     #: How its files end. A folder is its if it holds a file of the name `marker`.
     suffix: str
     marker: str = ""
+    #: Whether it runs ops one by one, so that any function that uses it can be recorded.
+    is_eager: bool = False
 
     def module(self, name: str) -> Any:
         """One of the importer's modules, or an error that says what to install."""
@@ -46,7 +49,7 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = (
     Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
-    Framework("torch", ("torch",), ".pt2"),
+    Framework("torch", ("torch",), ".pt2", is_eager=True),
     Framework("tensorflow", ("tensorflow", "keras", "tf_keras"), ".pb", "saved_model.pb"),
 )
 
@@ -55,6 +58,16 @@ def framework_of(thing: object) -> Framework | None:
     """The framework that an object's class comes from, found without importing any."""
     packages = (cls.__module__.partition(".")[0] for cls in reversed(type(thing).__mro__))
     return next((each for name in packages for each in FRAMEWORKS if name in each.packages), None)
+
+
+def recorder_for(thing: object) -> Recorder[Backend] | None:
+    """What can record a call of this module or function, if it is one and anything can."""
+    framework = framework_of(thing)
+    if not callable(thing) or (framework and not framework.is_eager):
+        return None
+    eager = [each for each in FRAMEWORKS if each.is_eager and each.packages[0] in sys.modules]
+    recorders = (cast(Recorder[Backend], each.module("recording.functions")) for each in eager)
+    return next((recorder for recorder in recorders if recorder.can_record(thing)), None)
 
 
 def open_model(

@@ -5,16 +5,23 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.engine.host import PendingCall
+from stepper.engine.host import PendingCall, RecordedCall
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError, UnimplementedError
 from stepper.graph import Node
 from stepper.programs.ledger import Ledger
-from stepper.programs.real_results import add_real_results, screen, screen_unstepped
+from stepper.programs.real_results import (
+    add_real_results,
+    screen,
+    screen_unstepped,
+    spoiled_only_for_real,
+)
 
 # Beyond this many, calls that were not seen would only repeat one another.
 _MOST_UNSEEN = 5
@@ -35,18 +42,23 @@ class _Found(BaseException):
 
 
 class CallChecker:
-    """An `OnCall` for any number of threads. `on_finding` ends the program, and does not return."""
+    """An `OnCall` for any number of threads. `on_finding` ends the program, and does not return.
+
+    It is given the report, the run, and something to call once the report has been shown.
+    """
 
     def __init__(
         self,
         ledger: Ledger,
-        on_finding: Callable[[Report, Run | None], NoReturn],
+        on_finding: Callable[[Report, Run | None, Callable[[], None]], NoReturn],
         on_count: Callable[[], None] = lambda: None,
     ) -> None:
         #: The calls so far, without those that only initialized before the first.
         self.calls = 0
         #: The nodes that have been stepped, which shows progress within a call.
         self.nodes = 0
+        #: Opens the prompt at a failed op, and returns the result for the program to go on with.
+        self.on_failure: Callable[[Report, Run, RecordedCall], Any] | None = None
         self._ledger = ledger
         self._on_finding = on_finding
         self._on_count = on_count
@@ -60,7 +72,9 @@ class CallChecker:
         if getattr(self._thread, "is_stepping", False):
             # stepper's own use of a framework is no call of the program's.
             return pending.unwatched()
-        if pending.known_clean:
+        if isinstance(pending, RecordedCall):
+            return self._check_recorded(pending)
+        if self.skips_next():
             self._count()
             return pending.unwatched()
         number = None
@@ -79,7 +93,50 @@ class CallChecker:
             report, at = found.args
         report.run, report.while_initializing = number, number is None or None
         with self._stepping():
-            self._on_finding(report, at)
+            self._on_finding(report, at, lambda: None)
+
+    def skips_next(self) -> bool:
+        """Whether the next call comes before the first that is to be checked."""
+        return self.calls + 1 < self._ledger.watch.first_call
+
+    def _check_recorded(self, call: RecordedCall) -> Any:  # noqa: RET503
+        """It has run already, so it is replayed only if its host saw something that may matter."""
+        is_counted = call.extent in ("whole", "failed") or (
+            call.extent == "rest" and not self.calls
+        )
+        number = (
+            self._count()
+            if is_counted and not call.continues
+            else self.calls + (not call.continues)
+        )
+        if call.is_clean:
+            return None
+        with self._stepping():
+            try:
+                run = call.start(keep=False, memory_limit=self._ledger.watch.memory_limit)
+                report = check(run, watch=self._count_node)
+            except StepperError as error:
+                run, report = None, Report.cannot_tell(str(error))
+            if report.ok and call.is_spoiled:
+                report = spoiled_only_for_real()
+            elif report.kind == "cannot_tell" or isinstance(report.error, UnimplementedError):
+                reason = (
+                    f"The node {report.node} fails: {report.cause}"
+                    if report.node
+                    else report.summary
+                )
+                if not call.is_spoiled:
+                    self._note_unseen(number, reason.removeprefix("Cannot tell: "))
+                    return call.unwatched()
+                report = spoiled_only_for_real(reason)
+            if report.ok:
+                return call.unwatched()
+            report = replace(report, run=number, **call.labels())
+            if report.optimizer_step == number:
+                report.optimizer_step = None
+            if call.extent == "failed" and self.on_failure is not None and run is not None:
+                return self.on_failure(report, run, call)
+            self._on_finding(report, run, partial(call.after_finding, bool(report.was_received)))
 
     def _count(self) -> int:
         with self._counting:

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from stepper.analysis.report import Report
+from stepper.engine.host import Interest, RecordedCall
 from stepper.engine.run import Run
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.ending import Quit
@@ -22,28 +23,48 @@ from stepper.text import counted
 #: one in another with what the commands printed there.
 Conclude: TypeAlias = Callable[[Report, Run | None, str], int]
 
+#: Opens the prompt at an op that failed, and returns the result that the program goes on with.
+OnFailure: TypeAlias = Callable[[Report, Run, RecordedCall], Any]
 
-def check_script(path: Path, arguments: Sequence[str], watch: Watch, conclude: Conclude) -> int:
-    """Run a script until its first finding. `conclude` is called once, then or at the end."""
+
+def check_script(
+    path: Path,
+    arguments: Sequence[str],
+    watch: Watch,
+    conclude: Conclude,
+    on_failure: OnFailure | None = None,
+) -> int:
+    """Run a script until its first finding. `conclude` is called once, then or at the end.
+
+    With `on_failure`, an op that fails goes to that instead, while the program is still alive.
+    """
     with Program(path, arguments, watch) as program:
-        return _ScriptCheck(program, conclude).run()
+        return _ScriptCheck(program, conclude, on_failure).run()
 
 
 class _ScriptCheck:
-    def __init__(self, program: Program, conclude: Conclude) -> None:
+    def __init__(self, program: Program, conclude: Conclude, on_failure: OnFailure | None) -> None:
         self._program, self._ledger, self._ending = program, program.ledger, program.ending
         self._conclude = conclude
         self._checker = CallChecker(program.ledger, self._on_finding)
+        self._on_failure = on_failure
+        self._has_failed = False
+        self._checker.on_failure = on_failure and self._stop_at_failure
         self._concluding = threading.Lock()
         self._closed_pipe: BrokenPipeError | None = None
 
     def run(self) -> int:
         with Ticker(self._progress), self._listening():
-            failure = self._program.run(self._checker)
+            interest = Interest(
+                skips_next=self._checker.skips_next, stops_at_errors=bool(self._on_failure)
+            )
+            failure = self._program.run(self._checker, interest)
         left = self._ending.still_running() if self._ending.status is None else []
         self._take_finding()
         # A daemon thread may be at the prompt, and none may find anything from here on.
         self._concluding.acquire()
+        if self._ending.status is None and self._has_failed:
+            return 1
         if self._ending.status is None:
             return self._conclude(self._verdict(failure, left), None, "")
         self._ending.descendants.kill()
@@ -82,20 +103,36 @@ class _ScriptCheck:
         if (report := self._ledger.finding) is not None and report.process is not None:
             self._show(report, None, self._ledger.transcript or "")
 
-    def _on_finding(self, report: Report, run: Run | None) -> NoReturn:
+    def _stop_at_failure(self, report: Report, run: Run, call: RecordedCall) -> Any:
+        assert self._on_failure is not None
+        self._has_failed = True
+        with self._concluding:
+            try:
+                return self._on_failure(report, run, call)
+            except Quit:
+                raise Quit(1) from None
+
+    def _on_finding(self, report: Report, run: Run | None, shown: Callable[[], None]) -> NoReturn:
         if self._ledger.claim(report):
-            self._show(report, run, "")
+            self._show(report, run, "", shown)
         # Whoever came first is still showing theirs.
         while self._ending.status is None:
             time.sleep(0.05)
         raise Quit
 
-    def _show(self, report: Report, run: Run | None, transcript: str) -> None:
+    def _show(
+        self,
+        report: Report,
+        run: Run | None,
+        transcript: str,
+        shown: Callable[[], None] = lambda: None,
+    ) -> None:
         with self._concluding:
             if self._ending.status is not None:
                 return
             try:
                 self._conclude(report, run, transcript)
+                shown()
             except BrokenPipeError as error:
                 self._closed_pipe = error
             finally:
@@ -104,6 +141,7 @@ class _ScriptCheck:
     def _verdict(self, failure: BaseException | None, left: Sequence[str]) -> Report:
         """What can be said of a program that had no finding."""
         path, calls, unseen = self._program.path, counted(self._calls, "call"), self._ledger.unseen
+        first = self._ledger.watch.first_call
         if isinstance(failure, SystemExit):
             unseen.append(f"{path} exited with {failure.code!r} after {calls}.")
         elif failure is not None:
@@ -111,8 +149,14 @@ class _ScriptCheck:
         unseen += [f"{each} outlived the script. Have the script wait for it." for each in left]
         if not (unseen or self._calls):
             unseen.append(self._program.why_no_call())
+        elif not unseen and self._checker.calls < first and not self._ledger.calls:
+            unseen.append(f"{path} ended after {calls}, before call {first}.")
         if unseen:
             report = Report.cannot_tell(unseen[0])
             report.unseen = unseen
             return report
+        if first > 1:
+            calls = f"the calls from #{first} on, of {calls}"
+        if (module_class := self._ledger.watch.module_class) is not None:
+            calls += f" of {module_class}"
         return Report(True, f"Clean: no NaN or Inf matters in {calls}.")

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import Any, NoReturn
@@ -13,12 +14,12 @@ from typing import Any, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 from stepper.analysis.report import Report
-from stepper.engine.host import OnCall, PendingCall
+from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall
 from stepper.engine.run import Run
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import exit_at_once
-from stepper.programs.hosts import watching
+from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import passing_on
 
@@ -28,26 +29,35 @@ _for_life = ExitStack()
 def watch_this_process(folder: str) -> None:
     """Watch a spawned process for the rest of its life. startup/sitecustomize.py calls this."""
     ledger = Ledger(folder)
-    handler = partial(child_handler, ledger)
+    interest = Interest()
+    handler = partial(child_handler, ledger, interest)
     _for_life.enter_context(passing_on(ledger))
-    _for_life.enter_context(watching(handler(), ledger.watch.module_class, handler))
+    at_end_of_child(_for_life.enter_context(watching(handler(), interest, handler)))
 
 
-def child_handler(ledger: Ledger) -> OnCall:
+def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
     """What takes the calls of a process that is not the main one. It has no prompt."""
 
     def let_by(pending: PendingCall) -> Any:
-        ledger.count_call()
+        if not isinstance(pending, RecordedCall) or pending.extent == "whole":
+            ledger.count_call()
         return pending.unwatched()
 
-    if not ledger.watch.checks:
-        return let_by
-    return CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
+    checker = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
+    interest.module_class = ledger.watch.module_class
+    interest.is_stepped = interest.stops_at_errors = False
+    interest.skips_next = checker.skips_next if ledger.watch.checks else lambda: True
+    return checker if ledger.watch.checks else let_by
 
 
-def _hand_over(ledger: Ledger, report: Report, run: Run | None) -> NoReturn:
+def _hand_over(
+    ledger: Ledger, report: Report, run: Run | None, shown: Callable[[], None]
+) -> NoReturn:
     name = multiprocessing.current_process().name
     report.process = str(os.getpid()) if name == "MainProcess" else name
+    if report.was_received:
+        # The program has one finding, and that is for the process in which it began.
+        shown()
     if ledger.claim(report):
         printed, watch = io.StringIO(), ledger.watch
         try:

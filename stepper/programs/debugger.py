@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from stepper.analysis.filters import Filters
 from stepper.analysis.report import Report
 from stepper.engine.frame import Frame, Stop, in_turn
-from stepper.engine.host import PendingCall
+from stepper.engine.host import PendingCall, RecordedCall
 from stepper.engine.node_stepper import NodeStepper
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError
@@ -58,6 +58,8 @@ class Debugger:
     ) -> None:
         self.filters = Filters()
         self.number = 0
+        #: The calls before this one go by unseen.
+        self.first_call = 1
         #: None once there is nobody at the prompt, so that no call stops.
         self.next_stop: NextStop | None = NextStop(at_start=True)
         self.board: TensorBoardWriter | None = None
@@ -106,6 +108,11 @@ class Debugger:
             self.board.close()
             self.board = None
 
+    def skips_next(self) -> bool:
+        """Whether the next call is to go by with nothing looking at it."""
+        is_skipped = self.next_stop is None or bool(self.next_stop.skip)
+        return self.number + 1 < self.first_call or (is_skipped and not self._recorders())
+
     def call(self, pending: PendingCall, *, nested: bool = False) -> Any:
         """Make one call for the program, and return its results. Raises `Quit` if the user does.
 
@@ -115,7 +122,9 @@ class Debugger:
         if not acquired and not nested:
             return pending.unwatched()
         try:
-            self.number += 1
+            self.number += not (isinstance(pending, RecordedCall) and pending.continues)
+            if self.number < self.first_call:
+                return pending.unwatched()
             if self._long_run.interrupted:
                 self.next_stop = NextStop(at_start=True)
             next_stop = self.next_stop
@@ -131,7 +140,7 @@ class Debugger:
         except Quit:
             # The program's own clean-up may make more calls.
             self.next_stop = None
-            if pending.takes_results:
+            if not pending.outlives_quit:
                 raise
             # The program never needed the debugger's results, so it can go on without them.
             return None
@@ -279,7 +288,11 @@ class Debugger:
                 # Running on from an error, with nothing repaired, is asking for the exception.
                 next_stop.skip = max(next_stop.skip - 1, 0)
                 return self._hand_over(pending, call)
-            if not next_stop.skip:
+            if isinstance(pending, RecordedCall) and pending.extent == "failed":
+                # The rest of the call is still to run, and `next_stop` applies to that.
+                if self._reach_end(call):
+                    return self._hand_over(pending, call)
+            elif not next_stop.skip:
                 if self._run_to_end(call, next_stop):
                     return self._hand_over(pending, call)
             elif self._is_untouched(pending, call) or self._reach_end(call):
@@ -366,14 +379,28 @@ class Debugger:
 
 
 def open_at_finding(
-    report: Report, run: Run, commands: Iterable[str], reads_input: bool, memory_limit: int | None
-) -> None:
-    """Print a finding and run commands at its node. With `reads_input`, the user's follow."""
+    report: Report,
+    run: Run,
+    commands: Iterable[str],
+    reads_input: bool,
+    memory_limit: int | None,
+    call: RecordedCall | None = None,
+) -> Any:
+    """Print a finding and run commands at its node. With `reads_input`, the user's follow.
+
+    With a `call` that stands at a failed op, `run` returns the result for the program.
+    """
     debugger = Debugger(commands, reads_input=reads_input, memory_limit=memory_limit)
     debugger.finding, debugger.made_up = report, report.made_up
     debugger.number = (report.run or 1) - 1
-    with closing(debugger), suppress(Quit, OpError):
-        debugger.call(PendingCall(lambda **how: run), nested=True)
+    with closing(debugger):
+        if call is not None:
+            return debugger.call(
+                replace(call, start=lambda **how: run, continues=False), nested=True
+            )
+        with suppress(Quit, OpError):
+            debugger.call(PendingCall(lambda **how: run), nested=True)
+    return None
 
 
 def _replayable(pending: PendingCall, limits: dict[str, Any]) -> Run | None:

@@ -4,30 +4,39 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from multiprocessing import util
 
 import wrapt
 
-from stepper.engine.host import OnCall, SessionHost
+from stepper.engine.host import Host, Interest, OnCall, SessionHost
 from stepper.importers import FRAMEWORKS, Framework
 
 
 @contextmanager
 def watching(
-    on_call: OnCall, module_class: str | None, in_fork: Callable[[], OnCall]
-) -> Iterator[None]:
+    on_call: OnCall, interest: Interest, in_fork: Callable[[], OnCall]
+) -> Iterator[Callable[[BaseException | None], None]]:
     """Hand each framework's calls to `on_call`, from now or from when it is imported.
 
     A forked process hands them to what `in_fork` makes, since it has none of its parent's threads.
+    This gives a function to call when the program has ended, with its error if it had one.
     """
     # Neither hook can be taken back, so they look here to see whether they still apply.
     handlers = [on_call]
+    hosts: list[Host] = []
 
     def watch(framework: Framework, module: object) -> None:
         if handlers:
-            undo.enter_context(framework.host.watching(handle, module_class))
+            undo.enter_context(framework.host.watching(handle, interest))
+            hosts.append(framework.host)
+
+    def finish(error: BaseException | None) -> None:
+        for host in hosts:
+            host.finish(error)
 
     def before_fork() -> None:
         if handlers and gc.isenabled():
@@ -40,13 +49,25 @@ def watching(
             # for its threads, which only the parent has.
             gc.freeze()
             handlers[0] = in_fork()
+            at_end_of_child(finish)
 
     handle: OnCall = lambda call: handlers[0](call) if handlers else call.unwatched()  # noqa: E731
     with ExitStack() as undo:
         undo.callback(handlers.clear)
-        undo.enter_context(SessionHost().watching(handle, module_class))
+        undo.enter_context(SessionHost().watching(handle, interest))
         for framework in FRAMEWORKS:
             wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
         if os.name == "posix":
             os.register_at_fork(before=before_fork, after_in_child=after_fork)
-        yield
+        yield finish
+
+
+def at_end_of_child(finish: Callable[[BaseException | None], None]) -> None:
+    """Call `finish` as this process ends. One of multiprocessing's runs no `atexit` handler."""
+
+    def register(owner: object) -> None:
+        util.Finalize(None, lambda: finish(sys.exception()), exitpriority=100)
+
+    # multiprocessing forgets its finalizers as a process starts, and then calls these.
+    register(None)
+    util.register_after_fork(finish, register)

@@ -26,6 +26,8 @@ class Watch:
     memory_limit: int | None = None
     #: What to run at the prompt, at a finding.
     commands: Sequence[str] = ()
+    #: The calls before this one go by at full speed.
+    first_call: int = 1
 
 
 class Ledger:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from stepper.engine.host import OnCall, PendingCall, replaced
+from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall, replaced
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.programs.call_checker import only_initializes
@@ -49,7 +49,7 @@ class Program:
         self.ledger.remove()
         self.ending.close()
 
-    def run(self, on_call: OnCall) -> BaseException | None:
+    def run(self, on_call: OnCall, interest: Interest) -> BaseException | None:
         """Run to the end, or until `ending` is stopped. Returns what the script failed with, if so.
 
         That is a `ScriptError`, a `SystemExit` with a status, or the `refusal`.
@@ -62,16 +62,17 @@ class Program:
         protect(path, "the script that is running")
         main = types.ModuleType("__main__")
         main.__file__ = str(path.absolute())
-        handle, in_fork = partial(self._handle, on_call), partial(child_handler, ledger)
+        handle, in_fork = partial(self._handle, on_call), partial(child_handler, ledger, interest)
+        interest.module_class, interest.tell = ledger.watch.module_class, _tell
         with ExitStack() as undo:
-            undo.enter_context(watching(handle, ledger.watch.module_class, in_fork))
+            finish = undo.enter_context(watching(handle, interest, in_fork))
             undo.enter_context(passing_on(ledger))
             undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
             undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
             undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = main
             try:
-                failure = self._execute(source, main)
+                failure = self._execute(source, main, finish)
                 self.ending.finish()
             except (KeyboardInterrupt, BrokenPipeError) as error:
                 failure = error
@@ -88,10 +89,10 @@ class Program:
         """What to tell the user of a script that made no call."""
         if (module_class := self.ledger.watch.module_class) is not None:
             return f"{self.path} ended without calling a module of the class {module_class}."
-        if "torch" in sys.modules:
-            advice = "For PyTorch, name the module to stop at: --module CLASS"
-            return f"{self.path} never ran a graph. {advice}"
-        return f"{self.path} never ran a graph: no Session.run did more than initialize variables."
+        return (
+            f"{self.path} never ran a graph: it ran no PyTorch op, "
+            "and no Session.run did more than initialize variables."
+        )
 
     def _handle(self, on_call: OnCall, pending: PendingCall) -> Any:
         if self.ending.status is None:
@@ -103,10 +104,18 @@ class Program:
             return pending.unwatched()
         raise self.ending.quit()
 
-    def _execute(self, source: bytes, main: types.ModuleType) -> BaseException | None:
+    def _execute(
+        self, source: bytes, main: types.ModuleType, finish: Callable[[BaseException | None], None]
+    ) -> BaseException | None:
         try:
             with self.ending.interruptible():
-                exec(compile(source, str(self.path), "exec", dont_inherit=True), vars(main))
+                try:
+                    exec(compile(source, str(self.path), "exec", dont_inherit=True), vars(main))
+                except (Exception, SystemExit) as error:
+                    if self.ending.status is None:
+                        finish(error if getattr(error, "code", True) else None)
+                    raise
+                finish(None)
         except SystemExit as end:
             return end if end.code else None
         except Exception as error:
@@ -122,12 +131,17 @@ class Program:
 
 
 def run_script(
-    path: Path, arguments: Sequence[str], on_call: OnCall, module_class: str | None = None
+    path: Path,
+    arguments: Sequence[str],
+    on_call: OnCall,
+    watch: Watch,
+    skips_next: Callable[[], bool],
 ) -> None:
     """Run a script for the prompt, which gets the main process's calls from the first real one."""
-    with Program(path, arguments, Watch(module_class)) as program:
+    with Program(path, arguments, watch) as program:
         calls = _FromFirstRealCall(program, on_call)
-        failure, elsewhere = program.run(calls), program.ledger.calls
+        interest = Interest(skips_next=skips_next, is_stepped=True, stops_at_errors=True)
+        failure, elsewhere = program.run(calls, interest), program.ledger.calls
     if program.ending.status is not None:
         raise Quit(program.ending.status)
     if failure is not None:
@@ -155,7 +169,11 @@ class _FromFirstRealCall:
     def __call__(self, pending: PendingCall) -> Any:
         if pending.natively is not None:
             pending.start = partial(self._start, pending.start)
-        if not self.began and pending.takes_results:
+        if isinstance(pending, RecordedCall):
+            is_leftover = pending.extent == "rest" and self.began and pending.is_clean
+            if pending.extent == "piece" or is_leftover:
+                return None
+        elif not self.began and pending.takes_results:
             with suppress(BadCallError):
                 if only_initializes(pending.start()):
                     return pending.unwatched()
@@ -190,3 +208,7 @@ def _has_no_reader() -> bool:
     for descriptor in (1, 2):
         poll.register(descriptor, select.POLLERR)
     return bool(poll.poll(0))
+
+
+def _tell(line: str) -> None:
+    print(f"stepper: {line}", file=sys.stderr)

@@ -10,6 +10,7 @@ from typing import Any
 import cmd2
 
 from stepper.analysis.filters import Filters
+from stepper.analysis.nonfinite.failures import index_out_of_range
 from stepper.analysis.profile import costs
 from stepper.analysis.report import Report
 from stepper.engine.node_stepper import Breakpoint
@@ -117,6 +118,8 @@ class Prompt(Terminal):
             return
         self.error(str(error))
         if isinstance(error, OpError) and error.op is not None:
+            if found := index_out_of_range(self.call.stepper.frame, error.op):
+                self.say(f"  {found[-1]}")
             self._stand_at(error)
 
     def _stand_at(self, error: OpError) -> None:
@@ -152,8 +155,10 @@ class Prompt(Terminal):
     def after_move(self) -> None:
         """Mention any new effect that cannot be undone, and print the watches."""
         fired = self.call.stepper.run.context.effects.nodes
-        # That a print cannot be taken back goes without saying.
-        untold = [n for n in fired if n not in self._effects_told and n.word != "print"]
+        # That a print, or Python's read of a value, cannot be taken back goes without saying.
+        untold = [
+            n for n in fired if n not in self._effects_told and n.word not in ("print", "read")
+        ]
         self._effects_told.update(untold)
         if untold:
             names = one_line(abridged([node.name for node in untold]))

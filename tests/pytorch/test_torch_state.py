@@ -10,8 +10,6 @@ from stepper.graph import Role
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
-from stepper.importers.torch.host import HOST  # noqa: E402
-
 
 class Net(nn.Module):
     def __init__(self):
@@ -184,37 +182,6 @@ def test_a_generator_of_the_models_own_is_undone_too(module_of, assert_same, ste
     module = module_of(lambda self, x: x + torch.randn(3, generator=generator))
     outputs = step_through(st.load(module, torch.ones(3)))
     assert_same(outputs, module(torch.ones(3)))
-
-
-def train(module, x):
-    torch.manual_seed(2)
-    random.seed(2)
-    outputs = [module(x), module(x=x * 2, scale=3.0)]
-    sum(outputs).square().sum().backward()
-    grads = [parameter.grad for parameter in module.parameters()]
-    return outputs, [*grads, *module.buffers(), torch.rand(2), *module.seen]
-
-
-def test_a_watched_call_goes_on_as_without_the_debugger(assert_same):
-    module, x = Net(), torch.randn(8, 4)
-    twin, native_call, stepped = copy.deepcopy(module), nn.Module.__call__, []
-    with HOST.watching(lambda call: stepped.extend(call.start().finish()), "Net"):
-        outputs, effects = train(module, x)
-    assert nn.Module.__call__ is native_call
-    expected_outputs, expected_effects = train(twin, x)
-    assert_same(stepped, expected_outputs)
-    assert_same(outputs, expected_outputs)
-    assert_same(effects, expected_effects)
-
-
-def test_watching_ends_with_an_error_and_exports_only_when_asked(module_of):
-    module, calls = module_of(lambda self, x: x if x.sum() > 0 else -x), []
-    with HOST.watching(calls.append, "Net"):
-        assert module(torch.ones(1)) == nn.ReLU()(torch.ones(1))
-    with pytest.raises(StepperError), HOST.watching(lambda call: call.start(), "Net"):
-        module(torch.ones(1))
-    module(torch.ones(1))
-    assert len(calls) == 1
 
 
 def test_a_spilled_value_of_any_dtype_is_read_back(module_of, monkeypatch):

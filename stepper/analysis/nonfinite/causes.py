@@ -19,7 +19,7 @@ from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.values.arrays import arrays_in, describe
+from stepper.values.arrays import all_finite, arrays_in, describe
 from stepper.values.dtypes import Array, is_float, is_integer, is_text, widened
 
 
@@ -59,6 +59,7 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
     return found[0]
 
 
+_MOST_INPUTS = 5
 _SOURCES = {Role.CONSTANT: "weight", Role.VARIABLE: "variable"}
 
 
@@ -91,6 +92,12 @@ def _made(
     summary = f"{'NaN' if is_nan else 'Inf'} starts at node {called(node)}."
     report = Report.at(site, "nan" if is_nan else "inf", summary, tensor)
     report.index = list(index)
+    if node.word == "collective":
+        report.summary = (
+            f"{'NaN' if is_nan else 'Inf'} was only received here, at node {called(node)}."
+        )
+        report.cause, report.was_received = "it came from another rank", True
+        return report
     by_element = traits_of(node).elementwise
     elements: dict[Tensor, float] = {}
     for source, value in inputs.items():
@@ -99,6 +106,12 @@ def _made(
                 element = np.broadcast_to(widened(np.asarray(value)), array.shape)[index]
                 elements[source], report.inputs[source.name] = element.real, str(element)
         report.inputs.setdefault(source.name, _range_of(value))
+    if len(inputs) > _MOST_INPUTS:
+        # A fused op takes many weights, and the healthy ones say nothing.
+        dull = {
+            t.name for t, value in inputs.items() if t.node.role in _SOURCES and all_finite(value)
+        }
+        report.inputs = {name: text for name, text in report.inputs.items() if name not in dull}
     operands = [elements[source] for source in node.inputs if source in elements]
     report.cause = _cause(node, operands, [*inputs.values()], is_nan, array)
     if node.forward is not None and node.word == "slope" and 0 in operands and not report.cause:

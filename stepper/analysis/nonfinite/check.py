@@ -46,8 +46,9 @@ def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Re
 def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
     if focus is None and (count := nodes_run_cleanly(run, watch)) is not None:
         return _with_harmless(_clean(count), ())
-    trials = Trials(run, focus, watch)
-    original, sorted_out = trials.original, _Sorting(trials)
+    with np.errstate(all="ignore"):
+        trials = Trials(run, focus, watch)
+        original, sorted_out = trials.original, _Sorting(trials)
     if sorted_out.harmful:
         return _report_origins(trials, sorted_out)
     if original.error is not None:

@@ -20,7 +20,7 @@ from stepper.analysis.nonfinite.survey import Survey
 from stepper.analysis.report import Site
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
-from stepper.graph import FramePath, Node, Tensor, Value
+from stepper.graph import FramePath, Node, Role, Tensor, Value
 from stepper.values.dtypes import Array, float_info, is_float, widened
 
 # Stands in for an Inf that float64 has too. Its square is still finite.
@@ -80,9 +80,11 @@ class Repairs:
                     frame.substitute(node, tensor.slot, mended)
         elif node.compute is not None:
             made = made_here(frame, node) if self._may_be_origin(frame, site) else {}
-            if made:
+            takes_wide = node.role is Role.OP and not self._wide.keys().isdisjoint(node.inputs)
+            # A number that a repair made huge may overflow again, and that is no origin of its own.
+            if made and not takes_wide and self._is_as_surveyed(frame, site, made):
                 self.repaired.add(site)
-            if made or not self._wide.keys().isdisjoint(node.inputs):
+            if made or takes_wide:
                 self._repair(frame, node, made)
         for tensor in node.inputs if self._wide else ():
             if frame.closure.last_user.get(tensor) is node:
@@ -96,6 +98,12 @@ class Repairs:
         if not self._left_alone or site in self._independent:
             return True
         return all(map(all_finite, frame.arguments(site.node)))
+
+    def _is_as_surveyed(self, frame: Frame, site: Site, made: Places) -> bool:
+        origin, results = self._survey.origins.get(site), frame.results(site.node)
+        if origin is None or not origin.is_nan:
+            return origin is not None
+        return holds(np.isnan, [self._backend.to_numpy(results[slot]) for slot in made])
 
     def _keep_answer(self, frame: Frame, site: Site) -> None:
         """A test for NaN or Inf says what it said, or the graph's own handling would be lost."""
@@ -112,7 +120,9 @@ class Repairs:
         backend, results, tensors = self._backend, frame.results(node), result_tensors(node)
         arguments = frame.arguments(node)
         known = {i: self._wide[t] for i, t in enumerate(node.inputs) if t in self._wide}
-        overflows = any(holds(np.isinf, backend.to_numpy(results[slot])) for slot in made)
+        overflows = node.role is Role.OP and any(
+            holds(np.isinf, backend.to_numpy(results[slot])) for slot in made
+        )
         true = self._in_float64(node, arguments, known) if known or overflows else []
         # Only the elements that the true inputs change are taken, so that no rounding moves.
         plain = self._in_float64(node, arguments, {}) if known and true else true

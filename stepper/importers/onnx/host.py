@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
-from stepper.engine.host import OnCall, PendingCall, SessionHost, replaced
+from stepper.engine.host import Interest, OnCall, PendingCall, SessionHost, replaced
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import BadCallError, StepperError
@@ -37,7 +37,7 @@ class OnnxHost(SessionHost):
     session_class = onnxruntime.InferenceSession
 
     @contextmanager
-    def watching(self, on_call: OnCall, module_class: str | None) -> Iterator[None]:
+    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
         def take_over(name: str, make_call: Callable[..., Any]) -> None:
             original = getattr(self.session_class, name)
 
@@ -48,9 +48,9 @@ class OnnxHost(SessionHost):
             undo.enter_context(replaced(self.session_class, name, method))
 
         with ExitStack() as undo:
-            if not module_class:
+            if not interest.module_class:
                 undo.enter_context(recording())
-                undo.enter_context(super().watching(on_call, None))
+                undo.enter_context(super().watching(on_call, interest))
                 take_over("run_async", _run_async)
                 take_over("run_with_iobinding", _run_with_iobinding)
                 take_over("run_with_ort_values", _run_with_ort_values)

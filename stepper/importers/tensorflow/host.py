@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepper.engine.host import OnCall, PendingCall, SessionHost, imported, replaced
+from stepper.engine.host import Interest, OnCall, PendingCall, SessionHost, imported, replaced
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
@@ -24,7 +24,7 @@ class TensorFlowHost(SessionHost):
     session_class = tf.compat.v1.Session.__base__
 
     @contextmanager
-    def watching(self, on_call: OnCall, module_class: str | None) -> Iterator[None]:
+    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
         make_callable, partial_run = (
             self.session_class.make_callable,
             self.session_class.partial_run,
@@ -43,8 +43,8 @@ class TensorFlowHost(SessionHost):
             return on_call(PendingCall(_refuse_partial_run, natively, real_results=real_results))
 
         with ExitStack() as undo:
-            undo.enter_context(super().watching(on_call, module_class))
-            if module_class is None:
+            undo.enter_context(super().watching(on_call, interest))
+            if interest.module_class is None:
                 undo.enter_context(replaced(self.session_class, "make_callable", callable_by_run))
                 undo.enter_context(replaced(self.session_class, "partial_run", watched_partial_run))
             yield

@@ -18,15 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._export.serde import schema, serialize
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
-from torch.export.pt2_archive import _package, constants
-from torch.utils import _pytree as pytree
+from torch.export.pt2_archive import constants
 
 from stepper.errors import StepperError
-from stepper.importers.torch import ops
+from stepper.importers.torch import ops, private
 from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.private import HigherOrderOperator, OpOverload, pytree
+
+_serde = private.Serde()
+schema, serialize = _serde.schema, _serde.serialize
 
 _MODEL = "model"
 _TRUSTED = "If you trust the file, open it in Python: st.load(torch.export.load(path))."
@@ -37,7 +38,6 @@ _HIGHER_ORDER_OPS = {
     *("out_dtype", "with_effects", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
 }
 _FILE_OPS = {"from_file", "save", "load_tensor"}
-_MODE_MODULES = {"torch._functorch.predispatch", "torch.amp.autocast_mode"}
 
 _SYMBOL = re.compile(r"[a-z]+\d+|oo|int_oo|true|false|nan")
 _FUNCTION = re.compile(r"[A-Z]\w*|floor|ceiling")
@@ -58,18 +58,14 @@ def read_archive(path: Path) -> tuple[ExportedProgram, list[Any] | None]:
         if program_file not in names:
             raise StepperError("it holds no program from torch.export.save of torch 2.8 or later.")
         file.seek(0)
-        reader = _package.PT2ArchiveReader(file)
+        reader = _serde.archive_reader(file)
         version = reader.read_string(constants.ARCHIVE_VERSION_PATH)
         if version != constants.ARCHIVE_VERSION_VALUE:
             raise StepperError(f"its archive version {version!r:.20} is not this torch's.")
         described = json.loads(reader.read_bytes(program_file), object_hook=_checked)
-        program = serialize._dict_to_dataclass(schema.ExportedProgram, described)
-        weights = _tensors(
-            reader, constants.WEIGHTS_CONFIG_FILENAME_FORMAT, _package._load_state_dict
-        )
-        fixed = _tensors(
-            reader, constants.CONSTANTS_CONFIG_FILENAME_FORMAT, _package._load_constants
-        )
+        program = _serde.to_dataclass(schema.ExportedProgram, described)
+        weights = _tensors(reader, constants.WEIGHTS_CONFIG_FILENAME_FORMAT, _serde.load_weights)
+        fixed = _tensors(reader, constants.CONSTANTS_CONFIG_FILENAME_FORMAT, _serde.load_constants)
         saved_call = reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
     _flatten_call(program)
     program.guards_code = []
@@ -96,7 +92,7 @@ def _unpickle(data: bytes) -> Any:
 def _tensors(reader: Any, index_format: str, load: Callable[[Any, str], Any]) -> dict[str, Any]:
     index = index_format.format(_MODEL)
     if index in reader.get_file_names():
-        for name, entry in _package._load_payload_config(reader, index).config.items():
+        for name, entry in _serde.load_index(reader, index).config.items():
             raw = entry.path_name.startswith(
                 (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
             )
@@ -110,7 +106,7 @@ def _tensors(reader: Any, index_format: str, load: Callable[[Any, str], Any]) ->
     return dict(tensors)
 
 
-def _flatten_call(program: schema.ExportedProgram) -> None:
+def _flatten_call(program: Any) -> None:
     """Forget how the arguments and results nest. Their classes need not even be installed."""
     signature = program.graph_module.signature
     inputs = [s.value for s in signature.input_specs if s.type in ("user_input", "constant_input")]
@@ -171,8 +167,8 @@ def _check_operator(name: str) -> None:
     elif isinstance(op, HigherOrderOperator):
         harmless = ops.bare_name(op) in _HIGHER_ORDER_OPS
     else:
-        sets_mode = name.rpartition(".")[0] in _MODE_MODULES
-        harmless = sets_mode or op in serialize._SYM_OPS or name == "_operator.getitem"
+        sets_mode = name.rpartition(".")[0] in private.MODE_MODULES
+        harmless = sets_mode or op in _serde.size_ops or name == "_operator.getitem"
     if not harmless:
         raise _unsafe(f"a call of {name!r:.60}")
 

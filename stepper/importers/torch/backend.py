@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-import errno
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import torch
 
-from stepper.engine.numpy_backend import NumpyBackend
 from stepper.errors import StepperError
-from stepper.graph import Node, Role, State, Tensor, Value
-from stepper.importers.torch.builder import Builder
+from stepper.graph import Role, State, Tensor, Value
+from stepper.importers.torch.builder import Built
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
 from stepper.importers.torch.models import Model
-from stepper.importers.torch.parts import parts_of
-from stepper.importers.torch.program import Program
-from stepper.importers.torch.tensors import (
-    check_ranges,
-    from_numpy,
-    is_finite,
-    largest_difference,
-    to_numpy,
-)
-from stepper.values.arrays import map_nested
+from stepper.importers.torch.values import TorchValues
 
 
-class TorchBackend(NumpyBackend):
-    text = str
+class TorchBackend(TorchValues):
+    """A module or an exported program, whose runs read and update the user's own tensors."""
 
-    def __init__(self, model: Model, program: Program) -> None:
-        builder = Builder(model, program)
-        super().__init__(builder.graph)
+    def __init__(self, model: Model, built: Built, backward: bool) -> None:
+        super().__init__(built.graph, built.examples)
         self._model = model
-        self._backward = program.backward
-        self._stores = builder.stores
-        self._examples = builder.examples
-        self._variables = builder.variables
+        self._backward = backward
+        self._stores = built.stores
+        self._variables = built.variables
         self._updated = [*{state for node in self.graph.nodes.values() for state in node.updates}]
         self._inputs = dict(zip(model.inputs, self.graph.inputs, strict=True))
         for name, tensor in self._inputs.items():
@@ -57,47 +43,6 @@ class TorchBackend(NumpyBackend):
                     return state.tensor
         return super().resolve(key)
 
-    def to_numpy(self, value: Value) -> Value:
-        return to_numpy(value)
-
-    def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
-        plain = map_nested(lambda v: to_numpy(v) if isinstance(v, torch.Tensor) else v, value)
-        # A tensor that an analysis made has no example, so the value that it replaces is one.
-        array, example = super().from_numpy(plain, tensor), self._examples.get(tensor, like)
-        check_ranges(array.shape, example)
-        return from_numpy(array, example)
-
-    def all_finite(self, value: Value) -> bool:
-        if not isinstance(value, torch.Tensor):
-            return super().all_finite(to_numpy(value))
-        return is_finite(value)
-
-    def largest_difference(self, first: Value, second: Value) -> float:
-        if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
-            return super().largest_difference(to_numpy(first), to_numpy(second))
-        return largest_difference(first, second)
-
-    def compute_wide(
-        self, node: Node, arguments: Sequence[Value], known: Mapping[int, Value]
-    ) -> Sequence[Value]:
-        assert node.compute is not None
-        wide = [
-            v.double() if torch.is_tensor(v) and v.is_floating_point() else v for v in arguments
-        ]
-        for position, array in known.items():
-            wide[position] = torch.empty_like(wide[position]).copy_(torch.from_numpy(array))
-        return [*map(to_numpy, node.compute(*wide))]
-
-    def spill(self, value: Value, file: IO[bytes]) -> None:
-        # Plain pickle cannot read back float8 or the wide unsigned types.
-        try:
-            torch.save(value, file)
-        except RuntimeError as error:
-            raise OSError(errno.EIO, "torch could not write it") from error
-
-    def unspill(self, file: IO[bytes]) -> Value:
-        return torch.load(file, weights_only=True)
-
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return [self._stores[state].read() for state in states]
 
@@ -113,9 +58,6 @@ class TorchBackend(NumpyBackend):
             yield self
         finally:
             self.write(before)
-
-    def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
-        return [] if node.compute is None else parts_of(partial(node.compute, *arguments))
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         model, feeds = self._model, {**self.example_feeds, **feeds}

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from stepper.graph import Graph, Node, Role, State, Tensor, Value
-from stepper.importers.torch import ops
+from stepper.importers.torch import ops, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import bind, drawing_from, kernel
 from stepper.importers.torch.models import Model
 from stepper.importers.torch.origins import module_of, trace_of
+from stepper.importers.torch.private import pytree
 from stepper.importers.torch.program import Program
 from stepper.importers.torch.stores import GeneratorStore, VariableStore
 from stepper.importers.torch.tensors import dtype_of, shape_of
 
-_METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+
+class Built(NamedTuple):
+    """A model's graph, with what its backend needs to know of it."""
+
+    graph: Graph
+    stores: Mapping[State, VariableStore | GeneratorStore]
+    #: What each tensor is like, as `tensors.from_numpy` takes it.
+    examples: Mapping[Tensor, Any]
+    variables: Mapping[str, State]
 
 
 class Builder:
@@ -50,6 +58,10 @@ class Builder:
         for name, source in program.updates.items():
             scope.add_update(self.variables[name], source)
 
+    @property
+    def built(self) -> Built:
+        return Built(self.graph, self.stores, self.examples, self.variables)
+
     def _add_variable(
         self, scope: _Scope, name: str, tensor: Callable[[], torch.Tensor], updated: bool
     ) -> None:
@@ -75,7 +87,6 @@ class _Scope:
         self.values: dict[fx.Node, Any] = {}
         self._builder = builder
         self._module = module
-        self._nodes: dict[fx.Node, Node] = {}
         self._last_draws: dict[State, Node] = {}
 
     def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
@@ -117,7 +128,7 @@ class _Scope:
             elif source.target is operator.getitem and type(self.values[source.args[0]]) is list:
                 self.values[source] = self.values[source.args[0]][source.args[1]]
             # A feed or an injection has the traced dtype and device, so that check cannot fail.
-            elif source.op == "call_function" and source.target is not _METADATA_CHECK:
+            elif source.op == "call_function" and source.target is not private.metadata_check:
                 self._add_op(source)
         self.graph.targets += self._last_draws.values()
 
@@ -136,8 +147,9 @@ class _Scope:
             attrs=ops.attributes(source),
             meaning=ops.meaning(op),
             computed_by="torch",
+            trace=trace_of(source.meta),
+            module=module_of(source.meta),
         )
-        self._locate(node, source)
         if ops.bare_name(op) in RULES:
             given = [self._body(node, a) if isinstance(a, fx.GraphModule) else a for a in args]
             node.bodies = [argument for argument in given if isinstance(argument, Graph)]
@@ -150,7 +162,7 @@ class _Scope:
                 generator = _generator_of((arguments, example))
                 node.updates = (self._builder.state_of(generator),)
                 node.compute = drawing_from(generator, node.compute, len(node.outputs))
-        self._nodes[source] = self.graph.add(node)
+        self.graph.add(node)
         self.values[source] = list(node.outputs) if several else next(iter(node.outputs), None)
         if not node.outputs:
             self.graph.targets.append(node)
@@ -163,13 +175,6 @@ class _Scope:
         value = self.values[source]
         return source if isinstance(value, Tensor) else value
 
-    def _locate(self, node: Node, source: fx.Node) -> None:
-        node.forward = self._nodes.get(source.meta.get("forward"))  # type: ignore[arg-type]
-        if node.forward is not None:
-            node.trace, node.module = node.forward.trace, node.forward.module
-        else:
-            node.trace, node.module = trace_of(source), module_of(source)
-
     def _body(self, owner: Node, module: fx.GraphModule) -> Graph:
         name = next(name for name, child in self._module.named_children() if child is module)
         scope = _Scope(self._builder, module, name)
@@ -180,7 +185,6 @@ class _Scope:
         scope.graph.outputs = [*map(scope.output, results)]
         for node in scope.graph.nodes.values():
             node.trace, node.module = node.trace or owner.trace, node.module or owner.module
-            node.forward = owner.forward
         return scope.graph
 
     def add_gradient(self, name: str, source: fx.Node) -> Tensor:
@@ -194,7 +198,6 @@ class _Scope:
             compute=lambda gradient: (gradient,),
             trace=origin.trace,
             module=origin.module,
-            forward=origin.forward,
             rank=origin.rank,
         )
         return self.graph.add(node).outputs[0]

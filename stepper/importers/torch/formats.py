@@ -11,8 +11,10 @@ from torch.export import ExportedProgram
 
 from stepper.errors import StepperError
 from stepper.importers.torch.archive import read_archive
+from stepper.importers.torch.arguments import as_call
 from stepper.importers.torch.backend import TorchBackend
-from stepper.importers.torch.gradients import trace_with_gradients
+from stepper.importers.torch.builder import Builder
+from stepper.importers.torch.gradients import record_with_gradients
 from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
 from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
 from stepper.importers.torch.origins import recording_origins
@@ -24,10 +26,10 @@ def load(
 ) -> TorchBackend:
     """A module or an exported program. What it is called with becomes its default feeds."""
     if isinstance(model, ExportedProgram):
-        call = model.example_inputs if args is None and kwargs is None else _call(args, kwargs)
+        call = model.example_inputs if args is None and kwargs is None else as_call(args, kwargs)
         return _open(ExportedModel.called_with(model, call), backward)
     if isinstance(model, torch.nn.Module):
-        return _open(ModuleModel(model, *_call(args, kwargs)), backward)
+        return _open(ModuleModel(model, *as_call(args, kwargs)), backward)
     raise StepperError(
         f"Cannot step a {type(model).__name__}. Give a torch.nn.Module or an ExportedProgram."
     )
@@ -40,23 +42,12 @@ def load_file(path: str | Path, *, backward: bool = False) -> TorchBackend:
     return _open(ExportedModel(exported, examples, Path(path).stem), backward)
 
 
-def _call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    if not isinstance(args, tuple | list | None):
-        raise StepperError(
-            f"args is a tuple or one tensor, not a {type(args).__name__}. "
-            "Arguments that have names go in kwargs."
-        )
-    return tuple(args or ()), dict(kwargs or {})
-
-
 def _open(model: Model, backward: bool) -> TorchBackend:
-    with (
-        explained(f"Cannot export {model.name}"),
-        model.isolated(),
-        refusing_unrecorded_changes(),
-        recording_origins(model.module_paths),
-    ):
-        program = trace_with_gradients(model) if backward else functional_program(model)
-    return TorchBackend(model, program)
+    failure = f"Cannot {'record' if backward else 'export'} {model.name}"
+    with explained(failure), model.isolated(), refusing_unrecorded_changes():
+        if backward:
+            built = record_with_gradients(model)
+        else:
+            with recording_origins(model.module_paths):
+                built = Builder(model, functional_program(model)).built
+    return TorchBackend(model, built, backward)

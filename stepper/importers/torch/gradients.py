@@ -1,23 +1,30 @@
-"""Traces a model together with autograd's own backward pass."""
+"""Records a model together with autograd's own backward pass."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch._export.utils import _compiling_state_context
-from torch._functorch._aot_autograd.functional_utils import from_fun, has_data_mutation, to_fun
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from stepper.errors import StepperError
-from stepper.graph import Value
-from stepper.importers.torch.models import Model
-from stepper.importers.torch.program import Program, keeping_draws
+from stepper.graph import Role, State, Value
+from stepper.importers.torch import private
+from stepper.importers.torch.builder import Built
+from stepper.importers.torch.models import ExportedModel, Model, private_copy
+from stepper.importers.torch.origins import module_of, trace_of
+from stepper.importers.torch.recording.builder import GraphBuilder, Recording
+from stepper.importers.torch.recording.hooks import recording_with
+from stepper.importers.torch.recording.names import Named, Names
+from stepper.importers.torch.recording.places import current_stack
+from stepper.importers.torch.recording.recorder import Recorder
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.stores import VariableStore
+from stepper.sources import SourceLine
 
 
 @contextmanager
@@ -40,7 +47,7 @@ def gradients_of(results: Sequence[Value], sources: Mapping[str, Value]) -> dict
             "or on an input that requires grad, but it returns none."
         )
     wanted = {name: source for name, source in sources.items() if _requires_grad(source)}
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         found = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
     return {name: grad for name, grad in zip(wanted, found, strict=True) if grad is not None}
 
@@ -49,49 +56,68 @@ def _requires_grad(value: Value) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def trace_with_gradients(model: Model) -> Program:
-    """An export would lose the backward of a custom `autograd.Function`, so this is no export."""
+def record_with_gradients(model: Model) -> Built:
+    """Record one call and its backward pass, as a graph on the model's own variables."""
     if any(example is None for example in model.inputs.values()):
         raise StepperError("backward=True needs example inputs, and it has none.")
-    sources = {name: model.tensor(name) for name in model.variables} | model.inputs
-    if len(sources) < len(model.variables) + len(model.inputs):
+    if model.inputs.keys() & set(model.variables):
         raise StepperError("backward=True needs its arguments and its variables named apart.")
-    #: The names of the gradients and of the updated variables, which follow the results.
-    differentiated: list[str] = []
-    updated: list[str] = []
+    is_program = isinstance(model, ExportedModel)
+    recorder = Recorder(tape := Tape(True, _place_in_program if is_program else current_stack))
+    with differentiable(), _without_checkpoints(), ExitStack() as undo:
+        undo.callback(tape.undo)
+        inputs = {name: private_copy(value) for name, value in model.inputs.items()}
+        given = {name: _stand_in(model.tensor(name)) for name in model.variables}
+        variables = dict(given)
+        with recording_with(recorder):
+            recorder.name_arguments([*inputs], [*inputs.values()], {})
+            for tensor in given.values():
+                tape.ref(tensor)
+            results = model.call(variables, [*inputs.values()])
+            gradients = gradients_of(results, given | inputs)
+            for result in results:
+                tape.mark("output", torch.as_tensor(result))
+            for name, gradient in gradients.items():
+                tape.mark("output", gradient, f"{name}.grad")
+        names = Names(dict(model.module_paths))
+        for name, tensor in given.items():
+            kind: Any = (
+                "parameter" if isinstance(model.tensor(name), torch.nn.Parameter) else "buffer"
+            )
+            names.tensors.append(
+                Named(name, tensor, kind, name.rpartition(".")[0], variables[name])
+            )
+        recording = Recording(tape, names, is_live=True, has_own_outputs=True)
+        if is_program:
+            recording.locate = _locate_in_program
+        builder = GraphBuilder(recording, model.name)
+    graph = builder.graph
+    for fixed in graph.inputs[len(inputs) :]:
+        # A tensor that is a plain attribute of the module is fixed in the graph.
+        fixed.node.role, fixed.node.op = Role.CONSTANT, "constant"
+        fixed.node.compute = partial(tuple, [builder.feeds[fixed].clone()])
+    del graph.inputs[len(inputs) :]
+    updated = {state for node in graph.nodes.values() for state in node.updates}
+    stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}
+    for state in builder.variables:
+        stores[state] = VariableStore(partial(model.tensor, state.name), state in updated)
+    return Built(
+        graph, stores, builder.examples, {state.name: state for state in builder.variables}
+    )
 
-    def call_and_differentiate(*flat: Value) -> list[Value]:
-        with FunctionalTensorMode(), _linking_gradients(), _without_checkpoints():
-            given = dict(zip(sources, map(to_fun, flat), strict=True))
-            variables = {name: given[name] for name in model.variables}
-            results = model.call(variables, [given[name] for name in model.inputs])
-            gradients = gradients_of(results, given)
-            differentiated.extend(gradients)
-            for name, value in variables.items():
-                if value.shape != given[name].shape:
-                    raise StepperError(f"its call changes the shape of {name}.")
-                if value is not given[name] or has_data_mutation(value):
-                    updated.append(name)
-            return [*map(from_fun, [*results, *gradients.values(), *map(variables.get, updated)])]
 
-    with differentiable(), _compiling_state_context(), keeping_draws():
-        trace = make_fx(call_and_differentiate, tracing_mode="fake", _allow_non_fake_inputs=True)
-        module = trace(*sources.values())
-    # Autograd detaches each value that it saves, which means nothing without autograd.
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        node.replace_all_uses_with(node.args[0])
-        module.graph.erase_node(node)
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory, whose `grad` and version are its own."""
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(tensor.data, tensor.requires_grad) if is_parameter else tensor.data
 
-    program = Program(module, backward=True)
-    for node, name in zip(module.graph.find_nodes(op="placeholder"), sources, strict=True):
-        (program.inputs if name in model.inputs else program.variables)[node] = name
-    values: Any = module.graph.output_node().args[0]
-    count = len(values) - len(differentiated) - len(updated)
-    rest = iter(values[count:])
-    program.results = values[:count]
-    program.gradients = {name: next(rest) for name in differentiated}
-    program.updates = {name: next(rest) for name in updated}
-    return program
+
+def _place_in_program(*frame: Any) -> Mapping[str, Any]:
+    return fx.traceback.get_current_meta()
+
+
+def _locate_in_program(meta: Any) -> tuple[Sequence[SourceLine], str | None]:
+    return trace_of(meta or {}), module_of(meta or {})
 
 
 def _without_checkpoints() -> AbstractContextManager[object]:
@@ -100,28 +126,4 @@ def _without_checkpoints() -> AbstractContextManager[object]:
     def pauses_once(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
-    return patch("torch.utils.checkpoint._checkpoint_without_reentrant_generator", pauses_once)
-
-
-@contextmanager
-def _linking_gradients() -> Iterator[None]:
-    """Note in `meta["forward"]` of each node of the backward pass which node it is for."""
-    mode = get_proxy_mode()
-    assert mode is not None
-    create_node = mode.tracer.create_node
-    forward: dict[int, fx.Node] = {}
-    first = torch._C._autograd._get_sequence_nr()
-
-    def create_linked(*args: Any, **kwargs: Any) -> fx.Node:
-        node = create_node(*args, **kwargs)
-        if (gradient := torch._C._current_autograd_node()) is not None:
-            # An update of a view takes several numbers, of which only the first has an owner.
-            numbers = filter(forward.__contains__, range(gradient._sequence_nr(), first - 1, -1))
-            node.meta["forward"] = next(map(forward.get, numbers), None)
-        elif node.op == "call_function" and node.target is not torch.ops.aten.detach.default:
-            # Autograd numbers an op just before it runs, so the first node to see a number owns it.
-            forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, node)
-        return node
-
-    with patch.object(mode.tracer, "create_node", create_linked):
-        yield
+    return patch(private.CHECKPOINT_GENERATOR, pauses_once)

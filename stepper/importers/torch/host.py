@@ -1,48 +1,80 @@
-"""Takes over the calls of a PyTorch module in a running program."""
+"""Records a running PyTorch program, in each of its threads."""
 
 from __future__ import annotations
 
+import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
-import torch
-
-from stepper.engine.host import Host, OnCall, PendingCall, replaced
-from stepper.engine.session import Session
+from stepper.engine.host import Host, Interest, OnCall, replaced
+from stepper.importers.torch.recording.calls import CallCutter, Program
+from stepper.importers.torch.recording.hooks import hooked
+from stepper.importers.torch.recording.recorder import this_thread
 
 
 class TorchHost(Host):
-    """Whatever is done with a call is undone, since the module's own call follows."""
+    """The program runs its ops itself, and each call is handed over once it has run."""
 
     @contextmanager
-    def watching(self, on_call: OnCall, module_class: str | None) -> Iterator[None]:
-        native_call, busy = torch.nn.Module.__call__, False
+    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+        program, start = Program(on_call, interest), threading.Thread.start
 
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal busy
+        def adopt() -> CallCutter:
+            cutter = this_thread.recorder = CallCutter(program)
+            return cutter
 
-            def start(**how: Any) -> Any:
-                from stepper.importers.torch.formats import load
+        @wraps(start)
+        def start_recorded(thread: threading.Thread) -> None:
+            run = thread.run
 
-                return Session(undo.enter_context(load(module, args, kwargs).restored())).start(
-                    **how
-                )
-
-            if type(module).__name__ == module_class and not (
-                torch.compiler.is_compiling() or busy
-            ):
-                busy = True
+            def run_recorded() -> None:
+                adopt()
                 try:
-                    with ExitStack() as undo:
-                        on_call(PendingCall.beside(start))
+                    run()
                 finally:
-                    busy = False
-            return native_call(module, *args, **kwargs)
+                    self.finish(sys.exception())
+                    _release()
 
-        # torch's global hooks do not see keyword arguments.
-        with replaced(torch.nn.Module, "__call__", call):
+            # stepper's own threads run no op, and the debugger starts some while it has the call.
+            if this_thread.recorder is not None:
+                vars(thread)["run"] = run_recorded
+            start(thread)
+
+        with ExitStack() as undo:
+            undo.enter_context(hooked())
+            undo.enter_context(replaced(type(this_thread), "adopt", staticmethod(adopt)))
+            undo.enter_context(replaced(threading.Thread, "start", start_recorded))
+            undo.callback(_release)
+            adopt()
             yield
 
+    def finish(self, error: BaseException | None) -> None:
+        if (cutter := _cutter()) is not None:
+            cutter.finish(error)
+
+
+def _cutter() -> CallCutter | None:
+    recorder: Any = vars(this_thread).get("recorder")
+    return recorder if isinstance(recorder, CallCutter) else None
+
+
+def _release() -> None:
+    if (cutter := _cutter()) is not None:
+        cutter.tape = None
+        cutter.switch(False)
+        del this_thread.recorder
+
+
+def _in_fork() -> None:
+    if (cutter := _cutter()) is not None:
+        cutter.begin_in_fork()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_in_fork)
 
 HOST = TorchHost()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import logging
 import random
@@ -16,10 +17,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-# Its log handlers take hold of standard error on import, which must not happen while redirected.
-import torch._dynamo
-
 from stepper.errors import StepperError
+from stepper.importers.torch import private
 from stepper.importers.torch.origins import is_models, user_line_of
 from stepper.sources import SourceLine
 
@@ -30,6 +29,8 @@ _REASON_WIDTH = 300
 @contextmanager
 def explained(failure: str) -> Iterator[None]:
     """Silence torch, and turn whatever it raises into a few lines that begin with `failure`."""
+    # Its log handlers take hold of standard error on import, so that comes before the redirect.
+    importlib.import_module(private.COMPILER)
     silenced = logging.root.manager.disable
     logging.disable()
     try:
@@ -89,10 +90,10 @@ def refusing_unrecorded_changes() -> Iterator[None]:
 
 
 @contextmanager
-def attributes_preserved(module: torch.nn.Module) -> Iterator[None]:
-    """Put back every attribute of a module and its children, and the containers among them."""
+def attributes_preserved(owner: torch.nn.Module | dict[str, Any]) -> Iterator[None]:
+    """Put back a module's attributes or a dict's items, and the containers and modules in them."""
     saved: dict[int, tuple[Any, Any]] = {}
-    stack: list[Any] = [module]
+    stack: list[Any] = [owner]
     while stack:
         item = stack.pop()
         if isinstance(item, torch.nn.Module):

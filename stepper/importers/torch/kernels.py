@@ -11,10 +11,8 @@ import torch
 from torch import fx
 
 from stepper.graph import Kernel, Value
-from stepper.importers.torch import ops
+from stepper.importers.torch import ops, private
 from stepper.importers.torch.stores import GeneratorStore
-
-_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def bind(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
@@ -52,8 +50,8 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: 
 
     def compute(*values: Value) -> Any:
         # The graph has its casts already. Those of the code around the stepper are not its own.
-        if _is_autocasting():
-            with torch._C._DisableAutocast():
+        if private.is_autocasting():
+            with private.without_autocast():
                 result = call(*values + rest)
         else:
             result = call(*values + rest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,11 +15,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
 from torch.fx.traceback import preserve_node_meta
-from torch.utils import _pytree as pytree
 
 from stepper.errors import StepperError
 from stepper.graph import Value
+from stepper.importers.torch import private
+from stepper.importers.torch.arguments import positional_names
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
+from stepper.importers.torch.private import pytree
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -52,7 +53,7 @@ class Model(ABC):
         self.module_paths: dict[int, str] = {}
         self._autocast = {
             device: torch.get_autocast_dtype(device)
-            for device in torch._C._autocast_supported_devices()
+            for device in private.autocast_devices()
             if torch.is_autocast_enabled(device)
         }
 
@@ -77,7 +78,7 @@ class Model(ABC):
         """A place to trace or call the model as when it was opened, with no lasting effect."""
         with ExitStack() as stack:
             stack.enter_context(generators_preserved())
-            stack.enter_context(torch._C._DisableAutocast())
+            stack.enter_context(private.without_autocast())
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield
@@ -88,7 +89,7 @@ class ModuleModel(Model):
         self._module = module
         name = type(module).__name__
         found, self._structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
-        positional = _positional_names(module, len(args))
+        positional = positional_names(module.forward, len(args))
         inputs: dict[str, torch.Tensor] = {}
         for (_, *keys), leaf in found:
             words = [str(key).strip(".[]'") for key in keys]
@@ -235,17 +236,6 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     if tensor.layout is not torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _positional_names(module: torch.nn.Module, count: int) -> list[str]:
-    names: list[str] = []
-    rest = "args"
-    for parameter in inspect.signature(module.forward).parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            rest = parameter.name
-        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            names.append(parameter.name)
-    return names + [f"{rest}_{index}" for index in range(count - len(names))]
 
 
 def _results(output: Any) -> list[Value]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 
-from stepper.importers.torch import traits
+from stepper.importers.torch import private, traits
+from stepper.importers.torch.private import HigherOrderOperator, OpOverload
 
 _UNINITIALIZED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -32,22 +32,23 @@ def meaning(op: Any) -> str:
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments that the node gives, under the names in its op's schema."""
     if isinstance(node.target, OpOverload):
-        names = [argument.name for argument in node.target._schema.arguments]
+        names = [argument.name for argument in private.schema_of(node.target).arguments]
     else:
         names = [f"arg{position}" for position in range(len(node.args))]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
+def plain(value: Any) -> Any:
+    """An argument that is no tensor as a plain Python value."""
+    if isinstance(value, list | tuple):
+        return [*map(plain, value)]
+    if value is None or isinstance(value, int | float | complex | str):
+        return value
+    return str(value).removeprefix("torch.")
+
+
 def attributes(node: fx.Node) -> dict[str, Any]:
-    """The arguments that no other node computes, as plain Python values."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [*map(plain, value)]
-        if value is None or isinstance(value, int | float | complex | str):
-            return value
-        return str(value).removeprefix("torch.")
-
+    """The arguments that no other node computes."""
     arguments = named_arguments(node).items()
     return {name: plain(value) for name, value in arguments if not nodes_in(value)}
 
@@ -60,7 +61,9 @@ def nodes_in(argument: Any) -> list[fx.Node]:
 
 def _settings(node: fx.Node, op: OpOverload) -> dict[str, Any]:
     """As `named_arguments`, with the defaults too."""
-    return {a.name: a.default_value for a in op._schema.arguments} | named_arguments(node)
+    return {a.name: a.default_value for a in private.schema_of(op).arguments} | named_arguments(
+        node
+    )
 
 
 def is_arithmetic(op: Any) -> bool:
@@ -85,7 +88,7 @@ def alters_arguments(node: fx.Node) -> bool:
     training = settings.get("training", settings.get("use_input_stats", "stats" in bare_name(op)))
     if training and settings.get("running_mean") is not None:
         return not bare_name(op).endswith("_functional")
-    return bool(op._schema.is_mutable)
+    return bool(private.schema_of(op).is_mutable)
 
 
 def is_random(node: fx.Node) -> bool:

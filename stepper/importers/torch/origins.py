@@ -16,15 +16,16 @@ from unittest.mock import patch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
+from stepper.importers.torch import private
 from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)(?:\n(?! *File ") +(.*))?', re.MULTILINE)
 _GENERATED = "<eval_with_key>"
 
 
-def trace_of(node: fx.Node) -> tuple[SourceLine, ...]:
+def trace_of(meta: Mapping[str, Any]) -> tuple[SourceLine, ...]:
     """The user's frames, innermost last. torch's own layers stand in only if there are none."""
-    lines = _parse(node.meta.get("stack_trace") or "")
+    lines = _parse(meta.get("stack_trace") or "")
     return _users(lines) or tuple(line for line in lines if line.function == "forward")
 
 
@@ -50,15 +51,16 @@ def is_models(file: str) -> bool:
     return not (is_plumbing(file) or belongs_to(file, "torch") or file.startswith(_GENERATED))
 
 
-def module_of(node: fx.Node) -> str:
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+def module_of(meta: Mapping[str, Any]) -> str:
+    """The path of the module that a node with this `meta` was traced in."""
+    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
     return str(paths[-1]) if paths else ""
 
 
 def user_line_of(error: Exception) -> SourceLine | None:
     """The innermost line of a model's own code that an error passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    if not any(frame.name == "_call_impl" for frame in frames):
+    if not any(frame.name == private.MODULE_CALL for frame in frames):
         return None
     lines = (SourceLine(frame.filename, frame.lineno or 0, frame.name) for frame in frames[::-1])
     return next(iter(_users(lines)), None)
@@ -79,7 +81,7 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
         owner = frame.f_locals.get("self")
         if not isinstance(owner, fx.GraphModule):
             return None
-        position = (owner._lineno_map or {}).get(frame.f_lineno - owner._prologue_start)
+        position = private.node_at_line(owner, frame.f_lineno)
         return None if position is None else nodes_of(owner)[position]
 
     def create_with_origin(*args: Any, **kwargs: Any) -> fx.Node:
@@ -90,7 +92,7 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         for frame in takewhile(lambda frame: frame not in outside, frames):
             code = frame.f_code
-            if code.co_name == "_call_impl":
+            if code.co_name == private.MODULE_CALL:
                 module = module or paths.get(id(frame.f_locals["self"]))
             elif not code.co_filename.startswith(_GENERATED):
                 if code.co_name == "forward" or is_models(code.co_filename):
@@ -102,7 +104,7 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
         # When a graph is traced again, the stack is torch's alone and the node has its old one.
         if _users(_parse(stack_trace)) or (any(stack) and not node.meta.get("stack_trace")):
             node.meta["stack_trace"] = stack_trace
-        if module and module != module_of(node):
+        if module and module != module_of(node.meta):
             known = node.meta.get("nn_module_stack") or {}
             node.meta["nn_module_stack"] = {**known, module: (module, "torch.nn.Module")}
         return node
@@ -119,4 +121,4 @@ def _describe(frame: FrameType) -> str:
 def _replayed_module(node: fx.Node, paths: Mapping[int, str]) -> str | None:
     # In a branch, torch knows a module by its id, and its path only from the branch's closure.
     key = next(reversed(node.meta.get("nn_module_stack") or {}), "").partition("@")[0]
-    return paths.get(int(key)) if key.isdigit() else module_of(node)
+    return paths.get(int(key)) if key.isdigit() else module_of(node.meta)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepper.graph import Value
 from stepper.importers.torch import ops
+from stepper.importers.torch.private import TorchDispatchMode
 from stepper.importers.torch.tensors import to_numpy
 
 

@@ -10,12 +10,11 @@ from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.importers.torch import ops
+from stepper.importers.torch import ops, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.models import (
     GRADIENT_KINDS,
@@ -26,6 +25,7 @@ from stepper.importers.torch.models import (
     fixed_value,
     is_input,
 )
+from stepper.importers.torch.private import HigherOrderOperator, OpOverload
 
 aten = torch.ops.aten
 
@@ -49,8 +49,6 @@ class Program:
     updates: dict[str, fx.Node] = field(default_factory=dict)
     #: What else the call computes, such as the new value of an input that it alters.
     others: list[fx.Node] = field(default_factory=list)
-    #: Whether the gradients were added to the model, rather than exported with it.
-    backward: bool = False
 
 
 def functional_program(model: Model) -> Program:
@@ -109,7 +107,7 @@ def _tracking_instance_norm(*args: Any) -> Any:
     _, _, _, running_mean, _, use_input_stats, *_ = args
     if running_mean is None or not use_input_stats:
         return NotImplemented
-    return aten.instance_norm.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+    return private.decomposed(aten.instance_norm.default, *args)
 
 
 _DECOMPOSITIONS: dict[Any, Any] = {

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from stepper.errors import StepperError
 from stepper.graph import Shape, Value
-from stepper.values.dtypes import Array, DType
+from stepper.importers.torch import private
+from stepper.importers.torch.layouts import Layout
+from stepper.values.dtypes import Array, DType, widened
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALARS: list[tuple[tuple[type, ...], DType]] = [
@@ -40,6 +42,9 @@ def _crossing(dtype: torch.dtype) -> torch.dtype:
 
 def to_numpy(value: Value) -> Value:
     if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return [*map(to_numpy, value.unbind())]
+        value = value.dequantize() if value.is_quantized else value
         dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
         return dense.view(_crossing(value.dtype)).numpy().view(numpy_dtype(value.dtype))
     if isinstance(value, list | tuple):
@@ -49,7 +54,8 @@ def to_numpy(value: Value) -> Value:
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in a form that all of torch's arithmetic takes."""
-    dense = tensor.detach().to_dense()
+    dense = tensor.detach()
+    dense = dense.to_padded_tensor(0.0) if dense.is_nested else dense.to_dense()
     return dense.float() if dense.is_floating_point() and dense.itemsize == 1 else dense
 
 
@@ -75,16 +81,20 @@ def largest_difference(first: torch.Tensor, second: torch.Tensor) -> float:
 
 
 def from_numpy(array: Array, example: Any) -> Value:
-    """An array of the right dtype as a value like `example`: on its device, laid out as it is."""
-    if not isinstance(example, torch.Tensor):
+    """An array of the right dtype as a value like `example`: on its device, laid out as it is.
+
+    The example is a tensor, real or fake, a `Layout`, or a Python number.
+    """
+    if not isinstance(example, torch.Tensor | Layout):
         return array.item()
     tensor = torch.from_numpy(array.view(numpy_dtype(_crossing(example.dtype)))).view(example.dtype)
-    if example.layout is not torch.strided:
+    if isinstance(example, torch.Tensor) and example.layout is not torch.strided:
         return tensor.to(example.device).to_sparse(layout=example.layout)
-    if tensor.ndim != example.ndim:
+    if len(example.shape) != array.ndim:
         return tensor.to(example.device)
     # Whether a later `view` works depends on the order of the axes in memory.
-    sizes, strides = ([*map(_typical, numbers)] for numbers in (example.shape, example.stride()))
+    steps = example.strides if isinstance(example, Layout) else example.stride()
+    sizes, strides = ([*map(_typical, numbers)] for numbers in (example.shape, steps))
     order = torch.empty_like(torch.empty_strided(sizes, strides, device="meta")).dim_order()
     laid_out = torch.empty_permuted(array.shape, order, dtype=example.dtype, device=example.device)
     return laid_out.copy_(tensor)
@@ -98,13 +108,13 @@ def _typical(size: int | torch.SymInt) -> int:
 
 
 def dtype_of(example: Any) -> DType | None:
-    if isinstance(example, torch.Tensor):
+    if isinstance(example, torch.Tensor | Layout):
         return numpy_dtype(example.dtype)
     return next((dtype for types, dtype in _SCALARS if isinstance(example, types)), None)
 
 
 def shape_of(example: Any) -> Shape | None:
-    if isinstance(example, torch.Tensor):
+    if isinstance(example, torch.Tensor | Layout):
         return tuple(map(_size, example.shape))
     return None if dtype_of(example) is None else ()
 
@@ -123,8 +133,17 @@ def check_ranges(shape: tuple[int, ...], example: Any) -> None:
     sizes = example.shape if isinstance(example, torch.Tensor) else ()
     for axis, (size, free) in enumerate(zip(shape, sizes, strict=False)):
         if isinstance(free, torch.SymInt):
-            bounds = bound_sympy(free.node.expr, free.node.shape_env.var_to_range)
+            bounds = private.size_bounds(free)
             # Tracing assumes at least 2 for every size, but torch lets 0 and 1 run all the same.
             if size > bounds.upper or (size < bounds.lower and bounds.lower > 2):
                 limit = f"most {bounds.upper}" if size > bounds.upper else f"least {bounds.lower}"
                 raise StepperError(f"axis {axis} has size {size}, but was exported for at {limit}")
+
+
+def tensor_like(array: Array, neighbours: Iterable[Any]) -> Layout:
+    """A layout for an array: on its neighbours' device and, if both are floats, of their dtype."""
+    layouts = [each for each in neighbours if isinstance(each, Layout)]
+    layout = Layout.of(torch.from_numpy(np.ascontiguousarray(widened(array))))
+    floats = (each.dtype for each in layouts if each.dtype.is_floating_point)
+    dtype = layout.dtype if array.dtype == bool else next(floats, layout.dtype)
+    return layout._replace(dtype=dtype, device=layouts[0].device if layouts else layout.device)

@@ -13,7 +13,7 @@ from stepper.prompt.render import nodes
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import health, summary
 from stepper.text import counted, size_text
-from stepper.values.arrays import all_finite, describe, is_opaque, size_of
+from stepper.values.arrays import all_finite, describe, is_opaque, leaves, size_of
 
 _MOST_AT_END = 20
 
@@ -32,7 +32,7 @@ def order_lines(stepper: NodeStepper, frame: Frame, shown: Sequence[Node], total
 def fetch_lines(stepper: NodeStepper) -> list[str]:
     """A row for each fetch of a call that has ended."""
     run = stepper.run
-    fetched = [target for target in run.closure.targets if isinstance(target, Tensor)]
+    fetched = [fetch for fetch in leaves(run.fetches) if isinstance(fetch, Tensor)]
     table = [
         [t.name, summary(run.backend.to_numpy(run.root.value(t)))] for t in fetched[:_MOST_AT_END]
     ]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Any, Self
 
 from stepper.engine.frame import Stop
 from stepper.engine.node_stepper import NodeStepper
+from stepper.errors import RecordedPathWarning
+from stepper.text import printable
 
 # Seconds before a log gets its first line, and the most between two.
 _FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
@@ -79,9 +82,26 @@ def counting(stepper: NodeStepper, *watchers: Stop) -> Iterator[NodeCounter]:
     The watchers observe the stepper for just as long.
     """
     before = len(stepper.observers)
-    with NodeCounter() as counter:
+    with NodeCounter() as counter, _printing_notes():
         stepper.observers += [counter, *watchers]
         try:
             yield counter
         finally:
             del stepper.observers[before:]
+
+
+@contextmanager
+def _printing_notes() -> Iterator[None]:
+    """At the prompt these warnings are output, whatever the program has done to its filters."""
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def note(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+            if category is RecordedPathWarning:
+                print(printable(f"Note: {message}"))
+            else:
+                show(message, category, *where, **more)
+
+        warnings.simplefilter("always", RecordedPathWarning)
+        warnings.showwarning = note
+        yield

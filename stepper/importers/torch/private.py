@@ -1,0 +1,106 @@
+"""All that stepper uses of torch that is not public. A test pins each name."""
+
+from __future__ import annotations
+
+import importlib
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator as HigherOrderOperator, OpOverload as OpOverload
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C = torch._C
+pytree: Any = _pytree
+
+#: An op's arguments and results.
+schema_of = attrgetter("_schema")
+metadata_check = torch.ops.aten._assert_tensor_metadata.default
+
+# Autocast
+without_autocast = _C._DisableAutocast
+is_autocasting = _C._is_any_autocast_enabled
+autocast_devices = _C._autocast_supported_devices
+
+# The dispatch modes of this thread
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = _C._pop_torch_dispatch_stack
+mode_count = _C._len_torch_dispatch_stack
+mode_at = _C._get_dispatch_stack_at
+without_modes = _C._DisableTorchDispatch
+no_dispatch_override = _C._disabled_torch_dispatch_impl
+is_transforming = _C._are_functorch_transforms_active
+
+# Autograd numbers each op just before it runs, and gives its gradient's node the same number.
+next_sequence_number = _C._autograd._get_sequence_nr
+running_gradient = _C._current_autograd_node
+sequence_number_of = methodcaller("_sequence_nr")
+has_forward_gradients = _C._is_fwd_grad_enabled
+ACCUMULATION = 2**64 - 1
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+#: A module's own tensors, without the walk that its public methods make.
+own_parameters = attrgetter("_parameters")
+own_buffers = attrgetter("_buffers")
+#: The method through which every call of a module goes.
+MODULE_CALL = "_call_impl"
+CHECKPOINT_GENERATOR = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"
+COMPILER = "torch._dynamo"
+#: The modules whose functions an exported program calls to set a mode.
+MODE_MODULES = {"torch._functorch.predispatch", "torch.amp.autocast_mode"}
+
+
+def decomposed(op: OpOverload, *args: Any) -> Any:
+    """Call an op by way of the ops that it is written in."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A view whose elements read as the negatives of those in memory."""
+    return torch._neg_view(tensor)
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    """The tensor that a `GradScaler` multiplies the loss by."""
+    scale: torch.Tensor | None = scaler._scale
+    return scale
+
+
+def overflow_flags(scaler: Any) -> list[torch.Tensor]:
+    """What a `GradScaler` has found since its last update: a flag for each optimizer and device."""
+    states = scaler._per_optimizer_states.values()
+    return [flag for state in states for flag in state["found_inf_per_device"].values()]
+
+
+def shared_store() -> Any:
+    """The key-value store that all the ranks of a distributed program share."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def node_at_line(module: torch.fx.GraphModule, line: int) -> int | None:
+    """The position of the node that a line of a graph's generated code stands for."""
+    return (module._lineno_map or {}).get(line - module._prologue_start)
+
+
+def size_bounds(size: torch.SymInt) -> Any:
+    """The `lower` and `upper` bounds that a program was exported for."""
+    ranges = importlib.import_module("torch.utils._sympy.value_ranges")
+    return ranges.bound_sympy(size.node.expr, size.node.shape_env.var_to_range)
+
+
+class Serde:
+    """The parts of torch's reader of `.pt2` files. They are slow to import, so this waits."""
+
+    def __init__(self) -> None:
+        from torch._export.serde import schema, serialize
+        from torch.export.pt2_archive import _package
+
+        self.schema: Any = schema
+        self.serialize: Any = serialize
+        self.archive_reader: Any = _package.PT2ArchiveReader
+        self.to_dataclass: Any = serialize._dict_to_dataclass
+        self.size_ops = serialize._SYM_OPS
+        self.load_weights = _package._load_state_dict
+        self.load_constants = _package._load_constants
+        self.load_index = _package._load_payload_config

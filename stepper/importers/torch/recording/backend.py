@@ -1,0 +1,88 @@
+"""A recorded call, which replays from the values that it began with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stepper.closure import reach
+from stepper.engine.frame import Frame
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import OpError
+from stepper.graph import Node, State, Tensor, Value
+from stepper.importers.torch.layouts import write
+from stepper.importers.torch.recording.builder import GraphBuilder, Recording
+from stepper.importers.torch.recording.kernels import refusing
+from stepper.importers.torch.recording.screen import is_same
+from stepper.importers.torch.values import TorchValues
+
+
+class RecordedBackend(TorchValues):
+    """No run changes its variables or the program's. Only `write_back` reaches the program."""
+
+    def __init__(self, recording: Recording, name: str = "") -> None:
+        with torch.no_grad():
+            builder = GraphBuilder(recording, name)
+        super().__init__(builder.graph, builder.examples)
+        self.example_feeds = builder.feeds
+        #: The node that the call ended at, if an op's failure ended it.
+        self.failed = builder.failed
+        self._starts = {state: value for state, (_, value) in builder.variables.items()}
+        self._by_id = {id(named.tensor): named for named in recording.names.tensors}
+        self._memories = {} if recording.is_private else builder.memories
+        if builder.fingerprints:
+            self._refuse_what_differs(builder.fingerprints)
+
+    def resolve(self, key: Any) -> Any:
+        """A parameter, a buffer or a gradient of the program's stands for its node."""
+        return super().resolve(self._by_id[id(key)].name if id(key) in self._by_id else key)
+
+    def read(self, states: Sequence[State]) -> Sequence[Value]:
+        return [self._starts[state] for state in states]
+
+    def write(self, values: Mapping[State, Value]) -> None:
+        return
+
+    def _refuse_what_differs(self, fingerprints: Mapping[Tensor, torch.Tensor | None]) -> None:
+        """Replay once, and have the first op that does not give its real values say so."""
+
+        def differs(frame: Frame, node: Node) -> bool:
+            for tensor in filter(fingerprints.__contains__, node.outputs):
+                if not is_same(fingerprints[tensor], frame.value(tensor)):
+                    node.compute = refusing(
+                        "it gave the program other values. It is not deterministic, or it reads "
+                        "memory that is uninitialized or was written from outside torch"
+                    )
+                    return True
+            return False
+
+        try:
+            Session(self).start().trial(muted=True).advance(differs)
+        except OpError as error:
+            if error.op is not self.failed:
+                error.op.compute = refusing(error.reason)
+
+    def write_back(self, run: Run) -> list[Value]:
+        """Write what a finished run's injections changed into the program's own tensors.
+
+        Returns the outputs of the op that had failed, if one had.
+        """
+        root, injected = run.root, run.context.overrides.get((), {})
+        changed = reach(injected, lambda t: [out for node in t.consumers for out in node.outputs])
+        with torch.inference_mode():
+            for key, memory in self._memories.items():
+                if (owner := key()) is None:
+                    continue
+                views = [(layout, t) for layout, t in memory.views.items() if t in injected]
+                pieces = memory.pieces if changed.intersection(t for _, t in memory.pieces) else []
+                values = [
+                    (layout, root.value(t).clone()) for layout, t in (*pieces, *views) if t.name
+                ]
+                for layout, value in values:
+                    target = owner if layout is None else layout.over(owner)
+                    if target.shape == value.shape:
+                        write(target, value)
+        return [root.value(tensor).clone() for tensor in self.failed.outputs] if self.failed else []

@@ -1,0 +1,424 @@
+"""Cuts one thread of a running program into calls, and hands each over when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
+
+from stepper.engine.host import Interest, OnCall, RecordedCall
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import BadCallError
+from stepper.importers.torch import private
+from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
+from stepper.importers.torch.recording.schemas import OpFacts, given
+from stepper.importers.torch.recording.screen import Screen, plain_parts
+from stepper.importers.torch.recording.tape import Entry, Tape, is_cause, layout_in, refs_in
+
+# Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
+_MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
+# Any tape is, at this length: a step of several hundred micro-batches, say.
+_MOST_EVENTS_IN_A_CALL = 400_000
+
+
+@dataclass
+class Program:
+    """What the threads of a watched program share."""
+
+    on_call: OnCall
+    interest: Interest
+    has_optimizer: bool = False
+    has_compiled: bool = False
+    steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
+    #: The storages of the parameters that have been looked at once for an Inf.
+    seen_weights: WeakSet[Any] = field(default_factory=WeakSet)
+    #: As `Recording.excused`.
+    excused: WeakSet[Any] = field(default_factory=WeakSet)
+
+
+class CallCutter(Recorder):
+    """A call ends with an optimizer's step, or with an outermost module that awaits no gradient."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(None)
+        self._program = program
+        self._class = program.interest.module_class
+        self._is_in_class = False
+        self._steps_open = 0
+        self._continues = False
+        self._shown_error: Exception | None = None
+        self._earlier_ops: list[Any] = []
+        #: Whether a stretch of the program has been checked and dropped without being a call.
+        self._has_pieces = False
+        self.begin()
+
+    def begin(self) -> None:
+        """Start on the next call."""
+        is_wanted = get_worker_info() is None and not self._program.interest.skips_next()
+        self.tape, self.scene = self._new_tape() if is_wanted else None, Scene()
+        #: Whether a backward pass has run or is awaited, so that only a step can end the call.
+        self._is_training = False
+        self._has_class = self._class is None
+        self._has_module = self._has_stepped = False
+        self._steps_before = max(self._program.steps.values(), default=0)
+        if private.running_gradient() is None:
+            self.switch(is_wanted)
+
+    def _new_tape(self) -> Tape:
+        tape = Tape(self._program.interest.is_stepped)
+        tape.most_events, tape.most_bytes = _MOST_EVENTS, _MOST_BYTES
+        return tape
+
+    def begin_in_fork(self) -> None:
+        """Drop the parent's call. Whether this is a data loader's worker shows only later."""
+        self.calling.clear()
+        self._steps_open, self._is_in_class, self._has_pieces = 0, False, False
+        self.begin()
+        if self.tape is not None:
+            self.tape.most_events = 0
+
+    # Where calls end
+
+    def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
+        is_outermost = not self.calling if self._class is None else self._is_of_class(module)
+        if not is_outermost or private.running_gradient() is not None or _is_traced():
+            return super().call_module(call, module, args, kwargs)
+        self._before_module(module, (args, kwargs))
+        self._is_in_class = self._has_class = True
+        if self.calling:
+            self.on_outermost(module, args, kwargs)
+        try:
+            result = super().call_module(call, module, args, kwargs)
+        finally:
+            self._is_in_class = False
+        if not (self._is_training or self._steps_open):
+            self._after_module(module, (args, kwargs), result)
+        return result
+
+    def _is_of_class(self, module: Module) -> bool:
+        return type(module).__name__ == self._class and not self._is_in_class
+
+    def _before_module(self, module: Module, arguments: Any) -> None:
+        if self._program.has_optimizer:
+            if self._has_class or torch.is_grad_enabled():
+                return
+        elif id(module) in self.scene.outermost:
+            # With no optimizer to say where a step ends, the model's next call does.
+            if self._are_finite(arguments):
+                self._end("whole")
+            return
+        if not (self._has_class or self._is_training):
+            self.begin()
+
+    def _after_module(self, module: Module, arguments: Any, result: Any) -> None:
+        program, outputs = self._program, [tensor for _, tensor in named_tensors("", result)]
+        if program.has_optimizer and self._class is None and not _has_weights(module):
+            # Between the steps of a training program, this is a transform of its data, or a loss.
+            self._is_training = any(tensor.requires_grad for tensor in outputs)
+            return
+        self._has_module = True
+        if _awaits_gradient(outputs):
+            is_for_inference = not (
+                program.has_optimizer or (module.training and self._class is None)
+            )
+            if not is_for_inference or any(
+                t.requires_grad for _, t in named_tensors("", arguments)
+            ):
+                self._is_training = True
+                if not program.has_optimizer:
+                    self._mark_outputs(outputs)
+                return
+        self._mark_outputs(outputs)
+        self._end("whole")
+
+    def _mark_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
+        if self.tape is not None:
+            with self.aside():
+                for tensor in outputs:
+                    self.tape.mark("output", tensor)
+
+    def _are_finite(self, value: Any) -> bool:
+        screen = Screen()
+        with self.aside():
+            for _, tensor in named_tensors("", value) if self.tape is not None else ():
+                screen.look(tensor)
+            return screen.is_finite
+
+    def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
+        if self.tape is not None and self.tape.begins is None:
+            self.tape.begins = 0
+        self._is_training = True
+        result = super().differentiate(backward, losses)
+        # An optimizer may take its step in a hook, as each gradient is ready.
+        self._end_if_stepped()
+        return result
+
+    def on_new_optimizer(self) -> None:
+        self._program.has_optimizer = True
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        super().before_step(optimizer)
+        self._program.has_optimizer = True
+        self._steps_open += 1
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._steps_open = max(self._steps_open - 1, 0)
+        if not self._steps_open:
+            self._count_step(optimizer)
+            self._end_if_stepped()
+
+    def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
+        self.scene.optimizers[id(optimizer)] = optimizer
+        self._steps_open += 1
+        try:
+            result = super().step_scaled(step, scaler, optimizer)
+        finally:
+            self._steps_open = 0
+        self._count_step(optimizer)
+        # After a skip, other optimizers' gradients may overflow too. The scaler's update ends it.
+        if not self.is_skipping(scaler):
+            self._end_if_stepped()
+        return result
+
+    def before_rescale(self, scaler: Any) -> None:
+        self._end_if_stepped()
+
+    def _count_step(self, optimizer: Optimizer) -> None:
+        self._program.steps[optimizer] = self._program.steps.get(optimizer, 0) + 1
+        self._is_training = self._has_stepped = True
+
+    def _end_if_stepped(self) -> None:
+        if self._has_stepped and not self._steps_open and private.running_gradient() is None:
+            self._end("whole")
+
+    def on_compile(self) -> None:
+        if not self._program.has_compiled:
+            self._program.has_compiled = True
+            self._program.interest.tell("torch.compile runs eagerly while stepper watches.")
+
+    def on_long_tape(self) -> None:
+        tape = self.tape
+        assert tape is not None
+        if get_worker_info() is not None:
+            self.tape = None
+        elif not tape.most_events:
+            tape.most_events = _MOST_EVENTS
+        elif len(tape.events) < _MOST_EVENTS_IN_A_CALL and self._is_in_a_call():
+            tape.most_events, tape.most_bytes = (
+                len(tape.events) + 1000,
+                tape.held_bytes + _MOST_BYTES,
+            )
+        else:
+            self._drop_piece(tape)
+
+    def _is_in_a_call(self) -> bool:
+        is_stepping = self._is_training and self._program.has_optimizer
+        return is_stepping or bool(self.calling) or private.running_gradient() is not None
+
+    def _drop_piece(self, tape: Tape) -> None:
+        with self.aside():
+            is_clean = self._screen(tape)
+            if is_clean and len(tape.events) < _MOST_EVENTS_IN_A_CALL and _has_left_a_nan(tape):
+                # It is no result yet, and only this tape can say where it came from.
+                tape.most_events, tape.most_bytes = (
+                    2 * len(tape.events),
+                    2 * tape.held_bytes + _MOST_BYTES,
+                )
+                return
+            if self._has_class and not is_clean:
+                self._hand_over(tape, "piece", None, is_clean)
+        self.tape, self._has_pieces = self._new_tape(), True
+
+    def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
+        if not (self._program.interest.stops_at_errors and self._has_class) or get_worker_info():
+            raise error
+        tape = self.tape
+        assert tape is not None
+        self._shown_error = error
+        try:
+            with self.aside():
+                outputs = self._hand_over(tape, "failed", error, is_clean=False)
+        finally:
+            self.tape, self._continues = self._new_tape(), True
+            self.tape.begins = 0
+        if places := facts.written(args, kwargs):
+            outputs = [given(place, args, kwargs) for place in places]
+        count = len(private.schema_of(facts.op).returns)
+        return tuple(outputs[:count]) if count > 1 else outputs[0] if count else None
+
+    def finish(self, error: BaseException | None) -> None:
+        """The thread has ended. Hand over what it has run since its last call."""
+        is_call = self._is_training or self._has_module or bool(self.scene.outermost and error)
+        has_ops = self._has_pieces or (self.tape is not None and self.tape.events)
+        if (is_call or has_ops) and not is_cause(self._shown_error, error):
+            self._end("whole" if is_call else "rest", error, is_last=True)
+        self.tape = None
+
+    # Handing over
+
+    def _end(self, extent: Any, error: BaseException | None = None, is_last: bool = False) -> None:
+        tape, self.tape = self.tape, None
+        if self._has_class and get_worker_info() is None:
+            if tape is None:
+                self._program.on_call(
+                    RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True)
+                )
+            else:
+                with self.aside():
+                    self._hand_over(
+                        tape,
+                        extent,
+                        error,
+                        self._screen(tape) and not tape.has_failed_with(error),
+                        is_last,
+                    )
+                self._earlier_ops = (
+                    tape.events if len(self._program.steps) > 1 or self._steps_before == 0 else []
+                )
+                self._earlier_ops = [event for event in self._earlier_ops if type(event) is tuple]
+        self._continues = False
+        self.begin()
+
+    def _screen(self, tape: Tape) -> bool:
+        """Look at the call's results, and say whether nothing in it could matter."""
+        results, strict = tape.results, tape.strict_results
+        for arrival in tape.arrivals:
+            is_weight = type(arrival.tensor) is torch.nn.Parameter
+            if arrival.is_written or arrival.is_received:
+                (strict if is_weight else results).look(arrival.tensor)
+            elif (
+                is_weight
+                and arrival.storage is not None
+                and arrival.storage not in self._program.seen_weights
+            ):
+                self._program.seen_weights.add(arrival.storage)
+                tape.hidden.look(arrival.tensor)
+        for leaf in tape.leaves.values():
+            for part in plain_parts(leaf.grad):
+                strict.look(part)
+        for tensor, must_be_finite in self.scene.variables():
+            if tape.made(tensor):
+                (strict if must_be_finite else results).look(tensor)
+        return tape.hidden.is_finite and results.is_finite and strict.is_finite
+
+    def _hand_over(
+        self,
+        tape: Tape,
+        extent: Any,
+        error: BaseException | None,
+        is_clean: bool,
+        is_last: bool = False,
+    ) -> Any:
+        is_scaled = self.scene.scaler is not None
+        session = cache(partial(self._open, tape, self.scene, error, is_last, is_scaled))
+        call = RecordedCall(
+            lambda **how: session().start(**how),
+            partial(_raise, error) if extent == "failed" else _nothing,
+            prefers_native=True,
+            outlives_quit=self._class is not None and extent != "failed",
+            extent=extent,
+            continues=self._continues,
+            is_clean=is_clean,
+            is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
+            and (tape.results.has_nan or not tape.strict_results.is_finite),
+            labels=self._labels,
+            write_back=_write_back,
+            after_finding=ranks.wait_for_the_others,
+        )
+        try:
+            return self._program.on_call(call)
+        except SystemExit:
+            # The program is being ended, and its clean-up may yet save the model.
+            tape.undo()
+            raise
+
+    def _takes_excused(self, tape: Tape) -> bool:
+        return any(
+            a.storage is not None and a.storage in self._program.excused for a in tape.arrivals
+        )
+
+    def _open(
+        self, tape: Tape, scene: Scene, error: BaseException | None, is_last: bool, is_scaled: bool
+    ) -> Session:
+        # Only a call that is looked into needs these, and they are slow to import.
+        from stepper.importers.torch.recording.backend import RecordedBackend
+        from stepper.importers.torch.recording.builder import Recording
+        from stepper.importers.torch.recording.names import find_names
+
+        entries = (Entry(*event) for event in reversed(self._earlier_ops))
+        earlier = {entry.number - 1: entry for entry in entries if entry.gradient_of is None}
+        names = find_names(scene, tape.leaves.values(), error)
+        return Session(
+            RecordedBackend(
+                Recording(tape, names, error, is_last, is_scaled, earlier, self._program.excused)
+            )
+        )
+
+    def _labels(self) -> dict[str, Any]:
+        labels: dict[str, Any] = {"rank": ranks.rank()}
+        if self._program.has_optimizer and self._is_training:
+            counts = [self._program.steps.get(each, 0) for each in self.scene.optimizers.values()]
+            labels["optimizer_step"] = max(counts) if self._has_stepped else self._steps_before + 1
+        elif self._steps_before:
+            labels["after_optimizer_step"] = self._steps_before
+        return labels
+
+
+def _is_traced() -> bool:
+    return bool(private.is_transforming() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _has_weights(module: Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _awaits_gradient(outputs: Sequence[torch.Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        return any(tensor.requires_grad for tensor in outputs)
+    # The forward of a custom function, as a reentrant checkpoint is, runs with autograd off.
+    return not (private.has_forward_gradients() or torch.is_inference_mode_enabled())
+
+
+def _has_left_a_nan(tape: Tape) -> bool:
+    """Whether a tensor that the tape made, and that the program still has, holds a NaN."""
+    screen, seen = Screen(), set()
+    for event in tape.events:
+        for ref in (
+            refs_in(event[3]) if type(event) is tuple and "empty" not in event[0].name else ()
+        ):
+            layout, storage = layout_in(ref), ref[0]()
+            if (
+                layout
+                and storage is not None
+                and ref[0] not in seen
+                and tape.known.get(ref[0]) is None
+            ):
+                seen.add(ref[0])
+                if layout.bytes.stop <= storage.nbytes():
+                    screen.look(layout.over(storage))
+    return screen.has_nan
+
+
+def _write_back(run: Run) -> Any:
+    return run.backend.write_back(run)  # type: ignore[attr-defined]
+
+
+def _nothing() -> None:
+    return None
+
+
+def _unrecorded(**how: Any) -> NoReturn:
+    raise BadCallError("It was skipped, and so not recorded.")
+
+
+def _raise(error: Any) -> NoReturn:
+    raise error

@@ -1,0 +1,118 @@
+"""Records one call of a module or a function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from stepper.engine.formats import Recorded
+from stepper.engine.host import replaced
+from stepper.errors import StepperError
+from stepper.importers.torch import private
+from stepper.importers.torch.arguments import as_call, positional_names
+from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
+from stepper.importers.torch.recording.backend import RecordedBackend
+from stepper.importers.torch.recording.builder import Recording
+from stepper.importers.torch.recording.hooks import recording_with
+from stepper.importers.torch.recording.names import find_names
+from stepper.importers.torch.recording.recorder import Recorder, named_tensors
+from stepper.importers.torch.recording.tape import Tape
+
+
+def can_record(thing: Any) -> bool:
+    """Any callable will do, but for an exported program."""
+    return not isinstance(thing, torch.export.ExportedProgram)
+
+
+def record(
+    function: Any, args: Any, kwargs: Mapping[str, Any] | None, undo: bool
+) -> Recorded[RecordedBackend]:
+    """Call a function once. With `undo`, then put back the variables and the generators."""
+    args, kwargs = as_call(args, kwargs)
+    name = getattr(function, "__name__", type(function).__name__)
+    names = positional_names(
+        function.forward if isinstance(function, Module) else function, len(args)
+    )
+    tape, error = Tape(is_exact=True), None
+    with ExitStack() as putting_back:
+        recorder = _Undoing(tape, putting_back) if undo else Recorder(tape)
+        with recording_with(recorder):
+            recorder.name_arguments(names, args, kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except Exception as raised:
+                error, result = raised, None
+            with recorder.aside():
+                for _, tensor in named_tensors("", result):
+                    tape.mark("output", tensor)
+        with recorder.aside():
+            found = find_names(recorder.scene, tape.leaves.values(), error)
+            is_scaled = recorder.scene.scaler is not None
+            recording = Recording(
+                tape,
+                found,
+                error,
+                error is not None,
+                is_scaled,
+                is_private=True,
+                has_own_outputs=True,
+            )
+            backend = RecordedBackend(recording, name)
+    if not backend.graph.nodes and error is None:
+        raise StepperError(f"{name} ran no PyTorch op, and returned no tensor.")
+    return Recorded(backend, None if backend.failed else error)
+
+
+class _Undoing(Recorder):
+    """Notes how each thing was before the call first changed it, on a stack that puts it back."""
+
+    def __init__(self, tape: Tape, undo: ExitStack) -> None:
+        super().__init__(tape)
+        self._undo = undo
+        self._noted: set[int] = set()
+        undo.enter_context(generators_preserved())
+        undo.callback(tape.undo)
+        for name in ("grad", "data"):
+            undo.enter_context(replaced(torch.Tensor, name, self._noting_property(name)))
+
+    def _noting_property(self, name: str) -> property:
+        original = getattr(torch.Tensor, name)
+
+        def assign(tensor: torch.Tensor, value: Any) -> None:
+            if self.is_on and tensor.is_leaf:
+                with private.without_modes():
+                    self._undo.callback(original.__set__, tensor, original.__get__(tensor))
+            original.__set__(tensor, value)
+
+        return property(original.__get__, assign, original.__delete__)
+
+    def on_outermost(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._is_new(module):
+            self._undo.enter_context(attributes_preserved(module))
+        super().on_outermost(module, args, kwargs)
+
+    def differentiate(self, backward: Any, losses: Any) -> Any:
+        waiting = [loss.grad_fn for _, loss in named_tensors("", losses)]
+        seen = set()
+        for node in waiting:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+                if hasattr(node, "variable"):
+                    self._undo.callback(setattr, node.variable, "grad", node.variable.grad)
+        return super().differentiate(backward, losses)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._is_new(optimizer):
+            self._undo.enter_context(attributes_preserved(vars(optimizer)))
+        super().before_step(optimizer)
+
+    def _is_new(self, thing: object) -> bool:
+        is_new = id(thing) not in self._noted
+        self._noted.add(id(thing))
+        return is_new

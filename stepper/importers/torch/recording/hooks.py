@@ -1,0 +1,170 @@
+"""Has torch tell this thread's recorder of what is no op: module calls, steps, backward, reads."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from stepper.engine.host import replaced
+from stepper.importers.torch import private
+from stepper.importers.torch.recording.recorder import Recorder, this_thread
+from stepper.sources import belongs_to
+
+_READS = ("tolist", "numpy", "__repr__", "__dlpack__", "__reduce_ex__")
+
+_lock = threading.Lock()
+_users = 0
+_undo = ExitStack()
+
+
+@contextmanager
+def hooked() -> Iterator[None]:
+    """Keep the hooks in place for a `with` block. Any number of these may overlap."""
+    global _users
+    with _lock:
+        if not _users:
+            _install(_undo)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _undo.close()
+
+
+@contextmanager
+def recording_with(recorder: Recorder) -> Iterator[None]:
+    """Have a recorder take this thread's ops, in the place of any that has them now."""
+    outer = this_thread.recorder
+    was_on = outer is not None and outer.is_on
+    with hooked(), ExitStack() as undo:
+        if outer is not None:
+            outer.switch(False)
+            undo.callback(outer.switch, was_on)
+        undo.enter_context(replaced(this_thread, "recorder", recorder))
+        undo.callback(recorder.switch, False)
+        recorder.switch(recorder.tape is not None)
+        yield
+
+
+def _install(undo: ExitStack) -> None:
+    def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        """While this thread has a recorder, `hook(recorder, original, ...)` takes the call."""
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            recorder = None if torch.compiler.is_compiling() else this_thread.recorder
+            if recorder is None:
+                return original(*args, **kwargs)
+            return hook(recorder, original, *args, **kwargs)
+
+        undo.enter_context(replaced(owner, name, wrapper))
+
+    module_call = torch.nn.Module.__call__
+
+    # torch's global hooks see no keyword arguments, and turn its fast paths off.
+    def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = None if torch.compiler.is_compiling() else this_thread.recorder
+        if recorder is None:
+            return module_call(module, *args, **kwargs)
+        return recorder.call_module(module_call, module, args, kwargs)
+
+    undo.enter_context(replaced(torch.nn.Module, "__call__", call_module))
+    around(torch.autograd, "backward", _backward)
+    around(torch.autograd, "grad", _backward)
+    for method in _READS:
+        around(torch.Tensor, method, partial(_read, method))
+    around(torch.amp.GradScaler, "scale", _scale)
+    around(torch.amp.GradScaler, "step", _scaled_step)
+    around(torch.amp.GradScaler, "update", _rescale)
+    around(torch.inference_mode, "__exit__", _leave_inference_mode)
+    around(torch.optim.Optimizer, "add_param_group", _new_optimizer)
+    around(torch, "compile", _compile)
+    if private.COMPILER in sys.modules:
+        _run_eagerly()
+    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def _backward(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    losses = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+    return recorder.differentiate(partial(original, *args, **kwargs), losses)
+
+
+def _new_optimizer(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    recorder.on_new_optimizer()
+    original(*args, **kwargs)
+
+
+def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled function's ops would go unseen, so only torch's own needs for one are met."""
+    caller = sys._getframe(2).f_code
+    if not belongs_to(caller.co_filename, "torch") or caller is torch.nn.Module.compile.__code__:
+        recorder.on_compile()
+        _run_eagerly()
+        return original(*args, **kwargs)
+    return torch.compiler.set_stance("default")(original(*args, **kwargs))
+
+
+def _run_eagerly() -> None:
+    _undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _read(
+    method: str, recorder: Recorder, original: Any, tensor: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    recorder.on_read(tensor, method.strip("_"), sys._getframe(2))
+    with recorder.unseen():
+        return original(tensor, *args, **kwargs)
+
+
+def _scale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scaled = original(scaler, *args, **kwargs)
+    if scaler.is_enabled():
+        recorder.on_scale(scaler)
+    return scaled
+
+
+def _scaled_step(
+    recorder: Recorder, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    step = partial(original, scaler, optimizer, *args, **kwargs)
+    return recorder.step_scaled(step, scaler, optimizer) if scaler.is_enabled() else step()
+
+
+def _rescale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder.before_rescale(scaler)
+    return original(scaler, *args, **kwargs)
+
+
+def _leave_inference_mode(recorder: Recorder, original: Any, /, *args: Any) -> None:
+    original(*args)
+    # torch has put back whether the thread had modes on entry, and recording may have switched.
+    modes = [private.pop_mode(None) for _ in range(private.mode_count())]
+    private.push_mode(recorder)
+    private.pop_mode(None)
+    for mode in reversed(modes):
+        private.push_mode(mode)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
+    if this_thread.recorder is not None:
+        this_thread.recorder.before_step(optimizer)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
+    if this_thread.recorder is not None:
+        this_thread.recorder.after_step(optimizer)

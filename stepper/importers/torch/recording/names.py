@@ -1,0 +1,148 @@
+"""Names for a call's modules, parameters, buffers, gradients and optimizer state."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.screen import plain_parts
+from stepper.sources import is_users
+
+
+class Named(NamedTuple):
+    """One of the program's tensors that outlives the call."""
+
+    name: str
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "state", "gradient"]
+    module: str = ""
+    #: The tensor that has taken its place by the end of the call, if another has.
+    successor: torch.Tensor | None = None
+
+
+@dataclass
+class Names:
+    """What the graph of a call is to call things."""
+
+    #: The path of each module, by its id.
+    modules: dict[int, str] = field(default_factory=dict)
+    tensors: list[Named] = field(default_factory=list)
+    #: What the user's code calls other tensors, by their ids.
+    locals: dict[int, str] = field(default_factory=dict)
+
+
+def find_names(
+    scene: Scene, leaves: Iterable[torch.Tensor], error: BaseException | None = None
+) -> Names:
+    """Name things by their paths in the outermost modules, and else as the user's code does."""
+    scope = dict(_variables_in_scope(error))
+    names = Names(
+        locals={id(v): name for name, v in reversed(scope.items()) if isinstance(v, torch.Tensor)}
+    )
+    found: dict[int, Named] = {}
+    taken: set[str] = set()
+
+    def add(name: str, tensor: Any, kind: Any, module: str = "") -> None:
+        for part in plain_parts(tensor):
+            if id(part) not in found and not torch.nn.parameter.is_lazy(part):
+                name = _unique(name, taken)
+                found[id(part)] = Named(name, part, kind, module)
+
+    for prefix, root in _roots(scene, scope):
+        for path, module in root.named_modules(prefix=prefix):
+            names.modules.setdefault(id(module), path)
+            for kind, own in (
+                ("parameter", module.named_parameters),
+                ("buffer", module.named_buffers),
+            ):
+                for name, tensor in own(path, recurse=False):
+                    add(name, tensor, kind, path)
+    optimized = [
+        p for o in scene.optimizers.values() for group in o.param_groups for p in group["params"]
+    ]
+    for tensor in optimized:
+        add(names.locals.get(id(tensor), "parameter"), tensor, "parameter")
+    for tensor in leaves:
+        if isinstance(tensor, torch.nn.Parameter) or id(tensor) in names.locals:
+            add(names.locals.get(id(tensor), "parameter"), tensor, "parameter")
+    for optimizer in scene.optimizers.values():
+        for parameter, state in optimizer.state.items():
+            for key, value in (
+                state.items() if id(parameter) in found and isinstance(state, Mapping) else ()
+            ):
+                add(
+                    f"{found[id(parameter)].name}.{key}",
+                    value,
+                    "state",
+                    found[id(parameter)].module,
+                )
+    for leaf in (*leaves, *optimized):
+        owner = found.get(id(leaf)) or Named("input", leaf, "parameter")
+        add(f"{owner.name}.grad", leaf.grad, "gradient", owner.module)
+    names.tensors = list(found.values())
+    return names
+
+
+def _roots(scene: Scene, scope: Mapping[str, Any]) -> list[tuple[str, Module]]:
+    """The modules that hold all that were called. They get prefixes only if their names clash."""
+    in_scope = {name: value for name, value in scope.items() if isinstance(value, Module)}
+    labels = {id(module): name for name, module in reversed(in_scope.items())}
+    candidates = {
+        id(m): m for m in (*scene.outermost.values(), *in_scope.values(), *scene.modules.values())
+    }
+    inside = {key: {id(child) for child in module.modules()} for key, module in candidates.items()}
+    roots: list[Module] = []
+    unplaced = set(scene.modules)
+    optimized = {
+        id(p)
+        for o in scene.optimizers.values()
+        for group in o.param_groups
+        for p in group["params"]
+    }
+    placed: set[int] = set()
+    for key in sorted(candidates, key=lambda key: -len(inside[key])):
+        is_trained = key not in placed and not optimized.isdisjoint(
+            map(id, candidates[key].parameters())
+        )
+        if inside[key] & unplaced or is_trained:
+            roots.append(candidates[key])
+            unplaced -= inside[key]
+            placed |= inside[key]
+    paths = [
+        name for root in roots for name, _ in (*root.named_parameters(), *root.named_buffers())
+    ]
+    if len(set(paths)) == len(paths):
+        return [("", root) for root in roots]
+    taken: set[str] = set()
+    return [(_unique(labels.get(id(root), type(root).__name__), taken), root) for root in roots]
+
+
+def _variables_in_scope(error: BaseException | None) -> Iterator[tuple[str, Any]]:
+    """The variables of the user's frames, innermost last so that it wins."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)][::-1]
+    frames += [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+    own = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    for scope in (
+        vars(sys.modules["__main__"]),
+        *(f.f_globals for f in own),
+        *(f.f_locals for f in own),
+    ):
+        yield from (
+            (name, value) for name, value in list(scope.items()) if not name.startswith("_")
+        )
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    unique, count = name, 0
+    while unique in taken:
+        count += 1
+        unique = f"{name}_{count}"
+    taken.add(unique)
+    return unique

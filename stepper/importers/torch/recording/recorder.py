@@ -1,0 +1,246 @@
+"""The dispatch mode that puts one thread's ops on a tape, and what Python does around them."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from stepper.engine.host import replaced
+from stepper.importers.torch import private
+from stepper.importers.torch.arguments import positional_names
+from stepper.importers.torch.recording.schemas import OpFacts, describe
+from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.recording.tape import Tape
+
+_facts: dict[int, OpFacts] = {}
+
+
+class _ThisThread(threading.local):
+    """Which recorder has a thread's ops. A new thread has none until it is first asked."""
+
+    recorder: Recorder | None
+    #: Gives a thread of a watched program its recorder.
+    adopt: Callable[[], Recorder | None] = staticmethod(lambda: None)
+
+    def __getattr__(self, name: str) -> Recorder | None:
+        if private.running_gradient() is not None:
+            # One of autograd's own threads, which has the modes of the thread that it works for.
+            modes = map(private.mode_at, range(private.mode_count()))
+            return next((mode for mode in modes if isinstance(mode, Recorder)), None)
+        return type(self).adopt()
+
+
+this_thread = _ThisThread()
+
+
+@dataclasses.dataclass
+class Scene:
+    """The program's objects that took part in a call. They give its tensors their names."""
+
+    #: By their ids.
+    modules: dict[int, Module] = dataclasses.field(default_factory=dict)
+    outermost: dict[int, Module] = dataclasses.field(default_factory=dict)
+    optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
+    #: The loss scaler that has scaled a loss, as long as it has not taken a step.
+    scaler: Any = None
+
+    def variables(self) -> Iterator[tuple[torch.Tensor, bool]]:
+        """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
+        for module in self.modules.values():
+            yield from ((t, True) for t in private.own_parameters(module).values() if t is not None)
+            yield from ((t, False) for t in private.own_buffers(module).values() if t is not None)
+        for optimizer in self.optimizers.values():
+            for state in optimizer.state.values():
+                values = state.values() if isinstance(state, Mapping) else ()
+                yield from ((t, False) for t in values if isinstance(t, torch.Tensor))
+
+
+class Recorder(private.TorchDispatchMode):
+    """Records while it has a tape. The hooks call its other methods, where calls can be cut."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tape: Tape | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tape = tape
+        self.scene = Scene()
+        #: The modules that are being called, innermost last.
+        self.calling: list[Module] = []
+        self.is_on = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that torch would add costs more than recording does.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # torch.cond and its like must be compiled to be differentiable. Their ops then come here.
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tape = kwargs or {}, self.tape
+        # Only a tracer's modes lie beneath this one, and their tensors have no values.
+        if tape is None or private.mode_count():
+            return op(*args, **kwargs)
+        if types and any(
+            kind.__torch_dispatch__ is not private.no_dispatch_override for kind in types
+        ):
+            # The subclass comes first, and the ops that it runs on plain tensors come back here.
+            return NotImplemented
+        if (facts := _facts.get(id(op))) is None:
+            facts = _facts[id(op)] = describe(op)
+        if facts.is_bookkeeping:
+            return op(*args, **kwargs)
+        try:
+            result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)
+        except Exception as error:
+            return self.on_failure(error, facts, args, kwargs)
+        if len(tape.events) > tape.most_events or tape.held_bytes > tape.most_bytes:
+            self.on_long_tape()
+        return result
+
+    # Switching
+
+    def switch(self, on: bool) -> None:
+        """Join this thread's dispatch modes or, unless another has come on top, leave them."""
+        count = private.mode_count()
+        if on and not self.is_on:
+            private.push_mode(self)
+            self.is_on = True
+        elif not on and self.is_on and count and private.mode_at(count - 1) is self:
+            private.pop_mode(None)
+            self.is_on = False
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Keep stepper's own use of torch off the tape."""
+        before, this_thread.recorder = this_thread.recorder, None
+        try:
+            with private.without_modes(), torch.no_grad():
+                yield
+        finally:
+            this_thread.recorder = before
+
+    def unseen(self) -> AbstractContextManager[None]:
+        """Keep from this recorder the reads that one read makes on its way."""
+        return replaced(this_thread, "recorder", None)
+
+    # What the hooks report
+
+    def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
+        """Make a module's call."""
+        if not self.calling and private.running_gradient() is None:
+            self.on_outermost(module, args, kwargs)
+        self.calling.append(module)
+        self.scene.modules[id(module)] = module
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self.calling.pop()
+
+    def on_outermost(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """A module that no other has called is about to run."""
+        self.scene.outermost[id(module)] = module
+        self.name_arguments(_forward_names(cast(Any, type(module)), len(args)), args, kwargs)
+
+    def name_arguments(
+        self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Note the names under which a function takes its tensors. The call proper has begun."""
+        if (tape := self.tape) is None:
+            return
+        if tape.begins is None:
+            tape.begins = len(tape.events)
+        with private.without_modes():
+            for name, value in [*zip(names, args, strict=True), *kwargs.items()]:
+                for label, tensor in named_tensors(name, value):
+                    tape.mark("argument", tensor, label)
+
+    def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
+        """Make a backward pass from these losses."""
+        if self.tape is not None and private.running_gradient() is None:
+            with self.aside():
+                for _, loss in named_tensors("", losses):
+                    self.tape.mark("loss" if loss.numel() == 1 else "differentiated", loss)
+        return backward()
+
+    def on_compile(self) -> None:
+        """The program has asked for `torch.compile`, and is going to run eagerly."""
+
+    def on_read(self, tensor: torch.Tensor, method: str, caller: FrameType) -> None:
+        """Python is about to take a tensor's values, by a way that is no op."""
+        if self.tape is not None and not private.is_transforming():
+            with self.aside():
+                self.tape.mark("read", tensor, method, self.tape.locate(caller))
+
+    def on_scale(self, scaler: Any) -> None:
+        """A loss scaler has scaled a loss."""
+        if self.tape is not None and (scale := private.scale_of(scaler)) is not None:
+            self.scene.scaler = scaler
+            self.tape.mark("scale", scale)
+
+    def on_new_optimizer(self) -> None:
+        """The program has made an optimizer."""
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """An optimizer is about to take its step."""
+        self.scene.optimizers[id(optimizer)] = optimizer
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """An optimizer has taken its step."""
+
+    def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
+        """Have a loss scaler take an optimizer's step, or skip it."""
+        result = step()
+        if not self.is_skipping(scaler):
+            self.scene.scaler = None
+        return result
+
+    def is_skipping(self, scaler: Any) -> bool:
+        """Whether a loss scaler has found an overflow since its last update."""
+        with self.aside():
+            return any(flag.item() for flag in private.overflow_flags(scaler))
+
+    def before_rescale(self, scaler: Any) -> None:
+        """A loss scaler is about to update its scale."""
+
+    def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
+        """An op has failed. Returns the result that the program is to get instead, or raises."""
+        raise error
+
+    def on_long_tape(self) -> None:
+        """The tape has passed its limits."""
+
+
+def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in lists, tuples, mappings and dataclasses, each named by its way there."""
+    if isinstance(value, torch.Tensor):
+        yield from ((name, part) for part in plain_parts(value))
+        return
+    items: Any = ()
+    if isinstance(value, list | tuple):
+        items = enumerate(value) if value and not isinstance(value[0], int | float | str) else ()
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = (
+            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
+        )
+    # The bound also ends a structure that holds itself.
+    for key, item in items if depth < 6 else ():
+        yield from named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
+
+
+@lru_cache(maxsize=256)
+def _forward_names(kind: Any, count: int) -> list[str]:
+    return positional_names(getattr(kind, "forward", None), count + 1)[1:]

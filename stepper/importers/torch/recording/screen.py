@@ -1,0 +1,100 @@
+"""Looks at tensors for NaN and Inf without waiting for their device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stepper.importers.torch import private
+from stepper.importers.torch.layouts import is_dense
+
+_SUMMED = (torch.float32, torch.float64, torch.bfloat16)
+
+
+class Screen:
+    """Whether all the tensors that it has been shown were finite, and whether any held a NaN."""
+
+    def __init__(self) -> None:
+        self._worst = 0.0
+        self._waiting: list[torch.Tensor] = []
+
+    def look(self, tensor: torch.Tensor) -> None:
+        """Take in one tensor, as it is now. Integers and booleans are passed over."""
+        dtype = tensor.dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return
+        # A finite sum settles it, and on a CPU there is no device to wait for.
+        if (
+            dtype in _SUMMED
+            and tensor.is_cpu
+            and is_dense(tensor)
+            and math.isfinite(tensor.sum().item())
+        ):
+            return
+        numbers = _real_numbers(tensor)
+        if numbers.numel() and not numbers.is_meta:
+            # A NaN comes out as both ends of the range.
+            self._waiting += torch.aminmax(numbers)
+
+    @property
+    def is_finite(self) -> bool:
+        """Waits for each device once."""
+        return math.isfinite(self._settle())
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self._settle())
+
+    def _settle(self) -> float:
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for end in self._waiting:
+            by_device.setdefault(end.device, []).append(end)
+        self._waiting = []
+        for ends in by_device.values():
+            largest = torch.stack(ends).abs().max().item()
+            self._worst += 0.0 if math.isfinite(largest) else largest
+        return self._worst
+
+
+def _real_numbers(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0.0)
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse_coo().coalesce().values()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.itemsize == 1 else tensor.resolve_neg()
+
+
+def plain_parts(value: Any) -> Iterator[torch.Tensor]:
+    """A tensor itself or, for a subclass that wraps others, those that the ops really run on."""
+    if not isinstance(value, torch.Tensor):
+        return
+    if type(value).__torch_dispatch__ is private.no_dispatch_override:
+        yield value
+    elif hasattr(value, "__tensor_flatten__"):
+        for name in value.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(value, name))
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Two numbers by which a replayed value can be told from the real one: its sum and its size."""
+    if tensor.is_meta or tensor.is_quantized:
+        return None
+    is_real = tensor.is_floating_point() or not tensor.is_complex()
+    numbers = tensor if is_real and is_dense(tensor) else _real_numbers(tensor)
+    numbers = numbers if numbers.dtype is torch.float64 else numbers.float()
+    # Masks would swamp the rest.
+    numbers = numbers.nan_to_num(1.0, 2.0, 3.0).clamp_(-1e9, 1e9)
+    return torch.stack([numbers.sum(), numbers.abs_().sum()])
+
+
+def is_same(recorded: torch.Tensor | None, value: torch.Tensor) -> bool:
+    """Whether a value has this fingerprint, but for what the order of a sum can change."""
+    if recorded is None or (again := fingerprint(value)) is None:
+        return True
+    share = 1e-6 if value.is_cpu else 1e-5 if value.itemsize > 2 else 1e-3
+    return bool(((again - recorded).abs() <= share * recorded[1]).all())

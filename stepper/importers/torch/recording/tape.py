@@ -1,0 +1,325 @@
+"""The tape: each op that ran, with all that it takes to run it again, and no value that it gave.
+
+A tensor is known by its storage and its layout, so views and `.data` need no bookkeeping. Memory
+that the tape did not make is held, and what an op is about to overwrite there is copied first.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+from weakref import ref as weak
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from stepper.importers.torch import private
+from stepper.importers.torch.layouts import Layout, write
+from stepper.importers.torch.recording.places import current_stack
+from stepper.importers.torch.recording.schemas import OpFacts, given
+from stepper.importers.torch.recording.screen import Screen, fingerprint, plain_parts
+from stepper.importers.torch.stores import GeneratorStore
+
+#: A weak reference to a storage, or to a tensor that is not dense. It is never reused for another.
+Key: TypeAlias = Any
+#: A key, and then the fields of a `Layout` if there is one. A plain tuple is much quicker to make.
+Ref: TypeAlias = tuple[Any, ...]
+
+# numpy or another process can write to memory that it lent, so a batch of this size is copied.
+_COPIED_IF_LENT = 1 << 20
+
+
+def layout_in(ref: Ref) -> Layout | None:
+    """The layout of the tensor that a reference stands for, if it is dense."""
+    return Layout(*ref[1:]) if len(ref) > 1 else None
+
+
+def refs_in(value: Any) -> Iterator[Ref]:
+    """The references in a recorded argument or result."""
+    if type(value) is tuple:
+        yield value
+    elif type(value) is list:
+        for item in value:
+            yield from refs_in(item)
+
+
+@dataclass(eq=False, slots=True)
+class Arrival:
+    """Memory that the tape did not make, from when an op first took it."""
+
+    ref: Ref
+    tensor: Tensor
+    storage: torch.UntypedStorage | None
+    #: Whether a collective filled it, in which case it is that op's result.
+    is_received: bool = False
+    is_written: bool = False
+    #: What each part held before it was first overwritten.
+    saved: dict[Ref, Tensor] = field(default_factory=dict)
+
+    def restore(self, storage: torch.UntypedStorage | None) -> None:
+        """Put what was overwritten back, into the memory itself or into a copy of it."""
+        for ref, contents in reversed(self.saved.items()):
+            layout = layout_in(ref)
+            write(
+                self.tensor if layout is None or storage is None else layout.over(storage), contents
+            )
+
+
+class Entry(NamedTuple):
+    """One op. Each tensor in its arguments and results is a `Ref`, and each sequence a list."""
+
+    facts: OpFacts
+    args: list[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    #: What the tape's `locate` gave.
+    place: Any
+    module: torch.nn.Module | None
+    #: Autograd's number for the op, and for the op that this one is part of the gradient of.
+    number: int
+    gradient_of: int | None
+    has_grad_enabled: bool
+    #: The generator that it drew from, and that one's state before.
+    draw: tuple[GeneratorStore, Tensor] | None
+    #: The written arguments as they were afterwards, if that can differ.
+    outs: Any = None
+    fingerprints: Any = None
+    error: Exception | None = None
+
+
+class Mark(NamedTuple):
+    """Something that Python did with a tensor, at this point of the tape."""
+
+    kind: Literal["argument", "output", "loss", "differentiated", "read", "scale"]
+    ref: Ref
+    #: An argument's name, or the method that read the tensor.
+    name: str = ""
+    place: Any = ()
+    fingerprint: Tensor | None = None
+
+
+class Tape:
+    """The record of one call. With `is_exact`, a replay can be held against the real values."""
+
+    def __init__(self, is_exact: bool, locate: Callable[..., Any] = current_stack) -> None:
+        self.is_exact = is_exact
+        self.locate = locate
+        #: In order: arrivals, marks, and each op as the fields of an `Entry`.
+        self.events: list[Any] = []
+        #: Where the call proper begins. What came before counts only as far as the call uses it.
+        self.begins: int | None = None
+        #: The arrival of each storage that is known, or None for one that the tape made.
+        self.known: dict[Key, Arrival | None] = {}
+        self.arrivals: list[Arrival] = []
+        self.held_bytes = 0
+        #: Past either of these, the recorder is told.
+        self.most_events = self.most_bytes = sys.maxsize
+        #: The tensors that were given a gradient, by their ids.
+        self.leaves: dict[int, Tensor] = {}
+        #: The inputs of the ops that can hide a NaN.
+        self.hidden = Screen()
+        #: The results that may hold a mask, and those that must be finite.
+        self.results = Screen()
+        self.strict_results = Screen()
+
+    def ref(self, tensor: Tensor) -> Ref:
+        """The reference to a tensor that an op takes."""
+        ref = ref_of(tensor)
+        if ref[0] not in self.known:
+            self.arrive(tensor, ref)
+        elif type(tensor) is Parameter and self.known[ref[0]] is None and torch.is_grad_enabled():
+            # How a weight was initialized is no part of the step that trains it.
+            self.arrive(tensor, ref)
+        return ref
+
+    def arrive(self, tensor: Tensor, ref: Ref | None = None, *, is_received: bool = False) -> None:
+        """Take a tensor's memory as given from here on, however it came to hold what it does."""
+        ref = ref or ref_of(tensor)
+        storage = tensor.untyped_storage() if len(ref) > 1 else None
+        arrival = self.known[ref[0]] = Arrival(ref, tensor, storage, is_received)
+        self.events.append(arrival)
+        self.arrivals.append(arrival)
+        if storage is not None and type(tensor) is not Parameter:
+            self.held_bytes += (size := storage.nbytes())
+            if size <= _COPIED_IF_LENT and not (storage.resizable() or is_received):
+                arrival.saved[ref] = tensor.clone()
+
+    def has_failed_with(self, error: BaseException | None) -> bool:
+        """Whether one of the tape's ops raised this error, or one that caused it."""
+        entries = (Entry(*event) for event in self.events if type(event) is tuple)
+        return error is not None and any(is_cause(entry.error, error) for entry in entries)
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether a tensor's memory was made by one of the tape's ops."""
+        return self.known.get(ref_of(tensor)[0], tensor) is None
+
+    def mark(self, kind: Any, tensor: Tensor, name: str = "", place: Any = ()) -> None:
+        """Note that Python did something with a tensor. All but an argument is a result."""
+        # Inside `vmap` and its like, a tensor is only a wrapper for the one that the ops run on.
+        for part in () if private.is_transforming() else plain_parts(tensor):
+            mark = Mark(
+                kind, self.ref(part), name, place, fingerprint(part) if kind == "read" else None
+            )
+            self.events.append(mark)
+            if kind not in ("argument", "scale"):
+                (self.strict_results if kind == "loss" else self.results).look(part)
+
+    def run(
+        self,
+        facts: OpFacts,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        module: torch.nn.Module | None,
+    ) -> Any:
+        """Run an op, and note it. This is the cost of watching, so it is written for speed."""
+        ref = self.ref
+        noted = [
+            ref(a) if isinstance(a, Tensor) else self._noted(a) if type(a) is list else a
+            for a in args
+        ]
+        named = {name: self._noted(value) for name, value in kwargs.items()} if kwargs else {}
+        for place in facts.hides:
+            for tensor in _tensors(given(place, args, kwargs)):
+                self.hidden.look(tensor)
+        written = facts.writes and facts.written(args, kwargs)
+        for place in written:
+            self._save(given(place, args, kwargs), given(place, noted, named))
+        if facts.is_collective or facts.is_read:
+            for tensor in _tensors(facts.leaving(args)):
+                self.results.look(tensor)
+        gradient_of = None
+        if (gradient := private.running_gradient()) is not None:
+            gradient_of = private.sequence_number_of(gradient)
+            if gradient_of == private.ACCUMULATION and hasattr(gradient, "variable"):
+                self.leaves[id(gradient.variable)] = gradient.variable
+        draw = _draw(args, kwargs) if facts.is_random else None
+        context = (
+            self.locate(),
+            module,
+            private.next_sequence_number(),
+            gradient_of,
+            torch.is_grad_enabled(),
+            draw,
+        )
+        try:
+            result = facts.op(*args, **kwargs)
+        except Exception as error:
+            self.events.append((facts, noted, named, None, *context, None, None, error))
+            raise
+        if facts.converts and not (result.is_floating_point() or result.is_complex()):
+            self.hidden.look(args[bool(written)])
+        if facts.outs or facts.is_collective or self.is_exact:
+            self._note_in_full(
+                facts, args, kwargs, (facts, noted, named, self._given(result), *context), result
+            )
+        else:
+            self.events.append((facts, noted, named, self._given(result), *context))
+        return result
+
+    def _note_in_full(
+        self,
+        facts: OpFacts,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        entry: tuple[Any, ...],
+        result: Any,
+    ) -> None:
+        written = _tensors([given(place, args, kwargs) for place in facts.written(args, kwargs)])
+        outs = {name: self._given(kwargs[name]) for name in facts.outs}
+        prints = None
+        if self.is_exact and not (facts.is_view or facts.relocates or facts.is_collective):
+            # Later results may be scratch memory that is only partly filled.
+            prints = [
+                *map(
+                    fingerprint,
+                    written if facts.writes and not facts.training else _tensors(result)[:1],
+                )
+            ]
+        self.events.append((*entry, outs, prints))
+        if facts.is_collective:
+            # The memory is filled later, by another thread, and stays as it is until an op writes.
+            received = {ref_of(tensor)[0]: tensor for tensor in (*written, *_tensors(result))}
+            for tensor in received.values():
+                self.arrive(tensor, is_received=True)
+
+    def _noted(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.ref(value)
+        return [*map(self._noted, value)] if type(value) in (list, tuple) else value
+
+    def _given(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            ref = ref_of(result)
+            self.known.setdefault(ref[0])
+            return ref
+        return [*map(self._given, result)] if type(result) in (list, tuple) else result
+
+    def _save(self, value: Any, noted: Any) -> None:
+        if type(noted) is list:
+            for pair in zip(value, noted, strict=True):
+                self._save(*pair)
+        elif noted is not None and (arrival := self.known[noted[0]]) is not None:
+            arrival.is_written = True
+            if noted not in arrival.saved:
+                arrival.saved[noted] = copy = value.clone()
+                self.held_bytes += copy.nbytes if len(noted) > 1 else 0
+
+    def undo(self) -> None:
+        """Put back all that the tape's ops wrote to the program's memory, and its generators."""
+        with torch.inference_mode():
+            for event in reversed(self.events):
+                if isinstance(event, Arrival) and event.is_written:
+                    event.restore(event.storage)
+                elif type(event) is tuple and (draw := Entry(*event).draw) is not None:
+                    draw[0].write(draw[1])
+
+
+def ref_of(tensor: Tensor) -> Ref:
+    """The reference to a tensor as it is now."""
+    try:
+        if tensor.is_quantized:
+            return (weak(tensor),)
+        return (
+            weak(tensor.untyped_storage()),
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.storage_offset(),
+            tensor.device,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+    except RuntimeError:
+        return (weak(tensor),)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return (
+        [tensor for item in value for tensor in _tensors(item)]
+        if type(value) in (list, tuple)
+        else []
+    )
+
+
+def _draw(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GeneratorStore, Tensor] | None:
+    values = (*args, *kwargs.values())
+    if own := next((value for value in values if isinstance(value, torch.Generator)), None):
+        return (store := GeneratorStore(own)), store.read()
+    device = kwargs.get("device") or next((t.device for t in _tensors(values)), torch.device("cpu"))
+    if device.type == "meta":
+        return None
+    return (store := GeneratorStore.default(device)), store.read()
+
+
+def is_cause(cause: BaseException | None, error: BaseException | None) -> bool:
+    """Whether an error is this one, or was raised from it."""
+    seen: set[int] = set()
+    while error is not None and error is not cause and id(error) not in seen:
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return error is not None and error is cause

@@ -1,0 +1,87 @@
+"""The part of a backend that handles torch's tensors, on whichever device they are."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import IO, Any
+
+import torch
+
+from stepper.engine.numpy_backend import NumpyBackend
+from stepper.graph import Graph, Node, Tensor, Value
+from stepper.importers.torch.parts import parts_of
+from stepper.importers.torch.tensors import (
+    check_ranges,
+    dtype_of,
+    from_numpy,
+    is_finite,
+    largest_difference,
+    tensor_like,
+    to_numpy,
+)
+from stepper.values.arrays import map_nested
+
+
+class TorchValues(NumpyBackend):
+    """Values are torch's tensors, and Python's numbers."""
+
+    text = str
+
+    def __init__(self, graph: Graph, examples: Mapping[Tensor, Any]) -> None:
+        """`examples` says what each tensor is like, as `tensors.from_numpy` takes it."""
+        super().__init__(graph)
+        self._examples = examples
+
+    def to_numpy(self, value: Value) -> Value:
+        return to_numpy(value)
+
+    def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
+        plain = map_nested(lambda v: to_numpy(v) if isinstance(v, torch.Tensor) else v, value)
+        # A tensor that an analysis made has no example, so the value that it replaces is one.
+        array, example = super().from_numpy(plain, tensor), self._examples.get(tensor, like)
+        if example is None:
+            # Its op failed, so nothing says what it would have been but its inputs.
+            example = (
+                like
+                if like is not None
+                else tensor_like(array, [self._examples[t] for t in tensor.node.inputs])
+            )
+            array = array.astype(dtype_of(example))
+        check_ranges(array.shape, example)
+        return from_numpy(array, example)
+
+    def all_finite(self, value: Value) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return super().all_finite(to_numpy(value))
+        return is_finite(value)
+
+    def largest_difference(self, first: Value, second: Value) -> float:
+        if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+            return super().largest_difference(to_numpy(first), to_numpy(second))
+        return largest_difference(first, second)
+
+    def compute_wide(
+        self, node: Node, arguments: Sequence[Value], known: Mapping[int, Value]
+    ) -> Sequence[Value]:
+        assert node.compute is not None
+        wide = [
+            v.double() if torch.is_tensor(v) and v.is_floating_point() else v for v in arguments
+        ]
+        for position, array in known.items():
+            wide[position] = torch.empty_like(wide[position]).copy_(torch.from_numpy(array))
+        return [*map(to_numpy, node.compute(*wide))]
+
+    def spill(self, value: Value, file: IO[bytes]) -> None:
+        # Plain pickle cannot read back float8 or the wide unsigned types.
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:
+            raise OSError(errno.EIO, "torch could not write it") from error
+
+    def unspill(self, file: IO[bytes]) -> Value:
+        return torch.load(file, weights_only=True)
+
+    def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
+        return [] if node.compute is None else parts_of(partial(node.compute, *arguments))
