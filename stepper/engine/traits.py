@@ -59,6 +59,7 @@ _GROWS = Traits(elementwise=True, overflows=True)
 _DIVIDES = replace(_GROWS, nan="division by 0", inf="division by 0", pole=-1)
 _SUMS = Traits(adds=True, overflows=True, nan_of_inf="adds Inf to -Inf, or multiplies it by 0")
 _OUTSIDE = "{x} is outside the domain of {op}"
+_GARBAGE = "its memory is not initialized"
 _ROOT = "square root of a negative number"
 
 _ROWS = {
@@ -90,6 +91,7 @@ _ROWS = {
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
     "lt le gt ge eq ne": Traits(compares=True),
     "gather scatter": Traits(looks_up=True),
+    "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),
     "random": Traits(random=True),
     "zipmap": Traits(labels=True),
 }

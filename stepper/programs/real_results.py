@@ -100,7 +100,7 @@ def spoiled_only_for_real(reason: str = "") -> Report:
     """A finding for a recorded call whose real results are not finite, if no replay says why."""
     reason = reason or (
         "A replay gives none, so an op is not deterministic, or reads memory that is uninitialized "
-        "or was written from outside torch. The prompt names that op."
+        "or was written from outside torch. `check` at the prompt names it."
     )
     summary = f"The call's results hold a NaN or an Inf in the program's own run. {reason}"
     return Report(False, summary, "nan", real_results="nan")

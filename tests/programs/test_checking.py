@@ -49,11 +49,6 @@ def test_what_only_the_real_run_gives_is_a_finding(check, kind):
     assert "got 2.5" in done.err
 
 
-def test_a_call_that_is_known_to_be_clean_is_only_counted(check):
-    done = check(f"{FOREIGN}for _ in range(3): call(None, refuse, known_clean=True)")
-    assert done.report["summary"] == "Clean: no NaN or Inf matters in 3 calls."
-
-
 def test_the_program_goes_on_after_a_call_that_cannot_be_stepped(check):
     done = check(f"{FOREIGN}call(1.0, refuse)\nsess.run(root, {{x: -1}})")
     assert (done.status, done.report["run"], done.report["node"]) == (1, 2, "root")

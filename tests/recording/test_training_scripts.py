@@ -381,3 +381,10 @@ def test_under_torchrun_the_rank_where_it_starts_reports_it(script):
     reports = {report["rank"]: report for report in map(json.loads, done.stdout.splitlines())}
     assert (reports[1]["run"], reports[1]["source"].startswith(program.fault)) == (3, True), done
     assert [reports[rank].get("was_received") for rank in (0, 1)] == [True, None]
+
+
+def test_a_healthy_step_is_not_replayed(script, monkeypatch):
+    monkeypatch.setattr(
+        "stepper.importers.torch.recording.calls.CallCutter._open", lambda *call: 1 / 0
+    )
+    assert stepper("check", script(MODEL, LOOPS["plain"], BAD_STEP=0).path).status == 0

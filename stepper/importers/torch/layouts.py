@@ -102,7 +102,8 @@ def assemble(wanted: Layout, pieces: Sequence[tuple[Layout, torch.Tensor]]) -> t
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a tensor has a layout. A sparse, nested or quantised one has not."""
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_special = tensor.is_nested or tensor.is_quantized or private.is_zero_tensor(tensor)
+    return tensor.layout is torch.strided and not is_special
 
 
 def copy_in_place_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,9 @@ pytree: Any = _pytree
 schema_of = attrgetter("_schema")
 metadata_check = torch.ops.aten._assert_tensor_metadata.default
 
+#: Whether a tensor stands for zeros without having memory, as some gradients do.
+is_zero_tensor = methodcaller("_is_zerotensor")
+
 # Autocast
 without_autocast = _C._DisableAutocast
 is_autocasting = _C._is_any_autocast_enabled

@@ -11,6 +11,7 @@ _MEANINGS = by_name(
         "clip": "clamp clamp_min clamp_max hardtanh",
         "conv": "conv1d conv2d conv3d convolution",
         "div": "divide true_divide truediv addcdiv",
+        "empty": "empty_like empty_strided empty_permuted new_empty new_empty_strided",
         "full": "full_like new_full scalar_tensor fill",
         "gather": "embedding index index_select take _embedding_bag _embedding_bag_forward_only",
         "identity": "alias clone contiguous detach detach_ lift_fresh_copy",

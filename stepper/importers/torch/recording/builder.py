@@ -371,7 +371,13 @@ class GraphBuilder:
             meaning=traits.meaning(facts.name),
             computed_by="torch",
         )
-        node.compute = self._drawing(node, entry, kernels.replaying(entry, [*results]))
+        node.compute = self._drawing(
+            node,
+            entry,
+            kernels.replaying(
+                entry._replace(garbage=None) if self._recording.is_live else entry, [*results]
+            ),
+        )
         for position, (ref, tensor) in enumerate(zip(refs, node.outputs, strict=False)):
             memory = self.memories.setdefault(ref[0], Memory())
             if ref[0] in fresh or position >= len(refs) - len(written):
@@ -381,11 +387,9 @@ class GraphBuilder:
         self._calls.append(((entry.place, id(entry.module)), node))
         if entry.error is not None:
             self.failed = node
-        elif entry.fingerprints and not ops.is_uninitialized(facts.op):
-            shown = (
-                node.outputs[-len(written) :] if written and not facts.training else node.outputs
-            )
-            self.fingerprints.update(zip(shown, entry.fingerprints, strict=False))
+        for ref, tensor in zip(refs, node.outputs, strict=False):
+            if entry.fingerprints and ref in entry.fingerprints:
+                self.fingerprints[tensor] = entry.fingerprints[ref]
         if node.forward is None and (entry.gradient_of is None or entry.has_grad_enabled):
             self._forward.setdefault(entry.number - 1, node)
 

@@ -10,12 +10,15 @@ import torch
 
 from stepper.errors import RecordedPathWarning, UnimplementedError
 from stepper.graph import Kernel, Value
-from stepper.importers.torch import ops, private
-from stepper.importers.torch.layouts import Layout, assemble, copy_in_place_of
+from stepper.importers.torch import private
+from stepper.importers.torch.layouts import Layout, assemble, copy_in_place_of, is_dense, write
 from stepper.importers.torch.recording.schemas import given
 from stepper.importers.torch.recording.screen import is_same
 from stepper.importers.torch.recording.tape import Entry, layout_in, refs_in
 from stepper.sources import SourceLine
+
+# These leave out what their backward needs, unless an input requires a gradient.
+_KEEP_MORE_FOR_GRADIENTS = ("_sparse_mm_reduce_impl",)
 
 
 def input_refs(entry: Entry) -> list[Any]:
@@ -34,7 +37,6 @@ def written_refs(entry: Entry) -> list[Any]:
 def replaying(entry: Entry, kept: Sequence[int]) -> Kernel:
     """A kernel that gives the op's flat results in these positions, and then all that it wrote."""
     facts, places = entry.facts, entry.facts.written(entry.args, entry.kwargs)
-    is_uninitialized = ops.is_uninitialized(facts.op)
 
     def compute(*values: Value) -> Sequence[Value]:
         inputs = iter(values)
@@ -50,10 +52,16 @@ def replaying(entry: Entry, kept: Sequence[int]) -> Kernel:
                 args[position] = _copied(args[position])
             elif name in kwargs and name not in facts.outs:
                 kwargs[name] = _copied(kwargs[name])
+        if facts.name in _KEEP_MORE_FOR_GRADIENTS and entry.has_grad_enabled:
+            args = [a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in args]
         # The tape has the casts of autocast already. Some kernels keep more for a backward pass.
         with private.without_autocast(), torch.set_grad_enabled(entry.has_grad_enabled):
             result = facts.op(*args, **kwargs)
-        results = [*flat(result.zero_() if is_uninitialized else result)]
+        if facts.is_uninitialized and is_dense(result):
+            is_known = entry.garbage is not None and entry.garbage.shape == result.shape
+            write(result, entry.garbage if is_known else result.new_zeros(()))  # type: ignore[arg-type]
+        results = [*flat(result)]
+        results = [r.detach() if getattr(r, "requires_grad", False) else r for r in results]
         written = flat([given(place, args, kwargs) for place in places])
         return [*(results[position] for position in kept), *(t for t in written if t is not None)]
 

@@ -44,6 +44,7 @@ class OpFacts:
     #: Whether it leaves all memory as it is, and only gives a tensor another layout.
     relocates: bool = False
     is_view: bool = False
+    is_uninitialized: bool = False
     #: Whether it hands a number or a truth value to Python.
     is_read: bool = False
     #: Whether it neither takes nor gives tensors, as the profiler's do.
@@ -103,7 +104,8 @@ def describe(op: Any) -> OpFacts:
         is_collective=is_collective,
         only_receives=is_collective and bool(writes) and (len(tensors) > 1 or "recv" in name),
         relocates=relocates,
-        is_view=op.is_view,
+        is_view=op.is_view or name == "_unsafe_view",
+        is_uninitialized=ops.is_uninitialized(op),
         is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,
         is_bookkeeping=op.namespace == "prim" or not (tensors or any("Tensor" in k for k in gives)),
     )

@@ -60,6 +60,8 @@ class Screen:
 
 
 def _real_numbers(tensor: torch.Tensor) -> torch.Tensor:
+    if private.is_zero_tensor(tensor):
+        return torch.zeros(0)
     if tensor.is_nested:
         return tensor.to_padded_tensor(0.0)
     if tensor.layout is not torch.strided:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from stepper.importers.torch import private
-from stepper.importers.torch.layouts import Layout, write
+from stepper.importers.torch.layouts import Layout, is_dense, write
 from stepper.importers.torch.recording.places import current_stack
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, fingerprint, plain_parts
@@ -86,7 +86,9 @@ class Entry(NamedTuple):
     draw: tuple[GeneratorStore, Tensor] | None
     #: The written arguments as they were afterwards, if that can differ.
     outs: Any = None
-    fingerprints: Any = None
+    #: On an exact tape: some results' fingerprints, and what uninitialized memory happened to hold.
+    fingerprints: dict[Ref, Tensor | None] | None = None
+    garbage: Tensor | None = None
     error: Exception | None = None
 
 
@@ -207,7 +209,7 @@ class Tape:
         try:
             result = facts.op(*args, **kwargs)
         except Exception as error:
-            self.events.append((facts, noted, named, None, *context, None, None, error))
+            self.events.append((facts, noted, named, None, *context, None, None, None, error))
             raise
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
             self.hidden.look(args[bool(written)])
@@ -229,16 +231,14 @@ class Tape:
     ) -> None:
         written = _tensors([given(place, args, kwargs) for place in facts.written(args, kwargs)])
         outs = {name: self._given(kwargs[name]) for name in facts.outs}
-        prints = None
-        if self.is_exact and not (facts.is_view or facts.relocates or facts.is_collective):
+        prints, garbage = None, None
+        if self.is_exact and facts.is_uninitialized and is_dense(result):
+            garbage = result.clone()
+            self.held_bytes += garbage.nbytes
+        elif self.is_exact and not (facts.is_view or facts.relocates or facts.is_collective):
             # Later results may be scratch memory that is only partly filled.
-            prints = [
-                *map(
-                    fingerprint,
-                    written if facts.writes and not facts.training else _tensors(result)[:1],
-                )
-            ]
-        self.events.append((*entry, outs, prints))
+            prints = {ref_of(t): fingerprint(t) for t in _tensors(result)[:1] or written}
+        self.events.append((*entry, outs, prints, garbage))
         if facts.is_collective:
             # The memory is filled later, by another thread, and stays as it is until an op writes.
             received = {ref_of(tensor)[0]: tensor for tensor in (*written, *_tensors(result))}
