@@ -120,7 +120,7 @@ class Pairing(Side):
         )
 
     def matches(self, ours: Tensor, array: Array) -> Iterator[Match]:
-        """The reference's tensors that have this value, in any layout."""
+        """The reference's tensors that have this value in any layout, up to an exact one."""
         for theirs, size, gap in self.reference.near(array):
             tolerance = self.tolerance(theirs, ours)
             scale = size + self.reference.scale(theirs)
@@ -130,7 +130,10 @@ class Pairing(Side):
             for turn, layout in enumerate(layouts(value, array.shape)):
                 layout = with_masks_of(array, layout)
                 if (excess := compare_arrays(layout, array, tolerance).excess) <= 1:
-                    yield Match(theirs, layout, bool(turn) or value.shape != array.shape, excess)
+                    is_rearranged = bool(turn) or value.shape != array.shape
+                    yield Match(theirs, layout, is_rearranged, excess)
+                    if not (excess or is_rearranged):
+                        return
                     break
 
     def _pair(self, frame: Frame, ours: Tensor) -> None:

@@ -23,11 +23,11 @@ def pair_up(
     spare, pairs = dict.fromkeys(theirs), {}
     # An export keeps a name, though perhaps not TensorFlow's `:0`. Its nodes' names are new.
     by_name = {tensor.name: tensor for tensor in theirs}
-    by_any_name = {name: t for t in reversed(theirs) for name in reference.names_of(t)}
-    for tensor in ours:
+    by_any_name = {n: t for t, names in _names(reference, theirs[::-1]).items() for n in names}
+    for tensor, names in _names(candidate, ours).items():
         namesakes = (
             by_name.get(tensor.name),
-            *map(by_name.get, candidate.names_of(tensor)),
+            *map(by_name.get, names),
             by_any_name.get(tensor.name),
         )
         namesake = next((t for t in namesakes if t is not None and t in spare), None)
@@ -35,6 +35,14 @@ def pair_up(
             pairs[tensor] = namesake
             del spare[namesake]
     return pairs | dict(zip([t for t in ours if t not in pairs], spare, strict=False))
+
+
+def _names(graph: Graph, tensors: Sequence[Tensor]) -> dict[Tensor, list[str]]:
+    """`Graph.names_of` for many tensors, in one pass over the signature."""
+    names = {t: [t.name] if t.slot else [t.name, t.node.name] for t in tensors}
+    for alias, tensor in graph.aliases.items():
+        names.get(tensor, []).insert(0, alias)
+    return names
 
 
 def pair_inputs(reference: Graph, candidate: Graph) -> dict[Tensor, Tensor]:
