@@ -64,6 +64,11 @@ def diff_command(options: Namespace) -> int:
         report, run, comparison = _most_telling(model, attempt)
         if options.plot is not None and comparison is not None:
             save_drift(options.plot, comparison.drift(), report.node)
+    if report.ok and (unseen := model.inventor.unseen_keys()):
+        report = Report.cannot_tell(
+            f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "
+            "Give real text with --feed or --feeds."
+        )
     report.made_up = model.made_up
     return conclude(options, report, run)
 

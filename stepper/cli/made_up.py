@@ -109,6 +109,11 @@ class Inventor:
         needed = (math.ceil(len(_categories(t)) / max(math.prod(s), 1)) for t, s in shapes)
         return [guess._replace(turn=turn) for turn in range(min(max([1, *needed]), _MOST_TURNS))]
 
+    def unseen_keys(self) -> list[Tensor]:
+        """The text inputs that are looked up in a table, with no way to know what it holds."""
+        texts = (t for t in self.unfed if t.dtype is not None and is_text(t.dtype))
+        return [t for t in texts if any(map(_hides_keys, reach(t.consumers, _consumers)))]
+
     def values(self, guess: Guess) -> dict[Tensor, Value]:
         """The inputs that a guess gives."""
         shapes = self._shapes(guess)
@@ -211,6 +216,17 @@ def _mask(shape: tuple[int, ...], *, padded: bool) -> Array:
     return (np.arange(length) < kept[:, None]).reshape(shape)
 
 
+def _consumers(node: Node) -> list[Node]:
+    return [later for tensor in node.outputs for later in tensor.consumers]
+
+
+def _hides_keys(node: Node) -> bool:
+    inner = (
+        n for body in node.bodies for graph in body.with_bodies() for n in graph.nodes.values()
+    )
+    return any(traits_of(each).hides_keys for each in (node, *inner))
+
+
 def _categories(tensor: Tensor) -> list[str | bytes]:
     """The text that the first nodes to hold any look a text input up in, or compare it with."""
 
@@ -223,7 +239,7 @@ def _categories(tensor: Tensor) -> list[str | bytes]:
         return [item for items in lists for item in items if isinstance(item, str | bytes)]
 
     def onward(node: Node) -> list[Node]:
-        return [] if text_of(node) else [later for t in node.outputs for later in t.consumers]
+        return [] if text_of(node) else _consumers(node)
 
     if tensor.form != "map" and not (tensor.dtype is not None and is_text(tensor.dtype)):
         return []

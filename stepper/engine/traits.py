@@ -42,6 +42,8 @@ class Traits:
     random: bool = False
     #: It turns the rows of a table into maps from labels to the same numbers.
     labels: bool = False
+    #: It looks its input up in a table whose keys are not in the graph.
+    hides_keys: bool = False
     #: The inputs whose NaNs and Infs always show in the result. It can hide those of the others.
     shows: Literal["all", "first", "none"] = "none"
     #: Why it makes a NaN of finite numbers, and of infinite ones.
@@ -93,6 +95,7 @@ _ROWS = {
     "gather scatter": Traits(looks_up=True),
     "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),
     "random": Traits(random=True),
+    "table_lookup": Traits(hides_keys=True),
     "zipmap": Traits(labels=True),
 }
 TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}

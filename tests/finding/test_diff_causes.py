@@ -129,3 +129,10 @@ def test_a_loops_weight_is_named_inside_and_its_trip_count_outside():
     assert (report.node, report.weight, len(report.frames)) == ("m_node", "w", 1)
     report = st.diff(net(loop), net(loop.replace("= 3", "= 4")), X)
     assert (report.node, report.cause) == ("y_node", "the weight n is 4, not 3")
+
+
+def test_a_fault_whose_error_is_thinned_and_then_grows_again():
+    body = "m = MatMul (x, w)  a = Add (m, big)  s = Sub (a, big)  y = Add (s, %s)"
+    for last in ("x", "m"):
+        report = st.diff(net(body % last, big=2000), net(body % last, big=2000, w=W * 1.02), X)
+        assert (report.node, report.weight) == ("m_node", "w"), report

@@ -185,3 +185,35 @@ def test_steppers_keep_their_feeds_unless_diff_is_given_some():
     assert "different values for x" in str(
         st.diff(stepping("Abs", [1, 2]), stepping("Abs", [1, -2]))
     )
+
+
+def test_a_slight_change_in_a_float16_weight_that_grows_on_the_way():
+    text = """g (float16[64] x) => (float16[64] y) {
+        m = Mul (x, k)  a = Add (m, x)  p = Mul (a, a)  q = Mul (p, p)
+        r = Mul (q, q)  y = Mul (r, r)
+    }"""
+    reference, candidate = (model(text, k=np.float16(k)) for k in (0.25, 0.254))
+    report = st.diff(reference, candidate, {"x": np.linspace(0.8, 0.9, 64)})
+    assert (report.node, report.weight) == ("m_node", "k"), report
+
+
+def test_text_for_a_table_whose_keys_cannot_be_seen_proves_nothing(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    for name, codes in {"a": [1, 2], "b": [1, 3]}.items():
+        saved = tf.Module()
+        saved.table = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(["oak", "elm"], codes), -1
+        )
+        saved.f = tf.function(saved.table.lookup, [tf.TensorSpec([None], tf.string, "tree")])
+        tf.saved_model.save(saved, str(tmp_path / name), saved.f)
+    assert stepper("diff", tmp_path / "a", tmp_path / "b").status == 2
+    assert stepper("diff", tmp_path / "a", tmp_path / "b", "--feed", "tree=['elm']").status == 1
+
+
+def test_small_channels_count_against_the_whole_run_too():
+    # Node by node, x * x overflows and the score is 0. The whole run keeps float32 in between.
+    text = """g (float16[8, 4] b, float16[8, 1] x) => (float16[8, 5] y) {
+        s = Mul (x, x)  r = Sqrt (s)  p = Div (x, r)  y = Concat <axis = 1> (b, p)
+    }"""
+    report = st.diff(model(text), None, {"b": np.full((8, 4), 640), "x": np.full((8, 1), 300)})
+    assert (report.kind, report.whole_run_gap["elements"]) == ("mismatch", 8), report

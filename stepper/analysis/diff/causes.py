@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_same_op, weight_behind
-from stepper.analysis.diff.gaps import gap_of
-from stepper.analysis.diff.layouts import closest_layout, layouts, numbers
+from stepper.analysis.diff.alignment import is_same_op, is_weight
+from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.search import Fault
 from stepper.analysis.diff.sides import Side
-from stepper.analysis.report import gap_text
-from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
+from stepper.analysis.diff.weights import Change, changed_weight, constants_of, own_name, shown
+from stepper.analysis.tolerance import compare
 from stepper.closure import reach
-from stepper.engine.traits import setting_name, settings_of, traits_of
+from stepper.engine.traits import settings_of, traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.text import abridged
@@ -38,21 +37,6 @@ class Cause(NamedTuple):
     is_pinned: bool = True
     #: Whether it is a loop's own setting, such as its trip count, and no part of its body.
     is_about_passes: bool = False
-
-
-class Constant(NamedTuple):
-    """A weight as a node takes it, or one of the node's numeric attributes."""
-
-    node: Node
-    name: str
-    array: Array
-    #: The node's input. None for an attribute.
-    tensor: Tensor | None = None
-
-    @property
-    def is_weight(self) -> bool:
-        """Whether it is an input of the node."""
-        return self.tensor is not None
 
 
 def cause_of(pairing: Pairing, fault: Fault) -> Cause | None:
@@ -128,7 +112,7 @@ def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:
         else:
             names = [name for name in mine if name in right and name in ("epsilon", "num_heads")]
         changes = [
-            f"{_own_name(node, name)} is {_shown(node, name)}, not {_shown(other, name, True)}"
+            f"{own_name(node, name)} is {_setting(node, name)}, not {_setting(other, name, True)}"
             for name in names
             if mine.get(name) != right.get(name)
         ]
@@ -147,22 +131,12 @@ def _settings(side: Side, node: Node) -> dict[str, str]:
     first = side.array(node.inputs[0]) if "axis" in settings and node.inputs else None
     if first is not None and first.ndim:
         settings["axis"] = sorted(np.ravel(settings["axis"]).astype(int) % first.ndim)
-    return {name: _text(value) for name, value in settings.items()}
+    return {name: shown(value) for name, value in settings.items()}
 
 
-def _own_name(node: Node, shared: str) -> str:
-    return next((own for own in node.attrs if setting_name(own) == shared), shared)
-
-
-def _shown(node: Node, shared: str, with_default: bool = False) -> str:
-    name = _own_name(node, shared)
-    return _text((settings_of(node) if with_default else {}).get(shared, node.attrs.get(name)))
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return "unset" if value is None else str(int(value) if isinstance(value, bool) else value)
+def _setting(node: Node, shared: str, with_default: bool = False) -> str:
+    name = own_name(node, shared)
+    return shown((settings_of(node) if with_default else {}).get(shared, node.attrs.get(name)))
 
 
 def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
@@ -200,59 +174,33 @@ def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
 # Weights
 
 
-def _constants(side: Side, nodes: Sequence[Node]) -> Iterator[Constant]:
-    for node in nodes:
-        for tensor in node.inputs or node.outputs:
-            weight = weight_behind(tensor)
-            if weight is not None and (array := side.array(tensor)) is not None:
-                yield Constant(node, weight.name, array, tensor)
-        for shared, value in settings_of(node).items():
-            items = value if isinstance(value, list) else [value]
-            if items and all(type(item) in (int, float) for item in items):
-                yield Constant(node, _own_name(node, shared), np.array(value))
-
-
-def _storage_tolerance(first: Array, second: Array) -> Tolerance:
-    # A weight is not computed, so only its storage can have rounded it.
-    return Tolerance(max(Tolerance.of([first, second]).rtol / 10, 1e-7), 0.0)
-
-
-def _are_equal(first: Array, second: Array) -> bool:
-    tolerance = _storage_tolerance(first, second)
-    options = layouts(first, second.shape)
-    return any(compare_arrays(option, second, tolerance).excess <= 1 for option in options)
-
-
 def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
     """A constant that makes one stretch give the other's result when it takes the other's value."""
     reference, tolerance = pairing.reference, pairing.tolerance(fault.theirs, fault.ours)
     # A step that changes nothing on these inputs may have been meant.
     idle = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
-    theirs = list(_constants(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
+    theirs = list(constants_of(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
     around = (tensor.node for tensor in (*fault.before, *fault.after))
     nodes, end = [*dict.fromkeys([*fault.nodes, *around])], [fault.ours, *fault.after][-1]
-    ours = list(_constants(pairing, nodes))
-    pairs = (
-        (mine, right)
-        for mine, right in product(ours, theirs)
-        if mine.array.size == right.array.size and not _are_equal(right.array, mine.array)
-    )
+    ours = list(constants_of(pairing, nodes))
+    changes = (Change(*pair) for pair in product(ours, theirs))
+    plausible = (change for change in changes if change.is_plausible() and not change.is_none())
     actual = pairing.value(end)
-    for mine, right in islice(pairs, _MOST_TRIALS):
-        value = closest_layout(right.array, mine.array)
+    for change in islice(plausible, _MOST_TRIALS):
+        mine, right = change
         if mine.tensor is not None:
-            result = _result(pairing, nodes, end, {mine.tensor: value})
-            gaps = (compare(fault.expected, result, tolerance), compare(actual, result, tolerance))
+            result = _result(pairing, nodes, end, {mine.tensor: change.expected})
+            goal, start = fault.expected, actual
         elif right.tensor is not None and fault.counterparts:
             changed = {right.tensor: mine.array.reshape(right.array.shape)}
             result = _result(reference, fault.counterparts, fault.theirs, changed)
-            gaps = (compare(result, actual, tolerance), compare(fault.expected, result, tolerance))
+            goal, start = actual, fault.expected
         else:
             continue
-        # It must now be the other's result, and by far more than it is its own.
-        if gaps[0].excess <= min(1, gaps[1].excess / 4) and gaps[1].excess:
+        to_goal, to_start = (compare(value, result, tolerance).excess for value in (goal, start))
+        if to_goal <= 1 and 4 * to_goal < to_start:
             is_count = bool(mine.node.bodies) and not is_float(mine.array.dtype)
-            return _constant_cause(mine, right, value)._replace(is_about_passes=is_count)
+            return _blaming(change)._replace(is_about_passes=is_count)
     return None
 
 
@@ -269,33 +217,16 @@ def _changed_weight(pairing: Pairing, fault: Fault) -> Cause | None:
     """A weight that differs between corresponding nodes, though it is not all that does."""
     steps, their_steps = len(_computing(fault.nodes)), len(_computing(fault.counterparts))
     for node, other in _corresponding(pairing, fault):
-        ours = [c for c in _constants(pairing, [node]) if c.is_weight and not node.bodies]
-        theirs = [c for c in _constants(pairing.reference, [other]) if c.is_weight]
-        lacking = [c for c in theirs if not any(_are_equal(c.array, o.array) for o in ours)]
-        for mine in sorted(ours, key=lambda constant: -constant.array.size):
-            right = next((c for c in lacking if c.array.size == mine.array.size), None)
-            if right is None or any(_are_equal(c.array, mine.array) for c in theirs):
-                continue
-            value = closest_layout(right.array, mine.array)
-            # Folding nodes together, or splitting one, changes a weight all over, and rightly so.
-            if steps == their_steps or np.mean(value != mine.array) < 0.5:
-                return _constant_cause(mine, right, value)
+        change = changed_weight(pairing, node, other)
+        # Folding nodes together, or splitting one, changes a weight all over, and rightly so.
+        if change and (steps == their_steps or np.mean(change.expected != change.ours.array) < 0.5):
+            return _blaming(change)
     return None
 
 
-def _constant_cause(mine: Constant, right: Constant, expected: Array) -> Cause:
-    array = mine.array
-    if array.size <= 4 and array.ndim <= 1 and not (mine.is_weight and right.is_weight):
-        values = (", ".join(_text(item) for item in a.ravel().tolist()) for a in (array, expected))
-        change = "is {}, not {}".format(*values)
-    elif np.mean(expected != array) > 0.5 and array.size > 4 and np.isin(array, expected).all():
-        change = "differs, and is laid out in another order"
-    else:
-        change = gap_text(gap_of(mine.name, expected, array, _storage_tolerance(expected, array)))
-    if mine.tensor is None:
-        return Cause(mine.node, right.node, f"its attribute {mine.name} {change}")
-    role = "" if right.is_weight else f", which is the reference's {right.name}"
-    return Cause(mine.node, right.node, f"the weight {mine.name} {change}{role}", mine.name)
+def _blaming(change: Change) -> Cause:
+    ours, theirs = change
+    return Cause(ours.node, theirs.node, str(change), ours.name if ours.is_weight else None)
 
 
 # Ops and wiring
@@ -335,7 +266,8 @@ def _other_inputs(pairing: Pairing, fault: Fault) -> Cause | None:
     if len(unequal) == 2 and all(are_equal(unequal[i][0], unequal[1 - i][1]) for i in (0, 1)):
         return Cause(node, other, "its operands are swapped")
     for mine, right in unequal:
-        if mine in pairing.pairs and mine not in pairing.rearranged and right in reference.sizes:
+        is_known = is_weight(mine) or (mine in pairing.pairs and mine not in pairing.rearranged)
+        if is_known and right in reference.sizes:
             return Cause(
                 node, other, f"it takes {mine.name} where the reference takes {right.name}"
             )

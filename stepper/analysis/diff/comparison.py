@@ -10,8 +10,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -20,13 +19,14 @@ from stepper.analysis.diff.alignment import align, data_inputs, is_same_op
 from stepper.analysis.diff.causes import Cause, cause_of, stretch_of
 from stepper.analysis.diff.drift import Drift, drift_of
 from stepper.analysis.diff.evidence import agreement
+from stepper.analysis.diff.faint import Replacements, faded_fault, faint_fault
 from stepper.analysis.diff.fused import wrong_part
 from stepper.analysis.diff.gaps import gap_from, gap_of
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.reference import Reference
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
-from stepper.analysis.diff.search import Fault, FaultSearch, Guess
+from stepper.analysis.diff.search import Fault, FaultSearch
 from stepper.analysis.diff.sides import on_outputs, share_of_memory, with_feeds
 from stepper.analysis.diff.signatures import (
     differing_inputs,
@@ -37,13 +37,12 @@ from stepper.analysis.diff.signatures import (
 )
 from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
-from stepper.analysis.tolerance import Difference, Limits, Tolerance, compare
+from stepper.analysis.tolerance import Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError, StepperError
 from stepper.graph import Tensor, Value
-from stepper.values.arrays import largest_difference
 from stepper.values.dtypes import Array
 
 # An error below this share of the tolerance is one node's rounding, and growth is counted from it.
@@ -125,17 +124,17 @@ class Comparison:
         )
         return pairing.advance(self._watch, forced)
 
-    def _run(self, corrected: Collection[Tensor] = ()) -> Run:
-        """The candidate's own run, or one in which some tensors take the reference's values."""
+    def _run(self, replaced: Replacements | None = None) -> Run:
+        """The candidate's own run, or one in which some tensors take the values that these give."""
 
         def correct(frame: Frame, tensor: Tensor) -> None:
-            if tensor in corrected:
-                frame.substitute(tensor.node, tensor.slot, self._pairing.stored(tensor))
+            if replaced and tensor in replaced:
+                frame.substitute(tensor.node, tensor.slot, replaced[tensor]())
 
         call = self._candidate
         if not self._outputs.keys() <= self._fetched.keys():
             call = with_feeds(call, {}, [*call.closure.targets, *self._outputs])
-        muted = call.context.muted or bool(corrected)
+        muted = call.context.muted or bool(replaced)
         trial = call.trial(muted=muted, memory_limit=share_of_memory(call))
         trial.advance(in_turn(on_outputs(correct), self._watch))
         return trial
@@ -168,7 +167,8 @@ class Comparison:
             return self._agreement()
         ours, wrong = next(iter(outliers.items()))
         expected = self._reference.value(self._outputs[ours])
-        finding.output_gap = _gap_at(ours, expected, _value(plain, ours), wrong)
+        difference = wrong.difference(np.shape(expected))
+        finding.output_gap = gap_from(ours.name, expected, _value(plain, ours), difference)
         return finding
 
     def _compare_outputs(self, run: Run) -> tuple[dict[Tensor, Gap], dict[Tensor, Outliers]]:
@@ -208,38 +208,20 @@ class Comparison:
         pairing = self._pairing
         if pairing.error is not None:
             return report_error(pairing.error)
-        wrong = {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}
-        if wrong:
-            return self._blame(FaultSearch(pairing, self._watch).behind_outputs(wrong))
-        fault = self._faint_fault(is_right)
-        return None if fault is None else self._blame(fault)
 
-    def _faint_fault(self, is_right: Callable[[Run], bool]) -> Fault | None:
-        """A fault that the pairing took for rounding: in small elements, or thinned for a while."""
-        pairing = self._pairing
-
-        def is_enough(count: int) -> bool:
+        def is_mended_by(replaced: Replacements) -> bool:
             with suppress(OpError):
-                return is_right(self._run(set(pairing.corrected[: count + 1])))
+                return is_right(self._run(replaced))
             return False
 
-        # The first tensor at which taking the reference's values puts the outputs right.
-        at = bisect_left(range(len(pairing.corrected)), True, key=is_enough)
-        if at == len(pairing.corrected):
-            return None
-        ours = pairing.corrected[at]
-        end = Guess(ours, pairing.pairs[ours], pairing.value(ours))
-        own = pairing.replay([ours.node], {}, ours)
-        own.advance()
-        actual, theirs = _value(own, ours), None if ours in pairing.rearranged else end.theirs
-        found = Outliers.of(theirs, end.expected, actual, pairing.tolerance(end.theirs, ours))
-        wrong = found and beyond_rounding({ours: found}, pairing, self._reference, self._watch)
-        error = wrong[ours].errors.max() if wrong else largest_difference(end.expected, actual)
-        pairing.revoke(ours, own.root.value(ours), Tolerance(0.0, float(error) / 4))
-        fault = FaultSearch(pairing, self._watch).narrowed(end)
-        # An error as small as rounding is a fault only if it comes from an earlier, larger one.
-        if wrong or (error and fault.ours is not ours):
-            return fault
+        if wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}:
+            found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
+            position = pairing.closure.position
+            earlier = (t for t in pairing.unpaired if position[t.node] < position[found.ours.node])
+            return self._blame(faded_fault(pairing, is_mended_by, earlier) or found)
+        if (fault := faint_fault(pairing, is_mended_by, self._watch)) is not None:
+            return self._blame(fault)
+        # The search took a pair back.
         self._pairing = self._pair()
         return None
 
@@ -306,9 +288,3 @@ class Comparison:
 
 def _value(run: Run, tensor: Tensor) -> Value:
     return run.backend.to_numpy(run.root.value(tensor))
-
-
-def _gap_at(tensor: Tensor, expected: Array, actual: Array, outliers: Outliers) -> Gap:
-    worst = outliers.places[np.argmax(outliers.errors / (outliers.allowed + 1e-30))]
-    where = tuple(map(int, np.unravel_index(worst, expected.shape)))
-    return gap_from(tensor.name, expected, actual, Difference(np.inf, where, outliers.places.size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NamedTuple
 
-from stepper.analysis.diff.layouts import closest_layout, numbers
+from stepper.analysis.diff.layouts import closest_layout, numbers, with_masks_of
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.sides import on_outputs, share_of_memory
 from stepper.analysis.tolerance import compare
@@ -35,7 +35,7 @@ def drift_of(pairing: Pairing, watch: Stop | None) -> list[Drift]:
             expected = pairing.reference.value(theirs)
             actual = pairing.backend.to_numpy(frame.value(ours))
             if (left := numbers(expected)) is not None and (right := numbers(actual)) is not None:
-                expected = closest_layout(left, right)
+                expected = with_masks_of(right, closest_layout(left, right))
             errors[ours] = compare(expected, actual, pairing.tolerance(theirs, ours)).excess
             drifts.append(Drift(ours, theirs, before, errors[ours]))
 

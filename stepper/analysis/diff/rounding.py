@@ -17,7 +17,7 @@ import numpy as np
 from stepper.analysis.diff.alignment import is_weight
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import Side, on_outputs, own_tolerance, share_of_memory, stand_in
-from stepper.analysis.tolerance import EXACT, Tolerance, scale_of
+from stepper.analysis.tolerance import EXACT, Difference, Tolerance, scale_of
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.errors import StepperError
 from stepper.graph import Tensor, Value
@@ -73,6 +73,13 @@ class Outliers:
         left = np.abs(widened(value.flat[self.places]) - self.expected)
         return bool(np.mean(left <= np.maximum(self.allowed, self.errors / 4)) > 0.9)
 
+    def difference(self, shape: tuple[int, ...]) -> Difference:
+        """How many they are, and where the worst is in a tensor of this shape."""
+        with np.errstate(all="ignore"):
+            excess = self.errors / self.allowed
+        where = np.unravel_index(self.places[excess.argmax()], shape)
+        return Difference(float(excess.max()), tuple(map(int, where)), self.places.size)
+
     def excuse(self, moved: Array) -> int:
         """Drop the elements whose error is no more than they were moved by. Returns how many."""
         keep = ~(self.errors <= self.allowed + moved)
@@ -82,13 +89,12 @@ class Outliers:
 
 
 def beyond_rounding(
-    outliers: Mapping[Tensor, Outliers], candidate: Side, reference: Side, watch: Stop | None
+    outliers: Mapping[Tensor, Outliers], candidate: Side, reference: Side | None, watch: Stop | None
 ) -> dict[Tensor, Outliers]:
     """What is left of the candidate's outliers when each side's rounding has been allowed for."""
-    watched = {
-        candidate: dict(outliers),
-        reference: {each.theirs: each for each in outliers.values() if each.theirs is not None},
-    }
+    watched = {candidate: dict(outliers)}
+    if reference is not None:
+        watched[reference] = {o.theirs: o for o in outliers.values() if o.theirs is not None}
     # The narrower side is the likelier to explain them.
     for side in sorted(watched, key=lambda s: max(s.precision.values()), reverse=True):
         tensors, seed, idle = watched[side], 0, 0

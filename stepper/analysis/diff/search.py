@@ -235,10 +235,10 @@ class FaultSearch:
         """The stretch of each model that ends at a guess that has been proved."""
         pairing, (ours, theirs, expected) = self.pairing, guess
         stretch = behind([ours], pairing.unpaired - self._inner_steps)
-        nodes = {t.node for t in stretch if t is ours or t.node.role is not Role.PLACEHOLDER}
+        nodes = _nodes_of(stretch, ours)
         their_stretch = behind([theirs], self._missing - self._inner_steps)
         is_extra = theirs in map(pairing.pairs.get, self._entries(ours))
-        counterparts = set() if is_extra else {t.node for t in their_stretch}
+        counterparts = set() if is_extra else _nodes_of(their_stretch, theirs)
         return Fault(
             ours,
             theirs,
@@ -327,7 +327,7 @@ class FaultSearch:
         inputs = {t for each in behind([ours], pairing.unpaired) for t in each.node.inputs}
         return pairing.in_order(inputs & pairing.pairs.keys())
 
-    def _alike(self, ours: Tensor) -> list[Tensor]:
+    def alike(self, ours: Tensor) -> list[Tensor]:
         """The reference's tensors in the same place, or made by the same op of the same inputs."""
         pairing, reference = self.pairing, self._reference
         inputs = [pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs]
@@ -365,7 +365,7 @@ class FaultSearch:
         else:
             # The nodes may be too many, in which case their own input is the right value.
             others = [*(pairing.pairs[t] for t in self._entries(ours)[-4:]), *others]
-        alike = self._ranked(ours, actual, self._alike(ours))
+        alike = self._ranked(ours, actual, self.alike(ours))
         for theirs in dict.fromkeys([*alike, *self._ranked(ours, actual, others)]):
             if (value := reference.array(theirs)) is None:
                 continue
@@ -393,3 +393,7 @@ class FaultSearch:
         nearest = sorted(gaps, key=gaps.__getitem__)
         first = [t for t in gaps if t in self._missing]
         return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
+
+
+def _nodes_of(stretch: set[Tensor], end: Tensor) -> set[Node]:
+    return {t.node for t in stretch if t is end or t.node.role is not Role.PLACEHOLDER}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from stepper.analysis.diff.evidence import agreement
-from stepper.analysis.diff.gaps import gap_of
-from stepper.analysis.diff.sides import Precision
+from stepper.analysis.diff.gaps import gap_from
+from stepper.analysis.diff.rounding import Outliers, beyond_rounding
+from stepper.analysis.diff.sides import Side
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits, compare
@@ -17,7 +18,8 @@ from stepper.errors import OpError
 
 def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:
     """Whether stepping a model gives what the framework gives when it runs the model whole."""
-    backend, precision = run.backend, Precision()
+    backend, side = run.backend, Side(run, muted=True)
+    precision = side.precision
     outputs, stepped = backend.graph.outputs, run.trial()
     try:
         stepped.advance(in_turn(precision.note, watch))
@@ -30,8 +32,12 @@ def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Re
         if backend.largest_difference(stored, own) <= tolerance.atol:
             continue
         expected, actual = backend.to_numpy(stored), backend.to_numpy(own)
-        if compare(expected, actual, tolerance).excess <= 1:
-            continue
+        difference = compare(expected, actual, tolerance)
+        if difference.excess <= 1:
+            small = Outliers.of(None, expected, actual, tolerance)
+            if small is None or not beyond_rounding({tensor: small}, side, None, watch):
+                continue
+            difference = small.difference(np.shape(expected))
         # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
         origin = check(run, watch=watch)
         site = origin.site or Site((), tensor.node)
@@ -41,6 +47,6 @@ def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Re
         report = Report.at(site, "mismatch", summary, None if origin.site else tensor)
         report.cause = origin.cause and f"node by node, {origin.cause}"
         report.draws_random = not all(state.is_variable for state in run.closure.states) or None
-        report.whole_run_gap = gap_of(tensor.name, expected, actual, tolerance)
+        report.whole_run_gap = gap_from(tensor.name, expected, actual, difference)
         return report
     return agreement("Stepping and the whole optimised run", stepped, outputs)

@@ -25,6 +25,7 @@ _MEANINGS = by_name(
         "nonzero": "Where",
         "print": "PrintV2",
         "random": "RandomStandardNormal RandomUniform RandomUniformInt",
+        "table_lookup": "LookupTableFind LookupTableFindV2",
         "unsqueeze": "ExpandDims",
         "where": "Select SelectV2",
     }

@@ -1,0 +1,118 @@
+"""The weights and numeric attributes of nodes, and which of them differ between two models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.alignment import weight_behind
+from stepper.analysis.diff.gaps import gap_of
+from stepper.analysis.diff.layouts import closest_layout, layouts
+from stepper.analysis.diff.pairing import Pairing
+from stepper.analysis.diff.sides import Side
+from stepper.analysis.report import gap_text
+from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays
+from stepper.engine.traits import setting_name, settings_of
+from stepper.graph import Node, Tensor
+from stepper.values.dtypes import Array, is_float
+
+
+class Constant(NamedTuple):
+    """A weight as a node takes it, or one of the node's numeric attributes."""
+
+    node: Node
+    name: str
+    array: Array
+    #: The node's input. None for an attribute.
+    tensor: Tensor | None = None
+    #: The tolerance of the narrowest dtype that it was stored in.
+    precision: Tolerance = EXACT
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is an input of the node."""
+        return self.tensor is not None
+
+
+class Change(NamedTuple):
+    """A constant of the candidate, and the reference's that it may stand for."""
+
+    ours: Constant
+    theirs: Constant
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """A constant is not computed, so only its storage can have rounded it."""
+        return Tolerance(max(self.ours.precision.rtol, self.theirs.precision.rtol, 1e-6) / 10, 0.0)
+
+    @property
+    def expected(self) -> Array:
+        """The reference's value, in the candidate's layout."""
+        return closest_layout(self.theirs.array, self.ours.array)
+
+    def is_none(self) -> bool:
+        """Whether the two are equal, in some layout."""
+        actual = self.ours.array
+        options = layouts(self.theirs.array, actual.shape)
+        return any(compare_arrays(o, actual, self.tolerance).excess <= 1 for o in options)
+
+    def is_plausible(self) -> bool:
+        """Whether one can take the other's place. An integer weight is an axis or a shape."""
+        whole = [c for c in self if c.is_weight and not is_float(c.array.dtype)]
+        others = [c for c in self if not c.is_weight and setting_name(c.name) != "axis"]
+        fits = len(whole) == 2 or not whole or not (others or all(c.is_weight for c in self))
+        return fits and self.ours.array.size == self.theirs.array.size
+
+    def __str__(self) -> str:
+        ours, theirs = self
+        actual, expected = ours.array, self.expected
+        if actual.size <= 4 and not (ours.is_weight and theirs.is_weight):
+            values = (", ".join(map(shown, a.ravel().tolist())) for a in (actual, expected))
+            change = "is {}, not {}".format(*values)
+        elif np.mean(expected != actual) > 0.5 and np.isin(actual, expected).all():
+            change = "differs, and is laid out in another order"
+        else:
+            change = gap_text(gap_of(ours.name, expected, actual, self.tolerance))
+        if not ours.is_weight:
+            return f"its attribute {ours.name} {change}"
+        role = "" if theirs.is_weight else f", which is the reference's {theirs.name}"
+        return f"the weight {ours.name} {change}{role}"
+
+
+def constants_of(side: Side, nodes: Sequence[Node]) -> Iterator[Constant]:
+    """The weights and numeric attributes of some nodes."""
+    for node in nodes:
+        for tensor in node.inputs or node.outputs:
+            weight = weight_behind(tensor)
+            if weight is not None and (array := side.array(tensor)) is not None:
+                yield Constant(node, weight.name, array, tensor, side.precision[tensor])
+        for shared, value in settings_of(node).items():
+            items = value if isinstance(value, list) else [value]
+            if items and all(type(item) in (int, float) for item in items):
+                yield Constant(node, own_name(node, shared), np.array(value))
+
+
+def changed_weight(pairing: Pairing, node: Node, other: Node) -> Change | None:
+    """The largest weight of a node that the reference's node lacks, beside one of its size."""
+    ours = [c for c in constants_of(pairing, [node]) if c.is_weight and not node.bodies]
+    theirs = [c for c in constants_of(pairing.reference, [other]) if c.is_weight]
+    lacking = [right for right in theirs if not any(Change(c, right).is_none() for c in ours)]
+    for mine in sorted(ours, key=lambda constant: -constant.array.size):
+        right = next((c for c in lacking if c.array.size == mine.array.size), None)
+        if right is not None and not any(Change(mine, c).is_none() for c in theirs):
+            return Change(mine, right)
+    return None
+
+
+def own_name(node: Node, shared: str) -> str:
+    """What a node calls the attribute that has this shared name."""
+    return next((own for own in node.attrs if setting_name(own) == shared), shared)
+
+
+def shown(value: object) -> str:
+    """An attribute's value, written so that equal ones read the same in any framework."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "unset" if value is None else str(int(value) if isinstance(value, bool) else value)
