@@ -40,7 +40,7 @@ def pair_up(
 def _names(graph: Graph, tensors: Sequence[Tensor]) -> dict[Tensor, list[str]]:
     """`Graph.names_of` for many tensors, in one pass over the signature."""
     names = {t: [t.name] if t.slot else [t.name, t.node.name] for t in tensors}
-    for alias, tensor in graph.aliases.items():
+    for alias, tensor in (*graph.input_aliases.items(), *graph.output_aliases.items()):
         names.get(tensor, []).insert(0, alias)
     return names
 
