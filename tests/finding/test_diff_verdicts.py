@@ -217,3 +217,18 @@ def test_small_channels_count_against_the_whole_run_too():
     }"""
     report = st.diff(model(text), None, {"b": np.full((8, 4), 640), "x": np.full((8, 1), 300)})
     assert (report.kind, report.whole_run_gap["elements"]) == ("mismatch", 8), report
+
+
+def test_a_few_elements_that_rounding_takes_just_past_the_tolerance():
+    body = "m = Mul (%s, k)  a = Add (m, big)  %s = Sub (a, big)"
+    signature = "g (float[1000] x) => (float[1000] y)"
+    half = f"h = Cast <to = 10> (x)  {body % ('h', 's')}  y = Cast <to = 1> (s)"
+    big = np.where(np.arange(1000) < 5, 64, 0)
+    reference = model(
+        f"{signature} {{ {body % ('x', 'y')} }}", k=np.float32(1), big=np.float32(big)
+    )
+    candidate = model(f"{signature} {{ {half} }}", k=np.float16(1), big=np.float16(big))
+    # Beside 64, float16 rounds to a sixteenth, so five elements are off by 0.03.
+    feeds = {"x": np.full(1000, 1.03)}
+    assert st.diff(reference, candidate, feeds).ok
+    assert st.diff(reference, candidate, feeds, rtol=1e-2).summary.startswith("No single node")

@@ -36,6 +36,7 @@ from stepper.analysis.diff.signatures import (
     without_labels,
 )
 from stepper.analysis.diff.unrolling import Unrolled
+from stepper.analysis.diff.weights import is_same_node
 from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
 from stepper.analysis.tolerance import Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
@@ -47,6 +48,8 @@ from stepper.values.dtypes import Array
 
 # An error below this share of the tolerance is one node's rounding, and growth is counted from it.
 _ROUNDING = 0.01
+# In a deep model, rounding can take this share of an output up to this many times the tolerance.
+_TAIL_SHARE, _TAIL_SIZE = 0.01, 3
 
 
 def compare_calls(
@@ -158,6 +161,8 @@ class Comparison:
         gaps, outliers = self._compare_outputs(plain)
         if gaps:
             finding = self._find(lambda run: not self._compare_outputs(run)[0])
+            if finding is None and self._is_tail_of_rounding(plain, gaps):
+                return self._agreement()
             finding = self._error_growth() if finding is None else finding
             finding.output_gap = next(iter(gaps.values()))
             return finding
@@ -186,6 +191,20 @@ class Comparison:
             elif found := Outliers.of(theirs, expected, actual, self._limits.over(own)):
                 outliers[ours] = found
         return gaps, outliers
+
+    def _is_tail_of_rounding(self, run: Run, gaps: Mapping[Tensor, Gap]) -> bool:
+        """Whether a few elements are just past the default tolerance, and rounding explains it."""
+        outliers = {}
+        for ours, gap in gaps.items():
+            theirs = self._outputs[ours]
+            values = self._reference.value(theirs), _value(run, ours)
+            tolerance = self._pairing.tolerance(theirs, ours)
+            is_near = self._limits == Limits() and compare(*values, tolerance).excess <= _TAIL_SIZE
+            is_few = is_near and gap["elements"] <= _TAIL_SHARE * gap["of"]
+            if not is_few or (found := Outliers.of(theirs, *values, tolerance)) is None:
+                return False
+            outliers[ours] = found
+        return not beyond_rounding(outliers, self._pairing, self._reference, self._watch)
 
     @staticmethod
     def _are_mended(outliers: Mapping[Tensor, Outliers], run: Run) -> bool:
@@ -218,7 +237,12 @@ class Comparison:
             found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
             position = pairing.closure.position
             earlier = (t for t in pairing.unpaired if position[t.node] < position[found.ours.node])
-            return self._blame(faded_fault(pairing, is_mended_by, earlier) or found)
+            found = faded_fault(pairing, is_mended_by, earlier) or found
+            # The same node only magnifies the rounding of its inputs, unless it overflows.
+            is_same = is_same_node(pairing, found.ours.node, found.theirs.node)
+            if not (is_same and pairing.backend.all_finite(pairing.stored(found.ours))):
+                return self._blame(found)
+            return None
         if (fault := faint_fault(pairing, is_mended_by, self._watch)) is not None:
             return self._blame(fault)
         # The search took a pair back.

@@ -13,13 +13,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_same_op
 from stepper.analysis.diff.layouts import distance
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.search import Fault, FaultSearch, Guess
 from stepper.analysis.diff.sides import stand_in
-from stepper.analysis.diff.weights import changed_weight
+from stepper.analysis.diff.weights import changed_weight, is_same_node
 from stepper.analysis.tolerance import Tolerance
 from stepper.engine.frame import Stop
 from stepper.graph import Tensor, Value
@@ -100,8 +99,7 @@ def _at_a_tensor(
     found = Outliers.of(None if is_rearranged else theirs, end.expected, actual, tolerance)
     wrong = beyond_rounding({ours: found}, pairing, pairing.reference, watch) if found else {}
     error = float(wrong[ours].errors.max()) if wrong else largest_difference(end.expected, actual)
-    is_same = is_same_op(ours.node, theirs.node) and pairing.has_same_inputs(ours.node, theirs.node)
-    is_same = is_same and not changed_weight(pairing, ours.node, theirs.node)
+    is_same = is_same_node(pairing, ours.node, theirs.node)
     _revoke(pairing, ours, own, error)
     fault = FaultSearch(pairing, watch).narrowed(end)
     # An error as small as rounding is a fault only if it comes from an earlier, larger one.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import weight_behind
+from stepper.analysis.diff.alignment import is_same_op, is_weight, weight_behind
 from stepper.analysis.diff.gaps import gap_of
 from stepper.analysis.diff.layouts import closest_layout, layouts
 from stepper.analysis.diff.pairing import Pairing
@@ -104,6 +104,21 @@ def changed_weight(pairing: Pairing, node: Node, other: Node) -> Change | None:
         if right is not None and not any(Change(mine, c).is_none() for c in theirs):
             return Change(mine, right)
     return None
+
+
+def is_same_node(pairing: Pairing, node: Node, other: Node) -> bool:
+    """Whether a node has the op, the attributes, the inputs and the weights of the reference's."""
+    if node.states or not (is_same_op(node, other) and pairing.has_same_inputs(node, other)):
+        return False
+    ours = [c for c in constants_of(pairing, [node]) if c.is_weight]
+    theirs = [c for c in constants_of(pairing.reference, [other]) if c.is_weight]
+    places = [[*map(is_weight, each.inputs)] for each in (node, other)]
+    if places[0] != places[1] or not sum(places[0]) == len(ours) == len(theirs):
+        return False
+    changes = map(Change, ours, theirs)
+    return all(
+        compare_arrays(c.theirs.array, c.ours.array, c.tolerance).excess <= 1 for c in changes
+    )
 
 
 def own_name(node: Node, shared: str) -> str:
