@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -14,7 +14,9 @@ from stepper.importers.torch.builder import Built
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
 from stepper.importers.torch.models import Model
+from stepper.importers.torch.stores import VariableStore
 from stepper.importers.torch.values import TorchValues
+from stepper.interrupts import despite_interrupts
 
 
 class TorchBackend(TorchValues):
@@ -43,6 +45,10 @@ class TorchBackend(TorchValues):
                     return state.tensor
         return super().resolve(key)
 
+    def home(self, state: State) -> Hashable:
+        store = self._stores[state]
+        return id(store.tensor()) if isinstance(store, VariableStore) else store
+
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return [self._stores[state].read() for state in states]
 
@@ -57,7 +63,7 @@ class TorchBackend(TorchValues):
         try:
             yield self
         finally:
-            self.write(before)
+            despite_interrupts(lambda: self.write(before))
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         model, feeds = self._model, {**self.example_feeds, **feeds}

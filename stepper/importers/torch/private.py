@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -16,6 +17,8 @@ pytree: Any = _pytree
 
 #: An op's arguments and results.
 schema_of = attrgetter("_schema")
+#: What an overload forwards its arguments to. Recording calls it for every op that a program runs.
+kernel_of = attrgetter("_op")
 metadata_check = torch.ops.aten._assert_tensor_metadata.default
 
 #: Whether a tensor stands for zeros without having memory, as some gradients do.
@@ -39,6 +42,7 @@ is_transforming = _C._are_functorch_transforms_active
 next_sequence_number = _C._autograd._get_sequence_nr
 running_gradient = _C._current_autograd_node
 sequence_number_of = methodcaller("_sequence_nr")
+set_grad_enabled = _C._set_grad_enabled
 has_forward_gradients = _C._is_fwd_grad_enabled
 ACCUMULATION = 2**64 - 1
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
@@ -52,6 +56,25 @@ CHECKPOINT_GENERATOR = "torch.utils.checkpoint._checkpoint_without_reentrant_gen
 COMPILER = "torch._dynamo"
 #: The modules whose functions an exported program calls to set a mode.
 MODE_MODULES = {"torch._functorch.predispatch", "torch.amp.autocast_mode"}
+
+
+def has_other_step_hooks(optimizer: Any) -> bool:
+    """Whether an optimizer's step calls any hook but the one pair that the recorder registers."""
+    module = sys.modules["torch.optim.optimizer"]
+    shared = len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
+    return bool(
+        shared > 2 or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    )
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A copy of each tensor, made in one call."""
+    return list(torch._foreach_clone(tensors)) if tensors else []
+
+
+def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The norm of each tensor, found in one call."""
+    return list(torch._foreach_norm(tensors)) if tensors else []
 
 
 def decomposed(op: OpOverload, *args: Any) -> Any:

@@ -55,6 +55,7 @@ _PASSING_ON = """
     _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
     fill zero bernoulli uniform normal empty_like zeros_like ones_like full_like rand_like
     randn_like new_empty new_empty_strided new_zeros new_ones new_full _local_scalar_dense item
+    _safe_softmax amax logsumexp
 """
 PASS_ON = frozenset(_PASSING_ON.split())
 #: For these, the arguments whose NaNs and Infs they can hide. Attention's mask is not among them.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ class RecordedBackend(TorchValues):
     def resolve(self, key: Any) -> Any:
         """A parameter, a buffer or a gradient of the program's stands for its node."""
         return super().resolve(self._by_id[id(key)].name if id(key) in self._by_id else key)
+
+    def home(self, state: State) -> Hashable:
+        # Nothing is ever written, so no two runs share a variable.
+        return object()
 
     def read(self, states: Sequence[State]) -> Sequence[Value]:
         return [self._starts[state] for state in states]
@@ -83,6 +87,6 @@ class RecordedBackend(TorchValues):
                 ]
                 for layout, value in values:
                     target = owner if layout is None else layout.over(owner)
-                    if target.shape == value.shape:
+                    if isinstance(target, torch.Tensor) and target.shape == value.shape:
                         write(target, value)
         return [root.value(tensor).clone() for tensor in self.failed.outputs] if self.failed else []

@@ -183,6 +183,8 @@ class GraphBuilder:
                 compute = kernels.assembling(
                     layout, [each for each, _ in pieces if each is not None]
                 )
+                if layout.bytes and not pieces:
+                    compute = kernels.refusing("it reads memory that no op has written")
                 inputs = [tensor for _, tensor in pieces]
                 node = self._node(
                     "view", "view", [layout], inputs=inputs, compute=compute, meaning="view"
@@ -465,7 +467,7 @@ class GraphBuilder:
             graph.add(node)
         for tensor, name in self._arguments.items():
             if graph.find(name) is None:
-                graph.aliases[name] = tensor
+                graph.input_aliases[name] = tensor
         self.feeds = {tensor: value for tensor, value in self.feeds.items() if tensor.node in kept}
         self.variables = {
             s: v for s, v in self.variables.items() if s.tensor and s.tensor.node in kept
@@ -501,7 +503,7 @@ def _second(start: Value, new: Value, stored: Value) -> Sequence[Value]:
 def _like(ref: Ref) -> torch.Tensor | None:
     """A stand-in for a tensor that is not dense, if the tensor is still there to say what it is."""
     tensor = ref[0]()
-    return None if tensor is None or tensor.is_nested or tensor.is_quantized else tensor.detach()
+    return tensor.detach() if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
 
 
 def _last_writes(

@@ -19,6 +19,7 @@ from stepper.engine.session import Session
 from stepper.errors import BadCallError
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.deferred_step import DeferredStep
 from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, plain_parts
@@ -54,6 +55,7 @@ class CallCutter(Recorder):
         self._class = program.interest.module_class
         self._is_in_class = False
         self._steps_open = 0
+        self._deferred: DeferredStep | None = None
         self._continues = False
         self._shown_error: Exception | None = None
         self._earlier_ops: list[Any] = []
@@ -68,7 +70,7 @@ class CallCutter(Recorder):
         #: Whether a backward pass has run or is awaited, so that only a step can end the call.
         self._is_training = False
         self._has_class = self._class is None
-        self._has_module = self._has_stepped = False
+        self._has_module = self._has_stepped = self._is_clean = False
         self._steps_before = max(self._program.steps.values(), default=0)
         if private.running_gradient() is None:
             self.switch(is_wanted)
@@ -92,6 +94,8 @@ class CallCutter(Recorder):
         is_outermost = not self.calling if self._class is None else self._is_of_class(module)
         if not is_outermost or private.running_gradient() is not None or _is_traced():
             return super().call_module(call, module, args, kwargs)
+        if self._resume() is not None:
+            self._steps_open = 0
         self._before_module(module, (args, kwargs))
         self._is_in_class = self._has_class = True
         if self.calling:
@@ -120,7 +124,11 @@ class CallCutter(Recorder):
             self.begin()
 
     def _after_module(self, module: Module, arguments: Any, result: Any) -> None:
-        program, outputs = self._program, [tensor for _, tensor in named_tensors("", result)]
+        program = self._program
+        if program.has_optimizer and type(result) is torch.Tensor and result.requires_grad:
+            self._is_training = True
+            return
+        outputs = [tensor for _, tensor in named_tensors("", result)]
         if program.has_optimizer and self._class is None and not _has_weights(module):
             # Between the steps of a training program, this is a transform of its data, or a loss.
             self._is_training = any(tensor.requires_grad for tensor in outputs)
@@ -165,16 +173,40 @@ class CallCutter(Recorder):
     def on_new_optimizer(self) -> None:
         self._program.has_optimizer = True
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        super().before_step(optimizer)
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        super().before_step(optimizer, has_closure)
         self._program.has_optimizer = True
+        is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
         self._steps_open += 1
+        if (
+            is_last
+            and self.tape is not None
+            and not self.tape.is_exact
+            and private.mode_count() == 1
+        ):
+            with self.aside():
+                self._deferred = DeferredStep.of(optimizer)
+            self.switch(self._deferred is None)
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if (deferred := self._resume()) is not None and self.tape is not None:
+            with self.aside():
+                self._is_clean = self._screen(self.tape, deferred)
+                if not self._is_clean:
+                    deferred.take_back()
+            if not self._is_clean:
+                deferred.repeat()
         self._steps_open = max(self._steps_open - 1, 0)
         if not self._steps_open:
             self._count_step(optimizer)
             self._end_if_stepped()
+
+    def _resume(self) -> DeferredStep | None:
+        """Record again after a deferred step, which may also have ended in an error."""
+        deferred, self._deferred = self._deferred, None
+        if deferred is not None:
+            self.switch(True)
+        return deferred
 
     def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
         self.scene.optimizers[id(optimizer)] = optimizer
@@ -278,7 +310,7 @@ class CallCutter(Recorder):
                         tape,
                         extent,
                         error,
-                        self._screen(tape) and not tape.has_failed_with(error),
+                        self._is_clean or (self._screen(tape) and not tape.has_failed_with(error)),
                         is_last,
                     )
                 self._earlier_ops = (
@@ -288,27 +320,27 @@ class CallCutter(Recorder):
         self._continues = False
         self.begin()
 
-    def _screen(self, tape: Tape) -> bool:
+    def _screen(self, tape: Tape, deferred: DeferredStep | None = None) -> bool:
         """Look at the call's results, and say whether nothing in it could matter."""
-        results, strict = tape.results, tape.strict_results
+        strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
+        lenient: list[torch.Tensor] = []
+        seen = self._program.seen_weights
         for arrival in tape.arrivals:
             is_weight = type(arrival.tensor) is torch.nn.Parameter
             if arrival.is_written or arrival.is_received:
-                (strict if is_weight else results).look(arrival.tensor)
-            elif (
-                is_weight
-                and arrival.storage is not None
-                and arrival.storage not in self._program.seen_weights
-            ):
-                self._program.seen_weights.add(arrival.storage)
+                (strict if is_weight else lenient).append(arrival.tensor)
+            elif is_weight and arrival.storage is not None and arrival.storage not in seen:
+                seen.add(arrival.storage)
                 tape.hidden.look(arrival.tensor)
-        for leaf in tape.leaves.values():
-            for part in plain_parts(leaf.grad):
-                strict.look(part)
-        for tensor, must_be_finite in self.scene.variables():
+        for tensor, must_be_finite in self.scene.variables(with_state=deferred is None):
             if tape.made(tensor):
-                (strict if must_be_finite else results).look(tensor)
-        return tape.hidden.is_finite and results.is_finite and strict.is_finite
+                (strict if must_be_finite else lenient).append(tensor)
+        if deferred is not None:
+            strict += deferred.parameters
+            lenient += deferred.state_tensors()
+        tape.strict_results.look_at_all(strict)
+        tape.results.look_at_all(lenient)
+        return all([tape.hidden.is_finite, tape.results.is_finite, tape.strict_results.is_finite])
 
     def _hand_over(
         self,

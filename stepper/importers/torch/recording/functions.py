@@ -107,10 +107,10 @@ class _Undoing(Recorder):
                     self._undo.callback(setattr, node.variable, "grad", node.variable.grad)
         return super().differentiate(backward, losses)
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self._is_new(optimizer):
             self._undo.enter_context(attributes_preserved(vars(optimizer)))
-        super().before_step(optimizer)
+        super().before_step(optimizer, has_closure)
 
     def _is_new(self, thing: object) -> bool:
         is_new = id(thing) not in self._noted

@@ -160,9 +160,9 @@ def _leave_inference_mode(recorder: Recorder, original: Any, /, *args: Any) -> N
         private.push_mode(mode)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if this_thread.recorder is not None:
-        this_thread.recorder.before_step(optimizer)
+        this_thread.recorder.before_step(optimizer, len(args) > 1 or bool(kwargs))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:

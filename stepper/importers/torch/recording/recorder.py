@@ -53,12 +53,12 @@ class Scene:
     #: The loss scaler that has scaled a loss, as long as it has not taken a step.
     scaler: Any = None
 
-    def variables(self) -> Iterator[tuple[torch.Tensor, bool]]:
+    def variables(self, with_state: bool) -> Iterator[tuple[torch.Tensor, bool]]:
         """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
         for module in self.modules.values():
             yield from ((t, True) for t in private.own_parameters(module).values() if t is not None)
             yield from ((t, False) for t in private.own_buffers(module).values() if t is not None)
-        for optimizer in self.optimizers.values():
+        for optimizer in self.optimizers.values() if with_state else ():
             for state in optimizer.state.values():
                 values = state.values() if isinstance(state, Mapping) else ()
                 yield from ((t, False) for t in values if isinstance(t, torch.Tensor))
@@ -125,10 +125,13 @@ class Recorder(private.TorchDispatchMode):
     def aside(self) -> Iterator[None]:
         """Keep stepper's own use of torch off the tape."""
         before, this_thread.recorder = this_thread.recorder, None
+        had_grad_enabled = torch.is_grad_enabled()
         try:
-            with private.without_modes(), torch.no_grad():
+            with private.without_modes():
+                private.set_grad_enabled(False)
                 yield
         finally:
+            private.set_grad_enabled(had_grad_enabled)
             this_thread.recorder = before
 
     def unseen(self) -> AbstractContextManager[None]:
@@ -192,7 +195,7 @@ class Recorder(private.TorchDispatchMode):
     def on_new_optimizer(self) -> None:
         """The program has made an optimizer."""
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """An optimizer is about to take its step."""
         self.scene.optimizers[id(optimizer)] = optimizer
 

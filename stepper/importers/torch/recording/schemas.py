@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -21,11 +21,12 @@ _TRAINING = ("training", "use_input_stats")
 _RELOCATING = ("as_strided", "set", "resize", "resize_as", "lift_fresh", "record_stream")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OpFacts:
     """One op, as far as recording and replaying it go."""
 
     op: Any
+    kernel: Callable[..., Any]
     name: str
     argument_names: tuple[str, ...] = ()
     #: The arguments that it writes to, and those of them whose old contents it never reads.
@@ -50,6 +51,20 @@ class OpFacts:
     #: Whether it neither takes nor gives tensors, as the profiler's do.
     is_bookkeeping: bool = False
 
+    #: Whether noting its arguments and its result is all that there is to do.
+    is_simple: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        needs = (
+            self.writes,
+            self.hides,
+            self.converts,
+            self.is_random,
+            self.is_collective,
+            self.is_read,
+        )
+        self.is_simple = not any(needs)
+
     def leaving(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of a read or a collective that leave the call, and so are results."""
         return args[self.only_receives :]
@@ -69,7 +84,7 @@ def describe(op: Any) -> OpFacts:
     """The facts of one of torch's ops."""
     name = ops.bare_name(op)
     if not isinstance(op, private.OpOverload):
-        return OpFacts(op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
+        return OpFacts(op, op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
     schema, plain = private.schema_of(op), traits.plain_name(name)
     places = {argument.name: (i, argument.name) for i, argument in enumerate(schema.arguments)}
     tensors = [a for a in schema.arguments if "Tensor" in str(a.type)]
@@ -91,6 +106,7 @@ def describe(op: Any) -> OpFacts:
         hides = named if hiding is None else [each for each in named if each in hiding]
     return OpFacts(
         op,
+        private.kernel_of(op),
         name,
         tuple(places),
         writes=() if relocates else tuple(places[each] for each in writes),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Screen:
     def __init__(self) -> None:
         self._worst = 0.0
         self._waiting: list[torch.Tensor] = []
+        self._unchanging: list[torch.Tensor] = []
 
     def look(self, tensor: torch.Tensor) -> None:
         """Take in one tensor, as it is now. Integers and booleans are passed over."""
@@ -39,6 +40,14 @@ class Screen:
             # A NaN comes out as both ends of the range.
             self._waiting += torch.aminmax(numbers)
 
+    def look_at_all(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Take in many tensors that nothing changes before `is_finite` is asked."""
+        for tensor in tensors:
+            if tensor.dtype in _SUMMED and is_dense(tensor) and not tensor.is_meta:
+                self._unchanging.append(tensor)
+            else:
+                self.look(tensor)
+
     @property
     def is_finite(self) -> bool:
         """Waits for each device once."""
@@ -49,14 +58,23 @@ class Screen:
         return math.isnan(self._settle())
 
     def _settle(self) -> float:
-        by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for end in self._waiting:
-            by_device.setdefault(end.device, []).append(end)
-        self._waiting = []
-        for ends in by_device.values():
-            largest = torch.stack(ends).abs().max().item()
+        tensors, self._unchanging = self._unchanging, []
+        # A norm can overflow, so one that is not finite only calls for a closer look.
+        if tensors and not math.isfinite(_largest(private.norms_of(tensors))):
+            for tensor in tensors:
+                self.look(tensor)
+        if self._waiting:
+            largest, self._waiting = _largest(self._waiting), []
             self._worst += 0.0 if math.isfinite(largest) else largest
         return self._worst
+
+
+def _largest(numbers: Sequence[torch.Tensor]) -> float:
+    """A NaN if any of these is one, and else a number as far from 0 as any of them."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for number in numbers:
+        by_device.setdefault(number.device, []).append(number)
+    return sum(torch.stack(each).abs().max().item() for each in by_device.values())
 
 
 def _real_numbers(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,11 +30,13 @@ Ref: TypeAlias = tuple[Any, ...]
 
 # numpy or another process can write to memory that it lent, so a batch of this size is copied.
 _COPIED_IF_LENT = 1 << 20
+_PLAIN = {int, float, bool, type(None)}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 def layout_in(ref: Ref) -> Layout | None:
     """The layout of the tensor that a reference stands for, if it is dense."""
-    return Layout(*ref[1:]) if len(ref) > 1 else None
+    return Layout(*ref[1:]) if len(ref) > 1 and ref[1] not in _QUANTIZED else None
 
 
 def refs_in(value: Any) -> Iterator[Ref]:
@@ -177,58 +179,81 @@ class Tape:
         module: torch.nn.Module | None,
     ) -> Any:
         """Run an op, and note it. This is the cost of watching, so it is written for speed."""
-        ref = self.ref
-        noted = [
-            ref(a) if isinstance(a, Tensor) else self._noted(a) if type(a) is list else a
-            for a in args
-        ]
-        named = {name: self._noted(value) for name, value in kwargs.items()} if kwargs else {}
-        for place in facts.hides:
-            for tensor in _tensors(given(place, args, kwargs)):
-                self.hidden.look(tensor)
-        written = facts.writes and facts.written(args, kwargs)
-        for place in written:
-            self._save(given(place, args, kwargs), given(place, noted, named))
-        if facts.is_collective or facts.is_read:
-            for tensor in _tensors(facts.leaving(args)):
-                self.results.look(tensor)
+        noted = [*args]
+        for position, value in enumerate(args):
+            if type(value) not in _PLAIN:
+                noted[position] = (
+                    self.ref(value) if isinstance(value, Tensor) else self._noted(value)
+                )
+        named = {name: self._noted(value) for name, value in kwargs.items()} if kwargs else kwargs
+        draw = None if facts.is_simple else self._prepare(facts, args, kwargs, noted, named)
         gradient_of = None
         if (gradient := private.running_gradient()) is not None:
             gradient_of = private.sequence_number_of(gradient)
             if gradient_of == private.ACCUMULATION and hasattr(gradient, "variable"):
                 self.leaves[id(gradient.variable)] = gradient.variable
-        draw = _draw(args, kwargs) if facts.is_random else None
-        context = (
+        number, has_grad_enabled = private.next_sequence_number(), torch.is_grad_enabled()
+        # The result's place is filled in below.
+        entry = [
+            facts,
+            noted,
+            named,
+            None,
             self.locate(),
             module,
-            private.next_sequence_number(),
+            number,
             gradient_of,
-            torch.is_grad_enabled(),
+            has_grad_enabled,
             draw,
-        )
+        ]
         try:
-            result = facts.op(*args, **kwargs)
+            result = facts.kernel(*args, **kwargs)
         except Exception as error:
-            self.events.append((facts, noted, named, None, *context, None, None, None, error))
+            self.events.append((*entry, None, None, None, error))
             raise
-        if facts.converts and not (result.is_floating_point() or result.is_complex()):
-            self.hidden.look(args[bool(written)])
-        if facts.outs or facts.is_collective or self.is_exact:
-            self._note_in_full(
-                facts, args, kwargs, (facts, noted, named, self._given(result), *context), result
-            )
+        if type(result) is Tensor:
+            entry[3] = ref = ref_of(result)
+            self.known.setdefault(ref[0])
         else:
-            self.events.append((facts, noted, named, self._given(result), *context))
+            entry[3] = self._given(result)
+        if self.is_exact or not facts.is_simple:
+            self._complete(facts, args, kwargs, entry, result)
+        else:
+            self.events.append(tuple(entry))
         return result
 
-    def _note_in_full(
+    def _prepare(
         self,
         facts: OpFacts,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        entry: tuple[Any, ...],
+        noted: list[Any],
+        named: Mapping[str, Any],
+    ) -> tuple[GeneratorStore, Tensor] | None:
+        """Look at what an op can hide, save what it overwrites, and return what it draws from."""
+        for place in facts.hides:
+            for tensor in _tensors(given(place, args, kwargs)):
+                self.hidden.look(tensor)
+        for place in facts.written(args, kwargs):
+            self._save(given(place, args, kwargs), given(place, noted, named))
+        if facts.is_collective or facts.is_read:
+            for tensor in _tensors(facts.leaving(args)):
+                self.results.look(tensor)
+        return _draw(args, kwargs) if facts.is_random else None
+
+    def _complete(
+        self,
+        facts: OpFacts,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        entry: list[Any],
         result: Any,
     ) -> None:
+        if facts.converts and not (result.is_floating_point() or result.is_complex()):
+            self.hidden.look(args[bool(facts.writes)])
+        if not (facts.outs or facts.is_collective or self.is_exact):
+            self.events.append(tuple(entry))
+            return
         written = _tensors([given(place, args, kwargs) for place in facts.written(args, kwargs)])
         outs = {name: self._given(kwargs[name]) for name in facts.outs}
         prints, garbage = None, None
@@ -248,6 +273,8 @@ class Tape:
     def _noted(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.ref(value)
+        if type(value) is list and value and type(value[-1]) is int and type(value[0]) is int:
+            return value
         return [*map(self._noted, value)] if type(value) in (list, tuple) else value
 
     def _given(self, result: Any) -> Any:
@@ -280,8 +307,6 @@ class Tape:
 def ref_of(tensor: Tensor) -> Ref:
     """The reference to a tensor as it is now."""
     try:
-        if tensor.is_quantized:
-            return (weak(tensor),)
         return (
             weak(tensor.untyped_storage()),
             tensor.dtype,
