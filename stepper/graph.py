@@ -152,6 +152,10 @@ class Node:
         """Whether it changes a variable, and not just a random stream."""
         return any(state.is_variable for state in self.updates)
 
+    def wide_kernel(self) -> Kernel | None:
+        """The kernel for arguments in float64, which is another one if `compute` fixes dtypes."""
+        return self.compute
+
     def __repr__(self) -> str:
         return f"<Node {self.name!r} op={self.op}>"
 

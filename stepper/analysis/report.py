@@ -127,6 +127,8 @@ class Report:
     #: The worst in the results of the program's own run and, if it was better, of stepping.
     real_results: Literal["finite", "inf", "nan"] | None = None
     stepped: Literal["finite", "inf", "nan"] | None = None
+    #: Whether a result that stays finite is another in that run than in stepping.
+    real_results_differ: bool | None = None
     #: Whether the Inf is a float16 one, and all that was not seen of a script.
     in_float16: bool | None = None
     unseen: list[str] = field(default_factory=list)
@@ -233,8 +235,10 @@ class Report:
     def _script_notes(self) -> Iterator[str]:
         if self.stepped:
             yield "Node by node it has none, so no node can be named."
-        elif self.real_results == "finite" and not self.changes:
-            yield "That is node by node. The program's own run gave finite results."
+        elif self.real_results == "finite" and (self.real_results_differ or not self.changes):
+            results = "other" if self.changes else "finite"
+            whose = "The program's own" if self.run else "The whole model's"
+            yield f"That is node by node. {whose} run gave {results} results."
             if self.in_float16:
                 yield "A CPU may keep float32 between nodes. Half-precision hardware does not."
         yield from (f"Also, {reason}" for reason in self.unseen[1:])

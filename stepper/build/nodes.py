@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stepper.build.dtypes import DTypeError
@@ -66,15 +67,18 @@ def add_node(
     fixed = {key: value for key, value in attrs.items() if key not in computed}
     gives = attrs.get("dtype", op.gives)
     dtype = inputs[gives].dtype if isinstance(gives, int) else gives
-    compute = (
-        _late_bound(op, fixed, computed, dtype, len(inputs)) if computed else op.bind(fixed, dtype)
+    bind = (
+        partial(_late_bound, op, fixed, computed, len(inputs))
+        if computed
+        else partial(op.bind, fixed)
     )
     node = new_node(
         builder,
         op.type,
         name,
         inputs=(*inputs, *graph_elements(computed.values())),
-        compute=compute,
+        compute=bind(dtype),
+        bind=bind,
         attrs=fixed,
         computed_attrs=computed,
         definition=op,
@@ -110,7 +114,7 @@ def _check_inputs(op: Op, inputs: Sequence[Tensor]) -> None:
 
 
 def _late_bound(
-    op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], dtype: DType, start: int
+    op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], start: int, dtype: DType
 ) -> Kernel:
     """A kernel whose arguments, from `start` on, first give the tensors in `computed`."""
     end = start + len([*graph_elements(computed.values())])

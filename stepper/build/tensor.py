@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from stepper import graph as engine
 from stepper.build.dtypes import DTypeError
 from stepper.build.graphs import Graph
@@ -149,6 +151,13 @@ class Operation(engine.Node):
     definition: Op | None = None
     #: The attributes that are or hold tensors. Those tensors are the last of `inputs`.
     computed_attrs: Mapping[str, Any] = field(default_factory=dict)
+    #: Makes its kernel for a dtype of the result.
+    bind: Callable[[DType], engine.Kernel] | None = None
+
+    def wide_kernel(self) -> engine.Kernel | None:
+        if self.bind and self.outputs and self.outputs[0].dtype.kind == "f":
+            return self.bind(np.dtype(np.float64))
+        return self.compute
 
     @property
     def type(self) -> str:

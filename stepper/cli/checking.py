@@ -7,7 +7,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
@@ -23,6 +23,7 @@ from stepper.programs.checking import check_script
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Ending
 from stepper.programs.ledger import Watch
+from stepper.programs.real_results import add_real_results
 from stepper.prompt.render.progress import NodeCounter, Ticker
 from stepper.text import counted
 
@@ -41,6 +42,11 @@ def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
     run = model.start(memory_limit=options.memory_limit)
     with NodeCounter() as counter:
         report = doubt_made_up(model, check(run, watch=counter), check)
+    if report.in_float16 and options.fetch is None:
+        # Whoever runs the model to see this overflow may not, and needs to be told why.
+        with suppress(StepperError):
+            results = run.backend.run_whole(run.context.feeds)
+            add_real_results(report, run, results)
     return report, run
 
 

@@ -65,8 +65,9 @@ class NumpyBackend(Backend):
     def compute_wide(
         self, node: Node, arguments: Sequence[Value], known: Mapping[int, Value]
     ) -> Sequence[Value]:
-        assert node.compute is not None
-        return node.compute(*(known.get(i, arrays.in_float64(v)) for i, v in enumerate(arguments)))
+        kernel = node.wide_kernel()
+        assert kernel is not None
+        return kernel(*(known.get(i, arrays.in_float64(v)) for i, v in enumerate(arguments)))
 
     def spill(self, value: Value, file: IO[bytes]) -> None:
         pickle.dump(value, file, protocol=5)

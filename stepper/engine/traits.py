@@ -7,16 +7,9 @@ its word as `meaning`. An op with no row is taken to be capable of anything.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from stepper.graph import Node
-
-
-class OpTraits(Protocol):
-    """An importer's `traits` module."""
-
-    def meaning(self, op: str) -> str:
-        """The word in `TRAITS` for one of the framework's ops, or else any lower-case name."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,8 @@ class Traits:
     averages: int = 0
     #: It picks from its first input by the others, along its attribute `axis`, `dim` or `axes`.
     looks_up: bool = False
+    #: Each row of its indices is one place in the table, with a number for each axis.
+    by_coordinates: bool = False
     random: bool = False
     #: It turns the rows of a table into maps from labels to the same numbers.
     labels: bool = False
@@ -93,6 +88,7 @@ _ROWS = {
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
     "lt le gt ge eq ne": Traits(compares=True),
     "gather scatter": Traits(looks_up=True),
+    "gather_nd scatter_nd": Traits(looks_up=True, by_coordinates=True),
     "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),
     "random": Traits(random=True),
     "table_lookup": Traits(hides_keys=True),

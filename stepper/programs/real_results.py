@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
 from stepper.analysis.report import Report
-from stepper.engine.frame import Frame
+from stepper.analysis.tolerance import Tolerance, compare
 from stepper.engine.run import Run
-from stepper.errors import OpError
-from stepper.graph import Node, Tensor, Value
+from stepper.graph import Tensor, Value
 from stepper.values.arrays import all_finite, arrays_in
-from stepper.values.dtypes import Array, is_float
+from stepper.values.dtypes import is_float
 
 Health = Literal["finite", "inf", "nan"]
 _WORDS = {"nan": "a NaN", "inf": "an Inf"}
@@ -77,23 +75,13 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
 def add_real_results(report: Report, run: Run, results: Any) -> None:
     """Say in a finding from stepping what the program's own run of that call gave."""
     report.real_results = health(results)
-    if report.real_results == "finite" and report.kind == "inf" and report.site is not None:
-        report.in_float16 = _gives_float16(run, report.site.node) or None
-
-
-def _gives_float16(run: Run, origin: Node) -> bool:
-    # A model need not declare the dtypes of its inner tensors, so the node is run.
-    arrays: list[Array] = []
-
-    def look(frame: Frame, node: Node) -> bool:
-        if node is origin:
-            values = [frame.value(tensor) for tensor in node.outputs if frame.has_value(tensor)]
-            arrays.extend(arrays_in([*map(run.backend.to_numpy, values)]))
-        return node is origin
-
-    with suppress(OpError):
-        run.trial().advance(look)
-    return any(array.dtype == np.float16 for array in arrays)
+    if report.changes and report.in_float16:
+        stepped = run.trial(muted=True)
+        stepped.advance()
+        for tensor, real, expected in _side_by_side(run.fetches, results, stepped.results()):
+            if isinstance(tensor, Tensor) and tensor.name == report.changes:
+                gap = compare(real, expected, Tolerance.of([np.float16(0)]))
+                report.real_results_differ = gap.excess > 1 or None
 
 
 def spoiled_only_for_real(reason: str = "") -> Report:

@@ -1,10 +1,12 @@
 """Decisions, overflows, chains of origins, and causes."""
 
 import numpy as np
+import onnx
 import pytest
 
 import stepper as st
 from tests.onnx_support import model
+from tests.support import stepper
 
 
 def checked(body, x, output="float[N]", dtype="float", **weights):
@@ -109,3 +111,59 @@ def test_an_index_out_of_range_is_given_with_its_place():
     report = st.check(model(text), None, {"x": np.ones((2, 3)), "i": [[0, -3], [3, 1]]})
     assert (report.kind, report.tensor, report.index) == ("error", "i", [1, 0])
     assert report.cause == "index 3 at i[1, 0] is out of range: x has the size 3 on axis 1"
+
+
+@pytest.mark.parametrize(
+    ("signature", "op", "indices", "cause"),
+    [
+        ("int64[2, 2] i", "GatherND (x, i)", [[0, 7], [1, 9]], "9 at i[1, 1]"),
+        ("int64[3, 1] i", "GatherND <batch_dims = 1> (x, i)", [[4], [9], [0]], "9 at i[1, 0]"),
+        ("int64[3, 1] i", "ScatterElements <axis = 1> (x, i, u)", [[4], [9], [0]], "9 at i[1, 0]"),
+        ("int64[3] i", "NegativeLogLikelihoodLoss (x, i)", [4, 9, 0], "9 at i[1]"),
+    ],
+)
+def test_an_index_is_held_against_its_own_axis(signature, op, indices, cause):
+    text = f"g (float[3, 9] x, {signature}) => (float[N] y) {{ y = {op} }}"
+    proto = model(text, u=np.ones((3, 1), np.float32))
+    report = st.check(proto, None, {"x": np.ones((3, 9)), "i": indices})
+    assert report.cause == f"index {cause} is out of range: x has the size 9 on axis 1"
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "cause"),
+    [
+        ("y = ReduceProd (x)", [1e30, 1e30], "overflows float32"),
+        ("y = ReduceL2 (x)", [3e38, 3e38], "overflows float32"),
+        ("y = ReduceLogSum (x)", [0, 0], None),
+    ],
+)
+def test_any_op_is_said_to_overflow_if_float64_shows_it(body, x, cause):
+    assert checked(body, x).cause == cause
+
+
+def test_a_negative_stored_variance():
+    text = "g (float[1, 2] x) => (float[1, 2] y) { y = BatchNormalization (x, s, b, m, v) }"
+    weights = dict.fromkeys("sbm", np.float32([1, 1])) | {"v": np.float32([1, -1])}
+    report = st.check(model(text, **weights), None, {"x": [[1, 2]]})
+    assert report.cause == "the stored variance is negative"
+
+
+def test_a_loss_whose_labels_are_all_ignored():
+    text = (
+        "g (float[1, 3] x) => (float y) { y = SoftmaxCrossEntropyLoss <ignore_index = 9> (x, t) }"
+    )
+    report = st.check(model(text, t=np.int64([9])), None, {"x": [[1, 2, 3]]})
+    assert report.cause.startswith("every label is ignored")
+
+
+def test_an_overflow_is_followed_in_float64_through_any_native_op(sess):
+    x = st.constant(np.float16([1, -6e4]))
+    assert st.check(sess, x[1] / st.reduce_sum(st.reshape(st.exp(-x), st.shape(x)))).ok
+
+
+@pytest.mark.parametrize(("last", "results"), [("Div (x, r)", "other"), ("Identity (r)", "finite")])
+def test_a_float16_overflow_that_a_cpu_hides_comes_with_both_facts(tmp_path, last, results):
+    text = f"g (float16[1] x) => (float16[1] y) {{ e = Mul (x, x)  r = Sqrt (e)  y = {last} }}"
+    onnx.save(model(text), tmp_path / "m.onnx")
+    done = stepper("check", tmp_path / "m.onnx", "--feed", "x=[300]")
+    assert f"The whole model's run gave {results} results.\nA CPU may keep" in done.out

@@ -348,3 +348,20 @@ def test_a_gradient_in_a_loop_names_its_forward_node():
     nodes = [node for body in graph.with_bodies()[1:] for node in body.nodes.values()]
     (gradient,) = (node for node in nodes if node.op == "SqrtGrad")
     assert gradient.forward in nodes and gradient.forward.name.endswith("root")
+
+
+@pytest.mark.parametrize(("x", "node"), [(-6e4, None), (-12.0, None), (300.0, "Square")])
+def test_an_overflow_is_judged_by_what_float64_gives(x, node):
+    def activation(x):
+        return x / (1 + tf.exp(-x)) if node is None else x * tf.math.rsqrt(tf.square(x))
+
+    assert st.check(tf.function(activation), args=(np.float16([x]),)).node == node
+
+
+@pytest.mark.parametrize(
+    ("look_up", "indices"), [(lambda x, i: tf.gather(x, i, axis=1), [2, 3]), (tf.gather_nd, [0, 3])]
+)
+def test_an_index_is_held_against_its_own_axis(look_up, indices):
+    function = tf.function(lambda x, i: look_up(x, i), autograph=False)
+    report = st.check(function, args=(np.ones((1, 3), np.float32), np.int32(indices)))
+    assert report.cause == "index 3 at i:0[1] is out of range: x:0 has the size 3 on axis 1"

@@ -9,6 +9,7 @@ import numpy as np
 from stepper.analysis.nonfinite.origins import (
     argument_tensors,
     holds,
+    in_float64,
     made_here,
     operands_for,
     result_tensors,
@@ -16,11 +17,11 @@ from stepper.analysis.nonfinite.origins import (
 from stepper.analysis.report import Report, Site, called
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
-from stepper.engine.traits import traits_of
+from stepper.engine.traits import settings_of, traits_of
 from stepper.errors import OpError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.arrays import all_finite, arrays_in, describe
-from stepper.values.dtypes import Array, is_float, is_integer, is_text, widened
+from stepper.values.dtypes import Array, float_info, is_float, is_integer, is_text, widened
 
 
 def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
@@ -50,7 +51,11 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
         inputs = {
             t: to_numpy(v) for t, v in operands_for(node, slot, [*arguments]) if t is not None
         }
-        found.append(_made(site, result_tensors(node)[slot], array, first_place(mask), inputs))
+        index = first_place(mask)
+        report = _made(site, result_tensors(node)[slot], array, index, inputs)
+        if not report.cause and _is_too_big(frame, node, slot, array, index):
+            report.cause = f"overflows {array.dtype.name}"
+        found.append(report)
         return True
 
     with suppress(OpError):
@@ -66,6 +71,16 @@ _SOURCES = {Role.CONSTANT: "weight", Role.VARIABLE: "variable"}
 def first_place(mask: Array) -> tuple[int, ...]:
     """The index of the first element that is true."""
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+
+
+def _is_too_big(frame: Frame, node: Node, slot: int, array: Array, index: tuple[int, ...]) -> bool:
+    """Whether float64 gives a number for this element, and one that its own dtype cannot hold."""
+    wide = in_float64(frame.context.backend, node, frame.arguments(node), {})[slot : slot + 1]
+    largest = float(float_info(array.dtype).max)
+    return any(
+        true.shape == array.shape and largest < abs(widened(true)[index]) < np.inf
+        for true in arrays_in(wide)
+    )
 
 
 def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -> Report | None:
@@ -92,6 +107,7 @@ def _made(
     summary = f"{'NaN' if is_nan else 'Inf'} starts at node {called(node)}."
     report = Report.at(site, "nan" if is_nan else "inf", summary, tensor)
     report.index = list(index)
+    report.in_float16 = (not is_nan and array.dtype == np.float16) or None
     if node.word == "collective":
         report.summary = (
             f"{'NaN' if is_nan else 'Inf'} was only received here, at node {called(node)}."
@@ -127,6 +143,8 @@ def _range_of(value: Value) -> str:
     numbers = numbers[numbers == numbers]
     if not numbers.size:
         return f"{describe(value)}, all NaN"
+    if numbers.size == array.size == 1:
+        return f"{describe(value)}, {numbers[0]!s}"
     return f"{describe(value)}, from {numbers.min()!s} to {numbers.max()!s}"
 
 
@@ -136,6 +154,8 @@ def _cause(
     traits = traits_of(node)
     if is_nan and (too_few := _too_few(node, inputs, result.size)):
         return too_few
+    if is_nan and _has_negative_variance(node, inputs):
+        return "the stored variance is negative"
     dtype = result.dtype.name
     seen = [np.asarray(operands)] if operands else inputs
     if is_nan and holds(np.isinf, seen):
@@ -152,6 +172,11 @@ def _cause(
     ):
         return words.format(x=operands[0] if operands else None, op=node.word)
     return f"overflows {dtype}" if traits.overflows and (traits.adds or not is_nan) else None
+
+
+def _has_negative_variance(node: Node, inputs: list[Value]) -> bool:
+    is_stored = len(node.inputs) == 5 and not settings_of(node).get("training")
+    return node.word == "batch_norm" and is_stored and holds(lambda array: array < 0, inputs[-1])
 
 
 def _has_zero(node: Node) -> bool:

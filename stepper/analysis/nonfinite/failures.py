@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -12,8 +13,8 @@ from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError
-from stepper.graph import Node, Tensor
-from stepper.values.dtypes import is_integer
+from stepper.graph import Node, Tensor, Value
+from stepper.values.dtypes import Array, is_integer
 
 
 def explain_failure(run: Run, error: OpError) -> Report:
@@ -36,21 +37,32 @@ def index_out_of_range(frame: Frame, node: Node) -> tuple[Tensor, list[int], str
         return None
     table, *rest = (frame.context.backend.to_numpy(frame.value(t)) for t in node.inputs)
     attrs, shape = node.attrs, getattr(table, "shape", ())
-    axes = attrs.get("axes") or [attrs.get("axis", attrs.get("dim", 0))]
-    for tensor, indices, axis in zip(node.inputs[1:], rest, axes, strict=False):
+    for tensor, indices, axes in zip(node.inputs[1:], rest, _axes(node, shape, rest), strict=False):
         is_index = isinstance(indices, np.ndarray | np.generic) and is_integer(indices.dtype)
-        if not (is_index and -len(shape) <= axis < len(shape)):
+        if not (is_index and np.all((-len(shape) <= axes) & (axes < len(shape)))):
             continue
-        size, counts = shape[axis], indices != attrs.get("ignore_index")
-        outside = counts & ((indices >= size) | (indices < -size))
+        sizes, counts = np.take(shape, axes), indices != attrs.get("ignore_index")
+        outside = counts & ((indices >= sizes) | (indices < -sizes))
         # Some look-ups count negative indices from the end, and others refuse them.
-        if outside.any() or (len(axes) == 1 and (outside := counts & (indices < 0)).any()):
+        is_alone = len(attrs.get("axes", ())) < 2
+        if outside.any() or (is_alone and (outside := counts & (indices < 0)).any()):
             place = first_place(np.asarray(outside))
+            axis = np.broadcast_to(axes, indices.shape)[place]
             where = f"{tensor.name}{list(place)}" if place else tensor.name
-            limit = f"{node.inputs[0].name} has the size {size} on axis {axis}"
-            return (
-                tensor,
-                list(place),
-                f"index {indices[place]} at {where} is out of range: {limit}",
-            )
+            limit = f"{node.inputs[0].name} has the size {shape[axis]} on axis {axis}"
+            cause = f"index {indices[place]} at {where} is out of range: {limit}"
+            return tensor, list(place), cause
     return None
+
+
+def _axes(node: Node, shape: tuple[int, ...], rest: list[Value]) -> Sequence[int | Array]:
+    """For each input after the table that holds indices: their axis, or that of each column."""
+    attrs, first = node.attrs, node.attrs.get("batch_dims", 0)
+    if traits_of(node).by_coordinates:
+        return [first + np.arange(count) for count in np.shape(rest[0])[-1:]]
+    if node.word == "label_loss":
+        return [min(1, len(shape) - 1)]
+    if named := attrs.get("axes") or [attrs[name] for name in ("axis", "dim") if name in attrs]:
+        return named
+    takes_axis = node.word == "gather" and len(rest) == 2 and np.shape(rest[1]) == ()
+    return [int(rest[1]) if takes_axis else first]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
@@ -71,6 +71,19 @@ def rewrite(backend: Backend, tensor: Tensor, value: Value, change: Change) -> V
     """A stored value, with each of its arrays changed."""
     arrays = map_nested(_as_array, backend.to_numpy(value))
     return backend.from_numpy(map_arrays(change, arrays), tensor, value)
+
+
+def in_float64(
+    backend: Backend, node: Node, arguments: Sequence[Value], known: Mapping[int, Array]
+) -> Sequence[Value]:
+    """A node's results in numpy form, or none if its framework cannot widen it."""
+    if node.word == "cast":
+        first = known.get(0, backend.to_numpy(arguments[0]))
+        return [np.asarray(first, np.float64)] if isinstance(first, np.ndarray | np.generic) else []
+    try:
+        return backend.compute_wide(node, arguments, known)
+    except Exception:
+        return []
 
 
 def _as_array(value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from stepper.analysis.nonfinite.origins import (
     Places,
     filled,
     holds,
+    in_float64,
     is_source,
     made_here,
     result_tensors,
@@ -123,9 +124,9 @@ class Repairs:
         overflows = node.role is Role.OP and any(
             holds(np.isinf, backend.to_numpy(results[slot])) for slot in made
         )
-        true = self._in_float64(node, arguments, known) if known or overflows else []
+        true = in_float64(backend, node, arguments, known) if known or overflows else []
         # Only the elements that the true inputs change are taken, so that no rounding moves.
-        plain = self._in_float64(node, arguments, {}) if known and true else true
+        plain = in_float64(backend, node, arguments, {}) if known and true else true
         for slot, (tensor, stored) in enumerate(zip(tensors, results, strict=True)):
             array = backend.to_numpy(stored)
             if tensor is None:
@@ -141,22 +142,6 @@ class Repairs:
             elif slot in made:
                 change = _InTurn(self._sample, iter(made[slot]))
                 frame.substitute(node, slot, rewrite(backend, tensor, stored, change))
-
-    def _in_float64(
-        self, node: Node, arguments: Sequence[Value], known: Mapping[int, Array]
-    ) -> Sequence[Value]:
-        """The node's results in numpy form, or none if its framework cannot widen it."""
-        if node.word == "cast":
-            first = known.get(0, self._backend.to_numpy(arguments[0]))
-            return (
-                [np.asarray(first, np.float64)]
-                if isinstance(first, np.ndarray | np.generic)
-                else []
-            )
-        try:
-            return self._backend.compute_wide(node, arguments, known)
-        except Exception:
-            return []
 
     def _store(self, frame: Frame, node: Node, slot: int, value: Array) -> None:
         tensor, stored = result_tensors(node)[slot], frame.results(node)[slot]

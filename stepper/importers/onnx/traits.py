@@ -8,11 +8,13 @@ _MEANINGS = by_name(
         "dequantize": "DequantizeLinear",
         "eq": "Equal",
         "full": "ConstantOfShape",
-        "gather": "GatherElements GatherND",
+        "gather": "GatherElements",
+        "gather_nd": "GatherND",
         "ge": "GreaterOrEqual",
         "group_norm": "GroupNormalization",
         "gt": "Greater",
         "instance_norm": "InstanceNormalization",
+        "label_loss": "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
         "layer_norm": "LayerNormalization",
         "le": "LessOrEqual",
         "leaky_relu": "LeakyRelu",
@@ -20,6 +22,8 @@ _MEANINGS = by_name(
         "mean": "ReduceMean",
         "random": "RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
         "reshape": "Flatten",
+        "scatter": "ScatterElements",
+        "scatter_nd": "ScatterND",
         "sum": "ReduceSum",
     }
 )

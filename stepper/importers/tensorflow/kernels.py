@@ -37,9 +37,10 @@ def clean_errors() -> Iterator[None]:
         raise _ERRORS.get(type(error), InvalidArgumentError)(" ".join(reason.split())) from error
 
 
-def eager_kernel(op: Operation) -> Kernel:
-    """A kernel for an op that uses no variable, which runs it eagerly."""
-    run, dtypes = _eager_call(op), [tensor.dtype.base_dtype for tensor in op.inputs]
+def eager_kernel(op: Operation, *, wide: bool = False) -> Kernel:
+    """A kernel for an op that uses no variable, which runs it eagerly: if `wide`, in float64."""
+    run = _eager_call(op, wide=wide)
+    dtypes = [_retyped(tensor.dtype.base_dtype, wide) for tensor in op.inputs]
 
     def compute(*values: Value) -> list[Value]:
         with context.eager_mode(), clean_errors():
@@ -71,11 +72,15 @@ def resource_kernel(op: Operation, variables: Mapping[int, Any], *, updates: boo
     return compute
 
 
-def _eager_call(op: Operation) -> Callable[[list[Any]], Sequence[Any]]:
+def _retyped(dtype: Any, wide: bool) -> Any:
+    return tf.float64 if wide and dtype.is_floating else dtype
+
+
+def _eager_call(op: Operation, *, wide: bool = False) -> Callable[[list[Any]], Sequence[Any]]:
     @cache
     def signature() -> tuple[str, int, tuple[Any, ...] | None]:
-        names = [attr.name for attr in op.op_def.attr]
-        attrs = tuple(item for name in names for item in (name, _eager_attr(op.get_attr(name))))
+        values = {attr.name: _eager_attr(op.get_attr(attr.name), wide) for attr in op.op_def.attr}
+        attrs = tuple(item for pair in values.items() for item in pair)
         return op.type, len(op.outputs), attrs or None
 
     def run(inputs: list[Any]) -> Sequence[Any]:
@@ -85,11 +90,11 @@ def _eager_call(op: Operation) -> Callable[[list[Any]], Sequence[Any]]:
     return run
 
 
-def _eager_attr(value: Any) -> Any:
+def _eager_attr(value: Any, wide: bool) -> Any:
     if isinstance(value, list):
-        return [*map(_eager_attr, value)]
+        return [_eager_attr(item, wide) for item in value]
     if isinstance(value, tf.DType):
-        return value.as_datatype_enum
+        return _retyped(value, wide).as_datatype_enum
     if isinstance(value, tf.compat.v1.NameAttrList):
         return value.name
     return execute.make_shape(value, "shape") if hasattr(value, "unknown_rank") else value

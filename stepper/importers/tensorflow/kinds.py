@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from stepper.graph import Node, Tensor
+from stepper.graph import Kernel, Node, Tensor
 
 Operation: TypeAlias = Any
 
@@ -94,6 +94,11 @@ class TfNode(Node):
     #: Why a closure that holds this node cannot be stepped rightly. Where that depends on which
     #: tensors the closure uses, a function of them that gives the reason, or "".
     refusal: str | Callable[[Container[Tensor]], str] = ""
+    #: The op with float64 in the place of its float types, if it only computes.
+    in_float64: Kernel | None = None
+
+    def wide_kernel(self) -> Kernel | None:
+        return self.in_float64 or self.compute
 
 
 def is_fired_once(node: Node) -> bool:

@@ -207,6 +207,8 @@ class Translator:
         if kinds.is_effect(op):
             node.compute = _on_copies(kernel)
             node.role, node.fires_once = Role.EFFECT, kinds.fires_once(op)
+        elif not kinds.is_seeded(op):
+            node.in_float64 = lambda *values: kernels.eager_kernel(op, wide=True)(*values)
 
     def _define_variable_use(self, node: TfNode, op: Operation, variables: Uses) -> None:
         if not any(map(kinds.is_handle_argument, op.op_def.input_arg)):
