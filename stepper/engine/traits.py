@@ -24,6 +24,8 @@ class Traits:
     guard: bool = False
     #: It compares two numbers. With itself, or with a written infinity, that is a guard too.
     compares: bool = False
+    #: It picks the largest or the smallest, and a kernel may pass over a NaN there.
+    picks_extreme: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
     adds: bool = False
     #: It multiplies elements from different places, so an Inf that comes out is no mask.
@@ -87,6 +89,7 @@ _ROWS = {
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
     "lt le gt ge eq ne": Traits(compares=True),
+    "max min reducemax reducemin maxpool globalmaxpool": Traits(picks_extreme=True),
     "gather scatter": Traits(looks_up=True),
     "gather_nd scatter_nd": Traits(looks_up=True, by_coordinates=True),
     "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),

@@ -167,3 +167,35 @@ def test_a_float16_overflow_that_a_cpu_hides_comes_with_both_facts(tmp_path, las
     onnx.save(model(text), tmp_path / "m.onnx")
     done = stepper("check", tmp_path / "m.onnx", "--feed", "x=[300]")
     assert f"The whole model's run gave {results} results.\nA CPU may keep" in done.out
+
+
+@pytest.mark.parametrize(
+    ("body", "node"),
+    [
+        ("y = ReduceMax (s)", "s_node"),
+        ("n = Neg (s)  y = ReduceMin (n)", "s_node"),
+        ("p = Greater (x, zero)  m = Max (s, x)  y = Where (p, m, x)", None),
+    ],
+)
+def test_a_nan_that_a_maximum_passes_over_matters_unless_it_is_masked(body, node):
+    assert checked(f"s = Sqrt (x)  {body}", [4e12, -1], zero=np.float32(0)).node == node
+
+
+BRANCH = """{} = If (c) <then_branch = t () => (float16[N] z) {{ {} }},
+    else_branch = u () => (float16[N] w) {{ w = Identity (x) }}>  """.format
+SQUARED_TWICE = """e = Loop (two, c, x) <body = b (int64 i, bool k, float16[N] a)
+    => (bool go, float16[N] z) { go = Identity (k)  z = Mul (a, a) }>  """
+
+
+@pytest.mark.parametrize(
+    ("body", "is_clean"),
+    [
+        ("e = Exp (x)  " + BRANCH("y", "z = Div (x, e)"), True),
+        (BRANCH("e", "z = Exp (x)") + "y = Div (x, e)", True),
+        (SQUARED_TWICE + "y = Div (x, e)", True),
+        (BRANCH("e", "z = Mul (x, x)") + "r = Sqrt (e)  y = Div (x, r)", False),
+    ],
+)
+def test_an_overflow_is_followed_in_float64_into_and_out_of_bodies(body, is_clean):
+    weights = {"c": np.bool_(True), "two": np.int64(2)}
+    assert checked(body, [6e4], "float16[N]", "float16", **weights).ok == is_clean

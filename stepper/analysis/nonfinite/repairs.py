@@ -65,12 +65,14 @@ class Repairs:
         self.repaired.add(site)
         is_tamed = site in self._tamed or (origin is not None and origin.is_infinite_weight)
         change = filled(self._sample, 1.0 if is_tamed else np.inf)
-        return rewrite(self._backend, tensor, value, lambda array: _saturated(change(array), array))
+        return rewrite(self._backend, tensor, value, lambda a: _saturated(change(widened(a)), a))
 
     def __call__(self, frame: Frame, node: Node) -> None:
         site = Site(frame.path, node)
         for tensor in node.outputs if self._wide else ():
             self._wide.pop(tensor, None)
+        if self._wide and (node.bodies or (frame.path and node in frame.schedule.idle)):
+            self._hand_on(frame, node)
         if site in self._survey.answers:
             self._keep_answer(frame, site)
         elif node in frame.schedule.idle or site in self._left_alone:
@@ -90,6 +92,23 @@ class Repairs:
         for tensor in node.inputs if self._wide else ():
             if frame.closure.last_user.get(tensor) is node:
                 self._wide.pop(tensor, None)
+
+    def _hand_on(self, frame: Frame, node: Node) -> None:
+        """Carry true numbers into a body's input, or out to the results of the body's node."""
+        owner = node if node.bodies else frame.path[-1].node
+        results = [tensor for body in owner.bodies for tensor in body.outputs]
+        is_first_pass = not node.bodies and frame.path[-1].iteration == 0
+        givers = owner.inputs if is_first_pass else [*results, *owner.inputs]
+        candidates = [self._wide[tensor] for tensor in givers if tensor in self._wide]
+        for tensor in filter(frame.has_value, node.outputs):
+            # Only the node's rule knows which value went where, so they are told by their elements.
+            array = self._backend.to_numpy(frame.value(tensor))
+            if isinstance(array, np.ndarray | np.generic) and is_float(array.dtype):
+                same = [
+                    w for w in candidates if np.array_equal(_saturated(w, np.asarray(array)), array)
+                ]
+                if same:
+                    self._wide[tensor] = same[0]
 
     def _may_be_origin(self, frame: Frame, site: Site) -> bool:
         all_finite = self._backend.all_finite

@@ -60,6 +60,8 @@ class Survey:
         self.answers: dict[Site, tuple[Array, Array]] = {}
         #: The nodes that decided something by a value that was not finite.
         self.decisions: set[Site] = set()
+        #: Whether a maximum or a minimum was taken over values that were not finite.
+        self.picks_among_bad = False
         for path, overrides in run.context.overrides.items():
             for tensor, value in overrides.items():
                 self._note_source(Site(path, tensor.node), [value])
@@ -78,6 +80,8 @@ class Survey:
                 self._note_answer(site, frame.arguments(node), results[0])
             else:
                 self.decisions.add(site)
+        if traits_of(node).picks_extreme and not all(map(all_finite, frame.arguments(node))):
+            self.picks_among_bad = True
         if all(map(all_finite, results)):
             return
         self.unhealthy.add(node)

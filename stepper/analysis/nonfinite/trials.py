@@ -24,6 +24,8 @@ from stepper.values.dtypes import Array
 
 # Of both signs and unlike sizes, so that a maximum or a relu cannot hide them all.
 _SAMPLES = (0.75, -3.5, 1234.5)
+# A maximum or a minimum hides those among larger numbers, but not these.
+_EXTREMES = (1e30, -1e30)
 
 
 @dataclass
@@ -83,7 +85,8 @@ class Trials:
         """What these origins do when every other is repaired, or None if that is nothing."""
         origins, everything = self.survey.origins, len(sites) == len(self.independent)
         makes_nan = any(origin.is_nan for origin in origins.values())
-        for sample in _SAMPLES if makes_nan else _SAMPLES[:1]:
+        samples = _SAMPLES + _EXTREMES if self.survey.picks_among_bad else _SAMPLES
+        for sample in samples if makes_nan else samples[:1]:
             left = self.original if everything else self._repaired(sample, sites)
             if (changed := self._changed(left, self._all_repaired(sample))) is not None:
                 return Harm(changed)
