@@ -67,9 +67,9 @@ def has_other_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A copy of each tensor, made in one call."""
-    return list(torch._foreach_clone(tensors)) if tensors else []
+def roots_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The square roots of each tensor, found in one call."""
+    return list(torch._foreach_sqrt(tensors)) if tensors else []
 
 
 def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

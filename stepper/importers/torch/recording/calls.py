@@ -19,8 +19,8 @@ from stepper.engine.session import Session
 from stepper.errors import BadCallError
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
-from stepper.importers.torch.recording.deferred_step import DeferredStep
 from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
+from stepper.importers.torch.recording.safe_step import bounded_tensors
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, plain_parts
 from stepper.importers.torch.recording.tape import Entry, Tape, is_cause, layout_in, refs_in
@@ -55,7 +55,6 @@ class CallCutter(Recorder):
         self._class = program.interest.module_class
         self._is_in_class = False
         self._steps_open = 0
-        self._deferred: DeferredStep | None = None
         self._continues = False
         self._shown_error: Exception | None = None
         self._earlier_ops: list[Any] = []
@@ -94,8 +93,10 @@ class CallCutter(Recorder):
         is_outermost = not self.calling if self._class is None else self._is_of_class(module)
         if not is_outermost or private.running_gradient() is not None or _is_traced():
             return super().call_module(call, module, args, kwargs)
-        if self._resume() is not None:
+        if self._is_clean:
+            # The step that was not recorded has ended in an error, which the program has caught.
             self._steps_open = 0
+            self._end("whole")
         self._before_module(module, (args, kwargs))
         self._is_in_class = self._has_class = True
         if self.calling:
@@ -185,28 +186,15 @@ class CallCutter(Recorder):
             and private.mode_count() == 1
         ):
             with self.aside():
-                self._deferred = DeferredStep.of(optimizer)
-            self.switch(self._deferred is None)
+                bounded = bounded_tensors(optimizer)
+                self._is_clean = bounded is not None and self._screen(self.tape, bounded)
+            self.switch(not self._is_clean)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if (deferred := self._resume()) is not None and self.tape is not None:
-            with self.aside():
-                self._is_clean = self._screen(self.tape, deferred)
-                if not self._is_clean:
-                    deferred.take_back()
-            if not self._is_clean:
-                deferred.repeat()
         self._steps_open = max(self._steps_open - 1, 0)
         if not self._steps_open:
             self._count_step(optimizer)
             self._end_if_stepped()
-
-    def _resume(self) -> DeferredStep | None:
-        """Record again after a deferred step, which may also have ended in an error."""
-        deferred, self._deferred = self._deferred, None
-        if deferred is not None:
-            self.switch(True)
-        return deferred
 
     def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
         self.scene.optimizers[id(optimizer)] = optimizer
@@ -320,10 +308,11 @@ class CallCutter(Recorder):
         self._continues = False
         self.begin()
 
-    def _screen(self, tape: Tape, deferred: DeferredStep | None = None) -> bool:
+    def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
         """Look at the call's results, and say whether nothing in it could matter."""
         strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
         lenient: list[torch.Tensor] = []
+        known = set(map(id, bounded))
         seen = self._program.seen_weights
         for arrival in tape.arrivals:
             is_weight = type(arrival.tensor) is torch.nn.Parameter
@@ -332,13 +321,10 @@ class CallCutter(Recorder):
             elif is_weight and arrival.storage is not None and arrival.storage not in seen:
                 seen.add(arrival.storage)
                 tape.hidden.look(arrival.tensor)
-        for tensor, must_be_finite in self.scene.variables(with_state=deferred is None):
-            if tape.made(tensor):
+        for tensor, must_be_finite in self.scene.variables():
+            if id(tensor) not in known and tape.made(tensor):
                 (strict if must_be_finite else lenient).append(tensor)
-        if deferred is not None:
-            strict += deferred.parameters
-            lenient += deferred.state_tensors()
-        tape.strict_results.look_at_all(strict)
+        tape.strict_results.look_at_all([tensor for tensor in strict if id(tensor) not in known])
         tape.results.look_at_all(lenient)
         return all([tape.hidden.is_finite, tape.results.is_finite, tape.strict_results.is_finite])
 

@@ -53,12 +53,12 @@ class Scene:
     #: The loss scaler that has scaled a loss, as long as it has not taken a step.
     scaler: Any = None
 
-    def variables(self, with_state: bool) -> Iterator[tuple[torch.Tensor, bool]]:
+    def variables(self) -> Iterator[tuple[torch.Tensor, bool]]:
         """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
         for module in self.modules.values():
             yield from ((t, True) for t in private.own_parameters(module).values() if t is not None)
             yield from ((t, False) for t in private.own_buffers(module).values() if t is not None)
-        for optimizer in self.optimizers.values() if with_state else ():
+        for optimizer in self.optimizers.values():
             for state in optimizer.state.values():
                 values = state.values() if isinstance(state, Mapping) else ()
                 yield from ((t, False) for t in values if isinstance(t, torch.Tensor))

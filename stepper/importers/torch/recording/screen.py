@@ -60,16 +60,16 @@ class Screen:
     def _settle(self) -> float:
         tensors, self._unchanging = self._unchanging, []
         # A norm can overflow, so one that is not finite only calls for a closer look.
-        if tensors and not math.isfinite(_largest(private.norms_of(tensors))):
+        if tensors and not math.isfinite(largest(private.norms_of(tensors))):
             for tensor in tensors:
                 self.look(tensor)
         if self._waiting:
-            largest, self._waiting = _largest(self._waiting), []
-            self._worst += 0.0 if math.isfinite(largest) else largest
+            worst, self._waiting = largest(self._waiting), []
+            self._worst += 0.0 if math.isfinite(worst) else worst
         return self._worst
 
 
-def _largest(numbers: Sequence[torch.Tensor]) -> float:
+def largest(numbers: Sequence[torch.Tensor]) -> float:
     """A NaN if any of these is one, and else a number as far from 0 as any of them."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for number in numbers:
