@@ -17,7 +17,8 @@ from stepper.importers.torch import private
 from stepper.importers.torch.builder import Built
 from stepper.importers.torch.models import ExportedModel, Model, private_copy
 from stepper.importers.torch.origins import module_of, trace_of
-from stepper.importers.torch.recording.builder import GraphBuilder, Recording
+from stepper.importers.torch.recording.builder import GraphBuilder
+from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import Named, Names
 from stepper.importers.torch.recording.places import current_stack
@@ -95,14 +96,17 @@ def record_with_gradients(model: Model) -> Built:
     for fixed in graph.inputs[len(inputs) :]:
         # A tensor that is a plain attribute of the module is fixed in the graph.
         fixed.node.role, fixed.node.op = Role.CONSTANT, "constant"
-        fixed.node.compute = partial(tuple, [builder.feeds[fixed].clone()])
+        fixed.node.compute = partial(tuple, [builder.values.feeds[fixed].clone()])
     del graph.inputs[len(inputs) :]
     updated = {state for node in graph.nodes.values() for state in node.updates}
     stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}
-    for state in builder.variables:
+    for state in builder.values.variables:
         stores[state] = VariableStore(partial(model.tensor, state.name), state in updated)
     return Built(
-        graph, stores, builder.examples, {state.name: state for state in builder.variables}
+        graph,
+        stores,
+        builder.values.examples,
+        {state.name: state for state in builder.values.variables},
     )
 
 

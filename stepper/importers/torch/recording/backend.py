@@ -14,7 +14,8 @@ from stepper.engine.session import Session
 from stepper.errors import OpError
 from stepper.graph import Node, State, Tensor, Value
 from stepper.importers.torch.layouts import write
-from stepper.importers.torch.recording.builder import GraphBuilder, Recording
+from stepper.importers.torch.recording.builder import GraphBuilder
+from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.kernels import refusing
 from stepper.importers.torch.recording.screen import is_same
 from stepper.importers.torch.values import TorchValues
@@ -26,13 +27,13 @@ class RecordedBackend(TorchValues):
     def __init__(self, recording: Recording, name: str = "") -> None:
         with torch.no_grad():
             builder = GraphBuilder(recording, name)
-        super().__init__(builder.graph, builder.examples)
-        self.example_feeds = builder.feeds
+        super().__init__(builder.graph, builder.values.examples)
+        self.example_feeds = builder.values.feeds
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
-        self._starts = {state: value for state, (_, value) in builder.variables.items()}
+        self._starts = {state: value for state, (_, value) in builder.values.variables.items()}
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
-        self._memories = {} if recording.is_private else builder.memories
+        self._memories = {} if recording.is_private else builder.values.memories
         if builder.fingerprints:
             self._refuse_what_differs(builder.fingerprints)
 

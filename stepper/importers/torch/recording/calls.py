@@ -369,7 +369,7 @@ class CallCutter(Recorder):
     ) -> Session:
         # Only a call that is looked into needs these, and they are slow to import.
         from stepper.importers.torch.recording.backend import RecordedBackend
-        from stepper.importers.torch.recording.builder import Recording
+        from stepper.importers.torch.recording.ended import Recording
         from stepper.importers.torch.recording.names import find_names
 
         entries = (Entry(*event) for event in reversed(self._earlier_ops))

@@ -17,7 +17,7 @@ from stepper.importers.torch import private
 from stepper.importers.torch.arguments import as_call, positional_names
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
 from stepper.importers.torch.recording.backend import RecordedBackend
-from stepper.importers.torch.recording.builder import Recording
+from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.recorder import Recorder, named_tensors

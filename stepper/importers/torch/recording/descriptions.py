@@ -1,0 +1,92 @@
+"""What a recorded op's node says of it: its lines, its forward op, its name and its attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from stepper.graph import Node
+from stepper.importers.torch import ops, traits
+from stepper.importers.torch.recording.ended import Recording
+from stepper.importers.torch.recording.places import called_in
+from stepper.importers.torch.recording.tape import (
+    Entry,
+    refs_in,
+)
+from stepper.sources import belongs_to
+
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
+
+class Places:
+    """Where each op is. One that autograd ran is where its forward op is."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._forward: dict[int, Node] = {}
+
+    def note(self, entry: Entry, node: Node) -> None:
+        """Take in an op's node, whose gradient may follow."""
+        if node.forward is None and (entry.gradient_of is None or entry.has_grad_enabled):
+            self._forward.setdefault(entry.number - 1, node)
+
+    def of(self, entry: Entry) -> dict[str, Any]:
+        """The fields of an op's node that say where it is."""
+        trace, module = self._recording.locate(entry.place)
+        if module is None:
+            module = self._recording.names.modules.get(id(entry.module), "")
+        # The user's own backward or hook, and a checkpoint's second pass, have their own lines.
+        is_autograds = not trace or belongs_to(trace[-1].file, "torch")
+        if entry.gradient_of is not None and is_autograds and not (trace and entry.module):
+            forward = self._forward_of(entry.gradient_of)
+            if forward is not None:
+                return {"trace": forward.trace, "module": forward.module, "forward": forward}
+        return {"trace": trace, "module": module}
+
+    def _forward_of(self, number: int) -> Node | None:
+        # An update of a view takes several numbers, of which only the first has an owner.
+        for earlier in range(number, number - 4, -1):
+            if earlier in self._forward:
+                return self._forward[earlier]
+            if (entry := self._recording.earlier_ops.get(earlier)) is not None:
+                name, where = (
+                    entry.facts.name.strip("_"),
+                    self.of(entry._replace(gradient_of=None)),
+                )
+                meaning = traits.meaning(entry.facts.name)
+                return Node(
+                    f"{name} of the call before",
+                    ops.full_name(entry.facts.op),
+                    meaning=meaning,
+                    **where,
+                )
+        return None
+
+
+def name_by_call(calls: Sequence[tuple[Any, Node]]) -> None:
+    """Where torch ran several ops for one call, such as `linear`, the last one takes that name."""
+    for (place, _), group in groupby(calls, key=itemgetter(0)):
+        nodes, called = [node for _, node in group], called_in(place).strip("_")
+        is_composite = hasattr(torch.ops.aten, called) and all(
+            node.name != called for node in nodes
+        )
+        if called and is_composite and nodes[-1].forward is None:
+            nodes[-1].name = called
+
+
+def attributes(entry: Entry) -> dict[str, Any]:
+    """The arguments that are no tensors, and for an op that indexes, the axes that it does."""
+    facts = entry.facts
+    arguments = dict(zip(facts.argument_names, entry.args, strict=False)) | entry.kwargs
+    attrs = {name: ops.plain(value) for name, value in arguments.items() if not any(refs_in(value))}
+    if facts.name in _INDEXING:
+        attrs["axes"] = [
+            axis for axis, index in enumerate(arguments["indices"]) if index is not None
+        ]
+    elif traits.meaning(facts.name) == "label_loss":
+        attrs = {"ignore_index": -100, "axes": [min(1, len(entry.args[0][2]) - 1)], **attrs}
+    return attrs

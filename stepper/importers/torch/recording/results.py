@@ -1,0 +1,43 @@
+"""Which of a recorded call's values are results, beyond those that are marked as such."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from stepper.engine.traits import traits_of
+from stepper.graph import Node, Tensor
+from stepper.importers.torch.recording.values import Values
+
+
+def tested_by(read: Node) -> list[Tensor]:
+    """The floats that the truth value which Python read is a test of, such as `isfinite`."""
+    tested: list[Tensor] = []
+    waiting, seen = [t for t in read.inputs if t.dtype == bool], set[Node]()
+    for tensor in waiting:
+        node = tensor.node
+        is_test = traits_of(node).guard or (
+            traits_of(node).compares and len({*node.inputs}) < len(node.inputs)
+        )
+        if node not in seen and len(seen) < 16:
+            seen.add(node)
+            tested += node.inputs[:1] if is_test else ()
+            waiting += [earlier for earlier in node.inputs if earlier.dtype == bool]
+    return tested
+
+
+def excuse(values: Values, excused: WeakSet[Any], scale: Tensor | None) -> set[Tensor]:
+    """The tensors that follow from an earlier skipped step, and that nothing is trained by."""
+    unnamed = ((key(), m) for key, m in values.memories.items() if key not in values.named_by_key)
+    memories = {owner: m for owner, m in unnamed if isinstance(owner, torch.UntypedStorage)}
+    sources = {t for owner, memory in memories.items() if owner in excused for t in memory.sources}
+    after, scaled = set(sources), set(filter(None, [scale]))
+    for node in values.nodes if sources or scale else ():
+        for tensors in (after, scaled):
+            tensors.update(node.outputs if not tensors.isdisjoint(node.inputs) else ())
+    for owner, memory in memories.items():
+        if any(t in after or t in scaled for _, t in memory.pieces):
+            excused.add(owner)
+    return {tensor for tensor in after if tensor.may_hold_mask}

@@ -1,0 +1,220 @@
+"""The graph's tensors that stand for the program's memory, at each point of a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stepper.graph import Node, Role, State, Tensor, Value
+from stepper.importers.torch.layouts import Layout
+from stepper.importers.torch.recording import kernels
+from stepper.importers.torch.recording.ended import Recording
+from stepper.importers.torch.recording.memory import Memory
+from stepper.importers.torch.recording.names import Named
+from stepper.importers.torch.recording.tape import (
+    Arrival,
+    Entry,
+    Key,
+    Ref,
+    layout_in,
+    ref_of,
+    refs_in,
+)
+from stepper.importers.torch.tensors import dtype_of, shape_of
+
+#: What an input is called if the program has no name for it.
+UNNAMED = "input"
+
+
+class Values:
+    """The nodes so far, and which of their tensors each piece of the program's memory holds."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.nodes: list[Node] = []
+        self.memories: dict[Key, Memory] = {}
+        #: Each tensor's layout, or a tensor or a number like it.
+        self.examples: dict[Tensor, Any] = {}
+        self.feeds: dict[Tensor, Value] = {}
+        #: Each variable's name and first value, and its tensor by its name.
+        self.variables: dict[State, tuple[Named, Value]] = {}
+        self.starts: dict[str, Tensor] = {}
+        #: What leaves the call, besides its outputs.
+        self.results: list[Tensor] = []
+        #: The lines and the module of the event that is being read.
+        self.where: dict[str, Any] = {}
+        self.last_collective: Node | None = None
+        self.named_by_key: dict[Key, list[tuple[Named, Ref]]] = {}
+        self._recording = recording
+        self._named_by_id = {id(named.tensor): named for named in recording.names.tensors}
+        for named in recording.names.tensors:
+            ref = ref_of(named.tensor)
+            self.named_by_key.setdefault(ref[0], []).append((named, ref))
+
+    def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
+        """Add a node, with an output like each example."""
+        node = Node(name, op, **{**self.where, **fields})
+        is_fixed = self._recording.error is None
+        node.outputs = [
+            Tensor("", node, slot, dtype_of(each), shape_of(each), is_fixed, may_hold_mask=True)
+            for slot, each in enumerate(examples)
+        ]
+        self.examples.update(zip(node.outputs, examples, strict=True))
+        self.nodes.append(node)
+        return node
+
+    def value(self, ref: Ref) -> Tensor:
+        """The tensor that holds what a reference reads at this point."""
+        memory, layout = self.memories.setdefault(ref[0], Memory()), layout_in(ref)
+        if layout not in memory.views:
+            pieces, is_filled = memory.showing(layout)
+            if memory.arrival is not None and not is_filled:
+                memory.underlay(layout, self._source(memory, layout, None))
+                pieces, _ = memory.showing(layout)
+            if layout not in memory.views:
+                assert layout is not None
+                compute = kernels.assembling(
+                    layout, [each for each, _ in pieces if each is not None]
+                )
+                if layout.bytes and not pieces:
+                    compute = kernels.refusing("it reads memory that no op has written")
+                inputs = [tensor for _, tensor in pieces]
+                node = self.node(
+                    "view", "view", [layout], inputs=inputs, compute=compute, meaning="view"
+                )
+                node.forward = inputs[-1].node.forward if inputs else None
+                if layout.covers(layout._replace(shape=(1,), strides=(1,))) and len(pieces) > 1:
+                    memory.write(layout, node.outputs[0])
+                memory.views[layout] = node.outputs[0]
+        return memory.views[layout]
+
+    def arrive(self, arrival: Arrival) -> None:
+        """Add the inputs and variables that stand for memory which the tape did not make."""
+        key, layout = arrival.ref[0], layout_in(arrival.ref)
+        memory = self.memories[key] = Memory(arrival)
+        known = (
+            {}
+            if arrival.is_received
+            else {layout_in(ref): n for n, ref in self.named_by_key.get(key, ())}
+        )
+        # A parameter may have been given other memory since, by an assignment to its `.data`.
+        if (named := self._named_by_id.get(id(arrival.tensor))) and not arrival.is_received:
+            known.setdefault(layout, named)
+        if not any(each is None or layout is None or each.covers(layout) for each in known):
+            memory.underlay(layout, self._source(memory, layout, None))
+        for each, named in known.items():
+            memory.views[each] = tensor = self._source(memory, each, named)
+            memory.pieces.append((each, tensor))
+
+    def _source(self, memory: Memory, layout: Layout | None, named: Named | None) -> Tensor:
+        """A node for what a layout held on arrival."""
+        assert memory.arrival is not None
+        value = memory.at_start(layout, self._recording.is_private)
+        example, nowhere = layout or value, {"trace": (), "module": "", "forward": None}
+        if memory.arrival.is_received:
+            sent = self.last_collective
+            assert sent is not None
+            where = {"trace": sent.trace, "module": sent.module, "forward": None}
+            fields = {"inputs": sent.inputs, "meaning": "collective", **where}
+            return self.node(
+                sent.name, sent.op, [example], compute=lambda *_: (value,), **fields
+            ).outputs[0]
+        if named is None or named.kind == "gradient":
+            name = (
+                f"{named.name}/before"
+                if named
+                else self._recording.names.locals.get(id(memory.arrival.tensor))
+            )
+            node = self.node(
+                name or UNNAMED, "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
+            )
+            self.feeds[node.outputs[0]] = value
+            memory.sources.append(node.outputs[0])
+            return node.outputs[0]
+        node = self.node(named.name, named.kind, [example], **{**nowhere, "module": named.module})
+        tensor = self.starts[named.name] = node.outputs[0]
+        tensor.trainable = (
+            isinstance(named.tensor, torch.nn.Parameter) and named.tensor.requires_grad
+        )
+        tensor.may_hold_mask = not named.tensor.requires_grad
+        state = State(named.name, tensor)
+        node.role, node.reads, node.compute = Role.VARIABLE, (state,), _identity
+        self.variables[state] = named, value
+        return tensor
+
+    def name_value(self, named: Named, ref: Ref) -> None:
+        """Give the value that a gradient, or a tensor that the call made, ends up with its name."""
+        if named.kind != "gradient" and named.name in self.starts:
+            return
+        tensor = self.named_copy(self.value(ref), named.name, named.module)
+        tensor.may_hold_mask = named.kind in ("buffer", "state")
+        self.memories[ref[0]].write(layout_in(ref), tensor)
+        self.results.append(tensor)
+
+    def named_copy(self, value: Tensor, name: str, module: str) -> Tensor:
+        """The same value under another name."""
+        where = {"trace": value.node.trace, "forward": value.node.forward, "module": module}
+        examples = [self.examples[value]]
+        return self.node(
+            name, "identity", examples, inputs=[value], compute=_identity, **where
+        ).outputs[0]
+
+    def add_updates(self) -> None:
+        """Add a node for each variable that the call has changed."""
+        self.where = {}
+        for state, (named, _) in self.variables.items():
+            ref, start = (
+                ref_of(named.tensor if named.successor is None else named.successor),
+                state.tensor,
+            )
+            assert start is not None
+            if (
+                self.starts[named.name] is start
+                and ref[0] in self.memories
+                and (value := self.value(ref)) is not start
+            ):
+                where = {"trace": value.node.trace, "module": named.module}
+                fields = {"inputs": [start, value], "updates": (state,), "compute": _second}
+                self.node(f"{named.name}/update", "update", [], **fields, **where)
+        for key, memory in self.memories.items():
+            arrival = memory.arrival
+            if arrival is not None and arrival.is_written and key not in self.named_by_key:
+                self.results.append(self.value(arrival.ref))
+
+
+def last_writes(
+    events: Sequence[Any], named: Mapping[Key, list[tuple[Named, Ref]]]
+) -> dict[int, list[tuple[Named, Ref]]]:
+    """The named tensors, by the position of the last event that made or changed each."""
+    last: dict[str, tuple[int, Named, Ref]] = {}
+    seen: set[Key] = set()
+    for position, event in enumerate(events):
+        changed: list[Ref] = []
+        if isinstance(event, Arrival):
+            seen.add(event.ref[0])
+            for each, _ in named.get(event.ref[0], ()):
+                last.pop(each.name, None)
+            changed = [event.ref] if event.is_received else []
+        elif isinstance(event, Entry) and event.error is None:
+            changed = [ref for ref in refs_in(event.result) if ref[0] not in seen]
+            changed += kernels.written_refs(event)
+            seen.update(ref[0] for ref in changed)
+        for ref in changed:
+            written = layout_in(ref)
+            for each, own in named.get(ref[0], ()):
+                layout = layout_in(own)
+                if written is None or layout is None or written.overlaps(layout):
+                    last[each.name] = position, each, own
+    by_position: dict[int, list[tuple[Named, Ref]]] = {}
+    for position, each, own in last.values():
+        by_position.setdefault(position, []).append((each, own))
+    return by_position
+
+
+def _identity(value: Value) -> Sequence[Value]:
+    return (value,)
+
+
+def _second(start: Value, new: Value, stored: Value) -> Sequence[Value]:
+    return (new,)
