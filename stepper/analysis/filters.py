@@ -11,6 +11,8 @@ from stepper.values.arrays import all_finite, read_only
 
 
 class Datum(NamedTuple):
+    """What a tensor filter is told of the tensor that it tests."""
+
     node_name: str
     output_slot: int
     tensor_name: str
@@ -21,14 +23,18 @@ TensorFilter: TypeAlias = Callable[[Datum, Any], object]
 
 
 def has_inf_or_nan(datum: Datum | None, tensor: Any) -> bool:
+    """The built-in tensor filter, which passes any value that is not all finite."""
     return not all_finite(tensor)
 
 
 class Filters:
+    """The tensor filters that commands can name."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, TensorFilter] = {"has_inf_or_nan": has_inf_or_nan}
 
     def add(self, name: str, function: TensorFilter) -> None:
+        """Give a filter a name, in the place of any that has it."""
         if not callable(function):
             raise TypeError(f"The filter {name} is not callable.")
         self.by_name[name] = function

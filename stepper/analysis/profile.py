@@ -10,6 +10,8 @@ from stepper.graph import Node
 
 
 class Cost(NamedTuple):
+    """The time and the memory that a node, or a group of nodes, takes."""
+
     name: str
     op: str
     source: str
@@ -35,6 +37,7 @@ def costs(frame: Frame, wanted: Callable[[Node], bool]) -> list[Cost]:
 
 
 def totals(rows: Iterable[Cost], key: Callable[[Cost], str]) -> list[Cost]:
+    """The rows added up, in one group for each key."""
     groups: dict[str, Cost] = {}
     for row in rows:
         name = key(row)

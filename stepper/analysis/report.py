@@ -21,10 +21,12 @@ class Site(NamedTuple):
 
     @property
     def outermost(self) -> Node:
+        """The node of the outermost graph that holds this one, or else this one."""
         return self.path[0].node if self.path else self.node
 
     @property
     def frames(self) -> list[dict[str, Any]]:
+        """The loops, branches and calls around the node, as a report lists them."""
         return [{"node": place.node.name, "iteration": place.iteration} for place in self.path]
 
 
@@ -304,16 +306,19 @@ class Report:
 
 
 def called(node: Node) -> str:
+    """A node as a sentence names it, such as `"log_p" (Log)`."""
     return f'"{node.name}" ({node.op})'
 
 
 def report_error(error: OpError) -> Report:
+    """The finding that a node fails, with its kernel's own reason."""
     report = Report.at(Site(error.path, error.op), "error", f"Node {called(error.op)} fails.")
     report.cause, report.inputs, report.error = error.reason, dict(error.inputs), error
     return report
 
 
 def about(node: Node) -> dict[str, str]:
+    """A node's name, op, module and source line, as a report's fields hold them."""
     facts = {
         "node": node.name,
         "op": node.op,

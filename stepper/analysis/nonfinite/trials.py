@@ -40,6 +40,7 @@ class Outcome:
 
     @property
     def ending(self) -> object:
+        """Equal for two runs that both finish, both go on without end, or fail at one node."""
         return self.endless, self.error and self.error.op
 
 
