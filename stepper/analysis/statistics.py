@@ -10,18 +10,14 @@ import numpy as np
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.values.arrays import arrays_in, is_opaque
+from stepper.values.arrays import arrays_in, chunks_of, is_opaque
 from stepper.values.dtypes import Array, is_text, widened
-
-_CHUNK = 1 << 20
 
 
 def chunks(value: Value) -> Iterator[Array]:
     """A value's numbers in flat pieces. Complex ones count by their magnitude."""
     for array in arrays_in(value):
-        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-        for start in range(0, 0 if is_text(array.dtype) else array.size, _CHUNK):
-            chunk = widened(flat[start : start + _CHUNK])
+        for chunk in () if is_text(array.dtype) else map(widened, chunks_of(array)):
             yield np.abs(chunk) if chunk.dtype.kind == "c" else chunk
 
 
@@ -42,10 +38,12 @@ class Statistics:
 
     @property
     def infs(self) -> int:
+        """How many elements are infinite, of either sign."""
         return self.positive_infs + self.negative_infs
 
 
 def statistics(value: Value) -> Statistics:
+    """Count a value's zeros, NaNs and Infs, and measure its finite elements."""
     if is_opaque(value):
         raise StepperError(f"Only its framework can look into a {value!r}.")
     found = Statistics(sum(array.size for array in arrays_in(value)))

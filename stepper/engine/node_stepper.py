@@ -17,7 +17,7 @@ from stepper.engine.session import value_for
 from stepper.errors import StepperError
 from stepper.graph import Element, FramePath, Node, Role, Tensor, Value, node_of
 from stepper.interrupts import despite_interrupts
-from stepper.values.arrays import copy_out
+from stepper.values.arrays import copy_out, read_only
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Breakpoint:
 class NodeStepper(Inspector):
     """Steps one call of a session. Leaving the `with` block puts every variable back."""
 
-    def __init__(self, run: Run, *, restore_on_exit: bool = True) -> None:
+    def __init__(self, run: Run, *, restore_on_exit: bool = True, copies: bool = True) -> None:
+        """Without `copies`, a move to a node returns a read-only view of its value."""
         super().__init__(run)
         self.run.context.keep = True
         self.breakpoints: dict[int, Breakpoint] = {}
@@ -42,6 +43,7 @@ class NodeStepper(Inspector):
         #: Where the last move forward ended.
         self.reached: Position | None = None
         self._restore_on_exit = restore_on_exit
+        self._hand_out = copy_out if copies else read_only
         self._finalized = self._closed = False
         self._rebased = False
         self._feed_types: dict[str, str] = {}
@@ -256,7 +258,7 @@ class NodeStepper(Inspector):
 
     def _value_of(self, frame: Frame, element: Element) -> Value:
         used = as_used(frame, element)
-        return copy_out(self.stored(frame, used)) if isinstance(used, Tensor) else None
+        return self._hand_out(self.stored(frame, used)) if isinstance(used, Tensor) else None
 
     def back(self, times: int = 1) -> None:
         """Undo the last nodes that ran, their updates included."""

@@ -232,7 +232,7 @@ class Debugger:
     ) -> Any:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
-        with NodeStepper(run) as stepper, self._recording(run):
+        with NodeStepper(run, copies=False) as stepper, self._recording(run):
             call = StoppedCall(self.number, stepper, self.made_up)
             self.repl.attach(call)
             if trouble is not None or passing:

@@ -12,6 +12,8 @@ import numpy as np
 from stepper.graph import Shape, Value
 from stepper.values.dtypes import Array, dtype_name, is_float, widened
 
+_CHUNK = 1 << 20
+
 
 class SparseTensorValue(NamedTuple):
     """The value of a sparse tensor: `values` at `indices`, within `dense_shape`."""
@@ -113,12 +115,26 @@ def size_of(value: Value) -> int:
         return sum(array.nbytes for array in arrays_in(value))
 
 
+def chunks_of(array: Array) -> Iterator[Array]:
+    """An array's elements in order, in flat pieces that are small enough to copy."""
+    if array.flags.c_contiguous or array.ndim == 1 or array.size <= _CHUNK:
+        flat = array.reshape(-1)
+        yield from (flat[start : start + _CHUNK] for start in range(0, array.size, _CHUNK))
+    elif rows := _CHUNK // array[0].size:
+        yield from (array[start : start + rows].reshape(-1) for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from chunks_of(row)
+
+
 def all_finite(value: Value) -> bool:
     """Whether a value holds no NaN and no Inf. True of text, integers and empty values."""
     if type(value) is not np.ndarray:
         return all(map(all_finite, arrays_in(value)))
     if not is_float(value.dtype):
         return True
+    if value.size > _CHUNK:
+        return all(map(all_finite, chunks_of(value)))
     # A finite sum of squares settles it in one pass, with no array of flags.
     if value.dtype.char in "fd" and math.isfinite(np.vdot(value, value)):
         return True

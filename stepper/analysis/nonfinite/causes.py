@@ -15,6 +15,7 @@ from stepper.analysis.nonfinite.origins import (
     result_tensors,
 )
 from stepper.analysis.report import Report, Site, called
+from stepper.analysis.statistics import chunks
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.traits import settings_of, traits_of
@@ -139,13 +140,12 @@ def _range_of(value: Value) -> str:
     array = next(arrays_in(value), None)
     if array is None or not array.size or is_text(array.dtype) or array.dtype.kind == "c":
         return describe(value)
-    numbers = widened(array)
-    numbers = numbers[numbers == numbers]
-    if not numbers.size:
+    # fmin and fmax pass over NaN.
+    ends = np.array([(np.fmin.reduce(chunk), np.fmax.reduce(chunk)) for chunk in chunks(array)])
+    low, high = np.fmin.reduce(ends[:, 0]), np.fmax.reduce(ends[:, 1])
+    if np.isnan(low):
         return f"{describe(value)}, all NaN"
-    if numbers.size == array.size == 1:
-        return f"{describe(value)}, {numbers[0]!s}"
-    return f"{describe(value)}, from {numbers.min()!s} to {numbers.max()!s}"
+    return f"{describe(value)}, " + (str(low) if array.size == 1 else f"from {low!s} to {high!s}")
 
 
 def _cause(

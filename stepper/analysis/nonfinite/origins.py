@@ -12,7 +12,7 @@ from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.values.arrays import arrays_in, is_opaque, map_arrays, map_nested
+from stepper.values.arrays import arrays_in, chunks_of, is_opaque, map_arrays, map_nested
 from stepper.values.dtypes import Array, is_float, widened
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def where(is_bad: Change, array: Array) -> Array:
 
 def holds(is_bad: Change, value: Value) -> bool:
     """Whether a value in numpy form has any element that is NaN, say."""
-    return any(where(is_bad, array).any() for array in arrays_in(value))
+    return any(where(is_bad, array).any() for each in arrays_in(value) for array in chunks_of(each))
 
 
 def not_finite(array: Array) -> Array:
