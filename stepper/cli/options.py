@@ -176,6 +176,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     verb = own.pop(0) if own[:1] in (["check"], ["diff"]) else "step"
     if own[:1] == ["--trace"] and own[1:2] and Path(own[1]).exists():
         own[0] = "--trace="
-    options = parsers()[verb].parse_intermixed_args(own)
+    options, unknown = parsers()[verb].parse_known_intermixed_args(own)
+    if unknown:
+        is_script = str(getattr(options, "file", "")).lower().endswith(".py")
+        hint = ". A script's own arguments go after --" if is_script else ""
+        parsers()[verb].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     options.verb, options.arguments = verb, rest
     return options

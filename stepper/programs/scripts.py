@@ -90,8 +90,9 @@ class Program:
         if (module_class := self.ledger.watch.module_class) is not None:
             return f"{self.path} ended without calling a module of the class {module_class}."
         return (
-            f"{self.path} never ran a graph: it ran no PyTorch op, "
-            "and no Session.run did more than initialize variables."
+            f"{self.path} never ran a graph that can be stepped: it ran no PyTorch op, "
+            "and no Session.run did more than initialize variables. "
+            "Eager TensorFlow and tf.function are opened with st.load(function, args)."
         )
 
     def _handle(self, on_call: OnCall, pending: PendingCall) -> Any:

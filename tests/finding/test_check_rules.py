@@ -199,3 +199,8 @@ SQUARED_TWICE = """e = Loop (two, c, x) <body = b (int64 i, bool k, float16[N] a
 def test_an_overflow_is_followed_in_float64_into_and_out_of_bodies(body, is_clean):
     weights = {"c": np.bool_(True), "two": np.int64(2)}
     assert checked(body, [6e4], "float16[N]", "float16", **weights).ok == is_clean
+
+
+def test_a_kernels_message_comes_without_its_failed_assertion():
+    report = checked("y = Add (x, w)", [1, 2], w=np.float32([1, 2, 3]))
+    assert report.cause.startswith("Attempting to broadcast")

@@ -123,6 +123,18 @@ class TestTensorFlow:
         text = "    y = tf.sqrt(1.0); sess.run(y); sess.partial_run(sess.partial_run_setup(y), y)"
         assert "partial_run" in check(TENSORFLOW + text).report["unseen"][0]
 
+    @pytest.mark.parametrize("form", ["root", "root.get_concrete_function(x)"])
+    @pytest.mark.parametrize(("x", "kind"), [(1.0, "cannot_tell"), (-1.0, "nan")])
+    def test_a_function_beside_a_session_is_screened_and_never_called_clean(
+        self, check, form, x, kind
+    ):
+        done = check(
+            f"{TENSORFLOW}    sess.run(tf.sqrt(1.0))\n"
+            f"root, x = tf.function(lambda x: tf.sqrt(x), autograph=False), tf.constant({x})\n"
+            f"{form}(x)"
+        )
+        assert (done.report["kind"], "tf.function" in done.report["summary"]) == (kind, True)
+
 
 def test_a_folder_with_a_file_that_cannot_be_read(tmp_path):
     from tests.onnx_support import model, onnx

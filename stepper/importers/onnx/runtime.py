@@ -42,6 +42,7 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\[\w+InferenceError\] |\(op_type:\w+\): "
     r"|Non-zero status code returned while running \S+ node. Name:'[^']*' Status Message: "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:(?:\S+ )*?\S*onnxruntime::.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
+    r"(?:[^.]{0,200} was false\. (?=\S))?"
 )
 
 

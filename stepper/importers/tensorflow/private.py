@@ -10,7 +10,11 @@ import numpy as np
 from tensorflow.python.client import session as _session
 from tensorflow.python.debug.lib import debug_events_writer as debug_events_writer
 from tensorflow.python.eager import context as context, execute as execute
-from tensorflow.python.eager.polymorphic_function import function_type_utils as function_type_utils
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_type_utils as function_type_utils,
+    polymorphic_function,
+)
 from tensorflow.python.framework import (
     function_def_to_graph as function_def_to_graph,
     importer as importer,
@@ -20,6 +24,8 @@ from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import loader_impl as loader_impl
 from tensorflow.python.util import nest as nest
 
+#: What `tf.function` makes, and what that or a SavedModel gives for one signature.
+FUNCTION_CLASSES = polymorphic_function.Function, concrete_function.ConcreteFunction
 #: An op's place in the order of creation, and the dtypes that it takes, references included.
 creation_rank = attrgetter("_id")
 input_types = attrgetter("_input_types")
