@@ -5,7 +5,7 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("engine", "programs", "minilm", "pytorch", "memory", "faults", "diffing")
+GROUPS = ("engine", "programs", "minilm", "pytorch", "memory", "verdicts", "diffing")
 
 
 def main() -> int:

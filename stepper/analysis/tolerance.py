@@ -68,7 +68,7 @@ def scale_of(array: Array) -> float:
     sample = sample[np.isfinite(sample) & (sample != 0)]
     if sample.size and sample.dtype.kind == "f":
         # A mask is a huge negative number, with nothing like it on the positive side.
-        sample = sample[sample > -max(1e3, 100 * float(sample.max()))]
+        sample = sample[sample > np.float64(-max(1e3, 100 * float(sample.max())))]
     if not sample.size:
         return 0.0
     return float(np.sort(np.abs(sample))[math.ceil(0.9 * (sample.size - 1))])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stepper as st
+from stepper.analysis.tolerance import Tolerance, compare
 from tests.onnx_support import model, natively, onnx
 from tests.support import stepper
 
@@ -232,3 +233,9 @@ def test_a_few_elements_that_rounding_takes_just_past_the_tolerance():
     feeds = {"x": np.full(1000, 1.03)}
     assert st.diff(reference, candidate, feeds).ok
     assert st.diff(reference, candidate, feeds, rtol=1e-2).summary.startswith("No single node")
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_near_the_largest_float_are_compared_without_a_warning():
+    huge = np.float32([3e38, -2e38, 1e38])
+    assert compare(huge, huge * np.float32(0.5), Tolerance.of([huge])).elements == 3

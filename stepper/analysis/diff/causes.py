@@ -285,6 +285,19 @@ def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
     return None
 
 
+def with_neighbours(pairing: Pairing, fault: Fault) -> list[Node]:
+    """A fault's nodes, with the steps beside them that could as well be the wrong ones.
+
+    Those before it have the right elements, and those after it wrongly change nothing.
+    """
+    idle = {tensor.node.word for tensor in pairing.reference.equals(fault.theirs)[1:]}
+    after = (
+        t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
+    )
+    nodes = {*fault.nodes, *after, *(tensor.node for tensor in fault.before)}
+    return pairing.closure.sorted(nodes)
+
+
 def stretch_of(fault: Fault) -> Cause:
     """Only the place: the stretch, and its last node that the reference does not have as it is."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)

@@ -16,7 +16,7 @@ from contextlib import suppress
 import numpy as np
 
 from stepper.analysis.diff.alignment import align, data_inputs, is_same_op
-from stepper.analysis.diff.causes import Cause, cause_of, stretch_of
+from stepper.analysis.diff.causes import Cause, cause_of, stretch_of, with_neighbours
 from stepper.analysis.diff.drift import Drift, drift_of
 from stepper.analysis.diff.evidence import agreement
 from stepper.analysis.diff.faint import Replacements, faded_fault, faint_fault
@@ -285,8 +285,9 @@ class Comparison:
         report = Report.at(Site((), cause.node), "mismatch", summary, tensor)
         report.reference, report.weight = about(cause.counterpart), cause.weight
         report.cause = cause.text or None
-        if not cause.is_pinned and max(len(fault.nodes), len(fault.counterparts)) > 1:
-            report.stretch = [*dict.fromkeys(node.name for node in fault.nodes)]
+        nodes = with_neighbours(self._pairing, fault)
+        if not cause.is_pinned and max(len(nodes), len(fault.counterparts)) > 1:
+            report.stretch = [*dict.fromkeys(node.name for node in nodes)]
             report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
         actual = self._pairing.value(fault.ours)
         tolerance = self._pairing.tolerance(fault.theirs, fault.ours)

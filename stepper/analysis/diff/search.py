@@ -26,7 +26,7 @@ from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, is_float
 
 _MOST_SUSPECTS = 96
 _MOST_TRIALS = 600
@@ -116,6 +116,10 @@ class FaultSearch:
                 # The reference's nodes that give this value.
                 others = [t.node for t in reference.equals(theirs)[:_MOST_EQUALS]]
                 is_layout = traits_of(node).layout
+                # Adding 0 to a sum gives a sum, so it takes an idle step to stand for an idle one.
+                if not is_layout and self._is_idle(ours):
+                    equals = set(reference.equals(theirs))
+                    others = [other for other in others if not equals.isdisjoint(other.inputs)]
                 if first in seen and not is_layout and all(node.word != o.word for o in others):
                     repeats.add(ours)
                 # Steps may be taken in another order, so the next one is in doubt as well.
@@ -128,6 +132,11 @@ class FaultSearch:
                     doubtful.add(ours)
             seen.add(first)
         return doubtful
+
+    def _is_idle(self, ours: Tensor) -> bool:
+        """Whether a paired tensor has the value of one of its node's inputs."""
+        pairs = self.pairing.pairs
+        return any(pairs.get(t) in self._reference.equals(pairs[ours]) for t in ours.node.inputs)
 
     def _has_shape_of(self, ours: Tensor, theirs: Tensor) -> bool:
         return np.shape(self.pairing.value(ours)) == np.shape(self._reference.value(theirs))
@@ -367,7 +376,7 @@ class FaultSearch:
             others = [*(pairing.pairs[t] for t in self._entries(ours)[-4:]), *others]
         alike = self._ranked(ours, actual, self.alike(ours))
         for theirs in dict.fromkeys([*alike, *self._ranked(ours, actual, others)]):
-            if (value := reference.array(theirs)) is None:
+            if (value := reference.array(theirs)) is None or not _can_hold(actual, value):
                 continue
             options = sorted(layouts(value, actual.shape), key=lambda o: distance(o, actual))
             if value.shape == actual.shape and not is_layout:
@@ -393,6 +402,12 @@ class FaultSearch:
         nearest = sorted(gaps, key=gaps.__getitem__)
         first = [t for t in gaps if t in self._missing]
         return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
+
+
+def _can_hold(actual: Array, value: Array) -> bool:
+    """Whether a tensor could have this value. Fractions put in a mask would all just be true."""
+    with np.errstate(all="ignore"):
+        return is_float(actual.dtype) or bool((value.astype(actual.dtype) == value).all())
 
 
 def _nodes_of(stretch: set[Tensor], end: Tensor) -> set[Node]:
