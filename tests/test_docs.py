@@ -10,7 +10,7 @@ import stepper as st
 from docs.write_commands import page
 from tests.support import EXAMPLES, ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROMPT = "stepper> "
 
 
@@ -26,6 +26,8 @@ def blocks(language):
 def test_a_transcript(transcript, tmp_path):
     if ".onnx" in transcript:
         pytest.importorskip("onnxruntime")
+    if "examples/train.py" in transcript:
+        pytest.importorskip("torch")
     (tmp_path / "examples").symlink_to(EXAMPLES)
     for command, expected in re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |\Z)", transcript):
         program, *arguments = shlex.split(command)

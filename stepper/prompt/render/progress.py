@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from stepper.engine.frame import Stop
+from stepper.engine.host import replaced
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import RecordedPathWarning
 from stepper.text import printable
 
 # Seconds before a log gets its first line, and the most between two.
 _FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
+_ERASE_LINE = "\x1b[K"
 
 
 class Ticker:
@@ -28,6 +31,7 @@ class Ticker:
         self._text = text
         self._stopped = threading.Event()
         self._stream = sys.stderr
+        self._is_drawn = self._is_mid_line = False
         is_terminal = self._stream is not None and self._stream.isatty()
         self._is_shown = is_terminal or (logs and self._stream is not None)
         self._thread = threading.Thread(
@@ -45,15 +49,31 @@ class Ticker:
             self._thread.join()
 
     def _tick(self) -> None:
-        line = ""
-        while not self._stopped.wait(0.2 if line else 0.6):
-            if not (text := self._text()):
-                continue
-            line = f"{text} (Ctrl-C stops)"
-            # The cursor goes back, so that whatever is printed next writes over the line.
-            print(line, end="\r", file=self._stream, flush=True)
-        if line:
-            print(" " * len(line), end="\r", file=self._stream, flush=True)
+        with ExitStack() as undo:
+            for stream in {sys.stdout, self._stream}:
+                if isinstance(stream, io.TextIOWrapper) and stream.isatty():
+                    undo.enter_context(replaced(stream, "write", self._erasing(stream.write)))
+            delay = 0.6
+            while not self._stopped.wait(delay):
+                delay = 0.2
+                # A line that the program has not ended may be a progress bar of its own.
+                if not self._is_mid_line and (text := self._text()):
+                    print(f"{text} (Ctrl-C stops)\r", end="", file=self._stream, flush=True)
+                    self._is_drawn, self._is_mid_line = True, False
+            print(end="", file=self._stream, flush=True)
+
+    def _erasing(self, write: Callable[[str], int]) -> Callable[[str], int]:
+        """A stream's `write` that takes the ticker's line away first."""
+
+        def erase_and_write(text: str) -> int:
+            if self._is_drawn:
+                self._is_drawn = False
+                write(_ERASE_LINE)
+            if text:
+                self._is_mid_line = text[-1] != "\n"
+            return write(text)
+
+        return erase_and_write
 
     def _log(self) -> None:
         silence = _FIRST_LOG_LINE
