@@ -36,7 +36,8 @@ def test_a_transcript(transcript, tmp_path):
             *["-m", "stepper"] * (program == "stepper"), *arguments, typed=typed, cwd=tmp_path
         )
         printed = re.sub("(?m)^echo  true .*\n", "", done.stdout)
-        assert done.stderr == ""
+        # On a slow machine there may be lines of progress.
+        assert re.sub(r"(?m)^stepper: Run #\d+.*\n", "", done.stderr) == ""
         assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
 
 

@@ -72,6 +72,20 @@ def test_ctrl_c_stops_a_long_run(tmp_path):
     assert leave(child) == 0
 
 
+def test_progress_neither_shows_through_nor_cuts_into_a_programs_output(tmp_path):
+    script = tmp_path / "slow.py"
+    script.write_text(
+        "import time, stepper as st\n"
+        "one, sess = st.constant(1), st.Session()\n"
+        "sess.run(one), sess.run(one), time.sleep(1.5)\n"
+        "print('half', end='', flush=True), time.sleep(0.6), print(' done'), sess.run(one)\n"
+    )
+    child = spawn("-m", "stepper", script)
+    child.send("run -t 3\r")
+    child.expect_exact("(Ctrl-C stops)\r\x1b[Khalf done")
+    assert leave(child) == 0
+
+
 def test_a_notebook_gets_plain_prompts():
     manager = pytest.importorskip("jupyter_client.manager")
     pytest.importorskip("ipykernel")
