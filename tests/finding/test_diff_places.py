@@ -113,3 +113,34 @@ def test_an_equal_copy_agrees_and_a_fault_is_placed_at_its_step(seed):
     if np.abs(expected - actual).max() > 1e-2 * np.abs(expected).max() + 1e-5:
         report = st.diff(reference, faulty, feeds)
         assert report.kind == "mismatch" and report.node.startswith(f"step{at}_"), report
+
+
+X = {"x": np.float32(np.random.default_rng(0).standard_normal((4, 4)))}
+
+
+def chain(nodes):
+    weights = {"zero": np.float32(0), "one": np.float32(1), "w": X["x"].T / 2, "b": X["x"][0]}
+    return model(f"g (float[4, 4] x) => (float[4, 4] y) {{ {nodes} }}", **weights)
+
+
+def test_a_branch_that_wrongly_gives_zero_does_not_hide_behind_its_residual_sum():
+    text = """h = Add (x, b)  a = Tanh (h)  %s  r = Add (h, k)  s = Sin (r)  y = Mul (s, x)"""
+    reference = chain(text % "k = MatMul (a, w)")
+    candidate = chain(text % "c = Min (a, zero)  z = Relu (c)  k = MatMul (z, w)")
+    report = st.diff(reference, candidate, X)
+    assert {report.node, *report.stretch} <= {"c_node", "z_node", "k_node"}, report
+
+
+def test_a_product_with_zero_does_not_vouch_for_the_steps_before_it():
+    rest = "g = Sigmoid (h)  z = Mul (g, zero)  t = Tanh (h)  y = Add (z, t)"
+    reference = chain(f"h = Gemm (x, w, b)  {rest}")
+    candidate = chain(f"m = MatMul (x, w)  r = Relu (m)  h = Add (r, b)  {rest}")
+    report = st.diff(reference, candidate, X)
+    assert "r_node" in {report.node, *report.stretch}, report
+
+
+def test_a_step_that_wrongly_changes_nothing_is_in_the_stretch():
+    text = "e = Exp (x)  %s  y = Mul (x, r)"
+    reference = chain(text % "h = Constant <value_float = -0.5> ()  r = Pow (e, h)")
+    report = st.diff(reference, chain(text % "s = Sqrt (e)  r = Div (s, one)"), X)
+    assert "r_node" in {report.node, *report.stretch}, report

@@ -281,20 +281,23 @@ def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
     (node,), (other,) = ours, theirs
     # Two frameworks have different names for the same op.
     if node.op != other.op and pairing.is_same_framework:
-        return Cause(node, other, f"it is {node.op} where the reference has {other.op}")
+        text = f"it is {node.op} where the reference has {other.op}"
+        is_alone = len(with_neighbours(pairing, fault)) == len(fault.nodes)
+        return Cause(node, other, text, is_pinned=is_alone)
     return None
 
 
 def with_neighbours(pairing: Pairing, fault: Fault) -> list[Node]:
     """A fault's nodes, with the steps beside them that could as well be the wrong ones.
 
-    Those before it have the right elements, and those after it wrongly change nothing.
+    A step after it may wrongly change nothing, and a wrong layout may have begun earlier.
     """
     idle = {tensor.node.word for tensor in pairing.reference.equals(fault.theirs)[1:]}
     after = (
         t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
     )
-    nodes = {*fault.nodes, *after, *(tensor.node for tensor in fault.before)}
+    before = fault.before if all(traits_of(node).layout for node in fault.nodes) else ()
+    nodes = {*fault.nodes, *after, *(tensor.node for tensor in before)}
     return pairing.closure.sorted(nodes)
 
 

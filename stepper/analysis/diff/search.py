@@ -19,7 +19,7 @@ import numpy as np
 from stepper.analysis.diff.alignment import data_inputs, is_same_op, is_weight
 from stepper.analysis.diff.layouts import closest_layout, distance, layouts, numbers
 from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.sides import ahead, behind, made_from, on_outputs
+from stepper.analysis.diff.sides import Side, ahead, behind, made_from, on_outputs
 from stepper.analysis.report import Site
 from stepper.analysis.tolerance import compare
 from stepper.engine.frame import Frame, Stop, in_turn
@@ -36,6 +36,7 @@ _FEW_GUESSES, _MOST_GUESSES = 4, 32
 _TRIAL_LENGTH = 64
 _HANDED_ON = 8
 _MOST_EQUALS = 16
+_FEW_ELEMENTS = 16
 
 
 class Guess(NamedTuple):
@@ -120,10 +121,13 @@ class FaultSearch:
                 if not is_layout and self._is_idle(ours):
                     equals = set(reference.equals(theirs))
                     others = [other for other in others if not equals.isdisjoint(other.inputs)]
-                if first in seen and not is_layout and all(node.word != o.word for o in others):
+                # Steps may be taken in another order, so the next one is in doubt as well. If that
+                # only gives an earlier value again, the doubt goes on.
+                is_next = not repeats.isdisjoint(node.inputs)
+                is_unlike = not is_layout and all(node.word != other.word for other in others)
+                if first in seen and (is_next or is_unlike):
                     repeats.add(ours)
-                # Steps may be taken in another order, so the next one is in doubt as well.
-                if ours in repeats or not repeats.isdisjoint(node.inputs):
+                if ours in repeats or is_next:
                     doubtful.add(ours)
                 # So is a tensor that has the right shape, but its elements in another order.
                 if ours in pairing.rearranged and self._has_shape_of(ours, theirs):
@@ -154,6 +158,8 @@ class FaultSearch:
         ends = (t for t in pairing.pairs.keys() & self._doubtful if traits_of(t.node).layout)
         unpaired = pairing.unpaired - pairing.revoked.keys()
         missing = self._missing - {tensor for tensor, _ in pairing.revoked.values()}
+        ours = (t for t in ours if _vouches_for(unpaired, t, pairing))
+        theirs = (t for t in theirs if _vouches_for(missing, t, reference))
         return (behind([*ours, *ends], unpaired) & unpaired) | (behind(theirs, missing) & missing)
 
     # The search
@@ -170,7 +176,8 @@ class FaultSearch:
             return None
         # If the two come together again further on, they may only take another way there.
         onward = (t for each in ahead([ours], pairing.unpaired) for t in made_from(each))
-        if any(t in pairing.pairs and pairing.precision[t].rtol for t in onward):
+        floats = (t for t in onward if t in pairing.pairs and pairing.precision[t].rtol)
+        if any(_vouches_for(pairing.unpaired, tensor, pairing) for tensor in floats):
             return None
         return Fault(ours, theirs, self._reference.value(theirs), [ours.node], [theirs.node])
 
@@ -402,6 +409,19 @@ class FaultSearch:
         nearest = sorted(gaps, key=gaps.__getitem__)
         first = [t for t in gaps if t in self._missing]
         return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
+
+
+def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
+    """Whether a tensor that both models have shows that its unshared inputs are right.
+
+    A product with 0 does not, and a few means can agree by chance.
+    """
+    inputs = [t for t in tensor.node.inputs if t in unshared]
+    if not inputs or (array := side.array(tensor)) is None:
+        return bool(inputs)
+    if array.size < _FEW_ELEMENTS and any(np.size(side.array(t)) > array.size for t in inputs):
+        return False
+    return array.size <= 1 or bool((array != array.flat[0]).any())
 
 
 def _can_hold(actual: Array, value: Array) -> bool:
