@@ -161,3 +161,18 @@ def test_diff_takes_two_functions():
     x = torch.randn(3)
     assert st.diff(torch.relu, lambda x: x.clamp(min=0), (x,)).ok
     assert st.diff(lambda x: x.tanh() + 1, lambda x: x.sin() + 1, args=(x,)).node == "sin"
+
+
+@pytest.mark.parametrize("kind", ["ExponentialLR", "CosineAnnealingWarmRestarts"])
+def test_check_puts_a_schedule_back(kind):
+    _, optimizer, step = training()
+    scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, 2)
+    before = copy.deepcopy((scheduler.state_dict(), optimizer.state_dict()))
+    assert st.check(lambda x: (step({"x": x}), scheduler.step()), (torch.randn(5, 3),)).ok
+    assert (scheduler.state_dict(), optimizer.state_dict()) == before
+
+
+def test_an_arguments_name_is_not_taken_by_an_unnamed_input():
+    call = st.record(lambda: nn.Tanh()(torch.tensor(2.0) * torch.ones(3)))
+    with st.NodeStepper(call) as s:
+        np.testing.assert_array_equal(s.cont("input"), [2, 2, 2])

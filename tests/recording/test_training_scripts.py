@@ -217,6 +217,9 @@ def test_validation_calls_are_counted_and_the_step_is_given_too(script):
         ("y[y > 99].mean()", "the mean of an empty tensor"),
         ("nn.functional.cross_entropy(y, torch.tensor([0, 1, 7]))", "index 7 at"),
         ("y[torch.tensor([0]), torch.tensor([5])]", "has the size 2 on axis 1"),
+        ("nn.functional.cross_entropy(y, torch.tensor([0, 1]))", "match target batch_size (2)"),
+        ("nn.functional.mse_loss(y, torch.ones(3))", "must match the size of tensor b (3)"),
+        ("nn.BatchNorm1d(2)(y[:1])", "more than 1 value per channel"),
     ],
 )
 def test_causes(script, body, cause):
@@ -317,12 +320,20 @@ def test_faults_that_are_easy_to_miss(script, body):
         "e(torch.tensor([1])).sum().backward(); o.step(); print(e.weight)",
         "print(torch.export.export(nn.Linear(2, 2), (torch.ones(2),)).module()(torch.ones(2)))",
         "print(torch.jit.trace(nn.Linear(2, 2), torch.ones(2))(torch.ones(2)))",
+        # Its op gives the observer's empty buffers their size.
+        "from torch.ao.quantization import default_fused_per_channel_wt_fake_quant as fake\n"
+        "print(fake()(torch.randn(3, 2)))",
     ],
 )
 def test_what_is_no_finding(script, body):
     program = script(body)
     done = stepper("check", program.path)
     assert (done.status, done.out.partition("Clean")[0]) == (0, program.plain_output()), done
+
+
+def test_an_error_of_the_programs_own_is_not_put_down_to_torch(script):
+    done = stepper("check", script("nn.Linear(2, 2)(torch.ones(2)).tolist()[5]").path)
+    assert (done.status, "IndexError" in done.out) == (2, True)
 
 
 def test_a_nan_that_no_replay_gives_is_still_a_finding(script):

@@ -61,7 +61,7 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds no NaN and no Inf."""
-    if not (tensor.is_floating_point() or tensor.is_complex()):
+    if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     # A finite sum settles it in one pass, with no tensor of flags.
     numbers = _numbers(tensor)

@@ -11,7 +11,7 @@ from stepper.closure import reach
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import OpError
+from stepper.errors import OpError, UnimplementedError
 from stepper.graph import Node, State, Tensor, Value
 from stepper.importers.torch.layouts import write
 from stepper.importers.torch.recording.builder import GraphBuilder
@@ -67,7 +67,7 @@ class RecordedBackend(TorchValues):
         try:
             Session(self).start().trial(muted=True).advance(differs)
         except OpError as error:
-            if error.op is not self.failed:
+            if error.op is not self.failed and not isinstance(error, UnimplementedError):
                 error.op.compute = refusing(error.reason)
 
     def write_back(self, run: Run) -> list[Value]:

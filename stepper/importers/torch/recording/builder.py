@@ -15,7 +15,8 @@ from stepper.importers.torch.recording import kernels
 from stepper.importers.torch.recording.descriptions import Places, attributes, name_by_call
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.memory import Memory
-from stepper.importers.torch.recording.results import excuse, tested_by
+from stepper.importers.torch.recording.refusals import Refusal
+from stepper.importers.torch.recording.results import excuse, kept_for_later, tested_by
 from stepper.importers.torch.recording.tape import (
     Arrival,
     Entry,
@@ -65,8 +66,13 @@ class GraphBuilder:
                 self._add_entry(event)
             for named, ref in named_at.get(position, ()):
                 self.values.name_value(named, ref)
+        if self._recording.refusal is not None:
+            self._add_refusal(self._recording.refusal)
         if self.failed is None:
             self.values.add_updates()
+        if not self._recording.has_own_outputs:
+            # What the call itself has made may yet be masked, just after it ends.
+            self.values.results += kept_for_later(self.values, self.values.nodes[:first_node])
         if self._last_read is not None and self._recording.is_cut_short:
             self.values.results += tested_by(self._last_read)
         self._finish(
@@ -120,6 +126,8 @@ class GraphBuilder:
         facts = entry.facts
         self.values.where = self._places.of(entry)
         if facts.relocates and entry.error is None:
+            if facts.name.startswith("resize"):
+                self.values.memories[entry.args[0][0]].has_grown = True
             return
         if facts.is_collective:
             sent = [self.values.value(ref) for ref in refs_in([*facts.leaving(entry.args)])]
@@ -185,6 +193,17 @@ class GraphBuilder:
                 self.fingerprints[tensor] = entry.fingerprints[ref]
         self._places.note(entry, node)
 
+    def _add_refusal(self, refusal: Refusal) -> None:
+        module = self._recording.names.modules.get(id(refusal.module), "")
+        self.values.where = {"trace": refusal.trace, "module": module}
+        self.failed = self.values.node(
+            refusal.function.rpartition(".")[2],
+            refusal.function,
+            [],
+            inputs=[*map(self.values.value, refusal.inputs)],
+            compute=kernels.raising(refusal.error),
+        )
+
     def _drawing(self, node: Node, entry: Entry, compute: Kernel) -> Kernel:
         if entry.draw is None:
             return compute
@@ -217,9 +236,12 @@ class GraphBuilder:
         )
         kept = upstream([*own, *results, *self._outputs, *sources])
         nodes = [node for node in self.values.nodes if node in kept]
-        for tensor, name in self._arguments.items():
-            if tensor.node.role is Role.PLACEHOLDER:
-                tensor.node.name = name
+        for tensor in self.values.feeds:
+            if tensor in self._arguments:
+                tensor.node.name = self._arguments[tensor]
+            elif tensor.node.name in self._arguments.values():
+                # The name is to stand for the argument, also where an op has made that.
+                tensor.node.name += "_1"
         if not self._recording.is_live:
             name_by_call(self._calls)
         # The program's own names get first pick.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -19,11 +20,18 @@ from stepper.engine.session import Session
 from stepper.errors import BadCallError
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.leftovers import Leftovers, look_at_writes
 from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
+from stepper.importers.torch.recording.refusals import Refusal, refusal_in
 from stepper.importers.torch.recording.safe_step import bounded_tensors
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, plain_parts
-from stepper.importers.torch.recording.tape import Entry, Tape, is_cause, layout_in, refs_in
+from stepper.importers.torch.recording.tape import (
+    Arrival,
+    Entry,
+    Tape,
+    is_cause,
+)
 
 # Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
 _MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
@@ -62,10 +70,12 @@ class CallCutter(Recorder):
         self._has_pieces = False
         self.begin()
 
-    def begin(self) -> None:
-        """Start on the next call."""
+    def begin(self, carried: Tape | None = None) -> None:
+        """Start on the next call, on a new tape unless the last call's is carried on."""
         is_wanted = get_worker_info() is None and not self._program.interest.skips_next()
-        self.tape, self.scene = self._new_tape() if is_wanted else None, Scene()
+        self.tape = (carried or self._new_tape()) if is_wanted else None
+        self.scene = self.scene.continued() if carried else Scene()
+        self._is_carried = carried is not None
         #: Whether a backward pass has run or is awaited, so that only a step can end the call.
         self._is_training = False
         self._has_class = self._class is None
@@ -77,6 +87,7 @@ class CallCutter(Recorder):
     def _new_tape(self) -> Tape:
         tape = Tape(self._program.interest.is_stepped)
         tape.most_events, tape.most_bytes = _MOST_EVENTS, _MOST_BYTES
+        self._leftovers = Leftovers(tape)
         return tape
 
     def begin_in_fork(self) -> None:
@@ -187,7 +198,11 @@ class CallCutter(Recorder):
         ):
             with self.aside():
                 bounded = bounded_tensors(optimizer)
-                self._is_clean = bounded is not None and self._screen(self.tape, bounded)
+                self._is_clean = (
+                    bounded is not None
+                    and self._screen(self.tape, bounded)
+                    and not self._must_carry(self.tape)
+                )
             self.switch(not self._is_clean)
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -247,7 +262,11 @@ class CallCutter(Recorder):
     def _drop_piece(self, tape: Tape) -> None:
         with self.aside():
             is_clean = self._screen(tape)
-            if is_clean and len(tape.events) < _MOST_EVENTS_IN_A_CALL and _has_left_a_nan(tape):
+            if (
+                is_clean
+                and len(tape.events) < _MOST_EVENTS_IN_A_CALL
+                and self._leftovers.hold_a_fault()
+            ):
                 # It is no result yet, and only this tape can say where it came from.
                 tape.most_events, tape.most_bytes = (
                     2 * len(tape.events),
@@ -280,13 +299,15 @@ class CallCutter(Recorder):
         is_call = self._is_training or self._has_module or bool(self.scene.outermost and error)
         has_ops = self._has_pieces or (self.tape is not None and self.tape.events)
         if (is_call or has_ops) and not is_cause(self._shown_error, error):
-            self._end("whole" if is_call else "rest", error, is_last=True)
+            # A thread that made no call, such as one that loads weights, takes no number.
+            rest = "rest" if threading.current_thread() is threading.main_thread() else "piece"
+            self._end("whole" if is_call else rest, error, is_last=True)
         self.tape = None
 
     # Handing over
 
     def _end(self, extent: Any, error: BaseException | None = None, is_last: bool = False) -> None:
-        tape, self.tape = self.tape, None
+        tape, self.tape, carried = self.tape, None, None
         if self._has_class and get_worker_info() is None:
             if tape is None:
                 self._program.on_call(
@@ -294,34 +315,51 @@ class CallCutter(Recorder):
                 )
             else:
                 with self.aside():
-                    self._hand_over(
-                        tape,
-                        extent,
-                        error,
-                        self._is_clean or (self._screen(tape) and not tape.has_failed_with(error)),
-                        is_last,
+                    is_clean = self._is_clean or (
+                        self._screen(tape) and not tape.has_failed_with(error)
                     )
+                    # A NaN is the likelier cause of any error, and would be reported first.
+                    refusal = refusal_in(error, tape) if is_clean else None
+                    self._hand_over(tape, extent, error, is_clean and not refusal, is_last, refusal)
+                    if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
+                        carried = tape
+                        tape.forget_lent_memory()
                 self._earlier_ops = (
                     tape.events if len(self._program.steps) > 1 or self._steps_before == 0 else []
                 )
                 self._earlier_ops = [event for event in self._earlier_ops if type(event) is tuple]
         self._continues = False
-        self.begin()
+        self.begin(carried)
+
+    def _must_carry(self, tape: Tape) -> bool:
+        """Whether a later call may meet a NaN that only this clean tape can account for."""
+        is_long = len(tape.events) > _MOST_EVENTS or tape.held_bytes > _MOST_BYTES
+        if tape.is_exact or self._class is not None or (is_long and self._is_carried):
+            return False
+        return self._leftovers.hold_a_fault()
 
     def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
         """Look at the call's results, and say whether nothing in it could matter."""
         strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
         lenient: list[torch.Tensor] = []
+        written: list[Arrival] = []
+        variables = [*self.scene.variables()]
         known = set(map(id, bounded))
         seen = self._program.seen_weights
         for arrival in tape.arrivals:
             is_weight = type(arrival.tensor) is torch.nn.Parameter
-            if arrival.is_written or arrival.is_received:
+            if arrival.is_received or (arrival.is_written and is_weight):
                 (strict if is_weight else lenient).append(arrival.tensor)
+            elif arrival.is_written:
+                written.append(arrival)
             elif is_weight and arrival.storage is not None and arrival.storage not in seen:
                 seen.add(arrival.storage)
                 tape.hidden.look(arrival.tensor)
-        for tensor, must_be_finite in self.scene.variables():
+        if written:
+            own = {id(tensor) for tensor, _ in variables} | tape.leaves.keys()
+            lenient += [each.tensor for each in written if id(each.tensor) in own]
+            look_at_writes(tape.results, [each for each in written if id(each.tensor) not in own])
+        for tensor, must_be_finite in variables:
             if id(tensor) not in known and tape.made(tensor):
                 (strict if must_be_finite else lenient).append(tensor)
         tape.strict_results.look_at_all([tensor for tensor in strict if id(tensor) not in known])
@@ -335,9 +373,10 @@ class CallCutter(Recorder):
         error: BaseException | None,
         is_clean: bool,
         is_last: bool = False,
+        refusal: Refusal | None = None,
     ) -> Any:
         is_scaled = self.scene.scaler is not None
-        session = cache(partial(self._open, tape, self.scene, error, is_last, is_scaled))
+        session = cache(partial(self._open, tape, self.scene, error, is_last, is_scaled, refusal))
         call = RecordedCall(
             lambda **how: session().start(**how),
             partial(_raise, error) if extent == "failed" else _nothing,
@@ -365,7 +404,13 @@ class CallCutter(Recorder):
         )
 
     def _open(
-        self, tape: Tape, scene: Scene, error: BaseException | None, is_last: bool, is_scaled: bool
+        self,
+        tape: Tape,
+        scene: Scene,
+        error: BaseException | None,
+        is_last: bool,
+        is_scaled: bool,
+        refusal: Refusal | None,
     ) -> Session:
         # Only a call that is looked into needs these, and they are slow to import.
         from stepper.importers.torch.recording.backend import RecordedBackend
@@ -377,7 +422,9 @@ class CallCutter(Recorder):
         names = find_names(scene, tape.leaves.values(), error)
         return Session(
             RecordedBackend(
-                Recording(tape, names, error, is_last, is_scaled, earlier, self._program.excused)
+                Recording(
+                    tape, names, error, is_last, is_scaled, earlier, self._program.excused, refusal
+                )
             )
         )
 
@@ -404,26 +451,6 @@ def _awaits_gradient(outputs: Sequence[torch.Tensor]) -> bool:
         return any(tensor.requires_grad for tensor in outputs)
     # The forward of a custom function, as a reentrant checkpoint is, runs with autograd off.
     return not (private.has_forward_gradients() or torch.is_inference_mode_enabled())
-
-
-def _has_left_a_nan(tape: Tape) -> bool:
-    """Whether a tensor that the tape made, and that the program still has, holds a NaN."""
-    screen, seen = Screen(), set()
-    for event in tape.events:
-        for ref in (
-            refs_in(event[3]) if type(event) is tuple and "empty" not in event[0].name else ()
-        ):
-            layout, storage = layout_in(ref), ref[0]()
-            if (
-                layout
-                and storage is not None
-                and ref[0] not in seen
-                and tape.known.get(ref[0]) is None
-            ):
-                seen.add(ref[0])
-                if layout.bytes.stop <= storage.nbytes():
-                    screen.look(layout.over(storage))
-    return screen.has_nan
 
 
 def _write_back(run: Run) -> Any:

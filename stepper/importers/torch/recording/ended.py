@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from stepper.importers.torch.recording.names import Names
 from stepper.importers.torch.recording.places import lines_of
+from stepper.importers.torch.recording.refusals import Refusal
 from stepper.importers.torch.recording.tape import (
     Entry,
     Tape,
@@ -34,6 +35,8 @@ class Recording:
     #: Memory that holds what came of an earlier skipped step, such as its gradients' norm. Its NaNs
     #: are the scaler's doing. Building a graph adds to this.
     excused: WeakSet[Any] = field(default_factory=WeakSet)
+    #: What the graph ends with, if the error was no op's.
+    refusal: Refusal | None = None
     #: Whether the graph must not share memory with the program.
     is_private: bool = False
     #: Whether the graph stands for a model, to be run on other inputs and with new random numbers.

@@ -108,9 +108,16 @@ class _Undoing(Recorder):
         return super().differentiate(backward, losses)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._is_new(optimizer):
-            self._undo.enter_context(attributes_preserved(vars(optimizer)))
+        self._preserve(optimizer)
         super().before_step(optimizer, has_closure)
+
+    def before_schedule(self, scheduler: Any) -> None:
+        self._preserve(scheduler)
+        self._preserve(scheduler.optimizer)
+
+    def _preserve(self, thing: object) -> None:
+        if self._is_new(thing):
+            self._undo.enter_context(attributes_preserved(vars(thing)))
 
     def _is_new(self, thing: object) -> bool:
         is_new = id(thing) not in self._noted

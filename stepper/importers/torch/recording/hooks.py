@@ -10,6 +10,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -92,6 +93,9 @@ def _install(undo: ExitStack) -> None:
     around(torch.amp.GradScaler, "update", _rescale)
     around(torch.inference_mode, "__exit__", _leave_inference_mode)
     around(torch.optim.Optimizer, "add_param_group", _new_optimizer)
+    for scheduler in (LRScheduler, *LRScheduler.__subclasses__()):
+        if "step" in vars(scheduler):
+            around(scheduler, "step", _schedule)
     around(torch, "compile", _compile)
     if private.COMPILER in sys.modules:
         _run_eagerly()
@@ -107,6 +111,13 @@ def _backward(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -
 def _new_optimizer(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> None:
     recorder.on_new_optimizer()
     original(*args, **kwargs)
+
+
+def _schedule(
+    recorder: Recorder, original: Any, scheduler: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    recorder.before_schedule(scheduler)
+    return original(scheduler, *args, **kwargs)
 
 
 def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -29,9 +29,8 @@ def input_refs(entry: Entry) -> list[Any]:
 
 def written_refs(entry: Entry) -> list[Any]:
     """The arguments that an op wrote to. They are its node's last outputs."""
-    kwargs = entry.kwargs | (entry.outs or {})
-    places = entry.facts.written(entry.args, entry.kwargs)
-    return [*refs_in([given(place, entry.args, kwargs) for place in places])]
+    places, outs = entry.facts.written(entry.args, entry.kwargs), entry.outs or {}
+    return [*refs_in([outs.get(p[1]) or given(p, entry.args, entry.kwargs) for p in places])]
 
 
 def replaying(entry: Entry, kept: Sequence[int]) -> Kernel:
@@ -138,6 +137,15 @@ def gives_recorded(entry: Entry) -> Callable[..., bool]:
 def has_fingerprint(recorded: torch.Tensor | None) -> Callable[..., bool]:
     """A test of whether a tensor is the one that Python read."""
     return lambda value: is_same(recorded, value)
+
+
+def raising(error: Exception) -> Kernel:
+    """A kernel that fails as the program did."""
+
+    def compute(*values: Value) -> Sequence[Value]:
+        raise error
+
+    return compute
 
 
 def refusing(reason: str) -> Kernel:

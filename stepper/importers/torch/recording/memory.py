@@ -22,6 +22,8 @@ class Memory:
     views: dict[Layout | None, Tensor] = field(default_factory=dict)
     #: The inputs that stand for what it held on arrival.
     sources: list[Tensor] = field(default_factory=list)
+    #: Whether `resize_` may have added memory that no op has written.
+    has_grown: bool = False
     _start: torch.UntypedStorage | None = None
 
     def write(self, layout: Layout | None, tensor: Tensor) -> None:

@@ -53,6 +53,10 @@ class Scene:
     #: The loss scaler that has scaled a loss, as long as it has not taken a step.
     scaler: Any = None
 
+    def continued(self) -> Scene:
+        """The scene that the next call starts with, if it is recorded on the same tape."""
+        return Scene(self.modules, optimizers=self.optimizers)
+
     def variables(self) -> Iterator[tuple[torch.Tensor, bool]]:
         """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
         for module in self.modules.values():
@@ -201,6 +205,9 @@ class Recorder(private.TorchDispatchMode):
 
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has taken its step."""
+
+    def before_schedule(self, scheduler: Any) -> None:
+        """A scheduler is about to set the learning rate."""
 
     def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
         """Have a loss scaler take an optimizer's step, or skip it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -9,13 +10,18 @@ import torch
 
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Tensor
+from stepper.importers.torch.recording.leftovers import current
+from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.recording.values import Values
 
 
 def tested_by(read: Node) -> list[Tensor]:
     """The floats that the truth value which Python read is a test of, such as `isfinite`."""
     tested: list[Tensor] = []
-    waiting, seen = [t for t in read.inputs if t.dtype == bool], set[Node]()
+    waiting, seen = (
+        [t for t in read.inputs if t.dtype == bool and t.shape in ((), (1,))],
+        set[Node](),
+    )
     for tensor in waiting:
         node = tensor.node
         is_test = traits_of(node).guard or (
@@ -26,6 +32,23 @@ def tested_by(read: Node) -> list[Tensor]:
             tested += node.inputs[:1] if is_test else ()
             waiting += [earlier for earlier in node.inputs if earlier.dtype == bool]
     return tested
+
+
+def kept_for_later(values: Values, nodes: Sequence[Node]) -> list[Tensor]:
+    """These nodes' finite values that the program has kept and not used, as its predictions.
+
+    A NaN that one of these hides would leave no sign for a later call to find.
+    """
+    unused = set(nodes) - {tensor.node for node in values.nodes for tensor in node.inputs}
+    kept = []
+    for key, memory in values.memories.items():
+        for layout, tensor in memory.views.items() if memory.arrival is None else ():
+            real = current((key, *layout)) if layout and tensor.node in unused else None
+            if real is not None:
+                screen = Screen()
+                screen.look(real)
+                kept += [tensor] if screen.is_finite else []
+    return kept
 
 
 def excuse(values: Values, excused: WeakSet[Any], scale: Tensor | None) -> set[Tensor]:

@@ -18,7 +18,9 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 _STATISTICS = ("running_mean", "running_var")
 _TRAINING = ("training", "use_input_stats")
 # These read memory by absolute position, or change only how a tensor sees it.
-_RELOCATING = ("as_strided", "set", "resize", "resize_as", "lift_fresh", "record_stream")
+_RELOCATING = ("as_strided", "resize", "resize_as", "lift_fresh", "record_stream")
+# These give the buffers that they write to another size, if those are still empty.
+_RESIZING = ("_fused_moving_avg_obs_fq_helper",)
 
 
 @dataclass(slots=True)
@@ -32,6 +34,8 @@ class OpFacts:
     #: The arguments that it writes to, and those of them whose old contents it never reads.
     writes: tuple[Place, ...] = ()
     outs: tuple[str, ...] = ()
+    #: The written arguments that may have another size afterwards.
+    resizes: tuple[Place, ...] = ()
     #: The flag without which it writes nothing.
     training: Place | None = None
     #: The arguments in which it can hide a NaN or an Inf that matters.
@@ -48,7 +52,8 @@ class OpFacts:
     is_uninitialized: bool = False
     #: Whether it hands a number or a truth value to Python.
     is_read: bool = False
-    #: Whether it neither takes nor gives tensors, as the profiler's do.
+    #: Whether it neither takes nor gives tensors, as the profiler's do, or only points a tensor at
+    #: some memory. If that came from a file or another process, it arrives when it is first read.
     is_bookkeeping: bool = False
 
     #: Whether noting its arguments and its result is all that there is to do.
@@ -111,6 +116,9 @@ def describe(op: Any) -> OpFacts:
         tuple(places),
         writes=() if relocates else tuple(places[each] for each in writes),
         outs=tuple(a.name for a in tensors if a.is_out),
+        resizes=tuple(
+            places[a.name] for a in tensors if a.is_out or (name in _RESIZING and a.name in writes)
+        ),
         training=training,
         hides=tuple(places[each] for each in hides),
         converts=plain in ("_to_copy", "to", "copy"),
@@ -123,5 +131,7 @@ def describe(op: Any) -> OpFacts:
         is_view=op.is_view or name == "_unsafe_view",
         is_uninitialized=ops.is_uninitialized(op),
         is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,
-        is_bookkeeping=op.namespace == "prim" or not (tensors or any("Tensor" in k for k in gives)),
+        is_bookkeeping=op.namespace == "prim"
+        or name == "set_"
+        or not (tensors or any("Tensor" in k for k in gives)),
     )

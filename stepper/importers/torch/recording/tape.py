@@ -151,6 +151,12 @@ class Tape:
             if size <= _COPIED_IF_LENT and not (storage.resizable() or is_received):
                 arrival.saved[ref] = tensor.clone()
 
+    def forget_lent_memory(self) -> None:
+        """Have numpy's memory arrive again when it is next taken, as it may hold another batch."""
+        for key, arrival in [*self.known.items()]:
+            if arrival and arrival.storage is not None and not arrival.storage.resizable():
+                del self.known[key]
+
     def has_failed_with(self, error: BaseException | None) -> bool:
         """Whether one of the tape's ops raised this error, or one that caused it."""
         entries = (Entry(*event) for event in self.events if type(event) is tuple)
@@ -251,11 +257,11 @@ class Tape:
     ) -> None:
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
             self.hidden.look(args[bool(facts.writes)])
-        if not (facts.outs or facts.is_collective or self.is_exact):
+        if not (facts.resizes or facts.is_collective or self.is_exact):
             self.events.append(tuple(entry))
             return
         written = _tensors([given(place, args, kwargs) for place in facts.written(args, kwargs)])
-        outs = {name: self._given(kwargs[name]) for name in facts.outs}
+        outs = {place[1]: self._given(given(place, args, kwargs)) for place in facts.resizes}
         prints, garbage = None, None
         if self.is_exact and facts.is_uninitialized and is_dense(result):
             garbage = result.clone()

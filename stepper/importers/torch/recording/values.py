@@ -11,6 +11,7 @@ from stepper.graph import Node, Role, State, Tensor, Value
 from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.recording import kernels
 from stepper.importers.torch.recording.ended import Recording
+from stepper.importers.torch.recording.leftovers import stale_places, written_parts
 from stepper.importers.torch.recording.memory import Memory
 from stepper.importers.torch.recording.names import Named
 from stepper.importers.torch.recording.tape import (
@@ -23,9 +24,6 @@ from stepper.importers.torch.recording.tape import (
     refs_in,
 )
 from stepper.importers.torch.tensors import dtype_of, shape_of
-
-#: What an input is called if the program has no name for it.
-UNNAMED = "input"
 
 
 class Values:
@@ -77,7 +75,7 @@ class Values:
                 compute = kernels.assembling(
                     layout, [each for each, _ in pieces if each is not None]
                 )
-                if layout.bytes and not pieces:
+                if layout.bytes and not (pieces or memory.has_grown):
                     compute = kernels.refusing("it reads memory that no op has written")
                 inputs = [tensor for _, tensor in pieces]
                 node = self.node(
@@ -127,7 +125,7 @@ class Values:
                 else self._recording.names.locals.get(id(memory.arrival.tensor))
             )
             node = self.node(
-                name or UNNAMED, "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
+                name or "input", "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
             )
             self.feeds[node.outputs[0]] = value
             memory.sources.append(node.outputs[0])
@@ -179,8 +177,24 @@ class Values:
                 self.node(f"{named.name}/update", "update", [], **fields, **where)
         for key, memory in self.memories.items():
             arrival = memory.arrival
-            if arrival is not None and arrival.is_written and key not in self.named_by_key:
-                self.results.append(self.value(arrival.ref))
+            if arrival is not None and key not in self.named_by_key:
+                self.results += [
+                    self._written(ref, stale_places(arrival.saved[ref], now))
+                    for ref, now in written_parts(arrival)
+                ]
+
+    def _written(self, ref: Ref, stale: torch.Tensor | None) -> Tensor:
+        value = self.value(ref)
+        if stale is None:
+            return value
+        return self.node(
+            "written",
+            "identity",
+            [self.examples[value]],
+            inputs=[value],
+            compute=lambda whole: (whole.masked_fill(stale, 0),),
+            trace=value.node.trace,
+        ).outputs[0]
 
 
 def last_writes(

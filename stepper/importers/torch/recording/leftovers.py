@@ -1,0 +1,83 @@
+"""Looks at what a tape's ops have left in the program's memory, other than its variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from stepper.importers.torch.recording.screen import Screen
+from stepper.importers.torch.recording.tape import Arrival, Key, Ref, Tape, layout_in, refs_in
+
+
+class Leftovers:
+    """Finds the NaNs that a growing tape has made and the program has kept, reading it once."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._events_read = 0
+        self._faulty: list[Ref] = []
+
+    def hold_a_fault(self) -> bool:
+        """Whether one of them has a NaN or a +Inf. A -Inf is likely to be a mask."""
+        tensors = {ref: t for ref in self._new_refs() if (t := current(ref)) is not None}
+        screen = Screen()
+        screen.look_at_all([*tensors.values()])
+        if not screen.is_finite:
+            self._faulty += [ref for ref, tensor in tensors.items() if _is_faulty(tensor)]
+        self._faulty = [ref for ref in self._faulty if ref[0]() is not None]
+        return bool(self._faulty)
+
+    def _new_refs(self) -> Iterator[Ref]:
+        events, known, seen = self._tape.events, self._tape.known, set[Key]()
+        start, self._events_read = self._events_read, len(events)
+        for event in events[start:]:
+            # Every call pays for this. Most values are gone, and gradients are screened as results.
+            if type(event) is not tuple or event[7] is not None:
+                continue
+            if (type(event[3]) is tuple and event[3][0]() is None) or event[0].is_uninitialized:
+                continue
+            for ref in refs_in(event[3]):
+                if ref[0] not in seen and known.get(ref[0], ref) is None and len(ref) > 1:
+                    seen.add(ref[0])
+                    yield from [ref] if ref[1].is_floating_point else ()
+
+
+def _is_faulty(tensor: torch.Tensor) -> bool:
+    return not ((tensor.float() if tensor.itemsize == 1 else tensor) < torch.inf).all()
+
+
+def current(ref: Ref) -> torch.Tensor | None:
+    """What a reference to a dense tensor reads now, if the program still has that memory."""
+    layout, storage = layout_in(ref), ref[0]()
+    if layout is None or storage is None or layout.bytes.stop > storage.nbytes():
+        return None
+    return None if layout.device.type == "meta" else layout.over(storage)
+
+
+def written_parts(arrival: Arrival) -> Iterator[tuple[Ref, torch.Tensor]]:
+    """Each part of an arrival's memory that an op wrote to, as it is now."""
+    for ref in arrival.saved if arrival.is_written else ():
+        tensor = arrival.tensor if layout_in(ref) is None else current(ref)
+        if tensor is not None:
+            yield ref, tensor
+
+
+def stale_places(before: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
+    """Where a NaN or an Inf is as the call found it, as in the unfilled part of `torch.empty`."""
+    if before.layout is not torch.strided or before.is_nested:
+        return None
+    if not before.is_floating_point() or before.itemsize == 1:
+        return None
+    stale = (before.isnan() & now.isnan()) | (before.isinf() & (before == now))
+    return stale if stale.any() else None
+
+
+def look_at_writes(screen: Screen, arrivals: Sequence[Arrival]) -> None:
+    """Show a screen what ops wrote to this memory, without the NaNs that were there already."""
+    parts = [(each.saved[ref], now) for each in arrivals for ref, now in written_parts(each)]
+    first_look = Screen()
+    first_look.look_at_all([now for _, now in parts])
+    for before, now in () if first_look.is_finite else parts:
+        stale = stale_places(before, now)
+        screen.look(now if stale is None else now.masked_fill(stale, 0))
