@@ -19,7 +19,7 @@ def tested_by(read: Node) -> list[Tensor]:
     """The floats that the truth value which Python read is a test of, such as `isfinite`."""
     tested: list[Tensor] = []
     waiting, seen = (
-        [t for t in read.inputs if t.dtype == bool and t.shape in ((), (1,))],
+        [t for t in read.inputs if t.dtype == bool and t.shape == ()],
         set[Node](),
     )
     for tensor in waiting:
