@@ -26,6 +26,7 @@ from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
+from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array, is_float
 
 _MOST_SUSPECTS = 96
@@ -110,7 +111,8 @@ class FaultSearch:
         has the value of its input.
         """
         pairing, reference = self.pairing, self._reference
-        doubtful, repeats, seen = set(pairing.unpaired), set(), set()
+        doubtful, seen = set(pairing.unpaired), set()
+        repeats: set[Tensor] = set()
         for ours, theirs in pairing.pairs.items():
             node, first = ours.node, reference.first_with_value(theirs)
             if ours not in pairing.placed:
@@ -419,7 +421,8 @@ def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
     inputs = [t for t in tensor.node.inputs if t in unshared]
     if not inputs or (array := side.array(tensor)) is None:
         return bool(inputs)
-    if array.size < _FEW_ELEMENTS and any(np.size(side.array(t)) > array.size for t in inputs):
+    arrays = arrays_in([side.value(t) for t in inputs]) if array.size < _FEW_ELEMENTS else ()
+    if any(each.size > array.size for each in arrays):
         return False
     return array.size <= 1 or bool((array != array.flat[0]).any())
 
