@@ -26,6 +26,8 @@ class Traits:
     compares: bool = False
     #: It picks the largest or the smallest, and a kernel may pass over a NaN there.
     picks_extreme: bool = False
+    #: It leaves out the NaNs of its first input on purpose.
+    skips_nan: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
     adds: bool = False
     #: It multiplies elements from different places, so an Inf that comes out is no mask.
@@ -79,7 +81,7 @@ _ROWS = {
     "sum": replace(_SUMS, shows="first"),
     "mean": replace(_SUMS, shows="first", averages=1),
     "variance": Traits(averages=2, overflows=True),
-    "loss": Traits(averages=1),
+    "loss": Traits(averages=1, overflows=True),
     "label_loss": Traits(averages=1, looks_up=True),
     "matmul linear": replace(_SUMS, shows="all", mixes=True),
     "gemm conv": replace(_SUMS, mixes=True),
@@ -88,6 +90,7 @@ _ROWS = {
     "reshape transpose": Traits(layout=True, shows="first"),
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
+    "nansum nanmedian": Traits(skips_nan=True),
     "lt le gt ge eq ne": Traits(compares=True),
     "max min reducemax reducemin maxpool globalmaxpool": Traits(picks_extreme=True),
     "gather scatter": Traits(looks_up=True),

@@ -214,6 +214,9 @@ def test_validation_calls_are_counted_and_the_step_is_given_too(script):
     [
         ("nn.functional.cross_entropy(y, torch.full((3,), -100))", "every label is ignored"),
         ("y[:1].std(0).sum()", "the variance of one element"),
+        ("y.sum() * float('nan')", "given as `other` is NaN"),
+        ("(y * torch.tensor([1, torch.nan])).sum()", "1 of 2 elements when this line takes it"),
+        ("(y * (torch.eye(2)[0] / torch.eye(2)[0])).nansum()", "0 / 0"),
         ("y[y > 99].mean()", "the mean of an empty tensor"),
         ("nn.functional.cross_entropy(y, torch.tensor([0, 1, 7]))", "index 7 at"),
         ("y[torch.tensor([0]), torch.tensor([5])]", "has the size 2 on axis 1"),
@@ -311,6 +314,7 @@ def test_faults_that_are_easy_to_miss(script, body):
         "print(nn.Identity()(torch.ones(3).masked_fill(torch.arange(3) > 0, -torch.inf)))",
         "best = torch.tensor(torch.inf); print(best); print(torch.minimum(best, torch.ones(1)))",
         "x = torch.tensor([-1.0, 2]); print(torch.where(x > 0, x.log(), 0))",
+        "x = torch.eye(3) / torch.eye(3); print(x.nanmean(), x.nansum(1), x.nanmedian(0))",
         "print(1 / (1 + torch.tensor([200.0]).half().exp()))",
         "try:\n    torch.ones(2) @ torch.ones(3)\nexcept RuntimeError:\n    print(torch.ones(1))",
         "x = torch.ones(2, requires_grad=True)\n"

@@ -21,6 +21,7 @@ from stepper.engine.run import Run
 from stepper.engine.traits import settings_of, traits_of
 from stepper.errors import OpError
 from stepper.graph import Node, Role, Tensor, Value
+from stepper.sources import SourceLine
 from stepper.values.arrays import all_finite, arrays_in, describe
 from stepper.values.dtypes import Array, float_info, is_float, is_integer, is_text, widened
 
@@ -93,8 +94,16 @@ def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -
             count = f"{np.count_nonzero(mask):,} of {mask.size:,} elements"
             report.cause = f"the {what} {tensor.name} holds {word} in {count}"
             report.index = list(first_place(mask))
+            if report.source is None and (line := _first_use(tensor)) is not None:
+                report.source, report.cause = str(line), f"{report.cause} when this line takes it"
             return report
     return None
+
+
+def _first_use(tensor: Tensor) -> SourceLine | None:
+    """Data from outside a recorded program has no line, and often no name, of its own."""
+    users = sorted(tensor.consumers, key=lambda node: node.rank)
+    return next((node.source for node in users if node.source), None)
 
 
 def _made(
@@ -152,6 +161,8 @@ def _cause(
     node: Node, operands: list[float], inputs: list[Value], is_nan: bool, result: Array
 ) -> str | None:
     traits = traits_of(node)
+    if is_nan and (named := [k for k, v in node.attrs.items() if type(v) is float and v != v]):
+        return f"the plain number that it is given as `{named[0]}` is NaN"
     if is_nan and (too_few := _too_few(node, inputs, result.size)):
         return too_few
     if is_nan and _has_negative_variance(node, inputs):

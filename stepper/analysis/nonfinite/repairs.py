@@ -75,6 +75,8 @@ class Repairs:
             self._hand_on(frame, node)
         if site in self._survey.answers:
             self._keep_answer(frame, site)
+        elif site in self._survey.skipped:
+            self._keep_skipping(frame, site)
         elif node in frame.schedule.idle or site in self._left_alone:
             pass
         elif is_source(frame, node) or site in self._tamed:
@@ -135,6 +137,20 @@ class Repairs:
             return kept
 
         frame.substitute(site.node, 0, rewrite(self._backend, tensor, frame.value(tensor), restore))
+
+    def _keep_skipping(self, frame: Frame, site: Site) -> None:
+        """A sum that leaves NaNs out does not take in the numbers that have replaced them."""
+        node, places = site.node, self._survey.skipped[site]
+        first, *rest = frame.arguments(node)
+
+        def restore(array: Array) -> Array:
+            fits = array.shape == places.shape
+            return np.where(places, np.nan, array).astype(array.dtype) if fits else array
+
+        assert node.compute is not None
+        results = node.compute(rewrite(self._backend, node.inputs[0], first, restore), *rest)
+        for slot, result in enumerate(results):
+            frame.substitute(node, slot, result)
 
     def _repair(self, frame: Frame, node: Node, made: Places) -> None:
         backend, results, tensors = self._backend, frame.results(node), result_tensors(node)

@@ -58,6 +58,8 @@ class Survey:
         self.mixed: set[Node] = set()
         #: For each test for NaN or Inf that met some: their flat places, and its answers there.
         self.answers: dict[Site, tuple[Array, Array]] = {}
+        #: For each node that leaves NaNs out on purpose and met some, where they were.
+        self.skipped: dict[Site, Array] = {}
         #: The nodes that decided something by a value that was not finite.
         self.decisions: set[Site] = set()
         #: Whether a maximum or a minimum was taken over values that were not finite.
@@ -74,7 +76,9 @@ class Survey:
             frame.results(node),
         )
         is_guard = self._is_guard(node)
-        may_decide = not is_guard and is_decision(frame, node)
+        if traits_of(node).skips_nan:
+            self._note_skipped(site, frame.arguments(node)[0])
+        may_decide = not (is_guard or site in self.skipped) and is_decision(frame, node)
         if (is_guard or may_decide) and not all(map(all_finite, frame.arguments(node))):
             if is_guard:
                 self._note_answer(site, frame.arguments(node), results[0])
@@ -104,6 +108,10 @@ class Survey:
         is_reflexive = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
         is_written = not self._writing.isdisjoint(tensor.node for tensor in written)
         return is_reflexive or is_written or bool(infinite_attributes(node))
+
+    def _note_skipped(self, site: Site, argument: Value) -> None:
+        if (places := where(np.isnan, np.asarray(self._backend.to_numpy(argument)))).any():
+            self.skipped[site] = places
 
     def _note_deliberate(self, site: Site) -> None:
         self.deliberate.append(site)
