@@ -5,7 +5,17 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("engine", "programs", "minilm", "pytorch", "memory", "verdicts", "diffing")
+GROUPS = (
+    "engine",
+    "programs",
+    "minilm",
+    "pytorch",
+    "recording",
+    "diffing",
+    "memory",
+    "replay",
+    "verdicts",
+)
 
 
 def main() -> int:
