@@ -176,3 +176,10 @@ def test_an_arguments_name_is_not_taken_by_an_unnamed_input():
     call = st.record(lambda: nn.Tanh()(torch.tensor(2.0) * torch.ones(3)))
     with st.NodeStepper(call) as s:
         np.testing.assert_array_equal(s.cont("input"), [2, 2, 2])
+
+
+def test_torchs_own_check_of_its_arguments_is_a_finding():
+    labels = torch.tensor([1])
+    report = st.check(lambda x: nn.functional.cross_entropy(x, labels), (torch.ones(5, 3),))
+    assert (report.kind, report.node) == ("error", "cross_entropy")
+    assert report.inputs["x"] == "float32 (5, 3)"

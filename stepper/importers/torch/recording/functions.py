@@ -21,6 +21,7 @@ from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.recorder import Recorder, named_tensors
+from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.tape import Tape
 
 
@@ -51,6 +52,9 @@ def record(
                 for _, tensor in named_tensors("", result):
                     tape.mark("output", tensor)
         with recorder.aside():
+            # A NaN is the likelier cause of any error, and would be reported first.
+            is_clean = tape.hidden.is_finite and tape.results.is_finite
+            refusal = refusal_in(error, tape) if is_clean else None
             found = find_names(recorder.scene, tape.leaves.values(), error)
             is_scaled = recorder.scene.scaler is not None
             recording = Recording(
@@ -59,6 +63,7 @@ def record(
                 error,
                 error is not None,
                 is_scaled,
+                refusal=refusal,
                 is_private=True,
                 has_own_outputs=True,
             )

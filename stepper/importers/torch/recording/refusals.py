@@ -28,7 +28,7 @@ class Refusal(NamedTuple):
 
 def refusal_in(error: BaseException | None, tape: Tape) -> Refusal | None:
     """The innermost public function that had tensors, if torch itself raised the error."""
-    if not isinstance(error, _COMPLAINTS):
+    if not isinstance(error, _COMPLAINTS) or tape.has_failed_with(error):
         return None
     stack = traceback.walk_tb(error.__traceback__)
     frames = [(frame, line) for frame, line in stack if not is_plumbing(frame.f_code.co_filename)]
