@@ -125,8 +125,9 @@ _SETTINGS = by_name(
         "training": "is_training training_mode use_input_stats",
     }
 )
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "batch_norm": {"epsilon": 1e-5},
+    "conv": {"auto_pad": "NOTSET"},
     "group_norm": {"epsilon": 1e-5},
     "instance_norm": {"epsilon": 1e-5},
     "layer_norm": {"epsilon": 1e-5},

@@ -144,3 +144,14 @@ def test_a_step_that_wrongly_changes_nothing_is_in_the_stretch():
     reference = chain(text % "h = Constant <value_float = -0.5> ()  r = Pow (e, h)")
     report = st.diff(reference, chain(text % "s = Sqrt (e)  r = Div (s, one)"), X)
     assert "r_node" in {report.node, *report.stretch}, report
+
+
+def test_a_branch_is_not_taken_for_the_one_beside_it():
+    weights = {"narrow": X["x"][:, :1], "wide": X["x"].T}
+    text = "g (float[4, 4] x) => (float[4, 4] y) { %s }"
+    reference = "a = MatMul (x, narrow)  b = Relu (a)  c = MatMul (x, wide)  y = Add (b, c)"
+    candidate = "a = MatMul (x, wide)  b = Relu (a)  c = MatMul (x, narrow)  d = Relu (c)"
+    models = (
+        model(text % nodes, **weights) for nodes in (reference, f"{candidate} y = Add (b, d)")
+    )
+    assert st.diff(*models, X).node == "b_node"

@@ -200,7 +200,9 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
         to_goal, to_start = (compare(value, result, tolerance).excess for value in (goal, start))
         if to_goal <= 1 and 4 * to_goal < to_start:
             is_count = bool(mine.node.bodies) and not is_float(mine.array.dtype)
-            return _blaming(change)._replace(is_about_passes=is_count)
+            # A constant that several of the nodes take does not single out one of them.
+            is_pinned = sum(mine.tensor in node.inputs for node in nodes) <= 1
+            return _blaming(change)._replace(is_pinned=is_pinned, is_about_passes=is_count)
     return None
 
 
@@ -290,14 +292,15 @@ def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
 def with_neighbours(pairing: Pairing, fault: Fault) -> list[Node]:
     """A fault's nodes, with the steps beside them that could as well be the wrong ones.
 
-    A step after it may wrongly change nothing, and a wrong layout may have begun earlier.
+    Such a step may wrongly change nothing, and a wrong layout may have begun earlier.
     """
     idle = {tensor.node.word for tensor in pairing.reference.equals(fault.theirs)[1:]}
     after = (
         t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
     )
-    before = fault.before if all(traits_of(node).layout for node in fault.nodes) else ()
-    nodes = {*fault.nodes, *after, *(tensor.node for tensor in before)}
+    only_moves = all(traits_of(node).layout for node in fault.nodes)
+    before = (t.node for t in fault.before if only_moves or not traits_of(t.node).layout)
+    nodes = {*before, *fault.nodes, *after}
     return pairing.closure.sorted(nodes)
 
 

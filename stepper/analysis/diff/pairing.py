@@ -141,6 +141,8 @@ class Pairing(Side):
         if is_seen or (is_weight(ours) and ours not in self.outputs):
             return
         place = self._place_of(ours)
+        if place is not None and ours not in self.outputs and self._belongs_elsewhere(ours, place):
+            place = None
         theirs = self.outputs.get(ours, place)
         if place is not None and place is theirs:
             self.placed[ours] = place
@@ -170,6 +172,15 @@ class Pairing(Side):
             if pair not in expected and expected.isdisjoint(reference.equals(pair)):
                 return None
         return theirs
+
+    def _belongs_elsewhere(self, ours: Tensor, place: Tensor) -> bool:
+        """Whether a tensor lacks its place's shape, and a parallel branch has its value."""
+        values = self.stored(ours), self.reference.stored(place)
+        shape, expected = (tuple(getattr(value, "shape", ())) for value in values)
+        if shape == expected or (array := self.array(ours)) is None:
+            return False
+        others = (m.theirs.node for m in self.matches(ours, array) if not m.is_rearranged)
+        return any(n.word == ours.node.word and self.has_same_inputs(ours.node, n) for n in others)
 
     def _in_place(self, ours: Tensor, theirs: Tensor) -> Match | None:
         if self.is_identical(theirs, self.stored(ours)):
