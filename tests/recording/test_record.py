@@ -178,6 +178,19 @@ def test_an_arguments_name_is_not_taken_by_an_unnamed_input():
         np.testing.assert_array_equal(s.cont("input"), [2, 2, 2])
 
 
+def test_a_plain_index_out_of_range_is_a_finding_and_one_into_a_list_is_not():
+    report = st.check(lambda x: (x + 1)[5], torch.ones(3))
+    assert report.kind == "error" and "(x + 1)[5]" in report.source
+    assert "index 5 is out of bounds for dimension 0 with size 3" in str(report)
+    with pytest.raises(IndexError):
+        st.check(lambda x: [x + 1][5], torch.ones(3))
+
+
+def test_an_arguments_gradient_has_its_name():
+    call = st.record(lambda x: (3 * x).sum().backward(), torch.ones(2, requires_grad=True))
+    np.testing.assert_array_equal(call.run("x.grad"), [3, 3])
+
+
 def test_torchs_own_check_of_its_arguments_is_a_finding():
     labels = torch.tensor([1])
     report = st.check(lambda x: nn.functional.cross_entropy(x, labels), (torch.ones(5, 3),))

@@ -84,7 +84,8 @@ def find_names(
                     found[id(parameter)].module,
                 )
     for leaf in (*leaves, *optimized):
-        owner = found.get(id(leaf)) or Named("input", leaf, "parameter")
+        argument = scene.leaf_arguments.get(id(leaf), "input")
+        owner = found.get(id(leaf)) or Named(argument, leaf, "parameter")
         add(f"{owner.name}.grad", leaf.grad, "gradient", owner.module)
     names.tensors = list(found.values())
     return names

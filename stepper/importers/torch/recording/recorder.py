@@ -50,6 +50,8 @@ class Scene:
     modules: dict[int, Module] = dataclasses.field(default_factory=dict)
     outermost: dict[int, Module] = dataclasses.field(default_factory=dict)
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
+    #: The names of the arguments that are to get a gradient, by their ids.
+    leaf_arguments: dict[int, str] = dataclasses.field(default_factory=dict)
     #: The loss scaler that has scaled a loss, as long as it has not taken a step.
     scaler: Any = None
 
@@ -172,6 +174,8 @@ class Recorder(private.TorchDispatchMode):
             for name, value in [*zip(names, args, strict=True), *kwargs.items()]:
                 for label, tensor in named_tensors(name, value):
                     tape.mark("argument", tensor, label)
+                    if tensor.requires_grad and tensor.is_leaf:
+                        self.scene.leaf_arguments.setdefault(id(tensor), label)
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
         """Make a backward pass from these losses."""

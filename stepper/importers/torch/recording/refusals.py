@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import traceback
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from stepper.importers.torch.recording.tape import Ref, Tape
 from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 _COMPLAINTS = (RuntimeError, ValueError, IndexError, AssertionError)
+# `x[5]` is checked in C++ with no frame of its own, so only the wording shows that it is torch's.
+_BAD_INDEX = re.compile("out of bounds for dimension|indices for tensor of|index of a 0-dim tensor")
 
 
 class Refusal(NamedTuple):
@@ -44,4 +47,6 @@ def refusal_in(error: BaseException | None, tape: Tape) -> Refusal | None:
         if tensors and not frame.f_code.co_name.startswith("_"):
             function = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
             return Refusal(error, function, [*map(tape.ref, tensors)], trace, module)
+    if isinstance(error, IndexError) and _BAD_INDEX.search(str(error)):
+        return Refusal(error, "torch.Tensor.index", [], trace, module)
     return None
