@@ -33,7 +33,8 @@ def load(
     """A session for a model file, or for an ONNX, PyTorch or TensorFlow object.
 
     `args` and `kwargs` are what a module or function is called with, and its default feeds.
-    The options are `backward=True` for a PyTorch loss and `signature=NAME` for a SavedModel.
+    The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel, and
+    `providers=` and `custom_ops=` for ONNX.
     """
     return graphs.Session(backend=open_model(model, args, kwargs, **options))
 

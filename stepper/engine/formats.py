@@ -22,7 +22,7 @@ class Formats(Protocol[B_co]):
         """Open one of the framework's own objects, and what it is called with."""
 
     def load_file(self, path: Path) -> B_co:
-        """Open a file or a folder, without running any code that it holds."""
+        """Open a file or a folder, running none of its code but a SavedModel's initializers."""
 
 
 class Recorded(NamedTuple, Generic[B_co]):

@@ -186,6 +186,12 @@ def test_a_plain_index_out_of_range_is_a_finding_and_one_into_a_list_is_not():
         st.check(lambda x: [x + 1][5], torch.ones(3))
 
 
+def test_a_rank_reaches_its_out_argument():
+    out = torch.tensor(-1)
+    call = st.record(lambda x: torch.linalg.matrix_rank(x, out=out), torch.eye(3))
+    assert out == call.run()[0] == 3
+
+
 def test_an_arguments_gradient_has_its_name():
     call = st.record(lambda x: (3 * x).sum().backward(), torch.ones(2, requires_grad=True))
     np.testing.assert_array_equal(call.run("x.grad"), [3, 3])

@@ -97,6 +97,7 @@ def _install(undo: ExitStack) -> None:
         if "step" in vars(scheduler):
             around(scheduler, "step", _schedule)
     around(torch, "compile", _compile)
+    around(torch.linalg, "matrix_rank", _matrix_rank)
     if private.COMPILER in sys.modules:
         _run_eagerly()
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
@@ -128,6 +129,13 @@ def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) ->
         _run_eagerly()
         return original(*args, **kwargs)
     return torch.compiler.set_stance("default")(original(*args, **kwargs))
+
+
+def _matrix_rank(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under any dispatch mode, torch leaves this function's `out` unwritten."""
+    out = kwargs.pop("out", None)
+    rank = original(*args, **kwargs)
+    return rank if out is None else out.resize_(rank.shape).copy_(rank)
 
 
 def _run_eagerly() -> None:
