@@ -11,7 +11,8 @@ from functools import wraps
 from typing import Any
 
 from stepper.engine.host import Host, Interest, OnCall, replaced
-from stepper.importers.torch.recording.calls import CallCutter, Program
+from stepper.importers.torch.recording.calls import CallCutter
+from stepper.importers.torch.recording.handover import Program
 from stepper.importers.torch.recording.hooks import hooked
 from stepper.importers.torch.recording.recorder import this_thread
 

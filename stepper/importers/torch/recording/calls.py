@@ -1,34 +1,27 @@
-"""Cuts one thread of a running program into calls, and hands each over when it ends."""
+"""Cuts one thread of a running program into calls."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, NoReturn
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
-from stepper.engine.host import Interest, OnCall, RecordedCall
-from stepper.engine.run import Run
-from stepper.engine.session import Session
-from stepper.errors import BadCallError
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
-from stepper.importers.torch.recording.leftovers import Leftovers, look_at_writes
+from stepper.importers.torch.recording.handover import Handover, Program
+from stepper.importers.torch.recording.leftovers import Leftovers
+from stepper.importers.torch.recording.outcome import has_clean_outcome
 from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
-from stepper.importers.torch.recording.refusals import Refusal, refusal_in
+from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.safe_step import bounded_tensors
 from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import Screen, plain_parts
+from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.recording.tape import (
-    Arrival,
-    Entry,
     Tape,
     is_cause,
 )
@@ -37,21 +30,6 @@ from stepper.importers.torch.recording.tape import (
 _MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
 # Any tape is, at this length: a step of several hundred micro-batches, say.
 _MOST_EVENTS_IN_A_CALL = 400_000
-
-
-@dataclass
-class Program:
-    """What the threads of a watched program share."""
-
-    on_call: OnCall
-    interest: Interest
-    has_optimizer: bool = False
-    has_compiled: bool = False
-    steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
-    #: The storages of the parameters that have been looked at once for an Inf.
-    seen_weights: WeakSet[Any] = field(default_factory=WeakSet)
-    #: As `Recording.excused`.
-    excused: WeakSet[Any] = field(default_factory=WeakSet)
 
 
 class CallCutter(Recorder):
@@ -63,9 +41,8 @@ class CallCutter(Recorder):
         self._class = program.interest.module_class
         self._is_in_class = False
         self._steps_open = 0
-        self._continues = False
+        self._handover = Handover(program, self._labels)
         self._shown_error: Exception | None = None
-        self._earlier_ops: list[Any] = []
         #: Whether a stretch of the program has been checked and dropped without being a call.
         self._has_pieces = False
         self.begin()
@@ -274,7 +251,7 @@ class CallCutter(Recorder):
                 )
                 return
             if self._has_class and not is_clean:
-                self._hand_over(tape, "piece", None, is_clean)
+                self._handover.recorded(tape, self.scene, "piece", None, is_clean)
         self.tape, self._has_pieces = self._new_tape(), True
 
     def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
@@ -285,9 +262,9 @@ class CallCutter(Recorder):
         self._shown_error = error
         try:
             with self.aside():
-                outputs = self._hand_over(tape, "failed", error, is_clean=False)
+                outputs = self._handover.recorded(tape, self.scene, "failed", error, is_clean=False)
         finally:
-            self.tape, self._continues = self._new_tape(), True
+            self.tape, self._handover.continues = self._new_tape(), True
             self.tape.begins = 0
         if places := facts.written(args, kwargs):
             outputs = [given(place, args, kwargs) for place in places]
@@ -310,9 +287,7 @@ class CallCutter(Recorder):
         tape, self.tape, carried = self.tape, None, None
         if self._has_class and get_worker_info() is None:
             if tape is None:
-                self._program.on_call(
-                    RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True)
-                )
+                self._handover.skipped(extent)
             else:
                 with self.aside():
                     is_clean = self._is_clean or (
@@ -320,15 +295,16 @@ class CallCutter(Recorder):
                     )
                     # A NaN is the likelier cause of any error, and would be reported first.
                     refusal = refusal_in(error, tape) if is_clean else None
-                    self._hand_over(tape, extent, error, is_clean and not refusal, is_last, refusal)
+                    self._handover.recorded(
+                        tape, self.scene, extent, error, is_clean and not refusal, is_last, refusal
+                    )
                     if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
                         carried = tape
                         tape.forget_lent_memory()
-                self._earlier_ops = (
-                    tape.events if len(self._program.steps) > 1 or self._steps_before == 0 else []
-                )
-                self._earlier_ops = [event for event in self._earlier_ops if type(event) is tuple]
-        self._continues = False
+                may_be_needed = len(self._program.steps) > 1 or self._steps_before == 0
+                events = tape.events if may_be_needed else []
+                self._handover.earlier_ops = [event for event in events if type(event) is tuple]
+        self._handover.continues = False
         self.begin(carried)
 
     def _must_carry(self, tape: Tape) -> bool:
@@ -339,94 +315,7 @@ class CallCutter(Recorder):
         return self._leftovers.hold_a_fault()
 
     def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
-        """Look at the call's results, and say whether nothing in it could matter."""
-        strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
-        lenient: list[torch.Tensor] = []
-        written: list[Arrival] = []
-        variables = [*self.scene.variables()]
-        known = set(map(id, bounded))
-        seen = self._program.seen_weights
-        for arrival in tape.arrivals:
-            is_weight = type(arrival.tensor) is torch.nn.Parameter
-            if arrival.is_received or (arrival.is_written and is_weight):
-                (strict if is_weight else lenient).append(arrival.tensor)
-            elif arrival.is_written:
-                written.append(arrival)
-            elif is_weight and arrival.storage is not None and arrival.storage not in seen:
-                seen.add(arrival.storage)
-                tape.hidden.look(arrival.tensor)
-        if written:
-            own = {id(tensor) for tensor, _ in variables} | tape.leaves.keys()
-            lenient += [each.tensor for each in written if id(each.tensor) in own]
-            look_at_writes(tape.results, [each for each in written if id(each.tensor) not in own])
-        for tensor, must_be_finite in variables:
-            if id(tensor) not in known and tape.made(tensor):
-                (strict if must_be_finite else lenient).append(tensor)
-        tape.strict_results.look_at_all([tensor for tensor in strict if id(tensor) not in known])
-        tape.results.look_at_all(lenient)
-        return all([tape.hidden.is_finite, tape.results.is_finite, tape.strict_results.is_finite])
-
-    def _hand_over(
-        self,
-        tape: Tape,
-        extent: Any,
-        error: BaseException | None,
-        is_clean: bool,
-        is_last: bool = False,
-        refusal: Refusal | None = None,
-    ) -> Any:
-        is_scaled = self.scene.scaler is not None
-        session = cache(partial(self._open, tape, self.scene, error, is_last, is_scaled, refusal))
-        call = RecordedCall(
-            lambda **how: session().start(**how),
-            partial(_raise, error) if extent == "failed" else _nothing,
-            prefers_native=True,
-            outlives_quit=self._class is not None and extent != "failed",
-            extent=extent,
-            continues=self._continues,
-            is_clean=is_clean,
-            is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
-            and (tape.results.has_nan or not tape.strict_results.is_finite),
-            labels=self._labels,
-            write_back=_write_back,
-            after_finding=ranks.wait_for_the_others,
-        )
-        try:
-            return self._program.on_call(call)
-        except SystemExit:
-            # The program is being ended, and its clean-up may yet save the model.
-            tape.undo()
-            raise
-
-    def _takes_excused(self, tape: Tape) -> bool:
-        return any(
-            a.storage is not None and a.storage in self._program.excused for a in tape.arrivals
-        )
-
-    def _open(
-        self,
-        tape: Tape,
-        scene: Scene,
-        error: BaseException | None,
-        is_last: bool,
-        is_scaled: bool,
-        refusal: Refusal | None,
-    ) -> Session:
-        # Only a call that is looked into needs these, and they are slow to import.
-        from stepper.importers.torch.recording.backend import RecordedBackend
-        from stepper.importers.torch.recording.ended import Recording
-        from stepper.importers.torch.recording.names import find_names
-
-        entries = (Entry(*event) for event in reversed(self._earlier_ops))
-        earlier = {entry.number - 1: entry for entry in entries if entry.gradient_of is None}
-        names = find_names(scene, tape.leaves.values(), error)
-        return Session(
-            RecordedBackend(
-                Recording(
-                    tape, names, error, is_last, is_scaled, earlier, self._program.excused, refusal
-                )
-            )
-        )
+        return has_clean_outcome(tape, self.scene, self._program.seen_weights, bounded)
 
     def _labels(self) -> dict[str, Any]:
         labels: dict[str, Any] = {"rank": ranks.rank()}
@@ -451,19 +340,3 @@ def _awaits_gradient(outputs: Sequence[torch.Tensor]) -> bool:
         return any(tensor.requires_grad for tensor in outputs)
     # The forward of a custom function, as a reentrant checkpoint is, runs with autograd off.
     return not (private.has_forward_gradients() or torch.is_inference_mode_enabled())
-
-
-def _write_back(run: Run) -> Any:
-    return run.backend.write_back(run)  # type: ignore[attr-defined]
-
-
-def _nothing() -> None:
-    return None
-
-
-def _unrecorded(**how: Any) -> NoReturn:
-    raise BadCallError("It was skipped, and so not recorded.")
-
-
-def _raise(error: Any) -> NoReturn:
-    raise error

@@ -1,0 +1,131 @@
+"""Hands a thread's calls to whoever watches the program, each with a way to replay it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch.optim import Optimizer
+
+from stepper.engine.host import Interest, OnCall, RecordedCall
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import BadCallError
+from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.refusals import Refusal
+from stepper.importers.torch.recording.tape import Entry, Tape
+
+
+@dataclass
+class Program:
+    """What the threads of a watched program share."""
+
+    on_call: OnCall
+    interest: Interest
+    has_optimizer: bool = False
+    has_compiled: bool = False
+    steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
+    #: The storages of the parameters that have been looked at once for an Inf.
+    seen_weights: WeakSet[Any] = field(default_factory=WeakSet)
+    #: As `Recording.excused`.
+    excused: WeakSet[Any] = field(default_factory=WeakSet)
+
+
+class Handover:
+    """Makes a `RecordedCall` of each of one thread's tapes. `labels` is that call's."""
+
+    def __init__(self, program: Program, labels: Callable[[], dict[str, Any]]) -> None:
+        self._program = program
+        self._labels = labels
+        #: Whether the next tape is what followed a repaired failure.
+        self.continues = False
+        #: The ops of the call before, if the next may hold their gradients.
+        self.earlier_ops: list[Any] = []
+
+    def skipped(self, extent: Any) -> None:
+        """Have a call counted that was not recorded."""
+        self._program.on_call(RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True))
+
+    def recorded(
+        self,
+        tape: Tape,
+        scene: Scene,
+        extent: Any,
+        error: BaseException | None,
+        is_clean: bool,
+        is_last: bool = False,
+        refusal: Refusal | None = None,
+    ) -> Any:
+        """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
+        is_scaled = scene.scaler is not None
+        session = cache(partial(self._open, tape, scene, error, is_last, is_scaled, refusal))
+        call = RecordedCall(
+            lambda **how: session().start(**how),
+            partial(_raise, error) if extent == "failed" else _nothing,
+            prefers_native=True,
+            outlives_quit=self._program.interest.module_class is not None and extent != "failed",
+            extent=extent,
+            continues=self.continues,
+            is_clean=is_clean,
+            is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
+            and (tape.results.has_nan or not tape.strict_results.is_finite),
+            labels=self._labels,
+            write_back=_write_back,
+            after_finding=ranks.wait_for_the_others,
+        )
+        try:
+            return self._program.on_call(call)
+        except SystemExit:
+            # The program is being ended, and its clean-up may yet save the model.
+            tape.undo()
+            raise
+
+    def _takes_excused(self, tape: Tape) -> bool:
+        return any(
+            a.storage is not None and a.storage in self._program.excused for a in tape.arrivals
+        )
+
+    def _open(
+        self,
+        tape: Tape,
+        scene: Scene,
+        error: BaseException | None,
+        is_last: bool,
+        is_scaled: bool,
+        refusal: Refusal | None,
+    ) -> Session:
+        # Only a call that is looked into needs these, and they are slow to import.
+        from stepper.importers.torch.recording.backend import RecordedBackend
+        from stepper.importers.torch.recording.ended import Recording
+        from stepper.importers.torch.recording.names import find_names
+
+        entries = (Entry(*event) for event in reversed(self.earlier_ops))
+        earlier = {entry.number - 1: entry for entry in entries if entry.gradient_of is None}
+        names = find_names(scene, tape.leaves.values(), error)
+        return Session(
+            RecordedBackend(
+                Recording(
+                    tape, names, error, is_last, is_scaled, earlier, self._program.excused, refusal
+                )
+            )
+        )
+
+
+def _write_back(run: Run) -> Any:
+    return run.backend.write_back(run)  # type: ignore[attr-defined]
+
+
+def _nothing() -> None:
+    return None
+
+
+def _unrecorded(**how: Any) -> NoReturn:
+    raise BadCallError("It was skipped, and so not recorded.")
+
+
+def _raise(error: Any) -> NoReturn:
+    raise error

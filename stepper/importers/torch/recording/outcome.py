@@ -1,0 +1,47 @@
+"""Screens all that a call has left behind: gradients, variables and other memory that it wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from stepper.importers.torch.recording.leftovers import look_at_writes
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.recording.tape import Arrival, Tape
+
+
+def has_clean_outcome(
+    tape: Tape, scene: Scene, seen: WeakSet[Any], bounded: Sequence[torch.Tensor] = ()
+) -> bool:
+    """Whether nothing in a call could matter. The `bounded` tensors are known to be finite.
+
+    `seen` has the storages of the weights that earlier calls have looked at, and is added to.
+    """
+    strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
+    lenient: list[torch.Tensor] = []
+    written: list[Arrival] = []
+    variables = [*scene.variables()]
+    known = set(map(id, bounded))
+    for arrival in tape.arrivals:
+        is_weight = type(arrival.tensor) is torch.nn.Parameter
+        if arrival.is_received or (arrival.is_written and is_weight):
+            (strict if is_weight else lenient).append(arrival.tensor)
+        elif arrival.is_written:
+            written.append(arrival)
+        elif is_weight and arrival.storage is not None and arrival.storage not in seen:
+            seen.add(arrival.storage)
+            tape.hidden.look(arrival.tensor)
+    if written:
+        own = {id(tensor) for tensor, _ in variables} | tape.leaves.keys()
+        lenient += [each.tensor for each in written if id(each.tensor) in own]
+        look_at_writes(tape.results, [each for each in written if id(each.tensor) not in own])
+    for tensor, must_be_finite in variables:
+        if id(tensor) not in known and tape.made(tensor):
+            (strict if must_be_finite else lenient).append(tensor)
+    tape.strict_results.look_at_all([tensor for tensor in strict if id(tensor) not in known])
+    tape.results.look_at_all(lenient)
+    return all([tape.hidden.is_finite, tape.results.is_finite, tape.strict_results.is_finite])
