@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import io
+import os
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext, redirect_stdout, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from stepper.analysis.diff.comparison import compare_calls
@@ -21,21 +24,27 @@ from stepper.engine import node_stepper
 from stepper.engine.host import PendingCall
 from stepper.engine.run import Run
 from stepper.engine.session import BaseSession, Session
-from stepper.errors import StepperError
+from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
 from stepper.importers import framework_of, open_model, recorder_for
 from stepper.programs.debugger import Debugger, Quit
+from stepper.saving.opening import is_saved_call, open_call
 
 
 def load(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Session:
-    """A session for a model file, or for an ONNX, PyTorch or TensorFlow object.
+    """A session for a model file or a saved call, or for an ONNX, PyTorch or TensorFlow object.
 
     `args` and `kwargs` are what a module or function is called with, and its default feeds.
     The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel, and
     `providers=` and `custom_ops=` for ONNX.
     """
+    if isinstance(model, str | os.PathLike) and is_saved_call(Path(model)):
+        saved = open_call(Path(model), **options)
+        for note in saved.notes:
+            warnings.warn(f"{saved.path}: {note}", SavedCallWarning, 2)
+        return graphs.Session(backend=saved.backend)
     return graphs.Session(backend=open_model(model, args, kwargs, **options))
 
 

@@ -83,3 +83,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 class RecordedPathWarning(UserWarning):
     """A value that Python may have branched on has changed, and a replay has only one path."""
+
+
+class SavedCallWarning(UserWarning):
+    """A saved call does not run here just as it did where it was saved."""

@@ -33,11 +33,26 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")
 
 
+class SavedLine(SourceLine):
+    """A line of a saved call, whose paths are another machine's and are never opened."""
+
+    __slots__ = ()
+
+    def file_lines(self) -> list[str]:
+        return []
+
+
+def package_of(file: str) -> str:
+    """The installed package that a file is part of, or nothing."""
+    installed = _INSTALLED.search(file)
+    return installed[1] if installed else ""
+
+
 @cache
 def belongs_to(file: str, *packages: str) -> bool:
     """Whether a file is part of one of these top-level packages."""
-    if installed := _INSTALLED.search(file):
-        return installed[1] in packages
+    if installed := package_of(file):
+        return installed in packages
     loaded = (path for name in packages for path in getattr(sys.modules.get(name), "__path__", ()))
     return file.startswith(tuple(folder + os.sep for folder in (*packages, *loaded)))
 

@@ -21,6 +21,7 @@ class NumpyBackend(Backend):
     #: The type of a string tensor's elements.
     text: type[str | bytes] = bytes
     can_uninitialize = True
+    saved_as = ""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -68,18 +68,34 @@ def _copy_permissions(old: Path, new: Path) -> None:
     shutil.copymode(old, new)
 
 
+def check_fillable(folder: Path) -> None:
+    """Refuse a folder that holds anything, or that cannot be made."""
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise StepperError(f"{folder} already exists. Name a new or empty folder.")
+    with _scratch_folder(_nearest(folder), folder):
+        pass
+
+
+def _nearest(folder: Path) -> Path:
+    return next(each for each in (folder, *folder.absolute().parents) if each.exists())
+
+
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """A folder to write in, whose files appear in a new or empty `folder` once all are whole."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StepperError(f"{folder} already exists. Name a new or empty folder.")
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-    with _scratch_folder(nearest, folder) as scratch:
-        yield scratch
+    check_fillable(folder)
+    with _scratch_folder(_nearest(folder), folder) as scratch:
+        (whole := scratch / "whole").mkdir()
+        yield whole
+        if folder.exists() and any(each.name != scratch.name for each in folder.iterdir()):
+            raise StepperError(f"{folder} already exists. Name a new or empty folder.")
 
         def move() -> None:
-            folder.mkdir(parents=True, exist_ok=True)
-            for file in list(scratch.iterdir()):
+            if not folder.exists():
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                whole.rename(folder)
+            # One that is there may be someone's current folder, so it stays.
+            for file in sorted(whole.glob("*")):
                 file.rename(folder / file.name)
 
         despite_interrupts(move)

@@ -32,6 +32,17 @@ def test_ops():
         private.metadata_check(x, dtype=torch.int32)
 
 
+def test_kernels():
+    assert private.has_kernel(aten.add.Tensor, "cpu") and not private.has_kernel(aten.add.int)
+    assert private.has_kernel(aten.cudnn_batch_norm.default)
+    assert not private.has_kernel(aten.cudnn_batch_norm.default, "cpu")
+
+
+def test_sparse_parts():
+    repeated = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in private.sparse_parts(repeated)] == [[[1, 1]], [2, 3]]
+
+
 def test_kinds_of_tensor():
     x = torch.ones(1)
     assert private.is_zero_tensor(torch._efficientzerotensor(1)) and not private.is_zero_tensor(x)

@@ -37,7 +37,6 @@ _HIGHER_ORDER_OPS = {
     *("associative_scan", "auto_functionalized", "auto_functionalized_v2", "flex_attention"),
     *("out_dtype", "with_effects", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
 }
-_FILE_OPS = {"from_file", "save", "load_tensor"}
 
 _SYMBOL = re.compile(r"[a-z]+\d+|oo|int_oo|true|false|nan")
 _FUNCTION = re.compile(r"[A-Z]\w*|floor|ceiling")
@@ -163,7 +162,7 @@ def _check_operator(name: str) -> None:
             "then open the file in Python with st.load(path)."
         )
     if isinstance(op, OpOverload):
-        harmless = ops.bare_name(op) not in _FILE_OPS
+        harmless = ops.bare_name(op) not in ops.FILE_OPS
     elif isinstance(op, HigherOrderOperator):
         harmless = ops.bare_name(op) in _HIGHER_ORDER_OPS
     else:

@@ -13,7 +13,7 @@ from torch import fx
 from stepper.graph import Graph, Node, Role, State, Tensor, Value
 from stepper.importers.torch import ops, private
 from stepper.importers.torch.control_flow import RULES
-from stepper.importers.torch.kernels import bind, drawing_from, kernel
+from stepper.importers.torch.kernels import Bound, Call, Drawing, Fixed, copy_to_variable, identity
 from stepper.importers.torch.models import Model
 from stepper.importers.torch.origins import module_of, trace_of
 from stepper.importers.torch.private import pytree
@@ -113,7 +113,7 @@ class _Scope:
         self.values[source] = self._add_constant(name, value.detach()) if is_tensor else value
 
     def _add_constant(self, name: str, value: Value) -> Tensor:
-        node = self.node(name, "constant", [value], compute=lambda: (value,), role=Role.CONSTANT)
+        node = self.node(name, "constant", [value], compute=Fixed([value]), role=Role.CONSTANT)
         return self.graph.add(node).outputs[0]
 
     def output(self, result: Any) -> Tensor:
@@ -153,15 +153,15 @@ class _Scope:
         if ops.bare_name(op) in RULES:
             given = [self._body(node, a) if isinstance(a, fx.GraphModule) else a for a in args]
             node.bodies = [argument for argument in given if isinstance(argument, Graph)]
-            node.rule = bind(RULES[ops.bare_name(op)], given, kwargs)
+            node.rule = Bound(RULES[ops.bare_name(op)], given, kwargs)
         else:
-            node.compute = kernel(op, args, kwargs, several=several)
+            node.compute = Call(op, args, kwargs, several=several)
             if ops.bare_name(op) == "with_effects" or not (node.outputs or ops.is_assertion(op)):
                 node.role = Role.EFFECT
             elif ops.is_random(source):
                 generator = _generator_of((arguments, example))
                 node.updates = (self._builder.state_of(generator),)
-                node.compute = drawing_from(generator, node.compute, len(node.outputs))
+                node.compute = Drawing(generator, node.compute, len(node.outputs))
         self.graph.add(node)
         self.values[source] = list(node.outputs) if several else next(iter(node.outputs), None)
         if not node.outputs:
@@ -195,7 +195,7 @@ class _Scope:
             "identity",
             [self._builder.examples[value]],
             inputs=[value],
-            compute=lambda gradient: (gradient,),
+            compute=identity,
             trace=origin.trace,
             module=origin.module,
             rank=origin.rank,
@@ -210,7 +210,7 @@ class _Scope:
             "update",
             [],
             inputs=[state.tensor, value],
-            compute=lambda read, new, stored: (torch.ops.aten.copy(stored, new),),
+            compute=copy_to_variable,
             updates=(state,),
             trace=value.node.trace,
             module=state.tensor.node.module,

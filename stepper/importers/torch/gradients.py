@@ -15,6 +15,7 @@ from stepper.errors import StepperError
 from stepper.graph import Role, State, Value
 from stepper.importers.torch import private
 from stepper.importers.torch.builder import Built
+from stepper.importers.torch.kernels import Fixed
 from stepper.importers.torch.models import ExportedModel, Model, private_copy
 from stepper.importers.torch.origins import module_of, trace_of
 from stepper.importers.torch.recording.builder import GraphBuilder
@@ -96,7 +97,7 @@ def record_with_gradients(model: Model) -> Built:
     for fixed in graph.inputs[len(inputs) :]:
         # A tensor that is a plain attribute of the module is fixed in the graph.
         fixed.node.role, fixed.node.op = Role.CONSTANT, "constant"
-        fixed.node.compute = partial(tuple, [builder.values.feeds[fixed].clone()])
+        fixed.node.compute = Fixed([builder.values.feeds[fixed].clone()])
     del graph.inputs[len(inputs) :]
     updated = {state for node in graph.nodes.values() for state in node.updates}
     stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}

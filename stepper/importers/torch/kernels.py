@@ -1,8 +1,9 @@
-"""Kernels: thin closures around torch's ops, with every fixed argument already in place."""
+"""Kernels: torch's ops with every fixed argument in place. Each is data, and so can be saved."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -15,16 +16,18 @@ from stepper.importers.torch import ops, private
 from stepper.importers.torch.stores import GeneratorStore
 
 
-def bind(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    """`function` with these arguments, taking a value for each fx node among them, in order."""
-    fill_args = _filler(tuple(args))
-    fill_kwargs = {name: _filler(argument) for name, argument in kwargs.items()}
+class Bound:
+    """A function with these arguments, taking a value for each fx node among them, in order."""
 
-    def call(*values: Value) -> Any:
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self._fill_args = _filler(tuple(args))
+        self._fill_kwargs = {name: _filler(argument) for name, argument in kwargs.items()}
+
+    def __call__(self, *values: Value) -> Any:
         given = iter(values)
-        return function(*fill_args(given), **{n: fill(given) for n, fill in fill_kwargs.items()})
-
-    return call
+        args = self._fill_args(given)
+        return self.function(*args, **{n: fill(given) for n, fill in self._fill_kwargs.items()})
 
 
 def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
@@ -38,26 +41,31 @@ def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
     return lambda given: kind([fill(given) for fill in fillers])
 
 
-def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: bool) -> Kernel:
-    """`several` says that the op gives a sequence of outputs, rather than one."""
-    # Most ops take their inputs first, and then there is nothing to fill in.
-    leading = len(list(takewhile(lambda argument: isinstance(argument, fx.Node), args)))
-    call, rest = _function(op), tuple(args[leading:])
-    if ops.nodes_in((rest, kwargs)):
-        call, rest = bind(call, args, kwargs), ()
-    elif kwargs:
-        call = partial(call, **kwargs)
+class Call:
+    """An op of an fx graph. `several` says that it gives a sequence of outputs, rather than one."""
 
-    def compute(*values: Value) -> Any:
+    __slots__ = ("_call", "_rest", "args", "kwargs", "op", "several")
+
+    def __init__(
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: bool
+    ) -> None:
+        self.op, self.args, self.kwargs, self.several = op, args, kwargs, several
+        # Most ops take their inputs first, and then there is nothing to fill in.
+        leading = len(list(takewhile(lambda argument: isinstance(argument, fx.Node), args)))
+        self._call, self._rest = _function(op), tuple(args[leading:])
+        if ops.nodes_in((self._rest, kwargs)):
+            self._call, self._rest = Bound(self._call, args, kwargs), ()
+        elif kwargs:
+            self._call = partial(self._call, **kwargs)
+
+    def __call__(self, *values: Value) -> Any:
         # The graph has its casts already. Those of the code around the stepper are not its own.
         if private.is_autocasting():
             with private.without_autocast():
-                result = call(*values + rest)
+                result = self._call(*values + self._rest)
         else:
-            result = call(*values + rest)
-        return result if several else (result,)
-
-    return compute
+            result = self._call(*values + self._rest)
+        return result if self.several else (result,)
 
 
 def _function(op: Any) -> Any:
@@ -71,15 +79,43 @@ def _function(op: Any) -> Any:
     return op
 
 
-def drawing_from(generator: GeneratorStore, compute: Kernel, outputs: int) -> Kernel:
+@dataclass(eq=False, slots=True)
+class Drawing:
     """A kernel that also takes and gives a generator's state, and leaves the generator alone."""
 
-    def draw(*values: Value) -> Sequence[Value]:
-        before = generator.read()
+    generator: GeneratorStore
+    compute: Kernel
+    outputs: int
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        generator, before = self.generator, self.generator.read()
         try:
             generator.write(values[-1])
-            return (*compute(*values[:-1])[:outputs], generator.read())
+            return (*self.compute(*values[:-1])[: self.outputs], generator.read())
         finally:
             generator.write(before)
 
-    return draw
+
+@dataclass(eq=False, slots=True)
+class Fixed:
+    """Gives the same results whatever it takes: a constant, or what a collective received."""
+
+    results: Sequence[Value]
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        return self.results
+
+
+def identity(value: Value) -> Sequence[Value]:
+    """The same value, under another name."""
+    return (value,)
+
+
+def replace_variable(read: Value, new: Value, stored: Value) -> Sequence[Value]:
+    """An update whose new value has the variable's layout already."""
+    return (new,)
+
+
+def copy_to_variable(read: Value, new: Value, stored: Value) -> Sequence[Value]:
+    """An update that keeps the variable's dtype and layout."""
+    return (torch.ops.aten.copy(stored, new),)

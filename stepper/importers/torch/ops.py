@@ -11,6 +11,7 @@ from torch import fx
 from stepper.importers.torch import private, traits
 from stepper.importers.torch.private import HigherOrderOperator, OpOverload
 
+FILE_OPS = frozenset(("from_file", "save", "load_tensor"))
 _UNINITIALIZED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )

@@ -82,6 +82,20 @@ def decomposed(op: OpOverload, *args: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args)
 
 
+def has_kernel(op: OpOverload, device_type: str = "") -> bool:
+    """Whether the dispatcher can run an op, or can on this kind of device. TorchScript has more."""
+    name = op.name()
+    return _C._dispatch_has_kernel(name) and (
+        not device_type
+        or _C._dispatch_has_computed_kernel_for_dispatch_key(name, device_type.upper())
+    )
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A COO tensor's indices and values, just as they are."""
+    return [tensor._indices(), tensor._values()]
+
+
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
     """A view whose elements read as the negatives of those in memory."""
     return torch._neg_view(tensor)

@@ -80,6 +80,11 @@ def largest_difference(first: torch.Tensor, second: torch.Tensor) -> float:
     return math.inf if math.isnan(gap) else gap
 
 
+def sharing(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor on an array's memory. The dtype is the array's own, by torch's name for it."""
+    return torch.from_numpy(array.view(numpy_dtype(_crossing(dtype)))).view(dtype)
+
+
 def from_numpy(array: Array, example: Any) -> Value:
     """An array of the right dtype as a value like `example`: on its device, laid out as it is.
 
@@ -87,17 +92,23 @@ def from_numpy(array: Array, example: Any) -> Value:
     """
     if not isinstance(example, torch.Tensor | Layout):
         return array.item()
-    tensor = torch.from_numpy(array.view(numpy_dtype(_crossing(example.dtype)))).view(example.dtype)
+    tensor = sharing(array, example.dtype)
     if isinstance(example, torch.Tensor) and example.layout is not torch.strided:
         return tensor.to(example.device).to_sparse(layout=example.layout)
     if len(example.shape) != array.ndim:
         return tensor.to(example.device)
     # Whether a later `view` works depends on the order of the axes in memory.
-    steps = example.strides if isinstance(example, Layout) else example.stride()
-    sizes, strides = ([*map(_typical, numbers)] for numbers in (example.shape, steps))
-    order = torch.empty_like(torch.empty_strided(sizes, strides, device="meta")).dim_order()
+    like = example if isinstance(example, Layout) else typical_layout(example)
+    meta = torch.empty_strided(like.shape, like.strides, device="meta")
+    order = torch.empty_like(meta).dim_order()
     laid_out = torch.empty_permuted(array.shape, order, dtype=example.dtype, device=example.device)
     return laid_out.copy_(tensor)
+
+
+def typical_layout(example: torch.Tensor) -> Layout:
+    """The layout of a dense tensor, real or fake, with some number for each free size."""
+    shape, strides = (tuple(map(_typical, each)) for each in (example.shape, example.stride()))
+    return Layout(example.dtype, shape, strides, 0, example.device)
 
 
 def _typical(size: int | torch.SymInt) -> int:

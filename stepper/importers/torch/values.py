@@ -28,11 +28,12 @@ class TorchValues(NumpyBackend):
     """Values are torch's tensors, and Python's numbers."""
 
     text = str
+    saved_as = "torch"
 
     def __init__(self, graph: Graph, examples: Mapping[Tensor, Any]) -> None:
         """`examples` says what each tensor is like, as `tensors.from_numpy` takes it."""
         super().__init__(graph)
-        self._examples = examples
+        self.examples = examples
 
     def to_numpy(self, value: Value) -> Value:
         return to_numpy(value)
@@ -40,13 +41,13 @@ class TorchValues(NumpyBackend):
     def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
         plain = map_nested(lambda v: to_numpy(v) if isinstance(v, torch.Tensor) else v, value)
         # A tensor that an analysis made has no example, so the value that it replaces is one.
-        array, example = super().from_numpy(plain, tensor), self._examples.get(tensor, like)
+        array, example = super().from_numpy(plain, tensor), self.examples.get(tensor, like)
         if example is None:
             # Its op failed, so nothing says what it would have been but its inputs.
             example = (
                 like
                 if like is not None
-                else tensor_like(array, [self._examples[t] for t in tensor.node.inputs])
+                else tensor_like(array, [self.examples[t] for t in tensor.node.inputs])
             )
             array = array.astype(dtype_of(example))
         check_ranges(array.shape, example)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from stepper.closure import reach
 from stepper.engine.frame import Frame
+from stepper.engine.parts import Replaying
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import OpError, UnimplementedError
-from stepper.graph import Node, State, Tensor, Value
+from stepper.graph import Node, Tensor, Value
 from stepper.importers.torch.layouts import write
 from stepper.importers.torch.recording.builder import GraphBuilder
 from stepper.importers.torch.recording.ended import Recording
@@ -21,7 +22,7 @@ from stepper.importers.torch.recording.screen import is_same
 from stepper.importers.torch.values import TorchValues
 
 
-class RecordedBackend(TorchValues):
+class RecordedBackend(Replaying, TorchValues):
     """No run changes its variables or the program's. Only `write_back` reaches the program."""
 
     def __init__(self, recording: Recording, name: str = "") -> None:
@@ -31,7 +32,7 @@ class RecordedBackend(TorchValues):
         self.example_feeds = builder.values.feeds
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
-        self._starts = {state: value for state, (_, value) in builder.values.variables.items()}
+        self.starts = {state: value for state, (_, value) in builder.values.variables.items()}
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
         self._memories = {} if recording.is_private else builder.values.memories
         if builder.fingerprints:
@@ -40,16 +41,6 @@ class RecordedBackend(TorchValues):
     def resolve(self, key: Any) -> Any:
         """A parameter, a buffer or a gradient of the program's stands for its node."""
         return super().resolve(self._by_id[id(key)].name if id(key) in self._by_id else key)
-
-    def home(self, state: State) -> Hashable:
-        # Nothing is ever written, so no two runs share a variable.
-        return object()
-
-    def read(self, states: Sequence[State]) -> Sequence[Value]:
-        return [self._starts[state] for state in states]
-
-    def write(self, values: Mapping[State, Value]) -> None:
-        return
 
     def _refuse_what_differs(self, fingerprints: Mapping[Tensor, torch.Tensor | None]) -> None:
         """Replay once, and have the first op that does not give its real values say so."""

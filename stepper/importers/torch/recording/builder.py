@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from stepper.closure import upstream
 from stepper.graph import Graph, Kernel, Node, Role, State, Tensor
 from stepper.importers.torch import ops, private, traits
-from stepper.importers.torch.kernels import drawing_from
+from stepper.importers.torch.kernels import Drawing
 from stepper.importers.torch.recording import kernels
 from stepper.importers.torch.recording.descriptions import Places, attributes, name_by_call
 from stepper.importers.torch.recording.ended import Recording
@@ -92,9 +91,7 @@ class GraphBuilder:
             if self._recording.is_scaled and self.graph.loss_scale is None:
                 self.graph.loss_scale = tensor
         elif mark.kind == "read":
-            self._add_read(
-                mark.name, mark.name, [tensor], kernels.has_fingerprint(mark.fingerprint)
-            )
+            self._add_read(mark.name, mark.name, [tensor], None, mark.fingerprint)
         else:
             if mark.name:
                 tensor = self.values.named_copy(tensor, mark.name, tensor.node.module)
@@ -105,14 +102,14 @@ class GraphBuilder:
                 self._arguments.setdefault(tensor, "loss")
 
     def _add_read(
-        self, name: str, op: str, inputs: list[Tensor], test: Callable[..., bool]
+        self, name: str, op: str, inputs: list[Tensor], reader: kernels.Replay | None, recorded: Any
     ) -> None:
         node = self.values.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
         is_torchs = bool(node.trace) and belongs_to(node.trace[-1].file, "torch")
         refuses = self._recording.is_live and not any(
             t.dtype and t.dtype.kind == "f" for t in inputs
         )
-        node.compute = kernels.comparing(test, lambda: inputs[0].name, node.source, refuses)
+        node.compute = kernels.Read(node, reader, recorded, refuses)
         # A number that the program has tested for NaN is as good as read.
         self.values.results += [
             *inputs,
@@ -138,7 +135,9 @@ class GraphBuilder:
             return
         inputs = [*map(self.values.value, kernels.input_refs(entry))]
         if facts.is_read and entry.error is None:
-            self._add_read("item", ops.full_name(facts.op), inputs, kernels.gives_recorded(entry))
+            numbers = [*kernels.flat(entry.result)]
+            reader = kernels.Replay.of(entry, range(len(numbers)))
+            self._add_read("item", ops.full_name(facts.op), inputs, reader, numbers)
         else:
             self._add_op(entry, inputs)
 
@@ -175,7 +174,7 @@ class GraphBuilder:
         node.compute = self._drawing(
             node,
             entry,
-            kernels.replaying(
+            kernels.Replay.of(
                 entry._replace(garbage=None) if self._recording.is_live else entry, [*results]
             ),
         )
@@ -201,16 +200,16 @@ class GraphBuilder:
             refusal.function,
             [],
             inputs=[*map(self.values.value, refusal.inputs)],
-            compute=kernels.raising(refusal.error),
+            compute=kernels.Failure(refusal.error),
         )
 
     def _drawing(self, node: Node, entry: Entry, compute: Kernel) -> Kernel:
         if entry.draw is None:
             return compute
         generator, recorded = entry.draw
-        draw = drawing_from(generator, compute, len(node.outputs))
+        draw = Drawing(generator, compute, len(node.outputs))
         if not self._recording.is_live:
-            return lambda *values: draw(*values, recorded)[:-1]
+            return kernels.Redraw(draw, recorded)
         state = self.generators.setdefault(generator, State("random generator"))
         # A draw follows every earlier one, whatever is fetched or injected, as it does in eager.
         earlier = self._last_draws.get(state)

@@ -112,9 +112,9 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
     return torch.stack([numbers.sum(), numbers.abs_().sum()])
 
 
-def is_same(recorded: torch.Tensor | None, value: torch.Tensor) -> bool:
+def is_same(recorded: torch.Tensor | None, value: torch.Tensor, slack: float = 0.0) -> bool:
     """Whether a value has this fingerprint, but for what the order of a sum can change."""
     if recorded is None or (again := fingerprint(value)) is None:
         return True
     share = 1e-6 if value.is_cpu else 1e-5 if value.itemsize > 2 else 1e-3
-    return bool(((again - recorded).abs() <= share * recorded[1]).all())
+    return bool(((again - recorded).abs() <= max(share, slack) * recorded[1]).all())

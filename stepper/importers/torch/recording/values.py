@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from stepper.graph import Node, Role, State, Tensor, Value
+from stepper.graph import Kernel, Node, Role, State, Tensor, Value
+from stepper.importers.torch.kernels import Fixed, identity, replace_variable
 from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.recording import kernels
 from stepper.importers.torch.recording.ended import Recording
@@ -72,7 +73,7 @@ class Values:
                 pieces, _ = memory.showing(layout)
             if layout not in memory.views:
                 assert layout is not None
-                compute = kernels.assembling(
+                compute: Kernel = kernels.Assembly(
                     layout, [each for each, _ in pieces if each is not None]
                 )
                 if layout.bytes and not (pieces or memory.has_grown):
@@ -116,7 +117,7 @@ class Values:
             where = {"trace": sent.trace, "module": sent.module, "forward": None}
             fields = {"inputs": sent.inputs, "meaning": "collective", **where}
             return self.node(
-                sent.name, sent.op, [example], compute=lambda *_: (value,), **fields
+                sent.name, sent.op, [example], compute=Fixed([value]), **fields
             ).outputs[0]
         if named is None or named.kind == "gradient":
             name = (
@@ -137,7 +138,7 @@ class Values:
         )
         tensor.may_hold_mask = not named.tensor.requires_grad
         state = State(named.name, tensor)
-        node.role, node.reads, node.compute = Role.VARIABLE, (state,), _identity
+        node.role, node.reads, node.compute = Role.VARIABLE, (state,), identity
         self.variables[state] = named, value
         return tensor
 
@@ -155,7 +156,7 @@ class Values:
         where = {"trace": value.node.trace, "forward": value.node.forward, "module": module}
         examples = [self.examples[value]]
         return self.node(
-            name, "identity", examples, inputs=[value], compute=_identity, **where
+            name, "identity", examples, inputs=[value], compute=identity, **where
         ).outputs[0]
 
     def add_updates(self) -> None:
@@ -173,7 +174,11 @@ class Values:
                 and (value := self.value(ref)) is not start
             ):
                 where = {"trace": value.node.trace, "module": named.module}
-                fields = {"inputs": [start, value], "updates": (state,), "compute": _second}
+                fields = {
+                    "inputs": [start, value],
+                    "updates": (state,),
+                    "compute": replace_variable,
+                }
                 self.node(f"{named.name}/update", "update", [], **fields, **where)
         for key, memory in self.memories.items():
             arrival = memory.arrival
@@ -192,7 +197,7 @@ class Values:
             "identity",
             [self.examples[value]],
             inputs=[value],
-            compute=lambda whole: (whole.masked_fill(stale, 0),),
+            compute=kernels.Zeroing(stale),
             trace=value.node.trace,
         ).outputs[0]
 
@@ -224,11 +229,3 @@ def last_writes(
     for position, each, own in last.values():
         by_position.setdefault(position, []).append((each, own))
     return by_position
-
-
-def _identity(value: Value) -> Sequence[Value]:
-    return (value,)
-
-
-def _second(start: Value, new: Value, stored: Value) -> Sequence[Value]:
-    return (new,)

@@ -1,0 +1,273 @@
+"""A graph as `graph.json`, for frameworks that have no format which is safe and holds it all.
+
+The shape of the graph is the same for all of them. Each says in its own terms, `K`, what computes
+a node, and in `T` what more it knows of a tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+from stepper.engine.frame import MAX_DEPTH
+from stepper.engine.parts import Part
+from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
+from stepper.sources import SavedLine, SourceLine
+from stepper.values.folders import DamagedError
+from stepper.values.literals import dtype_named, from_literal, to_literal
+
+K = TypeVar("K")
+T = TypeVar("T")
+Index = Annotated[int, Meta(ge=0)]
+
+GRAPH = "graph.json"
+
+
+class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """An object in a saved call's JSON."""
+
+
+class TensorRecord(Record, Generic[T]):
+    name: str
+    dtype: str | None = None
+    shape: tuple[Index | str | None, ...] | None = None
+    declared: bool = True
+    form: Form = "dense"
+    feedable: bool = True
+    trainable: bool = False
+    may_hold_mask: bool = False
+    like: T | None = None
+
+
+class NodeRecord(Record, Generic[K, T]):
+    name: str
+    op: str
+    role: Role = Role.OP
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[TensorRecord[T], ...] = ()
+    control_inputs: tuple[str, ...] = ()
+    kernel: K | None = None
+    attrs: dict[str, Any] = {}
+    #: Entries of `variables.npz`.
+    reads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+    #: Places in the file's `graphs` and `lines`.
+    bodies: tuple[Index, ...] = ()
+    trace: tuple[Index, ...] = ()
+    module: str = ""
+    #: The name of its forward node or, if that was not saved, its place in the file's `absent`.
+    forward: str | Index | None = None
+    meaning: str = ""
+    computed_by: str = ""
+
+
+class GraphRecord(Record, Generic[K, T]):
+    name: str
+    #: In the order in which they run.
+    nodes: list[NodeRecord[K, T]]
+    inputs: list[str]
+    outputs: list[str]
+    #: What is computed besides the outputs, and the nodes that run for their own sake.
+    results: list[str]
+    targets: list[str]
+    input_aliases: dict[str, str]
+    output_aliases: dict[str, str]
+    sources_float: bool = False
+    loss_scale: str | None = None
+
+
+class GraphFile(Record, Generic[K, T]):
+    #: The call's own graph is the last. A body comes before the graph that has its node.
+    graphs: list[GraphRecord[K, T]]
+    #: Each has a file, a line's number, a function and the code.
+    lines: list[tuple[str, Index, str, str]]
+    absent: list[NodeRecord[K, T]]
+
+
+class GraphWriter(Generic[K, T]):
+    """Describes a part. `kernel` is asked of each node that is neither fed nor a variable."""
+
+    def __init__(
+        self, part: Part, kernel: Callable[[Node], K], like: Callable[[Tensor], T | None]
+    ) -> None:
+        self._part, self._kernel, self._like = part, kernel, like
+        self._lines: dict[SourceLine, int] = {}
+        self._absent: dict[Node, int] = {}
+        self._graphs: list[GraphRecord[K, T]] = []
+        self._places: dict[Graph, int] = {}
+
+    def file(self) -> GraphFile[K, T]:
+        """What is to be written."""
+        part, inside = self._part, set(self._part.nodes)
+        cut = [tensor for tensor in part.feeds if tensor.node not in inside]
+        own = [t for t in part.graph.inputs if t.node in inside or t in part.feeds]
+        fed = [t for t in part.feeds if t in cut or t.node.role is Role.PLACEHOLDER]
+        inputs = [*dict.fromkeys([*own, *fed])]
+        self._add(part.graph, part.nodes, cut, inputs, part.outputs, part.targets)
+        absent = [self._label(node) for node in self._absent]
+        lines = [(line.file, line.line, line.function, line.code) for line in self._lines]
+        return GraphFile(self._graphs, lines, absent)
+
+    def _add(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        cut: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        targets: Sequence[Element],
+    ) -> int:
+        inside, shown = set(nodes), set(outputs)
+        tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
+        targets = [t for t in dict.fromkeys(targets) if t not in shown]
+        record = GraphRecord(
+            graph.name,
+            [*map(self._placeholder, cut), *(self._node(node, inside) for node in nodes)],
+            _names(inputs),
+            _names(outputs),
+            _names([target for target in targets if target in tensors]),
+            _names([target for target in targets if target in inside]),
+            {name: t.name for name, t in graph.input_aliases.items() if t in tensors},
+            {name: t.name for name, t in graph.output_aliases.items() if t in tensors},
+            graph.sources_float,
+            graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
+        )
+        self._graphs.append(record)
+        return len(self._graphs) - 1
+
+    def _body(self, body: Graph) -> int:
+        if body not in self._places:
+            nodes = [*body.nodes.values()]
+            self._places[body] = self._add(body, nodes, (), body.inputs, body.outputs, body.targets)
+        return self._places[body]
+
+    def _label(self, node: Node) -> NodeRecord[K, T]:
+        trace = tuple(self._lines.setdefault(line, len(self._lines)) for line in node.trace)
+        return NodeRecord(node.name, node.op, trace=trace, module=node.module, meaning=node.meaning)
+
+    def _placeholder(self, tensor: Tensor) -> NodeRecord[K, T]:
+        node, record = tensor.node, self._label(tensor.node)
+        record.name = node.name if len(node.outputs) == 1 else tensor.name
+        record.op = node.op if node.role is Role.PLACEHOLDER else "placeholder"
+        record.role, record.meaning = Role.PLACEHOLDER, ""
+        record.outputs = (self._tensor(tensor),)
+        return record
+
+    def _node(self, node: Node, inside: set[Node]) -> NodeRecord[K, T]:
+        record, states = self._label(node), self._part.state_names
+        record.role, record.computed_by = node.role, node.computed_by
+        record.inputs = tuple(_names(node.inputs))
+        record.outputs = tuple(map(self._tensor, node.outputs))
+        record.control_inputs = tuple(each.name for each in node.control_inputs if each in inside)
+        record.reads = tuple(states[state] for state in node.reads)
+        record.updates = tuple(states[state] for state in node.updates)
+        record.bodies = tuple(map(self._body, node.bodies))
+        record.attrs = {name: to_literal(value, str) for name, value in node.attrs.items()}
+        if node.role is not Role.VARIABLE and (node.compute or node.rule):
+            record.kernel = self._kernel(node)
+        if node.forward in inside:
+            record.forward = node.forward.name
+        elif node.forward is not None:
+            record.forward = self._absent.setdefault(node.forward, len(self._absent))
+        return record
+
+    def _tensor(self, tensor: Tensor) -> TensorRecord[T]:
+        return TensorRecord(
+            tensor.name,
+            None if tensor.dtype is None else tensor.dtype.name,
+            None if tensor.shape is None else tuple(tensor.shape),
+            tensor.declared,
+            tensor.form,
+            tensor.feedable,
+            tensor.trainable,
+            tensor.may_hold_mask,
+            self._like(tensor),
+        )
+
+
+def _names(elements: Sequence[Element]) -> list[str]:
+    return [element.name for element in elements]
+
+
+class GraphReader(Generic[K, T]):
+    """Builds the graph in a file. Its nodes get their kernels from whoever asked for it."""
+
+    def __init__(self, file: GraphFile[K, T], node_class: type[Node] = Node) -> None:
+        self.kernels: dict[Node, K] = {}
+        self.likes: dict[Tensor, T | None] = {}
+        #: By their entries in `variables.npz`.
+        self.states: dict[str, State] = {}
+        self._node_class = node_class
+        self._lines = [SavedLine(*line) for line in file.lines]
+        self._absent = [*map(self._label, file.absent)]
+        self._graphs: list[Graph] = []
+        self._depths: dict[Graph, int] = {}
+        for record in file.graphs:
+            self._graphs.append(self._graph(record))
+        self.graph = self._graphs[-1]
+
+    def _graph(self, record: GraphRecord[K, T]) -> Graph:
+        graph = Graph(record.name, sources_float=record.sources_float)
+        nodes = [self._add(graph, each) for each in record.nodes]
+        for node, each in zip(nodes, record.nodes, strict=True):
+            if isinstance(each.forward, str):
+                node.forward = graph.nodes[each.forward]
+            elif each.forward is not None:
+                node.forward = self._absent[each.forward]
+        inner = (self._depths[body] for node in nodes for body in node.bodies)
+        self._depths[graph] = max(inner, default=0) + 1
+        if self._depths[graph] > MAX_DEPTH:
+            raise DamagedError(f"its bodies are nested more than {MAX_DEPTH} deep")
+        tensor = graph.tensors.__getitem__
+        graph.inputs, graph.outputs = [*map(tensor, record.inputs)], [*map(tensor, record.outputs)]
+        graph.targets = [*map(tensor, record.results), *(graph.nodes[n] for n in record.targets)]
+        graph.input_aliases = {name: tensor(t) for name, t in record.input_aliases.items()}
+        graph.output_aliases = {name: tensor(t) for name, t in record.output_aliases.items()}
+        graph.loss_scale = None if record.loss_scale is None else tensor(record.loss_scale)
+        return graph
+
+    def _label(self, record: NodeRecord[K, T]) -> Node:
+        trace = [self._lines[index] for index in record.trace]
+        return self._node_class(
+            record.name, record.op, trace=trace, module=record.module, meaning=record.meaning
+        )
+
+    def _add(self, graph: Graph, record: NodeRecord[K, T]) -> Node:
+        node = self._label(record)
+        node.role, node.computed_by = record.role, record.computed_by
+        node.inputs = [graph.tensors[name] for name in record.inputs]
+        node.outputs = [self._tensor(node, *each) for each in enumerate(record.outputs)]
+        node.control_inputs = [graph.nodes[name] for name in record.control_inputs]
+        node.reads = tuple(self.states.setdefault(name, State(name)) for name in record.reads)
+        node.updates = tuple(self.states.setdefault(name, State(name)) for name in record.updates)
+        node.bodies = [self._graphs[index] for index in record.bodies]
+        node.attrs = {name: from_literal(value) for name, value in record.attrs.items()}
+        if node.name in graph.nodes or any(t.name in graph.tensors for t in node.outputs):
+            raise DamagedError(f"it has {node.name} twice")
+        is_source = node.role in (Role.PLACEHOLDER, Role.VARIABLE)
+        if len(node.outputs) != 1 if is_source else record.kernel is None:
+            raise DamagedError(f"its node {node.name} is incomplete")
+        if node.role is Role.VARIABLE:
+            (state,) = node.reads
+            state.tensor, node.compute = node.outputs[0], lambda value: (value,)
+        elif record.kernel is not None:
+            self.kernels[node] = record.kernel
+        return graph.add(node)
+
+    def _tensor(self, node: Node, slot: int, record: TensorRecord[T]) -> Tensor:
+        tensor = Tensor(
+            record.name,
+            node,
+            slot,
+            None if record.dtype is None else dtype_named(record.dtype),
+            record.shape,
+            record.declared,
+            record.form,
+            record.feedable,
+            record.trainable,
+            record.may_hold_mask,
+        )
+        self.likes[tensor] = record.like
+        return tensor

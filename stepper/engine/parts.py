@@ -1,0 +1,89 @@
+"""What is saved of a run: all of it, or a few nodes. And what an importer does to save it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from stepper.engine.backend import Backend
+from stepper.engine.numpy_backend import NumpyBackend
+from stepper.graph import Element, Graph, Node, State, Tensor, Value
+from stepper.values.folders import Folder
+
+
+@dataclass
+class Part:
+    """Some of a graph's nodes, with all that they start from."""
+
+    backend: Backend
+    graph: Graph
+    #: In order. A tensor that they take from any other node is among the `feeds`.
+    nodes: Sequence[Node]
+    feeds: Mapping[Tensor, Value]
+    states: Mapping[State, Value]
+    outputs: Sequence[Tensor]
+    targets: Sequence[Element]
+    #: Runs the nodes as whoever opens them will, for the sake of kernels that cannot travel.
+    rehearse: Callable[[], None]
+    #: The outputs' values, if they are at hand.
+    results: Mapping[Tensor, Value] = field(default_factory=dict)
+
+    @cached_property
+    def bodies(self) -> list[Graph]:
+        """The bodies of its nodes, and theirs in turn."""
+        own = (body for node in self.nodes for body in node.bodies)
+        return [*dict.fromkeys(graph for body in own for graph in body.with_bodies())]
+
+    @cached_property
+    def all_nodes(self) -> list[Node]:
+        """Its nodes, and those in their bodies."""
+        return [*self.nodes, *(node for body in self.bodies for node in body.nodes.values())]
+
+    @cached_property
+    def state_names(self) -> dict[State, str]:
+        """Each state's entry in `variables.npz`. Random streams may share a name of their own."""
+        names = Graph()
+        return {state: names.unique_name(state.name) for state in self.states}
+
+
+class Start(NamedTuple):
+    """What a saved call begins with, by name and in numpy form."""
+
+    inputs: dict[str, Value]
+    variables: dict[str, Value]
+
+
+class Saver(Protocol):
+    """An importer's `saved` module. The inputs and the variables are written for it."""
+
+    def write(self, part: Part, folder: Path) -> Sequence[Node]:
+        """Write the nodes and their constants. Returns those whose results are stored instead."""
+
+    def read(self, folder: Folder, start: Start) -> Reopened:
+        """Open what `write` wrote, running none of it. Any error is taken for damage."""
+
+
+class Reopened(NamedTuple):
+    """A saved call's backend, and what the user should know of how it differs from the original."""
+
+    backend: Backend
+    notes: Sequence[str] = ()
+
+
+class Replaying(NumpyBackend):
+    """A backend whose every run begins with the same variables, and changes none."""
+
+    starts: Mapping[State, Value]
+
+    def home(self, state: State) -> Hashable:
+        # Nothing is ever written, so no two runs share a variable.
+        return object()
+
+    def read(self, states: Sequence[State]) -> Sequence[Value]:
+        return [self.starts[state] for state in states]
+
+    def write(self, values: Mapping[State, Value]) -> None:
+        return

@@ -1,0 +1,4 @@
+"""Saves a recorded or an exported call as `graph.json` and `stored.npz`, and opens it again."""
+
+from stepper.importers.torch.saved.reader import read as read
+from stepper.importers.torch.saved.writer import write as write

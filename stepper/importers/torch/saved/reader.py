@@ -1,0 +1,171 @@
+"""Opens a saved PyTorch call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import torch
+from torch import fx
+
+from stepper.engine.graph_files import GRAPH, GraphReader
+from stepper.engine.parts import Reopened, Replaying, Start
+from stepper.errors import StepperError, UnimplementedError
+from stepper.graph import Kernel, Node
+from stepper.importers.torch import kernels, private
+from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.recording import kernels as recorded, schemas
+from stepper.importers.torch.saved import known, records, stand_ins
+from stepper.importers.torch.saved.values import Restorer, constant_named
+from stepper.importers.torch.stores import GeneratorStore
+from stepper.importers.torch.values import TorchValues
+from stepper.text import abridged
+from stepper.values.folders import DamagedError, Folder
+from stepper.values.literals import from_literal
+
+#: How far rounding may take a value from the saved one: on a like device, and on a CPU for a GPU.
+_SLACK, _SLACK_IF_MOVED = 1e-5, 2e-2
+
+
+class SavedBackend(Replaying, TorchValues):
+    """A call that was opened from a folder."""
+
+
+def read(folder: Folder, start: Start) -> Reopened:
+    """As `Saver.read`."""
+    file = folder.json(GRAPH, records.File)
+    graphs, values = GraphReader(file), Restorer(folder.arrays(records.STORED))
+    backend = SavedBackend(graphs.graph, {t: values.example(e) for t, e in graphs.likes.items()})
+    with torch.no_grad(), torch.inference_mode(False), torch.device("cpu"):
+        backend.example_feeds = {
+            graphs.graph.tensors[name]: values.value(record, start.inputs.pop(name, None))
+            for name, record in file.inputs.items()
+        }
+        backend.starts = {
+            state: values.value(file.variables[name], start.variables.pop(name, None))
+            for name, state in graphs.states.items()
+        }
+        maker = _KernelMaker(values)
+        for node, record in graphs.kernels.items():
+            maker.give(node, record)
+    return Reopened(backend, maker.notes())
+
+
+class _KernelMaker:
+    def __init__(self, values: Restorer) -> None:
+        self._values = values
+        self._slack = _SLACK_IF_MOVED if values.missing else _SLACK
+        self._blank = fx.Graph().placeholder("input")
+        self._facts: dict[Any, schemas.OpFacts] = {}
+        self._stood_in_for: list[str] = []
+
+    def notes(self) -> list[str]:
+        """What the user should know of a call whose device is missing."""
+        if not self._values.missing:
+            return []
+        devices, ops = ", ".join(sorted(self._values.missing)), [*dict.fromkeys(self._stood_in_for)]
+        notes = [f"It was saved on {devices}, and runs here on the CPU, which rounds differently."]
+        return notes + [f"These ops give the results that they had there: {abridged(ops)}."] * bool(
+            ops
+        )
+
+    def give(self, node: Node, record: records.Kernel) -> None:
+        """Give a node its kernel or its rule."""
+        if isinstance(record, records.Rule):
+            others: dict[str, Any] = {
+                "input": lambda _: self._blank,
+                "body": node.bodies.__getitem__,
+            }
+            node.rule = kernels.Bound(RULES[record.op], *self._arguments(record, others))
+        else:
+            node.compute = self._kernel(node, record)
+
+    def _kernel(self, node: Node, record: records.Kernel) -> Kernel:
+        value, layout = self._values.value, self._values.layout
+        match record:
+            case records.Op():
+                return self._op(node, record)
+            case records.View(wanted, pieces):
+                if len(pieces) != len(node.inputs):
+                    raise DamagedError(f"its node {node.name} is incomplete")
+                return recorded.Assembly(layout(wanted), [*map(layout, pieces)])
+            case records.Read(op, seen, refuses):
+                slack = self._slack if self._values.missing else 0.0
+                reader = self._replay(op) if op else None
+                return recorded.Read(node, reader, value(seen), refuses, slack)
+            case records.Zero(stale):
+                return recorded.Zeroing(value(stale))
+            case records.Simple(does):
+                simple: Kernel = getattr(kernels, does)
+                return simple
+            case records.Given(results):
+                return kernels.Fixed([*map(value, results)])
+            case records.Stored(cases):
+                known_cases = [stand_ins.Case([*map(value, a)], [*map(value, r)]) for a, r in cases]
+                return stand_ins.Lookup(known_cases, self._slack)
+            case records.Dropout(mask, scale):
+                return stand_ins.Masking(value(mask), scale)
+            case records.Fails(reason, cannot_replay):
+                return recorded.Failure(
+                    (UnimplementedError if cannot_replay else RuntimeError)(reason)
+                )
+        raise DamagedError(f"its node {node.name} is incomplete")
+
+    def _op(self, node: Node, record: records.Op) -> Kernel:
+        op, draw, values = _known(record.op), record.draw, self._values
+        device = values.device(draw.device if draw else "cpu")
+        if values.missing and record.elsewhere is not None:
+            self._stood_in_for.append(record.op)
+            return self._kernel(node, record.elsewhere)
+        if draw and draw.device in values.missing:
+            return recorded.refusing(f"it drew its numbers on {draw.device}")
+        if (
+            values.missing
+            and isinstance(op, private.OpOverload)
+            and not private.has_kernel(op, "cpu")
+        ):
+            return recorded.refusing("torch does not have it for a CPU")
+        own = torch.Generator(device) if draw and not draw.is_default else None
+        compute: Kernel
+        if record.kept is not None:
+            compute = self._replay(record, own)
+        else:
+            others = {"input": lambda _: self._blank, "generator": lambda _: own}
+            compute = kernels.Call(op, *self._arguments(record, others), several=record.several)
+        if draw is not None:
+            generator = GeneratorStore(own) if own else GeneratorStore.default(device)
+            compute = drawing = kernels.Drawing(generator, compute, len(node.outputs))
+            if draw.state is not None:
+                compute = recorded.Redraw(drawing, values.value(draw.state))
+        return stand_ins.Moved(compute) if values.missing else compute
+
+    def _replay(self, record: records.Op, own: torch.Generator | None = None) -> recorded.Replay:
+        def blank(layout: Any) -> recorded.Blank:
+            described = msgspec.convert(layout, records.Dense | None)
+            return recorded.Blank(self._values.layout(described) if described else None)
+
+        if (op := _known(record.op)) not in self._facts:
+            self._facts[op] = schemas.describe(op)
+        args, kwargs = self._arguments(record, {"input": blank, "generator": lambda _: own})
+        garbage = self._values.value(record.garbage) if record.garbage else None
+        return recorded.Replay(
+            self._facts[op], args, kwargs, record.kept or [], record.has_grad_enabled, garbage
+        )
+
+    def _arguments(
+        self, record: records.Op | records.Rule, own: Mapping[str, Callable[[Any], Any]]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        others = {"device": self._values.device, "torch": constant_named, **own}
+        kwargs = {name: from_literal(value, others) for name, value in record.kwargs.items()}
+        if self._values.missing and "pin_memory" in kwargs:
+            kwargs["pin_memory"] = False
+        return from_literal(record.args, others), kwargs
+
+
+def _known(name: str) -> Any:
+    if (op := known.op_named(name)) is None:
+        raise StepperError(
+            f"its op {name!r:.80} is not one of torch {torch.__version__} that only computes"
+        )
+    return op

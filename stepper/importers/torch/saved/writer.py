@@ -1,0 +1,231 @@
+"""Writes a part of a PyTorch graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from stepper.engine.graph_files import GRAPH, GraphWriter
+from stepper.engine.parts import Part
+from stepper.errors import StepperError, UnimplementedError
+from stepper.graph import Graph, Kernel, Node, Value
+from stepper.importers.torch import kernels, private
+from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.layouts import Layout
+from stepper.importers.torch.recording import kernels as recorded
+from stepper.importers.torch.saved import known, records, stand_ins
+from stepper.importers.torch.saved.values import (
+    CONSTANTS,
+    Keeper,
+    describe,
+    describe_example,
+    name_of,
+)
+from stepper.importers.torch.values import TorchValues
+from stepper.values.archives import save_archive
+from stepper.values.folders import write_json
+from stepper.values.literals import NotALiteralError, refuse, to_literal
+
+#: The kinds of device that every machine has.
+EVERYWHERE = ("cpu", "meta")
+# What these draw depends on no element of their first tensor.
+_ONLY_DRAW = {
+    *("bernoulli_", "normal_", "uniform_", "random_", "exponential_", "geometric_", "cauchy_"),
+    *("log_normal_", "rand_like", "randn_like", "randint_like"),
+}
+
+
+def write(part: Part, folder: Path) -> Sequence[Node]:
+    """As `Saver.write`."""
+    with torch.no_grad():
+        return _Writer(part).write(folder)
+
+
+class _Writer:
+    def __init__(self, part: Part) -> None:
+        assert isinstance(part.backend, TorchValues)
+        self._part, self._examples = part, part.backend.examples
+        self._keeper = Keeper()
+        self._rehearsal = stand_ins.Rehearsal()
+        self._stored: list[Node] = []
+
+    def write(self, folder: Path) -> Sequence[Node]:
+        part = self._part
+        inputs = {t.name: self._start(t.name, value) for t, value in part.feeds.items()}
+        names = part.state_names
+        variables = {names[s]: self._start(s.name, value) for s, value in part.states.items()}
+        self._rehearsal.watch([*filter(self._needs_stand_in, part.all_nodes)], part.rehearse)
+        graphs = GraphWriter(part, self._node, lambda t: describe_example(self._examples.get(t)))
+        file = graphs.file()
+        write_json(
+            folder / GRAPH, records.File(file.graphs, file.lines, file.absent, inputs, variables)
+        )
+        if self._keeper:
+            save_archive(folder / records.STORED, self._keeper)
+        return self._stored
+
+    def _start(self, name: str, value: Value) -> records.Kept:
+        try:
+            return self._keeper.keep(value, has_entry=True)
+        except NotALiteralError as error:
+            raise StepperError(f"{name} is a {error}, which cannot be saved.") from error
+
+    def _needs_stand_in(self, node: Node) -> bool:
+        """Whether a node's op is not a known one, or runs as it did only on its own device."""
+        call = _call_in(node.compute)
+        if call is None:
+            return False
+        try:
+            _call_record(call)
+        except NotALiteralError:
+            return True
+        examples = map(self._examples.get, (*node.inputs, *node.outputs))
+        devices = {each.device.type for each in examples if isinstance(each, Layout | torch.Tensor)}
+        if devices.issubset(EVERYWHERE) or not isinstance(op := _op_of(call), private.OpOverload):
+            return False
+        return call is not node.compute or not private.has_kernel(op, "cpu")
+
+    # Kernels
+
+    def _node(self, node: Node) -> records.Kernel:
+        if isinstance(rule := node.rule, kernels.Bound):
+            name = next(name for name, function in RULES.items() if function is rule.function)
+            return records.Rule(name, *_arguments(rule.args, rule.kwargs, node.bodies))
+        try:
+            return self._kernel(node, node.compute)
+        except NotALiteralError:
+            self._stored.append(node)
+            return self._results(node)
+
+    def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
+        keep = self._keeper.keep
+        match kernel:
+            case kernels.identity | kernels.replace_variable | kernels.copy_to_variable:
+                does: Any = kernel.__name__
+                return records.Simple(does)
+            case kernels.Fixed(results):
+                self._stored += [node] if node.meaning == "collective" else []
+                return records.Given([*map(keep, results)])
+            case recorded.Assembly(wanted, pieces):
+                return records.View(describe(wanted), [*map(describe, pieces)])
+            case recorded.Zeroing(stale):
+                return records.Zero(self._keeper.dense(stale))
+            case recorded.Read(_, op, value, refuses):
+                return records.Read(_call_record(op) if op else None, keep(value), refuses)
+            case recorded.Failure(error):
+                return _fails(error)
+            case stand_ins.Lookup(cases):
+                self._stored.append(node)
+                return self._cases(cases)
+            case stand_ins.Masking(mask, scale):
+                return records.Dropout(self._keeper.dense(mask), scale)
+            case stand_ins.Moved(compute):
+                return self._kernel(node, compute)
+        record = self._op(kernel)
+        if node in self._rehearsal.cases:
+            record.elsewhere = self._stand_in(node)
+        return record
+
+    def _op(self, kernel: Kernel | None) -> records.Op:
+        match kernel:
+            case recorded.Redraw(drawing, state):
+                record = self._op(drawing)
+                assert record.draw is not None
+                record.draw.state = self._keeper.dense(state)
+            case kernels.Drawing(generator, compute):
+                record, source = self._op(compute), generator.source
+                is_own = isinstance(source, torch.Generator)
+                device = source.device if isinstance(source, torch.Generator) else source
+                is_default = not is_own or source is torch.default_generator
+                record.draw = records.Draw(str(device), is_default)
+            case recorded.Replay():
+                record = _call_record(kernel)
+                if kernel.garbage is not None:
+                    record.garbage = self._keeper.dense(kernel.garbage)
+            case kernels.Call():
+                record = _call_record(kernel)
+            case _:
+                refuse(kernel)
+        return record
+
+    # Stand-ins
+
+    def _stand_in(
+        self, node: Node
+    ) -> records.Given | records.Stored | records.Dropout | records.Fails:
+        cases, name = self._rehearsal.cases[node], node.op.split(".")[1]
+        if cases and not node.updates:
+            if name == "native_dropout" and 0 < node.attrs["p"] < 1 and node.attrs["train"]:
+                mask = self._keeper.dense(cases[0].results[1])
+                return records.Dropout(mask, 1 / (1 - node.attrs["p"]))
+            if len(node.inputs) <= (name in _ONLY_DRAW):
+                return records.Given([*map(self._keeper.keep, cases[0].results)])
+        return self._results(node)
+
+    def _results(self, node: Node) -> records.Stored | records.Fails:
+        cases, error = self._rehearsal.cases.get(node, []), self._rehearsal.errors.get(node)
+        if error is not None and not cases:
+            return _fails(error)
+        try:
+            return self._cases(cases)
+        except NotALiteralError as error:
+            refusal = recorded.refusing(f"it takes or gives a {error}, which is not saved")
+            return _fails(refusal.error)
+
+    def _cases(self, cases: Sequence[stand_ins.Case]) -> records.Stored:
+        keep = self._keeper.keep
+        return records.Stored([([*map(keep, took)], [*map(keep, gave)]) for took, gave in cases])
+
+
+def _fails(error: Exception) -> records.Fails:
+    reason = str(error).strip() or type(error).__name__
+    return records.Fails(reason, isinstance(error, UnimplementedError))
+
+
+def _call_in(kernel: Kernel | None) -> recorded.Replay | kernels.Call | None:
+    """The op inside a kernel that may draw numbers for it."""
+    match kernel:
+        case recorded.Redraw(inner) | kernels.Drawing(_, inner) | stand_ins.Moved(inner):
+            return _call_in(inner)
+    return kernel if isinstance(kernel, recorded.Replay | kernels.Call) else None
+
+
+def _op_of(call: recorded.Replay | kernels.Call) -> Any:
+    return call.facts.op if isinstance(call, recorded.Replay) else call.op
+
+
+def _call_record(call: recorded.Replay | kernels.Call) -> records.Op:
+    name = known.name_of(_op_of(call)) or refuse(_op_of(call))
+    record = records.Op(name, *_arguments(call.args, call.kwargs))
+    if isinstance(call, recorded.Replay):
+        record.kept, record.has_grad_enabled = [*call.kept], call.has_grad_enabled
+    else:
+        record.several = call.several
+    return record
+
+
+def _arguments(
+    args: Any, kwargs: Any, bodies: Sequence[Graph] = ()
+) -> tuple[list[Any], dict[str, Any]]:
+    literal = partial(to_literal, other=partial(_argument, bodies))
+    return [*map(literal, args)], {name: literal(value) for name, value in kwargs.items()}
+
+
+def _argument(bodies: Sequence[Graph], value: Any) -> Any:
+    match value:
+        case recorded.Blank(layout):
+            return {"input": layout and describe(layout)}
+        case fx.Node():
+            return {"input": None}
+        case Graph():
+            return {"body": bodies.index(value)}
+        case torch.device():
+            return {"device": str(value)}
+        case torch.Generator():
+            return {"generator": None}
+    return {"torch": name_of(value)} if isinstance(value, CONSTANTS) else refuse(value)

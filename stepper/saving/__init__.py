@@ -1,0 +1,1 @@
+"""Saved calls: folders that hold all that it takes to study a call on another machine."""

@@ -1,0 +1,48 @@
+"""The names in a saved call's folder, and `call.json`, which lists them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, cast
+
+from msgspec import Meta, Struct
+
+from stepper.engine.parts import Saver
+from stepper.errors import StepperError
+from stepper.importers import FRAMEWORKS
+
+VERSION = 1
+
+MANIFEST, REPORT = "call.json", "report.json"
+INPUTS, VARIABLES = "inputs.npz", "variables.npz"
+ACTUAL, EXPECTED = "actual.npz", "expected.npz"
+#: The folder, within that of a comparison, that is the other side's saved call.
+REFERENCE = "reference"
+
+Limit = Annotated[float, Meta(ge=0)] | None
+
+
+class Versioned(Struct):
+    """All that is read of a manifest before it is known to be one that this stepper can read."""
+
+    version: Annotated[int, Meta(ge=1)]
+
+
+class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
+    framework: str
+    libraries: dict[str, str]
+    #: The SHA-256 of each file, but for this one and the report.
+    files: dict[str, str]
+    #: The nodes that give the results that they had, since their ops cannot travel.
+    stored: list[str]
+    #: What the report answers, if there is one. `whole_run` is `diff` of one model.
+    question: Literal["check", "diff", "whole_run"] | None = None
+    rtol: Limit = None
+    atol: Limit = None
+
+
+def saver_of(framework: str) -> Saver:
+    """What writes and reads the graphs of this kind."""
+    for each in FRAMEWORKS:
+        if each.name == framework:
+            return cast(Saver, each.module("saved"))
+    raise StepperError(f"it is of a framework that this stepper does not know, {framework!r:.40}")

@@ -1,0 +1,85 @@
+"""The files of a saved call: JSON and archives, read only from inside its folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from stepper.errors import StepperError
+from stepper.graph import Value
+from stepper.values.archives import load_archive
+from stepper.values.files import protect
+
+T = TypeVar("T")
+
+
+class DamagedError(ValueError):
+    """A folder is not as stepper writes one. The message follows "FOLDER is damaged:"."""
+
+
+def write_json(path: Path, data: Any, indent: int | None = None) -> None:
+    """Write plain values and structs. With no `indent`, there is no line end for git to convert."""
+    path.write_text(json.dumps(msgspec.to_builtins(data), indent=indent, allow_nan=False))
+
+
+def digest_of(path: Path) -> str:
+    """A file's SHA-256, as `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Folder:
+    """A folder that someone else may have written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        """Whether there is anything of this name."""
+        return (self.path / name).is_symlink() or (self.path / name).exists()
+
+    def inside(self, name: str) -> Path:
+        """The path of this name, which no link may lead out of the folder."""
+        path = self.path / name
+        if path.resolve().parent != self.path.resolve():
+            raise StepperError(f"{name} leads outside the folder")
+        return path
+
+    def file(self, name: str) -> Path:
+        """The path of a regular file in the folder, which no command may now write over."""
+        if not (path := self.inside(name)).is_file():
+            raise DamagedError(f"{name} is missing")
+        protect(path, "a part of the saved call that is open")
+        return path
+
+    def verify(self, digests: Mapping[str, str]) -> None:
+        """Refuse files that are not those that were saved."""
+        for name, digest in digests.items():
+            if digest_of(self.file(name)) != digest:
+                raise DamagedError(f"{name} is cut off, or has changed since it was saved")
+
+    def json(self, name: str, kind: type[T]) -> T:
+        """A JSON file, which must be of this type throughout."""
+        data = self.file(name).read_bytes()
+        try:
+            return msgspec.convert(json.loads(data), kind)
+        except msgspec.ValidationError as error:
+            raise DamagedError(f"in {name}, {error}") from error
+        except (ValueError, RecursionError) as error:
+            raise DamagedError(f"{name} is cut off, or is not JSON") from error
+
+    def arrays(self, name: str) -> dict[str, Value]:
+        """An archive's values. One that would have been empty is not written."""
+        if not self.has(name):
+            return {}
+        path = self.file(name)
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:
+                raise DamagedError(f"{name} is compressed, which no saved archive is")
+        return load_archive(path, lambda entry: True)[0]
