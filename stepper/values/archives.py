@@ -104,7 +104,9 @@ def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Ar
         case "sequence":
             return parts
         case "narrow":
-            return take(name).astype(getattr(import_extra("ml_dtypes", "onnx"), layout["dtype"]))
+            return _narrowed(
+                take(name), getattr(import_extra("ml_dtypes", "onnx"), layout["dtype"])
+            )
         case "text":
             array = take(name).astype(object)
             for position, count in enumerate(layout["nuls"]):
@@ -112,6 +114,13 @@ def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Ar
                 array.flat[position] = item + ("\0" if isinstance(item, str) else b"\0") * count
             return array
     return take(name)
+
+
+def _narrowed(array: Array, dtype: Any) -> Array:
+    if np.dtype(dtype).name == "bfloat16" and array.dtype == np.float32:
+        # A cast would make all NaNs alike.
+        return np.asarray(array.view(np.uint32) >> 16, np.uint16).view(dtype)
+    return array.astype(dtype)
 
 
 @contextmanager
