@@ -116,7 +116,7 @@ def _put_together(name: str, layout: Mapping[str, Any], take: Callable[[str], Ar
     return take(name)
 
 
-def _narrowed(array: Array, dtype: Any) -> Array:
+def _narrowed(array: Array, dtype: type[np.generic]) -> Array:
     if np.dtype(dtype).name == "bfloat16" and array.dtype == np.float32:
         # A cast would make all NaNs alike.
         return np.asarray(array.view(np.uint32) >> 16, np.uint16).view(dtype)
