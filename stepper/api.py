@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepper.analysis.diff.comparison import compare_calls
+from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import feed_both, stored_feeds
 from stepper.analysis.diff.whole_run import against_whole_run

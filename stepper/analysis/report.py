@@ -114,6 +114,11 @@ class Report:
     #: The outputs that prove nothing, and the inputs that the two sides have other values for.
     blank_outputs: list[str] = field(default_factory=list)
     differing_inputs: list[str] = field(default_factory=list)
+    #: For two recordings: the variables that began with other values, each setting of the optimizer
+    #: that differs, and the results that have no counterpart.
+    differing_weights: list[str] = field(default_factory=list)
+    differing_settings: dict[str, str] = field(default_factory=dict)
+    uncompared: list[str] = field(default_factory=list)
 
     #: The number of the script's call.
     run: int | None = None
@@ -163,6 +168,16 @@ class Report:
             forward=forward.name if forward else None,
             site=site,
         )
+
+    @classmethod
+    def parting(
+        cls, node: Node, counterpart: Node, cause: str, tensor: Tensor | None = None
+    ) -> Report:
+        """The finding that a candidate's node is unlike the reference's."""
+        summary = f"The models part at node {called(node)}."
+        report = cls.at(Site((), node), "mismatch", summary, tensor)
+        report.reference, report.cause = about(counterpart), cause or None
+        return report
 
     @classmethod
     def cannot_tell(cls, reason: str) -> Report:
@@ -248,6 +263,10 @@ class Report:
     def _diff_notes(self) -> Iterator[str]:
         if self.differing_inputs:
             yield f"The sides were given different values for {abridged(self.differing_inputs)}."
+        if self.differing_weights:
+            yield f"The sides began with different values of {abridged(self.differing_weights)}."
+        if self.uncompared:
+            yield f"Only one side has {abridged(self.uncompared)}, so that was not compared."
         if gap := self.local_gap:
             yield f"On the reference's own inputs, {gap['tensor']} {gap_text(gap)}."
         if gap := self.output_gap:

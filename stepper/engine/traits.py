@@ -39,6 +39,8 @@ class Traits:
     #: Each row of its indices is one place in the table, with a number for each axis.
     by_coordinates: bool = False
     random: bool = False
+    #: It takes only the shape of its first input.
+    fills: bool = False
     #: It turns the rows of a table into maps from labels to the same numbers.
     labels: bool = False
     #: It looks its input up in a table whose keys are not in the graph.
@@ -96,6 +98,7 @@ _ROWS = {
     "gather scatter": Traits(looks_up=True),
     "gather_nd scatter_nd": Traits(looks_up=True, by_coordinates=True),
     "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),
+    "full ones_like zeros_like new_ones new_zeros zero": Traits(fills=True),
     "random": Traits(random=True),
     "table_lookup": Traits(hides_keys=True),
     "zipmap": Traits(labels=True),
@@ -125,6 +128,10 @@ _SETTINGS = by_name(
         "training": "is_training training_mode use_input_stats",
     }
 )
+#: Attributes of a recording. A gradient or an optimizer's state names its variable and its own
+#: kind. An update names its optimizer, beside that one's settings. A draw has a generator's digest.
+OWNER, KIND, OPTIMIZER, GENERATOR = "of", "holds", "optimizer", "generator_state"
+GRADIENT = "grad"
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "batch_norm": {"epsilon": 1e-5},
     "conv": {"auto_pad": "NOTSET"},

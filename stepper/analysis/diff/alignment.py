@@ -30,9 +30,14 @@ def is_weight(tensor: Tensor) -> bool:
     return weight_behind(tensor) is not None
 
 
+def is_data(tensor: Tensor) -> bool:
+    """Whether a tensor is no weight, and no memory that has yet to be filled."""
+    return tensor.node.word != "empty" and not is_weight(tensor)
+
+
 def data_inputs(node: Node) -> list[Tensor]:
     """A node's inputs without its weights and constants."""
-    return [tensor for tensor in node.inputs if not is_weight(tensor)]
+    return [*filter(is_data, node.inputs)]
 
 
 def is_same_op(ours: Node, theirs: Node) -> bool:
@@ -59,7 +64,7 @@ def align(reference: Closure, candidate: Closure) -> dict[Tensor, Tensor]:
 
 
 def _nodes(closure: Closure) -> list[Node]:
-    return [n for n in closure.order if n.outputs and not is_weight(n.outputs[0])]
+    return [n for n in closure.order if n.outputs and is_data(n.outputs[0])]
 
 
 def _by_order(theirs: Sequence[Node], ours: Sequence[Node]) -> dict[Tensor, Tensor]:

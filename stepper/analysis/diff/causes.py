@@ -17,7 +17,7 @@ from stepper.analysis.diff.sides import Side
 from stepper.analysis.diff.weights import Change, changed_weight, constants_of, own_name, shown
 from stepper.analysis.tolerance import compare
 from stepper.closure import reach
-from stepper.engine.traits import settings_of, traits_of
+from stepper.engine.traits import GENERATOR, settings_of, traits_of
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.text import abridged
@@ -82,6 +82,7 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
     def sign_of_training(nodes: list[Node], owner: str) -> tuple[Node, str] | None:
         for node in nodes:
             draws = not all(state.is_variable for state in node.updates) and not node.bodies
+            draws |= GENERATOR in node.attrs
             mode = f"the {owner} is in training mode: {node.name}"
             if draws and ("dropout" in node.word or settings_of(node).get("dropout")):
                 return node, f"{mode} drops elements at random"
@@ -95,10 +96,26 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
     theirs = sign_of_training(fault.counterparts, "reference")
     if ours and theirs:
         is_random = "random" in ours[1]
-        return Cause(ours[0], theirs[0], "it draws random numbers") if is_random else None
+        return _other_draws(pairing, ours[0], theirs[0]) if is_random else None
     if ours:
         return Cause(ours[0], fault.theirs.node, ours[1])
     return theirs and stretch_of(fault)._replace(counterpart=theirs[0], text=theirs[1])
+
+
+def _other_draws(pairing: Pairing, node: Node, other: Node) -> Cause | None:
+    if GENERATOR not in node.attrs or GENERATOR not in other.attrs:
+        return Cause(node, other, "it draws random numbers")
+    if node.attrs[GENERATOR] == other.attrs[GENERATOR]:
+        return None
+    starts = {
+        next(n.attrs[GENERATOR] for n in side.closure.graph.nodes.values() if GENERATOR in n.attrs)
+        for side in (pairing, pairing.reference)
+    }
+    if len(starts) == 1:
+        why = "the generators began alike, but one run drew more before this"
+    else:
+        why = "the generators differed at the start: the runs are unseeded, or have other seeds"
+    return Cause(node, other, f"it draws random numbers, and {why}")
 
 
 def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:

@@ -24,15 +24,13 @@ from stepper.analysis.diff.fused import wrong_part
 from stepper.analysis.diff.gaps import gap_from, gap_of
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.reference import Reference
+from stepper.analysis.diff.reference import Reference, Scales
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.search import Fault, FaultSearch
 from stepper.analysis.diff.sides import on_outputs, share_of_memory, with_feeds
 from stepper.analysis.diff.signatures import (
-    differing_inputs,
     outputs_of,
     pair_outputs,
-    share_inputs,
     without_labels,
 )
 from stepper.analysis.diff.unrolling import Unrolled
@@ -52,26 +50,6 @@ _ROUNDING = 0.01
 _TAIL_SHARE, _TAIL_SIZE = 0.01, 3
 
 
-def compare_calls(
-    reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
-) -> Report:
-    """Where two calls part, which may have been given different inputs. Neither is changed."""
-    inputs = differing_inputs(reference, candidate)
-    report = Comparison(reference, candidate, limits, watch).report
-    if inputs and report.status == 1:
-        # A node is only to blame if it is wrong on the reference's inputs.
-        ours, theirs = next(iter(inputs.items()))
-        gap, summary = report.output_gap, "The outputs differ, and so do the inputs."
-        report = Report.at(Site((), ours.node), "mismatch", summary, ours)
-        report.reference, report.output_gap = about(theirs.node), gap
-        with suppress(StepperError):
-            same = Comparison(reference, share_inputs(reference, candidate, inputs), limits, watch)
-            report.cause = "on the same inputs the models agree" if same.report.ok else None
-            report = same.report if same.report.status == 1 else report
-    report.differing_inputs = [tensor.name for tensor in inputs]
-    return report
-
-
 class ReferenceFailsError(StepperError):
     """The reference fails on its inputs, so there is nothing to compare with."""
 
@@ -80,16 +58,29 @@ class Comparison:
     """Compares two calls that have the same inputs. Neither is changed."""
 
     def __init__(
-        self, reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+        self,
+        reference: Run,
+        candidate: Run,
+        limits: Limits,
+        watch: Stop | None = None,
+        *,
+        outputs: Mapping[Tensor, Tensor] | None = None,
+        scales: Scales | None = None,
+        locates: bool = True,
     ) -> None:
+        """`outputs` pairs the fetches, if their names will not.
+
+        Unless it `locates`, it only says whether the outputs differ.
+        """
         self._limits = limits
         self._watch = watch
-        self._fetched = pair_outputs(reference, candidate)
-        if not self._fetched:
+        self._locates = locates
+        self._fetched = pair_outputs(reference, candidate) if outputs is None else outputs
+        if not self._fetched and outputs is None:
             raise StepperError("There is nothing to compare: a model has no outputs.")
         self._outputs = dict(without_labels(*pair) for pair in self._fetched.items())
         try:
-            self._reference = Reference(reference, watch)
+            self._reference = Reference(reference, watch, scales)
         except OpError as error:
             raise ReferenceFailsError(f"The reference cannot run. {error}") from error
         self._places = align(reference.closure, candidate.closure)
@@ -159,6 +150,9 @@ class Comparison:
             return report
         self._pairing = self._pair()
         gaps, outliers = self._compare_outputs(plain)
+        if gaps and not self._locates:
+            gap = next(iter(gaps.values()))
+            return Report(False, "The outputs differ.", "mismatch", output_gap=gap)
         if gaps:
             finding = self._find(lambda run: not self._compare_outputs(run)[0])
             if finding is None and self._is_tail_of_rounding(plain, gaps):
@@ -234,6 +228,8 @@ class Comparison:
             return False
 
         if wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}:
+            # Where the forward pass is wrong, the gradients have nothing to add.
+            wrong = {ours: t for ours, t in wrong.items() if not ours.node.forward} or wrong
             found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
             position = pairing.closure.position
             earlier = (t for t in pairing.unpaired if position[t.node] < position[found.ours.node])
@@ -280,11 +276,9 @@ class Comparison:
         return report
 
     def _report(self, fault: Fault, cause: Cause) -> Report:
-        summary = f"The models part at node {called(cause.node)}."
         tensor = fault.ours if cause.node is fault.ours.node else None
-        report = Report.at(Site((), cause.node), "mismatch", summary, tensor)
-        report.reference, report.weight = about(cause.counterpart), cause.weight
-        report.cause = cause.text or None
+        report = Report.parting(cause.node, cause.counterpart, cause.text, tensor)
+        report.weight = cause.weight
         nodes = with_neighbours(self._pairing, fault)
         if not cause.is_pinned and max(len(nodes), len(fault.counterparts)) > 1:
             report.stretch = [*dict.fromkeys(node.name for node in nodes)]

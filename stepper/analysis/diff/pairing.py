@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import data_inputs, is_weight
+from stepper.analysis.diff.alignment import data_inputs, is_data
 from stepper.analysis.diff.layouts import layouts, numbers, with_masks_of
 from stepper.analysis.diff.reference import Reference
 from stepper.analysis.diff.sides import Side, on_outputs, stand_in
@@ -138,7 +138,7 @@ class Pairing(Side):
 
     def _pair(self, frame: Frame, ours: Tensor) -> None:
         is_seen = ours in self.pairs or ours in self.unpaired
-        if is_seen or (is_weight(ours) and ours not in self.outputs):
+        if is_seen or not (is_data(ours) or ours in self.outputs):
             return
         place = self._place_of(ours)
         if place is not None and ours not in self.outputs and self._belongs_elsewhere(ours, place):

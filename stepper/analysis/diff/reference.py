@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_weight
+from stepper.analysis.diff.alignment import is_data
 from stepper.analysis.diff.layouts import magnitude
 from stepper.analysis.diff.sides import Side, on_outputs
 from stepper.analysis.tolerance import Tolerance, scale_of
@@ -18,13 +18,15 @@ from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.graph import Tensor
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, float_info, widened
 
 _MOST_COMPARISONS = 16
 # `atol` is at most this share of a tensor's scale.
 _SHARE_OF_SCALE = 0.02
 # How far back to look for terms that cancel.
 _CANCELLING_STEPS = 8
+# The units in the last place that storing an updated variable may cost.
+_LAST_PLACES = 2
 
 
 class _Entry(NamedTuple):
@@ -32,11 +34,22 @@ class _Entry(NamedTuple):
     tensor: Tensor
 
 
+class Scales(NamedTuple):
+    """What some results of a training step are judged against, besides their own size."""
+
+    #: For each new value of a variable, the value that it began with, if any.
+    bases: dict[Tensor, Tensor | None]
+    #: For each gradient, the size of the largest in its module.
+    peers: dict[Tensor, float]
+
+
 class Reference(Side):
     """The reference, run to its end. No value leaves its device until it is asked about."""
 
-    def __init__(self, call: Run, watch: Stop | None) -> None:
+    def __init__(self, call: Run, watch: Stop | None, scales: Scales | None = None) -> None:
         super().__init__(call, muted=call.context.muted)
+        self._bases, self._peers = scales or Scales({}, {})
+        self._steps: dict[Tensor, tuple[float, float]] = {}
         #: Each tensor's number of elements, in order and without the weights. -1 for no array.
         self.sizes: dict[Tensor, int] = {}
         self._unindexed: dict[int, list[Tensor]] = {}
@@ -50,7 +63,7 @@ class Reference(Side):
         self.run.advance(in_turn(self.precision.note, on_outputs(self._note_size), watch))
 
     def _note_size(self, frame: Frame, tensor: Tensor) -> None:
-        if tensor not in self.sizes and not is_weight(tensor):
+        if tensor not in self.sizes and is_data(tensor):
             value = frame.value(tensor)
             shape = () if isinstance(value, int | float) else getattr(value, "shape", (-1,))
             self.sizes[tensor] = size = math.prod(shape)
@@ -98,10 +111,28 @@ class Reference(Side):
 
     def fitted(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
         """A tolerance whose `atol` does not swallow a tensor that is small all over."""
+        if tensor in self._bases and tolerance.rtol:
+            return self._for_update(tolerance, tensor)
+        # A bias before a softmax or a norm has a gradient of 0, which comes out as rounding.
+        if tensor in self._peers and self.scale(tensor) < tolerance.rtol * self._peers[tensor]:
+            return Tolerance(tolerance.rtol, tolerance.rtol * self._peers[tensor])
         most = _SHARE_OF_SCALE * self.scale(tensor)
         if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
             return Tolerance(tolerance.rtol, most)
         return tolerance
+
+    def _for_update(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """A step is far smaller than its variable, so it is judged at its own size."""
+        base, new = self._bases[tensor], self.array(tensor)
+        if base is None or new is None:
+            return Tolerance(tolerance.rtol, 0.0)
+        if tensor not in self._steps:
+            with np.errstate(all="ignore"):
+                step = np.abs(widened(new) - widened(self.value(base)))
+            largest = float(np.max(step, initial=0, where=np.isfinite(step)))
+            self._steps[tensor] = _LAST_PLACES * float(float_info(new.dtype).eps), largest
+        storage, largest = self._steps[tensor]
+        return Tolerance(storage, tolerance.rtol * largest)
 
     def _is_residue(self, tensor: Tensor, steps: int) -> bool:
         """Whether a tensor is only the rounding that is left of terms that cancel."""

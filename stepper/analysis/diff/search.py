@@ -418,10 +418,15 @@ def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
 
     A product with 0 does not, and a few means can agree by chance.
     """
-    inputs = [t for t in tensor.node.inputs if t in unshared]
+    node = tensor.node
+    inputs = [t for t in node.inputs if t in unshared]
+    # A gradient may take no more than the sign of a forward value, and its sum may always be 0.
+    if traits_of(node).fills or (node.forward and any(not t.node.forward for t in inputs)):
+        return False
     if not inputs or (array := side.array(tensor)) is None:
         return bool(inputs)
-    arrays = arrays_in([side.value(t) for t in inputs]) if array.size < _FEW_ELEMENTS else ()
+    is_weak = array.size < _FEW_ELEMENTS or node.forward
+    arrays = arrays_in([side.value(t) for t in inputs]) if is_weak else ()
     if any(each.size > array.size for each in arrays):
         return False
     return array.size <= 1 or bool((array != array.flat[0]).any())

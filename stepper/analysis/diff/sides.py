@@ -13,6 +13,7 @@ from stepper.closure import Closure, reach
 from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
+from stepper.engine.traits import traits_of
 from stepper.graph import Element, Node, Tensor, Value
 from stepper.values.dtypes import Array
 
@@ -78,7 +79,8 @@ class Side:
         It frees its values as it goes, all but that of `end`.
         """
         inside = set(nodes)
-        feeds = {t: self.stored(t) for node in nodes for t in node.inputs if t.node not in inside}
+        inputs = (tensor for node in nodes for tensor in self.closure.inputs_of(node))
+        feeds = {t: self.stored(t) for t in inputs if t.node not in inside}
         feeds |= {t: stand_in(self.run.root, t, array) for t, array in replaced.items()}
         targets: Sequence[Element] = nodes if end is None else [end]
         # Nodes that have to run first, for their order alone, find their inputs here too.
@@ -133,6 +135,14 @@ def behind(starts: Iterable[Tensor], within: Container[Tensor]) -> set[Tensor]:
 def ahead(starts: Iterable[Tensor], within: Container[Tensor]) -> set[Tensor]:
     """The starts and what follows from them, as far as that stays within a set."""
     return reach(starts, lambda tensor: [t for t in made_from(tensor) if t in within])
+
+
+def first_use(tensor: Tensor) -> Node:
+    """The first node that computes with an input or a variable."""
+    views = reach([tensor], lambda each: [t for t in made_from(each) if traits_of(t.node).layout])
+    users = (node for each in views for node in each.consumers if node.outputs)
+    computing = (node for node in users if not traits_of(node).layout)
+    return min(computing, key=lambda node: node.rank, default=tensor.node)
 
 
 def made_from(tensor: Tensor) -> list[Tensor]:

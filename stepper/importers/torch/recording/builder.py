@@ -8,10 +8,17 @@ import torch
 
 from stepper.closure import upstream
 from stepper.graph import Graph, Kernel, Node, Role, State, Tensor
-from stepper.importers.torch import ops, private, traits
-from stepper.importers.torch.kernels import Drawing
+from stepper.importers.torch import ops, private
+from stepper.importers.torch.kernels import Drawing, Fixed
 from stepper.importers.torch.recording import kernels
-from stepper.importers.torch.recording.descriptions import Places, attributes, name_by_call
+from stepper.importers.torch.recording.descriptions import (
+    Places,
+    attributes,
+    cuts_gradient,
+    draw_of,
+    meaning_of,
+    name_by_call,
+)
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.memory import Memory
 from stepper.importers.torch.recording.refusals import Refusal
@@ -35,6 +42,7 @@ class GraphBuilder:
     def __init__(self, recording: Recording, name: str = "") -> None:
         self.graph = Graph(name, sources_float=True)
         self.values = Values(recording)
+        self.graph.is_recording = not recording.is_live
         #: For a live graph, the state of each generator.
         self.generators: dict[GeneratorStore, State] = {}
         #: What the real run gave, for some outputs of each op.
@@ -45,6 +53,7 @@ class GraphBuilder:
         self._arguments: dict[Tensor, str] = {}
         self._last_draws: dict[State, Node] = {}
         self._last_read: Node | None = None
+        self._last_place: Any = None
         #: Each op's node, with the call in Python that it is part of.
         self._calls: list[tuple[Any, Node]] = []
         self._places = Places(recording)
@@ -63,6 +72,7 @@ class GraphBuilder:
                 self._mark(event)
             elif event is not None:
                 self._add_entry(event)
+                self._last_place = event.place
             for named, ref in named_at.get(position, ()):
                 self.values.name_value(named, ref)
         if self._recording.refusal is not None:
@@ -154,7 +164,10 @@ class GraphBuilder:
             for r in results.values()
         )
         if results and is_known and not written:
-            # It only gave another name to what has one, as `detach` does.
+            # It only gave another name to what has one. Where a gradient is cut is worth knowing.
+            if self.graph.is_recording and cuts_gradient(entry, self._last_place):
+                op = ops.full_name(facts.op)
+                self.values.node("detach", op, [], inputs=inputs, compute=Fixed([]), meaning="detach")
             return
         refs = [*results.values(), *written]
         examples: list[Any] = [layout_in(ref) or _like(ref) for ref in refs]
@@ -167,8 +180,8 @@ class GraphBuilder:
             examples,
             inputs=inputs,
             control_inputs=[self._last_read] if self._last_read else [],
-            attrs=attributes(entry),
-            meaning=traits.meaning(facts.name),
+            attrs=attributes(entry) | (draw_of(entry) if self.graph.is_recording else {}),
+            meaning=meaning_of(entry),
             computed_by="torch",
         )
         node.compute = self._drawing(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -9,10 +10,11 @@ from typing import Any
 
 import torch
 
+from stepper.engine.traits import GENERATOR
 from stepper.graph import Node
 from stepper.importers.torch import ops, traits
 from stepper.importers.torch.recording.ended import Recording
-from stepper.importers.torch.recording.places import called_in
+from stepper.importers.torch.recording.places import called_in, lines_of
 from stepper.importers.torch.recording.tape import (
     Entry,
     refs_in,
@@ -76,6 +78,33 @@ def name_by_call(calls: Sequence[tuple[Any, Node]]) -> None:
         )
         if called and is_composite and nodes[-1].forward is None:
             nodes[-1].name = called
+
+
+def meaning_of(entry: Entry) -> str:
+    """An op's shared word. On a CPU, dropout draws its mask with a plain `bernoulli_`."""
+    word = traits.meaning(entry.facts.name)
+    is_mask = word == "bernoulli" and any(
+        name in called_in(entry.place) for name in ("dropout", "attention")
+    )
+    return "dropout" if is_mask else word
+
+
+def draw_of(entry: Entry) -> dict[str, str]:
+    """For an op that drew random numbers, the attribute that tells its generator's states apart."""
+    # Attention counts as random even where it drops nothing.
+    names = entry.facts.argument_names
+    is_idle = "dropout_p" in names and not attributes(entry).get("dropout_p")
+    if entry.draw is None or is_idle:
+        return {}
+    return {GENERATOR: hashlib.blake2b(entry.draw[1].numpy().data, digest_size=6).hexdigest()}
+
+
+def cuts_gradient(entry: Entry, last_place: Any) -> bool:
+    """Whether it is the program's own `detach`. Autograd's come with the op that they save for."""
+    if entry.facts.name != "detach" or entry.gradient_of is not None or entry.place == last_place:
+        return False
+    lines = lines_of(entry.place)
+    return entry.has_grad_enabled and bool(lines) and not belongs_to(lines[-1].file, "torch")
 
 
 def attributes(entry: Entry) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def record(
             except Exception as raised:
                 error, result = raised, None
             with recorder.aside():
-                for _, tensor in named_tensors("", result):
+                outputs = [*named_tensors("", result)]
+                for _, tensor in outputs:
                     tape.mark("output", tensor)
         with recorder.aside():
             # A NaN is the likelier cause of any error, and would be reported first.
@@ -68,6 +69,9 @@ def record(
                 has_own_outputs=True,
             )
             backend = RecordedBackend(recording, name)
+    if isinstance(result, Mapping):
+        keys = (key for key, _ in outputs)
+        backend.graph.output_aliases = dict(zip(keys, backend.graph.outputs, strict=False))
     if not backend.graph.nodes and error is None:
         raise StepperError(f"{name} ran no PyTorch op, and returned no tensor.")
     return Recorded(backend, None if backend.failed else error)

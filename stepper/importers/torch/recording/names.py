@@ -11,9 +11,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.nn import Module
 
+from stepper.engine.traits import GRADIENT, KIND, OPTIMIZER, OWNER
+from stepper.importers.torch import ops
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.screen import plain_parts
 from stepper.sources import is_users
+
+# What an optimizer's group holds besides the settings that decide its results.
+_NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 class Named(NamedTuple):
@@ -25,6 +30,8 @@ class Named(NamedTuple):
     module: str = ""
     #: The tensor that has taken its place by the end of the call, if another has.
     successor: torch.Tensor | None = None
+    #: For a gradient or an optimizer's state, the attributes that say whose it is.
+    attrs: Mapping[str, Any] = {}
 
 
 @dataclass
@@ -36,6 +43,8 @@ class Names:
     tensors: list[Named] = field(default_factory=list)
     #: What the user's code calls other tensors, by their ids.
     locals: dict[int, str] = field(default_factory=dict)
+    #: The optimizer and its settings, by the name of each parameter that it has stepped.
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def find_names(
@@ -49,11 +58,14 @@ def find_names(
     found: dict[int, Named] = {}
     taken: set[str] = set()
 
-    def add(name: str, tensor: Any, kind: Any, module: str = "") -> None:
+    def add(name: str, tensor: Any, kind: Any, module: str = "", **attrs: Any) -> None:
         for part in plain_parts(tensor):
             if id(part) not in found and not torch.nn.parameter.is_lazy(part):
                 name = _unique(name, taken)
-                found[id(part)] = Named(name, part, kind, module)
+                found[id(part)] = Named(name, part, kind, module, attrs=attrs)
+
+    def add_to(owner: Named, key: str, tensor: Any, kind: Any) -> None:
+        add(f"{owner.name}.{key}", tensor, kind, owner.module, **{OWNER: owner.name, KIND: key})
 
     for prefix, root in _roots(scene, scope):
         for path, module in root.named_modules(prefix=prefix):
@@ -77,16 +89,21 @@ def find_names(
             for key, value in (
                 state.items() if id(parameter) in found and isinstance(state, Mapping) else ()
             ):
-                add(
-                    f"{found[id(parameter)].name}.{key}",
-                    value,
-                    "state",
-                    found[id(parameter)].module,
-                )
+                add_to(found[id(parameter)], str(key), value, "state")
+        for group in scene.groups.get(id(optimizer), ()):
+            settings = {OPTIMIZER: type(optimizer).__name__} | {
+                str(key): ops.plain(value)
+                for key, value in group.items()
+                if key not in _NO_SETTINGS
+            }
+            names.settings |= {
+                found[id(p)].name: settings for p in group["params"] if id(p) in found
+            }
     for leaf in (*leaves, *optimized):
         argument = scene.leaf_arguments.get(id(leaf), "input")
         owner = found.get(id(leaf)) or Named(argument, leaf, "parameter")
-        add(f"{owner.name}.grad", leaf.grad, "gradient", owner.module)
+        gradient = scene.gradients.get(id(leaf)) if leaf.grad is None else leaf.grad
+        add_to(owner, GRADIENT, gradient, "gradient")
     names.tensors = list(found.values())
     return names
 

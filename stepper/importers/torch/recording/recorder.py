@@ -52,6 +52,10 @@ class Scene:
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
     #: The names of the arguments that are to get a gradient, by their ids.
     leaf_arguments: dict[int, str] = dataclasses.field(default_factory=dict)
+    #: Each optimizer's groups of parameters with their settings, as its step found them.
+    groups: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    #: By their parameters' ids, the gradients that a step took. The program may drop them after it.
+    gradients: dict[int, torch.Tensor | None] = dataclasses.field(default_factory=dict)
     #: The loss scaler that has scaled a loss, as long as it has not taken a step.
     scaler: Any = None
 
@@ -206,6 +210,9 @@ class Recorder(private.TorchDispatchMode):
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """An optimizer is about to take its step."""
         self.scene.optimizers[id(optimizer)] = optimizer
+        self.scene.groups[id(optimizer)] = groups = [*map(dict, optimizer.param_groups)]
+        if self.tape is not None and self.tape.is_exact:
+            self.scene.gradients |= {id(p): p.grad for group in groups for p in group["params"]}
 
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has taken its step."""

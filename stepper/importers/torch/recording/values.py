@@ -25,6 +25,7 @@ from stepper.importers.torch.recording.tape import (
     refs_in,
 )
 from stepper.importers.torch.tensors import dtype_of, shape_of
+from stepper.importers.torch.traits import plain_name
 
 
 class Values:
@@ -110,7 +111,8 @@ class Values:
         """A node for what a layout held on arrival."""
         assert memory.arrival is not None
         value = memory.at_start(layout, self._recording.is_private)
-        example, nowhere = layout or value, {"trace": (), "module": "", "forward": None}
+        example, attrs = layout or value, named.attrs if named else {}
+        nowhere = {"trace": (), "module": "", "forward": None, "attrs": attrs}
         if memory.arrival.is_received:
             sent = self.last_collective
             assert sent is not None
@@ -147,6 +149,7 @@ class Values:
         if named.kind != "gradient" and named.name in self.starts:
             return
         tensor = self.named_copy(self.value(ref), named.name, named.module)
+        tensor.node.attrs = named.attrs
         tensor.may_hold_mask = named.kind in ("buffer", "state")
         self.memories[ref[0]].write(layout_in(ref), tensor)
         self.results.append(tensor)
@@ -178,6 +181,7 @@ class Values:
                     "inputs": [start, value],
                     "updates": (state,),
                     "compute": replace_variable,
+                    "attrs": self._recording.names.settings.get(named.name, {}),
                 }
                 self.node(f"{named.name}/update", "update", [], **fields, **where)
         for key, memory in self.memories.items():
@@ -210,6 +214,7 @@ def last_writes(
     seen: set[Key] = set()
     for position, event in enumerate(events):
         changed: list[Ref] = []
+        clears = isinstance(event, Entry) and plain_name(event.facts.name) == "zero"
         if isinstance(event, Arrival):
             seen.add(event.ref[0])
             for each, _ in named.get(event.ref[0], ()):
@@ -223,6 +228,9 @@ def last_writes(
             written = layout_in(ref)
             for each, own in named.get(ref[0], ()):
                 layout = layout_in(own)
+                if clears and each.kind == "gradient" and each.name in last:
+                    # The gradient is what it was before it was cleared for the next step.
+                    continue
                 if written is None or layout is None or written.overlaps(layout):
                     last[each.name] = position, each, own
     by_position: dict[int, list[tuple[Named, Ref]]] = {}

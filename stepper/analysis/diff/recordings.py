@@ -1,0 +1,200 @@
+"""Compares two recorded calls, each with inputs and variables of its own.
+
+`starts` sets those beside each other, and `stages` the results. A `Comparison` judges each stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
+from stepper.analysis.diff.gaps import gap_of
+from stepper.analysis.diff.gradients import cut_gradient
+from stepper.analysis.diff.results import OWN, Recorded
+from stepper.analysis.diff.sides import first_use, made_from, with_feeds
+from stepper.analysis.diff.stages import Stage, Stages
+from stepper.analysis.diff.starts import Starts
+from stepper.analysis.diff.updates import Settings, lone_update
+from stepper.analysis.report import Report, Site, about, called, gap_text
+from stepper.analysis.tolerance import EXACT, Limits
+from stepper.closure import reach
+from stepper.engine.frame import Stop
+from stepper.engine.run import Run
+from stepper.engine.traits import GRADIENT, OWNER
+from stepper.errors import OpError, UnimplementedError
+from stepper.graph import Role, Tensor, Value
+from stepper.text import abridged
+
+
+def is_whole_recording(call: Run) -> bool:
+    """Whether a call replays all that a program did, and not just some fetches."""
+    graph = call.closure.graph
+    return graph.is_recording and {*call.closure.targets}.issuperset(graph.targets)
+
+
+def compare_recordings(
+    reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+) -> Report:
+    """Where two recorded calls part. Neither is changed."""
+    sides = Recorded(reference), Recorded(candidate)
+    for side in sides:
+        try:
+            side.run.advance(watch)
+        except UnimplementedError as error:
+            summary = f"Cannot tell: node {called(error.op)} stops the replay."
+            report = Report.at(Site(error.path, error.op), "cannot_tell", summary)
+            report.cause = error.reason
+            return report
+        except OpError as error:
+            if side.call is reference:
+                raise ReferenceFailsError(f"The reference cannot run. {error}") from error
+            theirs, ours = reference.trial(muted=True), candidate.trial(muted=True)
+            return Comparison(theirs, ours, limits, watch, outputs={}).report
+    return _Verdict(Starts(*sides), limits, watch).report()
+
+
+class _Verdict:
+    def __init__(self, starts: Starts, limits: Limits, watch: Stop | None) -> None:
+        self._starts, self._limits, self._watch = starts, limits, watch
+        self._stages = Stages(starts)
+
+    def report(self) -> Report:
+        """A node is only to blame if it is wrong on what the reference began with."""
+        starts = self._starts
+        report = shared = self._compare(starts.feeds([*starts.rounded, *starts.differing]))
+        differing = [*dict.fromkeys([*(link.ours for link in starts.differing), *starts.one_sided])]
+        if differing and not self._names_a_node_for_sure(shared):
+            report = self._compare(starts.feeds(starts.rounded), locates=False)
+            if report.status == 1:
+                report = self._blame_start(differing[0], report, shared)
+        report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
+        report.differing_weights = [tensor.name for tensor in differing if not _is_input(tensor)]
+        return report
+
+    def _compare(self, feeds: Mapping[Tensor, Value], locates: bool = True) -> Report:
+        """Both stages, with these values in the place of the candidate's own."""
+        starts, stages, limits = self._starts, self._stages, self._limits
+        first = self._judge(stages.first, {}, feeds, limits, locates)
+        if first.status != 1 or self._is_in_backward_pass(first):
+            cut = cut_gradient(starts, stages.lone, stages.gradients if first.status == 1 else [])
+            if cut is not None:
+                cut.output_gap = first.output_gap
+                return cut
+        if first.status == 1:
+            return first
+        settings = Settings(starts)
+        if limits == Limits() and settings.has_number():
+            # A slight decay moves a weight by no more than rounding does, but at every step.
+            limits = Limits(*EXACT)
+        gradients = [each.ends for each in stages.gradients if each.ends and stages.second.pairs]
+        theirs = {link.theirs: starts.reference.stored(link.theirs) for link in gradients}
+        ours = {**feeds, **starts.feeds(gradients)}
+        second = self._judge(stages.second, theirs, ours, limits, locates)
+        finding = second if second.status == 1 else lone_update(starts, stages.lone)
+        if finding is not None:
+            finding.cause, finding.differing_settings = (
+                str(settings) or finding.cause,
+                settings.texts(),
+            )
+            return finding
+        if first.ok and second.ok:
+            return self._agreement(first, second)
+        return second if first.ok else first
+
+    def _judge(
+        self,
+        stage: Stage,
+        their_feeds: Mapping[Tensor, Value],
+        our_feeds: Mapping[Tensor, Value],
+        limits: Limits,
+        locates: bool,
+    ) -> Report:
+        theirs, ours = [*stage.pairs.values(), *stage.their_spare], [*stage.pairs, *stage.our_spare]
+        if not theirs:
+            return Report(True, "", extra_outputs=[tensor.name for tensor in ours])
+        bases = filter(None, stage.scales.bases.values())
+        report = Comparison(
+            _fetching(self._starts.reference, theirs, their_feeds, bases),
+            _fetching(self._starts.candidate, ours, our_feeds),
+            limits,
+            self._watch,
+            outputs=stage.pairs,
+            scales=stage.scales,
+            locates=locates,
+        ).report
+        if gap := report.output_gap:
+            gap["tensor"] = stage.labels.get(gap["tensor"], gap["tensor"])
+        return report
+
+    def _is_in_backward_pass(self, finding: Report) -> bool:
+        """Whether the outputs and the losses are right, and no forward node was found wrong."""
+        stage = self._stages.first
+        gradients = {
+            stage.labels[o.name] for o, t in stage.pairs.items() if t in stage.scales.peers
+        }
+        is_at_gradient = (finding.output_gap or {}).get("tensor") in gradients
+        return is_at_gradient and (finding.site is None or finding.forward is not None)
+
+    def _agreement(self, first: Report, second: Report) -> Report:
+        stages = self._stages
+        states = (each for each in stages.lone if each.kind not in (OWN, GRADIENT))
+        unseen = [*self._starts.unlinked_results(), *(s.ours.name or s.theirs.name for s in states)]
+        if unseen:
+            rest = f" The models agree on {stages}." if stages else ""
+            report = Report.cannot_tell(f"only one side has {abridged(unseen)}.{rest}")
+        elif not stages:
+            report = Report.cannot_tell("the calls have no result in common. Have both return one.")
+        else:
+            report = Report(True, f"The models agree on {stages}.")
+        report.uncompared, report.extra_outputs = stages.uncompared, first.extra_outputs
+        report.paired = (first.paired or 0) + (second.paired or 0)
+        report.unpaired = (first.unpaired or 0) + (second.unpaired or 0)
+        return report
+
+    def _names_a_node_for_sure(self, shared: Report) -> bool:
+        """Whether a finding on the reference's starting values is to be believed.
+
+        A number that Python read, such as an optimizer's step, stays as it was recorded.
+        """
+        if shared.status != 1 or shared.site is None or self._starts.one_sided:
+            return False
+        changed = reach((link.ours for link in self._starts.differing), made_from)
+        reads = (node for tensor in changed for node in tensor.consumers if node.word == "read")
+        return all(read.rank > shared.site.node.rank for read in reads)
+
+    def _blame_start(self, start: Tensor, own: Report, shared: Report) -> Report:
+        """The finding that an input or a variable differs, at the line that first uses it."""
+        starts, user, is_input = self._starts, first_use(start), _is_input(start)
+        what = "input" if is_input else "weight"
+        summary = (
+            f"The outputs differ, and so do the {'inputs' if is_input else 'starting weights'}."
+        )
+        report = Report.at(Site((), start.node if is_input else user), "mismatch", summary)
+        report.module, report.source = about(user).get("module"), about(user).get("source")
+        report.weight, report.output_gap = None if is_input else start.name, own.output_gap
+        if link := next((each for each in starts.differing if each.ours is start), None):
+            gap = gap_of(link.our_view.label(start.name), *starts.values(link), EXACT)
+            report.reference = about(first_use(link.theirs))
+            report.cause = f"the {what} {gap['tensor']} {gap_text(gap)}"
+            report.cause += f"; on the same {what}s the models agree" * shared.ok
+        elif start.node in starts.candidate.closure.position:
+            report.cause = f"only the candidate began with {start.name}"
+        else:
+            report.cause, report.site = f"only the reference began with {start.name}", None
+        return report
+
+
+def _is_input(start: Tensor) -> bool:
+    return start.node.role is Role.PLACEHOLDER and OWNER not in start.node.attrs
+
+
+def _fetching(
+    side: Recorded,
+    results: list[Tensor],
+    feeds: Mapping[Tensor, Value],
+    more: Iterable[Tensor] = (),
+) -> Run:
+    """A side's call for just these results. What Python read is of no concern to it."""
+    call = with_feeds(side.call, feeds, [*results, *more]).trial(muted=True)
+    call.fetches = results
+    return call

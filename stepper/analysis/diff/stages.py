@@ -1,0 +1,122 @@
+"""Pairs the results of two recordings, in two stages.
+
+The first has the outputs, losses and gradients. The second has the updates, which are compared on
+the reference's gradients: Adam makes a whole step of a gradient that is only rounding.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from stepper.analysis.diff.reference import Scales
+from stepper.analysis.diff.results import View
+from stepper.analysis.diff.sides import made_from
+from stepper.analysis.diff.starts import Beside, Link, Starts
+from stepper.closure import reach
+from stepper.engine.traits import GRADIENT
+from stepper.graph import Tensor
+from stepper.text import counted
+from stepper.values.dtypes import is_float
+
+
+@dataclass
+class Stage:
+    """The results for one `Comparison`."""
+
+    pairs: dict[Tensor, Tensor] = field(default_factory=dict)
+    scales: Scales = field(default_factory=lambda: Scales({}, {}))
+    #: What the user calls a result of the candidate, by the name of its tensor.
+    labels: dict[str, str] = field(default_factory=dict)
+    #: The outputs that the other side has nothing to set beside.
+    our_spare: list[Tensor] = field(default_factory=list)
+    their_spare: list[Tensor] = field(default_factory=list)
+
+    def add(self, link: Link, label: str = "") -> Tensor:
+        """Take in two results. Returns the tensor that stands for the reference's."""
+        ours, theirs, our_view, their_view = link
+        if our_view != View() or self.pairs.get(ours, theirs) is not theirs:
+            ours = our_view.as_tensor(ours)
+        self.pairs[ours] = theirs if their_view == View() else their_view.as_tensor(theirs)
+        self.labels[ours.name] = our_view.label(label or link.ours.name)
+        return self.pairs[ours]
+
+
+class Stages:
+    """All the results of two recordings, paired as far as they can be."""
+
+    def __init__(self, starts: Starts) -> None:
+        self._reference, self._candidate = starts.reference, starts.candidate
+        self.first, self.second = Stage(), Stage()
+        self._counts: Counter[str] = Counter()
+        changed = [each for each in starts.kept() if each.ours.end or each.theirs.end]
+        #: The gradients that both sides have, and whatever only one side computes.
+        self.gradients = [each for each in changed if each.ends and each.kind == GRADIENT]
+        self.lone = [each for each in changed if not each.ends]
+        #: The losses and the values that Python read, if they could not be paired.
+        self.uncompared: list[str] = []
+        # What is computed from a gradient comes in the second stage, with the updates.
+        ends = (each.theirs.end for each in self.gradients)
+        self._late = reach((t for end in ends if end for t in made_from(end)), made_from)
+        self._pair_outputs()
+        self._pair_others(has_results=bool(changed or self._counts))
+        for each in changed:
+            self._pair_kept(each)
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def __str__(self) -> str:
+        kinds = ("output", "other result", "gradient", "update")
+        *most, last = (counted(self._counts[kind], kind) for kind in kinds if self._counts[kind])
+        return f"{', '.join(most)} and {last}" if most else last
+
+    def _pair_outputs(self) -> None:
+        """By their keys, or else in order."""
+        theirs, ours = self._reference.graph, self._candidate.graph
+        keys = [key for key in theirs.output_aliases if key in ours.output_aliases]
+        pairs = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
+        pairs = pairs or [*zip(ours.outputs, theirs.outputs, strict=False)]
+        self._add_all(pairs, "output")
+        our_paired, their_paired = ({pair[side] for pair in pairs} for side in (0, 1))
+        self.first.our_spare = [t for t in ours.outputs if t not in our_paired]
+        self.first.their_spare = [t for t in theirs.outputs if t not in their_paired]
+
+    def _pair_others(self, has_results: bool) -> None:
+        """In order, if the two have the same. Beside real results, a count may rightly differ."""
+        theirs, ours = (
+            [t for t in side.others if not has_results or t.dtype is None or is_float(t.dtype)]
+            for side in (self._reference, self._candidate)
+        )
+        if [t.shape for t in ours] == [t.shape for t in theirs]:
+            self._add_all([*zip(ours, theirs, strict=True)], "other result")
+        else:
+            self.uncompared = [tensor.name for tensor in max(theirs, ours, key=len)]
+
+    def _add_all(self, pairs: list[tuple[Tensor, Tensor]], kind: str) -> None:
+        for ours, theirs in pairs:
+            (self.second if theirs in self._late else self.first).add(Link(ours, theirs))
+            self._counts[kind] += 1
+
+    def _pair_kept(self, each: Beside) -> None:
+        if (ends := each.ends) is None:
+            return
+        if each.kind == GRADIENT:
+            peer = self._reference.gradient_scales[each.owners.theirs.node.module]
+            self.first.scales.peers[self.first.add(ends)] = peer
+        else:
+            bases, base, view = self.second.scales.bases, each.theirs.start, ends.their_view
+            bases |= dict.fromkeys(_steps_to(ends.theirs, base), base)
+            part = base if base is None or view == View() else view.as_tensor(base)
+            bases[self.second.add(ends, each.ours.name)] = part
+        self._counts["gradient" if each.kind == GRADIENT else "update"] += 1
+
+
+def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:
+    """The values that a variable has on its way, where each op updates its first operand."""
+    steps = [end]
+    while (last := steps[-1]) is not start and last.shape == end.shape:
+        if last.slot >= len(last.node.inputs):
+            break
+        steps.append(last.node.inputs[last.slot])
+    return steps[:-1] if last is start else [end]
