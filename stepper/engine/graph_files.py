@@ -76,6 +76,7 @@ class GraphRecord(Record, Generic[K, T]):
     output_aliases: dict[str, str]
     sources_float: bool = False
     loss_scale: str | None = None
+    is_recording: bool = False
 
 
 class GraphFile(Record, Generic[K, T]):
@@ -133,6 +134,7 @@ class GraphWriter(Generic[K, T]):
             {name: t.name for name, t in graph.output_aliases.items() if t in tensors},
             graph.sources_float,
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
+            graph.is_recording,
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -225,6 +227,7 @@ class GraphReader(Generic[K, T]):
         graph.targets = [*map(tensor, record.results), *(graph.nodes[n] for n in record.targets)]
         graph.input_aliases = {name: tensor(t) for name, t in record.input_aliases.items()}
         graph.output_aliases = {name: tensor(t) for name, t in record.output_aliases.items()}
+        graph.is_recording = record.is_recording
         graph.loss_scale = None if record.loss_scale is None else tensor(record.loss_scale)
         return graph
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepper.analysis.diff.comparison import compare_calls
+from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site

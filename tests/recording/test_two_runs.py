@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 import stepper as st
+from stepper.saving.writing import save_call
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -279,3 +280,12 @@ def test_state_that_only_one_side_has_is_not_called_agreement():
 def test_a_candidate_that_fails(plain):
     report = st.diff(plain, st.record(stepping(Net()), (X[..., :8], Y)))
     assert (report.kind, report.module) == ("error", "embed"), report
+
+
+def test_saved_calls_give_the_same_verdict(plain, tmp_path):
+    runs = {"plain": plain, "cut": recorded(Net(fault="detach")), "fast": recorded(Net(), lr=0.1)}
+    for name, sess in runs.items():
+        save_call(sess.start(), tmp_path / name)
+    for name in ("cut", "fast"):
+        saved = st.diff(st.load(tmp_path / "plain"), st.load(tmp_path / name))
+        assert str(saved) == str(st.diff(plain, runs[name]))

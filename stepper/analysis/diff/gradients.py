@@ -87,7 +87,7 @@ class _Cuts:
         return array is None or bool(array.astype(bool).any())
 
     def _stray_detach(self, owners: Collection[Tensor]) -> Node | None:
-        """The first `detach` that comes after all these variables, and that the other side lacks."""
+        """The first `detach` after all these variables that the other side lacks."""
         shared = [node.inputs[0] for node in self._other.closure.order if node.word == "detach"]
         for cut in (node for node in self._side.closure.order if node.word == "detach"):
             earlier = reach(cut.inputs, lambda tensor: tensor.node.inputs)

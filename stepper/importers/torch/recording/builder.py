@@ -167,7 +167,9 @@ class GraphBuilder:
             # It only gave another name to what has one. Where a gradient is cut is worth knowing.
             if self.graph.is_recording and cuts_gradient(entry, self._last_place):
                 op = ops.full_name(facts.op)
-                self.values.node("detach", op, [], inputs=inputs, compute=Fixed([]), meaning="detach")
+                self.values.node(
+                    "detach", op, [], inputs=inputs, compute=Fixed([]), meaning="detach"
+                )
             return
         refs = [*results.values(), *written]
         examples: list[Any] = [layout_in(ref) or _like(ref) for ref in refs]
