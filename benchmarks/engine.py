@@ -91,7 +91,7 @@ def opened(graph, y):
 
 
 def prompt(stepper):
-    repl = Repl(Filters(), Settings(), reads_input=False)
+    repl = Repl(Filters(), Settings(), reads_input=False, fancy=False)
     repl.attach(StoppedCall(1, stepper))
     return repl
 
