@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from stepper.analysis.growth import growth_lines
+from stepper.analysis.history import Trend
 from stepper.errors import OpError
 from stepper.graph import FramePath, Node, Tensor
 from stepper.text import abridged, counted, printable
@@ -125,6 +127,8 @@ class Report:
     #: Where it has another number, the optimizer's step that the call is, or that it comes after.
     optimizer_step: int | None = None
     after_optimizer_step: int | None = None
+    #: In a training program: the loss and each module's norms, from the start to this call.
+    history: Trend | None = None
     #: In a distributed program: this process's rank, and whether the fault came from another's.
     rank: int | None = None
     was_received: bool | None = None
@@ -258,6 +262,8 @@ class Report:
             yield f"That is node by node. {whose} run gave {results} results."
             if self.in_float16:
                 yield "A CPU may keep float32 between nodes. Half-precision hardware does not."
+        if self.history and self.kind in ("nan", "inf"):
+            yield from growth_lines(self.history)
         yield from (f"Also, {reason}" for reason in self.unseen[1:])
 
     def _diff_notes(self) -> Iterator[str]:

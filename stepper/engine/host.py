@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import RunMetadata, Session
+from stepper.engine.vitals import Vitals
 from stepper.errors import OpError
 
 
@@ -90,6 +91,9 @@ class RecordedCall(PendingCall):
     is_spoiled: bool = False
     #: More fields for a report on it.
     labels: Callable[[], dict[str, Any]] = dict
+    #: What was measured of a training step, and the names of all parts measured so far.
+    vitals: Vitals | None = None
+    part_names: Callable[[], Mapping[Any, str]] = dict
     #: Takes what the injections changed back to the program, and gives the failed op's result.
     write_back: Callable[[Run], Any] = lambda run: None
     #: Called once a finding is shown, with whether it only came from another process.

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from stepper.analysis.history import History
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.engine.host import PendingCall, RecordedCall
@@ -63,6 +64,7 @@ class CallChecker:
         self._on_finding = on_finding
         self._on_count = on_count
         self._unseen: set[str] = set()
+        self._history = History()
         self._counting = threading.Lock()
         # The engine serves one thread at a time. The frameworks' own runs still overlap.
         self._engine = threading.RLock()
@@ -109,6 +111,9 @@ class CallChecker:
             if is_counted and not call.continues
             else self.calls + (not call.continues)
         )
+        if call.vitals is not None:
+            with self._counting:
+                self._history.add(number, call.vitals)
         if call.is_clean:
             return None
         with self._stepping():
@@ -131,7 +136,8 @@ class CallChecker:
                 report = spoiled_only_for_real(reason)
             if report.ok:
                 return call.unwatched()
-            report = replace(report, run=number, **call.labels())
+            history = self._history.trend(number, call.part_names)
+            report = replace(report, run=number, history=history, **call.labels())
             if report.optimizer_step == number:
                 report.optimizer_step = None
             if call.extent == "failed" and self.on_failure is not None and run is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stepper.analysis.filters import Filters
+from stepper.analysis.history import History, Trend
 from stepper.analysis.report import Report
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.host import PendingCall, RecordedCall
@@ -66,6 +67,7 @@ class Debugger:
         self.made_up: Sequence[str] = ()
         #: A finding to open the prompt at, in place of the call's start.
         self.finding: Report | None = None
+        self._history = History()
         self._commands = commands
         self._at_end_of_input = at_end_of_input
         self._reads_input = reads_input
@@ -123,6 +125,8 @@ class Debugger:
             return pending.unwatched()
         try:
             self.number += not (isinstance(pending, RecordedCall) and pending.continues)
+            if isinstance(pending, RecordedCall) and pending.vitals is not None:
+                self._history.add(self.number, pending.vitals)
             if self.number < self.first_call:
                 return pending.unwatched()
             if self._long_run.interrupted:
@@ -233,7 +237,7 @@ class Debugger:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
         with NodeStepper(run, copies=False) as stepper, self._recording(run):
-            call = StoppedCall(self.number, stepper, self.made_up)
+            call = StoppedCall(self.number, stepper, self.made_up, self._history_up_to(pending))
             self.repl.attach(call)
             if trouble is not None or passing:
                 self._take_over(call, next_stop, trouble, passing)
@@ -253,6 +257,12 @@ class Debugger:
             except OpError as error:
                 failure = error
         return self._fail(pending, failure)
+
+    def _history_up_to(self, pending: PendingCall) -> Callable[[], Trend | None]:
+        finding = self.finding
+        if finding is None and isinstance(pending, RecordedCall):
+            return cache(partial(self._history.trend, self.number, pending.part_names))
+        return lambda: None if finding is None else finding.history
 
     def _take_over(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepper.analysis.history import Trend
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import OpError
@@ -64,6 +65,8 @@ class StoppedCall:
     stepper: NodeStepper
     #: The inputs that were made up for want of a feed.
     made_up: Sequence[str] = ()
+    #: Gives the history of the training run, up to this call.
+    history: Callable[[], Trend | None] = lambda: None
     scope: Scope = field(default_factory=Scope)
     #: Whether it stands at `Run #N: end`, so that `run` applies to the next call.
     ended: bool = False

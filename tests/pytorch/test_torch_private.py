@@ -27,7 +27,6 @@ def test_ops():
     assert private.kernel_of(aten.add.Tensor)(x, x).tolist() == [6, 8]
     assert private.decomposed(aten.square.default, x).tolist() == [9, 16]
     assert private.norms_of([x, 2 * x]) == [5, 10]
-    assert private.roots_of([x[1]]) == [2]
     with pytest.raises(RuntimeError):
         private.metadata_check(x, dtype=torch.int32)
 

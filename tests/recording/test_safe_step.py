@@ -5,7 +5,16 @@ import random
 import pytest
 import torch
 
-from stepper.importers.torch.recording.safe_step import bounded_tensors
+from stepper.importers.torch.recording.safe_step import bounds_of
+from stepper.importers.torch.recording.screen import Norms
+
+
+def is_called_safe(optimizer):
+    with torch.no_grad():
+        bounds = bounds_of(
+            optimizer, Norms({id(w): w for w in optimizer.param_groups[0]["params"]})
+        )
+    return bounds is not None and bounds.hold
 
 
 def optimizer_at_the_edge(draw):
@@ -36,7 +45,7 @@ def test_a_step_that_is_called_safe_stays_finite():
     draw, safe, spoiled = random.Random(0), 0, 0
     for _ in range(1500):
         optimizer, weight = optimizer_at_the_edge(draw)
-        is_safe = bounded_tensors(optimizer) is not None
+        is_safe = is_called_safe(optimizer)
         optimizer.step()
         is_finite = all(t.isfinite().all() for t in (weight, *optimizer.state[weight].values()))
         assert is_finite or not is_safe, optimizer
@@ -49,6 +58,6 @@ def test_state_of_another_shape_is_not_called_safe():
     weight.grad = torch.ones(3)
     optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
     optimizer.state[weight] = {"momentum_buffer": torch.ones(2)}
-    assert bounded_tensors(optimizer) is None
+    assert not is_called_safe(optimizer)
     with pytest.raises(RuntimeError):
         optimizer.step()

@@ -67,11 +67,6 @@ def has_other_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def roots_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The square roots of each tensor, found in one call."""
-    return list(torch._foreach_sqrt(tensors)) if tensors else []
-
-
 def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The norm of each tensor, found in one call."""
     return list(torch._foreach_norm(tensors)) if tensors else []

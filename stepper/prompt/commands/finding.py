@@ -13,11 +13,14 @@ from stepper.analysis.nonfinite.check import check
 from stepper.analysis.nonfinite.trials import Focus
 from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
-from stepper.errors import OpError
+from stepper.errors import OpError, StepperError
 from stepper.importers import open_model
 from stepper.prompt.commands.base import Commands
+from stepper.prompt.commands.looking import PICTURE
+from stepper.prompt.patterns import matcher
+from stepper.prompt.render import trends
 from stepper.prompt.render.progress import counting
-from stepper.prompt.syntax import argument, command
+from stepper.prompt.syntax import argument, command, flag
 
 
 class Finding(Commands):
@@ -30,6 +33,7 @@ class Finding(Commands):
         """Find the first NaN, Inf or error that matters, and go to its node."""
         with counting(self.stepper) as counter:
             report = check(self.stepper.run, watch=counter)
+        report.history = None if report.ok else self.repl.call.history()
         self.repl.show_report(report)
 
     @command(
@@ -45,6 +49,31 @@ class Finding(Commands):
         with counting(self.stepper) as counter:
             report = check(self.stepper.run, focus, counter)
         self.repl.show_report(report, go=False)
+
+    @command(
+        argument("pattern", nargs="?", metavar="PATTERN", help="only modules with such a path"),
+        flag("-a", "--all", help="show every row"),
+        PICTURE,
+        example="trend attn",
+    )
+    def do_trend(self, args: Namespace) -> None:
+        """Show how the loss, and each module's weights and gradients, came to this call.
+
+        The figures are norms, with what grew first at the top. A long run has two sparklines:
+        all of its calls, and then the latest steps one by one.
+        """
+        if (trend := self.repl.call.history()) is None:
+            raise StepperError("There is no history: no step of a training script has been seen.")
+        picks = matcher(args.pattern or "", trend["weights"])
+        if args.pattern and not any(map(picks, trend["weights"])):
+            raise StepperError(f"No module that is trained matches {args.pattern}.")
+        rows, screen = trends.rows_of(trend, picks), self.repl.screen
+        if args.write:
+            trends.save_trend(args.write, trend, rows)
+            self.repl.say(f"Saved to {args.write}")
+        else:
+            height = None if args.all else screen.lines
+            self.repl.page(trends.trend_lines(trend, rows, screen.columns, height))
 
     @command(
         argument(

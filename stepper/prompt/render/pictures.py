@@ -100,14 +100,21 @@ def heat_lines(cells: Grid) -> list[str]:
 
 
 @contextmanager
-def _figure(path: Path, title: str) -> Iterator[Any]:
+def figure_in(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
+    """A matplotlib figure, which is written as a PNG file at the end of a `with` block."""
     # A Figure of its own needs no display, and leaves the program's pyplot alone.
-    figure = import_extra("matplotlib.figure", "plot").Figure((8, 5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    axes.set_title(one_line(title), parse_math=False)
-    yield axes
+    figure = import_extra("matplotlib.figure", "plot").Figure(inches, dpi=120, layout="constrained")
+    yield figure
     with replacing(path) as file:
         figure.savefig(file, format="png")
+
+
+@contextmanager
+def _figure(path: Path, title: str) -> Iterator[Any]:
+    with figure_in(path, (8, 5)) as figure:
+        axes = figure.subplots()
+        axes.set_title(one_line(title), parse_math=False)
+        yield axes
 
 
 def save_histogram(path: Path, title: str, value: Value, found: Statistics, bins: int) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
@@ -13,14 +14,15 @@ from torch.utils.data import get_worker_info
 
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.gauges import Allowance, Gauges
 from stepper.importers.torch.recording.handover import Handover, Program
 from stepper.importers.torch.recording.leftovers import Leftovers
 from stepper.importers.torch.recording.outcome import has_clean_outcome
 from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
 from stepper.importers.torch.recording.refusals import refusal_in
-from stepper.importers.torch.recording.safe_step import bounded_tensors
+from stepper.importers.torch.recording.safe_step import bounds_of
 from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import Screen
+from stepper.importers.torch.recording.screen import Norms, Screen
 from stepper.importers.torch.recording.tape import (
     Tape,
     is_cause,
@@ -30,6 +32,8 @@ from stepper.importers.torch.recording.tape import (
 _MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
 # Any tape is, at this length: a step of several hundred micro-batches, say.
 _MOST_EVENTS_IN_A_CALL = 400_000
+
+T = TypeVar("T")
 
 
 class CallCutter(Recorder):
@@ -42,6 +46,7 @@ class CallCutter(Recorder):
         self._is_in_class = False
         self._steps_open = 0
         self._handover = Handover(program, self._labels)
+        self._gauges, self._allowance = Gauges(program.parts), Allowance()
         self._shown_error: Exception | None = None
         #: Whether a stretch of the program has been checked and dropped without being a call.
         self._has_pieces = False
@@ -51,6 +56,9 @@ class CallCutter(Recorder):
         """Start on the next call, on a new tape unless the last call's is carried on."""
         is_wanted = get_worker_info() is None and not self._program.interest.skips_next()
         self.tape = (carried or self._new_tape()) if is_wanted else None
+        self._gauges.begin(
+            is_wanted or (self._program.interest.is_stepped and self._allowance.is_left())
+        )
         self.scene = self.scene.continued() if carried else Scene()
         self._is_carried = carried is not None
         #: Whether a backward pass has run or is awaited, so that only a step can end the call.
@@ -159,28 +167,37 @@ class CallCutter(Recorder):
         self._end_if_stepped()
         return result
 
-    def on_new_optimizer(self) -> None:
+    def after_backward(self, losses: Any) -> None:
+        if self._gauges.is_on and private.running_gradient() is None and not _is_traced():
+            self._measure(self._gauges.after_backward, losses, self.scene)
+
+    def on_scale(self, scaler: Any) -> None:
+        super().on_scale(scaler)
+        if self._gauges.is_on and (scale := private.scale_of(scaler)) is not None:
+            self._measure(self._gauges.on_scale, scale)
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
         self._program.has_optimizer = True
+        self._program.parts.add_optimizer(optimizer)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        super().before_step(optimizer, has_closure)
-        self._program.has_optimizer = True
+        self.scene.optimizers[id(optimizer)] = optimizer
         is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
         self._steps_open += 1
-        if (
-            is_last
-            and self.tape is not None
-            and not self.tape.is_exact
-            and private.mode_count() == 1
-        ):
+        if not self._gauges.is_on:
+            return
+        weights = self._measure(self._gauges.before_step, optimizer, has_closure, self.scene)
+        tape = self.tape
+        if is_last and tape is not None and not tape.is_exact and private.mode_count() == 1:
             with self.aside():
-                bounded = bounded_tensors(optimizer)
-                self._is_clean = (
-                    bounded is not None
-                    and self._screen(self.tape, bounded)
-                    and not self._must_carry(self.tape)
-                )
+                self._is_clean = self._ends_clean(tape, optimizer, weights)
             self.switch(not self._is_clean)
+
+    def _ends_clean(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
+        """Whether a call is sure to, with only this step to come. It takes one wait to tell."""
+        if (bounds := bounds_of(optimizer, weights)) is None:
+            return False
+        return self._screen(tape, bounds.tensors) and bounds.hold and not self._must_carry(tape)
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._steps_open = max(self._steps_open - 1, 0)
@@ -199,13 +216,19 @@ class CallCutter(Recorder):
         # After a skip, other optimizers' gradients may overflow too. The scaler's update ends it.
         if not self.is_skipping(scaler):
             self._end_if_stepped()
+        elif self._gauges.is_on:
+            self._gauges.is_skipped = True
+            self._measure(self._gauges.measure_weights, optimizer)
         return result
 
     def before_rescale(self, scaler: Any) -> None:
         self._end_if_stepped()
 
     def _count_step(self, optimizer: Optimizer) -> None:
-        self._program.steps[optimizer] = self._program.steps.get(optimizer, 0) + 1
+        if not (steps := self._program.steps.get(optimizer, 0)):
+            # It may have been made before torch was watched, or unpickled.
+            self.on_new_optimizer(optimizer)
+        self._program.steps[optimizer] = steps + 1
         self._is_training = self._has_stepped = True
 
     def _end_if_stepped(self) -> None:
@@ -287,7 +310,10 @@ class CallCutter(Recorder):
         tape, self.tape, carried = self.tape, None, None
         if self._has_class and get_worker_info() is None:
             if tape is None:
-                self._handover.skipped(extent)
+                vitals = (
+                    self._measure(self._gauges.read, self.scene) if self._gauges.is_on else None
+                )
+                self._handover.skipped(extent, vitals)
             else:
                 with self.aside():
                     is_clean = self._is_clean or (
@@ -296,7 +322,14 @@ class CallCutter(Recorder):
                     # A NaN is the likelier cause of any error, and would be reported first.
                     refusal = refusal_in(error, tape) if is_clean else None
                     self._handover.recorded(
-                        tape, self.scene, extent, error, is_clean and not refusal, is_last, refusal
+                        tape,
+                        self.scene,
+                        extent,
+                        error,
+                        is_clean and not refusal,
+                        is_last,
+                        refusal,
+                        self._gauges.read(self.scene),
                     )
                     if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
                         carried = tape
@@ -307,14 +340,25 @@ class CallCutter(Recorder):
         self._handover.continues = False
         self.begin(carried)
 
+    def _measure(self, gauge: Callable[..., T], *args: Any) -> T:
+        began = time.perf_counter()
+        with self.aside():
+            result = gauge(*args)
+        if self.tape is None:
+            self._allowance.spend(time.perf_counter() - began)
+        return result
+
     def _must_carry(self, tape: Tape) -> bool:
         """Whether a later call may meet a NaN that only this clean tape can account for."""
+        return self._may_carry(tape) and self._leftovers.hold_a_fault()
+
+    def _may_carry(self, tape: Tape) -> bool:
         is_long = len(tape.events) > _MOST_EVENTS or tape.held_bytes > _MOST_BYTES
-        if tape.is_exact or self._class is not None or (is_long and self._is_carried):
-            return False
-        return self._leftovers.hold_a_fault()
+        return not (tape.is_exact or self._class is not None or (is_long and self._is_carried))
 
     def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
+        if self._may_carry(tape):
+            self._leftovers.ask()
         return has_clean_outcome(tape, self.scene, self._program.seen_weights, bounded)
 
     def _labels(self) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from stepper.engine.host import Interest, OnCall, RecordedCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
+from stepper.engine.vitals import Vitals
 from stepper.errors import BadCallError
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.parts import Parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.refusals import Refusal
 from stepper.importers.torch.recording.tape import Entry, Tape
@@ -29,6 +31,7 @@ class Program:
     has_optimizer: bool = False
     has_compiled: bool = False
     steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
+    parts: Parts = field(default_factory=Parts)
     #: The storages of the parameters that have been looked at once for an Inf.
     seen_weights: WeakSet[Any] = field(default_factory=WeakSet)
     #: As `Recording.excused`.
@@ -46,9 +49,11 @@ class Handover:
         #: The ops of the call before, if the next may hold their gradients.
         self.earlier_ops: list[Any] = []
 
-    def skipped(self, extent: Any) -> None:
+    def skipped(self, extent: Any, vitals: Vitals | None) -> None:
         """Have a call counted that was not recorded."""
-        self._program.on_call(RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True))
+        self._program.on_call(
+            RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True, vitals=vitals)
+        )
 
     def recorded(
         self,
@@ -59,6 +64,7 @@ class Handover:
         is_clean: bool,
         is_last: bool = False,
         refusal: Refusal | None = None,
+        vitals: Vitals | None = None,
     ) -> Any:
         """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
         is_scaled = scene.scaler is not None
@@ -74,6 +80,8 @@ class Handover:
             is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
             and (tape.results.has_nan or not tape.strict_results.is_finite),
             labels=self._labels,
+            vitals=vitals,
+            part_names=self._program.parts.names,
             write_back=_write_back,
             after_finding=ranks.wait_for_the_others,
         )

@@ -85,7 +85,7 @@ def _install(undo: ExitStack) -> None:
 
     undo.enter_context(replaced(torch.nn.Module, "__call__", call_module))
     around(torch.autograd, "backward", _backward)
-    around(torch.autograd, "grad", _backward)
+    around(torch.autograd, "grad", _grad)
     for method in _READS:
         around(torch.Tensor, method, partial(_read, method))
     around(torch.amp.GradScaler, "scale", _scale)
@@ -104,14 +104,23 @@ def _install(undo: ExitStack) -> None:
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
 
 
-def _backward(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    losses = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-    return recorder.differentiate(partial(original, *args, **kwargs), losses)
+def _backward(recorder: Recorder, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def backward() -> None:
+        original(tensors, *args, **kwargs)
+        recorder.after_backward(tensors)
+
+    return recorder.differentiate(backward, tensors)
 
 
-def _new_optimizer(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> None:
-    recorder.on_new_optimizer()
-    original(*args, **kwargs)
+def _grad(recorder: Recorder, original: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    return recorder.differentiate(partial(original, outputs, *args, **kwargs), outputs)
+
+
+def _new_optimizer(
+    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    original(optimizer, *args, **kwargs)
+    recorder.on_new_optimizer(optimizer)
 
 
 def _schedule(

@@ -17,14 +17,24 @@ class Leftovers:
         self._tape = tape
         self._events_read = 0
         self._faulty: list[Ref] = []
+        self._asked: list[tuple[Screen, dict[Ref, torch.Tensor]]] = []
+
+    def ask(self) -> None:
+        """Have the device look at the new ones, ahead of a wait for something else."""
+        if tensors := {ref: t for ref in self._new_refs() if (t := current(ref)) is not None}:
+            screen = Screen()
+            screen.look_at_all([*tensors.values()])
+            screen.ask()
+            self._asked.append((screen, tensors))
 
     def hold_a_fault(self) -> bool:
         """Whether one of them has a NaN or a +Inf. A -Inf is likely to be a mask."""
-        tensors = {ref: t for ref in self._new_refs() if (t := current(ref)) is not None}
-        screen = Screen()
-        screen.look_at_all([*tensors.values()])
-        if not screen.is_finite:
-            self._faulty += [ref for ref, tensor in tensors.items() if _is_faulty(tensor)]
+        self.ask()
+        while self._asked:
+            screen, tensors = self._asked.pop()
+            if not screen.is_finite:
+                self._faulty += [ref for ref, tensor in tensors.items() if _is_faulty(tensor)]
+            del screen, tensors
         self._faulty = [ref for ref in self._faulty if ref[0]() is not None]
         return bool(self._faulty)
 

@@ -38,10 +38,15 @@ def has_clean_outcome(
     if written:
         own = {id(tensor) for tensor, _ in variables} | tape.leaves.keys()
         lenient += [each.tensor for each in written if id(each.tensor) in own]
-        look_at_writes(tape.results, [each for each in written if id(each.tensor) not in own])
+        written = [each for each in written if id(each.tensor) not in own]
     for tensor, must_be_finite in variables:
         if id(tensor) not in known and tape.made(tensor):
             (strict if must_be_finite else lenient).append(tensor)
     tape.strict_results.look_at_all([tensor for tensor in strict if id(tensor) not in known])
     tape.results.look_at_all(lenient)
-    return all([tape.hidden.is_finite, tape.results.is_finite, tape.strict_results.is_finite])
+    screens = (tape.hidden, tape.results, tape.strict_results)
+    for screen in screens:
+        screen.ask()
+    if written:
+        look_at_writes(tape.results, written)
+    return all(screen.is_finite for screen in screens)

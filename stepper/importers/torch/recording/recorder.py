@@ -189,6 +189,9 @@ class Recorder(private.TorchDispatchMode):
                     self.tape.mark("loss" if loss.numel() == 1 else "differentiated", loss)
         return backward()
 
+    def after_backward(self, losses: Any) -> None:
+        """A backward pass from these losses has added to the weights' gradients."""
+
     def on_compile(self) -> None:
         """The program has asked for `torch.compile`, and is going to run eagerly."""
 
@@ -204,7 +207,7 @@ class Recorder(private.TorchDispatchMode):
             self.scene.scaler = scaler
             self.tape.mark("scale", scale)
 
-    def on_new_optimizer(self) -> None:
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
         """The program has made an optimizer."""
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:

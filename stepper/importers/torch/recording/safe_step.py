@@ -6,67 +6,95 @@ below, the largest number in a step of SGD or Adam is under 1e38, and nothing is
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
 
 from stepper.importers.torch import private
-from stepper.importers.torch.recording.screen import largest
+from stepper.importers.torch.recording.readings import Reading
+from stepper.importers.torch.recording.screen import Norms
 
 _KNOWN = (optim.SGD, optim.Adam, optim.AdamW)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
 _LARGEST_VALUE, _LARGEST_SETTING, _LARGEST_BETA, _SMALLEST_EPS = 1e9, 1e3, 1 - 1e-6, 1e-16
-# A root is taken of these, or of one less a power with them.
-_NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "step")
+# A root is taken of these.
+_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
-def bounded_tensors(optimizer: optim.Optimizer) -> list[Tensor] | None:
-    """All that the next step reads and writes, if it is sure to leave them finite."""
-    groups = optimizer.param_groups
+class Bounds(NamedTuple):
+    """The sizes of all that a step reads and writes. They stay on their device until asked."""
+
+    tensors: list[Tensor]
+    sizes: Reading
+    weights: Reading
+
+    @property
+    def hold(self) -> bool:
+        """Whether the step is sure to leave its tensors finite."""
+        sizes = self.sizes.values + self.weights.values
+        # Only the least of some squares, or a count of steps, can be below 0.
+        return math.isfinite(sum(sizes)) and 0 <= min(sizes) <= max(sizes) <= _LARGEST_VALUE
+
+
+def bounds_of(optimizer: optim.Optimizer, weights: Norms) -> Bounds | None:
+    """The bounds of the next step, if it is of a known kind. `weights` are measured already."""
     if type(optimizer) not in _KNOWN or private.has_other_step_hooks(optimizer):
         return None
-    signed: list[Any] = []
-    unsigned: list[Any] = []
-    for parameter in (p for group in groups for p in group["params"]):
-        if (gradient := parameter.grad) is not None:
-            if not (_is_plain(parameter) and _is_plain(gradient) and _is_like(gradient, parameter)):
+    signed: list[Tensor] = []
+    squares: list[Tensor] = []
+    counts: list[Tensor] = []
+    measured, states = weights.tensors, optimizer.state
+    for group in optimizer.param_groups:
+        if not _has_usual_settings(group):
+            return None
+        for weight in group["params"]:
+            if (gradient := weight.grad) is None:
+                continue
+            form = _form(weight)
+            if form is None or _form(gradient) != form:
                 return None
-            signed += (parameter, gradient)
-            for key, value in optimizer.state.get(parameter, {}).items():
-                if not _is_plain(value) or (key != "step" and not _is_like(value, parameter)):
+            signed += (gradient,) if id(weight) in measured else (gradient, weight)
+            for key, value in states.get(weight, {}).items():
+                if key == "step" and _is_count(value):
+                    counts.append(value)
+                elif key != "step" and _form(value) == form:
+                    (squares if key in _SQUARES else signed).append(value)
+                else:
                     return None
-                (unsigned if key in _NEVER_NEGATIVE else signed).append(value)
-    tensors = signed + unsigned
-    if not (signed and all(map(_has_usual_settings, groups))):
+    if not signed:
         return None
-    # The root of a negative number is a NaN, which is within no bound.
-    roots = private.roots_of([tensor.amin() if tensor.ndim else tensor for tensor in unsigned])
-    return tensors if largest(private.norms_of(tensors) + roots) <= _LARGEST_VALUE else None
+    sizes = private.norms_of(signed) + counts
+    for square in squares:
+        sizes += square.aminmax()
+    return Bounds([*measured.values(), *signed, *squares, *counts], Reading(sizes), weights.reading)
 
 
-def _is_plain(value: Any) -> bool:
-    is_wide = type(value) in _PLAIN and value.dtype in _WIDE and value.layout is torch.strided
-    return is_wide and value.numel() > 0 and not value.is_meta
+def _form(value: Any) -> tuple[Any, ...] | None:
+    """What a weight shares with its gradient and its state, if it is plain and wide."""
+    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_meta:
+        return None
+    dtype, shape = value.dtype, value.shape
+    return (dtype, shape, value.device) if dtype in _WIDE and 0 not in shape else None
 
 
-def _is_like(tensor: Tensor, parameter: Tensor) -> bool:
-    is_alike = tensor.shape == parameter.shape and tensor.dtype is parameter.dtype
-    return is_alike and tensor.device == parameter.device
+def _is_count(value: Any) -> bool:
+    return type(value) is Tensor and value.dtype in _WIDE and not (value.ndim or value.is_meta)
 
 
 def _has_usual_settings(group: Mapping[str, Any]) -> bool:
     settings = [group.get(key, 0) for key in ("lr", "weight_decay", "momentum", "dampening")]
     return (
-        all(_is_between(0, setting, _LARGEST_SETTING) for setting in settings)
-        and all(_is_between(0, beta, _LARGEST_BETA) for beta in group.get("betas", ()))
-        and _is_between(_SMALLEST_EPS, group.get("eps", 1), _LARGEST_SETTING)
+        _are_between(0, settings, _LARGEST_SETTING)
+        and _are_between(0, group.get("betas", ()), _LARGEST_BETA)
+        and _are_between(_SMALLEST_EPS, [group.get("eps", 1)], _LARGEST_SETTING)
         # These forms of the step divide by the learning rate.
         and not (group.get("capturable") or group.get("differentiable"))
     )
 
 
-def _is_between(low: float, setting: Any, high: float) -> bool:
-    return isinstance(setting, int | float) and low <= setting <= high
+def _are_between(low: float, settings: Any, high: float) -> bool:
+    return all(isinstance(each, (int, float)) and low <= each <= high for each in settings)

@@ -10,7 +10,10 @@ import torch
 
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import is_dense
+from stepper.importers.torch.recording.readings import Reading
 
+_WIDE = (torch.float32, torch.float64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SUMMED = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -21,6 +24,9 @@ class Screen:
         self._worst = 0.0
         self._waiting: list[torch.Tensor] = []
         self._unchanging: list[torch.Tensor] = []
+        #: What has been asked of the device: ends of ranges, and norms with their tensors.
+        self._ends: list[Reading] = []
+        self._norms: list[tuple[Reading, list[torch.Tensor]]] = []
 
     def look(self, tensor: torch.Tensor) -> None:
         """Take in one tensor, as it is now. Integers and booleans are passed over."""
@@ -48,6 +54,15 @@ class Screen:
             else:
                 self.look(tensor)
 
+    def ask(self) -> None:
+        """Have the device work out the answer, so that one wait can serve several screens."""
+        if self._unchanging:
+            self._norms.append((Reading(private.norms_of(self._unchanging)), self._unchanging))
+            self._unchanging = []
+        if self._waiting:
+            self._ends.append(Reading(self._waiting))
+            self._waiting = []
+
     @property
     def is_finite(self) -> bool:
         """Waits for each device once."""
@@ -58,23 +73,47 @@ class Screen:
         return math.isnan(self._settle())
 
     def _settle(self) -> float:
-        tensors, self._unchanging = self._unchanging, []
-        # A norm can overflow, so one that is not finite only calls for a closer look.
-        if tensors and not math.isfinite(largest(private.norms_of(tensors))):
-            for tensor in tensors:
+        self.ask()
+        while self._norms:
+            norms, tensors = self._norms.pop()
+            # A norm can overflow, so one that is not finite only calls for a closer look.
+            for tensor in () if math.isfinite(sum(norms.values)) else tensors:
                 self.look(tensor)
-        if self._waiting:
-            worst, self._waiting = largest(self._waiting), []
-            self._worst += 0.0 if math.isfinite(worst) else worst
+            self.ask()
+        while self._ends:
+            self._worst += sum(
+                abs(end) for end in self._ends.pop().values if not math.isfinite(end)
+            )
         return self._worst
 
 
-def largest(numbers: Sequence[torch.Tensor]) -> float:
-    """A NaN if any of these is one, and else a number as far from 0 as any of them."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for number in numbers:
-        by_device.setdefault(number.device, []).append(number)
-    return sum(torch.stack(each).abs().max().item() for each in by_device.values())
+class Norms:
+    """The norms of some tensors as they are now. One that has no values to measure is left out."""
+
+    def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
+        if all(map(_is_usual, tensors.values())):
+            self.tensors, norms = tensors, private.norms_of([*tensors.values()])
+        else:
+            found = {key: norm for key, t in tensors.items() if (norm := _norm(t)) is not None}
+            self.tensors, norms = {key: tensors[key] for key in found}, [*found.values()]
+        self.reading = Reading(norms)
+
+
+def _is_usual(tensor: torch.Tensor) -> bool:
+    is_wide = type(tensor) in _PLAIN and tensor.dtype in _WIDE
+    return is_wide and is_dense(tensor) and not tensor.is_meta
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Of a sharded tensor it is that of this process's part."""
+    parts = [] if torch.nn.parameter.is_lazy(tensor) else [*plain_parts(tensor)]
+    if len(parts) != 1 or parts[0].is_meta or parts[0].dtype != tensor.dtype:
+        return None
+    numbers = _real_numbers(parts[0])
+    # A narrow type would round the norm, or overflow.
+    wide = numbers.dtype if numbers.dtype in _WIDE else torch.float32
+    norm: torch.Tensor = torch.linalg.vector_norm(numbers, dtype=wide)
+    return norm
 
 
 def _real_numbers(tensor: torch.Tensor) -> torch.Tensor:
