@@ -181,7 +181,7 @@ class CallCutter(Recorder):
         self._program.parts.add_optimizer(optimizer)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        self.scene.optimizers[id(optimizer)] = optimizer
+        super().before_step(optimizer, has_closure)
         is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
         self._steps_open += 1
         if not self._gauges.is_on:

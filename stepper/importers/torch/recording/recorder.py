@@ -213,8 +213,10 @@ class Recorder(private.TorchDispatchMode):
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """An optimizer is about to take its step."""
         self.scene.optimizers[id(optimizer)] = optimizer
+        if self.tape is None:
+            return
         self.scene.groups[id(optimizer)] = groups = [*map(dict, optimizer.param_groups)]
-        if self.tape is not None and self.tape.is_exact:
+        if self.tape.is_exact:
             self.scene.gradients |= {id(p): p.grad for group in groups for p in group["params"]}
 
     def after_step(self, optimizer: Optimizer) -> None:
