@@ -28,7 +28,8 @@ from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
 from stepper.importers import framework_of, open_model, recorder_for
 from stepper.programs.debugger import Debugger, Quit
-from stepper.saving.opening import is_saved_call, open_call
+from stepper.saving.opening import open_backend
+from stepper.saving.verdicts import with_saved_check
 
 
 def load(
@@ -40,11 +41,9 @@ def load(
     The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel, and
     `providers=` and `custom_ops=` for ONNX.
     """
-    if isinstance(model, str | os.PathLike) and is_saved_call(Path(model)):
-        saved = open_call(Path(model), **options)
-        for note in saved.notes:
-            warnings.warn(f"{saved.path}: {note}", SavedCallWarning, 2)
-        return graphs.Session(backend=saved.backend)
+    if isinstance(model, str | os.PathLike):
+        warn = partial(warnings.warn, category=SavedCallWarning, stacklevel=4)
+        return graphs.Session(backend=open_backend(Path(model), warn, **options))
     return graphs.Session(backend=open_model(model, args, kwargs, **options))
 
 
@@ -193,11 +192,12 @@ def check(
     A module or a function is followed by its `args` and `kwargs`, by position or by name.
     """
     if isinstance(sess, node_stepper.NodeStepper):
-        return checking.check(sess.run)
+        return with_saved_check(sess.run, checking.check(sess.run))
     sess, fetches, feed_dict = _call(
         sess, fetches, feed_dict, {"args": args, "kwargs": kwargs}, checks=True
     )
-    return checking.check(sess.start(fetches, feed_dict))
+    run = sess.start(fetches, feed_dict)
+    return with_saved_check(run, checking.check(run))
 
 
 def why(

@@ -58,6 +58,10 @@ class UnimplementedError(OpError):
     """Nothing can compute this op."""
 
 
+class NotStoredError(UnimplementedError):
+    """An op of a saved call cannot run here, and its stored results are for other inputs."""
+
+
 def uninitialized(name: str) -> FailedPreconditionError:
     """The error for using a variable that has no value yet."""
     return FailedPreconditionError(f"Attempting to use uninitialized value {name}")

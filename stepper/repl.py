@@ -89,7 +89,7 @@ class Repl(Prompt):
         options: Iterable[str]
         if name == "help" or syntax is None:
             options = [*self.get_all_commands(), *self.aliases]
-        elif before[-1] in ("-w", "--write") or name in ("diff", "run_script", "dump"):
+        elif before[-1] in ("-w", "--write") or name in ("diff", "run_script", "dump", "save"):
             return self.path_complete(text, line, begidx, endidx)
         elif text.startswith("-"):
             options = (option for argument in syntax.arguments for option in argument.names)

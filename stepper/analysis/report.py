@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from stepper.analysis.growth import growth_lines
 from stepper.analysis.history import Trend
+from stepper.analysis.tolerance import Limits
+from stepper.engine.run import Run
 from stepper.errors import OpError
 from stepper.graph import FramePath, Node, Tensor
 from stepper.text import abridged, counted, printable
@@ -30,6 +32,13 @@ class Site(NamedTuple):
     def frames(self) -> list[dict[str, Any]]:
         """The loops, branches and calls around the node, as a report lists them."""
         return [{"node": place.node.name, "iteration": place.iteration} for place in self.path]
+
+
+class Against(NamedTuple):
+    """What `diff` set a call beside: another call, or else its own whole run."""
+
+    reference: Run | None
+    limits: Limits
 
 
 class Gap(TypedDict, total=False):
@@ -149,9 +158,14 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
     read_errors: dict[str, str] = field(default_factory=dict)
 
+    #: For a saved call whose verdict is another here, the summary that it was saved with.
+    when_saved: str | None = None
+
     #: The live objects behind `node` and `cause`, for the prompt. They stay in this process.
     site: Site | None = field(default=None, repr=False, compare=False)
     error: OpError | None = field(default=None, repr=False, compare=False)
+    #: From `diff` at a command line or a prompt: the other side, to be saved with this one.
+    against: Against | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, site: Site, kind: Kind, summary: str, tensor: Tensor | None = None) -> Report:
@@ -223,6 +237,7 @@ class Report:
             *self._script_notes(),
             *self._diff_notes(),
             *self._folder_notes(),
+            *([f"When it was saved: {self.when_saved}"] if self.when_saved else []),
         ]
 
     def _check_notes(self) -> Iterator[str]:

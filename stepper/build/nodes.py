@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,11 +67,7 @@ def add_node(
     fixed = {key: value for key, value in attrs.items() if key not in computed}
     gives = attrs.get("dtype", op.gives)
     dtype = inputs[gives].dtype if isinstance(gives, int) else gives
-    bind = (
-        partial(_late_bound, op, fixed, computed, len(inputs))
-        if computed
-        else partial(op.bind, fixed)
-    )
+    bind = binder(op, fixed, computed, len(inputs))
     node = new_node(
         builder,
         op.type,
@@ -92,6 +88,15 @@ def add_node(
         add_output(node, dtype, shape, op.form or inputs[0].form)
     builder.graph.add(node)
     return node
+
+
+def binder(
+    op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], own_inputs: int
+) -> Callable[[DType], Kernel]:
+    """What makes a node's kernel for a dtype. The tensors in `computed` follow its own inputs."""
+    if computed:
+        return partial(_late_bound, op, fixed, computed, own_inputs)
+    return partial(op.bind, fixed)
 
 
 def check_kind(what: str, tensor: Tensor, kinds: str) -> None:

@@ -19,6 +19,7 @@ from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.ending import Ending
 from stepper.programs.scripts import ScriptError
 from stepper.text import printable
+from stepper.values.files import check_fillable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,6 +50,11 @@ def _run(arguments: Sequence[str]) -> int:
     options = Namespace(verb="step", json=False)
     try:
         options = parse(arguments)
+        if options.save is not None:
+            # Now, since the work may be long, and a script may change the current folder.
+            options.save = options.save.expanduser()
+            check_fillable(options.save)
+            options.save = options.save.absolute()
         return {"step": step_command, "check": check_command, "diff": diff_command}[options.verb](
             options
         )

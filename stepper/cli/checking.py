@@ -14,7 +14,7 @@ from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude
 from stepper.cli.feeding import Model, doubt_made_up, feed
-from stepper.cli.opening import is_script, open_file
+from stepper.cli.opening import is_script, open_file, teller
 from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
@@ -22,9 +22,11 @@ from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.checking import check_script
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Ending
+from stepper.programs.findings import save_finding
 from stepper.programs.ledger import Watch
 from stepper.programs.real_results import add_real_results
 from stepper.prompt.render.progress import NodeCounter, Ticker
+from stepper.saving.verdicts import with_saved_check
 from stepper.text import counted
 
 
@@ -47,7 +49,7 @@ def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
         with suppress(StepperError):
             results = run.backend.run_whole(run.context.feeds)
             add_real_results(report, run, results)
-    return report, run
+    return with_saved_check(run, report), run
 
 
 def _check_folder(sess: Session, options: Namespace) -> int:
@@ -94,7 +96,12 @@ def _without_finding(checked: int, total: int) -> Report:
 
 def _check_script(options: Namespace) -> int:
     watch = Watch(
-        options.module, True, options.memory_limit, options.command, options.first_call or 1
+        options.module,
+        True,
+        options.memory_limit,
+        options.command,
+        options.first_call or 1,
+        options.save and str(options.save),
     )
     with _output_set_aside() if options.json else nullcontext(sys.stdout) as stdout:
 
@@ -106,6 +113,8 @@ def _check_script(options: Namespace) -> int:
                 return conclude(options, report, run, transcript)
 
         def stop_at(report: Report, run: Run, call: RecordedCall) -> Any:
+            if options.save is not None and not any(options.save.glob("*")):
+                save_finding(report, run, options.save, teller(options))
             if options.json:
                 print(json.dumps(report.to_dict()), file=stdout, flush=True)
             return open_at_finding(report, run, options.command, True, options.memory_limit, call)

@@ -10,9 +10,11 @@ from typing import TextIO
 
 from stepper.analysis.report import Report
 from stepper.cli.feeding import Model
+from stepper.cli.opening import teller
 from stepper.engine.run import Run
 from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.debugger import Debugger, open_at_finding
+from stepper.programs.findings import save_finding
 
 
 def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
@@ -35,12 +37,16 @@ def conclude(
     """
     wants_prompt = options.interactive or options.command
     opens = wants_prompt and run is not None and report.site is not None
+    status = report.status
     if isinstance(report.error, UnimplementedError) and not opens:
         raise StepperError(f"Cannot run the node {report.node}: {report.cause}")
     if options.json:
         print(json.dumps(report.to_dict()), file=json_to, flush=True)
     elif not (opens or transcript):
         print(report, flush=True)
+    # A finding in another process was saved there.
+    if options.save is not None and report.process is None:
+        status = status if save_finding(report, run, options.save, teller(options)) else status or 2
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
         print(transcript, end="", flush=True)
         if opens and run is not None:
@@ -49,4 +55,4 @@ def conclude(
         print("The prompt cannot open in another process, but -c runs there.", file=sys.stderr)
     elif wants_prompt and not (opens or transcript or report.ok):
         print("There is no node to open the prompt at, so no command was run.", file=sys.stderr)
-    return report.status
+    return status

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.signatures import start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
-from stepper.analysis.report import Report
+from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
+from stepper.cli.diffing_saved import are_saved_calls, diff_saved_command
 from stepper.cli.feeding import Model, feed, inconclusive
 from stepper.cli.made_up import Guess
 from stepper.cli.opening import open_file
@@ -21,6 +22,7 @@ from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError, import_extra
 from stepper.prompt.render.pictures import save_drift
 from stepper.prompt.render.progress import NodeCounter
+from stepper.saving.opening import is_saved_call, reference_side
 
 _MOST_GUESSES = 4
 
@@ -31,6 +33,7 @@ class Attempt(NamedTuple):
     report: Report
     run: Run
     comparison: Comparison | None = None
+    reference: Run | None = None
 
 
 def diff_command(options: Namespace) -> int:
@@ -39,7 +42,9 @@ def diff_command(options: Namespace) -> int:
         if options.candidate is None:
             raise StepperError("--plot needs two models.")
         import_extra("matplotlib", "plot")
-    reference = open_file(options.reference, options)
+    if are_saved_calls(options):
+        return diff_saved_command(options)
+    reference = open_file(reference_side(options.reference), options)
     candidate = None if options.candidate is None else open_file(options.candidate, options)
     model = _feed_either(reference, candidate, options)
     limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
@@ -57,11 +62,11 @@ def diff_command(options: Namespace) -> int:
         except ReferenceFailsError as failure:
             if not model.made_up or isinstance(failure.__cause__, UnimplementedError):
                 raise
-            return Attempt(inconclusive(Report(False, str(failure))), ours)
-        return Attempt(comparison.report, ours, comparison)
+            return Attempt(inconclusive(Report(False, str(failure))), ours, None, theirs)
+        return Attempt(comparison.report, ours, comparison, theirs)
 
     with NodeCounter() as counter:
-        report, run, comparison = _most_telling(model, attempt)
+        report, run, comparison, theirs = _most_telling(model, attempt)
         if options.plot is not None and comparison is not None:
             save_drift(options.plot, comparison.drift(), report.node)
     if report.ok and (unseen := model.inventor.unseen_keys()):
@@ -69,7 +74,7 @@ def diff_command(options: Namespace) -> int:
             f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "
             "Give real text with --feed or --feeds."
         )
-    report.made_up = model.made_up
+    report.made_up, report.against = model.made_up, Against(theirs, limits)
     return conclude(options, report, run)
 
 
@@ -106,8 +111,9 @@ def _feed_either(reference: Session, candidate: Session | None, options: Namespa
     if candidate is None:
         return feed(reference, options, options.feeds)
     first, second = reference, candidate
-    if not reference.backend.example_feeds and (
-        candidate.backend.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference)
+    if is_saved_call(options.candidate) or (
+        not reference.backend.example_feeds
+        and (candidate.backend.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference))
     ):
         first, second = candidate, reference
     try:

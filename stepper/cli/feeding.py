@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,12 +11,13 @@ from typing import Any
 from stepper.analysis.report import Report
 from stepper.cli.feeds import feeds_from_archive, feeds_from_options
 from stepper.cli.made_up import Guess, Inventor
+from stepper.cli.opening import teller
 from stepper.closure import upstream
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import UnimplementedError
 from stepper.graph import Tensor, Value
-from stepper.text import abridged, printable
+from stepper.text import abridged
 from stepper.values.arrays import describe
 
 MAY_BE_THE_INPUTS = (
@@ -50,11 +50,7 @@ class Model:
 
 def feed(sess: Session, options: Namespace, archive: Path | None, *, quiet: bool = False) -> Model:
     """A model with the feeds of the archive and of `--feed`, and with the rest made up."""
-
-    def tell(text: str) -> None:
-        if not quiet:
-            print(printable(text), file=sys.stderr if options.json else sys.stdout)
-
+    tell = (lambda text: None) if quiet else teller(options)
     feeds = {} if archive is None else feeds_from_archive(sess.graph, archive, tell)
     feeds |= feeds_from_options(sess.graph, options.feed)
     if feeds and (saved := [t.name for t in sess.backend.example_feeds if t not in feeds]):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stepper.api import load
-from stepper.engine.session import Session
+from stepper.build.graphs import Session
 from stepper.errors import StepperError
+from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
+from stepper.saving.writing import check_savable
+from stepper.text import printable
 
 
 def is_script(options: Namespace) -> bool:
@@ -34,22 +38,43 @@ def is_script(options: Namespace) -> bool:
 
 
 def open_file(path: Path, options: Namespace) -> Session:
-    """A model file, opened with those of the options that are for it."""
+    """A model file or a saved call, opened with those of the options that are for it."""
     if path.suffix.lower() == ".py":
         raise StepperError(
             f"{path} is a script. diff compares model files; in Python, use st.diff."
         )
+    backend = open_backend(path.expanduser(), teller(options), **_extras(path, options))
+    if options.save:
+        check_savable(backend)
+    return Session(backend=backend)
+
+
+def open_saved(path: Path, options: Namespace) -> SavedCall:
+    """A saved call, with the report that it holds."""
+    return open_call(path, teller(options), **_extras(path, options))
+
+
+def teller(options: Namespace) -> Callable[[str], None]:
+    """What prints a remark, out of the way of any JSON."""
+    return lambda text: print(
+        printable(text), file=sys.stderr if options.json else sys.stdout, flush=True
+    )
+
+
+def _extras(path: Path, options: Namespace) -> dict[str, Any]:
     extras: dict[str, Any] = {"backward": True} if options.backward else {}
     # Of two models, only a SavedModel has signatures.
-    if options.signature and (path.is_dir() or options.verb != "diff"):
+    if options.signature and (
+        (path.is_dir() and not is_saved_call(path)) or options.verb != "diff"
+    ):
         extras["signature"] = options.signature
     # Only an ONNX model has these, and the other of two may be of any kind.
     others = (options.reference, options.candidate) if options.verb == "diff" else ()
     if _is_onnx(path) or not any(map(_is_onnx, others)):
         given = {"providers": options.provider, "custom_ops": options.custom_ops}
         extras |= {name: value for name, value in given.items() if value}
-    return load(path.expanduser(), **extras)
+    return extras
 
 
 def _is_onnx(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() == ".onnx"
+    return path is not None and (path.suffix.lower() == ".onnx" or (path / "model.onnx").exists())

@@ -90,7 +90,9 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a script, .onnx, .pt2, frozen .pb or SavedModel")
+    parser.add_argument(
+        "file", type=Path, help="a script, .onnx, .pt2, frozen .pb, SavedModel or saved call"
+    )
     parser.add_argument(
         "--fetch", action="append", metavar="NAME", help="in place of the model's outputs"
     )
@@ -106,6 +108,9 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_finding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--save", type=Path, metavar="FOLDER", help="write the call and the report to a new folder"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "-i", "--interactive", action="store_true", help="open the prompt at the finding"
@@ -163,7 +168,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     )
     _add_finding(diff)
     _add_shared(diff)
-    step.set_defaults(json=False)
+    step.set_defaults(json=False, save=None)
     diff.set_defaults(backward=False, fetch=None)
     return {"step": step, "check": check, "diff": diff}
 

@@ -54,16 +54,3 @@ class Original(Protocol):
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
         """What a fused node's parts give, in order and in numpy form, each with its op's word."""
         return []
-
-    def save_part(
-        self,
-        nodes: Sequence[Node],
-        inputs: Mapping[Tensor, Value],
-        outputs: Mapping[Tensor, Value],
-        folder: Path,
-    ) -> Path | None:
-        """Write just these nodes as a new model file in `folder`, if the format allows it.
-
-        `inputs` has every value that comes from other nodes, except constants and weights.
-        """
-        return None

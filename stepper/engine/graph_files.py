@@ -134,7 +134,7 @@ class GraphWriter(Generic[K, T]):
             {name: t.name for name, t in graph.output_aliases.items() if t in tensors},
             graph.sources_float,
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
-            graph.is_recording,
+            graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -166,7 +166,8 @@ class GraphWriter(Generic[K, T]):
         record.reads = tuple(states[state] for state in node.reads)
         record.updates = tuple(states[state] for state in node.updates)
         record.bodies = tuple(map(self._body, node.bodies))
-        record.attrs = {name: to_literal(value, str) for name, value in node.attrs.items()}
+        if node.role is not Role.CONSTANT:
+            record.attrs = {name: to_literal(value, str) for name, value in node.attrs.items()}
         if node.role is not Role.VARIABLE and (node.compute or node.rule):
             record.kernel = self._kernel(node)
         if node.forward in inside:

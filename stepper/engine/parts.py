@@ -13,6 +13,9 @@ from stepper.engine.numpy_backend import NumpyBackend
 from stepper.graph import Element, Graph, Node, State, Tensor, Value
 from stepper.values.folders import Folder
 
+#: The archive for the values that a graph holds: constants, and results that cannot be computed.
+STORED = "stored.npz"
+
 
 @dataclass
 class Part:
@@ -20,16 +23,17 @@ class Part:
 
     backend: Backend
     graph: Graph
-    #: In order. A tensor that they take from any other node is among the `feeds`.
+    #: In order. A tensor that they take from any other node is among the `feeds`, or is a weight.
     nodes: Sequence[Node]
     feeds: Mapping[Tensor, Value]
     states: Mapping[State, Value]
     outputs: Sequence[Tensor]
     targets: Sequence[Element]
-    #: Runs the nodes as whoever opens them will, for the sake of kernels that cannot travel.
-    rehearse: Callable[[], None]
-    #: The outputs' values, if they are at hand.
-    results: Mapping[Tensor, Value] = field(default_factory=dict)
+    #: These run the nodes, and then what found the fault, for the sake of ops that cannot travel.
+    replay: Callable[[], object]
+    analyse: Callable[[], object] = lambda: None
+    #: The outputs' values by name, as far as they are at hand.
+    results: Mapping[str, Value] = field(default_factory=dict)
 
     @cached_property
     def bodies(self) -> list[Graph]:
@@ -54,16 +58,25 @@ class Start(NamedTuple):
 
     inputs: dict[str, Value]
     variables: dict[str, Value]
+    #: The outputs of the framework's own run, if that is what the call was compared with.
+    whole: dict[str, Value]
 
 
 class Saver(Protocol):
     """An importer's `saved` module. The inputs and the variables are written for it."""
 
+    GRAPH_FILE: str
+    #: Whether a few nodes' weights go in that file. If not, they are inputs like any other.
+    HAS_WEIGHTS: bool
+
     def write(self, part: Part, folder: Path) -> Sequence[Node]:
         """Write the nodes and their constants. Returns those whose results are stored instead."""
 
     def read(self, folder: Folder, start: Start) -> Reopened:
-        """Open what `write` wrote, running none of it. Any error is taken for damage."""
+        """Open what `write` wrote, running none of it. Any error is taken for damage.
+
+        Any keyword arguments that it adds are the options of `st.load`.
+        """
 
 
 class Reopened(NamedTuple):

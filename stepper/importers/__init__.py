@@ -99,7 +99,9 @@ def _framework_of_file(path: Path) -> Framework:
         for framework in FRAMEWORKS:
             if framework.marker and (path / framework.marker).exists():
                 return framework
-        raise StepperError(f"{path} is a folder, but not a SavedModel with a saved_model.pb.")
+        raise StepperError(
+            f"{path} is a folder, but not a SavedModel with a saved_model.pb, nor a saved call."
+        )
     if suffix in _WEIGHTS_ONLY:
         raise StepperError(
             f"{path} holds weights or pickled code, not a graph. Load the module in Python and "
@@ -109,7 +111,7 @@ def _framework_of_file(path: Path) -> Framework:
     if suffix not in by_suffix:
         raise StepperError(
             f"{path} is not a kind of file that stepper opens: "
-            ".py, .onnx, .pt2, a frozen .pb or a SavedModel folder."
+            ".py, .onnx, .pt2, a frozen .pb, a SavedModel folder or a saved call."
         )
     if not path.stat().st_size:
         raise StepperError(f"{path} is empty.")

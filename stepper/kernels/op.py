@@ -57,6 +57,10 @@ def no_gradient(node: Forward, *gradients: Symbol) -> Sequence[Symbol]:
     return ()
 
 
+#: The first op of each type. A saved call names its ops so.
+OPS: dict[str, Op] = {}
+
+
 @dataclass(frozen=True)
 class Op:
     """One kind of native node: how to compute it, differentiate it and infer its type."""
@@ -82,6 +86,9 @@ class Op:
     #: The output's form. None is that of the first input.
     form: Form | None = "dense"
     meaning: str = ""
+
+    def __post_init__(self) -> None:
+        OPS.setdefault(self.type, self)
 
     def bind(self, attrs: Mapping[str, Any], dtype: DType | None) -> Kernel:
         """The kernel of one node."""

@@ -23,6 +23,7 @@ from stepper.programs.real_results import (
     screen_unstepped,
     spoiled_only_for_real,
 )
+from stepper.saving.writing import UNSAVABLE
 
 # Beyond this many, calls that were not seen would only repeat one another.
 _MOST_UNSEEN = 5
@@ -88,6 +89,8 @@ class CallChecker:
                 # Whatever keeps stepper from opening a call is no fault of the program's.
                 number = self._count()
                 return self._make_unstepped(pending, number, refusal)
+            if self._ledger.watch.save is not None and not run.backend.saved_as:
+                raise _Found(Report.cannot_tell(f"{UNSAVABLE} Leave out --save."), None)
             if self.calls or not (pending.takes_results and only_initializes(run)):
                 number = self._count()
             return self._check(pending, number, run)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil  # type: ignore[import-untyped]
@@ -19,6 +21,7 @@ from stepper.engine.run import Run
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import exit_at_once
+from stepper.programs.findings import save_finding
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import passing_on
@@ -61,6 +64,10 @@ def _hand_over(
     if ledger.claim(report):
         printed, watch = io.StringIO(), ledger.watch
         try:
+            if watch.save is not None:
+                save_finding(
+                    report, run, Path(watch.save), partial(print, file=sys.stderr, flush=True)
+                )
             if watch.commands and run is not None and report.site is not None:
                 with redirect_stdout(printed):
                     open_at_finding(report, run, watch.commands, False, watch.memory_limit)

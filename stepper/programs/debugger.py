@@ -26,6 +26,7 @@ from stepper.prompt.calls import NextStop, StoppedCall
 from stepper.prompt.render.progress import counting
 from stepper.prompt.render.tracer import Tracer
 from stepper.prompt.settings import Settings
+from stepper.saving.verdicts import CHECKED
 
 if TYPE_CHECKING:
     from stepper.importers.tensorflow.tensorboard import TensorBoardWriter
@@ -237,7 +238,9 @@ class Debugger:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
         with NodeStepper(run, copies=False) as stepper, self._recording(run):
-            call = StoppedCall(self.number, stepper, self.made_up, self._history_up_to(pending))
+            call = StoppedCall(
+                self.number, stepper, self.made_up, self._history_up_to(pending, run)
+            )
             self.repl.attach(call)
             if trouble is not None or passing:
                 self._take_over(call, next_stop, trouble, passing)
@@ -258,8 +261,8 @@ class Debugger:
                 failure = error
         return self._fail(pending, failure)
 
-    def _history_up_to(self, pending: PendingCall) -> Callable[[], Trend | None]:
-        finding = self.finding
+    def _history_up_to(self, pending: PendingCall, run: Run) -> Callable[[], Trend | None]:
+        finding = CHECKED.get(run.backend) if self.finding is None else self.finding
         if finding is None and isinstance(pending, RecordedCall):
             return cache(partial(self._history.trend, self.number, pending.part_names))
         return lambda: None if finding is None else finding.history

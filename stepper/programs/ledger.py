@@ -28,6 +28,8 @@ class Watch:
     commands: Sequence[str] = ()
     #: The calls before this one go by at full speed.
     first_call: int = 1
+    #: The folder to save the call of a finding in.
+    save: str | None = None
 
 
 class Ledger:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepper.analysis.history import Trend
+from stepper.analysis.report import Report
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import OpError
@@ -73,6 +74,8 @@ class StoppedCall:
     #: The failure that it stands at, and whether anything has been injected since.
     error: OpError | None = None
     repaired: bool = False
+    #: What is saved with the call: the last report of `diff` on it, or else the first of `check`.
+    report: Report | None = None
     #: The injections that `run` does not drop.
     standing: set[tuple[FramePath, Tensor]] = field(default_factory=set)
 

@@ -136,7 +136,10 @@ class Prompt(Terminal):
 
     def show_report(self, report: Report, *, go: bool = True) -> None:
         """Print a report, and stand at its node: after it or, if it fails, before it."""
-        report.made_up = list(self.call.made_up)
+        report.made_up = report.made_up or list(self.call.made_up)
+        is_of_the_call = go and not any(self.call.stepper.run.context.overrides.values())
+        if is_of_the_call and (self.call.report is None or report.against is not None):
+            self.call.report = report
         self.say(str(report))
         if not go or report.site is None:
             return

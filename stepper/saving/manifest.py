@@ -6,6 +6,7 @@ from typing import Annotated, Literal, cast
 
 from msgspec import Meta, Struct
 
+from stepper.build import saved as native
 from stepper.engine.parts import Saver
 from stepper.errors import StepperError
 from stepper.importers import FRAMEWORKS
@@ -42,6 +43,8 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
 
 def saver_of(framework: str) -> Saver:
     """What writes and reads the graphs of this kind."""
+    if framework == "native":
+        return native
     for each in FRAMEWORKS:
         if each.name == framework:
             return cast(Saver, each.module("saved"))

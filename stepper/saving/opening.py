@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -15,58 +16,74 @@ from stepper.engine.backend import Backend
 from stepper.engine.parts import Start
 from stepper.engine.session import Session
 from stepper.errors import StepperError
+from stepper.importers import FRAMEWORKS, open_model
 from stepper.saving import manifest
 from stepper.saving.manifest import Manifest
+from stepper.saving.verdicts import CHECKED
 from stepper.text import abridged, one_line
 from stepper.values.folders import DamagedError, Folder
+
+#: All that `extract` wrote for an ONNX model before there was a manifest.
+_FIRST_EXTRACT = {manifest.INPUTS, "model.onnx"}
 
 
 @dataclass
 class SavedCall:
     """A folder that is open."""
 
-    path: Path
     backend: Backend
     manifest: Manifest
     report: Report | None
-    #: How the call differs here from where it was saved, in a sentence each.
-    notes: list[str]
-
-    def reference(self) -> SavedCall | None:
-        """The other side, if it is a comparison that was saved."""
-        if self.manifest.question != "diff":
-            return None
-        with _explained(self.path):
-            path = Folder(self.path).inside(manifest.REFERENCE)
-            if not is_saved_call(path):
-                raise DamagedError(f"{manifest.REFERENCE} is missing")
-        return open_call(path)
 
 
 def is_saved_call(path: Path) -> bool:
     """Whether this is a folder that `save` or `extract` wrote, or what is left of one."""
-    return path.is_dir() and any(map(Folder(path).has, (manifest.MANIFEST, manifest.INPUTS)))
+    folder = Folder(path.expanduser())
+    is_a_model = any(folder.has(each.marker) for each in FRAMEWORKS if each.marker)
+    return folder.has(manifest.MANIFEST) or (folder.has(manifest.INPUTS) and not is_a_model)
 
 
-def open_call(path: Path, **options: Any) -> SavedCall:
+def reference_side(path: Path) -> Path:
+    """What a path stands for as the reference of `diff`. A saved comparison has one of its own."""
+    if not is_saved_call(path):
+        return path
+    with _explained(path):
+        if _manifest(folder := Folder(path.expanduser())).question != "diff":
+            return path
+        if not is_saved_call(inner := folder.inside(manifest.REFERENCE)):
+            raise DamagedError(f"{manifest.REFERENCE} is missing")
+    return inner
+
+
+def open_backend(path: Path, tell: Callable[[str], None], **options: Any) -> Backend:
+    """A model file or a saved call. `tell` is given what the user should know of the latter."""
+    if not is_saved_call(path):
+        return open_model(path, **options)
+    return open_call(path, tell, **options).backend
+
+
+def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedCall:
     """Open a folder, running none of its code. The options are those of `st.load`."""
-    folder = Folder(path)
+    folder = Folder(path.expanduser())
     with _explained(path):
         listing = _manifest(folder)
         folder.verify(listing.files)
-        start = Start(folder.arrays(manifest.INPUTS), folder.arrays(manifest.VARIABLES))
-        for option in options:
+        whole = folder.arrays(manifest.EXPECTED) if listing.question == "whole_run" else {}
+        start = Start(folder.arrays(manifest.INPUTS), folder.arrays(manifest.VARIABLES), whole)
+        read = manifest.saver_of(listing.framework).read
+        for option in options.keys() - inspect.signature(read).parameters.keys():
             raise StepperError(f"the option {option} does not apply to this kind of call")
-        backend, notes = manifest.saver_of(listing.framework).read(folder, start)
+        backend, notes = read(folder, start, **options)
         Session(backend).start()
         report = _report(folder) if folder.has(manifest.REPORT) else None
-    notes = [*notes]
-    if listing.stored:
-        notes += [
-            "These nodes give the results that they had when it was saved, as their ops cannot "
-            f"travel: {one_line(abridged(listing.stored))}."
-        ]
-    return SavedCall(path, backend, listing, report, notes)
+    if report is not None and listing.question == "check":
+        CHECKED[backend] = report
+    if listing.stored and not options.get("custom_ops"):
+        names = abridged(listing.stored)
+        notes = [*notes, f"The ops of {names} are not here, so those give their stored results."]
+    for note in notes:
+        tell(one_line(f"{path}: {note}"))
+    return SavedCall(backend, listing, report)
 
 
 @contextmanager
@@ -86,6 +103,10 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _manifest(folder: Folder) -> Manifest:
+    if {path.name for path in folder.path.glob("[!.]*")} - {"weights"} == _FIRST_EXTRACT:
+        return Manifest(manifest.VERSION, "onnx", {}, {}, [])
+    if [path.name for path in folder.path.glob("[!.]*")] == [manifest.INPUTS]:
+        raise StepperError(f"it holds no graph. Give {manifest.INPUTS} to a model with --feeds")
     if (version := folder.json(manifest.MANIFEST, manifest.Versioned).version) > manifest.VERSION:
         raise StepperError(
             f"it is of version {version}, and this stepper reads up to version {manifest.VERSION}. "

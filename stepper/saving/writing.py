@@ -3,80 +3,86 @@
 from __future__ import annotations
 
 import platform
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site
-from stepper.analysis.tolerance import Limits
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
 from stepper.engine.parts import Part
 from stepper.engine.run import Run
 from stepper.errors import OpError, RecordedPathWarning, StepperError
-from stepper.graph import Node, Role, Value
+from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers import FRAMEWORKS
 from stepper.saving import manifest
 from stepper.sources import package_of
+from stepper.text import abridged, printable
 from stepper.values.archives import save_archive
+from stepper.values.arrays import is_opaque, leaves
 from stepper.values.files import filling
 from stepper.values.folders import digest_of, write_json
 from stepper.version import __version__
 
-
-@dataclass
-class Compared:
-    """What `diff` set a call beside: another call, or else its own whole run."""
-
-    reference: Run | None
-    limits: Limits
+UNSAVABLE = "A call of this framework cannot be saved."
 
 
 def check_savable(backend: Backend) -> None:
     """Refuse a kind of graph that cannot be saved."""
     if not backend.saved_as:
-        raise StepperError("This kind of graph cannot be saved. `dump` saves its values.")
+        raise StepperError(f"{UNSAVABLE} `dump` at the prompt saves its values.")
 
 
-def save_call(
-    run: Run, folder: Path, report: Report | None = None, compared: Compared | None = None
-) -> list[str]:
+def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]:
     """Save a call as it began, without injections, in a new or empty folder.
 
-    A `report` is that of `check` or, with `compared`, of `diff`. With none, the call does not
-    run at all unless it has an op that cannot travel. Returns the names of such ops' nodes.
+    With no `report`, the call does not run at all unless it has an op that cannot travel.
+    Returns the names of such ops' nodes, whose results are stored.
     """
-    ours = _as_it_began(run)
-    theirs = _as_it_began(compared.reference) if compared and compared.reference else None
+    against = None if report is None else report.against
+    ours = as_it_began(run)
+    theirs = as_it_began(against.reference) if against and against.reference else None
 
-    def rehearse() -> None:
-        if compared and theirs:
+    def analyse() -> None:
+        if against and theirs:
             with suppress(StepperError):
-                compare_calls(theirs, ours, compared.limits)
+                compare_calls(theirs, ours, against.limits)
         else:
             check(ours)
 
     with filling(folder.expanduser()) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecordedPathWarning)
-        stored, more = [], dict[str, Any]()
+        part, stored, more = _whole(ours, analyse), [], dict[str, Any]()
         if report is not None:
             write_json(scratch / manifest.REPORT, report.to_dict(), indent=1)
-            save_archive(scratch / manifest.ACTUAL, _values_at(ours, report.site).items())
-            more["question"] = "check"
-        if compared is not None:
-            more = {"question": "diff" if theirs else "whole_run", **compared.limits._asdict()}
-            save_archive(scratch / manifest.EXPECTED, _expected(ours, theirs, report).items())
+            part.results, more["question"] = _values_at(ours, report.site), "check"
+        if report is not None and against is not None:
+            more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
+            _save_values(scratch / manifest.EXPECTED, _expected(ours, theirs, report))
         if theirs is not None:
             (scratch / manifest.REFERENCE).mkdir()
-            stored = write_part(_whole(theirs, rehearse), scratch / manifest.REFERENCE)
-        return write_part(_whole(ours, rehearse), scratch, **more) + stored
+            stored = write_part(_whole(theirs, analyse), scratch / manifest.REFERENCE)
+        return write_part(part, scratch, **more) + stored
+
+
+def save_and_tell(run: Run, folder: Path, report: Report) -> str:
+    """Save a call with its report, and return what to tell the user."""
+    stored, here = save_call(run, folder, report), Path.cwd()
+    shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
+    verb = "check" if report.against is None else "diff"
+    lines = [f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(shown))}"]
+    if stored:
+        lines += [f"The ops of {abridged(stored)} cannot travel, so their results are stored."]
+    return printable("\n".join(lines))
 
 
 def write_part(part: Part, folder: Path, **more: Any) -> list[str]:
@@ -86,9 +92,10 @@ def write_part(part: Part, folder: Path, **more: Any) -> list[str]:
     stored = [node.name for node in manifest.saver_of(backend.saved_as).write(part, folder)]
     inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in part.feeds.items())
     save_archive(folder / manifest.INPUTS, inputs)
-    if part.states:
-        states = ((part.state_names[s], backend.to_numpy(v)) for s, v in part.states.items())
-        save_archive(folder / manifest.VARIABLES, states)
+    states = {part.state_names[s]: backend.to_numpy(value) for s, value in part.states.items()}
+    arrays = {name: v for name, v in states.items() if isinstance(v, np.ndarray | np.generic)}
+    _save_values(folder / manifest.VARIABLES, arrays)
+    _save_values(folder / manifest.ACTUAL, part.results)
     files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != manifest.REPORT]
     digests = {file.name: digest_of(file) for file in files}
     listing = manifest.Manifest(
@@ -98,12 +105,18 @@ def write_part(part: Part, folder: Path, **more: Any) -> list[str]:
     return stored
 
 
-def _as_it_began(run: Run) -> Run:
+def _save_values(path: Path, values: Mapping[str, Value]) -> None:
+    if plain := [(name, value) for name, value in values.items() if not is_opaque(value)]:
+        save_archive(path, plain)
+
+
+def as_it_began(run: Run) -> Run:
+    """A copy of a call that has no injection, and repeats no effect."""
     check_savable(run.backend)
     return run.trial(overrides={}, muted=True)
 
 
-def _whole(run: Run, rehearse: Callable[[], None]) -> Part:
+def _whole(run: Run, analyse: Callable[[], None]) -> Part:
     closure, feeds = run.closure, run.context.feeds
     # A variable stays one although it is fed, since its updates apply to the stored value.
     nodes = [n for n in closure.order if n not in closure.cut or n.role is not Role.OP]
@@ -114,20 +127,16 @@ def _whole(run: Run, rehearse: Callable[[], None]) -> Part:
     unread = [state for node in nodes for state in node.states if state not in states]
     states.update(zip(unread, run.backend.read(unread), strict=True))
 
-    def replay_and_rehearse() -> None:
-        with suppress(OpError):
-            run.trial().advance()
-        rehearse()
-
     return Part(
         run.backend,
         closure.graph,
         [*unused, *nodes],
         used,
         states,
-        outputs_of(run),
+        [fetch for fetch in leaves(run.fetches) if isinstance(fetch, Tensor)],
         closure.targets,
-        replay_and_rehearse,
+        lambda: _values_at(run, None),
+        analyse,
     )
 
 
@@ -150,10 +159,10 @@ def _values_at(run: Run, site: Site | None) -> dict[str, Value]:
     return values
 
 
-def _expected(ours: Run, theirs: Run | None, report: Report | None) -> Mapping[str, Value]:
+def _expected(ours: Run, theirs: Run | None, report: Report) -> Mapping[str, Value]:
     if theirs is not None:
-        name = report and report.reference and report.reference["node"]
-        node = theirs.closure.graph.nodes.get(name or "")
+        name = (report.reference or {}).get("node", "")
+        node = theirs.closure.graph.nodes.get(name)
         return _values_at(theirs, Site((), node) if node else None)
     with suppress(StepperError):
         whole = map(ours.backend.to_numpy, ours.backend.run_whole(ours.context.feeds))

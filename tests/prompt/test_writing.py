@@ -84,8 +84,8 @@ def test_an_extract_that_is_interrupted_leaves_nothing(monkeypatch):
 
     before = sorted(os.listdir())
     with monkeypatch.context() as patched:
-        patched.setattr("stepper.analysis.extract.save_archive", interrupt)
+        patched.setattr("stepper.saving.writing.save_archive", interrupt)
         on_the_model("extract y -w bug/report")
     assert sorted(os.listdir()) == before
     assert not on_the_model("extract y -w bug/report").status
-    assert "inputs.npz" in os.listdir("bug/report") and len(os.listdir("bug/report")) == 2
+    assert {*os.listdir("bug/report")} == {"call.json", "inputs.npz", "model.onnx", "actual.npz"}

@@ -1,21 +1,27 @@
 """A saved PyTorch call replays as the program ran."""
 
+import json
+import os
 import warnings
+from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepper as st
+from stepper.engine import graph_files
 from stepper.errors import SavedCallWarning
+from stepper.graph import Graph, Node, Tensor
 from stepper.saving.writing import save_call
+from tests.support import EXAMPLES, stepper
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def seeded():
     torch.manual_seed(0)
 
 
@@ -159,3 +165,118 @@ def test_a_custom_op_gives_its_stored_results_and_no_others(reopened):
     assert st.check(saved) == st.check(call)
     with pytest.raises(st.errors.UnimplementedError, match="for other inputs"):
         saved.run(None, {"x": [1.0, 2.0]})
+
+
+def test_a_harmless_nan_before_a_custom_op_stays_harmless(reopened, monkeypatch):
+    def masked(x):
+        return torch.where(x > 0, twice(x.log()), 0)
+
+    call = st.record(masked, (torch.tensor([-1.0, 2.0]),))
+    with pytest.warns(SavedCallWarning):
+        assert st.check(reopened(call)).ok
+        # With no room for what the trials gave, it must not turn into a finding.
+        monkeypatch.setattr("stepper.engine.stand_ins._MOST_FOR_TRIALS", 0)
+        assert st.check(reopened(call, "small")).kind == "cannot_tell"
+
+
+def test_every_field_of_a_graph_is_saved():
+    def missing(names, record):
+        return {name for name in names if not name.startswith("_")} - {*record.__struct_fields__}
+
+    assert missing((f.name for f in fields(Node)), graph_files.NodeRecord) == {
+        *("compute", "rule", "rank")
+    }
+    assert missing((f.name for f in fields(Tensor)), graph_files.TensorRecord) == {
+        *("node", "slot", "consumers")
+    }
+    assert missing(vars(Graph()), graph_files.GraphRecord) == {"tensors"}
+
+
+def test_a_scripts_finding_opens_without_the_script():
+    Path("train.py").write_text((EXAMPLES / "train.py").read_text() + "TOKEN = 'not for you'\n")
+    first = stepper("check", "train.py", "--json", "--save", "bug")
+    Path("train.py").write_text("another = 'file'\n" * 50)
+    again = stepper("check", "bug", "--json")
+    assert (again.status, json.loads(again.out)) == (1, json.loads(first.out))
+    assert json.loads(again.out)["run"] == 12 and "stepper check bug" in first.err
+    shown = stepper("check", "bug", "-c", f"source {json.loads(again.out)['forward']}").out
+    assert "->   16  distance = " in shown and "17  loss = " in shown and "another" not in shown
+    assert not any(b"not for you" in file.read_bytes() for file in Path("bug").iterdir())
+    assert np.isfinite(st.load("bug").run("0.weight")).all()
+    assert stepper("diff", "bug", "bug").status != 1
+
+
+def test_a_clean_script_saves_nothing():
+    Path("s.py").write_text("import torch\ntorch.nn.Linear(1, 1)(torch.ones(1))")
+    done = stepper("check", "s.py", "--save", "bug")
+    assert done.status == 0 and "Nothing was saved" in done.out and not os.path.exists("bug")
+
+
+def test_two_saved_calls_are_compared_on_their_own_inputs(reopened):
+    x = torch.randn(3, 5)
+    for name, epsilon in (("a", 1e-5), ("b", 0.1)):
+        reopened(st.record(nn.LayerNorm(5, eps=epsilon), (x,)), name)
+    done = stepper("diff", "a", "b")
+    assert done.status == 1 and "eps" in done.out
+    assert stepper("diff", "a", "a").status == 0
+
+
+def test_an_exported_program_against_its_whole_run():
+    torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(3, 2),)), "m.pt2")
+    first = stepper("diff", "m.pt2", "--json", "--save", "bug")
+    assert first.status == 0 and stepper("diff", "bug", "--json").out == first.out
+
+
+def test_a_part_of_a_recording_opens():
+    x = torch.tensor([1.0, 4.0])
+    st.debug(lambda x: (x + 5).sqrt().neg().exp(), (x,), commands=["extract sqrt neg -w part"])
+    assert st.load("part").run()[0].tolist() == (x + 5).sqrt().neg().tolist()
+
+
+# No GPU is at hand, so these save on a CPU as if it were one, and then rename the device.
+
+
+def as_if_on_a_gpu(data):
+    return data.replace(b'"cpu"', b'"cuda:7"')
+
+
+def dropped(x):
+    x = torch.native_dropout(x, 0.25, True)[0] + nn.functional.dropout(x) + torch.rand(8)
+    return torch.poisson(x.abs()) + x.to("cpu", torch.float64).sum().item()
+
+
+def test_a_call_from_a_gpu_runs_on_the_cpu_with_its_own_random_numbers(
+    reopened, rewrite, monkeypatch
+):
+    monkeypatch.setattr("stepper.importers.torch.saved.writer.EVERYWHERE", ())
+    call = st.record(dropped, (torch.randn(8),))
+    reopened(call)
+    rewrite("call/graph.json", as_if_on_a_gpu)
+    with pytest.warns(SavedCallWarning) as said:
+        saved = st.load("call")
+    assert "saved on cuda:7, and runs here on the CPU" in str(said[0].message)
+    assert "aten.poisson" in str(said[1].message)
+    assert saved.run()[0].tolist() == call.run()[0].tolist()
+    other = {"x": np.arange(8.0)}
+    for name in ("native_dropout:0", "add_1"):
+        np.testing.assert_allclose(saved.run(name, other), call.run(name, other), 1e-6)
+    with pytest.raises(st.errors.UnimplementedError, match=r"(?s)poisson.*other inputs"):
+        saved.run("poisson", other)
+    assert "saved on cuda:7" in stepper("check", "call").out
+
+
+@pytest.mark.parametrize("function", [torch.rand_like, torch.exp])
+def test_what_a_cpu_cannot_repeat_is_never_given_a_value(reopened, rewrite, function):
+    reopened(st.record(function, (torch.ones(2),)))
+    rewrite("call/graph.json", lambda d: d.replace(b"aten.exp", b"aten.cudnn_grid_sampler"))
+    rewrite("call/graph.json", as_if_on_a_gpu)
+    done = stepper("check", "call")
+    assert done.status == 2 and "cannot be replayed" in done.err
+
+
+def test_a_fault_that_does_not_show_here_is_not_clean(rewrite):
+    st.debug(torch.log, (-torch.ones(2),), commands=["save call"])
+    rewrite("call/graph.json", lambda data: data.replace(b"aten.log.", b"aten.exp."))
+    done = stepper("check", "call")
+    assert done.status == 2 and "When it was saved: " in done.out
+    assert st.check("call").kind == "cannot_tell"

@@ -17,6 +17,7 @@ from stepper.analysis.report import Report, Site, about, about_failure
 from stepper.closure import needs, reach
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
+from stepper.errors import NotStoredError
 from stepper.graph import Node, Tensor
 from stepper.text import counted
 
@@ -49,6 +50,12 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
     with np.errstate(all="ignore"):
         trials = Trials(run, focus, watch)
         original, sorted_out = trials.original, _Sorting(trials)
+    is_plain = original.spoiled and len(trials.independent) == 1
+    if trials.blocked and not isinstance(original.error, NotStoredError) and not is_plain:
+        return Report.cannot_tell(
+            f"to see what a NaN or an Inf does, the node {trials.blocked.op.name} must run on "
+            "other inputs than those that it was saved with, and its op is not here."
+        )
     if sorted_out.harmful:
         return _report_origins(trials, sorted_out)
     if original.error is not None:

@@ -18,7 +18,7 @@ from stepper.analysis.tolerance import EXACT, Tolerance, compare, scale_of
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
-from stepper.errors import OpError
+from stepper.errors import NotStoredError, OpError
 from stepper.graph import FramePath, Node, Role, Tensor, Value
 from stepper.values.dtypes import Array
 
@@ -68,6 +68,8 @@ class Trials:
         self._focus = focus
         self._watch = watch
         self.survey = Survey(run)
+        #: The failure of a trial that gave a saved call's op inputs that it has no results for.
+        self.blocked: OpError | None = None
         self.original = self._outcome(run.trial(), self.survey, None)
         #: For each decision, the places in its inputs that are infinite with all origins repaired.
         self._masks: dict[Site, list[Array]] = {}
@@ -172,6 +174,7 @@ class Trials:
                     if state.tensor is not None and wanted:
                         outcome.values[state.tensor] = root.state(state)
         except OpError as error:
+            self.blocked = error if isinstance(error, NotStoredError) else self.blocked
             return Outcome(error=error)
         outcome.spoiled = [t for t, value in outcome.values.items() if self._is_spoiled(t, value)]
         return outcome

@@ -1,10 +1,9 @@
-"""An ONNX model's feeds, whole run and parts."""
+"""An ONNX model's feeds and whole run."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,7 @@ import onnx
 
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.errors import StepperError
-from stepper.graph import Node, Tensor, Value
-from stepper.importers.onnx.parts import save_part
+from stepper.graph import Tensor, Value
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.importers.onnx.types import declare, fit, type_of
@@ -24,22 +22,23 @@ class OnnxBackend(NumpyBackend):
     """One open ONNX model. `session` is the program's own for it, if there is one."""
 
     text = str
+    saved_as = "onnx"
 
     def __init__(
         self, model: onnx.ModelProto, weights: Weights, runtime: Runtime, session: Any = None
     ) -> None:
         self.weights = weights
-        self._reader = ModelReader(model, weights, runtime)
+        self.reader = ModelReader(model, weights, runtime)
         self._session = None if session is None else weakref.ref(session)
-        super().__init__(self._reader.graph)
+        super().__init__(self.reader.graph)
 
     def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
-        if tensor.dtype is None and like is None and tensor in self._reader.inferred_types:
-            self._reader.types[tensor] = self._reader.inferred_types[tensor]
-            declare(tensor, self._reader.types[tensor])
+        if tensor.dtype is None and like is None and tensor in self.reader.inferred_types:
+            self.reader.types[tensor] = self.reader.inferred_types[tensor]
+            declare(tensor, self.reader.types[tensor])
             tensor.shape = None
         if tensor.form != "dense":
-            return fit(value, self._reader.types[tensor])
+            return fit(value, self.reader.types[tensor])
         if isinstance(like, list | dict):
             return fit(value, type_of(like))
         admitted = super().from_numpy(value, tensor, like)
@@ -58,15 +57,6 @@ class OnnxBackend(NumpyBackend):
     def _whole_session(self) -> Any:
         if self._session is not None and (session := self._session()) is not None:
             return session
-        path, runtime = self.weights.model_path, self._reader.runtime
-        source = str(path) if path else self._reader.model.SerializeToString()
+        path, runtime = self.weights.model_path, self.reader.runtime
+        source = str(path) if path else self.reader.model.SerializeToString()
         return runtime.open(source, runtime.options())
-
-    def save_part(
-        self,
-        nodes: Sequence[Node],
-        inputs: Mapping[Tensor, Value],
-        outputs: Mapping[Tensor, Value],
-        folder: Path,
-    ) -> Path:
-        return save_part(self._reader, nodes, inputs, outputs, folder)

@@ -51,6 +51,8 @@ class ModelReader:
         self.kinds: dict[Hashable, Kind] = {}
         self.calls: dict[Hashable, Body] = {}
         self.protos: dict[Node, NodeProto] = {}
+        #: Each random node's op alone, with the seed that it is given here if it had none.
+        self.seeded: dict[Node, NodeProto] = {}
         self.types: dict[Tensor, onnx.TypeProto] = {}
         body = GraphReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
         if body.captured:
@@ -173,7 +175,9 @@ class GraphReader:
             _give_bodies(node, proto, rule, bodies, captured, without_pass)
         elif is_random(proto):
             node.updates = (State(node.name),)
-            node.compute = _kernel(node, Stream(self._kind(proto, captured)).evaluate)
+            kind = self._kind(proto, captured)
+            node.compute = _kernel(node, Stream(kind).evaluate)
+            self._model.seeded[node] = kind.proto
         else:
             kind = self._kind(proto, captured)
             key = (kind.proto.SerializeToString(), *kind.opsets.items())

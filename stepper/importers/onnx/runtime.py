@@ -67,6 +67,8 @@ class Runtime:
         self._borrowed_options = borrowed_options
         self._arena_bytes: Counter[Any] = Counter()
         others = [name.removesuffix(_SUFFIX) for name, _ in self._providers if name != _CPU]
+        #: The providers that are tried before the CPU.
+        self.accelerators = tuple(others)
         #: What `ni` says computed a node.
         self.name = f"onnxruntime, trying {', '.join(others)} first" if others else "onnxruntime"
         if others or self._libraries:

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
+from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.comparison import Comparison
-from stepper.analysis.diff.signatures import start_beside
+from stepper.analysis.diff.signatures import feed_both, start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
-from stepper.analysis.extract import extract, inputs_of, nodes_between
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.nonfinite.trials import Focus
+from stepper.analysis.report import Against
 from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
 from stepper.errors import OpError, StepperError
-from stepper.importers import open_model
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.commands.looking import PICTURE
 from stepper.prompt.patterns import matcher
 from stepper.prompt.render import trends
 from stepper.prompt.render.progress import counting
 from stepper.prompt.syntax import argument, command, flag
+from stepper.saving.extract import extract, inputs_of, nodes_between
+from stepper.saving.opening import is_saved_call, open_backend, reference_side
+from stepper.saving.verdicts import with_saved_check
+from stepper.saving.writing import check_savable, save_and_tell
+from stepper.values.files import check_fillable
 
 
 class Finding(Commands):
@@ -34,7 +40,7 @@ class Finding(Commands):
         with counting(self.stepper) as counter:
             report = check(self.stepper.run, watch=counter)
         report.history = None if report.ok else self.repl.call.history()
-        self.repl.show_report(report)
+        self.repl.show_report(with_saved_check(self.stepper.run, report))
 
     @command(
         argument("tensor", nargs="?", metavar="NAME", help="by default, the fetches and updates"),
@@ -80,7 +86,7 @@ class Finding(Commands):
             "reference",
             nargs="?",
             metavar="REFERENCE",
-            help="a model file; by default, this model's own whole run",
+            help="a model file or a saved call; by default, this model's own whole run",
         ),
         argument("--rtol", type=float, metavar="R", help="the relative tolerance"),
         argument("--atol", type=float, metavar="A", help="the absolute tolerance"),
@@ -88,15 +94,44 @@ class Finding(Commands):
     )
     def do_diff(self, args: Namespace) -> None:
         """Find where this model parts from a reference, and go to that node."""
-        run, limits = self.stepper.run, Limits(args.rtol, args.atol)
+        run, limits, theirs = self.stepper.run, Limits(args.rtol, args.atol), None
         with counting(self.stepper) as counter:
             if args.reference is None:
                 report = against_whole_run(run, limits, counter)
             else:
-                reference = Session(open_model(args.reference))
-                theirs = start_beside(reference, run, memory_limit=run.context.memory_limit)
-                report = Comparison(theirs, run, limits, counter).report
+                path = reference_side(Path(args.reference))
+                reference = Session(open_backend(path, self.repl.say))
+                how: dict[str, Any] = {"memory_limit": run.context.memory_limit}
+                if is_saved_call(path):
+                    theirs, run = feed_both(reference.start(**how), run, {}, keeps_own=True)
+                    report = compare_calls(theirs, run, limits, counter)
+                else:
+                    theirs = start_beside(reference, run, **how)
+                    report = Comparison(theirs, run, limits, counter).report
+        report.against = Against(theirs, limits)
         self.repl.show_report(report)
+
+    @command(
+        argument("folder", type=Path, metavar="FOLDER", help="a new or empty folder"),
+        example="save bug",
+    )
+    def do_save(self, args: Namespace) -> None:
+        """Save this call as it began, to be opened anywhere with `stepper FOLDER`.
+
+        It comes with the report of `check` or, after `diff`, with that report and both sides.
+        """
+        call, run = self.repl.call, self.stepper.run
+        check_savable(run.backend)
+        check_fillable(folder := args.folder.expanduser())
+        with counting(self.stepper) as counter:
+            if (report := call.report) is None:
+                began = run.trial(overrides={})
+                report = with_saved_check(began, check(began, watch=counter))
+                report.made_up = report.made_up or [*call.made_up]
+                report.history = call.history()
+            self.repl.say(save_and_tell(run, folder, report))
+        if any(run.context.overrides.values()):
+            self.repl.say("It is saved as it began, without the injections.")
 
     @command(
         argument("node", metavar="NODE", help="the first node"),
@@ -112,7 +147,7 @@ class Finding(Commands):
         example="extract d -w part",
     )
     def do_extract(self, args: Namespace) -> None:
-        """Run some nodes, and save their inputs and, for ONNX, a model of just them."""
+        """Run some nodes, and save just them as a call. An ONNX part is a plain model too."""
         stepper = self.stepper
         frame, first = stepper.locate_node(args.node)
         nodes = nodes_between(frame, first, stepper.locate_node(args.last or args.node).node)

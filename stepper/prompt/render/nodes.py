@@ -9,7 +9,7 @@ from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import Node, Role, Tensor
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary
-from stepper.sources import SourceLine
+from stepper.sources import SavedLine, SourceLine
 from stepper.text import one_line
 from stepper.values.arrays import shape_text
 from stepper.values.dtypes import dtype_name
@@ -150,19 +150,21 @@ def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: 
 
 def source_lines(source: SourceLine, nodes: Iterable[Node], context: int) -> list[str]:
     """The lines around one, each with the nodes that it made."""
-    code = source.file_lines()
-    if source.line > len(code) or (
-        source.recorded and source.recorded not in code[source.line - 1]
-    ):
+    nodes, code = [*nodes], dict(enumerate(source.file_lines(), 1))
+    if isinstance(source, SavedLine):
+        # Only the lines that led to a node are saved.
+        known = (line for node in nodes for line in node.trace if line.file == source.file)
+        code = {line.line: line.code for line in (*known, source)}
+    elif source.line not in code or source.recorded not in code[source.line]:
         return [f"{source.file} is missing or has changed. The model recorded:", f"  {source}"]
     made: dict[int, list[str]] = {}
     for node in nodes:
         if node.source is not None and node.source.file == source.file:
             made.setdefault(node.source.line, []).append(node.name)
     lines = [f"{source.file}:"]
-    for number in range(max(1, source.line - context), min(len(code), source.line + context) + 1):
+    for number in sorted(each for each in code if abs(each - source.line) <= context):
         names = made.get(number, [])
         note = f"    # {', '.join(names[:3])}{', ...' * (len(names) > 3)}" if names else ""
         arrow = "->" if number == source.line else "  "
-        lines.append(f"{arrow} {number:>4}  {code[number - 1].rstrip()}{one_line(note)}")
+        lines.append(f"{arrow} {number:>4}  {code[number].rstrip()}{one_line(note)}")
     return lines

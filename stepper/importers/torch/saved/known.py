@@ -13,8 +13,13 @@ import torch
 from stepper.importers.torch import ops, private
 
 _NAME = re.compile(r"(aten|prims)\.(\w+)\.(\w+)")
-# These reach a file or the terminal, run a backward pass, or point a tensor at other memory.
-_NOT_JUST_COMPUTING = {*ops.FILE_OPS, "_print", "_backward", "set", "set_", "set_data"}
+# These reach a file, the terminal or a setting, run a backward pass, or take on trust where a
+# tensor's elements lie.
+_NOT_JUST_COMPUTING = re.compile(
+    "|".join([*ops.FILE_OPS, "_print|_cufft.*|_backward|set_?|set_data|_reshape_alias.*|.*_unsafe"])
+)
+# The same ops, but these check their bounds.
+_CHECKED = {"aten._reshape_alias.default": "aten.as_strided.default"}
 _OPERATORS = "add sub mul truediv floordiv mod neg pos abs eq ne lt le gt ge and_ or_ not_ getitem"
 _SIZES = "sym_max sym_min sym_float sym_int sym_not sym_ite sym_sum _sym_sqrt"
 #: What exported programs do to sizes and numbers. A power or a shift could take for ever.
@@ -32,11 +37,11 @@ def op_named(name: str) -> Any:
         return _ARITHMETIC.get(name)
     namespace, bare, overload = match.groups()
     op: Any = getattr(getattr(getattr(torch.ops, namespace), bare, None), overload, None)
-    is_known = isinstance(op, private.OpOverload) and bare not in _NOT_JUST_COMPUTING
+    is_known = isinstance(op, private.OpOverload) and not _NOT_JUST_COMPUTING.fullmatch(bare)
     return op if is_known and private.has_kernel(op) else None
 
 
 def name_of(op: Any) -> str | None:
     """The name that `op_named` knows an op by, if it does."""
     name = str(op) if isinstance(op, private.OpOverload) else getattr(op, "__name__", "")
-    return name if op_named(name) is op else None
+    return name if op_named(name) is op else _CHECKED.get(name)

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import torch
 from torch import fx
 
+from stepper.engine import stand_ins
 from stepper.engine.graph_files import GRAPH, GraphReader
-from stepper.engine.parts import Reopened, Replaying, Start
+from stepper.engine.parts import STORED, Reopened, Replaying, Start
 from stepper.errors import StepperError, UnimplementedError
-from stepper.graph import Kernel, Node
+from stepper.graph import Kernel, Node, Tensor, Value
 from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.recording import kernels as recorded, schemas
-from stepper.importers.torch.saved import known, records, stand_ins
+from stepper.importers.torch.saved import known, moved, records
 from stepper.importers.torch.saved.values import Restorer, constant_named
 from stepper.importers.torch.stores import GeneratorStore
+from stepper.importers.torch.tensors import to_numpy
 from stepper.importers.torch.values import TorchValues
 from stepper.text import abridged
 from stepper.values.folders import DamagedError, Folder
 from stepper.values.literals import from_literal
 
-#: How far rounding may take a value from the saved one: on a like device, and on a CPU for a GPU.
-_SLACK, _SLACK_IF_MOVED = 1e-5, 2e-2
-
 
 class SavedBackend(Replaying, TorchValues):
     """A call that was opened from a folder."""
+
+    #: The outputs of torch's own run, if they were saved.
+    whole: Mapping[str, Value]
+
+    def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
+        if not self.whole or any(self.example_feeds.get(t) is not v for t, v in feeds.items()):
+            raise StepperError(
+                "A saved PyTorch call has no whole run to compare with. Name a second side."
+            )
+        return [self.from_numpy(self.whole[tensor.name], tensor) for tensor in self.graph.outputs]
 
 
 def read(folder: Folder, start: Start) -> Reopened:
     """As `Saver.read`."""
     file = folder.json(GRAPH, records.File)
-    graphs, values = GraphReader(file), Restorer(folder.arrays(records.STORED))
+    graphs, values = GraphReader(file), Restorer(folder.arrays(STORED))
     backend = SavedBackend(graphs.graph, {t: values.example(e) for t, e in graphs.likes.items()})
+    backend.whole = start.whole
     with torch.no_grad(), torch.inference_mode(False), torch.device("cpu"):
         backend.example_feeds = {
             graphs.graph.tensors[name]: values.value(record, start.inputs.pop(name, None))
@@ -55,7 +65,7 @@ def read(folder: Folder, start: Start) -> Reopened:
 class _KernelMaker:
     def __init__(self, values: Restorer) -> None:
         self._values = values
-        self._slack = _SLACK_IF_MOVED if values.missing else _SLACK
+        self._slack = stand_ins.SLACK_IF_MOVED if values.missing else stand_ins.SLACK
         self._blank = fx.Graph().placeholder("input")
         self._facts: dict[Any, schemas.OpFacts] = {}
         self._stood_in_for: list[str] = []
@@ -103,9 +113,9 @@ class _KernelMaker:
                 return kernels.Fixed([*map(value, results)])
             case records.Stored(cases):
                 known_cases = [stand_ins.Case([*map(value, a)], [*map(value, r)]) for a, r in cases]
-                return stand_ins.Lookup(known_cases, self._slack)
+                return stand_ins.Lookup(known_cases, to_numpy, self._slack)
             case records.Dropout(mask, scale):
-                return stand_ins.Masking(value(mask), scale)
+                return moved.Masking(value(mask), scale)
             case records.Fails(reason, cannot_replay):
                 return recorded.Failure(
                     (UnimplementedError if cannot_replay else RuntimeError)(reason)
@@ -138,7 +148,7 @@ class _KernelMaker:
             compute = drawing = kernels.Drawing(generator, compute, len(node.outputs))
             if draw.state is not None:
                 compute = recorded.Redraw(drawing, values.value(draw.state))
-        return stand_ins.Moved(compute) if values.missing else compute
+        return moved.Moved(compute) if values.missing else compute
 
     def _replay(self, record: records.Op, own: torch.Generator | None = None) -> recorded.Replay:
         def blank(layout: Any) -> recorded.Blank:

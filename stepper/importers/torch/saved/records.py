@@ -6,8 +6,6 @@ from typing import Any, Literal, TypeAlias
 
 from stepper.engine.graph_files import GraphFile, Index, Record
 
-STORED = "stored.npz"
-
 
 class Tagged(Record, tag=str.lower, tag_field="kind"):
     """One of several kinds of record, which its field `kind` tells apart."""

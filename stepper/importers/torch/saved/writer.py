@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from stepper.engine import stand_ins
 from stepper.engine.graph_files import GRAPH, GraphWriter
-from stepper.engine.parts import Part
+from stepper.engine.parts import STORED, Part
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Graph, Kernel, Node, Value
 from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.recording import kernels as recorded
-from stepper.importers.torch.saved import known, records, stand_ins
+from stepper.importers.torch.saved import known, moved, records
 from stepper.importers.torch.saved.values import (
     CONSTANTS,
     Keeper,
@@ -51,7 +52,7 @@ class _Writer:
         assert isinstance(part.backend, TorchValues)
         self._part, self._examples = part, part.backend.examples
         self._keeper = Keeper()
-        self._rehearsal = stand_ins.Rehearsal()
+        self._rehearsal = stand_ins.Rehearsal(part, [*filter(self._needs_stand_in, part.all_nodes)])
         self._stored: list[Node] = []
 
     def write(self, folder: Path) -> Sequence[Node]:
@@ -59,14 +60,13 @@ class _Writer:
         inputs = {t.name: self._start(t.name, value) for t, value in part.feeds.items()}
         names = part.state_names
         variables = {names[s]: self._start(s.name, value) for s, value in part.states.items()}
-        self._rehearsal.watch([*filter(self._needs_stand_in, part.all_nodes)], part.rehearse)
         graphs = GraphWriter(part, self._node, lambda t: describe_example(self._examples.get(t)))
         file = graphs.file()
         write_json(
             folder / GRAPH, records.File(file.graphs, file.lines, file.absent, inputs, variables)
         )
         if self._keeper:
-            save_archive(folder / records.STORED, self._keeper)
+            save_archive(folder / STORED, self._keeper)
         return self._stored
 
     def _start(self, name: str, value: Value) -> records.Kept:
@@ -100,7 +100,7 @@ class _Writer:
             return self._kernel(node, node.compute)
         except NotALiteralError:
             self._stored.append(node)
-            return self._results(node)
+            return self._results(node) if node.outputs else records.Given([])
 
     def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
         keep = self._keeper.keep
@@ -122,9 +122,9 @@ class _Writer:
             case stand_ins.Lookup(cases):
                 self._stored.append(node)
                 return self._cases(cases)
-            case stand_ins.Masking(mask, scale):
+            case moved.Masking(mask, scale):
                 return records.Dropout(self._keeper.dense(mask), scale)
-            case stand_ins.Moved(compute):
+            case moved.Moved(compute):
                 return self._kernel(node, compute)
         record = self._op(kernel)
         if node in self._rehearsal.cases:
@@ -150,7 +150,7 @@ class _Writer:
             case kernels.Call():
                 record = _call_record(kernel)
             case _:
-                refuse(kernel)
+                raise TypeError(f"{kernel} is no kind of kernel that can be saved")
         return record
 
     # Stand-ins
@@ -190,7 +190,7 @@ def _fails(error: Exception) -> records.Fails:
 def _call_in(kernel: Kernel | None) -> recorded.Replay | kernels.Call | None:
     """The op inside a kernel that may draw numbers for it."""
     match kernel:
-        case recorded.Redraw(inner) | kernels.Drawing(_, inner) | stand_ins.Moved(inner):
+        case recorded.Redraw(inner) | kernels.Drawing(_, inner) | moved.Moved(inner):
             return _call_in(inner)
     return kernel if isinstance(kernel, recorded.Replay | kernels.Call) else None
 

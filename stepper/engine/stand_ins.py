@@ -1,0 +1,108 @@
+"""What an op that cannot travel with a saved call gave, and a kernel that gives it again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from stepper.engine.host import replaced
+from stepper.engine.parts import Part
+from stepper.errors import NotStoredError
+from stepper.graph import Kernel, Node, Value
+from stepper.values.arrays import arrays_in, largest_difference, size_of
+from stepper.values.dtypes import float_info, is_float, widened
+
+#: The share of a tensor's largest element that another machine's rounding may account for, with
+#: the same kind of device and with another.
+SLACK, SLACK_IF_MOVED = 1e-5, 2e-2
+#: What the results of an analysis's trials may take. Those of the call itself are always kept.
+_MOST_FOR_TRIALS = 1 << 28
+
+ToNumpy: TypeAlias = Callable[[Value], Value]
+
+
+class Case(NamedTuple):
+    """One run of an op."""
+
+    arguments: Sequence[Value]
+    results: Sequence[Value]
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """Gives what an op gave for the same arguments, and for any others says that it cannot."""
+
+    cases: Sequence[Case]
+    to_numpy: ToNumpy
+    slack: float = SLACK
+
+    def find(self, values: Sequence[Value], slack: float) -> Case | None:
+        """The first case whose arguments are these, but for this share of their size."""
+        given = [*map(self.to_numpy, values)]
+        for case in self.cases:
+            known = map(self.to_numpy, case.arguments)
+            if len(case.arguments) == len(given) and all(
+                map(_is_near, known, given, [slack] * len(given))
+            ):
+                return case
+        return None
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        if (case := self.find(values, 0.0) or self.find(values, self.slack)) is None:
+            raise NotStoredError(
+                "it cannot run here, and its saved results are for other inputs. "
+                "Inject its outputs to go on."
+            )
+        return case.results
+
+
+def _is_near(known: Value, given: Value, slack: float) -> bool:
+    if [a.dtype for a in arrays_in(known)] != [a.dtype for a in arrays_in(given)]:
+        return False
+    if not (gap := largest_difference(known, given)):
+        return True
+    if not (slack and isinstance(known, np.ndarray) and is_float(known.dtype)):
+        return False
+    numbers = widened(known)
+    largest = float(np.abs(numbers).max(initial=0, where=np.isfinite(numbers)))
+    return gap <= max(slack, 2 * float(float_info(known.dtype).eps)) * largest
+
+
+class Rehearsal:
+    """What some of a part's nodes take and give, or how they fail. It runs if there are any."""
+
+    def __init__(self, part: Part, nodes: Sequence[Node]) -> None:
+        self.cases: dict[Node, list[Case]] = {node: [] for node in nodes}
+        self.errors: dict[Node, Exception] = {}
+        self._to_numpy = part.backend.to_numpy
+        self._room = _MOST_FOR_TRIALS
+        self._is_trial = False
+        with ExitStack() as undo:
+            for node in nodes:
+                undo.enter_context(replaced(node, "compute", self._noting(node)))
+            if nodes:
+                part.replay()
+                self._is_trial = True
+                part.analyse()
+
+    def _noting(self, node: Node) -> Kernel:
+        compute, cases = node.compute, self.cases[node]
+        assert compute is not None
+
+        def note(*values: Value) -> Sequence[Value]:
+            try:
+                results = compute(*values)
+            except Exception as error:
+                self.errors.setdefault(node, error)
+                raise
+            if Lookup(cases, self._to_numpy).find(values, 0.0) is None:
+                self._room -= size_of([*values, *results]) if self._is_trial else 0
+                if self._room >= 0:
+                    cases.append(Case(values, [*results]))
+            return results
+
+        return note

@@ -1,0 +1,100 @@
+"""Saves an ONNX call as `model.onnx`, which onnxruntime runs as it is, and opens it again."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from stepper.engine.graph_files import Record
+from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start
+from stepper.engine.stand_ins import SLACK, SLACK_IF_MOVED, Case, Lookup, Rehearsal
+from stepper.graph import Node
+from stepper.importers.onnx.backend import OnnxBackend
+from stepper.importers.onnx.files import read_model
+from stepper.importers.onnx.parts import write_model
+from stepper.importers.onnx.runtime import Provider, Runtime
+from stepper.importers.onnx.weights import Weights
+from stepper.sources import SavedLine
+from stepper.values.archives import save_archive
+from stepper.values.folders import Folder, write_json
+from stepper.values.literals import from_literal, to_literal
+
+GRAPH_FILE = "model.onnx"
+HAS_WEIGHTS = True
+_RUNTIME = "runtime.json"
+_OWN_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
+
+
+class RuntimeRecord(Record):
+    """What a model does not say of a call. It is written only if there is anything."""
+
+    #: The execution providers that were tried before the CPU.
+    providers: tuple[str, ...] = ()
+    #: The earlier draws of each random node that had made any.
+    draws: dict[str, Any] = {}  # noqa: RUF012
+
+
+class SavedBackend(Replaying, OnnxBackend):
+    """A call that was opened from a folder."""
+
+
+def write(part: Part, folder: Path) -> Sequence[Node]:
+    """As `Saver.write`."""
+    assert isinstance(part.backend, OnnxBackend)
+    reader = part.backend.reader
+    write_model(reader, part, folder / GRAPH_FILE)
+    draws = {state.name: to_literal(value) for state, value in part.states.items() if value}
+    if (record := RuntimeRecord(reader.runtime.accelerators, draws)) != RuntimeRecord():
+        write_json(folder / _RUNTIME, record)
+    custom = [node for node in part.all_nodes if _is_custom(node, reader.protos.get(node))]
+    cases = {node: found for node, found in Rehearsal(part, custom).cases.items() if found}
+    by_op: dict[str, list[Case]] = {}
+    for node, found in cases.items():
+        by_op.setdefault(_key(reader.protos[node]), []).extend(found)
+    if by_op:
+        save_archive(folder / STORED, by_op.items())
+    return [*cases]
+
+
+def read(
+    folder: Folder,
+    start: Start,
+    *,
+    providers: Sequence[Provider] = (),
+    custom_ops: Sequence[str | Path] = (),
+) -> Reopened:
+    """As `Saver.read`. With `custom_ops`, those ops run, and their stored results are not used."""
+    path, runtime = folder.file(GRAPH_FILE), Runtime(providers, custom_ops)
+    model, apart = read_model(path)
+    backend = SavedBackend(model, Weights(path, apart), runtime)
+    graph, protos = backend.graph, backend.reader.protos
+    record = folder.json(_RUNTIME, RuntimeRecord) if folder.has(_RUNTIME) else RuntimeRecord()
+    is_moved = record.providers != runtime.accelerators
+    stored = {} if custom_ops else folder.arrays(STORED)
+    nodes = [node for each in graph.with_bodies() for node in each.nodes.values()]
+    for node in nodes:
+        node.trace = [SavedLine(*line) for line in node.trace]
+        if _is_custom(node, protos.get(node)) and (key := _key(protos[node])) in stored:
+            cases = [Case(*case) for case in stored[key]]
+            node.compute = Lookup(cases, backend.to_numpy, SLACK_IF_MOVED if is_moved else SLACK)
+    backend.starts = {s: from_literal(record.draws.get(s.name)) for n in nodes for s in n.states}
+    for name, value in start.inputs.items():
+        backend.example_feeds[graph.tensors[name]] = backend.from_numpy(value, graph.tensors[name])
+    then, now = (", ".join(each) or "the CPU" for each in (record.providers, runtime.accelerators))
+    note = f"It was saved on {then}, and runs here on {now}, which rounds differently."
+    return Reopened(backend, [note] if is_moved else [])
+
+
+def _is_custom(node: Node, proto: onnx.NodeProto | None) -> bool:
+    return proto is not None and node.compute is not None and proto.domain not in _OWN_DOMAINS
+
+
+def _key(proto: onnx.NodeProto) -> str:
+    """Equal for two nodes that compute the same function."""
+    alone = onnx.NodeProto(attribute=proto.attribute, output=[str(bool(n)) for n in proto.output])
+    digest = hashlib.sha256(alone.SerializeToString(deterministic=True)).hexdigest()
+    return f"{proto.domain}.{proto.op_type} {digest[:16]}"
