@@ -133,7 +133,7 @@ def test_a_folder_of_the_first_extract_opens():
 def test_a_custom_op_has_its_results_stored():
     library = pytest.importorskip("onnxruntime_extensions").get_library_path()
     text = """<ir_version: 10, opset_import: ["" : 21, "ai.onnx.contrib" : 1]>
-    g (float[2] x) => (float[2] y) 
+    g (float[2] x) => (float[2] y)
     { t = Log (x)  n, p = ai.onnx.contrib.NegPos (t)  y = Add (n, t) }
     """
     onnx.save(onnx.parser.parse_model(text), "m.onnx")

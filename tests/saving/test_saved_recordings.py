@@ -199,7 +199,7 @@ def test_a_scripts_finding_opens_without_the_script():
     again = stepper("check", "bug", "--json")
     assert (again.status, json.loads(again.out)) == (1, json.loads(first.out))
     assert json.loads(again.out)["run"] == 12 and "stepper check bug" in first.err
-    shown = stepper("check", "bug", "-c", f"source {json.loads(again.out)['forward']}").out
+    shown = stepper("check", "bug", "-c", f"print_source {json.loads(again.out)['forward']}").out
     assert "->   16  distance = " in shown and "17  loss = " in shown and "another" not in shown
     assert not any(b"not for you" in file.read_bytes() for file in Path("bug").iterdir())
     assert np.isfinite(st.load("bug").run("0.weight")).all()

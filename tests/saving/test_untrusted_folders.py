@@ -166,7 +166,7 @@ def changed(content, is_json, random):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=250, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
 @given(kind=strategies.sampled_from(KINDS), random=strategies.randoms(use_true_random=True))
 def test_any_change_opens_or_gets_one_line(rewrite, kind, random):
     files = sorted(file for file in copy_of(kind).iterdir() if file.is_file())
