@@ -204,6 +204,8 @@ def test_a_scripts_finding_opens_without_the_script():
     assert not any(b"not for you" in file.read_bytes() for file in Path("bug").iterdir())
     assert np.isfinite(st.load("bug").run("0.weight")).all()
     assert stepper("diff", "bug", "bug").status != 1
+    trend = stepper("bug", typed="trend")
+    assert not trend.status and json.loads(again.out)["history"]["call"] == 12
 
 
 def test_a_clean_script_saves_nothing():
