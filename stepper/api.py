@@ -5,13 +5,19 @@ from __future__ import annotations
 import io
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, nullcontext, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepper.analysis.diff.calls import compare_calls
+from stepper.analysis.diff.named_values import (
+    AgainstNamedValues,
+    NamedValues,
+    between_named_values,
+    is_archive,
+)
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import feed_both, stored_feeds
 from stepper.analysis.diff.whole_run import against_whole_run
@@ -231,10 +237,14 @@ def diff(
     rtol: float | None = None,
     atol: float | None = None,
     memory_limit: int | None = None,
+    runner: Callable[[Any, dict[str, Any]], Any] | str | None = None,
 ) -> Report:
     """Where a candidate parts from a reference or, with no candidate, from its own whole run.
 
-    Each is a session, a model, or a `NodeStepper` whose fetches and feeds are then used.
+    `runner(model_proto, feeds)`, or "openvino", makes that run of an ONNX model instead.
+
+    Each side is a session, a model, a `NodeStepper` whose fetches and feeds are then used, or
+    tensors by name: a .npz file or a dict.
     `feed_dict` goes to both, and its keys are the reference's. For any other input, a session or
     a stepper keeps the value that it has, and a side that has none gets the other's. A module or a
     function is called with `args` and `kwargs`, which may stand in the place of `feed_dict`.
@@ -256,10 +266,21 @@ def diff(
             return sess.start(_default_fetches(sess), memory_limit=memory_limit)
         return thing.run if memory_limit is None else thing.run.trial(memory_limit=memory_limit)
 
-    limits, theirs = Limits(rtol, atol), start(reference)
+    limits, sides = Limits(rtol, atol), (reference, candidate)
+    if runner is not None and candidate is not None:
+        raise StepperError("With a runner there is one model, since the runner is the other side.")
+    if saved := [NamedValues.of(side) for side in sides if is_archive(side)]:
+        if len(saved) == 2:
+            return between_named_values(saved[0], saved[1], limits)
+        if candidate is None:
+            raise StepperError("Tensors by name need a model, or more such, to compare with.")
+        run = start(candidate if is_archive(reference) else reference)
+        run = saved[0].feeding(run, stored_feeds(run.backend, feed_dict or {}))
+        return AgainstNamedValues(run, saved[0], limits, None, is_archive(reference)).report()
+    theirs = start(reference)
     given = stored_feeds(theirs.backend, feed_dict or {})
     if candidate is None:
-        return against_whole_run(with_feeds(theirs, given), limits)
+        return against_whole_run(with_feeds(theirs, given), limits, runner=runner)
     # The example that was saved in a file is not the user's choice of arguments.
     keeps_own = isinstance(candidate, BaseSession | node_stepper.NodeStepper)
     return compare_calls(*feed_both(theirs, start(candidate), given, keeps_own=keeps_own), limits)

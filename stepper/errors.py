@@ -21,6 +21,14 @@ class NotComputedError(StepperError):
     """The tensor is in the closure, but its node has not run."""
 
 
+class RunnerError(StepperError):
+    """Another runtime raised an error when it was given a model."""
+
+    def __init__(self, runtime: str, reason: str) -> None:
+        super().__init__(f"The model cannot be run by {runtime}. {reason}")
+        self.reason = reason
+
+
 class OpError(StepperError):
     """A node failed. A kernel may raise one with a reason alone; the engine fills in the rest."""
 

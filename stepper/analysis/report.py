@@ -121,6 +121,9 @@ class Report:
     #: With one model: a stepped output against the whole run's, and whether it draws numbers.
     whole_run_gap: Gap | None = None
     draws_random: bool | None = None
+    #: Whether nodes after the stretch differ too, and why a cut of the model could not be run.
+    differs_later: bool | None = None
+    cut_refused: str | None = None
     extra_outputs: list[str] = field(default_factory=list)
     #: The outputs that prove nothing, and the inputs that the two sides have other values for.
     blank_outputs: list[str] = field(default_factory=list)
@@ -296,6 +299,13 @@ class Report:
             yield "The model draws random numbers, which may be all that differs."
         if gap := self.whole_run_gap:
             yield f"Stepped, the output {gap['tensor']} {gap_text(gap)} as in the whole run."
+        if self.whole_run_gap and len(self.stretch) > 1:
+            yield "The fewest nodes that show it:"
+            yield from (f"  {name}" for name in abridged(self.stretch, "\n").splitlines())
+        if self.differs_later:
+            yield "Later nodes differ too, on their stepped inputs."
+        if self.cut_refused:
+            yield f"The search could not go further. {self.cut_refused}"
         if self.extra_outputs:
             yield f"The reference has nothing to set beside {', '.join(self.extra_outputs)}."
         if self.paired is not None:

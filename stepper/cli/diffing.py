@@ -13,6 +13,7 @@ from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
+from stepper.cli.diffing_archives import diff_archives_command, has_archive
 from stepper.cli.diffing_saved import are_saved_calls, diff_saved_command
 from stepper.cli.feeding import Model, feed, inconclusive
 from stepper.cli.made_up import Guess
@@ -42,7 +43,11 @@ def diff_command(options: Namespace) -> int:
         if options.candidate is None:
             raise StepperError("--plot needs two models.")
         import_extra("matplotlib", "plot")
-    if are_saved_calls(options):
+    if options.runtime and (options.candidate or options.save):
+        raise StepperError("--runtime is the other side, so it takes one model and no --save.")
+    if has_archive(options):
+        return diff_archives_command(options)
+    if are_saved_calls(options) and not options.runtime:
         return diff_saved_command(options)
     reference = open_file(reference_side(options.reference), options)
     candidate = None if options.candidate is None else open_file(options.candidate, options)
@@ -52,7 +57,7 @@ def diff_command(options: Namespace) -> int:
     def attempt(guess: Guess) -> Attempt:
         theirs = ours = model.start(guess, **how)
         if candidate is None:
-            return Attempt(against_whole_run(ours, limits, counter), ours)
+            return Attempt(against_whole_run(ours, limits, counter, options.runtime), ours)
         if model.sess is reference:
             ours = start_beside(candidate, theirs, **how)
         else:

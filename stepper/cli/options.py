@@ -164,6 +164,9 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         "--atol", type=_tolerance, metavar="A", help="by default, that of the narrower dtype"
     )
     diff.add_argument(
+        "--runtime", choices=["openvino"], type=str.lower, help="run the whole ONNX model in this"
+    )
+    diff.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="draw the error, tensor by tensor"
     )
     _add_finding(diff)

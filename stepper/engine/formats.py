@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
@@ -47,9 +47,26 @@ class Recorder(Protocol[B_co]):
 class Original(Protocol):
     """The part of a backend that uses the framework's own model. Each method is optional."""
 
+    #: What a report calls `run_whole`, and whether there is a `run_cut`.
+    whole_run_name: str = "the whole optimised run"
+    runs_cuts: bool = False
+
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         """The graph's outputs from the framework's own optimised run, changing no variable."""
         raise StepperError("This graph has no whole run of its own to compare with.")
+
+    def run_cut(
+        self, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Mapping[Tensor, Value]
+    ) -> Sequence[Value]:
+        """As `run_whole`, for a model of just these nodes and their weights.
+
+        `outputs` has each one's stepped value, which shows its type.
+        """
+        raise StepperError("This graph cannot be run in parts.")
+
+    def run_by(self, runner: Any) -> Self:
+        """The same model, with its whole runs and cuts left to another runtime."""
+        raise StepperError("Only an ONNX model can be given to another runtime.")
 
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
         """What a fused node's parts give, in order and in numpy form, each with its op's word."""

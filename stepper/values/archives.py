@@ -125,12 +125,17 @@ def _narrowed(array: Array, dtype: type[np.generic]) -> Array:
 
 @contextmanager
 def _reading(path: Path, suffix: str) -> Iterator[IO[bytes]]:
-    """A file that begins as one of this suffix does, whatever its name. Errors name their cause."""
+    """A file that begins as one of this suffix does, whatever its name."""
     protect(path, "a file of feeds that is open")
+    with _explaining_errors(path), path.expanduser().open("rb") as file:
+        _check_format(path, file.peek(), suffix)
+        yield file
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
-        with path.expanduser().open("rb") as file:
-            _check_format(path, file.peek(), suffix)
-            yield file
+        yield
     except OSError as error:
         raise StepperError(f"Cannot read {path}: {error.strerror or error}.") from error
     except StepperError:
@@ -181,23 +186,45 @@ def load_array(path: Path) -> Array:
         return _read_array(file)
 
 
+class Archive(Mapping[str, Value]):
+    """The values of a .npz file. Each is read when it is asked for, and is not kept."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _reading(path, ".npz"):
+            self._zip = zipfile.ZipFile(path.expanduser())
+            entries = [name.removesuffix(".npy") for name in self._zip.namelist()]
+            index = json.loads(self._take(_INDEX).item()) if _INDEX in entries else {}
+            if index.get("version", _VERSION) > _VERSION:
+                raise StepperError(f"{path} was written by a newer stepper.")
+            layouts = index.get("values", {})
+            whole = [e for e in entries if e != _INDEX and not _is_part(e, layouts)]
+            self._layouts: dict[str, Any] = {name: {} for name in whole} | layouts
+
+    def __getitem__(self, name: str) -> Value:
+        layout = self._layouts[name]
+        with _explaining_errors(self._path):
+            return _put_together(name, layout, self._take)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layouts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layouts)
+
+    def __len__(self) -> int:
+        return len(self._layouts)
+
+    def _take(self, name: str) -> Array:
+        with self._zip.open(f"{name}.npy") as entry:
+            return _read_array(entry)
+
+
 def load_archive(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Value], list[str]]:
     """The entries that are wanted, and the names of the others, which are not read."""
-    with _reading(path, ".npz") as file, zipfile.ZipFile(file) as archive:
-
-        def take(name: str) -> Array:
-            with archive.open(f"{name}.npy") as entry:
-                return _read_array(entry)
-
-        entries = [name.removesuffix(".npy") for name in archive.namelist()]
-        index = json.loads(take(_INDEX).item()) if _INDEX in entries else {}
-        if index.get("version", _VERSION) > _VERSION:
-            raise StepperError(f"{path} was written by a newer stepper.")
-        layouts = index.get("values", {})
-        whole = [e for e in entries if e != _INDEX and not _is_part(e, layouts)]
-        names = list(dict.fromkeys([*whole, *layouts]))
-        values = {n: _put_together(n, layouts.get(n, {}), take) for n in names if wanted(n)}
-    return values, [name for name in names if name not in values]
+    archive = Archive(path)
+    values = {name: archive[name] for name in archive if wanted(name)}
+    return values, [name for name in archive if name not in values]
 
 
 def _is_part(entry: str, layouts: Mapping[str, Any]) -> bool:

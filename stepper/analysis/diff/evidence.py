@@ -8,7 +8,7 @@ import numpy as np
 
 from stepper.analysis.report import Report
 from stepper.engine.run import Run
-from stepper.graph import Tensor
+from stepper.graph import Tensor, Value
 from stepper.text import abridged, counted
 from stepper.values.arrays import arrays_in, size_of
 from stepper.values.dtypes import is_float, widened
@@ -33,7 +33,12 @@ def _why_blank(run: Run, tensor: Tensor) -> str | None:
     stored = run.root.value(tensor)
     if size_of(stored) and run.backend.all_finite(stored):
         return None
-    arrays = [array for array in arrays_in(run.backend.to_numpy(stored)) if array.size]
+    return why_blank(run.backend.to_numpy(stored))
+
+
+def why_blank(value: Value) -> str | None:
+    """Why a value in numpy's form could not show a fault, if it could not."""
+    arrays = [array for array in arrays_in(value) if array.size]
     if not arrays:
         return "is empty"
     if any(not is_float(a.dtype) or np.isfinite(widened(a)).any() for a in arrays):

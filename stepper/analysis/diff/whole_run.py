@@ -1,52 +1,111 @@
-"""Compares one model's stepped outputs with those of its framework's own optimised run."""
+"""Compares one model's stepped outputs with those of a run of the whole model.
+
+That is its framework's own optimised run, unless a `runner` is given.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
+from stepper.analysis.diff.alignment import is_weight
+from stepper.analysis.diff.cuts import CutSearch
 from stepper.analysis.diff.evidence import agreement
 from stepper.analysis.diff.gaps import gap_from
-from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.sides import Side
+from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits, compare
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
-from stepper.errors import OpError
+from stepper.errors import OpError, RunnerError, StepperError
+from stepper.graph import Node, Tensor, Value
+from stepper.text import counted
 
 
-def against_whole_run(run: Run, limits: Limits, watch: Stop | None = None) -> Report:
-    """Whether stepping a model gives what the framework gives when it runs the model whole."""
-    backend, side = run.backend, Side(run, muted=True)
-    precision = side.precision
-    outputs, stepped = backend.graph.outputs, run.trial()
+def against_whole_run(
+    run: Run, limits: Limits, watch: Stop | None = None, runner: Any = None
+) -> Report:
+    """Whether stepping a model gives what a runtime gives when it runs the model whole."""
+    if runner is not None:
+        run = run.trial(backend=run.backend.run_by(runner))
+    backend, side = run.backend, Side(run, muted=run.context.muted)
+    outputs = backend.graph.outputs
     try:
-        stepped.advance(in_turn(precision.note, watch))
+        side.run.advance(in_turn(side.precision.note, watch))
     except OpError as error:
         return report_error(error)
-    with np.errstate(all="ignore"):
-        whole = backend.run_whole(run.context.feeds)
-    for tensor, stored in zip(outputs, whole, strict=True):
-        tolerance, own = limits.over(precision[tensor]), stepped.root.value(tensor)
-        if backend.largest_difference(stored, own) <= tolerance.atol:
-            continue
-        expected, actual = backend.to_numpy(stored), backend.to_numpy(own)
-        difference = compare(expected, actual, tolerance)
-        if difference.excess <= 1:
-            small = Outliers.of(None, expected, actual, tolerance)
-            if small is None or not beyond_rounding({tensor: small}, side, None, watch):
-                continue
-            difference = small.difference(np.shape(expected))
-        # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
-        origin = check(run, watch=watch)
-        site = origin.site or Site((), tensor.node)
-        summary = (
-            f"Stepping and the whole optimised run differ, from node {called(site.node)} or before."
-        )
-        report = Report.at(site, "mismatch", summary, None if origin.site else tensor)
-        report.cause = origin.cause and f"node by node, {origin.cause}"
-        report.draws_random = not all(state.is_variable for state in run.closure.states) or None
-        report.whole_run_gap = gap_from(tensor.name, expected, actual, difference)
-        return report
-    return agreement("Stepping and the whole optimised run", stepped, outputs)
+    try:
+        with np.errstate(all="ignore"):
+            whole = map(backend.to_numpy, backend.run_whole(run.context.feeds))
+    except RunnerError as error:
+        return _report_refusal(side, error)
+    wrong = first_wrong_output(side, dict(zip(outputs, whole, strict=True)), limits, watch)
+    if wrong is None:
+        return agreement(f"Stepping and {backend.whole_run_name}", side.run, outputs)
+    report = _report_mismatch(wrong, watch)
+    report.draws_random = not all(state.is_variable for state in run.closure.states) or None
+    stepped = side.value(wrong.tensor)
+    report.whole_run_gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
+    return report
+
+
+def _report_mismatch(wrong: WrongOutput, watch: Stop | None) -> Report:
+    def spoils_the_output(result: Mapping[Tensor, Value] | StepperError) -> bool:
+        return not isinstance(result, StepperError) and wrong.is_caused_by(result, watch)
+
+    side, search = wrong.side, CutSearch(wrong.side, spoils_the_output)
+    stretch = search.smallest() if side.backend.runs_cuts else []
+    # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
+    origin = check(side.call, watch=watch)
+    if origin.site and stretch and origin.site.outermost not in stretch:
+        origin = Report(True, "")
+    site = origin.site or Site((), _first_with_data(stretch) if stretch else wrong.tensor.node)
+    where = (
+        f"at node {called(site.node)}" if stretch else f"from node {called(site.node)} or before"
+    )
+    summary = f"Stepping and {side.backend.whole_run_name} differ, {where}."
+    report = Report.at(site, "mismatch", summary, None if origin.site or stretch else wrong.tensor)
+    if origin.cause:
+        report.cause = f"node by node, {origin.cause}"
+    elif stretch:
+        report.cause = _cause(stretch, search, side)
+    if stretch:
+        report.stretch = [node.name for node in stretch]
+        report.differs_later = search.is_faulty_after(stretch) or None
+    if search.refusal is not None and len(stretch) != 1:
+        report.cut_refused = str(search.refusal)
+    return report
+
+
+def _report_refusal(side: Side, error: RunnerError) -> Report:
+    search = CutSearch(side, lambda result: isinstance(result, StepperError))
+    if not (stretch := search.smallest()):
+        raise error
+    node = _first_with_data(stretch)
+    summary = f"Node {called(node)} can be stepped, but fails in {side.backend.whole_run_name}."
+    report = Report.at(Site((), node), "error", summary)
+    report.cause, report.stretch = error.reason, [node.name for node in stretch]
+    return report
+
+
+def _first_with_data(stretch: Sequence[Node]) -> Node:
+    """The first node that does more than prepare a weight."""
+    return next((node for node in stretch if not all(map(is_weight, node.outputs))), stretch[0])
+
+
+def _cause(stretch: Sequence[Node], search: CutSearch, side: Side) -> str:
+    results = search.run(stretch)
+    if not isinstance(results, StepperError) and all(
+        compare(side.value(t), value, side.precision[t]).excess <= 1 for t, value in results.items()
+    ):
+        return "the difference here is as small as rounding, and later nodes magnify it"
+    if len(stretch) == 1:
+        return "run alone on the stepped inputs, it gives another value"
+    together = f"{counted(len(stretch), 'node')}, run together on the stepped inputs, give"
+    if search.is_exhausted or search.refusal is not None:
+        return f"{together} another value"
+    return f"{together} another value, and no fewer do: they may be fused"

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 import numpy as np
 import onnx
 
+from stepper.closure import Closure
 from stepper.engine.numpy_backend import NumpyBackend
+from stepper.engine.parts import Part
 from stepper.errors import StepperError
-from stepper.graph import Tensor, Value
+from stepper.graph import Node, Tensor, Value
+from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.reader import ModelReader
+from stepper.importers.onnx.runners import OtherRuntime
 from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.importers.onnx.types import declare, fit, type_of
 from stepper.importers.onnx.weights import Weights
@@ -23,6 +31,8 @@ class OnnxBackend(NumpyBackend):
 
     text = str
     saved_as = "onnx"
+    runs_cuts = True
+    other_runtime: OtherRuntime | None = None
 
     def __init__(
         self, model: onnx.ModelProto, weights: Weights, runtime: Runtime, session: Any = None
@@ -48,11 +58,33 @@ class OnnxBackend(NumpyBackend):
         return admitted
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
-        try:
-            return runner_of(self._whole_session())({t.name: v for t, v in feeds.items()})
-        except Exception as error:
-            reason = plain_reason(error)
-            raise StepperError(f"onnxruntime cannot run the whole model: {reason}") from error
+        if self.other_runtime is None:
+            return _run_in_onnxruntime(self._whole_session, feeds, "the whole model")
+        closure = Closure(self.graph, self.graph.outputs, feeds)
+        nodes = [node for node in closure.order if node not in closure.cut]
+        outputs = dict.fromkeys(self.graph.outputs)
+        results = dict(zip(outputs, self.run_cut(nodes, feeds, outputs), strict=True))
+        return [results[tensor] for tensor in self.graph.outputs]
+
+    def run_cut(
+        self, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Mapping[Tensor, Value]
+    ) -> Sequence[Value]:
+        part = Part(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs], lambda: None)
+        part.results = {t.name: value for t, value in outputs.items() if value is not None}
+        with TemporaryDirectory(prefix="stepper-") as folder:
+            path, runtime = Path(folder, "cut.onnx"), self.reader.runtime
+            write_model(self.reader, part, path)
+            if self.other_runtime is None:
+                session = partial(runtime.open, str(path), runtime.options())
+                return _run_in_onnxruntime(session, feeds, "a cut")
+            model = onnx.load(path)
+        return self.other_runtime.run(model, {t.name: value for t, value in feeds.items()})
+
+    def run_by(self, runner: Any) -> Self:
+        backend = copy(self)
+        backend.other_runtime = OtherRuntime.of(runner)
+        backend.whole_run_name = backend.other_runtime.name
+        return backend
 
     def _whole_session(self) -> Any:
         if self._session is not None and (session := self._session()) is not None:
@@ -60,3 +92,12 @@ class OnnxBackend(NumpyBackend):
         path, runtime = self.weights.model_path, self.reader.runtime
         source = str(path) if path else self.reader.model.SerializeToString()
         return runtime.open(source, runtime.options())
+
+
+def _run_in_onnxruntime(
+    open_session: Callable[[], Any], feeds: Mapping[Tensor, Value], what: str
+) -> Sequence[Value]:
+    try:
+        return runner_of(open_session())({t.name: value for t, value in feeds.items()})
+    except Exception as error:
+        raise StepperError(f"onnxruntime cannot run {what}: {plain_reason(error)}") from error

@@ -1,0 +1,114 @@
+"""Finds the fewest nodes that another runtime gets wrong, by having it run cuts of the model.
+
+A cut is a few nodes as a model of their own, fed with their stepped inputs. It has no outputs but
+those that the rest of the model needs, so the runtime is free to fuse its nodes as in the whole.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+
+from stepper.analysis.diff.sides import Side
+from stepper.closure import needs, reach
+from stepper.errors import StepperError
+from stepper.graph import Node, Role, Tensor, Value
+
+# Each cut is compiled anew, which takes some runtimes many seconds.
+_MOST_CUTS = 120
+# So many single nodes are tried, to see that the runtime can get anything right.
+_MOST_CONTROLS = 3
+
+#: Whether a cut has the fault, from its outputs or from the error that it ended in.
+Judge = Callable[[Mapping[Tensor, Value] | StepperError], bool]
+
+
+class CutSearch:
+    """The search for the smallest cut that has a fault. `side` has been stepped to its end."""
+
+    def __init__(self, side: Side, has_fault: Judge) -> None:
+        self._side = side
+        self._has_fault = has_fault
+        self._nodes = [node for node in side.closure.order if self._is_computed(node)]
+        self._verdicts: dict[tuple[Node, ...], bool] = {}
+        #: Whether any cut ran and had no fault. If none did, a faulty one proves nothing.
+        self._has_control = False
+        #: The error of a cut that could not be run, and so may hide the fault.
+        self.refusal: StepperError | None = None
+
+    def smallest(self) -> list[Node]:
+        """The first stretch that has the fault, or none if cuts cannot tell."""
+        nodes = self._nodes
+        if not self.is_faulty(nodes):
+            return []
+        end = bisect_left(range(len(nodes)), True, 1, key=lambda n: self.is_faulty(nodes[:n]))
+        start = bisect_left(range(end), True, 1, key=lambda n: not self.is_faulty(nodes[n:end]))
+        stretch = self._thinned(nodes[start - 1 : end])
+        for node in [node for node in nodes if node not in stretch][:_MOST_CONTROLS]:
+            if not self._has_control:
+                self.is_faulty([node])
+        return stretch if self._has_control or len(stretch) == len(nodes) else []
+
+    def is_faulty_after(self, stretch: Sequence[Node]) -> bool:
+        """Whether the nodes that come later have such a fault too."""
+        return self.is_faulty(self._nodes[self._nodes.index(stretch[-1]) + 1 :])
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the search stopped short, so that a smaller stretch may have the fault."""
+        return len(self._verdicts) >= _MOST_CUTS
+
+    def is_faulty(self, nodes: Sequence[Node]) -> bool:
+        """Whether the runtime has the fault when it runs just these nodes."""
+        key = tuple(nodes)
+        if nodes and key not in self._verdicts:
+            result = self.run(nodes)
+            self._verdicts[key] = is_faulty = self._has_fault(result)
+            if not is_faulty and isinstance(result, StepperError):
+                self.refusal = result
+            elif not is_faulty:
+                self._has_control = True
+        return self._verdicts.get(key, False)
+
+    def run(self, nodes: Sequence[Node]) -> Mapping[Tensor, Value] | StepperError:
+        """What the runtime gives for a cut, or why it does not."""
+        side, inside = self._side, set(nodes)
+        taken = (t for node in nodes for t in node.inputs if t.node not in inside)
+        feeds = {
+            t: side.stored(t)
+            for t in taken
+            if t.node.role is not Role.CONSTANT or t in side.run.root.given
+        }
+        made = (tensor for node in nodes for tensor in node.outputs)
+        outputs = {t: side.stored(t) for t in made if self._leaves(t, inside)}
+        try:
+            return dict(zip(outputs, side.backend.run_cut(nodes, feeds, outputs), strict=True))
+        except StepperError as error:
+            return error
+
+    def _is_computed(self, node: Node) -> bool:
+        return node.role in (Role.OP, Role.EFFECT) and node not in self._side.closure.cut
+
+    def _leaves(self, tensor: Tensor, inside: set[Node]) -> bool:
+        closure = self._side.closure
+        users = (node for node in tensor.consumers if node in closure.position)
+        return tensor in closure.graph.outputs or not inside.issuperset(users)
+
+    def _thinned(self, nodes: list[Node]) -> list[Node]:
+        """Without the nodes that only happen to be listed between those that matter."""
+        nodes = self._less(nodes, [])
+        size = len(nodes) // 2
+        while size and not self.is_exhausted:
+            listed = nodes[:-1]
+            for at in range(0, len(listed), size):
+                if not self.is_exhausted:
+                    nodes = self._less(nodes, listed[at : at + size])
+            size = min(size, len(nodes)) // 2
+        return nodes
+
+    def _less(self, nodes: list[Node], dropped: Sequence[Node]) -> list[Node]:
+        """What still leads to the last node without those dropped, if that has the fault."""
+        allowed = set(nodes) - set(dropped)
+        kept = reach(nodes[-1:], lambda node: allowed.intersection(needs(node)))
+        fewer = [node for node in nodes if node in kept]
+        return fewer if self.is_faulty(fewer) else nodes
