@@ -14,6 +14,7 @@ GROUPS = (
     "diffing",
     "memory",
     "replay",
+    "saving",
     "verdicts",
 )
 

@@ -62,17 +62,11 @@ def reset_default_graph() -> None:
     _global_graph = Graph()
 
 
-class NativeBackend(NumpyBackend):
-    """The backend of a graph that stepper's own ops have built."""
-
-    saved_as = "native"
-
-
 class Session(session.Session):
     """Runs a graph, by default the default one, and holds the values of its variables."""
 
     def __init__(self, graph: plain.Graph | None = None, *, backend: Backend | None = None) -> None:
-        super().__init__(backend or NativeBackend(graph or get_default_graph()))
+        super().__init__(backend or NumpyBackend(graph or get_default_graph()))
 
     def graph_as_default(self) -> AbstractContextManager[Any]:
         return self.graph.as_default() if isinstance(self.graph, Graph) else nullcontext()

@@ -50,7 +50,6 @@ class _SavedNode(Node):
 class SavedBackend(Replaying):
     """A call that was opened from a folder."""
 
-    saved_as = "native"
     #: For each node, what it was opened from.
     records: dict[Node, KernelRecord]
 
@@ -107,10 +106,7 @@ def read(folder: Folder, start: Start) -> Reopened:
     graphs = GraphReader(folder.json(GRAPH, GraphFile[KernelRecord, None]), _SavedNode)
     backend, stored = SavedBackend(graphs.graph), folder.arrays(STORED)
     backend.records = graphs.kernels
-    backend.starts = {state: start.variables.get(name) for name, state in graphs.states.items()}
-    for name, value in start.inputs.items():
-        tensor = graphs.graph.tensors[name]
-        backend.example_feeds[tensor] = backend.from_numpy(value, tensor)
+    backend.begin_with(start, graphs.states)
     for node, record in graphs.kernels.items():
         assert isinstance(node, _SavedNode)
         if node.role is Role.CONSTANT:

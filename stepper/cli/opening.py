@@ -11,7 +11,6 @@ from typing import Any
 from stepper.build.graphs import Session
 from stepper.errors import StepperError
 from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
-from stepper.saving.writing import check_savable
 from stepper.text import printable
 
 
@@ -44,8 +43,6 @@ def open_file(path: Path, options: Namespace) -> Session:
             f"{path} is a script. diff compares model files; in Python, use st.diff."
         )
     backend = open_backend(path.expanduser(), teller(options), **_extras(path, options))
-    if options.save:
-        check_savable(backend)
     return Session(backend=backend)
 
 

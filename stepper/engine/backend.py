@@ -22,7 +22,7 @@ class Backend(Original, Protocol):
     example_feeds: dict[Tensor, Value]
     #: Whether `write` takes None. If not, a variable is initialized only by a run that stands.
     can_uninitialize: bool
-    #: The importer whose `saved` module writes and reads its calls. Empty if none can.
+    #: The importer whose `saved` module writes and reads its calls.
     saved_as: str
     #: Held by a thread that is changing the variables.
     updating: RLock

@@ -31,11 +31,15 @@ class Effects:
         fire: Callable[[], Sequence[Value]],
     ) -> Sequence[Value]:
         """What the node gave for these inputs (in numpy form), firing it if they are new."""
-        key, digest = (path, node), _digest(inputs)
-        if digest not in self._fired.get(key, ()):
+        key, known = (path, node), digest(inputs)
+        if known not in self._fired.get(key, ()):
             results = fire()
-            self._fired.setdefault(key, {})[digest] = results
-        return self._fired[key][digest]
+            self._fired.setdefault(key, {})[known] = results
+        return self._fired[key][known]
+
+    def firings(self, node: Node) -> list[dict[bytes, Sequence[Value]]]:
+        """What a node has given in each pass, in order, by the `digest` of its inputs."""
+        return [results for (_, fired), results in self._fired.items() if fired is node]
 
     def latest(self, path: FramePath, node: Node) -> Sequence[Value]:
         """What the node last gave, for a trial that must not fire it."""
@@ -46,12 +50,13 @@ class Effects:
         return ()
 
 
-def _digest(inputs: Sequence[Value]) -> bytes:
+def digest(inputs: Sequence[Value]) -> bytes:
+    """What tells an effect's inputs from any others."""
     arrays = list(arrays_in(inputs))
     # Sparse indices and row splits tell values apart too.
     map_arrays(arrays.append, [value for value in inputs if not isinstance(value, np.ndarray)])
-    digest = hashlib.blake2b()
+    hashed = hashlib.blake2b()
     for array in arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(repr(array.tolist()).encode() if is_text(array.dtype) else array.tobytes())
-    return digest.digest()
+        hashed.update(f"{array.dtype}{array.shape}".encode())
+        hashed.update(repr(array.tolist()).encode() if is_text(array.dtype) else array.tobytes())
+    return hashed.digest()

@@ -21,7 +21,7 @@ class NumpyBackend(Backend):
     #: The type of a string tensor's elements.
     text: type[str | bytes] = bytes
     can_uninitialize = True
-    saved_as = ""
+    saved_as = "native"
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

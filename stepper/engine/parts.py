@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from stepper.engine.backend import Backend
+from stepper.engine.effects import Effects
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.graph import Element, Graph, Node, State, Tensor, Value
 from stepper.values.folders import Folder
@@ -29,6 +30,7 @@ class Part:
     states: Mapping[State, Value]
     outputs: Sequence[Tensor]
     targets: Sequence[Element]
+    effects: Effects
     #: These run the nodes, and then what found the fault, for the sake of ops that cannot travel.
     replay: Callable[[], object]
     analyse: Callable[[], object] = lambda: None
@@ -90,6 +92,21 @@ class Replaying(NumpyBackend):
     """A backend whose every run begins with the same variables, and changes none."""
 
     starts: Mapping[State, Value]
+    #: The outputs of the framework's own run by name, if they were saved.
+    whole: Mapping[str, Value] = {}
+
+    def begin_with(self, start: Start, states: Mapping[str, State]) -> None:
+        """Take a saved call's values, which need only be in numpy's form."""
+        self.whole = start.whole
+        self.starts = {state: start.variables.get(name) for name, state in states.items()}
+        for name, value in start.inputs.items():
+            tensor = self.graph.tensors[name]
+            self.example_feeds[tensor] = self.from_numpy(value, tensor)
+
+    def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
+        if not self.whole or any(self.example_feeds.get(t) is not v for t, v in feeds.items()):
+            return super().run_whole(feeds)
+        return [self.from_numpy(self.whole[t.name], t) for t in self.graph.outputs]
 
     def home(self, state: State) -> Hashable:
         # Nothing is ever written, so no two runs share a variable.

@@ -53,11 +53,16 @@ class Lookup:
 
     def __call__(self, *values: Value) -> Sequence[Value]:
         if (case := self.find(values, 0.0) or self.find(values, self.slack)) is None:
-            raise NotStoredError(
-                "it cannot run here, and its saved results are for other inputs. "
-                "Inject its outputs to go on."
-            )
+            raise not_stored()
         return case.results
+
+
+def not_stored() -> NotStoredError:
+    """The error of an op that has been given other inputs than any it was saved with."""
+    return NotStoredError(
+        "it cannot run here, and its saved results are for other inputs. "
+        "Inject its outputs to go on."
+    )
 
 
 def _is_near(known: Value, given: Value, slack: float) -> bool:

@@ -23,7 +23,6 @@ from stepper.programs.real_results import (
     screen_unstepped,
     spoiled_only_for_real,
 )
-from stepper.saving.writing import UNSAVABLE
 
 # Beyond this many, calls that were not seen would only repeat one another.
 _MOST_UNSEEN = 5
@@ -89,8 +88,6 @@ class CallChecker:
                 # Whatever keeps stepper from opening a call is no fault of the program's.
                 number = self._count()
                 return self._make_unstepped(pending, number, refusal)
-            if self._ledger.watch.save is not None and not run.backend.saved_as:
-                raise _Found(Report.cannot_tell(f"{UNSAVABLE} Leave out --save."), None)
             if self.calls or not (pending.takes_results and only_initializes(run)):
                 number = self._count()
             return self._check(pending, number, run)
@@ -219,6 +216,10 @@ class CallChecker:
 
     def _make_unstepped(self, pending: PendingCall, number: int | None, why: Exception) -> Any:
         """Have the framework make a call that stepper cannot. A later one may yet be a finding."""
+        if self._ledger.watch.save is not None and not isinstance(why, BadCallError):
+            # Now, and not when a fault has turned up hours later.
+            reason = f"--save needs calls that can be stepped, so leave it out. {why}"
+            raise _Found(Report.cannot_tell(reason), None)
         try:
             returned = pending.unwatched()
         except Exception as error:

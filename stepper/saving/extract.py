@@ -13,7 +13,6 @@ from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.saving.manifest import INPUTS, saver_of
 from stepper.saving.writing import write_part
-from stepper.values.archives import save_archive
 from stepper.values.files import filling
 
 
@@ -40,18 +39,11 @@ def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
     """Save nodes whose inputs are computed. Returns the files of the inputs and the graph."""
     backend = frame.context.backend
     feeds = {tensor: frame.value(tensor) for tensor in inputs_of(nodes)}
+    if (saver := saver_of(backend.saved_as)).HAS_WEIGHTS:
+        feeds = {
+            t: v for t, v in feeds.items() if t.node.role is not Role.CONSTANT or t in frame.given
+        }
     with filling(folder) as scratch:
-        if not backend.saved_as:
-            values = ((tensor.name, backend.to_numpy(value)) for tensor, value in feeds.items())
-            save_archive(scratch / INPUTS, values)
-            return [folder / INPUTS]
-        saver = saver_of(backend.saved_as)
-        if saver.HAS_WEIGHTS:
-            feeds = {
-                tensor: value
-                for tensor, value in feeds.items()
-                if tensor.node.role is not Role.CONSTANT or tensor in frame.given
-            }
         write_part(_part(frame, nodes, feeds), scratch)
     return [folder / INPUTS, folder / saver.GRAPH_FILE]
 
@@ -71,5 +63,7 @@ def _part(frame: Frame, nodes: list[Node], feeds: Mapping[Tensor, Value]) -> Par
                     node.compute(*frame.arguments(node))
 
     results = {t.name: backend.to_numpy(frame.value(t)) for t in last.outputs if frame.has_value(t)}
-    graph = frame.closure.graph
-    return Part(backend, graph, nodes, feeds, states, last.outputs, nodes, replay, results=results)
+    graph, effects = frame.closure.graph, frame.context.effects
+    return Part(
+        backend, graph, nodes, feeds, states, last.outputs, nodes, effects, replay, results=results
+    )

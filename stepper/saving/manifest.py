@@ -48,4 +48,4 @@ def saver_of(framework: str) -> Saver:
     for each in FRAMEWORKS:
         if each.name == framework:
             return cast(Saver, each.module("saved"))
-    raise StepperError(f"it is of a framework that this stepper does not know, {framework!r:.40}")
+    raise StepperError(f"This stepper has no saved calls of the kind {framework!r:.40}.")

@@ -17,7 +17,6 @@ from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site
-from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
 from stepper.engine.parts import Part
 from stepper.engine.run import Run
@@ -32,14 +31,6 @@ from stepper.values.arrays import is_opaque, leaves
 from stepper.values.files import filling
 from stepper.values.folders import digest_of, write_json
 from stepper.version import __version__
-
-UNSAVABLE = "A call of this framework cannot be saved."
-
-
-def check_savable(backend: Backend) -> None:
-    """Refuse a kind of graph that cannot be saved."""
-    if not backend.saved_as:
-        raise StepperError(f"{UNSAVABLE} `dump` at the prompt saves its values.")
 
 
 def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]:
@@ -88,7 +79,6 @@ def save_and_tell(run: Run, folder: Path, report: Report) -> str:
 def write_part(part: Part, folder: Path, **more: Any) -> list[str]:
     """Fill a folder with a part and, last, its manifest. Returns the stored nodes' names."""
     backend = part.backend
-    check_savable(backend)
     stored = [node.name for node in manifest.saver_of(backend.saved_as).write(part, folder)]
     inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in part.feeds.items())
     save_archive(folder / manifest.INPUTS, inputs)
@@ -112,7 +102,6 @@ def _save_values(path: Path, values: Mapping[str, Value]) -> None:
 
 def as_it_began(run: Run) -> Run:
     """A copy of a call that has no injection, and repeats no effect."""
-    check_savable(run.backend)
     return run.trial(overrides={}, muted=True)
 
 
@@ -135,6 +124,7 @@ def _whole(run: Run, analyse: Callable[[], None]) -> Part:
         states,
         [fetch for fetch in leaves(run.fetches) if isinstance(fetch, Tensor)],
         closure.targets,
+        run.context.effects,
         lambda: _values_at(run, None),
         analyse,
     )

@@ -68,7 +68,7 @@ class Folder:
         """A JSON file, which must be of this type throughout."""
         data = self.file(name).read_bytes()
         try:
-            return msgspec.convert(json.loads(data), kind)
+            return msgspec.convert(json.loads(data), kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise DamagedError(f"in {name}, {error}") from error
         except (ValueError, RecursionError) as error:

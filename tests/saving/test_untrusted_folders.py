@@ -17,7 +17,7 @@ from stepper.errors import StepperError
 from tests.support import ROOT, stepper
 
 CASES = ROOT / "tests/cases/saved_call_version_1"
-NEEDS = {"native": "numpy", "onnx": "onnxruntime", "torch": "torch"}
+NEEDS = {"native": "numpy", "onnx": "onnxruntime", "torch": "torch", "tensorflow": "tensorflow"}
 KINDS = [kind for kind, package in NEEDS.items() if importlib.util.find_spec(package)]
 
 
@@ -33,6 +33,7 @@ def refusal():
     return done.err
 
 
+@pytest.mark.filterwarnings("ignore::stepper.errors.SavedCallWarning")
 @pytest.mark.parametrize("kind", NEEDS)
 def test_version_1_opens(kind):
     folder, verb = copy_of(kind), "diff" if kind == "onnx" else "check"

@@ -38,7 +38,7 @@ class RuntimeRecord(Record):
     draws: dict[str, Any] = {}  # noqa: RUF012
 
 
-class SavedBackend(Replaying, OnnxBackend):
+class SavedBackend(OnnxBackend, Replaying):
     """A call that was opened from a folder."""
 
 
@@ -81,9 +81,8 @@ def read(
         if _is_custom(node, protos.get(node)) and (key := _key(protos[node])) in stored:
             cases = [Case(*case) for case in stored[key]]
             node.compute = Lookup(cases, backend.to_numpy, SLACK_IF_MOVED if is_moved else SLACK)
+    backend.begin_with(start, {})
     backend.starts = {s: from_literal(record.draws.get(s.name)) for n in nodes for s in n.states}
-    for name, value in start.inputs.items():
-        backend.example_feeds[graph.tensors[name]] = backend.from_numpy(value, graph.tensors[name])
     then, now = (", ".join(each) or "the CPU" for each in (record.providers, runtime.accelerators))
     note = f"It was saved on {then}, and runs here on {now}, which rounds differently."
     return Reopened(backend, [note] if is_moved else [])

@@ -18,6 +18,7 @@ class TensorFlowBackend(NumpyBackend):
 
     # That takes an op which the user's graph does not have.
     can_uninitialize = False
+    saved_as = "tensorflow"
 
     def check_steppable(self, closure: Closure) -> None:
         running = (node for node in closure.order if node not in closure.cut)

@@ -97,7 +97,7 @@ def first_argument(op: Operation) -> int:
     return 1 if op.type in IFS | CASES else 0
 
 
-def rule_for(op: Operation, bodies: Sequence[Graph]) -> Rule:
+def rule_for(op_type: str, bodies: Sequence[Graph]) -> Rule:
     """The rule that takes a loop, branch or call through its bodies as TensorFlow does."""
 
     def loop(*values: Value) -> Passes:
@@ -118,9 +118,9 @@ def rule_for(op: Operation, bodies: Sequence[Graph]) -> Rule:
     def call(*values: Value) -> Passes:
         return (yield Pass(bodies[0], values))
 
-    if op.type in LOOPS:
+    if op_type in LOOPS:
         return loop
-    return branch if op.type in IFS else case if op.type in CASES else call
+    return branch if op_type in IFS else case if op_type in CASES else call
 
 
 def _is_true(condition: Value) -> bool:

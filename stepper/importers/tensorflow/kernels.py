@@ -134,7 +134,7 @@ def run_in(
 
 def seeded_kernel(op: Operation) -> Kernel:
     """A random op with a stream of its own. Eager ops with equal seeds would share one."""
-    alone = cache(lambda: _Alone(*_definition(op)))
+    alone = cache(lambda: _Alone(*definition_of(op)))
     return lambda *values: alone().run(values)
 
 
@@ -143,7 +143,7 @@ def reference_kernel(op: Operation) -> Kernel:
 
     It takes their values in place of the references, and their new values come last.
     """
-    definition = _definition(op)
+    definition = definition_of(op)
 
     def compute(*values: Value) -> list[Value]:
         # Only an assignment is given an uninitialized variable, and it replaces what is there.
@@ -152,7 +152,8 @@ def reference_kernel(op: Operation) -> Kernel:
     return compute
 
 
-def _definition(op: Operation) -> tuple[bytes, tuple[Any, ...]]:
+def definition_of(op: Operation) -> tuple[bytes, tuple[Any, ...]]:
+    """An op's `NodeDef` with no name or input of its own, and the types of its inputs."""
     attrs = op.node_def.attr
     public = {attr.name: attrs[attr.name] for attr in op.op_def.attr}
     node_def = tf.compat.v1.NodeDef(name="op", op=op.type, attr=public)

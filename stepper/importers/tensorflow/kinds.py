@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -96,6 +96,9 @@ class TfNode(Node):
     refusal: str | Callable[[Container[Tensor]], str] = ""
     #: The op with float64 in the place of its float types, if it only computes.
     in_float64: Kernel | None = None
+    #: Its op, and the dtypes of the resource variables among that one's inputs, for saving it.
+    definition: Operation = None
+    variable_types: Mapping[int, Any] = field(default_factory=dict)
 
     def wide_kernel(self) -> Kernel | None:
         return self.in_float64 or self.compute

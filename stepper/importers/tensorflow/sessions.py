@@ -105,7 +105,7 @@ class SessionBackend(TensorFlowBackend):
         if isinstance(composite, tf.SparseTensor):
             form, build = "sparse", SparseValue
         elif isinstance(composite, tf.RaggedTensor):
-            form, build = "ragged", _ragged_value
+            form, build = "ragged", ragged_value
         kind = type(composite).__name__
         for node in inputs[-1].consumers:
             if node.op == kind and node.inputs == inputs:
@@ -151,7 +151,8 @@ class SessionBackend(TensorFlowBackend):
             return run_in(self._session, self._signature.outputs, fed)
 
 
-def _ragged_value(*parts: Value) -> Value:
+def ragged_value(*parts: Value) -> Value:
+    """A ragged value from its row splits, outermost first, and its flat values."""
     *splits, value = parts
     for row_splits in reversed(splits):
         value = RaggedTensorValue(value, row_splits)

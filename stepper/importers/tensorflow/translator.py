@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import networkx as nx
 import numpy as np
 import tensorflow as tf
 
 from stepper.closure import reach
-from stepper.errors import uninitialized
 from stepper.graph import Graph, Kernel, Role, State, Tensor, Value
 from stepper.importers.tensorflow import kernels, kinds, labels, private, traits
 from stepper.importers.tensorflow.functions import (
@@ -23,11 +22,11 @@ from stepper.importers.tensorflow.functions import (
 )
 from stepper.importers.tensorflow.kinds import Operation, Refused, TfNode
 from stepper.importers.tensorflow.pruning import refusal_of_pruned_change
-from stepper.importers.tensorflow.values import Opaque, numpy_dtype, static_shape
+from stepper.importers.tensorflow.values import numpy_dtype, static_shape
+from stepper.importers.tensorflow.wrapping import Naming, Reading, forward, is_initialized
 from stepper.sources import SourceLine
 from stepper.values.arrays import map_arrays
 
-T = TypeVar("T")
 #: Variables, by their places among an op's inputs.
 Uses = Mapping[int, State]
 
@@ -101,7 +100,7 @@ class Translator:
         """Take in an op that names a variable which the graph has already."""
         assert state.tensor is not None
         node = self._bare_node(op)
-        node.inputs, node.compute = [state.tensor], _with_handles_named(_forward, {0: state})
+        node.inputs, node.compute = [state.tensor], Naming(forward, {0: state.name})
         self.handles[node.outputs[0]] = state
         self.graph.add(node)
 
@@ -122,6 +121,7 @@ class Translator:
             meaning=traits.meaning(op.type),
             computed_by=labels.COMPUTED_BY,
             rank=private.creation_rank(op),
+            definition=op,
         )
         node.outputs = [
             Tensor(
@@ -184,10 +184,10 @@ class Translator:
         variables = self._variables_given(node, op)
         self.handles.update((node.outputs[place], state) for place, state in variables.items())
         if op.type in kinds.VARIABLE_READS:
-            node.compute = _forward
+            node.compute = forward
             self._give_states(node, op, read=variables)
         else:
-            node.compute = _with_handles_named(_forward, variables)
+            node.compute = Naming(forward, _names(variables)) if variables else forward
             self._give_states(node, op)
 
     def _define_kernel(self, node: TfNode, op: Operation) -> None:
@@ -221,14 +221,14 @@ class Translator:
             raise Refused("it takes the same variable twice. Give each input its own.")
         updates = op.type not in kinds.VARIABLE_READS
         if op.type == "ReadVariableOp":
-            node.compute = _forward
+            node.compute = forward
         elif op.type in kinds.INITIALIZATION_TESTS:
-            node.compute = lambda value: (np.asarray(value is not None),)
+            node.compute = is_initialized
         elif private.is_reference(private.input_types(op)[next(iter(variables))]):
             node.compute = kernels.reference_kernel(op)
         else:
-            dtypes = {place: self.dtypes[state] for place, state in variables.items()}
-            node.compute = kernels.resource_kernel(op, dtypes, updates=updates)
+            node.variable_types = {place: self.dtypes[s] for place, s in variables.items()}
+            node.compute = kernels.resource_kernel(op, node.variable_types, updates=updates)
         self._give_states(node, op, *(({}, variables) if updates else (variables, {})))
 
     def _give_states(
@@ -244,20 +244,11 @@ class Translator:
         node.reads = tuple(s for s in dict.fromkeys(read.values()) if s not in node.updates)
         self._take_variable_tensors(node, node.states)
         sources = {
-            place: (len(node.inputs) + node.states.index(state), state)
+            place: (len(node.inputs) + node.states.index(state), state.name)
             for place, state in {**read, **updated}.items()
         }
-        may_be_unset = 0 if op.type in kinds.ASSIGNMENTS | kinds.INITIALIZATION_TESTS else None
-
-        def compute(*arguments: Value) -> Sequence[Value]:
-            values = list(arguments[:count])
-            for place, (source, state) in sources.items():
-                values[place] = arguments[source]
-                if values[place] is None and place != may_be_unset:
-                    raise uninitialized(state.name.removesuffix(":0"))
-            return kernel(*values)
-
-        node.compute = compute
+        takes_unset = op.type in kinds.ASSIGNMENTS | kinds.INITIALIZATION_TESTS
+        node.compute = Reading(kernel, count, sources, takes_unset)
 
     def _take_variable_tensors(self, node: TfNode, states: Iterable[State]) -> None:
         """A handle may have come by way of other nodes, but the engine wants a direct edge too."""
@@ -292,8 +283,7 @@ class Translator:
                 "which variable it hands on is known only as it runs. Hand on the value instead."
             )
         self.handles.update((node.outputs[slot], state) for slot, state in results[0].items())
-        rule, count = _with_handles_named(rule_for(op, node.bodies), variables), len(node.inputs)
-        node.rule = lambda *values: rule(*values[:count])
+        node.rule = Naming(rule_for(op.type, node.bodies), _names(variables), len(node.inputs))
         self._take_variable_tensors(node, variables.values())
 
     def _translate_body(self, function: Function, variables: Uses) -> Translator:
@@ -329,18 +319,10 @@ def _constant(op: Operation) -> Value:
     return np.asarray(tf.make_ndarray(proto), dtype)
 
 
-def _forward(*values: Value) -> Sequence[Value]:
-    return values
-
-
 def _on_copies(kernel: Kernel) -> Kernel:
     """An effect may run the user's Python, which can change the arrays that it takes or gives."""
     return lambda *values: map_arrays(np.copy, kernel(*map_arrays(np.copy, values)))
 
 
-def _with_handles_named(function: Callable[..., T], variables: Uses) -> Callable[..., T]:
-    """A variable's tensor holds its value as the run began, which a handle must not seem to be."""
-    if not variables:
-        return function
-    handles = {place: Opaque(f"variable {state.name}") for place, state in variables.items()}
-    return lambda *values: function(*(handles.get(p, value) for p, value in enumerate(values)))
+def _names(variables: Uses) -> dict[int, str]:
+    return {place: state.name for place, state in variables.items()}

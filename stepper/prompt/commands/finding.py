@@ -25,7 +25,7 @@ from stepper.prompt.syntax import argument, command, flag
 from stepper.saving.extract import extract, inputs_of, nodes_between
 from stepper.saving.opening import is_saved_call, open_backend, reference_side
 from stepper.saving.verdicts import with_saved_check
-from stepper.saving.writing import check_savable, save_and_tell
+from stepper.saving.writing import save_and_tell
 from stepper.values.files import check_fillable
 
 
@@ -121,7 +121,6 @@ class Finding(Commands):
         It comes with the report of `check` or, after `diff`, with that report and both sides.
         """
         call, run = self.repl.call, self.stepper.run
-        check_savable(run.backend)
         check_fillable(folder := args.folder.expanduser())
         with counting(self.stepper) as counter:
             if (report := call.report) is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from stepper.engine import stand_ins
 from stepper.engine.graph_files import GRAPH, GraphReader
 from stepper.engine.parts import STORED, Reopened, Replaying, Start
 from stepper.errors import StepperError, UnimplementedError
-from stepper.graph import Kernel, Node, Tensor, Value
+from stepper.graph import Kernel, Node
 from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.recording import kernels as recorded, schemas
@@ -29,16 +29,6 @@ from stepper.values.literals import from_literal
 
 class SavedBackend(Replaying, TorchValues):
     """A call that was opened from a folder."""
-
-    #: The outputs of torch's own run, if they were saved.
-    whole: Mapping[str, Value]
-
-    def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
-        if not self.whole or any(self.example_feeds.get(t) is not v for t, v in feeds.items()):
-            raise StepperError(
-                "A saved PyTorch call has no whole run to compare with. Name a second side."
-            )
-        return [self.from_numpy(self.whole[tensor.name], tensor) for tensor in self.graph.outputs]
 
 
 def read(folder: Folder, start: Start) -> Reopened:

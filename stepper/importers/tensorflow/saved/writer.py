@@ -1,0 +1,115 @@
+"""Writes a part of a TensorFlow graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from stepper.engine.graph_files import GRAPH, GraphWriter
+from stepper.engine.parts import STORED, Part
+from stepper.engine.stand_ins import Rehearsal
+from stepper.errors import StepperError
+from stepper.graph import Node, Role, Value
+from stepper.importers.tensorflow import kernels, kinds, wrapping
+from stepper.importers.tensorflow.kinds import TfNode
+from stepper.importers.tensorflow.saved.reader import SavedBackend
+from stepper.importers.tensorflow.saved.records import KernelRecord, is_known
+from stepper.values.archives import save_archive
+from stepper.values.arrays import is_opaque
+from stepper.values.folders import write_json
+
+
+def write(part: Part, folder: Path) -> Sequence[Node]:
+    """As `Saver.write`."""
+    starts = {s.name: v for s, v in part.states.items()} | {
+        t.name: v for t, v in part.feeds.items()
+    }
+    for name, value in starts.items():
+        if is_opaque(value):
+            raise StepperError(f"{name} cannot be saved: only TensorFlow can look into it.")
+    writer = _Writer(part)
+    write_json(folder / GRAPH, GraphWriter(part, writer.record, lambda tensor: None).file())
+    if writer.values:
+        save_archive(folder / STORED, writer.values.items())
+    return writer.stored
+
+
+class _Writer:
+    def __init__(self, part: Part) -> None:
+        self.values: dict[str, Value] = {}
+        self.stored: list[Node] = []
+        self._part = part
+        self._cases = Rehearsal(part, [*filter(_cannot_travel, part.all_nodes)]).cases
+
+    def record(self, node: Node) -> KernelRecord:
+        """A node's record. Any values that it needs are kept."""
+        if isinstance(backend := self._part.backend, SavedBackend):
+            record = backend.records[node]
+            if record.entry:
+                record = replace(record, entry=self._keep(backend.stored[record.entry]))
+        else:
+            record = self._wrapped(node, node.compute or node.rule)
+        if record.kind in ("stored", "effect") and node.outputs:
+            self.stored.append(node)
+        return record
+
+    def _keep(self, value: Value) -> str:
+        self.values[entry := str(len(self.values))] = value
+        return entry
+
+    def _wrapped(self, node: Node, kernel: Any) -> KernelRecord:
+        if node in self._cases:
+            cases = [[*map(_without_handles, case)] for case in self._cases[node]]
+            return KernelRecord("stored", entry=self._keep(cases))
+        if node.role is Role.EFFECT:
+            passes = [
+                [[digest.hex(), _without_handles(results)] for digest, results in fired.items()]
+                for fired in self._part.effects.firings(node)
+            ]
+            once = kinds.is_fired_once(node)
+            return KernelRecord("effect", entry=self._keep(passes), fires_once=once)
+        if isinstance(kernel, wrapping.Reading):
+            inner, sources = self._wrapped(node, kernel.kernel), {**kernel.sources}
+            return replace(
+                inner, sources=sources, count=kernel.count, takes_unset=kernel.takes_unset
+            )
+        if isinstance(kernel, wrapping.Naming):
+            inner = self._wrapped(node, kernel.function)
+            return replace(inner, handles={**kernel.variables}, count=kernel.count)
+        return self._bare(node, kernel)
+
+    def _bare(self, node: Node, kernel: Any) -> KernelRecord:
+        if not isinstance(node, TfNode):
+            return KernelRecord("composite")
+        if node.rule is not None:
+            return KernelRecord("frame")
+        if kernel in (wrapping.forward, wrapping.is_initialized):
+            return KernelRecord(kernel.__name__)
+        if node.role is Role.CONSTANT:
+            return KernelRecord("constant", entry=self._keep(_without_handles(kernel())))
+        if _only_names_a_resource(node):
+            return KernelRecord("handle")
+        definition, inputs = kernels.definition_of(node.definition)
+        variables = {place: dtype.as_datatype_enum for place, dtype in node.variable_types.items()}
+        return KernelRecord("op", definition, tuple(t.as_datatype_enum for t in inputs), variables)
+
+
+def _only_names_a_resource(node: TfNode) -> bool:
+    return kinds.makes_handle(node.definition) and not node.states
+
+
+def _cannot_travel(node: Node) -> bool:
+    if not isinstance(node, TfNode) or node.role is not Role.OP or node.definition is None:
+        return False
+    kernel = node.compute
+    while isinstance(kernel, wrapping.Reading | wrapping.Naming):
+        kernel = kernel.kernel if isinstance(kernel, wrapping.Reading) else kernel.function
+    is_an_op = kernel not in (None, wrapping.forward, wrapping.is_initialized)
+    return is_an_op and not (_only_names_a_resource(node) or is_known(node.definition))
+
+
+def _without_handles(values: Sequence[Value]) -> list[Value]:
+    return [None if is_opaque(value) else value for value in values]
