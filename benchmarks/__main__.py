@@ -12,6 +12,7 @@ GROUPS = (
     "pytorch",
     "recording",
     "diffing",
+    "two_programs",
     "memory",
     "replay",
     "saving",

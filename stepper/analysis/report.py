@@ -54,6 +54,13 @@ class Gap(TypedDict, total=False):
     actual: str
 
 
+class Drift(TypedDict):
+    """How far rounding has taken two programs' values of a tensor apart, as a share of its norm."""
+
+    tensor: str
+    share: float
+
+
 def gap_text(gap: Gap) -> str:
     """A gap in words that follow the tensor's name."""
     values = f"is {gap.get('actual')}, not {gap.get('expected')}"
@@ -133,6 +140,16 @@ class Report:
     differing_weights: list[str] = field(default_factory=list)
     differing_settings: dict[str, str] = field(default_factory=dict)
     uncompared: list[str] = field(default_factory=list)
+
+    #: From `diff` of two programs: how many calls agree, and how many of each had no counterpart.
+    agreeing_calls: int | None = None
+    unpaired_calls: dict[str, int] = field(default_factory=dict)
+    #: The first call that agrees only up to rounding, and the variable that has drifted furthest.
+    rounds_since: int | None = None
+    drift: Drift | None = None
+    #: The reference's call, if it has another number, and whether they part only after the last.
+    reference_run: int | None = None
+    after_last_call: bool | None = None
 
     #: The number of the script's call.
     run: int | None = None
@@ -239,6 +256,7 @@ class Report:
             *self._check_notes(),
             *self._script_notes(),
             *self._diff_notes(),
+            *self._program_notes(),
             *self._folder_notes(),
             *([f"When it was saved: {self.when_saved}"] if self.when_saved else []),
         ]
@@ -312,6 +330,19 @@ class Report:
             unpaired = f"; {self.unpaired:,} could not be paired" if self.unpaired else ""
             yield f"Paired {counted(self.paired, 'tensor')} of the candidate{unpaired}."
 
+    def _program_notes(self) -> Iterator[str]:
+        if self.agreeing_calls and not self.ok:
+            yield f"Until then the two sides agree, on {counted(self.agreeing_calls, 'call')}."
+        if self.rounds_since:
+            yield f"From call #{self.rounds_since} on they round differently, which is no fault."
+        if drift := self.drift:
+            yield (
+                f"That adds up: {drift['tensor']} is {drift['share']:.1e} of its norm apart. "
+                "So each call was judged on the reference's own values."
+            )
+        for program, count in self.unpaired_calls.items():
+            yield f"Not compared: {counted(count, 'inference call')} that only {program} makes."
+
     def _folder_notes(self) -> Iterator[str]:
         if self.failures:
             share = f"{len(self.failures)} of {counted(self.checked or 0, 'file')}"
@@ -323,6 +354,7 @@ class Report:
         steps = {
             "optimizer step": self.optimizer_step,
             "after optimizer step": self.after_optimizer_step,
+            "the reference's call": self.reference_run,
         }
         parts = (
             f"{words} {number}"
@@ -336,6 +368,7 @@ class Report:
         rows = [
             ("run", self.run and self._run_text()),
             ("run", self.while_initializing and "one that initializes, before #1"),
+            ("run", self.after_last_call and "after the last call"),
             ("process", self.process),
             *(("in", f"{frame['node']}, pass {frame['iteration']}") for frame in self.frames),
             ("gradient of", self.forward),

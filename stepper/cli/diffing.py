@@ -15,6 +15,7 @@ from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
 from stepper.cli.diffing_archives import diff_archives_command, has_archive
 from stepper.cli.diffing_saved import are_saved_calls, diff_saved_command
+from stepper.cli.diffing_scripts import are_scripts, diff_scripts_command
 from stepper.cli.feeding import Model, feed, inconclusive
 from stepper.cli.made_up import Guess
 from stepper.cli.opening import open_file
@@ -39,6 +40,8 @@ class Attempt(NamedTuple):
 
 def diff_command(options: Namespace) -> int:
     """Compare the models that the command line names, and return the exit status."""
+    if are_scripts(options):
+        return diff_scripts_command(options)
     if options.plot is not None:
         if options.candidate is None:
             raise StepperError("--plot needs two models.")

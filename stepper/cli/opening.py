@@ -38,10 +38,6 @@ def is_script(options: Namespace) -> bool:
 
 def open_file(path: Path, options: Namespace) -> Session:
     """A model file or a saved call, opened with those of the options that are for it."""
-    if path.suffix.lower() == ".py":
-        raise StepperError(
-            f"{path} is a script. diff compares model files; in Python, use st.diff."
-        )
     backend = open_backend(path.expanduser(), teller(options), **_extras(path, options))
     return Session(backend=backend)
 

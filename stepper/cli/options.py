@@ -18,7 +18,8 @@ _USAGE = """\
 stepper MODEL [feeds] [-c COMMAND]...
        stepper SCRIPT.py [-c COMMAND]... [-- ARGS]
        stepper check FILE [feeds] [--json] [-i]
-       stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]"""
+       stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]
+       stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]"""
 _STATUS = "Exit status: 0 clean, 1 a finding, 2 cannot tell."
 
 
@@ -148,14 +149,14 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     _add_shared(check)
 
     diff = _Parser(
-        "stepper diff", None, "Find where a converted model parts from the original.", _STATUS
+        "stepper diff", None, "Find where a model or a program parts from the original.", _STATUS
     )
     diff.add_argument("reference", type=Path, help="the original")
     diff.add_argument(
         "candidate",
         type=Path,
         nargs="?",
-        help="if none, the first is compared with its own whole run",
+        help="if none, a model is compared with its own whole run, and a script runs twice",
     )
     diff.add_argument(
         "--rtol", type=_tolerance, metavar="R", help="by default, that of the narrower dtype"
@@ -169,6 +170,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     diff.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="draw the error, tensor by tensor"
     )
+    diff.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
     _add_finding(diff)
     _add_shared(diff)
     step.set_defaults(json=False, save=None)
@@ -186,7 +188,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         own[0] = "--trace="
     options, unknown = parsers()[verb].parse_known_intermixed_args(own)
     if unknown:
-        is_script = str(getattr(options, "file", "")).lower().endswith(".py")
+        is_script = (
+            str(options.reference if verb == "diff" else options.file).lower().endswith(".py")
+        )
         hint = ". A script's own arguments go after --" if is_script else ""
         parsers()[verb].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     options.verb, options.arguments = verb, rest

@@ -12,6 +12,7 @@ from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import RunMetadata, Session
 from stepper.engine.vitals import Vitals
+from stepper.engine.summary import Witness
 from stepper.errors import OpError
 
 
@@ -89,6 +90,8 @@ class RecordedCall(PendingCall):
     is_clean: bool = False
     #: Whether its real results held one that no mask accounts for.
     is_spoiled: bool = False
+    #: What saw its real values, if `Interest.checksums` asked for that.
+    witness: Witness | None = None
     #: More fields for a report on it.
     labels: Callable[[], dict[str, Any]] = dict
     #: What was measured of a training step, and the names of all parts measured so far.
@@ -115,6 +118,8 @@ class Interest:
     is_stepped: bool = False
     #: Whether an op that fails is to be handed over at once, while the program is still alive.
     stops_at_errors: bool = False
+    #: Which real values are to be held against another process's: each call's results, or each op's.
+    checksums: Literal["results", "ops"] | None = None
     #: Tells the user one line.
     tell: Callable[[str], None] = lambda line: None
 

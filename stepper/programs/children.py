@@ -49,6 +49,7 @@ def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
     checker = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
     interest.module_class = ledger.watch.module_class
     interest.is_stepped = interest.stops_at_errors = False
+    interest.checksums = None
     interest.skips_next = checker.skips_next if ledger.watch.checks else lambda: True
     return checker if ledger.watch.checks else let_by
 

@@ -59,10 +59,16 @@ class Beside(NamedTuple):
 class Starts:
     """What the candidate's inputs and variables are in the reference."""
 
-    def __init__(self, reference: Recorded, candidate: Recorded) -> None:
+    def __init__(
+        self, reference: Recorded, candidate: Recorded, known: Iterable[Link] = ()
+    ) -> None:
+        """The `known` links are taken as they are."""
         self.reference, self.candidate = reference, candidate
-        self.links: list[Link] = []
+        self.links = [*known]
         self._ours, self._theirs = dict.fromkeys(candidate.kept), dict.fromkeys(reference.kept)
+        for link in self.links:
+            self._ours.pop(link.ours, None)
+            self._theirs.pop(link.theirs, None)
         self._link_all()
         #: The starting values that differ, and those that are equal but for rounding.
         self.differing: list[Link] = []

@@ -33,6 +33,8 @@ class RecordedBackend(Replaying, TorchValues):
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
         self.starts = {state: value for state, (_, value) in builder.values.variables.items()}
+        #: The tape's op or memory behind each tensor, by which a witness finds the real values.
+        self.made_by, self.arrivals = builder.made_by, builder.values.arrivals
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
         self._memories = {} if recording.is_private else builder.values.memories
         if builder.fingerprints:

@@ -47,6 +47,8 @@ class GraphBuilder:
         self.generators: dict[GeneratorStore, State] = {}
         #: What the real run gave, for some outputs of each op.
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
+        #: The op that gave each tensor, and which of its results that was.
+        self.made_by: dict[Tensor, tuple[Entry, Ref]] = {}
         self.failed: Node | None = None
         self._recording = recording
         self._outputs: list[Tensor] = []
@@ -203,6 +205,7 @@ class GraphBuilder:
         if entry.error is not None:
             self.failed = node
         for ref, tensor in zip(refs, node.outputs, strict=False):
+            self.made_by[tensor] = entry, ref
             if entry.fingerprints and ref in entry.fingerprints:
                 self.fingerprints[tensor] = entry.fingerprints[ref]
         self._places.note(entry, node)

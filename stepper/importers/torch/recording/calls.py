@@ -27,6 +27,7 @@ from stepper.importers.torch.recording.tape import (
     Tape,
     is_cause,
 )
+from stepper.importers.torch.recording.witness import WitnessedTape
 
 # Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
 _MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
@@ -70,7 +71,9 @@ class CallCutter(Recorder):
             self.switch(is_wanted)
 
     def _new_tape(self) -> Tape:
-        tape = Tape(self._program.interest.is_stepped)
+        interest = self._program.interest
+        checksums = interest.checksums
+        tape = WitnessedTape(checksums == "ops") if checksums else Tape(interest.is_stepped)
         tape.most_events, tape.most_bytes = _MOST_EVENTS, _MOST_BYTES
         self._leftovers = Leftovers(tape)
         return tape
@@ -273,7 +276,7 @@ class CallCutter(Recorder):
                     2 * tape.held_bytes + _MOST_BYTES,
                 )
                 return
-            if self._has_class and not is_clean:
+            if self._has_class and (self._program.interest.checksums or not is_clean):
                 self._handover.recorded(tape, self.scene, "piece", None, is_clean)
         self.tape, self._has_pieces = self._new_tape(), True
 

@@ -20,6 +20,7 @@ from stepper.importers.torch.recording.parts import Parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.refusals import Refusal
 from stepper.importers.torch.recording.tape import Entry, Tape
+from stepper.importers.torch.recording.witness import TapeWitness, WitnessedTape
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Handover:
             is_clean=is_clean,
             is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
             and (tape.results.has_nan or not tape.strict_results.is_finite),
+            witness=TapeWitness(tape, scene, error) if isinstance(tape, WitnessedTape) else None,
             labels=self._labels,
             vitals=vitals,
             part_names=self._program.parts.names,

@@ -41,7 +41,7 @@ class Screen:
             and math.isfinite(tensor.sum().item())
         ):
             return
-        numbers = _real_numbers(tensor)
+        numbers = real_numbers(tensor)
         if numbers.numel() and not numbers.is_meta:
             # A NaN comes out as both ends of the range.
             self._waiting += torch.aminmax(numbers)
@@ -116,7 +116,8 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
     return norm
 
 
-def _real_numbers(tensor: torch.Tensor) -> torch.Tensor:
+def real_numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of a tensor of any kind, as a dense one of real numbers."""
     if private.is_zero_tensor(tensor):
         return torch.zeros(0)
     if tensor.is_nested:
@@ -144,7 +145,7 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_meta or tensor.is_quantized:
         return None
     is_real = tensor.is_floating_point() or not tensor.is_complex()
-    numbers = tensor if is_real and is_dense(tensor) else _real_numbers(tensor)
+    numbers = tensor if is_real and is_dense(tensor) else real_numbers(tensor)
     numbers = numbers if numbers.dtype is torch.float64 else numbers.float()
     # Masks would swamp the rest.
     numbers = numbers.nan_to_num(1.0, 2.0, 3.0).clamp_(-1e9, 1e9)

@@ -238,12 +238,12 @@ class Tape:
     ) -> tuple[GeneratorStore, Tensor] | None:
         """Look at what an op can hide, save what it overwrites, and return what it draws from."""
         for place in facts.hides:
-            for tensor in _tensors(given(place, args, kwargs)):
+            for tensor in tensors_in(given(place, args, kwargs)):
                 self.hidden.look(tensor)
         for place in facts.written(args, kwargs):
             self._save(given(place, args, kwargs), given(place, noted, named))
         if facts.is_collective or facts.is_read:
-            for tensor in _tensors(facts.leaving(args)):
+            for tensor in tensors_in(facts.leaving(args)):
                 self.results.look(tensor)
         return _draw(args, kwargs) if facts.is_random else None
 
@@ -260,7 +260,7 @@ class Tape:
         if not (facts.resizes or facts.is_collective or self.is_exact):
             self.events.append(tuple(entry))
             return
-        written = _tensors([given(place, args, kwargs) for place in facts.written(args, kwargs)])
+        written = tensors_in([given(place, args, kwargs) for place in facts.written(args, kwargs)])
         outs = {place[1]: self._given(given(place, args, kwargs)) for place in facts.resizes}
         prints, garbage = None, None
         if self.is_exact and facts.is_uninitialized and is_dense(result):
@@ -268,11 +268,11 @@ class Tape:
             self.held_bytes += garbage.nbytes
         elif self.is_exact and not (facts.is_view or facts.relocates or facts.is_collective):
             # Later results may be scratch memory that is only partly filled.
-            prints = {ref_of(t): fingerprint(t) for t in _tensors(result)[:1] or written}
+            prints = {ref_of(t): fingerprint(t) for t in tensors_in(result)[:1] or written}
         self.events.append((*entry, outs, prints, garbage))
         if facts.is_collective:
             # The memory is filled later, by another thread, and stays as it is until an op writes.
-            received = {ref_of(tensor)[0]: tensor for tensor in (*written, *_tensors(result))}
+            received = {ref_of(tensor)[0]: tensor for tensor in (*written, *tensors_in(result))}
             for tensor in received.values():
                 self.arrive(tensor, is_received=True)
 
@@ -327,11 +327,12 @@ def ref_of(tensor: Tensor) -> Ref:
         return (weak(tensor),)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in an op's real argument or result."""
     if isinstance(value, Tensor):
         return [value]
     return (
-        [tensor for item in value for tensor in _tensors(item)]
+        [tensor for item in value for tensor in tensors_in(item)]
         if type(value) in (list, tuple)
         else []
     )
@@ -341,7 +342,9 @@ def _draw(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GeneratorStor
     values = (*args, *kwargs.values())
     if own := next((value for value in values if isinstance(value, torch.Generator)), None):
         return (store := GeneratorStore(own)), store.read()
-    device = kwargs.get("device") or next((t.device for t in _tensors(values)), torch.device("cpu"))
+    device = kwargs.get("device") or next(
+        (t.device for t in tensors_in(values)), torch.device("cpu")
+    )
     if device.type == "meta":
         return None
     return (store := GeneratorStore.default(device)), store.read()

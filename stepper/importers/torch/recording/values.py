@@ -40,6 +40,8 @@ class Values:
         #: Each variable's name and first value, and its tensor by its name.
         self.variables: dict[State, tuple[Named, Value]] = {}
         self.starts: dict[str, Tensor] = {}
+        #: The memory that each input and each variable stands for.
+        self.arrivals: dict[Tensor, Arrival] = {}
         #: What leaves the call, besides its outputs.
         self.results: list[Tensor] = []
         #: The lines and the module of the event that is being read.
@@ -131,10 +133,12 @@ class Values:
                 name or "input", "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
             )
             self.feeds[node.outputs[0]] = value
+            self.arrivals[node.outputs[0]] = memory.arrival
             memory.sources.append(node.outputs[0])
             return node.outputs[0]
         node = self.node(named.name, named.kind, [example], **{**nowhere, "module": named.module})
         tensor = self.starts[named.name] = node.outputs[0]
+        self.arrivals[tensor] = memory.arrival
         tensor.trainable = (
             isinstance(named.tensor, torch.nn.Parameter) and named.tensor.requires_grad
         )

@@ -1,0 +1,208 @@
+"""A tape that also keeps checksums, and knows where the memory that it is given came from."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.nn import Parameter
+
+from stepper.engine.run import Run
+from stepper.engine.summary import Origin, Summary
+from stepper.graph import Node, Tensor
+from stepper.importers.torch import ops, private, traits
+from stepper.importers.torch.layouts import is_dense
+from stepper.importers.torch.recording.leftovers import written_parts
+from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.schemas import OpFacts, given
+from stepper.importers.torch.recording.screen import plain_parts, real_numbers
+from stepper.importers.torch.recording.tape import Arrival, Entry, Ref, Tape, ref_of, tensors_in
+from stepper.sources import belongs_to
+
+_CHUNK = 1 << 20
+# What these write over does not show in their result.
+_OVERWRITING = ("copy", "fill", "zero")
+
+
+class _Making(NamedTuple):
+    """An `Origin`, before it is put into words."""
+
+    op: Any
+    place: Stack
+    draw: int | None = None
+    is_carried: bool = False
+
+    def origin(self) -> Origin:
+        line = Node("", "", trace=lines_of(self.place)).source
+        op = "" if self.op is None else ops.full_name(self.op)
+        return Origin(op, str(line or ""), self.draw, self.is_carried)
+
+
+_CARRIED = _Making(None, (), is_carried=True)
+#: By storage. It outlives the tapes, and each entry goes with its memory.
+_makings: WeakKeyDictionary[Any, _Making] = WeakKeyDictionary()
+
+
+class WitnessedTape(Tape):
+    """With `checks_ops`, it has the checksum of all that each op gave, and not just the results."""
+
+    def __init__(self, checks_ops: bool) -> None:
+        super().__init__(is_exact=True)
+        self._checks_ops = checks_ops
+        self.outputs: list[int] = []
+        self.reads: list[int] = []
+        self.makings: dict[Arrival, _Making] = {}
+        #: By the id of an entry's `args`, which the events keep alive: the checksum of the state of
+        #: the generator that it drew from, and those of its results.
+        self.draws: dict[int, int] = {}
+        self.op_checksums: dict[int, dict[Ref, int]] = {}
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        # A model's weight is a variable in inference too, and so can be named as one.
+        if type(tensor) is Parameter and self.begins is not None and self.made(tensor):
+            self.arrive(tensor)
+        return super().ref(tensor)
+
+    def arrive(
+        self, tensor: torch.Tensor, ref: Ref | None = None, *, is_received: bool = False
+    ) -> None:
+        super().arrive(tensor, ref, is_received=is_received)
+        arrival = self.arrivals[-1]
+        making = None if arrival.storage is None else _makings.get(arrival.storage)
+        if making is None:
+            making = _Making(None, current_stack(sys._getframe()))
+            _note([tensor], making)
+        self.makings[arrival] = making
+
+    def mark(self, kind: Any, tensor: torch.Tensor, name: str = "", place: Any = ()) -> None:
+        super().mark(kind, tensor, name, place)
+        if kind not in ("argument", "scale") and not private.is_transforming():
+            if kind == "read":
+                self._note_read(plain_parts(tensor), place)
+            else:
+                self.outputs += map(checksum, plain_parts(tensor))
+
+    def _note_read(self, tensors: Iterable[torch.Tensor], place: Any) -> None:
+        # A data loader reads a seed, also where nothing is going to use it.
+        is_torchs = bool(place) and belongs_to(place[0].co_filename, "torch")
+        self.reads += [checksum(t) for t in tensors if t.is_floating_point() or not is_torchs]
+
+    def _complete(
+        self,
+        facts: OpFacts,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        entry: list[Any],
+        result: Any,
+    ) -> None:
+        noted = Entry(*entry)
+        if facts.is_read:
+            self._note_read(tensors_in(args), noted.place)
+        elif not (facts.is_view or facts.relocates or facts.is_collective):
+            taken = tensors_in([*args, *kwargs.values()])
+            written = tensors_in([given(p, args, kwargs) for p in facts.written(args, kwargs)])
+            made = [*tensors_in(result), *written]
+            _note(made, _making(noted, taken, self._note_draw(noted)))
+            if self._checks_ops:
+                self.op_checksums[id(noted.args)] = {ref_of(t): checksum(t) for t in made}
+        super()._complete(facts, args, kwargs, entry, result)
+
+    def _note_draw(self, entry: Entry) -> int | None:
+        # Attention, and any op from outside torch, may draw or not.
+        if entry.draw is None or torch.equal(entry.draw[0].read(), entry.draw[1]):
+            return None
+        return self.draws.setdefault(id(entry.args), checksum(entry.draw[1]))
+
+
+def _making(entry: Entry, taken: list[torch.Tensor], draw: int | None) -> _Making:
+    """How an op's results came to be: by the model, by a draw, or just by that op."""
+    facts, is_in_model = entry.facts, entry.module is not None
+    draws = draw is not None
+    if facts.writes and (draws or traits.plain_name(facts.name) in _OVERWRITING):
+        whole = is_dense(taken[0]) and taken[0].nbytes == taken[0].untyped_storage().nbytes()
+        taken = taken[whole:]
+    earlier = [making for storage in _storages(taken) if (making := _makings.get(storage))]
+    uses_weight = is_in_model and any(type(tensor) is Parameter for tensor in taken)
+    if uses_weight or entry.gradient_of is not None or _CARRIED in earlier:
+        return _CARRIED
+    if draws:
+        return _Making(facts.op, entry.place, draw)
+    drawn = (making for making in earlier if making.draw is not None)
+    return next(drawn, None) or _Making(facts.op, entry.place)
+
+
+def _note(tensors: Iterable[torch.Tensor], making: _Making) -> None:
+    for storage in _storages(tensors):
+        _makings[storage] = making
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]:
+    return (tensor.untyped_storage() for tensor in tensors if is_dense(tensor))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """The CRC of a tensor's dtype, shape and bits."""
+    if tensor.is_meta:
+        return 0
+    if not is_dense(tensor):
+        tensor = tensor.dequantize() if tensor.is_quantized else real_numbers(tensor)
+    packed = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    crc = zlib.crc32(f"{packed.dtype}{packed.shape}".encode())
+    # Not through numpy, after which the program could no longer resize this memory.
+    for start in range(0, packed.nbytes, _CHUNK):
+        size = min(_CHUNK, packed.nbytes - start)
+        crc = zlib.crc32(ctypes.string_at(packed.data_ptr() + start, size), crc)
+    return crc
+
+
+@dataclass
+class TapeWitness:
+    """The `Witness` of a call whose tape has just ended."""
+
+    tape: WitnessedTape
+    scene: Scene
+    error: BaseException | None
+
+    def summary(self) -> Summary:
+        tape = self.tape
+        changed = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
+        changed += [now for arrival in tape.arrivals for _, now in written_parts(arrival)]
+        # Such as an optimizer's first state. A weight that no call has touched is no result.
+        changed += [
+            tensor
+            for tensor, _ in self.scene.variables()
+            if tape.made(tensor) and _CARRIED in map(_makings.get, _storages([tensor]))
+        ]
+        updates = {ref_of(tensor): tensor for tensor in changed}.values()
+        return Summary(
+            tape.outputs,
+            sorted(map(checksum, updates)),
+            tape.reads,
+            is_training=bool(tape.leaves or self.scene.optimizers),
+            is_cut_short=self.error is not None,
+            has_failed_op=tape.has_failed_with(self.error),
+        )
+
+    def checksums(self, run: Run) -> Mapping[Tensor, int]:
+        backend: Any = run.backend
+        return {
+            tensor: found
+            for tensor, (entry, ref) in backend.made_by.items()
+            if (found := self.tape.op_checksums.get(id(entry.args), {}).get(ref)) is not None
+        }
+
+    def origins(self, run: Run) -> Mapping[Tensor, Origin]:
+        backend: Any = run.backend
+        given = {t: self.tape.makings[arrival].origin() for t, arrival in backend.arrivals.items()}
+        return given | {
+            tensor: _Making(entry.facts.op, entry.place, draw).origin()
+            for tensor, (entry, _) in backend.made_by.items()
+            if (draw := self.tape.draws.get(id(entry.args))) is not None
+        }

@@ -1,0 +1,168 @@
+"""The process in which one program runs. It waits after each call, to be told what to do."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from stepper.engine.host import Interest, PendingCall, RecordedCall
+from stepper.engine.run import Run
+from stepper.engine.summary import Witness
+from stepper.errors import StepperError
+from stepper.programs.call_checker import only_initializes
+from stepper.programs.diffing.garbage import Sweeper
+from stepper.programs.diffing.messages import Call, End, Order, Script
+from stepper.programs.diffing.outline import Outline
+from stepper.programs.diffing.sessions import SessionCalls, check_replay
+from stepper.programs.early_interrupt import imports_are_done
+from stepper.programs.ending import Ending, Quit
+from stepper.programs.ledger import Watch
+from stepper.programs.scripts import Program
+from stepper.saving.writing import save_call
+from stepper.text import counted
+
+
+def serve(descriptor: int) -> None:
+    """Run the script that comes through this connection, until it ends or the connection does."""
+    Ending.owns_process = True
+    imports_are_done()
+    os.set_inheritable(descriptor, False)
+    with suppress(KeyboardInterrupt, EOFError, ConnectionError), Connection(descriptor) as parent:
+        script: Script = parent.recv()
+        with Program(script.path, script.arguments, Watch(script.module_class)) as program:
+            threading.Thread(target=_end_with_parent, args=[program.ending], daemon=True).start()
+            parent.send(program.ledger.folder)
+            parent.recv()
+            end = _Calls(script, program, parent).run()
+        parent.send(end)
+
+
+def _end_with_parent(ending: Ending) -> None:
+    """A parent that is killed would else be missed only at the next call, which may never come."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    ending.stop(1)
+
+
+class _Calls:
+    """An `OnCall` for any number of threads."""
+
+    def __init__(self, script: Script, program: Program, parent: Connection) -> None:
+        self._script, self._program, self._parent = script, program, parent
+        self._count = self._dropped_reads = 0
+        self._sessions = SessionCalls()
+        self._sweeper = Sweeper()
+        self._turn = threading.Lock()
+        self._thread = threading.local()
+
+    def run(self) -> End:
+        program = self._program
+        interest = Interest(checksums="ops" if self._script.is_repeated else "results")
+        failure = program.run(self, interest)
+        end = End(unseen=program.ledger.unseen)
+        if isinstance(failure, SystemExit):
+            end.failure = f"exits with {failure.code!r}"
+        elif failure is not None:
+            end.failure = f"fails with {failure}"
+        if elsewhere := program.ledger.calls:
+            calls = counted(elsewhere, "call")
+            end.unseen.append(
+                f"{program.path} made {calls} in other processes, which diff cannot pair."
+            )
+        elif not self._count and failure is None:
+            end.unseen.append(program.why_no_call())
+        return end
+
+    def __call__(self, pending: PendingCall) -> Any:
+        if getattr(self._thread, "is_stepping", False):
+            # stepper's own use of a framework is no call of the program's.
+            return pending.unwatched()
+        if isinstance(pending, RecordedCall):
+            return self._take_recorded(pending)
+        with self._stepping():
+            try:
+                run = pending.start(keep=False, memory_limit=self._script.memory_limit)
+            except Exception as refusal:
+                # If the program is at fault, it now gets its own error.
+                returned = pending.unwatched()
+                self._program.ledger.note_unseen(f"a call could not be compared. {refusal}")
+                return returned
+            is_call = self._count or not (pending.takes_results and only_initializes(run))
+            returned = pending.unwatched()
+            if is_call:
+                with self._turn:
+                    results = pending.real_results(returned)
+                    witness = self._sessions.witness(run, results)
+                    self._count += 1
+                    call = Call(self._count, witness.summary())
+                    self._wait(call, lambda: run, witness, partial(check_replay, run, results))
+        return returned
+
+    def _take_recorded(self, recorded: RecordedCall) -> None:
+        assert recorded.witness is not None
+        summary = replace(recorded.witness.summary(), is_spoiled=recorded.is_spoiled)
+        with self._stepping(), self._turn:
+            if recorded.extent == "piece":
+                self._dropped_reads += sum(summary.reads)
+                return
+            is_counted = recorded.extent == "whole" or not self._count
+            self._count += is_counted
+            number = self._count if is_counted else None
+            call = Call(number, summary, self._dropped_reads, recorded.labels())
+            self._dropped_reads = 0
+            limit = self._script.memory_limit
+            self._wait(
+                call, lambda: recorded.start(keep=False, memory_limit=limit), recorded.witness
+            )
+
+    def _wait(
+        self,
+        call: Call,
+        start: Callable[[], Run],
+        witness: Witness,
+        before_saving: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Report a call, and answer questions about it until the program may go on."""
+        answer: Any = call
+        while (order := self._exchange(answer)) is not Order.GO_ON:
+            try:
+                if order is Order.OUTLINE:
+                    self._sweeper.sweep()
+                    answer = Outline.of(start(), witness)
+                else:
+                    before_saving()
+                    answer = self._save(start())
+            except (StepperError, OSError) as error:
+                answer = StepperError(str(error))
+
+    def _exchange(self, message: object) -> Order:
+        try:
+            self._parent.send(message)
+            order: Order = self._parent.recv()
+        except (EOFError, OSError):
+            raise Quit from None
+        return order
+
+    def _save(self, run: Run) -> Path:
+        folder = self._program.ledger.folder / "call"
+        shutil.rmtree(folder, ignore_errors=True)
+        save_call(run, folder)
+        return folder
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._thread.is_stepping = True
+        try:
+            yield
+        finally:
+            self._thread.is_stepping = False

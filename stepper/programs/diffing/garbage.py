@@ -1,0 +1,21 @@
+"""Frees the graphs of earlier calls."""
+
+from __future__ import annotations
+
+import gc
+import time
+
+_WORK_PER_COLLECTION = 10
+
+
+class Sweeper:
+    """A graph is a reference cycle that may hold gigabytes, and Python counts only its objects."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def sweep(self) -> None:
+        """Collect garbage, as often as takes a tenth of the time. Quick calls leave little."""
+        if (started := time.monotonic()) >= self._due:
+            gc.collect()
+            self._due = started + _WORK_PER_COLLECTION * (time.monotonic() - started)

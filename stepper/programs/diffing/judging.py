@@ -1,0 +1,97 @@
+"""Judges a pair of calls whose results are not the same bits."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import NamedTuple
+
+from stepper.analysis.diff.calls import compare_calls
+from stepper.analysis.report import Report, Site
+from stepper.analysis.tolerance import Limits
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import RecordedPathWarning, StepperError
+from stepper.graph import Node
+from stepper.programs.diffing.causes import Causes
+from stepper.programs.diffing.drift import DriftTracker
+from stepper.programs.diffing.garbage import Sweeper
+from stepper.programs.diffing.messages import Call
+from stepper.programs.diffing.process import ProgramProcess
+from stepper.programs.diffing.repeats import Repeat
+from stepper.programs.diffing.tracing import Tracer
+from stepper.saving.opening import open_call
+from stepper.text import printable
+
+
+class Verdict(NamedTuple):
+    """A report and, if they were brought to this process, the two calls that it is about."""
+
+    report: Report
+    reference: Run | None = None
+    candidate: Run | None = None
+
+
+class Judge:
+    """Asks the processes for the calls that they wait at, and compares those."""
+
+    def __init__(
+        self,
+        reference: ProgramProcess,
+        candidate: ProgramProcess,
+        limits: Limits,
+        wants_calls: bool,
+    ) -> None:
+        self.drift = DriftTracker()
+        #: How many nodes have been run, which shows progress within a call.
+        self.nodes = 0
+        self._programs = reference, candidate
+        self._script = candidate.script
+        self._limits, self._wants_calls = limits, wants_calls
+        self._sweeper = Sweeper()
+
+    def compare(self, ours: Call) -> Verdict:
+        """The verdict on the candidate's call and the reference's."""
+        self._sweeper.sweep()
+        try:
+            theirs, outline = (program.outline() for program in self._programs)
+            if self._script.is_repeated and not ours.summary.is_cut_short:
+                return self._with_calls(Repeat(theirs, outline).first_cause())
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", RecordedPathWarning)
+                return self._compare_replays(Causes(theirs, outline, self._script.is_repeated))
+        except StepperError as error:
+            reason = f"the results are not the same bits, and could not be looked into. {error}"
+            return Verdict(Report.cannot_tell(reason))
+
+    def _fetch(self) -> tuple[Run, Run]:
+        backends = (open_call(program.save()).backend for program in self._programs)
+        theirs, ours = (Session(b).start(memory_limit=self._script.memory_limit) for b in backends)
+        return theirs, ours
+
+    def _with_calls(self, report: Report) -> Verdict:
+        if not self._wants_calls:
+            return Verdict(report)
+        try:
+            theirs, ours = self._fetch()
+        except StepperError as error:
+            print(printable(f"Note: the call cannot be opened here. {error}"), file=sys.stderr)
+            return Verdict(report)
+        return Verdict(_with_site(report, ours), theirs, ours)
+
+    def _compare_replays(self, causes: Causes) -> Verdict:
+        theirs, ours = self._fetch()
+        ours = self.drift.level(theirs, ours, causes.reference, causes.candidate)
+        report = compare_calls(theirs, ours, self._limits, self._count_node)
+        report = Tracer(causes, theirs, ours).improve(report)
+        return Verdict(_with_site(report, ours), theirs, ours)
+
+    def _count_node(self, *where: object) -> None:
+        self.nodes += 1
+
+
+def _with_site(report: Report, run: Run) -> Report:
+    node: Node | None = run.closure.graph.nodes.get(report.node or "")
+    if report.site is None and node is not None:
+        report.site = Site((), node)
+    return report

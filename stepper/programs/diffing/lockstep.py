@@ -1,0 +1,178 @@
+"""Runs two programs in turns, pairs their calls, and gives the one verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import TextIO
+
+from stepper.analysis.report import Report
+from stepper.analysis.tolerance import Limits
+from stepper.programs.diffing.judging import Judge, Verdict
+from stepper.programs.diffing.messages import Call, End, Script
+from stepper.programs.diffing.process import ProgramProcess
+from stepper.prompt.render.progress import Ticker
+from stepper.text import counted
+
+
+def diff_scripts(
+    reference: Script, candidate: Script, limits: Limits, stdout: TextIO, *, wants_calls: bool
+) -> Verdict:
+    """Where two programs part. Both have ended by then, and what they print goes to `stdout`.
+
+    With `wants_calls`, a finding comes with both sides' calls even if it was made without them.
+    """
+    names = _names(reference, candidate)
+    with (
+        ProgramProcess(names[0], reference, stdout) as theirs,
+        ProgramProcess(names[1], candidate, stdout) as ours,
+    ):
+        judge = Judge(theirs, ours, limits, wants_calls)
+        try:
+            with Ticker(lambda: _progress(ours.calls, judge.nodes)):
+                return _Lockstep(theirs, ours, judge, candidate.is_repeated).run()
+        finally:
+            # As at every call, the candidate is the last to write.
+            theirs.close()
+
+
+def _progress(calls: int, nodes: int) -> str:
+    return f"Run #{max(calls, 1)}" + (f", {counted(nodes, 'node')} run" if nodes else "")
+
+
+def _names(reference: Script, candidate: Script) -> tuple[str, str]:
+    if reference.is_repeated:
+        return "the first run", "the second run"
+    if reference.path == candidate.path:
+        return "the reference", "the candidate"
+    return str(reference.path), str(candidate.path)
+
+
+class _Lockstep:
+    def __init__(
+        self, reference: ProgramProcess, candidate: ProgramProcess, judge: Judge, is_repeated: bool
+    ) -> None:
+        self._reference, self._candidate = reference, candidate
+        self._judge = judge
+        self._is_repeated = is_repeated
+        self._agreeing = 0
+        #: The first call whose results were not the same bits.
+        self._rounds_since: int | None = None
+        self._has_trained = self._has_evidence = False
+        #: For each program, how many of its calls the other has nothing to set beside.
+        self._unpaired: Counter[str] = Counter()
+        #: The first reason of each kind why the programs cannot be said to agree.
+        self._unseen: dict[str, str] = {}
+
+    def run(self) -> Verdict:
+        reference, candidate = self._reference, self._candidate
+        theirs, ours = reference.next(), candidate.next()
+        while True:
+            if isinstance(theirs, Call) and self._is_extra(theirs, ours, is_reference=True):
+                theirs = self._pass_over(reference, theirs)
+            elif isinstance(ours, Call) and self._is_extra(ours, theirs, is_reference=False):
+                ours = self._pass_over(candidate, ours)
+            elif isinstance(theirs, End) or isinstance(ours, End):
+                return self._with_history(Verdict(self._at_end(theirs, ours)))
+            elif (verdict := self._compare(theirs, ours)) is not None:
+                return self._with_history(verdict)
+            else:
+                theirs, ours = reference.next(), candidate.next()
+
+    # Pairing
+
+    def _is_extra(self, call: Call, other: Call | End, is_reference: bool) -> bool:
+        """Whether a call has no counterpart, as when only one of the programs validates."""
+        summary = call.summary
+        if summary.is_cut_short:
+            # The program's end will tell of the error. Only a candidate's op can be blamed for it.
+            return is_reference or not summary.has_failed_op or _is_past_calls(other)
+        if call.number is None:
+            return isinstance(other, End) or other.number is not None
+        if summary.is_training:
+            return False
+        if isinstance(other, Call) and other.summary.is_cut_short:
+            return other.summary.is_training
+        if isinstance(other, End) and other.failure:
+            return False
+        return self._has_trained if _is_past_calls(other) else _is_training(other)
+
+    def _pass_over(self, program: ProgramProcess, call: Call) -> Call | End:
+        if call.number is not None and not call.summary.is_cut_short:
+            self._unpaired[program.name] += 1
+        return program.next()
+
+    def _compare(self, theirs: Call, ours: Call) -> Verdict | None:
+        """The verdict, if a pair of calls settles it."""
+        summary = ours.summary
+        where = "after the last call" if ours.number is None else f"in call #{ours.number}"
+        if summary.is_cut_short or not ours.has_results_of(theirs):
+            verdict = self._judge.compare(ours)
+            if not verdict.report.ok:
+                return verdict._replace(report=_placed(verdict.report, theirs, ours))
+            self._rounds_since = self._rounds_since or self._candidate.calls
+            if theirs.dropped_reads or ours.dropped_reads:
+                reason = f"what the programs read {where} differs, in a stretch too long to keep."
+                self._unseen.setdefault("dropped", reason)
+        if summary.is_spoiled and theirs.summary.is_spoiled:
+            reason = f"both sides have a NaN or an Inf {where}, which proves nothing."
+            self._unseen.setdefault("spoiled", f"{reason} `stepper check` finds its cause.")
+        self._agreeing += ours.number is not None
+        self._has_trained |= summary.is_training
+        self._has_evidence |= theirs.has_results and ours.has_results
+        return None
+
+    # The end
+
+    def _at_end(self, theirs: Call | End, ours: Call | End) -> Report:
+        """The verdict once one of the programs has ended."""
+        reference, candidate = self._reference, self._candidate
+        ends = [event for event in (theirs, ours) if isinstance(event, End)]
+        unseen = [*(reason for end in ends for reason in end.unseen), *self._unseen.values()]
+        if isinstance(theirs, End) and theirs.failure:
+            is_shared = isinstance(ours, End) and ours.failure == theirs.failure
+            unseen.insert(0, f"{'each side' if is_shared else reference.name} {theirs.failure}")
+        elif isinstance(ours, End) and ours.failure:
+            summary = f"Only {candidate.name} {ours.failure}"
+            return Report(False, summary, "error", run=candidate.calls + 1)
+        elif len(ends) == 1 and not ends[0].unseen:
+            ended, other = (reference, candidate) if ends[0] is theirs else (candidate, reference)
+            calls = counted(ended.calls, "call")
+            summary = (
+                f"The programs part: {ended.name} ends after {calls}, and {other.name} goes on."
+            )
+            return Report(False, summary, "mismatch", run=ended.calls + 1)
+        if not (unseen or self._has_evidence):
+            unseen.append(
+                "no call that both made has a result. Have them call a module, or print a tensor."
+            )
+        if unseen:
+            return replace(Report.cannot_tell(unseen[0]), unseen=[*dict.fromkeys(unseen)])
+        subject = "The two runs" if self._is_repeated else "The programs"
+        exactly = "" if self._rounds_since else ", bit for bit"
+        return Report(True, f"{subject} agree on {counted(self._agreeing, 'call')}{exactly}.")
+
+    def _with_history(self, verdict: Verdict) -> Verdict:
+        report = verdict.report
+        report.agreeing_calls, report.unpaired_calls = self._agreeing, dict(self._unpaired)
+        report.rounds_since, report.drift = self._rounds_since, self._judge.drift.furthest
+        return verdict
+
+
+def _is_past_calls(event: Call | End) -> bool:
+    return isinstance(event, End) or event.number is None
+
+
+def _is_training(event: Call | End) -> bool:
+    return isinstance(event, Call) and event.summary.is_training
+
+
+def _placed(report: Report, theirs: Call, ours: Call) -> Report:
+    """A report on a pair of calls, with their numbers."""
+    report = replace(report, run=ours.number, **ours.labels)
+    report.after_last_call = ours.number is None or None
+    if theirs.number != ours.number:
+        report.reference_run = theirs.number
+    if report.optimizer_step == ours.number:
+        report.optimizer_step = None
+    return report

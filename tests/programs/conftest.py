@@ -1,0 +1,52 @@
+import atexit
+import multiprocessing
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+
+
+class Fork:
+    """Stands in for a new Python, which would take seconds to import torch."""
+
+    def __init__(self, *descriptors):
+        self._process = multiprocessing.get_context("fork").Process(
+            target=self._serve, args=descriptors
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
+
+    @staticmethod
+    def _serve(connection, stdout, stderr):
+        from stepper.programs.diffing.child import serve
+
+        os.setsid()
+        for name, descriptor, source in (("stdout", 1, stdout), ("stderr", 2, stderr)):
+            os.dup2(source, descriptor)
+            setattr(sys, name, open(descriptor, "w", buffering=1, closefd=False))  # noqa: SIM115
+        # The other ends of the connections must close when the parent closes them.
+        os.dup2(connection, 3)
+        os.closerange(4, 1024)
+        atexit._clear()
+        random.seed()
+        np.random.seed()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+            torch.seed()
+        serve(3)
+        os._exit(0)
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Has `stepper diff` fork its programs."""
+    monkeypatch.setattr("stepper.programs.diffing.process.launch", Fork)

@@ -1,0 +1,403 @@
+"""`stepper diff` on whole programs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tests.support import ROOT, stepper
+
+pytestmark = pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
+
+TRAINING = """
+import os, random, sys
+import numpy as np
+import torch
+from torch import nn
+
+flags = set(sys.argv[1:])
+torch.manual_seed(0)
+rows, labels = torch.randn(32, 4), torch.randn(32, 1)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 8)
+        if "unseeded_head" in flags:
+            torch.seed()
+        self.head = nn.Linear(8, 1)  # head
+        self.drop = nn.Dropout(0.5 if "dropout" in flags else 0.0)
+        self.eps = 1e-5
+
+    def forward(self, x):
+        h = self.fc(x)
+        h = h / 3 if "rounds" in flags else h * (1 / 3)
+        h = nn.functional.layer_norm(h, [8], eps=self.eps)  # norm
+        return self.head(self.drop(h.tanh()))  # drop
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        x = rows[index].numpy()
+        if "augments" in flags:
+            x = x + np.random.default_rng().normal(size=4).astype("f")
+        return torch.from_numpy(x), labels[index]
+
+model = Net()
+torch.seed() if "unseeded_later" in flags else torch.manual_seed(1)
+loader = torch.utils.data.DataLoader(
+    Data(), 8, shuffle="shuffles" in flags, num_workers="workers" in flags
+)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+step = 0
+for epoch in range(1 if "short" in flags else 2):
+    for x, y in loader:  # loader
+        step += 1
+        if step == 6:
+            STEP_6
+        loss = nn.functional.mse_loss(model(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    if "validates" in flags:
+        with torch.no_grad():
+            print(model(rows).mean().item())
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The current folder. No temporary file and no process may be left behind."""
+    monkeypatch.chdir(tmp_path)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    before = {*psutil.Process().children()}
+    yield tmp_path
+    assert not [*temporary.glob("stepper*")]
+    assert {*psutil.Process().children()} <= before
+
+
+@pytest.fixture
+def write(folder, forked):
+    """Writes a script, by default one that trains for 8 steps."""
+
+    def write(name="train.py", text=TRAINING, at_step_6="pass"):
+        if "torch" in text:
+            # An optimizer imports this, and each fork would do so again.
+            pytest.importorskip("torch._dynamo")
+        (folder / name).write_text(textwrap.dedent(text).replace("STEP_6", at_step_6))
+        return name
+
+    return write
+
+
+def diff(*words):
+    words = [part for word in words for part in word.split()]
+    done = stepper("diff", "--json", *words)
+    return json.loads(done.out) | {"status": done.status}
+
+
+def has(report, **fields):
+    assert {name: report.get(name) for name in fields} == fields, report
+
+
+# One script, twice
+
+
+def test_a_seeded_script_repeats_itself(write):
+    done = stepper("diff", write(), "--", "dropout", "shuffles", "workers", "validates")
+    assert done.status == 0
+    assert done.out.endswith("The two runs agree on 10 calls, bit for bit.\n")
+
+
+def test_an_unseeded_weight_is_named_with_the_line_that_made_it(write):
+    report = diff(write(), "-- unseeded_head")
+    has(report, status=1, run=1, weight="head.weight")
+    assert report["source"].endswith("# head")
+    assert "uniform_" in report["cause"] and "not seeded" in report["cause"]
+
+
+def test_unseeded_dropout_is_named(write):
+    report = diff(write(), "-- dropout unseeded_later")
+    has(report, status=1, run=1, op="aten.bernoulli_.float", module="drop")
+    assert report["source"].endswith("# drop")
+
+
+def test_a_loaders_seed_that_nothing_uses_is_no_finding(write):
+    has(diff(write(), "-- unseeded_later"), status=0)
+
+
+@pytest.mark.parametrize("workers", ["", "workers"])
+def test_an_unseeded_shuffle_is_other_data(write, workers):
+    report = diff(write(), "-- shuffles unseeded_later", workers)
+    has(report, status=1, run=1, summary='The data differed, first in "x".')
+    assert "randperm" in report["cause"] and report["source"].endswith("# loader")
+
+
+@pytest.mark.parametrize("workers", ["", "workers"])
+def test_unseeded_augmentation_is_other_data(write, workers):
+    report = diff(write(), "-- augments", workers)
+    has(report, status=1, run=1, differing_inputs=["x"])
+    assert "numpy" in report["cause"]
+
+
+def test_a_number_from_pythons_random(write):
+    report = diff(write(at_step_6="model.eps = random.random()"))
+    has(report, status=1, run=6, agreeing_calls=5)
+    assert "eps is 0." in report["cause"] and report["source"].endswith("# norm")
+
+
+def test_an_op_that_is_off_by_one_bit_is_not_deterministic(write):
+    text = """
+        import os, torch
+        @torch.library.custom_op("test::racy", mutates_args=())
+        def racy(x: torch.Tensor) -> torch.Tensor:
+            bits = x.clone().view(torch.int32)
+            bits[os.getpid() % 1000] += 1
+            return bits.view(torch.float32)
+        print((racy(torch.ones(1000).exp()) * 2).tolist()[0])
+        """
+    report = diff(write(text=text))
+    has(report, status=1, op="test.racy.default", cause="it gave other values for the same inputs")
+
+
+def test_inference_on_unseeded_weights(write):
+    text = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        with torch.inference_mode():
+            model(torch.ones(2))
+        """
+    has(diff(write(text=text)), status=1, run=1, weight="0.weight")
+
+
+def test_runs_that_are_both_nan_prove_nothing(write):
+    report = diff(write(at_step_6="x = x * float('nan')"))
+    assert report["status"] == 2 and "NaN or an Inf in call #6" in report["summary"]
+
+
+@pytest.mark.parametrize("text", ["print(1)", "import torch\nx = torch.rand(3)"])
+def test_a_program_with_no_call_cannot_tell(write, text):
+    has(diff(write(text=text)), status=2, kind="cannot_tell")
+
+
+def test_a_program_too_long_to_keep_is_compared_to_its_start(write, monkeypatch):
+    text = """
+        import torch
+        print(torch.rand(1).item())
+        for _ in range(100):
+            torch.ones(1).item()
+        """
+    name = write(text=text)
+    monkeypatch.setattr("stepper.importers.torch.recording.calls._MOST_EVENTS", 50)
+    assert diff(name)["status"] != 0
+
+
+# Two programs
+
+
+def test_a_change_that_bites_later_and_the_prompt_there(write):
+    scripts = write(), write("other.py", at_step_6="model.eps = 0.1")
+    report = diff(*scripts)
+    has(report, status=1, run=6, agreeing_calls=5, node="layer_norm")
+    assert "other.py" in report["source"] and "train.py" in report["reference"]["source"]
+    done = stepper("diff", *scripts, "-i", typed="ni layer_norm -a\nri\n")
+    assert done.status == 1 and "eps: 0.1" in done.out.replace(" =", ":") and "#6" in done.out
+
+
+def test_one_script_with_two_sets_of_arguments(write):
+    report = diff(write(), "-- short -- short dropout")
+    has(report, status=1, run=1, module="drop")
+
+
+def test_other_weights_data_and_draws_are_traced_to_their_lines(write):
+    report = diff(write(), "-- -- unseeded_head")
+    has(report, status=1, run=1, weight="head.weight")
+    assert report["source"].endswith("# head")
+    report = diff(write(), "-- shuffles -- shuffles unseeded_later")
+    assert report["summary"].startswith("The data differed") and "randperm" in report["cause"]
+    report = diff(write(), "-- dropout -- dropout unseeded_later")
+    assert "draws other random numbers" in report["summary"] and report["module"] == "drop"
+
+
+def test_validation_on_one_side_is_passed_over(write):
+    report = diff(write(), "-- -- validates")
+    has(report, status=0, agreeing_calls=8, unpaired_calls={"the candidate": 2})
+
+
+def test_validation_that_uses_up_random_numbers(write):
+    report = diff(write(), "-- dropout -- dropout validates")
+    has(report, status=1, run=6, reference_run=5, optimizer_step=5, module="drop")
+
+
+@pytest.mark.parametrize("sides", ["-- short --", "-- -- short"])
+def test_one_program_ends_earlier(write, sides):
+    report = diff(write(), sides)
+    has(report, status=1, run=5, agreeing_calls=4)
+    assert "ends after 4 calls" in report["summary"]
+
+
+@pytest.mark.parametrize(
+    ("crash", "words"),
+    [
+        ("raise KeyError('lr')", "fails with KeyError: 'lr'"),
+        ("sys.exit(3)", "exits with 3"),
+        ("os.kill(os.getpid(), 9)", "is killed"),
+    ],
+)
+def test_a_crash_is_the_candidates_fault_and_not_the_references(write, crash, words):
+    scripts = write(), write("other.py", at_step_6=crash)
+    report = diff(*scripts)
+    has(report, status=1, kind="error", run=6)
+    assert f"other.py {words}" in report["summary"]
+    report = diff(*scripts[::-1])
+    has(report, status=2, agreeing_calls=5)
+    assert f"other.py {words}" in report["summary"]
+
+
+def test_an_op_that_fails_in_the_candidate(write):
+    scripts = write(), write("other.py", at_step_6="x = x[:, :3]")
+    has(diff(*scripts), status=1, kind="error", run=6, module="fc")
+    has(diff(*scripts[::-1]), status=2)
+
+
+CHAOS = """
+import sys, torch
+torch.manual_seed(0)
+flags = set(sys.argv[1:])
+
+class Map(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        setattr(self, "a" if "renamed" in flags else "b", torch.nn.Parameter(torch.rand(16)))
+
+    def forward(self):
+        (w,) = self.parameters()
+        # A step takes w to 3.9 w (1 - w), which makes any error grow.
+        cube = w**3 * 1.3 if "rounds" in flags else w * w * 3.9 * w / 3
+        return (cube - 1.45 * w * w).sum()
+
+model = Map()
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+for step in range(1, 31):
+    if step == 28 and "shrinks" in flags:
+        for w in model.parameters():
+            w.data = w.data * 3
+    optimizer.zero_grad()
+    (model() * (0.99 if step == 28 and "scales" in flags else 1)).backward()
+    optimizer.step()
+print(next(model.parameters()).tolist())
+"""
+
+
+def test_rounding_that_adds_up_is_no_fault(write):
+    done = stepper("diff", write(text=CHAOS), "--", "--", "rounds", "renamed")
+    theirs, ours, *report = done.out.splitlines()
+    ends = [json.loads(line.partition("|")[2]) for line in (theirs, ours)]
+    assert max(abs(a - b) for a, b in zip(*ends, strict=True)) > 0.01
+    assert done.status == 0, done.out
+    assert report[0] == "The programs agree on 30 calls." and "no fault" in report[1]
+    assert "judged on the reference's own values" in report[2]
+
+
+def test_drift_hides_no_fault(write):
+    has(diff(write(text=CHAOS), "-- -- rounds scales"), status=1, run=28, op="aten.mul.Tensor")
+    has(diff(write(text=CHAOS), "-- -- rounds shrinks"), status=1, run=28, weight="b")
+
+
+# Sessions
+
+NATIVE = """
+import sys
+import numpy as np
+import stepper as st
+x, v = st.placeholder(st.float32, (2,), name="x"), st.Variable([0.0, 0.0], name="v")
+step = st.assign_add(v, x)
+with st.Session() as sess:
+    sess.run(st.global_variables_initializer())
+    for i in range(4):
+        sess.run(step, {x: np.random.rand(2) if i == 2 and sys.argv[1:] else [1, 2]})
+"""
+
+
+def test_a_native_graph(write):
+    has(diff(write(text=NATIVE)), status=0, agreeing_calls=4)
+    has(diff(write(text=NATIVE), "-- unseeded"), status=1, run=3, differing_inputs=["x"])
+
+
+# The processes
+
+TALKATIVE = """
+import sys, stepper as st
+with st.Session() as sess, open("log.txt", "a", buffering=1) as log:
+    for i in range(2):
+        print("step", i)
+        print("0%\\r50%\\r100%", file=sys.stderr)
+        log.write(sys.argv[0])
+        sess.run(st.constant(1.0) + 1)
+"""
+
+
+def test_programs_take_turns_and_their_lines_are_labelled(write, folder):
+    done = stepper("diff", write("a.py", TALKATIVE), write("b.py", TALKATIVE))
+    lines = [f"{name} | step {step}" for step in (0, 1) for name in ("a.py", "b.py")]
+    assert done.out.splitlines() == [*lines, "The programs agree on 2 calls, bit for bit."]
+    assert done.err == "a.py | 100%\nb.py | 100%\n" * 2
+    assert (folder / "log.txt").read_text() == "a.pyb.pya.pyb.py"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left_when_the_command_is_stopped(folder, number):
+    text = """
+        import subprocess, time
+        subprocess.Popen(["sleep", "600"])
+        print("ready")
+        time.sleep(600)
+        """
+    (folder / "slow.py").write_text(textwrap.dedent(text))
+    command = [sys.executable, "-m", "stepper", "diff", "slow.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as running:
+        assert running.stdout.readline() == "the first run | ready\n"
+        family = running.children(recursive=True)
+        running.send_signal(number)
+        assert running.wait(60) == (130 if number == signal.SIGINT else -number)
+    assert len(family) == 3
+    deadline = time.monotonic() + 30 * (number == signal.SIGKILL)
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(_is_alive, family))
+
+
+def _is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("a.py missing.py", "Cannot read missing.py"),
+        ("a.py model.onnx", "can only be compared with a script"),
+        ("a.py --feed x=1", "--feed does not apply to scripts"),
+        ("a.py --rtol 0.1", "bit for bit"),
+        ("a.py --lr 0.1", "arguments go after --"),
+        ("model.onnx -- 1", "what follows -- does not apply"),
+    ],
+)
+def test_what_is_refused(write, words, message):
+    write("a.py", "")
+    done = stepper("diff", *words.split())
+    assert done.status == 2 and message in done.err
