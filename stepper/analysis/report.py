@@ -337,7 +337,7 @@ class Report:
             yield f"From call #{self.rounds_since} on they round differently, which is no fault."
         if drift := self.drift:
             yield (
-                f"That adds up: {drift['tensor']} is {drift['share']:.1e} of its norm apart. "
+                f"That adds up: {drift['tensor']} differs by {drift['share']:.2g} of its norm. "
                 "So each call was judged on the reference's own values."
             )
         for program, count in self.unpaired_calls.items():

@@ -11,8 +11,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import RunMetadata, Session
-from stepper.engine.vitals import Vitals
 from stepper.engine.summary import Witness
+from stepper.engine.vitals import Vitals
 from stepper.errors import OpError
 
 
@@ -118,7 +118,7 @@ class Interest:
     is_stepped: bool = False
     #: Whether an op that fails is to be handed over at once, while the program is still alive.
     stops_at_errors: bool = False
-    #: Which real values are to be held against another process's: each call's results, or each op's.
+    #: Which real values are to be held against another process's: the calls' results, or all.
     checksums: Literal["results", "ops"] | None = None
     #: Tells the user one line.
     tell: Callable[[str], None] = lambda line: None

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import multiprocessing
 import os
 import random
@@ -6,6 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+
+from stepper.programs.diffing.child import serve
 
 
 class Fork:
@@ -27,8 +30,6 @@ class Fork:
 
     @staticmethod
     def _serve(connection, stdout, stderr):
-        from stepper.programs.diffing.child import serve
-
         os.setsid()
         for name, descriptor, source in (("stdout", 1, stdout), ("stderr", 2, stderr)):
             os.dup2(source, descriptor)
@@ -37,6 +38,7 @@ class Fork:
         os.dup2(connection, 3)
         os.closerange(4, 1024)
         atexit._clear()
+        gc.freeze()
         random.seed()
         np.random.seed()
         if torch := sys.modules.get("torch"):

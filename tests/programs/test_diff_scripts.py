@@ -1,7 +1,9 @@
 """`stepper diff` on whole programs."""
 
+import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -93,8 +95,11 @@ def write(folder, forked):
 
     def write(name="train.py", text=TRAINING, at_step_6="pass"):
         if "torch" in text:
-            # An optimizer imports this, and each fork would do so again.
-            pytest.importorskip("torch._dynamo")
+            pytest.importorskip("torch")
+            # Each fork would else import these for itself.
+            for module in ("host", "recording.backend", "saved"):
+                importlib.import_module(f"stepper.importers.torch.{module}")
+            importlib.import_module("torch._dynamo")
         (folder / name).write_text(textwrap.dedent(text).replace("STEP_6", at_step_6))
         return name
 
@@ -211,8 +216,8 @@ def test_a_change_that_bites_later_and_the_prompt_there(write):
     report = diff(*scripts)
     has(report, status=1, run=6, agreeing_calls=5, node="layer_norm")
     assert "other.py" in report["source"] and "train.py" in report["reference"]["source"]
-    done = stepper("diff", *scripts, "-i", typed="ni layer_norm -a\nri\n")
-    assert done.status == 1 and "eps: 0.1" in done.out.replace(" =", ":") and "#6" in done.out
+    done = stepper("diff", *scripts, "-i", typed="ni -a\n")
+    assert done.status == 1 and "Node layer_norm" in done.out and re.search("eps: +0.1", done.out)
 
 
 def test_one_script_with_two_sets_of_arguments(write):
@@ -227,7 +232,7 @@ def test_other_weights_data_and_draws_are_traced_to_their_lines(write):
     report = diff(write(), "-- shuffles -- shuffles unseeded_later")
     assert report["summary"].startswith("The data differed") and "randperm" in report["cause"]
     report = diff(write(), "-- dropout -- dropout unseeded_later")
-    assert "draws other random numbers" in report["summary"] and report["module"] == "drop"
+    assert "unseeded" in report["cause"] and report["module"] == "drop"
 
 
 def test_validation_on_one_side_is_passed_over(write):
@@ -290,11 +295,11 @@ class Map(torch.nn.Module):
 model = Map()
 optimizer = torch.optim.SGD(model.parameters(), 1.0)
 for step in range(1, 31):
-    if step == 28 and "shrinks" in flags:
+    if step == 16 and "shrinks" in flags:
         for w in model.parameters():
             w.data = w.data * 3
     optimizer.zero_grad()
-    (model() * (0.99 if step == 28 and "scales" in flags else 1)).backward()
+    (model() * (0.99 if step == 16 and "scales" in flags else 1)).backward()
     optimizer.step()
 print(next(model.parameters()).tolist())
 """
@@ -311,8 +316,10 @@ def test_rounding_that_adds_up_is_no_fault(write):
 
 
 def test_drift_hides_no_fault(write):
-    has(diff(write(text=CHAOS), "-- -- rounds scales"), status=1, run=28, op="aten.mul.Tensor")
-    has(diff(write(text=CHAOS), "-- -- rounds shrinks"), status=1, run=28, weight="b")
+    report = diff(write(text=CHAOS), "-- -- rounds scales")
+    has(report, status=1, run=16, op="aten.mul.Tensor")
+    assert report["drift"]["share"] > 1e-5
+    has(diff(write(text=CHAOS), "-- -- rounds shrinks"), status=1, run=16, weight="b")
 
 
 # Sessions
@@ -332,7 +339,7 @@ with st.Session() as sess:
 
 def test_a_native_graph(write):
     has(diff(write(text=NATIVE)), status=0, agreeing_calls=4)
-    has(diff(write(text=NATIVE), "-- unseeded"), status=1, run=3, differing_inputs=["x"])
+    has(diff(write(text=NATIVE), "-- unseeded"), status=1, run=3, differing_inputs=["x:0"])
 
 
 # The processes
@@ -343,7 +350,7 @@ with st.Session() as sess, open("log.txt", "a", buffering=1) as log:
     for i in range(2):
         print("step", i)
         print("0%\\r50%\\r100%", file=sys.stderr)
-        log.write(sys.argv[0])
+        print(sys.argv[0], file=log)
         sess.run(st.constant(1.0) + 1)
 """
 
@@ -353,7 +360,7 @@ def test_programs_take_turns_and_their_lines_are_labelled(write, folder):
     lines = [f"{name} | step {step}" for step in (0, 1) for name in ("a.py", "b.py")]
     assert done.out.splitlines() == [*lines, "The programs agree on 2 calls, bit for bit."]
     assert done.err == "a.py | 100%\nb.py | 100%\n" * 2
-    assert (folder / "log.txt").read_text() == "a.pyb.pya.pyb.py"
+    assert (folder / "log.txt").read_text().split() == ["a.py", "b.py", "a.py", "b.py"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

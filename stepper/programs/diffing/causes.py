@@ -60,7 +60,7 @@ class Causes:
         return ours.finding(summary, f"it draws from {self._generator}")
 
     def read_draw(self) -> Row | None:
-        """The last random op whose numbers Python read, and whose generator was in another state."""
+        """The last draw that Python read, of those whose generator was in another state."""
         ours, theirs = (
             [row for row in side.rows.values() if row.is_random and row.name in side.other_results]
             for side in (self.candidate, self.reference)

@@ -6,16 +6,21 @@ import gc
 import time
 
 _WORK_PER_COLLECTION = 10
+# Seconds after the first graph was made.
+_FIRST_WAIT = 1.0
 
 
 class Sweeper:
     """A graph is a reference cycle that may hold gigabytes, and Python counts only its objects."""
 
     def __init__(self) -> None:
-        self._due = 0.0
+        self._due: float | None = None
 
     def sweep(self) -> None:
         """Collect garbage, as often as takes a tenth of the time. Quick calls leave little."""
-        if (started := time.monotonic()) >= self._due:
+        started = time.monotonic()
+        if self._due is None:
+            self._due = started + _FIRST_WAIT
+        elif started >= self._due:
             gc.collect()
             self._due = started + _WORK_PER_COLLECTION * (time.monotonic() - started)

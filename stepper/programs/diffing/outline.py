@@ -11,7 +11,7 @@ from stepper.analysis.report import Report, Site
 from stepper.closure import reach
 from stepper.engine.run import Run
 from stepper.engine.summary import Origin, Witness
-from stepper.engine.traits import traits_of
+from stepper.engine.traits import GENERATOR, traits_of
 from stepper.graph import Node, Role, Tensor
 from stepper.values.checksums import checksum
 
@@ -75,7 +75,7 @@ class Outline:
                 _place(node),
                 Role.PLACEHOLDER if tensor in closure.fed else node.role,
                 [each.name for each in closure.inputs_of(node)],
-                {name: f"{attr!r:.200}" for name, attr in node.attrs.items()},
+                {name: f"{attr!r:.200}" for name, attr in node.attrs.items() if name != GENERATOR},
                 checksum(value) if is_given else checksums.get(tensor),
                 origin,
                 not is_given and (traits_of(node).random or origin.draw is not None),
@@ -96,11 +96,6 @@ class Outline:
     def behind(self, names: Iterable[str]) -> set[str]:
         """These tensors, and all that they are computed from."""
         return reach(names, lambda name: self.rows[name].inputs)
-
-    def used_draws(self) -> list[Row]:
-        """The random numbers that some node takes."""
-        taken = {name for row in self.rows.values() for name in row.inputs}
-        return [row for row in self.rows.values() if row.is_random and row.name in taken]
 
     def data(self) -> dict[str, str]:
         """The arguments that are made with no variable, and so are the program's data."""

@@ -29,7 +29,11 @@ class _SessionWitness:
         return {}
 
     def origins(self, run: Run) -> Mapping[Tensor, Origin]:
-        starts = {state.tensor: v for state, v in run.root.journal.start.items() if state.tensor}
+        starts = {
+            state.tensor: v
+            for state, v in run.root.journal.start.items()
+            if state.tensor is not None
+        }
         return {
             tensor: Origin(is_carried=checksum(run.backend.to_numpy(value)) in self.carried)
             for tensor, value in {**starts, **run.context.feeds}.items()

@@ -14,7 +14,6 @@ from stepper.engine.run import Run
 from stepper.errors import OpError
 from stepper.graph import Role, Value
 from stepper.programs.diffing.causes import Causes, is_drawn_otherwise
-from stepper.programs.diffing.outline import Row
 
 
 class Tracer:
@@ -26,14 +25,14 @@ class Tracer:
 
     def improve(self, report: Report) -> Report:
         """The report on the recordings or, if they only began otherwise, one that says why."""
-        if report.kind == "error":
+        if report.kind != "mismatch":
             return report
-        found = self._weight(report) or self._data(report) or self._draw(report)
-        if found is None:
-            return report
-        return replace(
-            found, differing_weights=report.differing_weights, output_gap=report.output_gap
-        )
+        for trace in (self._weight, self._data, self._draw):
+            if (found := trace(report)) is not None:
+                found.differing_weights = report.differing_weights
+                found.output_gap = report.output_gap
+                return found
+        return report
 
     def _weight(self, report: Report) -> Report | None:
         row = self._ours.rows.get(report.weight or "")
@@ -44,8 +43,6 @@ class Tracer:
         return found
 
     def _data(self, report: Report) -> Report | None:
-        if report.ok:
-            return None
         ours, theirs = self._ours.data(), self._theirs.data()
         # Two programs' nameless inputs need not correspond, and the comparison has paired those.
         made = [name for name in ours if name in theirs and {ours[name], theirs[name]} != {name}]
@@ -53,7 +50,8 @@ class Tracer:
         report.differing_inputs = [*dict.fromkeys([*names, *report.differing_inputs])]
         blamed = self._ours.rows.get(report.tensor or "")
         is_given = blamed is not None and blamed.role is Role.PLACEHOLDER
-        if not (is_given or (names and self._causes.read_draw())):
+        if not is_given and not (names and self._causes.read_draw()):
+            # A node that prepares the data may be wrong, and then that says more.
             return None
         first = report.differing_inputs[0] if report.differing_inputs else report.tensor or ""
         row = self._ours.rows[ours.get(first, first)]
@@ -63,22 +61,16 @@ class Tracer:
         return found
 
     def _draw(self, report: Report) -> Report | None:
-        order = [*self._ours.rows]
-        # A node that is wrong before the draw is to blame.
-        earlier = order[: order.index(report.tensor)] if report.tensor in order else order
-        for row, other in zip(self._ours.used_draws(), self._theirs.used_draws(), strict=False):
-            if (row.op, row.attrs) != (other.op, other.attrs):
-                break
-            is_first = row.name in earlier or row.name == report.tensor
-            if is_first and is_drawn_otherwise(row, other) and self._differ(other.name, row.name):
-                return self._at_draw(row, other)
-        return None
-
-    def _at_draw(self, row: Row, other: Row) -> Report:
-        data = self._ours.data().items()
-        if fed := [name for name, tensor in data if row.name in self._ours.behind([tensor])]:
-            return self._causes.other_data(fed, row, other)
-        return self._causes.other_draw(row)
+        row = self._ours.rows.get(report.tensor or "")
+        counterpart = (report.reference or {}).get("node")
+        other = next(
+            (r for r in self._theirs.rows.values() if r.place["node"] == counterpart), None
+        )
+        if not (row and other and row.is_random and is_drawn_otherwise(row, other)):
+            return None
+        if report.differing_inputs:
+            return self._causes.other_data(report.differing_inputs, row, other)
+        return replace(self._causes.other_draw(row), reference=report.reference)
 
     def _differ(self, theirs: str, ours: str) -> bool:
         """Whether two tensors of the same shape differ by more than rounding."""

@@ -109,7 +109,7 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
     parts = [] if torch.nn.parameter.is_lazy(tensor) else [*plain_parts(tensor)]
     if len(parts) != 1 or parts[0].is_meta or parts[0].dtype != tensor.dtype:
         return None
-    numbers = _real_numbers(parts[0])
+    numbers = real_numbers(parts[0])
     # A narrow type would round the norm, or overflow.
     wide = numbers.dtype if numbers.dtype in _WIDE else torch.float32
     norm: torch.Tensor = torch.linalg.vector_norm(numbers, dtype=wide)
