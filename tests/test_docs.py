@@ -26,7 +26,7 @@ def blocks(language):
 def test_a_transcript(transcript, tmp_path):
     if ".onnx" in transcript:
         pytest.importorskip("onnxruntime")
-    if re.search(r"examples/(train|diverge)\.py", transcript):
+    if re.search(r"examples/(train|diverge|schedule)\.py", transcript):
         pytest.importorskip("torch")
     (tmp_path / "examples").symlink_to(EXAMPLES)
     for command, expected in re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |\Z)", transcript):

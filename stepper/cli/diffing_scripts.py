@@ -13,7 +13,7 @@ from stepper.programs.diffing.lockstep import diff_scripts
 from stepper.programs.diffing.messages import Script
 from stepper.values.files import protect
 
-_FOR_MODELS = ("feed", "feeds", "dim", "signature", "provider", "custom_ops", "plot")
+_FOR_MODELS = ("feed", "feeds", "dim", "signature", "provider", "custom_ops", "plot", "runtime")
 
 
 def are_scripts(options: Namespace) -> bool:
@@ -47,9 +47,9 @@ def diff_scripts_command(options: Namespace) -> int:
         candidate,
         Limits(options.rtol, options.atol),
         sys.stderr if options.json else sys.stdout,
-        wants_calls=bool(options.interactive or options.command),
+        wants_calls=bool(options.interactive or options.command or options.save),
     )
-    return conclude(options, verdict.report, verdict.candidate)
+    return conclude(options, verdict.report, verdict.run)
 
 
 def _readable(path: Path) -> Path:

@@ -220,6 +220,12 @@ def test_a_change_that_bites_later_and_the_prompt_there(write):
     assert done.status == 1 and "Node layer_norm" in done.out and re.search("eps: +0.1", done.out)
 
 
+@pytest.mark.parametrize("sides", ["-- -- dropout", "-- dropout unseeded_later"])
+def test_the_saved_calls_give_the_same_node(write, sides):
+    report = diff(write(), "--save found", sides)
+    has(diff("found"), status=1, node=report["node"], run=1)
+
+
 def test_one_script_with_two_sets_of_arguments(write):
     report = diff(write(), "-- short -- short dropout")
     has(report, status=1, run=1, module="drop")

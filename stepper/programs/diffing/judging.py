@@ -7,12 +7,11 @@ import warnings
 from typing import NamedTuple
 
 from stepper.analysis.diff.calls import compare_calls
-from stepper.analysis.report import Report, Site
+from stepper.analysis.report import Against, Report, Site
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import RecordedPathWarning, StepperError
-from stepper.graph import Node
 from stepper.programs.diffing.causes import Causes
 from stepper.programs.diffing.drift import DriftTracker
 from stepper.programs.diffing.garbage import Sweeper
@@ -25,11 +24,10 @@ from stepper.text import printable
 
 
 class Verdict(NamedTuple):
-    """A report and, if they were brought to this process, the two calls that it is about."""
+    """A report and, if it was brought to this process, the candidate's call."""
 
     report: Report
-    reference: Run | None = None
-    candidate: Run | None = None
+    run: Run | None = None
 
 
 class Judge:
@@ -65,7 +63,7 @@ class Judge:
             return Verdict(Report.cannot_tell(reason))
 
     def _fetch(self) -> tuple[Run, Run]:
-        backends = (open_call(program.save()).backend for program in self._programs)
+        backends = (open_call(each.save(), lambda note: None).backend for each in self._programs)
         theirs, ours = (Session(b).start(memory_limit=self._script.memory_limit) for b in backends)
         return theirs, ours
 
@@ -77,21 +75,21 @@ class Judge:
         except StepperError as error:
             print(printable(f"Note: the call cannot be opened here. {error}"), file=sys.stderr)
             return Verdict(report)
-        return Verdict(_with_site(report, ours), theirs, ours)
+        return self._verdict(report, theirs, ours)
 
     def _compare_replays(self, causes: Causes) -> Verdict:
         theirs, ours = self._fetch()
         ours = self.drift.level(theirs, ours, causes.reference, causes.candidate)
         report = compare_calls(theirs, ours, self._limits, self._count_node)
         report = Tracer(causes, theirs, ours).improve(report)
-        return Verdict(_with_site(report, ours), theirs, ours)
+        return self._verdict(report, theirs, ours)
+
+    def _verdict(self, report: Report, theirs: Run, ours: Run) -> Verdict:
+        node = ours.closure.graph.nodes.get(report.node or "")
+        if report.site is None and node is not None:
+            report.site = Site((), node)
+        report.against = Against(theirs, self._limits)
+        return Verdict(report, ours)
 
     def _count_node(self, *where: object) -> None:
         self.nodes += 1
-
-
-def _with_site(report: Report, run: Run) -> Report:
-    node: Node | None = run.closure.graph.nodes.get(report.node or "")
-    if report.site is None and node is not None:
-        report.site = Site((), node)
-    return report
