@@ -52,9 +52,9 @@ def _run(arguments: Sequence[str]) -> int:
         options = parse(arguments)
         if options.save is not None:
             # Now, since the work may be long, and a script may change the current folder.
-            options.save = options.save.expanduser()
-            check_fillable(options.save)
-            options.save = options.save.absolute()
+            options.save_name = options.save.expanduser()
+            check_fillable(options.save_name)
+            options.save = options.save_name.absolute()
         return {"step": step_command, "check": check_command, "diff": diff_command}[options.verb](
             options
         )

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.cli.concluding import conclude
+from stepper.cli.concluding import conclude, save_if_asked
 from stepper.cli.feeding import Model, doubt_made_up, feed
-from stepper.cli.opening import is_script, open_file, teller
+from stepper.cli.opening import is_script, open_file
 from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
@@ -22,7 +22,6 @@ from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.checking import check_script
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Ending
-from stepper.programs.findings import save_finding
 from stepper.programs.ledger import Watch
 from stepper.programs.real_results import add_real_results
 from stepper.prompt.render.progress import NodeCounter, Ticker
@@ -113,8 +112,9 @@ def _check_script(options: Namespace) -> int:
                 return conclude(options, report, run, transcript)
 
         def stop_at(report: Report, run: Run, call: RecordedCall) -> Any:
-            if options.save is not None and not any(options.save.glob("*")):
-                save_finding(report, run, options.save, teller(options))
+            save_if_asked(options, report, run)
+            # The program may go on to another finding, and the folder is for the first.
+            options.save = None
             if options.json:
                 print(json.dumps(report.to_dict()), file=stdout, flush=True)
             return open_at_finding(report, run, options.command, True, options.memory_limit, call)

@@ -24,6 +24,13 @@ def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
     return debugger
 
 
+def save_if_asked(options: Namespace, report: Report, run: Run | None) -> bool:
+    """Do what `--save` asks, if it was given. False if that failed."""
+    if options.save is None:
+        return True
+    return save_finding(report, run, options.save, teller(options), options.save_name)
+
+
 def conclude(
     options: Namespace,
     report: Report,
@@ -44,14 +51,15 @@ def conclude(
         print(json.dumps(report.to_dict()), file=json_to, flush=True)
     elif not (opens or transcript):
         print(report, flush=True)
+    is_elsewhere = run is None and report.process is not None
     # A finding in another process was saved there.
-    if options.save is not None and report.process is None:
-        status = status if save_finding(report, run, options.save, teller(options)) else status or 2
+    if not (is_elsewhere or save_if_asked(options, report, run)):
+        status = status or 2
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
         print(transcript, end="", flush=True)
         if opens and run is not None:
             open_at_finding(report, run, options.command, options.interactive, options.memory_limit)
-    if options.interactive and report.process is not None:
+    if options.interactive and is_elsewhere:
         print("The prompt cannot open in another process, but -c runs there.", file=sys.stderr)
     elif wants_prompt and not (opens or transcript or report.ok):
         print("There is no node to open the prompt at, so no command was run.", file=sys.stderr)

@@ -15,7 +15,11 @@ from stepper.text import printable
 
 
 def save_finding(
-    report: Report, run: Run | None, folder: Path, tell: Callable[[str], None]
+    report: Report,
+    run: Run | None,
+    folder: Path,
+    tell: Callable[[str], None],
+    name: Path | None = None,
 ) -> bool:
     """Do what `--save` asks, and tell what came of it. False if it failed.
 
@@ -29,7 +33,7 @@ def save_finding(
             text = "This rank saves nothing, since the fault began in another."
         else:
             with Ticker(lambda: "Saving the call"):
-                text = save_and_tell(run, folder, report)
+                text = save_and_tell(run, folder, report, name)
     except StepperError as error:
         print(printable(f"ERROR: {error}"), file=sys.stderr, flush=True)
         return False

@@ -65,12 +65,13 @@ def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]
         return write_part(part, scratch, **more) + stored
 
 
-def save_and_tell(run: Run, folder: Path, report: Report) -> str:
-    """Save a call with its report, and return what to tell the user."""
-    stored, here = save_call(run, folder, report), Path.cwd()
-    shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
+def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = None) -> str:
+    """Save a call with its report, and return what to tell the user, who knows it by `name`."""
+    stored = save_call(run, folder, report)
     verb = "check" if report.against is None else "diff"
-    lines = [f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(shown))}"]
+    lines = [
+        f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(name or folder))}"
+    ]
     if stored:
         lines += [f"The ops of {abridged(stored)} cannot travel, so their results are stored."]
     return printable("\n".join(lines))

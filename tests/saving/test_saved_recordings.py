@@ -14,7 +14,7 @@ from stepper.engine import graph_files
 from stepper.errors import SavedCallWarning
 from stepper.graph import Graph, Node, Tensor
 from stepper.saving.writing import save_call
-from tests.support import EXAMPLES, stepper
+from tests.support import EXAMPLES, python, stepper
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -206,6 +206,23 @@ def test_a_scripts_finding_opens_without_the_script():
     assert stepper("diff", "bug", "bug").status != 1
     trend = stepper("bug", typed="trend")
     assert not trend.status and json.loads(again.out)["history"]["call"] == 12
+
+
+FORKING = """
+import multiprocessing, os, torch
+os.chdir("elsewhere")
+work = lambda: print(torch.nn.Identity()(-torch.ones(1)).log())
+(child := multiprocessing.get_context("fork").Process(target=work, name="worker")).start()
+child.join()
+"""
+
+
+def test_a_finding_in_a_forked_process_is_saved_where_the_command_began():
+    Path("s.py").write_text(FORKING)
+    Path("elsewhere").mkdir()
+    assert python("-m", "stepper", "check", "s.py", "--save", "bug", cwd=".").returncode == 1
+    done = stepper("check", "bug", "-i", typed="pt log")
+    assert "process  worker" in done.out and "nan" in done.out and not done.err
 
 
 def test_a_clean_script_saves_nothing():
