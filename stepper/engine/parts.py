@@ -30,9 +30,9 @@ class Part:
     states: Mapping[State, Value]
     outputs: Sequence[Tensor]
     targets: Sequence[Element]
-    effects: Effects
+    effects: Effects = field(default_factory=Effects)
     #: These run the nodes, and then what found the fault, for the sake of ops that cannot travel.
-    replay: Callable[[], object]
+    replay: Callable[[], object] = lambda: None
     analyse: Callable[[], object] = lambda: None
     #: The outputs' values by name, as far as they are at hand.
     results: Mapping[str, Value] = field(default_factory=dict)

@@ -222,7 +222,7 @@ def test_a_finding_in_a_forked_process_is_saved_where_the_command_began():
     Path("elsewhere").mkdir()
     assert python("-m", "stepper", "check", "s.py", "--save", "bug", cwd=".").returncode == 1
     done = stepper("check", "bug", "-i", typed="pt log")
-    assert "process  worker" in done.out and "nan" in done.out and not done.err
+    assert "process   worker" in done.out and "nan" in done.out and not done.err
 
 
 def test_a_clean_script_saves_nothing():

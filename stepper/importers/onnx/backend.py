@@ -69,7 +69,7 @@ class OnnxBackend(NumpyBackend):
     def run_cut(
         self, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Mapping[Tensor, Value]
     ) -> Sequence[Value]:
-        part = Part(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs], lambda: None)
+        part = Part(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs])
         part.results = {t.name: value for t, value in outputs.items() if value is not None}
         with TemporaryDirectory(prefix="stepper-") as folder:
             path, runtime = Path(folder, "cut.onnx"), self.reader.runtime
