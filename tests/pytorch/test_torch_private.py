@@ -79,6 +79,10 @@ def test_modes():
 
 
 def test_transforms():
+    traced = [private.is_tracing()]
+    with pytest.warns(DeprecationWarning, match="trace"):
+        torch.jit.trace(lambda x: traced.append(private.is_tracing()) or -x, torch.ones(1))
+    assert traced[:2] == [False, True]
     seen = [private.is_transforming()]
     torch.vmap(lambda x: seen.append(private.is_transforming()) or x)(torch.ones(1))
     assert seen == [False, True]

@@ -37,6 +37,7 @@ mode_at = _C._get_dispatch_stack_at
 without_modes = _C._DisableTorchDispatch
 no_dispatch_override = _C._disabled_torch_dispatch_impl
 is_transforming = _C._are_functorch_transforms_active
+is_tracing = _C._is_tracing
 
 # Autograd numbers each op just before it runs, and gives its gradient's node the same number.
 next_sequence_number = _C._autograd._get_sequence_nr

@@ -45,7 +45,7 @@ class CallCutter(Recorder):
         self._program = program
         self._class = program.interest.module_class
         self._is_in_class = False
-        self._steps_open = 0
+        self._steps_open = self._steps_before = 0
         self._handover = Handover(program, self._labels)
         self._gauges, self._allowance = Gauges(program.parts), Allowance()
         self._shown_error: Exception | None = None
@@ -66,8 +66,10 @@ class CallCutter(Recorder):
         self._is_training = False
         self._has_class = self._class is None
         self._has_module = self._has_stepped = self._is_clean = False
-        self._steps_before = max(self._program.steps.values(), default=0)
-        if private.running_gradient() is None:
+        self.ignores_modules = False
+        if is_wanted:
+            self._steps_before = max(self._program.steps.values(), default=0)
+        if is_wanted != self.is_on and private.running_gradient() is None:
             self.switch(is_wanted)
 
     def _new_tape(self) -> Tape:
@@ -100,10 +102,12 @@ class CallCutter(Recorder):
         self._is_in_class = self._has_class = True
         if self.calling:
             self.on_outermost(module, args, kwargs)
+        # In a call that is only counted, the modules inside this one make no difference.
+        self.ignores_modules = not self._gauges.is_on
         try:
             result = super().call_module(call, module, args, kwargs)
         finally:
-            self._is_in_class = False
+            self._is_in_class = self.ignores_modules = False
         if not (self._is_training or self._steps_open):
             self._after_module(module, (args, kwargs), result)
         return result
@@ -375,7 +379,7 @@ class CallCutter(Recorder):
 
 
 def _is_traced() -> bool:
-    return bool(private.is_transforming() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return private.is_transforming() or private.is_tracing()
 
 
 def _has_weights(module: Module) -> bool:

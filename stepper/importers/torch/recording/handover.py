@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -52,8 +52,9 @@ class Handover:
 
     def skipped(self, extent: Any, vitals: Vitals | None) -> None:
         """Have a call counted that was not recorded."""
+        is_usual = extent == "whole" and vitals is None
         self._program.on_call(
-            RecordedCall(_unrecorded, _nothing, extent=extent, is_clean=True, vitals=vitals)
+            _SKIPPED if is_usual else replace(_SKIPPED, extent=extent, vitals=vitals)
         )
 
     def recorded(
@@ -69,9 +70,15 @@ class Handover:
     ) -> Any:
         """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
         is_scaled = scene.scaler is not None
-        session = cache(partial(self._open, tape, scene, error, is_last, is_scaled, refusal))
+        sessions: list[Session] = []
+
+        def start(**how: Any) -> Run:
+            if not sessions:
+                sessions.append(self._open(tape, scene, error, is_last, is_scaled, refusal))
+            return sessions[0].start(**how)
+
         call = RecordedCall(
-            lambda **how: session().start(**how),
+            start,
             partial(_raise, error) if extent == "failed" else _nothing,
             prefers_native=True,
             outlives_quit=self._program.interest.module_class is not None and extent != "failed",
@@ -139,3 +146,6 @@ def _unrecorded(**how: Any) -> NoReturn:
 
 def _raise(error: Any) -> NoReturn:
     raise error
+
+
+_SKIPPED = RecordedCall(_unrecorded, _nothing, is_clean=True)

@@ -79,7 +79,7 @@ def _install(undo: ExitStack) -> None:
     # torch's global hooks see no keyword arguments, and turn its fast paths off.
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = None if torch.compiler.is_compiling() else this_thread.recorder
-        if recorder is None:
+        if recorder is None or recorder.ignores_modules:
             return module_call(module, *args, **kwargs)
         return recorder.call_module(module_call, module, args, kwargs)
 

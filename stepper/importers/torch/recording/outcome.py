@@ -24,7 +24,7 @@ def has_clean_outcome(
     strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
     lenient: list[torch.Tensor] = []
     written: list[Arrival] = []
-    variables = [*scene.variables()]
+    variables = scene.variables()
     known = set(map(id, bounded))
     for arrival in tape.arrivals:
         is_weight = type(arrival.tensor) is torch.nn.Parameter
@@ -32,6 +32,8 @@ def has_clean_outcome(
             (strict if is_weight else lenient).append(arrival.tensor)
         elif arrival.is_written:
             written.append(arrival)
+        elif id(arrival.tensor) in known:
+            continue
         elif is_weight and arrival.storage is not None and arrival.storage not in seen:
             seen.add(arrival.storage)
             tape.hidden.look(arrival.tensor)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from types import FrameType
 from typing import Any, cast
@@ -63,15 +63,36 @@ class Scene:
         """The scene that the next call starts with, if it is recorded on the same tape."""
         return Scene(self.modules, optimizers=self.optimizers)
 
-    def variables(self) -> Iterator[tuple[torch.Tensor, bool]]:
+    def variables(self) -> list[tuple[torch.Tensor, bool]]:
         """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
+        weights: list[Any] = []
+        others: list[Any] = []
         for module in self.modules.values():
-            yield from ((t, True) for t in private.own_parameters(module).values() if t is not None)
-            yield from ((t, False) for t in private.own_buffers(module).values() if t is not None)
+            weights += private.own_parameters(module).values()
+            others += private.own_buffers(module).values()
         for optimizer in self.optimizers.values():
             for state in optimizer.state.values():
-                values = state.values() if isinstance(state, Mapping) else ()
-                yield from ((t, False) for t in values if isinstance(t, torch.Tensor))
+                others += state.values() if isinstance(state, (dict, Mapping)) else ()
+        found = [(t, True) for t in weights if t is not None]
+        return found + [(t, False) for t in others if isinstance(t, torch.Tensor)]
+
+
+class _Aside:
+    """Every call pays for several of these, which a generator would make twice as slow."""
+
+    __slots__ = ("_had_grad_enabled", "_recorder", "_without_modes")
+
+    def __enter__(self) -> None:
+        self._recorder, this_thread.recorder = this_thread.recorder, None
+        self._had_grad_enabled = torch.is_grad_enabled()
+        self._without_modes = private.without_modes()
+        self._without_modes.__enter__()
+        private.set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        private.set_grad_enabled(self._had_grad_enabled)
+        self._without_modes.__exit__(*error)
+        this_thread.recorder = self._recorder
 
 
 class Recorder(private.TorchDispatchMode):
@@ -86,6 +107,8 @@ class Recorder(private.TorchDispatchMode):
         #: The modules that are being called, innermost last.
         self.calling: list[Module] = []
         self.is_on = False
+        #: Whether the calls of modules are of no interest for now.
+        self.ignores_modules = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -109,8 +132,8 @@ class Recorder(private.TorchDispatchMode):
             return NotImplemented
         if (facts := _facts.get(id(op))) is None:
             facts = _facts[id(op)] = describe(op)
-        if facts.is_bookkeeping:
-            return op(*args, **kwargs)
+        if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
+            return facts.kernel(*args, **kwargs)
         try:
             result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)
         except Exception as error:
@@ -131,18 +154,9 @@ class Recorder(private.TorchDispatchMode):
             private.pop_mode(None)
             self.is_on = False
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> AbstractContextManager[None]:
         """Keep stepper's own use of torch off the tape."""
-        before, this_thread.recorder = this_thread.recorder, None
-        had_grad_enabled = torch.is_grad_enabled()
-        try:
-            with private.without_modes():
-                private.set_grad_enabled(False)
-                yield
-        finally:
-            private.set_grad_enabled(had_grad_enabled)
-            this_thread.recorder = before
+        return _Aside()
 
     def unseen(self) -> AbstractContextManager[None]:
         """Keep from this recorder the reads that one read makes on its way."""
@@ -164,7 +178,8 @@ class Recorder(private.TorchDispatchMode):
     def on_outermost(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """A module that no other has called is about to run."""
         self.scene.outermost[id(module)] = module
-        self.name_arguments(_forward_names(cast(Any, type(module)), len(args)), args, kwargs)
+        if self.tape is not None:
+            self.name_arguments(_forward_names(cast(Any, type(module)), len(args)), args, kwargs)
 
     def name_arguments(
         self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -248,11 +263,12 @@ class Recorder(private.TorchDispatchMode):
         """The tape has passed its limits."""
 
 
-def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torch.Tensor]]:
     """The tensors in lists, tuples, mappings and dataclasses, each named by its way there."""
+    if type(value) is torch.Tensor:
+        return [(name, value)]
     if isinstance(value, torch.Tensor):
-        yield from ((name, part) for part in plain_parts(value))
-        return
+        return [(name, part) for part in plain_parts(value)]
     items: Any = ()
     if isinstance(value, list | tuple):
         items = enumerate(value) if value and not isinstance(value[0], int | float | str) else ()
@@ -263,8 +279,11 @@ def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, 
             (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
         )
     # The bound also ends a structure that holds itself.
-    for key, item in items if depth < 6 else ():
-        yield from named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
+    return [
+        named
+        for key, item in (items if depth < 6 else ())
+        for named in named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
+    ]
 
 
 @lru_cache(maxsize=256)

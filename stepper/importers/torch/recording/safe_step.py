@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, optim
 
 from stepper.importers.torch import private
 from stepper.importers.torch.recording.readings import Reading
-from stepper.importers.torch.recording.screen import Norms
+from stepper.importers.torch.recording.screen import Norms, are_usual
 
 _KNOWN = (optim.SGD, optim.Adam, optim.AdamW)
-_PLAIN = (Tensor, torch.nn.Parameter)
-_WIDE = (torch.float32, torch.float64)
-_LARGEST_VALUE, _LARGEST_SETTING, _LARGEST_BETA, _SMALLEST_EPS = 1e9, 1e3, 1 - 1e-6, 1e-16
+_form_of = attrgetter("dtype", "shape", "device")
+_LARGEST_VALUE = 1e9
+#: The least and the most of each setting.
+_SETTINGS = {
+    **dict.fromkeys(("lr", "weight_decay", "momentum", "dampening"), (0, 1e3)),
+    "betas": (0, 1 - 1e-6),
+    "eps": (1e-16, 1e3),
+}
 # A root is taken of these.
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
@@ -44,57 +49,37 @@ def bounds_of(optimizer: optim.Optimizer, weights: Norms) -> Bounds | None:
     """The bounds of the next step, if it is of a known kind. `weights` are measured already."""
     if type(optimizer) not in _KNOWN or private.has_other_step_hooks(optimizer):
         return None
-    signed: list[Tensor] = []
+    groups, states = optimizer.param_groups, optimizer.state
+    trained = [w for group in groups for w in group["params"] if w.grad is not None]
+    signed = [weight for weight in trained if id(weight) not in weights.tensors]
     squares: list[Tensor] = []
     counts: list[Tensor] = []
-    measured, states = weights.tensors, optimizer.state
-    for group in optimizer.param_groups:
-        if not _has_usual_settings(group):
+    for weight in trained:
+        state = {**states.get(weight, {}), None: weight.grad}
+        if not are_usual([weight, *state.values()]):
             return None
-        for weight in group["params"]:
-            if (gradient := weight.grad) is None:
-                continue
-            form = _form(weight)
-            if form is None or _form(gradient) != form:
+        form = _form_of(weight)
+        for key, value in state.items():
+            if key == "step" and not value.ndim:
+                counts.append(value)
+            elif key != "step" and _form_of(value) == form and value.numel():
+                (squares if key in _SQUARES else signed).append(value)
+            else:
                 return None
-            signed += (gradient,) if id(weight) in measured else (gradient, weight)
-            for key, value in states.get(weight, {}).items():
-                if key == "step" and _is_count(value):
-                    counts.append(value)
-                elif key != "step" and _form(value) == form:
-                    (squares if key in _SQUARES else signed).append(value)
-                else:
-                    return None
-    if not signed:
+    if not (trained and all(map(_has_usual_settings, groups))):
         return None
     sizes = private.norms_of(signed) + counts
     for square in squares:
         sizes += square.aminmax()
-    return Bounds([*measured.values(), *signed, *squares, *counts], Reading(sizes), weights.reading)
-
-
-def _form(value: Any) -> tuple[Any, ...] | None:
-    """What a weight shares with its gradient and its state, if it is plain and wide."""
-    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_meta:
-        return None
-    dtype, shape = value.dtype, value.shape
-    return (dtype, shape, value.device) if dtype in _WIDE and 0 not in shape else None
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is Tensor and value.dtype in _WIDE and not (value.ndim or value.is_meta)
+    tensors = [*weights.tensors.values(), *signed, *squares, *counts]
+    return Bounds(tensors, Reading(sizes), weights.reading)
 
 
 def _has_usual_settings(group: Mapping[str, Any]) -> bool:
-    settings = [group.get(key, 0) for key in ("lr", "weight_decay", "momentum", "dampening")]
-    return (
-        _are_between(0, settings, _LARGEST_SETTING)
-        and _are_between(0, group.get("betas", ()), _LARGEST_BETA)
-        and _are_between(_SMALLEST_EPS, [group.get("eps", 1)], _LARGEST_SETTING)
-        # These forms of the step divide by the learning rate.
-        and not (group.get("capturable") or group.get("differentiable"))
-    )
-
-
-def _are_between(low: float, settings: Any, high: float) -> bool:
-    return all(isinstance(each, (int, float)) and low <= each <= high for each in settings)
+    for key, (low, high) in _SETTINGS.items():
+        value = group.get(key, low)
+        for setting in value if key == "betas" and key in group else (value,):
+            if not (isinstance(setting, (int, float)) and low <= setting <= high):
+                return False
+    # These forms of the step divide by the learning rate.
+    return not (group.get("capturable") or group.get("differentiable"))

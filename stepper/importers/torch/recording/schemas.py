@@ -49,6 +49,7 @@ class OpFacts:
     #: Whether it leaves all memory as it is, and only gives a tensor another layout.
     relocates: bool = False
     is_view: bool = False
+    is_detach: bool = False
     is_uninitialized: bool = False
     #: Whether it hands a number or a truth value to Python.
     is_read: bool = False
@@ -129,6 +130,7 @@ def describe(op: Any) -> OpFacts:
         only_receives=is_collective and bool(writes) and (len(tensors) > 1 or "recv" in name),
         relocates=relocates,
         is_view=op.is_view or name == "_unsafe_view",
+        is_detach=op is torch.ops.aten.detach.default,
         is_uninitialized=ops.is_uninitialized(op),
         is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,
         is_bookkeeping=op.namespace == "prim"

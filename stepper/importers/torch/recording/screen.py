@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,12 @@ from stepper.importers.torch.layouts import is_dense
 from stepper.importers.torch.recording.readings import Reading
 
 _WIDE = (torch.float32, torch.float64)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
+_USUAL = {
+    (kind, dtype, torch.strided, False, False)
+    for kind in (torch.Tensor, torch.nn.Parameter)
+    for dtype in _WIDE
+}
 _SUMMED = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -73,7 +79,8 @@ class Screen:
         return math.isnan(self._settle())
 
     def _settle(self) -> float:
-        self.ask()
+        if self._unchanging or self._waiting:
+            self.ask()
         while self._norms:
             norms, tensors = self._norms.pop()
             # A norm can overflow, so one that is not finite only calls for a closer look.
@@ -91,7 +98,7 @@ class Norms:
     """The norms of some tensors as they are now. One that has no values to measure is left out."""
 
     def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
-        if all(map(_is_usual, tensors.values())):
+        if are_usual(tensors.values()):
             self.tensors, norms = tensors, private.norms_of([*tensors.values()])
         else:
             found = {key: norm for key, t in tensors.items() if (norm := _norm(t)) is not None}
@@ -99,9 +106,12 @@ class Norms:
         self.reading = Reading(norms)
 
 
-def _is_usual(tensor: torch.Tensor) -> bool:
-    is_wide = type(tensor) in _PLAIN and tensor.dtype in _WIDE
-    return is_wide and is_dense(tensor) and not tensor.is_meta
+def are_usual(tensors: Iterable[Any]) -> bool:
+    """Whether these are all plain, dense tensors of float32 or float64."""
+    try:
+        return _USUAL.issuperset(map(_kind_of, tensors))
+    except AttributeError:
+        return False
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -129,15 +139,14 @@ def real_numbers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.itemsize == 1 else tensor.resolve_neg()
 
 
-def plain_parts(value: Any) -> Iterator[torch.Tensor]:
+def plain_parts(value: Any) -> list[torch.Tensor]:
     """A tensor itself or, for a subclass that wraps others, those that the ops really run on."""
     if not isinstance(value, torch.Tensor):
-        return
+        return []
     if type(value).__torch_dispatch__ is private.no_dispatch_override:
-        yield value
-    elif hasattr(value, "__tensor_flatten__"):
-        for name in value.__tensor_flatten__()[0]:
-            yield from plain_parts(getattr(value, name))
+        return [value]
+    names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
+    return [part for name in names for part in plain_parts(getattr(value, name))]
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -195,9 +195,7 @@ class Tape:
         draw = None if facts.is_simple else self._prepare(facts, args, kwargs, noted, named)
         gradient_of = None
         if (gradient := private.running_gradient()) is not None:
-            gradient_of = private.sequence_number_of(gradient)
-            if gradient_of == private.ACCUMULATION and hasattr(gradient, "variable"):
-                self.leaves[id(gradient.variable)] = gradient.variable
+            gradient_of = self._number_of(gradient)
         number, has_grad_enabled = private.next_sequence_number(), torch.is_grad_enabled()
         # The result's place is filled in below.
         entry = [
@@ -227,6 +225,20 @@ class Tape:
         else:
             self.events.append(tuple(entry))
         return result
+
+    def passes_over_detach(self, tensor: Tensor) -> bool:
+        """Whether a `detach` need not be noted, as one in a backward pass tells nothing."""
+        if (gradient := private.running_gradient()) is None or tensor.layout is not torch.strided:
+            return False
+        self._number_of(gradient)
+        return not tensor.is_nested and weak(tensor.untyped_storage()) in self.known
+
+    def _number_of(self, gradient: Any) -> int:
+        """Autograd's number for a running node. If it fills a leaf's gradient, that is noted."""
+        number: int = private.sequence_number_of(gradient)
+        if number == private.ACCUMULATION and hasattr(gradient, "variable"):
+            self.leaves[id(gradient.variable)] = gradient.variable
+        return number
 
     def _prepare(
         self,
