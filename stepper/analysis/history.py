@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, TypedDict
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from stepper.engine.vitals import QUANTITIES, Part, Quantity, Vitals
 
@@ -13,7 +15,7 @@ from stepper.engine.vitals import QUANTITIES, Part, Quantity, Vitals
 _IN_FULL, _MOST_SPANS, _SPANS_AFTER_THINNING = 64, 192, 160
 
 #: A value for each span, or None where there is none. JSON has no NaN or Inf, so those are text.
-Series: TypeAlias = list[float | str | None]
+Series: TypeAlias = list[float | Literal["nan", "inf", "-inf"] | None]
 
 
 class Trend(TypedDict):
@@ -29,6 +31,9 @@ class Trend(TypedDict):
     loss: dict[str, Series]
     gradients: dict[str, Series]
     weights: dict[str, Series]
+
+
+_first_call = attrgetter("first")
 
 
 @dataclass(slots=True)
@@ -57,7 +62,9 @@ class History:
     def add(self, call: int, vitals: Vitals) -> None:
         """Take in a step. One thread at a time may."""
         self._is_sampled |= vitals.follows_a_gap
-        self._spans.append(_Span(call, call, int(vitals.is_skipped), vitals.values))
+        # Threads may come here in another order than they were counted in.
+        span = _Span(call, call, int(vitals.is_skipped), vitals.values)
+        insort(self._spans, span, key=_first_call)
         if len(self._spans) > _MOST_SPANS:
             self._thin(call)
 
@@ -84,9 +91,10 @@ class History:
 
     def trend(self, call: int, find_names: Callable[[], Mapping[Part, str]]) -> Trend | None:
         """The history up to a call, if there is any, of the parts that have names."""
-        if not (spans := self._spans[:]):
+        names = find_names() if self._spans else {}
+        spans = [span for span in self._spans if any(part in names for _, part in span.peaks)]
+        if not spans:
             return None
-        names = find_names()
         keys = set().union(*(span.peaks for span in spans))
         loss, gradients, weights = (
             {
@@ -107,7 +115,19 @@ class History:
         )
 
 
-def _plain(value: float | None) -> float | str | None:
+def is_sound(trend: Trend) -> bool:
+    """Whether data of the right types, as read from a file, could be a history."""
+    spans = trend["spans"]
+    series = [each for quantity in QUANTITIES for each in trend[quantity].values()]
+    return (
+        0 < len(spans) <= _MOST_SPANS
+        and all(len(span) == 2 and 0 < span[0] <= span[1] for span in spans)
+        and spans == sorted(spans)
+        and {len(trend["skipped"]), *map(len, series)} == {len(spans)}
+    )
+
+
+def _plain(value: float | None) -> Any:
     if value is None:
         return None
     return float(f"{value:.4g}") if math.isfinite(value) else str(value)

@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from stepper.analysis.history import is_sound
 from stepper.analysis.report import Report
 from stepper.engine.backend import Backend
 from stepper.engine.parts import Start
@@ -120,6 +121,8 @@ def _report(folder: Folder) -> Report:
     names = [field.name for field in fields(Report) if field.repr and field.name in data]
     try:
         report = Report(**{name: msgspec.convert(data[name], types[name]) for name in names})
+        if report.history is not None and not is_sound(report.history):
+            raise ValueError
         str(report)
     except (ValueError, TypeError, LookupError) as error:
         raise DamagedError(f"{manifest.REPORT} is not a report") from error

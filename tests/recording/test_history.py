@@ -164,13 +164,26 @@ def test_trend_at_a_finding_fits_the_screen(script, monkeypatch, tmp_path):
     monkeypatch.setenv("LINES", "24")
     typed = "set echo on\ntrend\ntrend -a\ntrend r_1$\ntrend none\ntrend -w road.png\n"
     done = stepper("check", script(RISING, LAYERS=14).path, "-i", typed=typed)
-    fitted, whole, picked = (part.splitlines()[1:] for part in done.out.split("> trend")[1:4])
-    assert len(fitted) <= 24 and max(map(len, fitted)) < 80
+    fitted, whole, picked = (part.splitlines()[1:] for part in done.out.split("stepper> trend")[1:4])
+    assert len(fitted) <= 22 and max(map(len, fitted)) < 80
     assert fitted[2].startswith("layer_1 gradients *") and "more rows" in "".join(fitted)
     assert sum(line.startswith("layer_") for line in whole) == 28
     assert sum(line.startswith("layer_") for line in picked) == 2
     assert "No module that is trained matches none" in done.out + done.err
     assert (tmp_path / "road.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_saved_call_has_its_trend_and_a_damaged_one_says_so(script, tmp_path):
+    live = stepper("check", script(RISING, LAYERS=2).path, "--save", "saved", "-c", "trend").out
+    again = stepper("saved", "-c", "trend").out
+    assert "layer_1 gradients *" in again
+    assert again[again.index("\nloss *") :] in live
+
+    file = tmp_path / "saved" / "report.json"
+    report = json.loads(file.read_text())
+    report["history"]["skipped"].pop()
+    file.write_text(json.dumps(report))
+    assert "is damaged" in stepper("saved", "-c", "trend").err
 
 
 def test_the_prompt_measures_the_calls_that_it_skips_while_it_has_time(script, monkeypatch):

@@ -48,7 +48,8 @@ def rows_of(trend: Trend, picks: Callable[[str], object]) -> list[Row]:
     norms = [(q, n) for n in names if picks(n) for q in QUANTITIES[1:] if n in trend[q]]
     norms.sort(key=lambda key: ranks.get(key, len(ranks) + (key[1] != most_grown)))
     losses: list[tuple[Quantity, str]] = [("loss", name) for name in trend["loss"]]
-    return [Row(*key, points_of(trend, *key), key in ranks) for key in losses + norms]
+    rows = (Row(*key, points_of(trend, *key), key in ranks) for key in losses + norms)
+    return [row for row in rows if row.points]
 
 
 def trend_lines(trend: Trend, rows: Sequence[Row], width: int, height: int | None) -> list[str]:
@@ -57,7 +58,8 @@ def trend_lines(trend: Trend, rows: Sequence[Row], width: int, height: int | Non
     notes = [part for line in growth_lines(trend) for part in textwrap.wrap(line, width - 1)]
     notes += ["Each cell is a peak, on a log scale. * grew, ! NaN or Inf, x skipped."]
     has_skips = any(trend["skipped"])
-    room = len(rows) if height is None else max(height - len(notes) - has_skips - 3, 3)
+    # The heading, the count of rows left out, the prompt and its toolbar take a line each.
+    room = len(rows) if height is None else max(height - len(notes) - has_skips - 4, 3)
     shown = rows if len(rows) <= room + 1 else rows[:room]
 
     longest = min(max(width - 48, 16), _LONGEST_LABEL)
@@ -79,11 +81,14 @@ def trend_lines(trend: Trend, rows: Sequence[Row], width: int, height: int | Non
 
 
 def _label(row: Row, longest: int) -> str:
-    name, end = one_line(row.name), f" {row.quantity}{' *' * row.has_grown}"
+    """A long path keeps its numbers, and the initials of its first parts."""
+    parts, end = one_line(row.name).split("."), f" {row.quantity}{' *' * row.has_grown}"
     room = longest - len(end)
-    if len(name) > room:
-        name = "…" + name[len(name) - room + 1 :]
-    return (name + end).lstrip()
+    for position, part in enumerate(parts[:-1]):
+        if len(".".join(parts)) > room and not part.isdecimal():
+            parts[position] = part[:1]
+    name = ".".join(parts)
+    return (f"{name[: room - 1]}…{end}" if len(name) > room else name + end).lstrip()
 
 
 def _whole(spans: Sequence[tuple[int, int]], cells: int) -> list[tuple[int, int]]:
