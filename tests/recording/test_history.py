@@ -164,7 +164,9 @@ def test_trend_at_a_finding_fits_the_screen(script, monkeypatch, tmp_path):
     monkeypatch.setenv("LINES", "24")
     typed = "set echo on\ntrend\ntrend -a\ntrend r_1$\ntrend none\ntrend -w road.png\n"
     done = stepper("check", script(RISING, LAYERS=14).path, "-i", typed=typed)
-    fitted, whole, picked = (part.splitlines()[1:] for part in done.out.split("stepper> trend")[1:4])
+    fitted, whole, picked = (
+        part.splitlines()[1:] for part in done.out.split("stepper> trend")[1:4]
+    )
     assert len(fitted) <= 22 and max(map(len, fitted)) < 80
     assert fitted[2].startswith("layer_1 gradients *") and "more rows" in "".join(fitted)
     assert sum(line.startswith("layer_") for line in whole) == 28
