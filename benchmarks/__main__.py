@@ -13,6 +13,7 @@ GROUPS = (
     "recording",
     "diffing",
     "two_programs",
+    "precision",
     "memory",
     "replay",
     "saving",

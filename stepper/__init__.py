@@ -13,6 +13,7 @@ from stepper.api import (
     debug as debug,
     diff as diff,
     load as load,
+    precision as precision,
     record as record,
     why as why,
 )

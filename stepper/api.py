@@ -23,6 +23,7 @@ from stepper.analysis.diff.signatures import feed_both, stored_feeds
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
+from stepper.analysis.precision.planning import plan_precision
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
 from stepper.build import graphs
@@ -284,3 +285,38 @@ def diff(
     # The example that was saved in a file is not the user's choice of arguments.
     keeps_own = isinstance(candidate, BaseSession | node_stepper.NodeStepper)
     return compare_calls(*feed_both(theirs, start(candidate), given, keeps_own=keeps_own), limits)
+
+
+def precision(
+    model: Any,
+    feed_dict: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    args: Any = None,
+    to: str = "float16",
+    write: str | os.PathLike[str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    memory_limit: int | None = None,
+) -> Report:
+    """The nodes that must stay float32 for the outputs to agree in "float16" or "bfloat16".
+
+    `feed_dict` may be a list of them, and the plan then holds for all. A module or a function is
+    called with `args` and `kwargs`, which may stand in the place of `feed_dict`. `write` is a file
+    for the mixed ONNX model.
+    """
+    if _is_callable_model(model):
+        sess, feed_dict = _opened(model, args if feed_dict is None else feed_dict, kwargs), None
+    else:
+        _refuse_arguments({"args": args, "kwargs": kwargs})
+        sess = _session(model)
+    start = partial(sess.start, _default_fetches(sess), memory_limit=memory_limit)
+    if feed_dict is None or isinstance(feed_dict, Mapping):
+        calls = {"": partial(Run.trial, start(feed_dict))}
+    else:
+        feeds = list(feed_dict) if isinstance(feed_dict, Iterable) else []
+        if not feeds or not all(isinstance(each, Mapping) for each in feeds):
+            raise StepperError("Give a feed_dict, or a list of them.")
+        calls = {f"feed {number}": partial(start, each) for number, each in enumerate(feeds)}
+    path = None if write is None else Path(write)
+    return plan_precision(sess.backend, calls, to, Limits(rtol, atol), path)

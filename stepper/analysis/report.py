@@ -1,10 +1,11 @@
-"""What `check`, `why` and `diff` found."""
+"""What `check`, `why`, `diff` and `precision` found."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypedDict
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from stepper.analysis.growth import growth_lines
 from stepper.analysis.history import Trend
@@ -69,6 +70,23 @@ def gap_text(gap: Gap) -> str:
     text = f"differs in {counted(gap['elements'], 'element')}"
     text += f" of {gap['of']:,}" if "of" in gap else ""
     return f"{text}; {gap['index']} {values}" if "index" in gap else text
+
+
+class Kept(TypedDict):
+    """A node that must stay float32, and why."""
+
+    node: str
+    op: str
+    module: NotRequired[str]
+    source: NotRequired[str]
+    reason: Literal["overflow", "underflow", "lost accuracy"]
+    cause: str
+    #: Nodes that hand float32 values to each other have the same number.
+    group: int
+    #: Without this one node: a feed that goes wrong, and its worst output or why it has none.
+    feed: NotRequired[str]
+    gap: NotRequired[Gap]
+    failure: NotRequired[str]
 
 
 @dataclass
@@ -150,6 +168,24 @@ class Report:
     #: The reference's call, if it has another number, and whether they part only after the last.
     reference_run: int | None = None
     after_last_call: bool | None = None
+
+    #: From `precision`: the narrow dtype, and the nodes that must stay float32.
+    to: str | None = None
+    keep: list[str] | None = None
+    kept: list[Kept] = field(default_factory=list)
+    #: The error as a share of the tolerance, and the share aimed for if that was not 1.
+    tolerance_used: float | None = None
+    goal: float | None = None
+    #: The other nodes that are left in float32: they have no narrow form, or no feed ran them.
+    unsupported: list[str] = field(default_factory=list)
+    not_run: list[str] = field(default_factory=list)
+    #: The names in `keep` that the file does not have, and the constants too large for the dtype.
+    unnamed: list[str] = field(default_factory=list)
+    clamped: list[str] = field(default_factory=list)
+    already_narrow: int | None = None
+    #: The mixed model's file, and whether it was checked in its framework's own run too.
+    written: str | None = None
+    ran_whole: bool | None = None
 
     #: The number of the script's call.
     run: int | None = None
@@ -234,6 +270,8 @@ class Report:
         data = {k: v for k, v in values.items() if k in always or v not in (None, [], {})}
         if self.index is not None:
             data["index"] = self.index
+        if self.keep is not None:
+            data["keep"] = self.keep
         if self.checked is not None:
             data |= {"failed": [*self.failures], "unread": [*self.read_errors]}
         return data | ({"notes": self.notes} if self.notes else {})
@@ -257,6 +295,7 @@ class Report:
             *self._script_notes(),
             *self._diff_notes(),
             *self._program_notes(),
+            *self._precision_notes(),
             *self._folder_notes(),
             *([f"When it was saved: {self.when_saved}"] if self.when_saved else []),
         ]
@@ -343,10 +382,41 @@ class Report:
         for program, count in self.unpaired_calls.items():
             yield f"Not compared: {counted(count, 'inference call')} that only {program} makes."
 
+    def _precision_notes(self) -> Iterator[str]:
+        if self.tolerance_used is not None:
+            yield f"The outputs then use {self.tolerance_used:.0%} of the tolerance."
+        if self.goal:
+            yield f"The search aimed for {self.goal:.0%}, since the written model was further off."
+        others = {f"with no {self.to} form": self.unsupported, "that no feed ran": self.not_run}
+        for which, names in others.items():
+            if names:
+                yield f"Leave in float32 too the nodes {which}: {abridged(names)}."
+        if self.clamped:
+            yield f"Constants too large for {self.to} are clamped: {abridged(self.clamped)}."
+        if self.unnamed:
+            yield f"A block list cannot name these, as the file does not: {abridged(self.unnamed)}."
+        if self.already_narrow:
+            yield f"Left as they are: {counted(self.already_narrow, 'node')} of 16 bits."
+        if self.written:
+            how = "node by node, and in a whole run" if self.ran_whole else "node by node"
+            yield f"Wrote {self.written}, whose outputs agree {how}."
+        if self.to and self.made_up:
+            yield "Made-up inputs prove little: real ones may overflow elsewhere. Give --feeds."
+
+    def _kept_lines(self) -> Iterator[str]:
+        width = max((len(row["reason"]) for row in self.kept), default=0)
+        for place, rows in groupby(self.kept, lambda row: (row.get("module"), row.get("source"))):
+            if any(place):
+                yield "  " + "  ".join(filter(None, place))
+            for row in rows:
+                text = "{reason:<{0}}  {node} ({op}): {cause}".format(width, **row)
+                yield "  " * (1 + any(place)) + text
+
     def _folder_notes(self) -> Iterator[str]:
         if self.failures:
             share = f"{len(self.failures)} of {counted(self.checked or 0, 'file')}"
-            yield f"That is {next(iter(self.failures))}. {share} fail:"
+            first = "In float32," if self.to else f"That is {next(iter(self.failures))}."
+            yield f"{first} {share} fail:"
         yield from (f"  {name}: {text}" for name, text in self.failures.items())
         yield from (f"Could not check {name}: {text}" for name, text in self.read_errors.items())
 
@@ -384,6 +454,7 @@ class Report:
         ]
         width = max((len(label) for label, text in rows if text), default=0)
         lines = [f"  {label:<{width}}  {text}" for label, text in rows if text]
+        lines += self._kept_lines()
         made_up = [f"This rests on made-up inputs: {', '.join(self.made_up)}."] * bool(self.made_up)
         return printable("\n".join([self.summary, *lines, *self.notes, *made_up]))
 

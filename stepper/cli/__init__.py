@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from stepper.analysis.report import Report
 from stepper.cli.checking import check_command
 from stepper.cli.diffing import diff_command
+from stepper.cli.narrowing import precision_command
 from stepper.cli.options import parse
 from stepper.cli.stepping import step_command
 from stepper.errors import StepperError
@@ -20,6 +21,13 @@ from stepper.programs.ending import Ending
 from stepper.programs.scripts import ScriptError
 from stepper.text import printable
 from stepper.values.files import check_fillable
+
+_COMMANDS = {
+    "step": step_command,
+    "check": check_command,
+    "diff": diff_command,
+    "precision": precision_command,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,9 +63,7 @@ def _run(arguments: Sequence[str]) -> int:
             options.save_name = options.save.expanduser()
             check_fillable(options.save_name)
             options.save = options.save_name.absolute()
-        return {"step": step_command, "check": check_command, "diff": diff_command}[options.verb](
-            options
-        )
+        return _COMMANDS[options.verb](options)
     except ScriptError:
         return 1
     except StepperError as error:

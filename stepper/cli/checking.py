@@ -14,6 +14,7 @@ from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude, save_if_asked
 from stepper.cli.feeding import Model, doubt_made_up, feed
+from stepper.cli.feeds import archives_in
 from stepper.cli.opening import is_script, open_file
 from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
@@ -52,10 +53,7 @@ def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
 
 
 def _check_folder(sess: Session, options: Namespace) -> int:
-    # Names that begin with a dot are the litter of file managers.
-    files = sorted(p for p in options.feeds.glob("[!.]*") if p.suffix.lower() == ".npz")
-    if not files:
-        raise StepperError(f"{options.feeds} has no .npz files.")
+    files = archives_in(options.feeds)
     first: tuple[Report, Run | None] | None = None
     failed, unchecked = {}, {}
     made_up: dict[str, None] = {}

@@ -63,7 +63,7 @@ def feed(sess: Session, options: Namespace, archive: Path | None, *, quiet: bool
     if feeds and (saved := [t.name for t in sess.backend.example_feeds if t not in feeds]):
         tell(f"Taken from the model's saved example: {abridged(saved)}.")
     inventor = Inventor(sess, options.fetch, feeds, dict(options.dim))
-    guesses = inventor.guesses(probing=options.verb == "diff")
+    guesses = inventor.guesses(probing=options.verb in ("diff", "precision"))
     model = Model(sess, options.fetch, feeds, inventor, next(guesses), guesses)
     if model.made_up and (options.verb == "step" or options.interactive):
         invented = inventor.values(model.guess).items()

@@ -13,12 +13,21 @@ from stepper.text import abridged
 from stepper.values.archives import load_archive, load_array
 
 
+def archives_in(folder: Path) -> list[Path]:
+    """The .npz files of a folder of feeds, in order."""
+    # Names that begin with a dot are the litter of file managers.
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".npz")
+    if not files:
+        raise StepperError(f"{folder} has no .npz files.")
+    return files
+
+
 def feeds_from_archive(
     graph: Graph, path: Path, tell: Callable[[str], None]
 ) -> dict[Tensor, Value]:
     """The graph's inputs, out of a .npz file."""
     if path.is_dir():
-        raise StepperError(f"{path} is a folder, which only `stepper check` takes for --feeds.")
+        raise StepperError(f"{path} is a folder, which only `check` and `precision` take.")
     inputs = graph.placeholders()
     named = {name: tensor for tensor in inputs for name in graph.names_of(tensor)}
     values, others = load_archive(path, named.__contains__)

@@ -12,6 +12,7 @@ from typing import NoReturn
 from stepper.errors import StepperError
 from stepper.prompt.render.tracer import MODES
 from stepper.prompt.syntax import positive
+from stepper.values.narrowing import NARROW_TYPES
 from stepper.version import __version__
 
 _USAGE = """\
@@ -19,7 +20,8 @@ stepper MODEL [feeds] [-c COMMAND]...
        stepper SCRIPT.py [-c COMMAND]... [-- ARGS]
        stepper check FILE [feeds] [--json] [-i]
        stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]
-       stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]"""
+       stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]
+       stepper precision MODEL --to DTYPE [feeds] [-w OUT.onnx] [--json]"""
 _STATUS = "Exit status: 0 clean, 1 a finding, 2 cannot tell."
 
 
@@ -53,6 +55,10 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-c", "--command", action="append", default=[], help="run this at the prompt first"
     )
+    _add_model_and_feeds(parser)
+
+
+def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory-limit", type=_size, metavar="SIZE", help="for stored values, such as 2G"
     )
@@ -78,7 +84,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         "--feeds",
         type=Path,
         metavar="FILE.npz",
-        help="the inputs; `check` also takes a folder of them",
+        help="the inputs; `check` and `precision` also take a folder of them",
     )
     feeds.add_argument(
         "--dim",
@@ -118,8 +124,30 @@ def _add_finding(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _precision_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        "stepper precision",
+        None,
+        "Find the nodes that must stay float32 when a model is made narrower.",
+        "Exit status: 0 a plan was found, 1 the mixed model is wrong, 2 cannot tell.",
+    )
+    parser.add_argument("file", type=Path, help="a .onnx, .pt2, frozen .pb or SavedModel")
+    parser.add_argument("--to", choices=NARROW_TYPES, required=True, help="the narrow dtype")
+    parser.add_argument(
+        "-w", "--write", type=Path, metavar="OUT.onnx", help="write the mixed model, and check it"
+    )
+    for option, name in (("--rtol", "R"), ("--atol", "A")):
+        parser.add_argument(
+            option, type=_tolerance, metavar=name, help="by default, that of the narrow dtype"
+        )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_model_and_feeds(parser)
+    parser.set_defaults(backward=False, fetch=None, interactive=False, command=[], save=None)
+    return parser
+
+
 def parsers() -> dict[str, argparse.ArgumentParser]:
-    """The parser of each verb: step, check and diff."""
+    """The parser of each verb: step, check, diff and precision."""
     step = _Parser("stepper", _USAGE, "A debugger for tensor graphs.")
     step.add_argument("--version", action="version", version=f"stepper {__version__}")
     _add_file(step)
@@ -175,7 +203,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     _add_shared(diff)
     step.set_defaults(json=False, save=None)
     diff.set_defaults(backward=False, fetch=None)
-    return {"step": step, "check": check, "diff": diff}
+    return {"step": step, "check": check, "diff": diff, "precision": _precision_parser()}
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -183,7 +211,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     own, rest = list(arguments), []
     if "--" in own:
         own, rest = own[: own.index("--")], own[own.index("--") + 1 :]
-    verb = own.pop(0) if own[:1] in (["check"], ["diff"]) else "step"
+    verb = own.pop(0) if own[:1] in (["check"], ["diff"], ["precision"]) else "step"
     if own[:1] == ["--trace"] and own[1:2] and Path(own[1]).exists():
         own[0] = "--trace="
     options, unknown = parsers()[verb].parse_known_intermixed_args(own)

@@ -9,6 +9,7 @@ from typing import IO, Any, Protocol
 from stepper.closure import Closure
 from stepper.engine.formats import Original
 from stepper.graph import Element, Graph, Node, State, Tensor, Value
+from stepper.values.dtypes import Array
 
 
 class Backend(Original, Protocol):
@@ -47,6 +48,9 @@ class Backend(Original, Protocol):
 
         `like` is the value that it replaces, if there is one.
         """
+
+    def with_elements(self, value: Value, array: Array) -> Value:
+        """A stored value like this one, on its device and in its layout, with other elements."""
 
     def all_finite(self, value: Value) -> bool:
         """Whether a stored value holds no NaN and no Inf, found on the value's own device."""

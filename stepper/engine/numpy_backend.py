@@ -13,6 +13,7 @@ from stepper.errors import StepperError
 from stepper.graph import Element, Graph, Node, State, Tensor, Value, node_of
 from stepper.values import arrays
 from stepper.values.conversion import convert_for
+from stepper.values.dtypes import Array
 
 
 class NumpyBackend(Backend):
@@ -56,6 +57,9 @@ class NumpyBackend(Backend):
         return convert_for(
             tensor, value, next(arrays.arrays_in(self.to_numpy(like)), None), self.text
         )
+
+    def with_elements(self, value: Value, array: Array) -> Value:
+        return array
 
     def all_finite(self, value: Value) -> bool:
         return arrays.all_finite(value)

@@ -20,6 +20,8 @@ class Traits:
     elementwise: bool = False
     #: It only moves, repeats or converts the elements of its first input.
     layout: bool = False
+    #: It puts its inputs side by side.
+    joins: bool = False
     #: A graph uses it to test for NaN and Inf.
     guard: bool = False
     #: It compares two numbers. With itself, or with a written infinity, that is a guard too.
@@ -91,6 +93,7 @@ _ROWS = {
     "cast": replace(_GROWS, layout=True),
     "reshape transpose": Traits(layout=True, shows="first"),
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
+    "concat concatv2 cat": Traits(joins=True),
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
     "nansum nanmedian": Traits(skips_nan=True),
     "lt le gt ge eq ne": Traits(compares=True),

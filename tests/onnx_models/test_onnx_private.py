@@ -72,3 +72,8 @@ def test_inner_value():
     vector = onnxruntime.capi.onnxruntime_pybind11_state.OrtValueVector()
     vector.push_back(private.inner_value(ONE))
     assert onnxruntime.OrtValue(vector[0]).numpy() == 1
+
+
+def test_runtime_schemas():
+    inputs, outputs = private.runtime_schemas("Gelu", "com.microsoft")[1]
+    assert inputs == outputs and inputs[0][0] == "T" and "tensor(float16)" in inputs[0][1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,21 @@ import numpy as np
 import onnx
 
 from stepper.closure import Closure
+from stepper.engine.formats import Conversion, MixedPrecision
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.engine.parts import Part
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
+from stepper.importers.onnx.conversion import conversion_of
+from stepper.importers.onnx.files import read_model
+from stepper.importers.onnx.mixed import save_mixed
 from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runners import OtherRuntime
 from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.importers.onnx.types import declare, fit, type_of
 from stepper.importers.onnx.weights import Weights
+from stepper.values.dtypes import DType
 
 
 class OnnxBackend(NumpyBackend):
@@ -33,6 +38,7 @@ class OnnxBackend(NumpyBackend):
     saved_as = "onnx"
     runs_cuts = True
     other_runtime: OtherRuntime | None = None
+    mixed_suffix = ".onnx"
 
     def __init__(
         self, model: onnx.ModelProto, weights: Weights, runtime: Runtime, session: Any = None
@@ -92,6 +98,14 @@ class OnnxBackend(NumpyBackend):
         path, runtime = self.weights.model_path, self.reader.runtime
         source = str(path) if path else self.reader.model.SerializeToString()
         return runtime.open(source, runtime.options())
+
+    def conversion(self, dtype: DType, floats: Container[Tensor]) -> Conversion:
+        return conversion_of(self.reader, dtype, floats)
+
+    def save_mixed(self, mixed: MixedPrecision, path: Path, weights: Path) -> Self:
+        save_mixed(self.reader, mixed, path, weights)
+        model, apart = read_model(path)
+        return type(self)(model, Weights(path, apart), self.reader.runtime)
 
 
 def _run_in_onnxruntime(

@@ -111,12 +111,14 @@ def _make_whole(reader: ModelReader, node: Node, proto: onnx.NodeProto) -> None:
 
 def _initializers(weights: Mapping[str, Array], file: Path) -> list[TensorProto]:
     is_big = sum(array.nbytes for array in weights.values()) > _MOST_EMBEDDED
-    return [
-        _written_to(file, name, array)
-        if is_big and array.nbytes > _ALWAYS_EMBEDDED and not is_text(array.dtype)
-        else numpy_helper.from_array(array, name)
-        for name, array in weights.items()
-    ]
+    return [stored(name, array, file if is_big else None) for name, array in weights.items()]
+
+
+def stored(name: str, array: Array, file: Path | None) -> TensorProto:
+    """A weight's message. With a `file`, the bytes of a large one are appended to that."""
+    if file is not None and array.nbytes > _ALWAYS_EMBEDDED and not is_text(array.dtype):
+        return _written_to(file, name, array)
+    return numpy_helper.from_array(array, name)
 
 
 def _written_to(path: Path, name: str, array: Array) -> TensorProto:

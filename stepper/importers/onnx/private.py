@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from onnxruntime.capi.onnxruntime_pybind11_state import (
+    NotImplemented as NoKernel,
+    get_all_operator_schema,
+)
 
 __all__ = [
     "NoKernel",
@@ -14,6 +17,7 @@ __all__ = [
     "has_added_initializer",
     "inner_value",
     "model_of",
+    "runtime_schemas",
 ]
 
 
@@ -50,3 +54,15 @@ def bound_outputs(binding: Any) -> list[str]:
 def inner_value(value: Any) -> Any:
     """An `OrtValue` in the form that an `OrtValueVector` holds."""
     return value._get_c_value()
+
+
+def runtime_schemas(op: str, domain: str) -> dict[int, list[list[tuple[str, set[str]]]]]:
+    """For each version of an op: its inputs, then its outputs, as a type variable and its types."""
+    return {
+        schema.since_version: [
+            [(each.typeStr, set(each.types)) for each in side]
+            for side in (schema.inputs, schema.outputs)
+        ]
+        for schema in get_all_operator_schema()
+        if (schema.name, schema.domain) == (op, domain)
+    }

@@ -11,6 +11,7 @@ import torch
 
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.graph import Graph, Node, Tensor, Value
+from stepper.importers.torch.layouts import copy_in_place_of, write
 from stepper.importers.torch.parts import parts_of
 from stepper.importers.torch.tensors import (
     check_ranges,
@@ -22,6 +23,7 @@ from stepper.importers.torch.tensors import (
     to_numpy,
 )
 from stepper.values.arrays import map_nested
+from stepper.values.dtypes import Array
 
 
 class TorchValues(NumpyBackend):
@@ -52,6 +54,15 @@ class TorchValues(NumpyBackend):
             array = array.astype(dtype_of(example))
         check_ranges(array.shape, example)
         return from_numpy(array, example)
+
+    def with_elements(self, value: Value, array: Array) -> Value:
+        elements = torch.from_numpy(array)
+        if value.layout is not torch.strided:
+            return elements.to(value.device).to_sparse(layout=value.layout)
+        if elements.stride() == value.stride() and value.is_cpu and not value.storage_offset():
+            return elements
+        write(result := copy_in_place_of(value.detach()), elements)
+        return result
 
     def all_finite(self, value: Value) -> bool:
         if not isinstance(value, torch.Tensor):

@@ -1,0 +1,156 @@
+"""A copy of a graph whose kernels round as a narrow dtype does. The engine runs it as any other.
+
+A narrow node computes in float32 and rounds once, as half-precision hardware does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.precision.choices import Choices, Plan
+from stepper.analysis.precision.survey import is_weight, is_written
+from stepper.closure import Closure
+from stepper.engine.backend import Backend
+from stepper.engine.run import Run
+from stepper.engine.schedule import Schedule
+from stepper.engine.traits import traits_of
+from stepper.graph import Graph, Kernel, Node, Pass, Rule, Tensor, Value
+from stepper.values.dtypes import Array, DType
+from stepper.values.narrowing import clamped, rounded, shortened
+
+
+class Rounding(NamedTuple):
+    """The positions of the inputs and the outputs that a node rounds, and how."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    method: Callable[[Array, DType], Array]
+
+
+class Simulation:
+    """One model, ready to be run under any plan."""
+
+    def __init__(self, backend: Backend, choices: Choices, keeps_weights: bool) -> None:
+        """With `keeps_weights` each weight is rounded only once, for as much memory again."""
+        self.choices = choices
+        self.keeps_weights = keeps_weights
+        #: What the kernels do when they next run.
+        self.roundings: Mapping[Node, Rounding] = {}
+        self.nodes: dict[Node, Node] = {}
+        self.tensors: dict[Tensor, Tensor] = {}
+        self._backend = backend
+        self._dtype = choices.survey.dtype
+        self._graphs: dict[Graph, Graph] = {}
+        self._body_plans: dict[Graph, Schedule] = {}
+        self._weights: dict[Node, Sequence[Value]] = {}
+        self._graph = self._copy(backend.graph)
+
+    def start(self, call: Run, outputs: Sequence[Tensor], keep: bool) -> Run:
+        """The same call of the copy. It changes no variable."""
+        feeds = {self.tensors[tensor]: value for tensor, value in call.context.feeds.items()}
+        targets = [self.tensors[tensor] for tensor in outputs]
+        context = replace(call.context, feeds=feeds, body_plans=self._body_plans, overrides={})
+        plan = Schedule(Closure(self._graph, targets, feeds))
+        return Run(context, plan, targets, call.root.journal.start).trial(keep=keep, muted=True)
+
+    def roundings_for(self, plan: Plan, short: str | None = None) -> dict[Node, Rounding]:
+        """How each node rounds. The one named `short` loses digits, but keeps float32's range."""
+        narrow = self.choices.narrow(plan)
+        roundings = {node: self._rounding(node, narrow) for node in narrow}
+        for node in self.choices.nodes[short] if short else ():
+            roundings[node] = self._rounding(node, narrow)._replace(method=shortened)
+        return roundings
+
+    def _rounding(self, node: Node, narrow: set[Node]) -> Rounding:
+        floats, fixed = self.choices.survey.extents, self.choices.conversion.fixed_inputs
+        inputs = tuple(
+            [
+                at
+                for at, tensor in enumerate(node.inputs)
+                if tensor in floats and tensor.node not in narrow and (node, at) not in fixed
+            ]
+        )
+        if node.inputs and node.inputs[0] in floats and _only_moves(node):
+            return Rounding(inputs, (), rounded)
+        outputs = tuple([tensor.slot for tensor in node.outputs if tensor in floats])
+        return Rounding(inputs, outputs, clamped if is_written(node) else rounded)
+
+    def _copy(self, graph: Graph) -> Graph:
+        if graph in self._graphs:
+            return self._graphs[graph]
+        twin = self._graphs[graph] = Graph(graph.name, sources_float=graph.sources_float)
+        for node in graph.nodes.values():
+            new = self.nodes[node] = copy(node)
+            new.outputs = [
+                Tensor(t.name, new, t.slot, t.dtype, t.shape, form=t.form) for t in node.outputs
+            ]
+            self.tensors.update(zip(node.outputs, new.outputs, strict=True))
+        for node in graph.nodes.values():
+            new = self.nodes[node]
+            new.inputs = [self.tensors[tensor] for tensor in node.inputs]
+            new.control_inputs = [self.nodes[other] for other in node.control_inputs]
+            new.bodies = [*map(self._copy, node.bodies)]
+            new.rule = node.rule and self._through_copies(node.rule)
+            new.compute = node.compute and self._rounding_kernel(node, node.compute)
+            twin.add(new)
+        twin.inputs = [self.tensors[tensor] for tensor in graph.inputs]
+        twin.outputs = [self.tensors[tensor] for tensor in graph.outputs]
+        twin.targets = [
+            self.nodes[each] if isinstance(each, Node) else self.tensors[each]
+            for each in graph.targets
+        ]
+        return twin
+
+    def _through_copies(self, rule: Rule) -> Rule:
+        def passes(*inputs: Value) -> Generator[Pass, Sequence[Value], Sequence[Value]]:
+            original = rule(*inputs)
+            try:
+                entry = next(original)
+                while True:
+                    entry = original.send((yield entry._replace(body=self._graphs[entry.body])))
+            except StopIteration as end:
+                results: Sequence[Value] = end.value
+                return results
+
+        return passes
+
+    def _rounding_kernel(self, node: Node, kernel: Kernel) -> Kernel:
+        is_kept = self.keeps_weights and is_weight(node)
+
+        def compute(*arguments: Value) -> Sequence[Value]:
+            if (rounding := self.roundings.get(node)) is None:
+                return kernel(*arguments)
+            inputs, outputs, method = rounding
+            is_remembered = is_kept and method is not shortened
+            if is_remembered and node in self._weights:
+                return self._weights[node]
+            results = self._round(kernel(*self._round(arguments, inputs, method)), outputs, method)
+            if is_remembered:
+                self._weights[node] = results
+            return results
+
+        return compute
+
+    def _round(
+        self,
+        values: Sequence[Value],
+        positions: Sequence[int],
+        method: Callable[[Array, DType], Array],
+    ) -> Sequence[Value]:
+        backend, values = self._backend, list(values)
+        for at in positions:
+            array = np.asarray(backend.to_numpy(values[at]))
+            # A function's body may be called with several dtypes.
+            if array.dtype == np.float32:
+                values[at] = backend.with_elements(values[at], method(array, self._dtype))
+        return values
+
+
+def _only_moves(node: Node) -> bool:
+    """Whether a node's outputs need no rounding if its first input has had it."""
+    return traits_of(node).layout and node.word != "dequantize"

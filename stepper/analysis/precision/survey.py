@@ -1,0 +1,93 @@
+"""What the float32 model does on the feeds: which nodes run, and how large their values get."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepper.engine.frame import Frame
+from stepper.graph import Node, Role, Tensor
+from stepper.values.dtypes import Array, DType, float_info
+
+_PIECE = 1 << 16
+#: A value below this is likely to be a mask, which may well become another huge number or -Inf.
+_MASK = -1e8
+#: In any large tensor a few elements are tiny by chance. This share of them is not chance.
+_MANY = 0.01
+
+
+def is_weight(node: Node) -> bool:
+    """Whether a node gives a stored value, and computes nothing."""
+    return node.role in (Role.CONSTANT, Role.VARIABLE)
+
+
+def is_written(node: Node) -> bool:
+    """Whether a node gives numbers that are written in the model, which converters clamp."""
+    return node.role is Role.CONSTANT or node.word == "full"
+
+
+@dataclass
+class Extent:
+    """The finite values that a tensor took, as a narrow dtype sees them."""
+
+    #: The largest size of an element that is too large, or 0. Masks are counted apart.
+    overflow: float = 0.0
+    mask: float = 0.0
+    #: The smallest size of an element that is too small to have all its digits.
+    underflow: float = math.inf
+    has_many_underflows: bool = False
+
+    def add(self, array: Array, dtype: DType) -> None:
+        """Take in one more value of the tensor."""
+        info, flat, tiny = float_info(dtype), array.reshape(-1), 0
+        largest, smallest = float(info.max), float(info.smallest_normal)
+        for start in range(0, flat.size, _PIECE):
+            values = flat[start : start + _PIECE]
+            sizes = np.abs(values)
+            if not sizes.max() <= largest:
+                huge = values[(sizes > largest) & (sizes < np.inf)]
+                self.overflow = float(np.abs(huge[huge > _MASK]).max(initial=self.overflow))
+                self.mask = float(huge[huge <= _MASK].min(initial=self.mask))
+            if not sizes.min() >= smallest:
+                small = sizes[sizes < smallest]
+                small = small[small > 0]
+                self.underflow = float(small.min(initial=self.underflow))
+                tiny += small.size
+        self.has_many_underflows |= tiny > _MANY * flat.size
+
+
+class Survey:
+    """Watches float32 runs. It grows with the model, and not with the number of runs."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+        #: Every float32 tensor that was seen.
+        self.extents: dict[Tensor, Extent] = {}
+        #: The nodes that ran, in the order that they first did.
+        self.ran: dict[Node, None] = {}
+        #: The nodes that give floats of 16 bits as it is.
+        self.already_narrow: set[Node] = set()
+        self.weight_bytes = 0
+
+    def note(self, frame: Frame, node: Node) -> None:
+        """Take in the outputs of a node that has just run."""
+        if is_weight(node) and node in self.ran:
+            return
+        for tensor in node.outputs:
+            if not frame.has_value(tensor) or tensor.form != "dense":
+                continue
+            array = frame.context.backend.to_numpy(frame.value(tensor))
+            if not isinstance(array, np.ndarray | np.generic):
+                continue
+            if array.dtype == np.float32:
+                self.extents.setdefault(tensor, Extent()).add(np.asarray(array), self.dtype)
+                self.weight_bytes += array.nbytes * is_weight(node)
+            elif array.dtype.name.endswith("float16") and node.role is Role.OP:
+                self.already_narrow.add(node)
+        self.ran[node] = None
+
+    def floats_at(self, node: Node) -> list[Tensor]:
+        """A node's float32 outputs and inputs."""
+        return [tensor for tensor in (*node.outputs, *node.inputs) if tensor in self.extents]

@@ -1,0 +1,132 @@
+"""Tries a plan on one feed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.sides import with_feeds
+from stepper.analysis.diff.signatures import outputs_of
+from stepper.analysis.precision.choices import Plan
+from stepper.analysis.precision.judging import Expected, Outcome, parts_of
+from stepper.analysis.precision.simulation import Rounding, Simulation
+from stepper.analysis.precision.survey import is_weight
+from stepper.analysis.report import called
+from stepper.analysis.tolerance import Limits
+from stepper.engine.frame import Frame, Stop, in_turn
+from stepper.engine.run import Run
+from stepper.errors import OpError
+from stepper.graph import Node, Tensor, Value
+from stepper.values.dtypes import DType
+
+#: A counter stops growing at 2,048 in float16, so a loop may never end. It gets this many times
+#: the steps that it took in float32, and a few more.
+_PATIENCE, _SPARE_STEPS = 4, 1000
+
+
+class Reference(NamedTuple):
+    """What the float32 model gives on one feed, and what that takes."""
+
+    call: Run
+    expected: dict[Tensor, Expected]
+    values: list[Value]
+    steps: int
+    #: The bytes of all the values that it computes, outside bodies.
+    size: int
+
+    @classmethod
+    def of(cls, call: Run, dtype: DType, limits: Limits, watch: Stop | None = None) -> Reference:
+        """Run a call as it is. Nothing of the user's changes."""
+        steps = size = 0
+
+        def count(frame: Frame, node: Node) -> None:
+            nonlocal steps, size
+            steps += 1
+            if not (frame.path or is_weight(node)):
+                size += sum(map(frame.size_of, node.outputs))
+
+        parts = {output: parts_of(output) for output in outputs_of(call)}
+        targets = [*parts, *(part for each in parts.values() for part in each)]
+        run = with_feeds(call, {}, targets).trial(muted=True)
+        run.advance(in_turn(count, watch))
+        values, expected = _values(run, [*parts]), {}
+        for (output, joined), value in zip(parts.items(), values, strict=True):
+            expected[output] = Expected(output.name, value, _values(run, joined), dtype, limits)
+        return cls(call, expected, values, steps, size)
+
+    def judge(self, values: Sequence[Value]) -> Outcome:
+        """How far the worst of these outputs, in numpy form, is off."""
+        pairs = zip(self.expected.values(), values, strict=True)
+        outcomes = [expected.judge(value) for expected, value in pairs]
+        return worst_of(outcomes)._replace(noise=sum(outcome.noise for outcome in outcomes))
+
+    def judge_run(self, run: Run) -> Outcome:
+        """Take a run of the model in another form to its end, and judge its outputs."""
+        left = _PATIENCE * self.steps + _SPARE_STEPS
+
+        def is_endless(frame: Frame, node: Node) -> bool:
+            nonlocal left
+            left -= bool(frame.path)
+            return left < 0
+
+        try:
+            if run.advance(is_endless):
+                return Outcome(math.inf, failure="a loop does not end")
+        except OpError as error:
+            return Outcome(math.inf, failure=f"node {called(error.op)} fails: {error.reason}")
+        return self.judge(_values(run, outputs_of(run)))
+
+
+def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
+    """The outcome that is furthest off."""
+    return max(outcomes, key=lambda outcome: outcome.excess)
+
+
+def _values(run: Run, tensors: Sequence[Tensor]) -> list[Value]:
+    values = (run.backend.to_numpy(run.root.value(tensor)) for tensor in tensors)
+    return [np.asarray(value) if isinstance(value, np.generic) else value for value in values]
+
+
+def try_plan(simulation: Simulation, plan: Plan, reference: Reference) -> Outcome:
+    """How far the outputs are off on one feed if just the nodes of the plan stay float32."""
+    return Trials(simulation, reference, keep=False).outcome(plan)
+
+
+class Trials:
+    """Tries one plan after another on one feed."""
+
+    def __init__(self, simulation: Simulation, reference: Reference, *, keep: bool) -> None:
+        """With `keep` it holds every value, and runs only what follows from a change of plan."""
+        self.reference = reference
+        self.keep = keep
+        self._simulation = simulation
+        self._run: Run | None = None
+        self._roundings: Mapping[Node, Rounding] = {}
+        self._outcomes: dict[Hashable, Outcome] = {}
+
+    def outcome(self, plan: Plan, short: str | None = None) -> Outcome:
+        """As `try_plan`. The node named `short` loses digits, but keeps float32's range."""
+        key = self._simulation.choices.effect(plan), short
+        if key not in self._outcomes:
+            run = self._rewound(self._simulation.roundings_for(plan, short))
+            self._outcomes[key] = self.reference.judge_run(run)
+        return self._outcomes[key]
+
+    def _rewound(self, roundings: Mapping[Node, Rounding]) -> Run:
+        simulation, run, before = self._simulation, self._run, self._roundings
+        simulation.roundings = roundings
+        if run is None:
+            run = simulation.start(self.reference.call, [*self.reference.expected], self.keep)
+        else:
+            changed = {node for node, _ in roundings.items() ^ before.items()}
+            owners = (
+                owner for node in changed for owner in simulation.choices.owners.get(node, ())
+            )
+            copies = (simulation.nodes[node] for node in (*changed, *owners))
+            run.root.invalidate(filter(run.closure.position.__contains__, copies))
+        if self.keep:
+            self._run, self._roundings = run, roundings
+        return run

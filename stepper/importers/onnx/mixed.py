@@ -1,0 +1,318 @@
+"""Writes a model in which some nodes are narrow, with a `Cast` wherever the two kinds meet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from stepper.closure import Closure
+from stepper.engine.formats import Conversion, MixedPrecision
+from stepper.errors import StepperError
+from stepper.graph import Graph, Node, Role, Tensor
+from stepper.importers.onnx.conversion import conversion_of, is_call
+from stepper.importers.onnx.functions import subgraphs
+from stepper.importers.onnx.parts import stored
+from stepper.importers.onnx.reader import ModelReader
+from stepper.values.dtypes import Array
+from stepper.values.narrowing import clamped
+
+#: Past this many bytes the weights go to a file of their own. A message holds 2 GiB at most.
+MOST_EMBEDDED = 1 << 30
+#: These give the same dtype for an input of either width, so they need no cast before them.
+_TAKE_ANY_WIDTH = ("Cast", "Shape", "Size")
+#: A weight with no more elements is stored in each width that is needed, and never cast.
+_SMALL = 64
+
+
+@dataclass(eq=False)
+class Slot:
+    """One tensor of the old model, with its name in each width that the new one has it in."""
+
+    name: str
+    #: The graph that it is in. Its casts go there too, and so stay out of the loops that read it.
+    home: GraphProto
+    is_narrow: bool = False
+    is_output: bool = False
+    #: The names that it has so far, by whether they are the narrow one.
+    versions: dict[bool, str] = field(default_factory=dict)
+    #: A weight, or the tensor that a `Cast` takes. These are written when a width is asked for.
+    weight: Array | None = None
+    cast_from: str | None = None
+    node_name: str = ""
+
+
+def save_mixed(reader: ModelReader, mixed: MixedPrecision, path: Path, weights: Path) -> None:
+    """Write the model to `path` and, if they are large, its weights to the file beside it."""
+    model = onnx.ModelProto()
+    for described, value in reader.model.ListFields():
+        if described.name not in ("graph", "functions", "training_info"):
+            model.MergeFrom(onnx.ModelProto(**{described.name: value}))
+    # Functions are written out in the place of their calls, and may have domains of their own.
+    for opset in (each for function in reader.model.functions for each in function.opset_import):
+        if all(opset.domain != other.domain for other in model.opset_import):
+            model.opset_import.append(opset)
+    # Before version 4, every weight has to be an input as well.
+    model.ir_version = max(model.ir_version, 4)
+    conversion = conversion_of(reader, mixed.dtype, mixed.floats)
+    _Writer(reader, mixed, conversion, weights).write_main(model.graph)
+    path.write_bytes(model.SerializeToString())
+
+
+class _Writer:
+    def __init__(
+        self, reader: ModelReader, mixed: MixedPrecision, conversion: Conversion, weights: Path
+    ) -> None:
+        self._reader = reader
+        self._mixed = mixed
+        self._conversion = conversion
+        self._element = helper.np_dtype_to_tensor_dtype(mixed.dtype)
+        self._weights = weights if self._weight_bytes() > MOST_EMBEDDED else None
+        self._tensor_names, self._node_names = Graph(), Graph()
+        self._outputs: set[Tensor] = set()
+
+    def _weight_bytes(self) -> int:
+        nodes = (
+            node for graph in self._reader.graph.with_bodies() for node in graph.nodes.values()
+        )
+        return sum(
+            math.prod(map(int, filter(None, tensor.shape or ())))
+            * (2 if node in self._mixed.narrow else tensor.dtype.itemsize)
+            for node in nodes
+            for tensor in node.outputs
+            if node.role is Role.CONSTANT and tensor.dtype is not None
+        )
+
+    def write_main(self, into: GraphProto) -> None:
+        """The model's inputs and outputs keep their names and their types."""
+        old, graph = self._reader.model.graph, self._reader.graph
+        into.name, into.doc_string = old.name, old.doc_string
+        inputs = {tensor.name for tensor in graph.inputs}
+        into.input.extend(each for each in old.input if each.name in inputs)
+        for name in {each.name for each in (*into.input, *old.output)}:
+            self._tensor_names.unique_name(name)
+        self._outputs = set(graph.outputs)
+        slots = [Slot(t.name, into, versions={False: t.name}) for t in graph.inputs]
+        results = self._write_nodes(graph, slots, into)
+        for name, slot in dict(zip((t.name for t in graph.outputs), results, strict=True)).items():
+            self._name_output(slot, name, into)
+        into.output.extend(old.output)
+
+    def _name_output(self, slot: Slot, name: str, into: GraphProto) -> None:
+        if False in slot.versions or slot.is_output:
+            if (source := self._as(slot, False)) != name:
+                self._add(into, "Identity", source, name)
+        else:
+            self._as(slot, False, name)
+
+    def _write_nodes(self, graph: Graph, inputs: Sequence[Slot], into: GraphProto) -> list[Slot]:
+        """Write what a graph's outputs need, and return those."""
+        slots = dict(zip(graph.inputs, inputs, strict=True))
+        for node in Closure(graph, graph.outputs, ()).order:
+            if node.role is Role.CONSTANT:
+                slots[node.outputs[0]] = self._weight(node, into)
+            elif node.role is not Role.PLACEHOLDER:
+                made = self._write_node(node, [slots[tensor] for tensor in node.inputs], into)
+                slots.update(zip(node.outputs, made, strict=True))
+        return [slots[tensor] for tensor in graph.outputs]
+
+    def _write_node(self, node: Node, inputs: list[Slot], into: GraphProto) -> list[Slot]:
+        old, is_narrow = self._reader.protos[node], node in self._mixed.narrow
+        if is_call(self._reader, old):
+            given = iter(inputs)
+            arguments = [next(given) if name else Slot("", into) for name in old.input]
+            results = self._write_nodes(node.bodies[0], arguments, into)
+            return [slot for slot, name in zip(results, old.output, strict=False) if name]
+        if node.bodies:
+            return self._write_bodies(node, inputs, into)
+        if node.op == "Cast" and not old.domain and node.outputs[0] in self._mixed.floats:
+            return [self._cast(node, inputs[0], into)]
+        floats, fixed = self._mixed.floats, self._conversion.fixed_inputs
+        widths = [
+            slot.is_narrow
+            if node.op in _TAKE_ANY_WIDTH
+            else is_narrow and tensor in floats and (node, place) not in fixed
+            for place, (tensor, slot) in enumerate(zip(node.inputs, inputs, strict=True))
+        ]
+        names = [*map(self._as, inputs, widths)]
+        # A body that is not stepped into reads outer tensors by their old names.
+        outer = list(zip(node.inputs, names, strict=True))[len([*filter(None, old.input)]) :]
+        if any(tensor.name != name for tensor, name in outer):
+            raise StepperError(f"Cannot write {node.name}: its body reads a narrow tensor.")
+        new = self._copy(node)
+        if is_narrow and node.op == "ConstantOfShape":
+            fill = self._narrowed(node.attrs.get("value", np.zeros(1, np.float32)))
+            del new.attribute[:]
+            new.attribute.append(helper.make_attribute("value", numpy_helper.from_array(fill)))
+        self._reader.embed_weights_of_bodies(new)
+        return self._finish(
+            node, new, names, [is_narrow and t in floats for t in node.outputs], into
+        )
+
+    def _copy(self, node: Node) -> NodeProto:
+        new = NodeProto()
+        new.CopyFrom(self._reader.protos[node])
+        new.name = self._node_names.unique_name(self._mixed.names[node])
+        return new
+
+    def _finish(
+        self,
+        node: Node,
+        new: NodeProto,
+        inputs: Iterable[str],
+        widths: Sequence[bool],
+        into: GraphProto,
+    ) -> list[Slot]:
+        """Connect a node, and add it to the graph."""
+        slots = [*map(self._named_slot, node.outputs, widths, [into] * len(widths))]
+        given, made = iter(inputs), (slot.versions[slot.is_narrow] for slot in slots)
+        new.input[:] = [name and next(given) for name in new.input]
+        new.output[:] = [name and next(made) for name in new.output]
+        into.node.append(new)
+        return slots
+
+    def _slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> Slot:
+        return Slot(tensor.name, home, is_narrow, tensor in self._outputs)
+
+    def _named_slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> Slot:
+        slot = self._slot(tensor, is_narrow, home)
+        slot.versions[is_narrow] = self._name_for(slot, is_narrow)
+        return slot
+
+    def _name_for(self, slot: Slot, narrow: bool) -> str:
+        """A tensor keeps its name in the first width that is written, and an output in float32."""
+        if slot.is_output and not narrow:
+            return slot.name
+        name = self._tensor_names.unique_name(slot.name)
+        width = self._mixed.dtype.name if narrow else "float32"
+        return name if name == slot.name else self._tensor_names.unique_name(f"{slot.name}_{width}")
+
+    # Weights and casts
+
+    def _weight(self, node: Node, into: GraphProto) -> Slot:
+        assert node.compute is not None
+        slot = self._slot(node.outputs[0], node in self._mixed.narrow, into)
+        slot.weight = node.compute()[0]
+        return slot
+
+    def _narrowed(self, array: Array) -> Array:
+        return clamped(array, self._mixed.dtype).astype(self._mixed.dtype)
+
+    def _cast(self, node: Node, source: Slot, into: GraphProto) -> Slot:
+        """A `Cast` to float32 goes straight to the width that is needed, or is left out."""
+        if node.inputs[0] in self._mixed.floats:
+            return source
+        slot = self._slot(node.outputs[0], node in self._mixed.narrow, into)
+        slot.cast_from, slot.node_name = self._as(source, False), self._mixed.names[node]
+        return slot
+
+    def _as(self, slot: Slot, narrow: bool, name: str | None = None) -> str:
+        """The name of a tensor in one width, which is made now if it is not there yet."""
+        if narrow in slot.versions:
+            return slot.versions[narrow]
+        if slot.weight is not None and (narrow == slot.is_narrow or slot.weight.size <= _SMALL):
+            array = self._narrowed(slot.weight) if slot.is_narrow else slot.weight
+            if narrow != slot.is_narrow:
+                with np.errstate(all="ignore"):
+                    array = array.astype(self._mixed.dtype if narrow else np.float32)
+            name = name or self._name_for(slot, narrow)
+            slot.home.initializer.append(stored(name, array, self._weights))
+        else:
+            source = slot.cast_from or self._as(slot, slot.is_narrow)
+            name = name or self._name_for(slot, narrow)
+            element = self._element if narrow else TensorProto.FLOAT
+            cast = self._add(slot.home, "Cast", source, name, slot.node_name)
+            cast.attribute.append(helper.make_attribute("to", element))
+        slot.versions[narrow] = name
+        return name
+
+    def _add(
+        self, into: GraphProto, op: str, source: str, output: str, name: str = ""
+    ) -> NodeProto:
+        unique = self._node_names.unique_name(name or f"{output}_{op}")
+        node: NodeProto = into.node.add(op_type=op, input=[source], output=[output], name=unique)
+        return node
+
+    # Loops and branches
+
+    def _write_bodies(self, node: Node, inputs: list[Slot], into: GraphProto) -> list[Slot]:
+        old, new = self._reader.protos[node], self._copy(node)
+        count = len([*filter(None, old.input)])
+        outer = {t.name: slot for t, slot in zip(node.inputs[count:], inputs[count:], strict=True)}
+        given = iter(inputs)
+        own = [next(given) if name else Slot("", into) for name in old.input]
+        carried = _carried(node, len(own))
+        widths = self._entry_widths(node, own, carried)
+        names = [self._as(slot, w) for slot, w in zip(own, widths, strict=True) if slot.name]
+        bodies = list(zip(node.bodies, subgraphs(old), subgraphs(new), strict=True))
+        results = [self._write_body(*each, widths, outer) for each in bodies]
+        # A sequence cannot be cast, so its items stay float32.
+        ends = [
+            widths[carried[at]]
+            if at in carried
+            else node.op != "SequenceMap" and all(slot.is_narrow for slot in slots)
+            for at, slots in enumerate(zip(*results, strict=True))
+        ]
+        for (_, before, after), slots in zip(bodies, results, strict=True):
+            for output, slot, width in zip(before.output, slots, ends, strict=True):
+                self._add_output(after, output, slot, width)
+        ends = ends[1:] if node.op == "Loop" else ends
+        wanted = [width for width, name in zip(ends, old.output, strict=False) if name]
+        return self._finish(node, new, names, wanted, into)
+
+    def _entry_widths(self, node: Node, own: Sequence[Slot], carried: dict[int, int]) -> list[bool]:
+        """Which values go into a body narrow: those that are, and those that it would round."""
+        widths, body = [slot.is_narrow for slot in own], node.bodies[0]
+        narrow, floats = self._mixed.narrow, self._mixed.floats
+        for at in carried.values() if node.op == "Loop" else range(len(own) * (node.op == "Scan")):
+            users = body.inputs[at].consumers
+            widths[at] |= body.inputs[at] in floats and bool(users) and narrow.issuperset(users)
+        for output, at in carried.items():
+            widths[at] &= body.outputs[output].node in narrow
+        return widths
+
+    def _write_body(
+        self,
+        body: Graph,
+        old: GraphProto,
+        new: GraphProto,
+        widths: Sequence[bool],
+        outer: dict[str, Slot],
+    ) -> list[Slot]:
+        new.Clear()
+        new.name, own = old.name, {}
+        for at, formal in enumerate(old.input):
+            if (tensor := body.tensors[formal.name]).node.role is Role.PLACEHOLDER:
+                is_narrow = at < len(widths) and widths[at]
+                own[tensor] = slot = self._named_slot(tensor, is_narrow, new)
+                new.input.append(self._declared(formal, slot.versions[is_narrow], is_narrow))
+        return self._write_nodes(body, [own.get(t) or outer[t.name] for t in body.inputs], new)
+
+    def _add_output(self, body: GraphProto, old: ValueInfoProto, slot: Slot, narrow: bool) -> None:
+        name = self._as(slot, narrow)
+        # Each output of a body has to be made by a node of that body, and be its only such output.
+        is_made_here = any(name in node.output for node in body.node)
+        if not is_made_here or any(name == other.name for other in body.output):
+            source, name = name, self._tensor_names.unique_name(old.name)
+            self._add(body, "Identity", source, name)
+        body.output.append(self._declared(old, name, narrow))
+
+    def _declared(self, old: ValueInfoProto, name: str, narrow: bool) -> ValueInfoProto:
+        new = ValueInfoProto()
+        new.CopyFrom(old)
+        new.name = name
+        if narrow and new.type.HasField("tensor_type"):
+            new.type.tensor_type.elem_type = self._element
+        return new
+
+
+def _carried(node: Node, inputs: int) -> dict[int, int]:
+    """Which of its body's inputs each of the body's outputs becomes in the next pass."""
+    if node.op == "Loop":
+        return {at - 1: at for at in range(2, inputs)}
+    return {at: at for at in range(inputs - node.attrs.get("num_scan_inputs", inputs))}
