@@ -80,8 +80,7 @@ def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedC
     if report is not None and listing.question == "check":
         CHECKED[backend] = report
     if listing.stored and not options.get("custom_ops"):
-        names = abridged(listing.stored)
-        notes = [*notes, f"The ops of {names} are not here, so those give their stored results."]
+        notes = [*notes, f"These nodes give their stored results: {abridged(listing.stored)}."]
     for note in notes:
         tell(one_line(f"{path}: {note}"))
     return SavedCall(backend, listing, report)

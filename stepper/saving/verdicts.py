@@ -47,7 +47,7 @@ def beside_saved(fresh: Report, saved: Report) -> Report:
         fresh = Report.cannot_tell(f"the node {fresh.node} fails: {fresh.cause}")
     elif fresh.ok and saved.status == 1:
         fresh = Report.cannot_tell(
-            "the fault does not show here, as can happen on another device or with other versions "
-            "of the libraries. actual.npz has the values that were seen."
+            "the fault does not show in this replay. It may depend on the device, on the versions "
+            "of the libraries, or on an op that is not deterministic."
         )
     return replace(fresh, when_saved=saved.summary, made_up=saved.made_up)

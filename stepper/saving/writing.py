@@ -32,6 +32,8 @@ from stepper.values.files import filling
 from stepper.values.folders import digest_of, write_json
 from stepper.version import __version__
 
+_SOURCES = (Role.PLACEHOLDER, Role.CONSTANT, Role.VARIABLE)
+
 
 def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]:
     """Save a call as it began, without injections, in a new or empty folder.
@@ -73,7 +75,7 @@ def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = No
         f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(name or folder))}"
     ]
     if stored:
-        lines += [f"The ops of {abridged(stored)} cannot travel, so their results are stored."]
+        lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
     return printable("\n".join(lines))
 
 
@@ -109,7 +111,7 @@ def as_it_began(run: Run) -> Run:
 def _whole(run: Run, analyse: Callable[[], None]) -> Part:
     closure, feeds = run.closure, run.context.feeds
     # A variable stays one although it is fed, since its updates apply to the stored value.
-    nodes = [n for n in closure.order if n not in closure.cut or n.role is not Role.OP]
+    nodes = [n for n in closure.order if n not in closure.cut or n.role in _SOURCES]
     unused = [t.node for t in closure.graph.inputs if t in feeds and t.node not in closure.position]
     inside = {*unused, *nodes}
     used = {t: value for t, value in feeds.items() if t in closure.tensors or t.node in inside}

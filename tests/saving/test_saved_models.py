@@ -14,9 +14,17 @@ from tests.support import EXAMPLES, stepper
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-from tests.onnx_support import model, natively  # noqa: E402
+from tests.onnx_support import LOOP, model, natively  # noqa: E402
 
 LOG = "g (float[N, 2] x) => (float[N, 2] y) { s = Sub (x, w)  t = Log (s)  y = Mul (t, w) }"
+SERVING = """
+import numpy as np, onnxruntime as ort
+options, w = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.array(4, np.float32))
+options.add_initializer("w", w)
+sess = ort.InferenceSession("m.onnx", options)
+for x in (5, 3):
+    sess.run(None, {"x": np.full((1, 2), x, np.float32)})
+"""
 
 
 def write(name, text, opset=21, **weights):
@@ -119,6 +127,23 @@ def test_a_part_keeps_the_sizes_free_that_the_model_does():
     ]
     assert natively(part, {"s": np.ones((6, 2), np.float32)})[0].tolist() == [[1, 1]] * 6
     assert st.load("part").run()[0].tolist() == [[0, 0]]
+
+
+def test_a_part_of_a_loops_body_and_the_whole_loop():
+    write("m.onnx", LOOP, 18)
+    feeds = "--feed", "n=5", "--feed", "x=[1, 2]"
+    first = verdict("check", "m.onnx", *feeds, "--save", "bug", "-c", "extract logged_node -w part")
+    assert first[1]["frames"] == [{"node": "y_node", "iteration": 3}]
+    assert verdict("check", "bug") == first
+    assert st.load("part").run() == [-np.inf]
+
+
+def test_a_programs_session_is_saved_with_the_weights_that_it_has():
+    write("m.onnx", LOG, w=np.float32(2))
+    Path("serve.py").write_text(SERVING)
+    first = verdict("check", "serve.py", "--save", "bug")
+    assert (first[0], first[1]["run"]) == (1, 2) and verdict("check", "bug") == first
+    assert st.load("bug").run("w") == 4
 
 
 def test_a_folder_of_the_first_extract_opens():

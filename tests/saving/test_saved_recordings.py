@@ -293,6 +293,17 @@ def test_what_a_cpu_cannot_repeat_is_never_given_a_value(reopened, rewrite, func
     assert done.status == 2 and "cannot be replayed" in done.err
 
 
+def test_only_an_op_that_failed_on_the_gpu_too_is_a_finding(reopened, rewrite):
+    x = torch.ones(2, 3, dtype=torch.half)
+    reopened(st.record(lambda x: x.softmax(1), (x,)), "wide")
+    rewrite("wide/graph.json", lambda data: as_if_on_a_gpu(data).replace(b"1, false]", b"1, true]"))
+    done = stepper("check", "wide")
+    assert done.status == 2 and "ran on its own device, but not here" in done.err
+    reopened(st.record(lambda x: x @ x, (x,)), "failed")
+    rewrite("failed/graph.json", as_if_on_a_gpu)
+    assert stepper("check", "failed").status == 1
+
+
 def test_a_fault_that_does_not_show_here_is_not_clean(rewrite):
     st.debug(torch.log, (-torch.ones(2),), commands=["save call"])
     rewrite("call/graph.json", lambda data: data.replace(b"aten.log.", b"aten.exp."))

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def test_a_function_keeps_its_variables_loops_and_draws():
         return x
 
     printed = st.debug(st.load(step, (tf.ones(2),)), commands=["cont", "save call", "dump v.npz"])
-    assert "RandomStandardNormal cannot travel" in printed
+    assert re.search("results are stored: .*RandomStandardNormal", printed)
     with pytest.warns(SavedCallWarning):
         saved = st.load("call")
     x = np.load("v.npz")[saved.graph.outputs[0].name]

@@ -31,6 +31,8 @@ class Moved:
     def __call__(self, *values: Value) -> Sequence[Value]:
         try:
             return self.compute(*values)
-        except NotImplementedError as error:
+        except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
-            raise UnimplementedError(f"a CPU cannot run it: {reason:.200}") from error
+            raise UnimplementedError(
+                f"it ran on its own device, but not here: {reason:.200}"
+            ) from error

@@ -138,7 +138,9 @@ class _KernelMaker:
             compute = drawing = kernels.Drawing(generator, compute, len(node.outputs))
             if draw.state is not None:
                 compute = recorded.Redraw(drawing, values.value(draw.state))
-        return moved.Moved(compute) if values.missing else compute
+        # An op that failed on its own device too gave nothing to tell its outputs' types by.
+        has_failed = any(tensor.dtype is None for tensor in node.outputs)
+        return moved.Moved(compute) if values.missing and not has_failed else compute
 
     def _replay(self, record: records.Op, own: torch.Generator | None = None) -> recorded.Replay:
         def blank(layout: Any) -> recorded.Blank:

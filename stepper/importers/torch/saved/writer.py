@@ -29,6 +29,7 @@ from stepper.importers.torch.saved.values import (
 )
 from stepper.importers.torch.values import TorchValues
 from stepper.values.archives import save_archive
+from stepper.values.dtypes import dtype_name
 from stepper.values.folders import write_json
 from stepper.values.literals import NotALiteralError, refuse, to_literal
 
@@ -88,7 +89,7 @@ class _Writer:
         devices = {each.device.type for each in examples if isinstance(each, Layout | torch.Tensor)}
         if devices.issubset(EVERYWHERE) or not isinstance(op := _op_of(call), private.OpOverload):
             return False
-        return call is not node.compute or not private.has_kernel(op, "cpu")
+        return call is not node.compute or _widens(node) or not private.has_kernel(op, "cpu")
 
     # Kernels
 
@@ -180,6 +181,13 @@ class _Writer:
     def _cases(self, cases: Sequence[stand_ins.Case]) -> records.Stored:
         keep = self._keeper.keep
         return records.Stored([([*map(keep, took)], [*map(keep, gave)]) for took, gave in cases])
+
+
+def _widens(node: Node) -> bool:
+    """Whether it is a softmax from half precision to float32, or its gradient, as no CPU has."""
+    if "input_dtype" in node.attrs:
+        return bool(node.attrs["input_dtype"] != dtype_name(node.inputs[0].dtype))
+    return bool(node.attrs.get("half_to_float"))
 
 
 def _fails(error: Exception) -> records.Fails:
