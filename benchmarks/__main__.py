@@ -14,6 +14,7 @@ GROUPS = (
     "diffing",
     "two_programs",
     "precision",
+    "quantisation",
     "memory",
     "replay",
     "saving",

@@ -24,6 +24,7 @@ from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
 from stepper.analysis.precision.planning import plan_precision
+from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
 from stepper.build import graphs
@@ -237,6 +238,7 @@ def diff(
     args: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
+    min_snr: float | None = None,
     memory_limit: int | None = None,
     runner: Callable[[Any, dict[str, Any]], Any] | str | None = None,
 ) -> Report:
@@ -249,7 +251,10 @@ def diff(
     `feed_dict` goes to both, and its keys are the reference's. For any other input, a session or
     a stepper keeps the value that it has, and a side that has none gets the other's. A module or a
     function is called with `args` and `kwargs`, which may stand in the place of `feed_dict`.
+    A quantised model agrees if its outputs have a signal-to-noise ratio of `min_snr`, or 20 dB.
     """
+    has_two_models = candidate is not None and not any(map(is_archive, (reference, candidate)))
+    check_min_snr(min_snr, Limits(rtol, atol), has_two_models=has_two_models)
     if _is_callable_model(reference) or _is_callable_model(candidate):
         args, feed_dict = args if feed_dict is None else feed_dict, None
         # A recording has no whole run, but for the one that it was made from.
@@ -284,7 +289,8 @@ def diff(
         return against_whole_run(with_feeds(theirs, given), limits, runner=runner)
     # The example that was saved in a file is not the user's choice of arguments.
     keeps_own = isinstance(candidate, BaseSession | node_stepper.NodeStepper)
-    return compare_calls(*feed_both(theirs, start(candidate), given, keeps_own=keeps_own), limits)
+    calls = feed_both(theirs, start(candidate), given, keeps_own=keeps_own)
+    return compare_calls(*calls, limits, compare=partial(compare_models, min_snr=min_snr))
 
 
 def precision(

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, fields
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from stepper.analysis import noise_figures
 from stepper.analysis.growth import growth_lines
 from stepper.analysis.history import Trend
+from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
 from stepper.errors import OpError
@@ -187,6 +189,19 @@ class Report:
     written: str | None = None
     ran_whole: bool | None = None
 
+    #: From `diff`, if a model is quantised: which is, the worst output's figures, and each one's.
+    quantised: Literal["candidate", "reference", "both"] | None = None
+    snr_db: float | None = None
+    min_snr: float | None = None
+    cosine: float | None = None
+    top1: float | None = None
+    outputs: list[OutputNoise] = field(default_factory=list)
+    #: The layers, the costliest first, and those that are further off than rounding explains.
+    ranking: list[LayerNoise] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    #: What the outputs reach if the nodes in `keep` are left unquantised.
+    kept_snr_db: float | None = None
+
     #: The number of the script's call.
     run: int | None = None
     #: Where it has another number, the optimizer's step that the call is, or that it comes after.
@@ -296,6 +311,7 @@ class Report:
             *self._diff_notes(),
             *self._program_notes(),
             *self._precision_notes(),
+            *self._quantisation_notes(),
             *self._folder_notes(),
             *([f"When it was saved: {self.when_saved}"] if self.when_saved else []),
         ]
@@ -411,6 +427,22 @@ class Report:
             for row in rows:
                 text = "{reason:<{0}}  {node} ({op}): {cause}".format(width, **row)
                 yield "  " * (1 + any(place)) + text
+
+    def _quantisation_notes(self) -> Iterator[str]:
+        if self.quantised == "reference":
+            yield "The reference is the quantised model, so the two have changed places here."
+        yield from noise_figures.fault_lines(self.faults, self.node)
+        yield from noise_figures.output_lines(self.outputs)
+        if self.ranking:
+            yield from noise_figures.ranking_lines(self.ranking)
+        if self.keep and self.kept_snr_db is not None:
+            yield from noise_figures.keep_lines(self.keep, self.kept_snr_db)
+        if self.quantised == "both":
+            yield "Both models are quantised. To rank the layers, compare with the float model."
+        if self.quantised and self.made_up:
+            yield "Rounding may cost far more or less on real inputs."
+        if self.min_snr is not None and not self.quantised:
+            yield "Neither model is quantised, so the least signal-to-noise ratio was not used."
 
     def _folder_notes(self) -> Iterator[str]:
         if self.failures:

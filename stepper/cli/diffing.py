@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.signatures import start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
+from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
 from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
@@ -22,7 +23,7 @@ from stepper.cli.opening import open_file
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError, import_extra
-from stepper.prompt.render.pictures import save_drift
+from stepper.prompt.render.pictures import save_drift, save_ranking
 from stepper.prompt.render.progress import NodeCounter
 from stepper.saving.opening import is_saved_call, reference_side
 
@@ -40,6 +41,10 @@ class Attempt(NamedTuple):
 
 def diff_command(options: Namespace) -> int:
     """Compare the models that the command line names, and return the exit status."""
+    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
+    is_pair = options.candidate is not None or is_saved_call(options.reference)
+    has_two_models = is_pair and not (are_scripts(options) or has_archive(options))
+    check_min_snr(options.min_snr, limits, has_two_models=has_two_models)
     if are_scripts(options):
         return diff_scripts_command(options)
     if options.plot is not None:
@@ -55,7 +60,6 @@ def diff_command(options: Namespace) -> int:
     reference = open_file(reference_side(options.reference), options)
     candidate = None if options.candidate is None else open_file(options.candidate, options)
     model = _feed_either(reference, candidate, options)
-    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
 
     def attempt(guess: Guess) -> Attempt:
         theirs = ours = model.start(guess, **how)
@@ -66,7 +70,7 @@ def diff_command(options: Namespace) -> int:
         else:
             theirs = start_beside(reference, ours, **how)
         try:
-            comparison = Comparison(theirs, ours, limits, counter)
+            comparison = compare_models(theirs, ours, limits, counter, options.min_snr)
         except ReferenceFailsError as failure:
             if not model.made_up or isinstance(failure.__cause__, UnimplementedError):
                 raise
@@ -75,8 +79,12 @@ def diff_command(options: Namespace) -> int:
 
     with NodeCounter() as counter:
         report, run, comparison, theirs = _most_telling(model, attempt)
-        if options.plot is not None and comparison is not None:
+        if options.plot is not None and report.quantised:
+            save_ranking(options.plot, report)
+        elif options.plot is not None and comparison is not None:
             save_drift(options.plot, comparison.drift(), report.node)
+    if model.made_up and is_from_clipping(report):
+        report = inconclusive(report)
     if report.ok and (unseen := model.inventor.unseen_keys()):
         report = Report.cannot_tell(
             f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "

@@ -196,7 +196,13 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         "--runtime", choices=["openvino"], type=str.lower, help="run the whole ONNX model in this"
     )
     diff.add_argument(
-        "--plot", type=Path, metavar="FILE.png", help="draw the error, tensor by tensor"
+        "--min-snr",
+        type=float,
+        metavar="DB",
+        help="the signal-to-noise ratio that a quantised model's outputs need; by default, 20",
+    )
+    diff.add_argument(
+        "--plot", type=Path, metavar="FILE.png", help="draw the error, by tensor or by layer"
     )
     diff.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
     _add_finding(diff)

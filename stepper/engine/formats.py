@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from stepper.engine.quantised import QuantisedOp
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.values.dtypes import DType
@@ -108,3 +109,11 @@ class Original(Protocol):
         `weights` is a new file in the same folder, for a model that is too large for one.
         """
         raise StepperError("This kind of model cannot be written in mixed precision.")
+
+    def quantised_op(self, node: Node) -> QuantisedOp | None:
+        """What a node does to real values, if it takes or gives quantised codes."""
+        return None
+
+    def float_name(self, node: Node) -> str:
+        """What a node was called before the model was quantised."""
+        return node.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from stepper.analysis.diff.comparison import Comparison
@@ -15,13 +16,17 @@ from stepper.errors import StepperError
 
 
 def compare_calls(
-    reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+    reference: Run,
+    candidate: Run,
+    limits: Limits,
+    watch: Stop | None = None,
+    compare: Callable[[Run, Run, Limits, Stop | None], Comparison] = Comparison,
 ) -> Report:
     """Where two calls part, which may have been given different inputs. Neither is changed."""
     if is_whole_recording(reference) and is_whole_recording(candidate):
         return compare_recordings(reference, candidate, limits, watch)
     inputs = differing_inputs(reference, candidate)
-    report = Comparison(reference, candidate, limits, watch).report
+    report = compare(reference, candidate, limits, watch).report
     if inputs and report.status == 1:
         # A node is only to blame if it is wrong on the reference's inputs.
         ours, theirs = next(iter(inputs.items()))
@@ -29,7 +34,7 @@ def compare_calls(
         report = Report.at(Site((), ours.node), "mismatch", summary, ours)
         report.reference, report.output_gap = about(theirs.node), gap
         with suppress(StepperError):
-            same = Comparison(reference, share_inputs(reference, candidate, inputs), limits, watch)
+            same = compare(reference, share_inputs(reference, candidate, inputs), limits, watch)
             report.cause = "on the same inputs the models agree" if same.report.ok else None
             report = same.report if same.report.status == 1 else report
     report.differing_inputs = [tensor.name for tensor in inputs]

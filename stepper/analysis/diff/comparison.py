@@ -85,9 +85,12 @@ class Comparison:
             raise ReferenceFailsError(f"The reference cannot run. {error}") from error
         self._places = align(reference.closure, candidate.closure)
         self._candidate = self._with_the_same_draws(candidate)
-        self.report = self._judge()
-        self.report.paired = len(self._pairing.pairs)
-        self.report.unpaired = len(self._pairing.unpaired)
+        self.report = self._conclude()
+
+    def _conclude(self) -> Report:
+        report = self._judge()
+        report.paired, report.unpaired = len(self._pairing.pairs), len(self._pairing.unpaired)
+        return report
 
     def drift(self) -> list[Drift]:
         """Each paired tensor's error when the candidate runs on its own, in order."""

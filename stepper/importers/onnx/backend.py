@@ -17,12 +17,14 @@ from stepper.closure import Closure
 from stepper.engine.formats import Conversion, MixedPrecision
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.engine.parts import Part
+from stepper.engine.quantised import QuantisedOp
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
 from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.mixed import save_mixed
 from stepper.importers.onnx.parts import write_model
+from stepper.importers.onnx.quantised import float_name, quantised_op
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runners import OtherRuntime
 from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
@@ -106,6 +108,13 @@ class OnnxBackend(NumpyBackend):
         save_mixed(self.reader, mixed, path, weights)
         model, apart = read_model(path)
         return type(self)(model, Weights(path, apart), self.reader.runtime)
+
+    def quantised_op(self, node: Node) -> QuantisedOp | None:
+        proto = self.reader.protos.get(node)
+        return None if proto is None else quantised_op(node, proto)
+
+    def float_name(self, node: Node) -> str:
+        return float_name(node)
 
 
 def _run_in_onnxruntime(

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from stepper.analysis.diff.calls import compare_calls
-from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.signatures import feed_both, start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.nonfinite.trials import Focus
+from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 from stepper.analysis.report import Against
 from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
@@ -90,11 +90,13 @@ class Finding(Commands):
         ),
         argument("--rtol", type=float, metavar="R", help="the relative tolerance"),
         argument("--atol", type=float, metavar="A", help="the absolute tolerance"),
+        argument("--min-snr", type=float, metavar="DB", help="what a quantised model needs"),
         example="diff original.onnx",
     )
     def do_diff(self, args: Namespace) -> None:
         """Find where this model parts from a reference, and go to that node."""
         run, limits, theirs = self.stepper.run, Limits(args.rtol, args.atol), None
+        check_min_snr(args.min_snr, limits, has_two_models=args.reference is not None)
         with counting(self.stepper) as counter:
             if args.reference is None:
                 report = against_whole_run(run, limits, counter)
@@ -107,7 +109,7 @@ class Finding(Commands):
                     report = compare_calls(theirs, run, limits, counter)
                 else:
                     theirs = start_beside(reference, run, **how)
-                    report = Comparison(theirs, run, limits, counter).report
+                    report = compare_models(theirs, run, limits, counter, args.min_snr).report
         report.against = Against(theirs, limits)
         self.repl.show_report(report)
 

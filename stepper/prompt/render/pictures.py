@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.drift import Drift
+from stepper.analysis.noise_figures import EXACT_DB, decibels
+from stepper.analysis.report import Report
 from stepper.analysis.statistics import Statistics, histogram
 from stepper.errors import StepperError, import_extra
 from stepper.graph import Value
@@ -18,6 +21,7 @@ from stepper.text import one_line
 from stepper.values.dtypes import Array, is_text, widened
 from stepper.values.files import replacing
 
+_LAYERS_DRAWN, _LONGEST_LABEL = 25, 60
 _SHADES = "·░▒▓█"
 
 
@@ -110,8 +114,8 @@ def figure_in(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
 
 
 @contextmanager
-def _figure(path: Path, title: str) -> Iterator[Any]:
-    with figure_in(path, (8, 5)) as figure:
+def _figure(path: Path, title: str, inches: tuple[float, float] = (8, 5)) -> Iterator[Any]:
+    with figure_in(path, inches) as figure:
         axes = figure.subplots()
         axes.set_title(one_line(title), parse_math=False)
         yield axes
@@ -165,3 +169,35 @@ def save_drift(path: Path, drifts: Sequence[Drift], blamed: str | None) -> None:
                 break
         axes.set(xlabel="paired tensors, in order", ylabel="error / tolerance")
         axes.legend(loc="upper left")
+
+
+def save_ranking(path: Path, report: Report) -> None:
+    """Draw the signal-to-noise ratios of a quantised model's worst layers, or else its outputs'."""
+    rows = report.ranking[:_LAYERS_DRAWN]
+    bars = [(row["reference"], row["output_db"]) for row in rows]
+    bars = bars or [(output["tensor"], output["snr_db"]) for output in report.outputs]
+    names, ratios = zip(*bars[:_LAYERS_DRAWN], strict=True)
+    count = f"{len(rows)} costliest of {len(report.ranking)} " * (rows != report.ranking)
+    title = f"The {count}quantised layers" if rows else "The outputs"
+
+    def drawn(values: Sequence[float]) -> Array:
+        # An exact value would squeeze all the others into a corner.
+        return np.where(np.abs(values) < EXACT_DB, values, np.nan)
+
+    with _figure(path, title, (10, 2.4 + 0.26 * len(names))) as axes:
+        places = np.arange(len(names))
+        label = "the outputs, with only this layer quantised" if rows else "each output"
+        axes.barh(places, drawn(ratios), color="lightsteelblue", label=label)
+        if rows:
+            local, total = [row["local_db"] for row in rows], [row["total_db"] for row in rows]
+            axes.plot(drawn(local), places, "o", color="navy", label="local: its own result")
+            axes.plot(drawn(total), places, "x", color="black", label="total: with all before it")
+            right = axes.secondary_yaxis("right")
+            right.set_ticks(places, [f"{row['weight_share']:.0%}" for row in rows])
+            right.set_ylabel("weights' share of the local noise")
+        axes.axvline(report.min_snr, color="red", linestyle="--", label="the least that is asked")
+        labels = (re.sub(f".+(.{{{_LONGEST_LABEL}}})", r"…\1", one_line(name)) for name in names)
+        ticks = [f"{name}  {decibels(db):>5}" for name, db in zip(labels, ratios, strict=True)]
+        axes.set_yticks(places, ticks, parse_math=False)
+        axes.set(xlabel="signal-to-noise ratio in dB; less is worse", ylim=(len(names) - 0.4, -0.6))
+        axes.figure.legend(loc="outside lower center", ncols=2)

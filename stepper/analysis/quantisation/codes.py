@@ -1,0 +1,158 @@
+"""Which of a model's tensors hold codes, and what their real values are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from stepper.analysis.diff.layouts import numbers
+from stepper.analysis.quantisation.grids import Grid
+from stepper.engine.backend import Backend
+from stepper.engine.frame import Frame
+from stepper.engine.quantised import Coded, QuantisedOp
+from stepper.engine.run import Run
+from stepper.engine.traits import traits_of
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.values.dtypes import Array
+
+# Float ops that quantisers apply to codes as they are, besides those that only change a layout.
+_KEEP_THE_GRID = frozenset(("gather", "maxpool", "pad", "relu", "resize", "slice", "split"))
+
+
+def is_quantised(call: Run) -> bool:
+    """Whether any node of a call takes or gives codes."""
+    return _any_quantised(call.backend, call.closure.order)
+
+
+def _any_quantised(backend: Backend, nodes: Sequence[Node]) -> bool:
+    bodies = (graph for node in nodes for body in node.bodies for graph in body.with_bodies())
+    inner = (node for graph in bodies for node in graph.nodes.values())
+    return any(map(backend.quantised_op, chain(nodes, inner)))
+
+
+class Codes:
+    """What the graph of one call says about its quantisation."""
+
+    def __init__(self, call: Run) -> None:
+        self._backend = backend = call.backend
+        order = call.closure.order
+        self.ops: dict[Node, QuantisedOp] = {
+            n: op for n in order if (op := backend.quantised_op(n))
+        }
+        #: The nodes that round values which no tensor of the outermost graph holds.
+        self.rounding_within = {node for node in order if self._rounds_within(node)}
+        #: Computed codes whose real values are known, with what their producer was told of them.
+        self.written: dict[Tensor, Coded] = {}
+        #: Weights that are stored as codes, with what their consumer is told of them.
+        self.weights: dict[Tensor, Coded] = {}
+        #: The stored codes behind each tensor that is such a weight, but for its form.
+        self.weight_behind: dict[Tensor, Tensor] = {}
+        #: Tensors with no real values of their own, such as sums of products of codes.
+        self.unreadable: set[Tensor] = set()
+        #: Weights, scales, shapes and what is made of just those.
+        self.settled: set[Tensor] = set()
+        for op in self.ops.values():
+            for coded in op.takes:
+                self._trace_to_weight(coded)
+                # Rows that are looked up for a quantised op never have real values in the graph.
+                is_looked_up = coded.codes in self.unreadable and coded.codes.node.word == "gather"
+                if is_looked_up and not op.is_conversion and _has_one_scale(coded):
+                    self.unreadable.remove(coded.codes)
+                    self.written[coded.codes] = coded
+        for node in order:
+            self._note(node)
+
+    def __bool__(self) -> bool:
+        return bool(self.ops or self.rounding_within)
+
+    def word(self, node: Node) -> str:
+        """What a node does to real values."""
+        return self.ops[node].word if node in self.ops else node.word
+
+    def is_conversion(self, node: Node) -> bool:
+        """Whether a node only turns real values into codes, or back."""
+        return node in self.ops and self.ops[node].is_conversion
+
+    def rescales(self, node: Node) -> bool:
+        """Whether a float node takes sums of products of codes, to give their real values."""
+        return node.word == "mul" and not self.unreadable.isdisjoint(node.inputs)
+
+    def touch(self, node: Node | None) -> bool:
+        """Whether a node rounds, or takes codes or a quantised weight."""
+        coded = self.written.keys() | self.weight_behind.keys() | self.unreadable
+        is_quantised = node in self.ops or node in self.rounding_within
+        return is_quantised or (node is not None and not coded.isdisjoint(node.inputs))
+
+    def grid(self, frame: Frame, coded: Coded) -> Grid:
+        """The grid of some codes in a run."""
+        return Grid.of(coded, lambda t: np.asarray(self._backend.to_numpy(frame.value(t))))
+
+    def grid_of(self, frame: Frame, tensor: Tensor) -> Grid | None:
+        """The grid that a tensor was written on, if it holds computed codes."""
+        return self.grid(frame, self.written[tensor]) if tensor in self.written else None
+
+    def real_value(self, frame: Frame, tensor: Tensor) -> Value:
+        """A tensor's value in numpy's form, with real values in the place of codes."""
+        value, grid = self._backend.to_numpy(frame.value(tensor)), self.grid_of(frame, tensor)
+        return value if grid is None else grid.decode(value)
+
+    def real(self, frame: Frame, tensor: Tensor) -> Array | None:
+        """A tensor's real values, if it is an array of numbers."""
+        return numbers(self.real_value(frame, tensor))
+
+    def _rounds_within(self, node: Node) -> bool:
+        if node in self.ops:
+            return self.ops[node].rounds_within
+        return bool(node.bodies) and _any_quantised(self._backend, [node])
+
+    def keeps_the_grid(self, node: Node) -> bool:
+        """Whether a float op only moves or picks the elements of its first input."""
+        is_plain = bool(node.inputs) and node not in self.ops and node.word != "cast"
+        return is_plain and (traits_of(node).layout or node.word in _KEEP_THE_GRID)
+
+    def _trace_to_weight(self, coded: Coded) -> None:
+        way = [coded.codes]
+        while self.keeps_the_grid(way[-1].node):
+            way.append(way[-1].node.inputs[0])
+        source = way[-1].node
+        # A model from quantisation-aware training has float weights, and rounds them as it runs.
+        if self.is_conversion(source):
+            source = source.inputs[0].node
+            while traits_of(source).layout and source.inputs and source not in self.ops:
+                source = source.inputs[0].node
+        if source.role in (Role.CONSTANT, Role.VARIABLE):
+            self.weights.setdefault(way[-1], coded)
+            self.weight_behind[way[-1]] = way[-1]
+            self.unreadable.update(way)
+
+    def _note(self, node: Node) -> None:
+        op, first = self.ops.get(node), next(iter(node.inputs), None)
+        only_reforms = traits_of(node).layout or self.is_conversion(node)
+        if node.role in (Role.CONSTANT, Role.VARIABLE) or node.word in ("shape", "size"):
+            self.settled.update(node.outputs)
+        elif first is not None and self.settled.issuperset(node.inputs):
+            if only_reforms or self.weight_behind.keys().isdisjoint(node.inputs):
+                self.settled.update(node.outputs)
+            if only_reforms and first in self.weight_behind:
+                self.weight_behind |= dict.fromkeys(node.outputs, self.weight_behind[first])
+        if op is not None and (gives := op.gives) is not None and gives.codes not in self.weights:
+            if gives.scale is None:
+                self.unreadable.add(gives.codes)
+            else:
+                self.written[gives.codes] = gives
+            # Dynamic quantisation also gives the scale and the zero point that it chose.
+            self.settled.update(tensor for tensor in node.outputs if tensor is not gives.codes)
+        elif first in self.written and self.keeps_the_grid(node):
+            written = self.written[first]
+            if _has_one_scale(written):
+                self.written |= {t: written._replace(codes=t) for t in node.outputs}
+            else:
+                self.unreadable.update(node.outputs)
+        elif first in self.unreadable and op is None and traits_of(node).layout:
+            self.unreadable.update(node.outputs)
+
+
+def _has_one_scale(coded: Coded) -> bool:
+    return coded.scale is not None and coded.scale.shape in (None, (), (1,))

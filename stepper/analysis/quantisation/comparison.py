@@ -1,0 +1,229 @@
+"""The steps of a comparison with a quantised model, from two calls to the report.
+
+1. Run both models. The verdict is on the signal-to-noise ratio of the `outputs`.
+2. Cut the candidate into `steps` that the reference has too, and find the `faults`: the steps
+   that are further off than `nudging` their codes can take them.
+3. Group the steps into `layers`, and put those in a `ranking` by what they cost the outputs.
+4. If the outputs are too noisy, find the layers to leave in float (`keeping`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stepper.analysis.diff.comparison import Comparison
+from stepper.analysis.diff.drift import Drift
+from stepper.analysis.noise_figures import Fault, OutputNoise, decibels
+from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
+from stepper.analysis.quantisation.codes import Codes, is_quantised
+from stepper.analysis.quantisation.faults import with_faults_paired
+from stepper.analysis.quantisation.keeping import layers_to_keep
+from stepper.analysis.quantisation.layers import Layers
+from stepper.analysis.quantisation.outputs import Output, Outputs
+from stepper.analysis.quantisation.ranking import Ranked, rank
+from stepper.analysis.quantisation.step import Step
+from stepper.analysis.quantisation.steps import Steps
+from stepper.analysis.report import Report, Site, about, called, report_error
+from stepper.analysis.tolerance import Limits
+from stepper.engine.frame import Stop
+from stepper.engine.run import Run
+from stepper.errors import OpError, StepperError
+from stepper.text import abridged
+from stepper.values.dtypes import is_float
+
+DEFAULT_MIN_SNR = 20.0
+# A fault is the finding, whatever the threshold, if it makes a tenth of the outputs' noise.
+_A_TENTH_DB = 10.0
+_CLIPPED_SHARE = 0.1
+
+
+def compare_models(
+    reference: Run,
+    candidate: Run,
+    limits: Limits,
+    watch: Stop | None = None,
+    min_snr: float | None = None,
+) -> Comparison:
+    """Compares by signal and noise if a model is quantised, unless a tolerance is given."""
+    if limits == Limits() and (is_quantised(candidate) or is_quantised(reference)):
+        threshold = DEFAULT_MIN_SNR if min_snr is None else min_snr
+        return QuantisedComparison(reference, candidate, threshold, watch)
+    comparison = Comparison(reference, candidate, limits, watch)
+    comparison.report.min_snr = min_snr
+    return comparison
+
+
+def check_min_snr(min_snr: float | None, limits: Limits, *, has_two_models: bool) -> None:
+    """Refuse a threshold that could not be used."""
+    if min_snr is None:
+        return
+    if not math.isfinite(min_snr):
+        raise StepperError(
+            f"The least signal-to-noise ratio must be a number of dB, not {min_snr}."
+        )
+    if limits != Limits():
+        raise StepperError("Give either a least signal-to-noise ratio or tolerances, not both.")
+    if not has_two_models:
+        raise StepperError("A least signal-to-noise ratio needs two models.")
+
+
+def is_from_clipping(report: Report) -> bool:
+    """Whether outputs may be too noisy only because the inputs are unlike those calibrated on."""
+    if report.ok or report.min_snr is None or report.snr_db is None:
+        return False
+    clipping = [row for row in report.ranking if row["clipped_share"] > _CLIPPED_SHARE]
+    others = [row["output_db"] for row in report.ranking if row not in clipping]
+    is_fault = any(fault["node"] == report.node for fault in report.faults)
+    return bool(clipping) and not is_fault and min(others, default=math.inf) >= report.min_snr
+
+
+class QuantisedComparison(Comparison):
+    """Compares two calls that have the same inputs, of which one or both are quantised."""
+
+    def __init__(self, reference: Run, candidate: Run, min_snr: float, watch: Stop | None) -> None:
+        self._min_snr = min_snr
+        super().__init__(reference, candidate, Limits(), watch)
+
+    def drift(self) -> list[Drift]:
+        """Nothing: a tolerance says little of quantised values, and the report has a ranking."""
+        return []
+
+    def _conclude(self) -> Report:
+        reference = self._reference
+        self._codes, their_codes = Codes(self._candidate), Codes(reference.call)
+        try:
+            # This first run also fires any effects, which the later ones reuse.
+            plain = self._run()
+        except OpError as error:
+            return report_error(error)
+        expected = {
+            ours: Output(theirs, their_codes.real_value(reference.run.root, theirs))
+            for ours, theirs in self._outputs.items()
+        }
+        self._expected = Outputs(expected, self._codes)
+        actual = {ours: self._codes.real_value(plain.root, ours) for ours in expected}
+        self._figures = {t: output.figures(t.name, actual[t]) for t, output in expected.items()}
+        self._snr_db = self._expected.snr_db(actual)
+
+        verdict = self._agreement()
+        if verdict.status == 1 or (verdict.status == 2 and self._snr_db >= self._min_snr):
+            return verdict
+        if not their_codes:
+            return self._by_layers(verdict)
+        return self._both_quantised(verdict, their_codes) if self._codes else self._swapped(verdict)
+
+    def _with_figures(self, report: Report) -> Report:
+        worst: OutputNoise = min(
+            (self._figures[tensor] for tensor in self._expected.judged), key=lambda f: f["snr_db"]
+        )
+        report.snr_db, report.min_snr = self._snr_db, self._min_snr
+        report.cosine, report.top1 = worst.get("cosine"), worst.get("top1")
+        report.outputs, report.quantised = [*self._figures.values()], "candidate"
+        return report
+
+    def _by_threshold(self, agreement: Report) -> Report:
+        """The verdict if there is nothing but rounding."""
+        ratio, least = decibels(self._snr_db), f"{self._min_snr:g} dB"
+        if self._snr_db < self._min_snr:
+            summary = f"Quantisation costs too much: the outputs are at {ratio} dB, below {least}."
+            return self._with_figures(Report(False, summary, "mismatch"))
+        how = "exactly" if ratio == "exact" else f"at {ratio} dB, where {least} is asked"
+        return self._with_figures(replace(agreement, summary=f"{agreement.summary[:-1]}, {how}."))
+
+    # A float reference
+
+    def _by_layers(self, agreement: Report) -> Report:
+        steps = Steps(self._reference, self._candidate, self._codes, self._outputs, {})
+        steps = with_faults_paired(steps.advance(self._watch), self._watch)
+        for step in steps.ending_in.values():
+            step.is_explained &= not misread_codes(steps, step)
+        layers = Layers(steps)
+        ranked = rank(layers, self._expected, self._watch)
+        faults = {
+            each.layer.step: _fault(layers, each)
+            for each in sorted(ranked, key=lambda e: steps.closure.position[e.layer.end.node])
+            if not each.layer.step.is_explained
+        }
+        culprit = next((s for s, fault in faults.items() if self._matters(steps, s, fault)), None)
+        if culprit is not None:
+            report = self._with_figures(_at(layers, culprit, "The models part at node {}."))
+            report.cause, report.faults = faults[culprit].get("cause"), [faults.pop(culprit)]
+            if report.cause is None and report.stretch:
+                report.cause = f"the fault is in one of these nodes: {abridged(report.stretch)}"
+        else:
+            report = self._by_threshold(agreement)
+            if not report.ok and ranked:
+                report = self._with_remedy(report, layers, ranked)
+        report.faults += faults.values()
+        report.ranking = [each.row for each in ranked]
+        return report
+
+    def _matters(self, steps: Steps, step: Step, fault: Fault) -> bool:
+        if fault["output_db"] < self._min_snr or not is_float(steps.real(step.end).dtype):
+            return True
+        # Integer kernels overflow on some processors. That is noise, and no fault of the model's.
+        may_be_the_kernel = step.takes_codes and step.weights and "cause" not in fault
+        return not may_be_the_kernel and fault["output_db"] <= self._snr_db + _A_TENTH_DB
+
+    def _with_remedy(self, verdict: Report, layers: Layers, ranked: Sequence[Ranked]) -> Report:
+        report = self._with_figures(_at(layers, ranked[0].layer.step, "Node {} costs the most."))
+        report.summary = f"{verdict.summary}\n{report.summary}"
+        if ranked[0].layer.step.is_explained:
+            report.cause = rounding_cause(layers.steps, ranked[0])
+        worst_first = [each.layer for each in ranked]
+        found = layers_to_keep(layers, worst_first, self._expected, self._min_snr, self._watch)
+        if found is not None:
+            kept, report.kept_snr_db = found
+            names = (name for layer in kept for name in layers.names_to_exclude(layer.step))
+            report.keep = [*dict.fromkeys(names)]
+        return report
+
+    # A quantised reference
+
+    def _swapped(self, agreement: Report) -> Report:
+        calls = self._candidate, self._reference.call
+        report = QuantisedComparison(*calls, self._min_snr, self._watch).report
+        if not report.outputs:
+            report = self._by_threshold(agreement)
+        # The prompt opens on the candidate, which does not have the node.
+        report.quantised, report.site = "reference", None
+        return report
+
+    def _both_quantised(self, agreement: Report, their_codes: Codes) -> Report:
+        """Neither says what the other should be, so a fault shows only where they round alike."""
+        exact = super()._conclude()
+        if exact.ok:
+            return exact
+        report = self._by_threshold(agreement)
+        if exact.site is not None and exact.reference is not None:
+            theirs = self._reference.closure.graph.nodes.get(exact.reference["node"])
+            is_rounding = self._codes.touch(exact.site.outermost) or their_codes.touch(theirs)
+            if exact.local_gap is not None and not is_rounding:
+                report = self._with_figures(replace(exact, output_gap=None))
+            elif not report.ok:
+                place = f"They first differ at node {called(exact.site.node)}."
+                summary = f"{report.summary}\n{place}"
+                report = self._with_figures(Report.at(exact.site, "mismatch", summary))
+                report.reference = exact.reference
+        report.quantised = "both"
+        return report
+
+
+def _at(layers: Layers, step: Step, summary: str) -> Report:
+    core = step.core
+    report = Report.at(Site((), core), "mismatch", summary.format(called(core)))
+    report.reference = about(layers.their_core(step))
+    if not step.is_explained and len(step.parts) > 1:
+        report.stretch = [node.name for node in step.parts]
+        report.reference_stretch = [node.name for node in layers.steps.their_nodes(step)]
+    return report
+
+
+def _fault(layers: Layers, ranked: Ranked) -> Fault:
+    step, row = ranked.layer.step, ranked.row
+    fault = Fault(node=row["node"], local_db=row["local_db"], output_db=row["output_db"])
+    if cause := fault_cause(layers, step):
+        fault["cause"] = cause
+    return fault

@@ -1,0 +1,92 @@
+"""The reference's tensors near a place, and what they would be on other inputs."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from stepper.analysis.diff.layouts import layouts
+from stepper.analysis.diff.reference import Reference
+from stepper.analysis.diff.sides import ahead, made_from
+from stepper.closure import reach
+from stepper.graph import Node, Tensor
+from stepper.values.dtypes import Array
+
+_MOST_VISITED = 300
+
+
+class Counterpart(NamedTuple):
+    """The reference's tensor for one of the candidate's, and how to lay one out as the other."""
+
+    tensor: Tensor
+    their_shape: tuple[int, ...]
+    our_shape: tuple[int, ...]
+    #: Which of `layouts` it is.
+    turn: int = 0
+
+    def as_ours(self, array: Array) -> Array:
+        """An array in the reference's layout, as a view in the candidate's."""
+        if array.shape != self.their_shape:
+            return array
+        return next(islice(layouts(array, self.our_shape), self.turn, None), array)
+
+    def as_theirs(self, array: Array) -> Array:
+        """An array in the candidate's layout, in the reference's."""
+        is_alike = self.our_shape == self.their_shape and not self.turn
+        if is_alike or array.shape != self.our_shape or array.size != np.prod(self.their_shape):
+            return array
+        theirs = np.empty(self.their_shape, array.dtype)
+        self.as_ours(theirs)[...] = array
+        return theirs
+
+
+def following(reference: Reference, starts: Iterable[Tensor], size: int, most: int) -> list[Tensor]:
+    """Of these tensors and those computed from them, the nearest that have this many elements."""
+    # Those that are equal too: it may be another view of a tensor that the next node takes.
+    seen = dict.fromkeys(equal for start in starts for equal in (start, *reference.equals(start)))
+    queue, found = deque(seen), list[Tensor]()
+    while queue and len(found) < most:
+        tensor = queue.popleft()
+        if reference.sizes.get(tensor) == size:
+            found.append(tensor)
+        if len(seen) < _MOST_VISITED:
+            later = [t for t in made_from(tensor) if t in reference.sizes and t not in seen]
+            seen |= dict.fromkeys(later)
+            queue += later
+    return found
+
+
+def nodes_between(reference: Reference, starts: Collection[Tensor], end: Tensor) -> list[Node]:
+    """The reference's nodes that lead from these tensors, or from their equals, to another."""
+    if end in starts:
+        return []
+    ends = {equal for start in starts for equal in reference.equals(start)} - {end}
+    position = reference.closure.position
+    earliest = min((position[tensor.node] for tensor in ends), default=position[end.node])
+
+    def earlier(tensor: Tensor) -> Iterable[Tensor]:
+        inputs = () if tensor in ends else reference.closure.inputs_of(tensor.node)
+        return (t for t in inputs if position[t.node] >= earliest)
+
+    behind = reach([end], earlier)
+    between = ahead(ends & behind, behind) - ends
+    return reference.closure.sorted({end.node, *(tensor.node for tensor in between)})
+
+
+def recomputed(reference: Reference, end: Tensor, values: Mapping[Tensor, Array]) -> Array:
+    """One of the reference's tensors, if some before it had these values."""
+    if end in values:
+        return values[end]
+    if not values:
+        return np.asarray(reference.value(end))
+    nodes = nodes_between(reference, values.keys(), end)
+    inputs = {tensor for node in nodes for tensor in node.inputs}
+    equal = {other: value for t, value in values.items() for other in reference.equals(t)}
+    replaced = {t: value for t, value in {**equal, **values}.items() if t in inputs}
+    trial = reference.replay(nodes, replaced, end)
+    trial.advance()
+    return np.asarray(reference.backend.to_numpy(trial.root.value(end)))
