@@ -16,6 +16,7 @@ GROUPS = (
     "precision",
     "quantisation",
     "memory",
+    "data_sets",
     "replay",
     "saving",
     "verdicts",

@@ -18,6 +18,8 @@ from stepper.graph import FramePath, Node, Tensor
 from stepper.text import abridged, counted, printable
 
 Kind = Literal["nan", "inf", "error", "mismatch", "cannot_tell"]
+# Of a folder's failures, so many are printed.
+_MOST_LINES = 10
 
 
 class Site(NamedTuple):
@@ -62,6 +64,14 @@ class Drift(TypedDict):
 
     tensor: str
     share: float
+
+
+class FailureGroup(TypedDict):
+    """The feeds of a folder that fail at one node, the worst first."""
+
+    node: str
+    op: str
+    files: list[str]
 
 
 def gap_text(gap: Gap) -> str:
@@ -228,6 +238,12 @@ class Report:
     checked: int | None = None
     failures: dict[str, str] = field(default_factory=dict)
     read_errors: dict[str, str] = field(default_factory=dict)
+    #: The failures by node, and the file that the rest of the report is about.
+    groups: list[FailureGroup] = field(default_factory=list)
+    worst: str | None = None
+    #: What ended the work early, and how many files it had not come to.
+    stopped_by: str | None = None
+    not_reached: int | None = None
 
     #: For a saved call whose verdict is another here, the summary that it was saved with.
     when_saved: str | None = None
@@ -446,11 +462,23 @@ class Report:
 
     def _folder_notes(self) -> Iterator[str]:
         if self.failures:
-            share = f"{len(self.failures)} of {counted(self.checked or 0, 'file')}"
-            first = "In float32," if self.to else f"That is {next(iter(self.failures))}."
-            yield f"{first} {share} fail:"
-        yield from (f"  {name}: {text}" for name, text in self.failures.items())
-        yield from (f"Could not check {name}: {text}" for name, text in self.read_errors.items())
+            share = f"{len(self.failures):,} of {counted(self.checked or 0, 'file')} fail:"
+            yield f"That is {self.worst}. {share}" if self.worst else f"In float32, {share}"
+        failures = [f"  {name}: {text}" for name, text in self.failures.items()]
+        groups = [
+            f"  {len(g['files']):,} at "
+            + (f'"{g["node"]}" ({g["op"]})' if g["node"] else "no one node")
+            + f": {', '.join(g['files'][:3])}{', ...' * (len(g['files']) > 3)}"
+            for g in self.groups
+        ]
+        unread = [f"Could not check {name}: {text}" for name, text in self.read_errors.items()]
+        for lines in (groups or failures, unread):
+            yield from lines[:_MOST_LINES]
+            if len(lines) > _MOST_LINES:
+                yield f"  and {len(lines) - _MOST_LINES:,} more, which --json lists."
+        if self.stopped_by:
+            left = counted(self.not_reached or 0, "file")
+            yield f"Stopped by {self.stopped_by}, with {left} to go."
 
     def _run_text(self) -> str:
         steps = {

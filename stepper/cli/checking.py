@@ -8,42 +8,46 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.cli.concluding import conclude, save_if_asked
+from stepper.cli.data_sets.models import Models
+from stepper.cli.data_sets.verdicts import judge_folder
 from stepper.cli.feeding import Model, doubt_made_up, feed
-from stepper.cli.feeds import archives_in
+from stepper.cli.feeds import is_data_set
 from stepper.cli.opening import is_script, open_file
+from stepper.engine.frame import Stop
 from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
-from stepper.engine.session import Session
-from stepper.errors import StepperError, UnimplementedError
+from stepper.errors import StepperError
 from stepper.programs.checking import check_script
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Ending
 from stepper.programs.ledger import Watch
 from stepper.programs.real_results import add_real_results
-from stepper.prompt.render.progress import NodeCounter, Ticker
+from stepper.prompt.render.progress import NodeCounter
 from stepper.saving.verdicts import with_saved_check
-from stepper.text import counted
 
 
 def check_command(options: Namespace) -> int:
     """Check the file that the command line names, and return the exit status."""
     if is_script(options):
         return _check_script(options)
-    sess = open_file(options.file, options)
-    if options.feeds is not None and options.feeds.is_dir():
-        return _check_folder(sess, options)
-    return conclude(options, *_check_model(feed(sess, options, options.feeds), options))
-
-
-def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
-    run = model.start(memory_limit=options.memory_limit)
+    if is_data_set(options.feeds):
+        all_is_well = "Clean: no NaN or Inf matters in {}."
+        return judge_folder(Models(options), check_one_of_many, all_is_well)
+    model = feed(open_file(options.file, options), options, options.feeds)
     with NodeCounter() as counter:
-        report = doubt_made_up(model, check(run, watch=counter), check)
+        report, run = _check_model(model, options, counter)
+    return conclude(options, report, run)
+
+
+def _check_model(model: Model, options: Namespace, watch: Stop | None = None) -> tuple[Report, Run]:
+    run = model.start(memory_limit=options.memory_limit)
+    report = doubt_made_up(model, check(run, watch=watch), check)
     if report.in_float16 and options.fetch is None:
         # Whoever runs the model to see this overflow may not, and needs to be told why.
         with suppress(StepperError):
@@ -52,43 +56,8 @@ def _check_model(model: Model, options: Namespace) -> tuple[Report, Run]:
     return with_saved_check(run, report), run
 
 
-def _check_folder(sess: Session, options: Namespace) -> int:
-    files = archives_in(options.feeds)
-    first: tuple[Report, Run | None] | None = None
-    failed, unchecked = {}, {}
-    made_up: dict[str, None] = {}
-    done = 0
-    with Ticker(lambda: f"{done:,} of {counted(len(files), 'file')} checked"):
-        for file in files:
-            try:
-                model = feed(sess, options, file, quiet=True)
-                run = model.start(memory_limit=options.memory_limit)
-            except StepperError as error:
-                unchecked[file.name] = str(error)
-                continue
-            made_up |= dict.fromkeys(model.made_up)
-            report = doubt_made_up(model, check(run), check)
-            done += 1
-            if isinstance(report.error, UnimplementedError):
-                unchecked[file.name] = f"Cannot run the node {report.node}: {report.cause}"
-            elif report.kind == "cannot_tell":
-                unchecked[file.name] = report.summary
-            elif not report.ok:
-                failed[file.name] = report.summary
-                first = first or (report, run)
-    checked = len(files) - len(unchecked)
-    report, at = first or (_without_finding(checked, len(files)), None)
-    report.checked, report.failures, report.read_errors = checked, failed, unchecked
-    report.made_up = list(made_up)
-    return conclude(options, report, at)
-
-
-def _without_finding(checked: int, total: int) -> Report:
-    if checked == total:
-        return Report(True, f"Clean: no NaN or Inf matters in {counted(total, 'file')}.")
-    rest = " No NaN or Inf matters in the rest." if checked else ""
-    missed = f"{total - checked:,} of {counted(total, 'file')}"
-    return Report.cannot_tell(f"{missed} could not be checked.{rest}")
+def check_one_of_many(models: Models, file: Path) -> tuple[Report, Run]:
+    return _check_model(feed(models.sessions[0], models.options, file, quiet=True), models.options)
 
 
 def _check_script(options: Namespace) -> int:

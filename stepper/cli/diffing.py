@@ -5,27 +5,31 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Callable
 from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple
 
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.signatures import start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
-from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
+from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
+from stepper.cli.data_sets.models import Models
+from stepper.cli.data_sets.verdicts import judge_folder
 from stepper.cli.diffing_archives import diff_archives_command, has_archive
 from stepper.cli.diffing_saved import are_saved_calls, diff_saved_command
 from stepper.cli.diffing_scripts import are_scripts, diff_scripts_command
 from stepper.cli.feeding import Model, feed, inconclusive
+from stepper.cli.feeds import is_data_set
 from stepper.cli.made_up import Guess
-from stepper.cli.opening import open_file
+from stepper.engine.frame import Stop
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError, import_extra
-from stepper.prompt.render.pictures import save_drift, save_ranking
+from stepper.prompt.render.pictures import save_drift
 from stepper.prompt.render.progress import NodeCounter
-from stepper.saving.opening import is_saved_call, reference_side
+from stepper.saving.opening import is_saved_call
 
 _MOST_GUESSES = 4
 
@@ -41,7 +45,7 @@ class Attempt(NamedTuple):
 
 def diff_command(options: Namespace) -> int:
     """Compare the models that the command line names, and return the exit status."""
-    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
+    limits = Limits(options.rtol, options.atol)
     is_pair = options.candidate is not None or is_saved_call(options.reference)
     has_two_models = is_pair and not (are_scripts(options) or has_archive(options))
     check_min_snr(options.min_snr, limits, has_two_models=has_two_models)
@@ -55,11 +59,28 @@ def diff_command(options: Namespace) -> int:
         raise StepperError("--runtime is the other side, so it takes one model and no --save.")
     if has_archive(options):
         return diff_archives_command(options)
+    if is_data_set(options.feeds):
+        if options.plot is not None:
+            raise StepperError("--plot takes one feed, not a folder of them.")
+        subject = "The models" if options.candidate else "Stepping and the whole run"
+        return judge_folder(Models(options), _compare_on_one_of_many, f"{subject} agree on {{}}.")
     if are_saved_calls(options) and not options.runtime:
         return diff_saved_command(options)
-    reference = open_file(reference_side(options.reference), options)
-    candidate = None if options.candidate is None else open_file(options.candidate, options)
-    model = _feed_either(reference, candidate, options)
+    models = Models(options)
+    model = _feed_either(models, options.feeds)
+    with NodeCounter() as counter:
+        report, run = _compare(models, model, counter)
+    return conclude(options, report, run)
+
+
+def _compare_on_one_of_many(models: Models, file: Path) -> tuple[Report, Run]:
+    return _compare(models, _feed_either(models, file, quiet=True), None)
+
+
+def _compare(models: Models, model: Model, counter: Stop | None) -> tuple[Report, Run]:
+    options, reference = models.options, models.sessions[0]
+    candidate = models.sessions[1] if options.candidate else None
+    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
 
     def attempt(guess: Guess) -> Attempt:
         theirs = ours = model.start(guess, **how)
@@ -77,21 +98,16 @@ def diff_command(options: Namespace) -> int:
             return Attempt(inconclusive(Report(False, str(failure))), ours, None, theirs)
         return Attempt(comparison.report, ours, comparison, theirs)
 
-    with NodeCounter() as counter:
-        report, run, comparison, theirs = _most_telling(model, attempt)
-        if options.plot is not None and report.quantised:
-            save_ranking(options.plot, report)
-        elif options.plot is not None and comparison is not None:
-            save_drift(options.plot, comparison.drift(), report.node)
-    if model.made_up and is_from_clipping(report):
-        report = inconclusive(report)
+    report, run, comparison, theirs = _most_telling(model, attempt)
+    if options.plot is not None and comparison is not None:
+        save_drift(options.plot, comparison.drift(), report.node)
     if report.ok and (unseen := model.inventor.unseen_keys()):
         report = Report.cannot_tell(
             f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "
             "Give real text with --feed or --feeds."
         )
     report.made_up, report.against = model.made_up, Against(theirs, limits)
-    return conclude(options, report, run)
+    return report, run
 
 
 def _most_telling(model: Model, attempt: Callable[[Guess], Attempt]) -> Attempt:
@@ -118,24 +134,25 @@ def _most_telling(model: Model, attempt: Callable[[Guess], Attempt]) -> Attempt:
     return first
 
 
-def _feed_either(reference: Session, candidate: Session | None, options: Namespace) -> Model:
+def _feed_either(models: Models, archive: Path | None, *, quiet: bool = False) -> Model:
     """Feeds may use either model's names. One that is to be made up fits the stricter model."""
 
     def fixed_sizes(sess: Session) -> int:
         return sum(isinstance(size, int) for t in sess.graph.inputs for size in t.shape or ())
 
-    if candidate is None:
-        return feed(reference, options, options.feeds)
-    first, second = reference, candidate
+    options = models.options
+    if options.candidate is None:
+        return feed(models.sessions[0], options, archive, quiet=quiet)
+    first, second = reference, candidate = models.sessions
     if is_saved_call(options.candidate) or (
         not reference.backend.example_feeds
         and (candidate.backend.example_feeds or fixed_sizes(candidate) > fixed_sizes(reference))
     ):
         first, second = candidate, reference
     try:
-        return feed(first, options, options.feeds)
+        return feed(first, options, archive, quiet=quiet)
     except StepperError as error:
         try:
-            return feed(second, options, options.feeds)
+            return feed(second, options, archive, quiet=quiet)
         except StepperError:
             raise error from None

@@ -37,7 +37,7 @@ def diff_archives_command(options: Namespace) -> int:
         return conclude(options, between_named_values(saved[0], saved[1], limits), None)
     is_reference = is_archive(options.reference)
     sess = open_file(options.candidate if is_reference else options.reference, options)
-    given = given_feeds(sess.graph, options, options.feeds, teller(options))
+    given = given_feeds(sess, options, options.feeds, teller(options))
     run = sess.start(memory_limit=options.memory_limit)
     run = saved[0].feeding(run, stored_feeds(sess.backend, given))
     with NodeCounter() as counter:

@@ -16,7 +16,7 @@ from stepper.closure import upstream
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import UnimplementedError
-from stepper.graph import Graph, Tensor, Value
+from stepper.graph import Tensor, Value
 from stepper.text import abridged
 from stepper.values.arrays import describe
 
@@ -49,17 +49,17 @@ class Model:
 
 
 def given_feeds(
-    graph: Graph, options: Namespace, archive: Path | None, tell: Callable[[str], None]
+    sess: Session, options: Namespace, archive: Path | None, tell: Callable[[str], None]
 ) -> dict[Tensor, Value]:
     """The feeds of the archive and of `--feed`."""
-    feeds = {} if archive is None else feeds_from_archive(graph, archive, tell)
-    return feeds | feeds_from_options(graph, options.feed)
+    feeds = {} if archive is None else feeds_from_archive(sess.backend, archive, tell)
+    return feeds | feeds_from_options(sess.graph, options.feed)
 
 
 def feed(sess: Session, options: Namespace, archive: Path | None, *, quiet: bool = False) -> Model:
     """A model with the feeds of the archive and of `--feed`, and with the rest made up."""
     tell = (lambda text: None) if quiet else teller(options)
-    feeds = given_feeds(sess.graph, options, archive, tell)
+    feeds = given_feeds(sess, options, archive, tell)
     if feeds and (saved := [t.name for t in sess.backend.example_feeds if t not in feeds]):
         tell(f"Taken from the model's saved example: {abridged(saved)}.")
     inventor = Inventor(sess, options.fetch, feeds, dict(options.dim))

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stepper.engine.backend import Backend
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Graph, Tensor, Value, only_tensor
 from stepper.prompt.expressions import Expression
@@ -13,21 +14,35 @@ from stepper.text import abridged
 from stepper.values.archives import load_archive, load_array
 
 
-def archives_in(folder: Path) -> list[Path]:
-    """The .npz files of a folder of feeds, in order."""
+def is_data_set(path: Path | None) -> bool:
+    """Whether `--feeds` names a folder of many feeds."""
+    return path is not None and path.is_dir() and not _is_test_data(path)
+
+
+def feeds_in(folder: Path) -> list[Path]:
+    """The .npz files of a data set, and its folders of ONNX test data, in order."""
     # Names that begin with a dot are the litter of file managers.
-    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".npz")
-    if not files:
-        raise StepperError(f"{folder} has no .npz files.")
-    return files
+    paths = [p for p in folder.glob("[!.]*") if p.suffix.lower() == ".npz" or _is_test_data(p)]
+    if not paths:
+        raise StepperError(f"{folder} has no .npz files, and no test_data_set_N folders.")
+    return sorted(paths)
+
+
+def _is_test_data(path: Path) -> bool:
+    return path.is_dir() and (
+        path.name.startswith("test_data_set_") or any(path.glob("input_0.pb"))
+    )
 
 
 def feeds_from_archive(
-    graph: Graph, path: Path, tell: Callable[[str], None]
+    backend: Backend, path: Path, tell: Callable[[str], None]
 ) -> dict[Tensor, Value]:
-    """The graph's inputs, out of a .npz file."""
+    """A model's inputs, out of a .npz file or a folder of ONNX test data."""
+    if is_data_set(path):
+        raise StepperError(f"{path} is a folder of feeds, and this command takes just one.")
     if path.is_dir():
-        raise StepperError(f"{path} is a folder, which only `check` and `precision` take.")
+        return backend.feeds_in(path)
+    graph = backend.graph
     inputs = graph.placeholders()
     named = {name: tensor for tensor in inputs for name in graph.names_of(tensor)}
     values, others = load_archive(path, named.__contains__)

@@ -11,7 +11,7 @@ from stepper.analysis.precision.planning import plan_precision
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
 from stepper.cli.feeding import feed
-from stepper.cli.feeds import archives_in
+from stepper.cli.feeds import feeds_in, is_data_set
 from stepper.cli.opening import open_file
 from stepper.engine.run import Run
 from stepper.errors import StepperError
@@ -25,7 +25,7 @@ def precision_command(options: Namespace) -> int:
             f"{options.file} is a script. Give a model file or, in Python, use st.precision."
         )
     sess = open_file(options.file, options)
-    is_folder = options.feeds is not None and options.feeds.is_dir()
+    is_folder = is_data_set(options.feeds)
     made_up: dict[str, None] = {}
 
     def start(archive: Path | None) -> Run:
@@ -34,7 +34,7 @@ def precision_command(options: Namespace) -> int:
         return model.start(memory_limit=options.memory_limit)
 
     if is_folder:
-        calls = {file.name: partial(start, file) for file in archives_in(options.feeds)}
+        calls = {file.name: partial(start, file) for file in feeds_in(options.feeds)}
     else:
         calls = {"": partial(Run.trial, start(options.feeds))}
     limits, progress = Limits(options.rtol, options.atol), Progress()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from stepper.cli.feeds import is_data_set
 from stepper.errors import StepperError
 from stepper.prompt.render.tracer import MODES
 from stepper.prompt.syntax import positive
@@ -84,7 +85,7 @@ def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
         "--feeds",
         type=Path,
         metavar="FILE.npz",
-        help="the inputs; `check` and `precision` also take a folder of them",
+        help="the inputs or, but for the prompt, a folder of them",
     )
     feeds.add_argument(
         "--dim",
@@ -112,6 +113,13 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
         help="let a script's calls before N go by",
     )
     parser.add_argument("--backward", action="store_true", help="add a .pt2 loss's backward graph")
+
+
+def _add_workers(parser: argparse.ArgumentParser) -> None:
+    workers = parser.add_argument_group("workers", "For a folder of feeds.")
+    either = workers.add_mutually_exclusive_group()
+    either.add_argument("--jobs", type=positive, metavar="N", help="use N local processes")
+    either.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster")
 
 
 def _add_finding(parser: argparse.ArgumentParser) -> None:
@@ -175,6 +183,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     _add_file(check)
     _add_finding(check)
     _add_shared(check)
+    _add_workers(check)
 
     diff = _Parser(
         "stepper diff", None, "Find where a model or a program parts from the original.", _STATUS
@@ -207,6 +216,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     diff.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
     _add_finding(diff)
     _add_shared(diff)
+    _add_workers(diff)
     step.set_defaults(json=False, save=None)
     diff.set_defaults(backward=False, fetch=None)
     return {"step": step, "check": check, "diff": diff, "precision": _precision_parser()}
@@ -227,5 +237,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         )
         hint = ". A script's own arguments go after --" if is_script else ""
         parsers()[verb].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    wants_workers = getattr(options, "jobs", None) or getattr(options, "scheduler", None)
+    if wants_workers and not is_data_set(options.feeds):
+        parsers()[verb].error("--jobs and --scheduler need --feeds with a folder")
     options.verb, options.arguments = verb, rest
     return options

@@ -95,6 +95,14 @@ class Original(Protocol):
         """The same model, with its whole runs and cuts left to another runtime."""
         raise StepperError("Only an ONNX model can be given to another runtime.")
 
+    def weight_files(self) -> Sequence[str]:
+        """The other files that the model's file names, by their paths from its folder."""
+        return ()
+
+    def feeds_in(self, folder: Path) -> dict[Tensor, Value]:
+        """The inputs, in numpy form, from a folder of the framework's own test data."""
+        raise StepperError(f"{folder} is ONNX's test data, which only an ONNX model takes.")
+
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
         """What a fused node's parts give, in order and in numpy form, each with its op's word."""
         return []

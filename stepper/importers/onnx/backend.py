@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -21,6 +21,7 @@ from stepper.engine.quantised import QuantisedOp
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
+from stepper.importers.onnx.data_sets import read_inputs
 from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.mixed import save_mixed
 from stepper.importers.onnx.parts import write_model
@@ -94,9 +95,24 @@ class OnnxBackend(NumpyBackend):
         backend.whole_run_name = backend.other_runtime.name
         return backend
 
+    def weight_files(self) -> Sequence[str]:
+        return self.weights.locations
+
+    def feeds_in(self, folder: Path) -> dict[Tensor, Value]:
+        return read_inputs(self.reader, folder)
+
     def _whole_session(self) -> Any:
         if self._session is not None and (session := self._session()) is not None:
             return session
+        # A random op's draws depend on the session's earlier runs.
+        draws = any(node.states for node in self.graph.nodes.values())
+        return self._open_whole() if draws else self._kept_whole
+
+    @cached_property
+    def _kept_whole(self) -> Any:
+        return self._open_whole()
+
+    def _open_whole(self) -> Any:
         path, runtime = self.weights.model_path, self.reader.runtime
         source = str(path) if path else self.reader.model.SerializeToString()
         return runtime.open(source, runtime.options())

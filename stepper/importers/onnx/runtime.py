@@ -92,6 +92,9 @@ class Runtime:
         options = onnxruntime.SessionOptions()
         # Errors come back as exceptions, so they need no logging.
         options.log_severity_level = 4
+        # onnxruntime ignores this variable, by which other libraries are told to share the cores.
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
         for library in self._libraries:
             # A bare name would be looked for among the system's libraries only.
             path = Path(library).expanduser()

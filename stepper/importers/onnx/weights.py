@@ -46,6 +46,8 @@ class Weights:
         self._added = added or {}
         self._shared = shared or {}
         self._mapped: dict[Path, os.stat_result] = {}
+        #: Those of the files that have been opened, as the model names them.
+        self.locations: list[str] = []
 
     def named(self, name: str, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
         """As `reader`, for a weight that the program may have replaced."""
@@ -84,6 +86,7 @@ class Weights:
             location = os.path.normpath(info.location)
             if location not in self._files:
                 self._files[location] = self._open(self._locate(proto.name, info.location))
+                self.locations.append(location)
         except StepperError:
             raise
         except ValueError as error:

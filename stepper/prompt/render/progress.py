@@ -21,6 +21,11 @@ _FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
 _ERASE_LINE = "\x1b[K"
 
 
+def bar(share: float, width: int = 20) -> str:
+    """A progress bar, of which this share is filled."""
+    return f"[{'#' * int(share * width):<{width}}]"
+
+
 class Ticker:
     """Shows `text()`, unless it is empty, once work has gone on for a while.
 

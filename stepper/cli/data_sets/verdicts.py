@@ -1,0 +1,126 @@
+"""Gives `check` or `diff` each feed of a folder, and sums up their reports in one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+from stepper.analysis.report import FailureGroup, Report
+from stepper.cli.concluding import conclude
+from stepper.cli.data_sets.files import DataSet
+from stepper.cli.data_sets.models import Models, Unread
+from stepper.engine.run import Run
+from stepper.errors import UnimplementedError
+from stepper.prompt.render.progress import Ticker, bar
+from stepper.text import counted
+
+#: Gives the report on one feed, and the call that it is about.
+Judge: TypeAlias = Callable[[Models, Path], tuple[Report, Run]]
+
+
+def judge_folder(models: Models, judge: Judge, all_is_well: str) -> int:
+    """Print the report on a folder, and return the exit status.
+
+    `all_is_well` is the summary if no file fails, with `{}` for how many there are.
+    """
+    data_set, options = DataSet(models), models.options
+    tally, status = _Tally(len(data_set.files)), None
+
+    def progress() -> str:
+        return "Waiting for workers" if data_set.waits_for_workers else tally.progress()
+
+    try:
+        with Ticker(progress), data_set:
+            for file, result in data_set.results(partial(report_on, judge), data_set.files):
+                tally.add(file, result)
+    except KeyboardInterrupt:
+        tally.stopped_by, status = "Ctrl-C", 130
+    except ConnectionAbortedError as error:
+        tally.stopped_by = str(error)
+    report, run = tally.worst_report, None
+    needs_call = options.interactive or options.command or options.save
+    if tally.worst and needs_call and status is None:
+        report, run = judge(models, tally.worst)
+    concluded = conclude(options, tally.summed_up(report, all_is_well), run)
+    return status or concluded
+
+
+def report_on(judge: Judge, models: Models, file: Path) -> Report | Unread:
+    report = judge(models, file)[0]
+    if isinstance(report.error, UnimplementedError):
+        return Unread(f"Cannot run the node {report.node}: {report.cause}")
+    # Without its call's values, as a worker would send it.
+    return Report.from_dict(report.to_dict())
+
+
+def _badness(report: Report) -> float:
+    """How far a feed's outputs are off. An error, a NaN and an Inf are all as bad as can be."""
+    if report.snr_db is not None:
+        return -report.snr_db
+    gap = report.output_gap or report.whole_run_gap or {}
+    try:
+        error = abs(float(gap["expected"]) - float(gap["actual"]))
+    except (KeyError, ValueError):
+        return math.inf
+    return error if math.isfinite(error) else math.inf
+
+
+@dataclass
+class _Tally:
+    """What the files so far have shown. Of one that passes it keeps nothing."""
+
+    total: int
+    done: int = 0
+    stopped_by: str | None = None
+    worst: Path | None = None
+    worst_report: Report | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)
+    badness: dict[str, float] = field(default_factory=dict)
+    by_node: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    made_up: dict[str, None] = field(default_factory=dict)
+
+    def add(self, file: Path, result: Report | Unread) -> None:
+        if isinstance(result, Unread):
+            self.unread[file.name] = result.reason
+        elif result.kind == "cannot_tell":
+            self.unread[file.name] = result.summary
+        elif not result.ok:
+            self.badness[file.name] = _badness(result)
+            if self.worst is None or self.badness[file.name] > self.badness[self.worst.name]:
+                self.worst, self.worst_report = file, result
+            self.by_node.setdefault((result.node or "", result.op or ""), []).append(file.name)
+            self.failures[file.name] = result.summary
+        if isinstance(result, Report):
+            self.made_up |= dict.fromkeys(result.made_up)
+        self.done += 1
+
+    def progress(self) -> str:
+        failing = f", {len(self.failures):,} fail" * bool(self.failures)
+        return (
+            f"{bar(self.done / self.total)} {self.done:,} of {counted(self.total, 'file')}{failing}"
+        )
+
+    def summed_up(self, finding: Report | None, all_is_well: str) -> Report:
+        checked = self.done - len(self.unread)
+        if finding is not None:
+            report = finding
+        elif checked == self.total:
+            report = Report(True, all_is_well.format(counted(checked, "file")))
+        else:
+            missed = f"{self.total - checked:,} of {counted(self.total, 'file')}"
+            rest = " Nothing was found in the rest." * bool(checked)
+            report = Report.cannot_tell(f"{missed} could not be checked.{rest}")
+        report.checked, report.failures, report.read_errors = checked, self.failures, self.unread
+        report.made_up, report.worst = [*self.made_up], self.worst.name if self.worst else None
+        report.groups = [
+            FailureGroup(node=node, op=op, files=sorted(files, key=lambda f: -self.badness[f]))
+            for (node, op), files in sorted(self.by_node.items(), key=lambda item: -len(item[1]))
+        ]
+        if self.done < self.total:
+            report.stopped_by, report.not_reached = self.stopped_by, self.total - self.done
+        return report

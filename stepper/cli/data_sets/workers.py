@@ -1,0 +1,199 @@
+"""Spreads the work on a data set over Dask's workers. Only this file knows of Dask."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+import warnings
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dask
+import distributed
+from dask.system import CPU_COUNT
+
+from stepper.cli.data_sets.models import Models, Unread, Work, attempt
+from stepper.cli.data_sets.parcels import PackedOptions, Parcel
+from stepper.errors import StepperError
+from stepper.version import __version__
+
+# Enough that no worker waits while another is slow, and few enough to keep memory flat.
+_FEEDS_PER_WORKER = 4
+_SECONDS_TO_CONNECT = 10
+_LOCAL_SETTINGS: dict[str, Any] = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    # Dask keeps a record of each task, for a dashboard that is not there.
+    "distributed.admin.low-level-log-length": 0,
+    "distributed.admin.log-length": 0,
+    # A kernel may hold up a worker's heartbeat for long.
+    "distributed.scheduler.worker-ttl": None,
+}
+
+
+class _OpenModels(distributed.WorkerPlugin):
+    """Has the models on each worker, also on one that joins or restarts later."""
+
+    def __init__(self, options: Namespace | PackedOptions) -> None:
+        self.name = f"stepper-{uuid.uuid4()}"
+        self._options = options
+        self._version = __version__
+
+    def setup(self, worker: Any) -> None:
+        self._folder = TemporaryDirectory(prefix="stepper-", dir=worker.local_directory)
+        self._lock = threading.Lock()
+        self._models: Models | None = None
+        if isinstance(self._options, Namespace):
+            # Ctrl-C reaches every process of the terminal, and is for the main one to act on.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def teardown(self, worker: Any) -> None:
+        self._folder.cleanup()
+
+    def do(self, work: Work[Any], file: Path, parcel: Parcel | None) -> Any:
+        """The work's result for one feed. Its kernels use threads, so feeds take turns."""
+        with self._lock, TemporaryDirectory(dir=self._folder.name) as folder:
+            here = file if parcel is None else parcel.unpack(Path(folder))
+            result = attempt(work, self._open(), here)
+        is_unread = isinstance(result, Unread)
+        return Unread(result.reason.replace(str(here), str(file))) if is_unread else result
+
+    def _open(self) -> Models:
+        if self._version != __version__:
+            raise StepperError(f"it has stepper {__version__}, and this is {self._version}.")
+        if self._models is None:
+            if isinstance(self._options, PackedOptions):
+                self._options = self._options.unpack(Path(self._folder.name))
+            self._models = Models(self._options)
+        return self._models
+
+
+def _do_on_worker(plugin: str, work: Work[Any], file: Path, parcel: Parcel | None) -> Any:
+    models = distributed.get_worker().plugins.get(plugin)
+    if not isinstance(models, _OpenModels):
+        raise StepperError("it did not receive the model.")
+    return models.do(work, file, parcel)
+
+
+class Workers:
+    """Workers that have the models."""
+
+    def __init__(self, client: Any, plugin: str, *, shares_disk: bool) -> None:
+        self._client = client
+        self._plugin = plugin
+        self._shares_disk = shares_disk
+        #: How many there were when the scheduler was last asked.
+        self.count = len(client.nthreads())
+        self._counted_at = time.monotonic()
+
+    def results(self, work: Work[Any], files: Sequence[Path]) -> Iterator[Any]:
+        """What the work gives for each file, in order."""
+        waiting: deque[Any] = deque()
+        for file in files:
+            waiting.append(self._submit(work, file))
+            while len(waiting) > _FEEDS_PER_WORKER * max(self.count, 1):
+                yield self._result(waiting.popleft())
+        while waiting:
+            yield self._result(waiting.popleft())
+
+    def _submit(self, work: Work[Any], file: Path) -> Any:
+        try:
+            parcel = None if self._shares_disk else Parcel.of(file)
+        except OSError as error:
+            return Unread(f"Cannot read {file}: {error.strerror or error}.")
+        # As a partial, so that Dask does not look into the arguments for tasks of its own.
+        task = partial(_do_on_worker, self._plugin, work, file, parcel)
+        return self._client.submit(task, key=f"stepper-{uuid.uuid4().hex}")
+
+    def _result(self, future: Any) -> Any:
+        if isinstance(future, Unread):
+            return future
+        try:
+            while True:
+                if time.monotonic() - self._counted_at >= 1:
+                    self.count, self._counted_at = len(self._client.nthreads()), time.monotonic()
+                with suppress(TimeoutError):
+                    return future.result(timeout=1)
+        except distributed.KilledWorker:
+            return Unread("Each worker that took it died.")
+        except (StepperError, ImportError) as error:
+            raise StepperError(f"A worker cannot do the work: {error}") from error
+        except (distributed.CancelledError, OSError) as error:
+            raise ConnectionAbortedError("the loss of the scheduler") from error
+
+
+@contextmanager
+def started(models: Models) -> Iterator[Workers]:
+    """The workers that `--jobs` or `--scheduler` asks for."""
+    options, is_local = models.options, models.options.scheduler is None
+    with ExitStack() as undo:
+        undo.enter_context(_quietly())
+        address = (
+            undo.enter_context(_local_cluster(options.jobs)) if is_local else options.scheduler
+        )
+        try:
+            client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise StepperError(f"Cannot reach a Dask scheduler at {address}.") from error
+        undo.enter_context(client)
+        plugin = _OpenModels(options if is_local else PackedOptions(models))
+        undo.callback(_remove, client, plugin.name)
+        try:
+            client.register_plugin(plugin)
+        except ImportError as error:
+            raise StepperError(f"The cluster's workers need stepper installed: {error}.") from error
+        yield Workers(client, plugin.name, shares_disk=is_local)
+
+
+def _remove(client: Any, plugin: str) -> None:
+    # A worker that never had it, or a scheduler that has gone, has nothing to remove.
+    with suppress(Exception):
+        client.unregister_worker_plugin(plugin)
+
+
+@contextmanager
+def _local_cluster(jobs: int) -> Iterator[Any]:
+    threads = os.environ.get("OMP_NUM_THREADS") or max(CPU_COUNT // jobs, 1)
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    environment = {f"distributed.nanny.pre-spawn-environ.{name}": threads for name in names}
+    with (
+        TemporaryDirectory(prefix="stepper-") as folder,
+        dask.config.set(_LOCAL_SETTINGS | environment | {"temporary-directory": folder}),
+        distributed.LocalCluster(
+            n_workers=jobs,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            # A worker runs whatever it is sent, so other users of this machine must not reach it.
+            security=True,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL + 1,
+        ) as cluster,
+    ):
+        yield cluster
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Dask logs and warns of what stepper reports itself, or has allowed for."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="distributed")
+            yield
+    finally:
+        logger.setLevel(level)
