@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.signatures import start_beside
 from stepper.analysis.diff.whole_run import against_whole_run
-from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
+from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
 from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
@@ -27,7 +27,7 @@ from stepper.engine.frame import Stop
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError, import_extra
-from stepper.prompt.render.pictures import save_drift
+from stepper.prompt.render.pictures import save_drift, save_ranking
 from stepper.prompt.render.progress import NodeCounter
 from stepper.saving.opening import is_saved_call
 
@@ -99,8 +99,12 @@ def _compare(models: Models, model: Model, counter: Stop | None) -> tuple[Report
         return Attempt(comparison.report, ours, comparison, theirs)
 
     report, run, comparison, theirs = _most_telling(model, attempt)
-    if options.plot is not None and comparison is not None:
+    if options.plot is not None and report.quantised:
+        save_ranking(options.plot, report)
+    elif options.plot is not None and comparison is not None:
         save_drift(options.plot, comparison.drift(), report.node)
+    if model.made_up and is_from_clipping(report):
+        report = inconclusive(report)
     if report.ok and (unseen := model.inventor.unseen_keys()):
         report = Report.cannot_tell(
             f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "
