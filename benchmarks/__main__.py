@@ -15,6 +15,7 @@ GROUPS = (
     "two_programs",
     "precision",
     "quantisation",
+    "two_runs",
     "memory",
     "data_sets",
     "replay",

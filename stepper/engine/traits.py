@@ -22,6 +22,8 @@ class Traits:
     layout: bool = False
     #: It puts its inputs side by side.
     joins: bool = False
+    #: It only picks from its inputs, at places that its attributes fix.
+    selects: bool = False
     #: A graph uses it to test for NaN and Inf.
     guard: bool = False
     #: It compares two numbers. With itself, or with a written infinity, that is a guard too.
@@ -94,6 +96,7 @@ _ROWS = {
     "reshape transpose": Traits(layout=True, shows="first"),
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
     "concat concatv2 cat": Traits(joins=True),
+    "slice select split split_with_sizes unbind stack view": Traits(selects=True),
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
     "nansum nanmedian": Traits(skips_nan=True),
     "lt le gt ge eq ne": Traits(compares=True),

@@ -120,6 +120,7 @@ def test_modules_and_named_code():
     module = torch.nn.BatchNorm1d(1)
     assert dict(private.own_parameters(module)).keys() == dict(module.named_parameters()).keys()
     assert dict(private.own_buffers(module)).keys() == dict(module.named_buffers()).keys()
+    assert private.own_modules(torch.nn.Sequential(module)) == {"0": module}
     assert callable(getattr(module, private.MODULE_CALL))
     for name in (private.CHECKPOINT_GENERATOR, private.COMPILER, *private.MODE_MODULES):
         assert pkgutil.resolve_name(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -18,10 +17,9 @@ from stepper.analysis.diff.weights import Change, changed_weight, constants_of, 
 from stepper.analysis.tolerance import compare
 from stepper.closure import reach
 from stepper.engine.traits import GENERATOR, settings_of, traits_of
-from stepper.errors import StepperError
-from stepper.graph import Node, Tensor, Value
+from stepper.graph import Node, Tensor
 from stepper.text import abridged
-from stepper.values.dtypes import Array, is_float
+from stepper.values.dtypes import is_float
 
 _MOST_TRIALS = 64
 
@@ -206,11 +204,11 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
     for change in islice(plausible, _MOST_TRIALS):
         mine, right = change
         if mine.tensor is not None:
-            result = _result(pairing, nodes, end, {mine.tensor: change.expected})
+            result = pairing.result(nodes, {mine.tensor: change.expected}, end)
             goal, start = fault.expected, actual
         elif right.tensor is not None and fault.counterparts:
             changed = {right.tensor: mine.array.reshape(right.array.shape)}
-            result = _result(reference, fault.counterparts, fault.theirs, changed)
+            result = reference.result(fault.counterparts, changed, fault.theirs)
             goal, start = actual, fault.expected
         else:
             continue
@@ -220,15 +218,6 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
             # A constant that several of the nodes take does not single out one of them.
             is_pinned = sum(mine.tensor in node.inputs for node in nodes) <= 1
             return _blaming(change)._replace(is_pinned=is_pinned, is_about_passes=is_count)
-    return None
-
-
-def _result(side: Side, nodes: list[Node], end: Tensor, replaced: dict[Tensor, Array]) -> Value:
-    """What a stretch gives with some values replaced, or None if it then fails."""
-    with suppress(StepperError):
-        trial = side.replay(nodes, replaced, end)
-        trial.advance()
-        return side.backend.to_numpy(trial.root.value(end))
     return None
 
 

@@ -4,14 +4,16 @@
    at their own (`rounding`). Outputs that agree must be able to show a fault (`evidence`).
 2. Run the candidate again, and find its tensors among the reference's (`pairing`).
 3. Find the smallest stretch that is wrong on the reference's own inputs (`search`), also within
-   loops (`unrolling`) and fused nodes (`fused`).
+   loops (`unrolling`) and fused nodes (`fused`). Two recordings may work on other shapes
+   (`parts`, `part_search`), or have positions in a narrower dtype (`tables`).
 4. Say what differs there (`causes`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from stepper.analysis.diff.fused import wrong_part
 from stepper.analysis.diff.gaps import gap_from, gap_of
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.pairing import Pairing
+from stepper.analysis.diff.part_search import fault_in_parts
 from stepper.analysis.diff.reference import Reference, Scales
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.search import Fault, FaultSearch
@@ -33,6 +36,7 @@ from stepper.analysis.diff.signatures import (
     pair_outputs,
     without_labels,
 )
+from stepper.analysis.diff.tables import narrow_table
 from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import is_same_node
 from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
@@ -89,7 +93,8 @@ class Comparison:
 
     def _conclude(self) -> Report:
         report = self._judge()
-        report.paired, report.unpaired = len(self._pairing.pairs), len(self._pairing.unpaired)
+        if report.paired is None:
+            report.paired, report.unpaired = len(self._pairing.pairs), len(self._pairing.unpaired)
         return report
 
     def drift(self) -> list[Drift]:
@@ -157,14 +162,14 @@ class Comparison:
             gap = next(iter(gaps.values()))
             return Report(False, "The outputs differ.", "mismatch", output_gap=gap)
         if gaps:
-            finding = self._find(lambda run: not self._compare_outputs(run)[0])
+            finding = self._behind(gaps, lambda run: not self._compare_outputs(run)[0])
             if finding is None and self._is_tail_of_rounding(plain, gaps):
                 return self._agreement()
             finding = self._error_growth() if finding is None else finding
             finding.output_gap = next(iter(gaps.values()))
             return finding
         outliers = beyond_rounding(outliers, self._pairing, self._reference, self._watch)
-        finding = self._find(lambda run: self._are_mended(outliers, run)) if outliers else None
+        finding = self._behind(outliers, partial(self._are_mended, outliers)) if outliers else None
         if finding is None:
             return self._agreement()
         ours, wrong = next(iter(outliers.items()))
@@ -185,6 +190,8 @@ class Comparison:
             own = self._reference.fitted(Tolerance.of([expected, actual]), theirs)
             if difference.excess > 1:
                 gaps[ours] = gap_from(ours.name, expected, actual, difference)
+            elif self._reference.is_of_training(theirs):
+                continue
             elif found := Outliers.of(theirs, expected, actual, self._limits.over(own)):
                 outliers[ours] = found
         return gaps, outliers
@@ -219,8 +226,20 @@ class Comparison:
 
     # The fault
 
-    def _find(self, is_right: Callable[[Run], bool]) -> Report | None:
+    def _behind(self, wrong: Collection[Tensor], is_right: Callable[[Run], bool]) -> Report | None:
         """The report on the node that is wrong, if one is. `is_right` judges a run's outputs."""
+        reference, candidate = self._reference, self._candidate
+        if not (reference.closure.graph.is_recording and candidate.closure.graph.is_recording):
+            return self._find(is_right)
+        table = narrow_table(self._pairing, wrong)
+        if table is not None and table.is_certain:
+            return table.report
+        outputs = {ours: self._outputs[ours] for ours in wrong}
+        report = fault_in_parts(reference, candidate, outputs, self._limits, self._watch)
+        report = self._find(is_right) if report is None else report
+        return table.report if report is None and table is not None else report
+
+    def _find(self, is_right: Callable[[Run], bool]) -> Report | None:
         pairing = self._pairing
         if pairing.error is not None:
             return report_error(pairing.error)
@@ -232,7 +251,7 @@ class Comparison:
 
         if wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}:
             # Where the forward pass is wrong, the gradients have nothing to add.
-            wrong = {ours: t for ours, t in wrong.items() if not ours.node.forward} or wrong
+            wrong = {ours: t for ours, t in wrong.items() if not pairing.is_backward(ours)} or wrong
             found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
             position = pairing.closure.position
             earlier = (t for t in pairing.unpaired if position[t.node] < position[found.ours.node])

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
+from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.results import Recorded
 from stepper.analysis.diff.sides import first_use, made_from
 from stepper.analysis.diff.starts import Beside, Starts
 from stepper.analysis.report import Report
-from stepper.analysis.tolerance import Tolerance, compare
+from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
 from stepper.closure import reach
 from stepper.engine.traits import GRADIENT
 from stepper.graph import Node, Role, Tensor
 from stepper.text import abridged
+from stepper.values.dtypes import widened
 
 
 def cut_gradient(starts: Starts, lone: list[Beside], paired: list[Beside]) -> Report | None:
@@ -20,7 +24,10 @@ def cut_gradient(starts: Starts, lone: list[Beside], paired: list[Beside]) -> Re
 
     `lone` has what only one side computes, and `paired` the gradients that may differ.
     """
-    wrong = [each.owners for each in paired if _differs(starts, each)]
+    # Clipping scales all gradients when one changes, so those that only differ so are let pass.
+    wrong = [each.owners for each in paired if _differs(starts, each, but_for_scale=True)]
+    if not (wrong or lone):
+        wrong = [each.owners for each in paired if _differs(starts, each, but_for_scale=False)]
     gradients = [each for each in lone if each.kind == GRADIENT]
     ours = _Cuts(starts.candidate, starts.reference, "candidate").find(
         {each.owners.ours: each.theirs.end for each in gradients if each.theirs.end},
@@ -35,12 +42,18 @@ def cut_gradient(starts: Starts, lone: list[Beside], paired: list[Beside]) -> Re
     return theirs and Report.parting(theirs[1], theirs[0], theirs[2])
 
 
-def _differs(starts: Starts, gradients: Beside) -> bool:
+def _differs(starts: Starts, gradients: Beside, but_for_scale: bool) -> bool:
     assert gradients.ends is not None
     values = starts.values(gradients.ends)
     rtol = Tolerance.of(values).rtol
     peer = starts.reference.gradient_scales[gradients.owners.theirs.node.module]
-    return compare(*values, Tolerance(rtol, rtol * peer)).excess > 1
+    expected, actual = map(numbers, values)
+    if expected is None or actual is None or expected.shape != actual.shape:
+        return True
+    expected, actual = widened(expected), widened(actual)
+    if but_for_scale and (size := np.abs(actual).sum()):
+        actual = actual * (np.abs(expected).sum() / size)
+    return compare_arrays(expected, actual, Tolerance(rtol, rtol * peer)).excess > 1
 
 
 class _Cuts:

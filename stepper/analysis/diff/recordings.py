@@ -133,7 +133,8 @@ class _Verdict:
             stage.labels[o.name] for o, t in stage.pairs.items() if t in stage.scales.peers
         }
         is_at_gradient = (finding.output_gap or {}).get("tensor") in gradients
-        return is_at_gradient and (finding.site is None or finding.forward is not None)
+        tensors = () if finding.site is None else finding.site.node.outputs
+        return is_at_gradient and all(map(self._starts.candidate.is_backward, tensors))
 
     def _agreement(self, first: Report, second: Report) -> Report:
         stages = self._stages

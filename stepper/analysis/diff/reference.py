@@ -25,6 +25,8 @@ _MOST_COMPARISONS = 16
 _SHARE_OF_SCALE = 0.02
 # How far back to look for terms that cancel.
 _CANCELLING_STEPS = 8
+# A gradient may have this share of the error of the largest in its module.
+_SHARE_OF_PEER = 0.05
 # The units in the last place that storing an updated variable may cost.
 _LAST_PLACES = 2
 
@@ -113,13 +115,27 @@ class Reference(Side):
         """A tolerance whose `atol` does not swallow a tensor that is small all over."""
         if tensor in self._bases and tolerance.rtol:
             return self._for_update(tolerance, tensor)
-        # A bias before a softmax or a norm has a gradient of 0, which comes out as rounding.
-        if tensor in self._peers and self.scale(tensor) < tolerance.rtol * self._peers[tensor]:
-            return Tolerance(tolerance.rtol, tolerance.rtol * self._peers[tensor])
+        if tensor in self._peers or (self.closure.graph.is_recording and tensor in self.backward):
+            return self._for_gradient(tolerance, tensor)
         most = _SHARE_OF_SCALE * self.scale(tensor)
         if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
             return Tolerance(tolerance.rtol, most)
         return tolerance
+
+    def is_of_training(self, tensor: Tensor) -> bool:
+        """Whether a result is a gradient or an update, whose small elements are no channels."""
+        return tensor in self._peers or tensor in self._bases
+
+    def is_residual_gradient(self, tensor: Tensor) -> bool:
+        """Whether a gradient is 0 but for rounding, as that of a bias before a softmax is."""
+        peer = self._peers.get(tensor)
+        return peer is not None and self.scale(tensor) < self.precision[tensor].rtol * peer
+
+    def _for_gradient(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """Its size is as arbitrary as the loss's, so no error is small in itself."""
+        rtol, peer = tolerance.rtol, self._peers.get(tensor) or self.scale(tensor)
+        share = 1.0 if self.is_residual_gradient(tensor) else _SHARE_OF_PEER
+        return Tolerance(rtol, share * rtol * peer) if peer else tolerance
 
     def _for_update(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
         """A step is far smaller than its variable, so it is judged at its own size."""

@@ -7,7 +7,7 @@ suspect if one of the reference's values, put in its place, makes later tensors 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -162,7 +162,10 @@ class FaultSearch:
         missing = self._missing - {tensor for tensor, _ in pairing.revoked.values()}
         ours = (t for t in ours if _vouches_for(unpaired, t, pairing))
         theirs = (t for t in theirs if _vouches_for(missing, t, reference))
-        return (behind([*ours, *ends], unpaired) & unpaired) | (behind(theirs, missing) & missing)
+        # A gradient that is only rounding pairs whatever came before it.
+        ours = (t for t in (*ours, *ends) if not reference.is_residual_gradient(pairing.pairs[t]))
+        theirs = (t for t in theirs if not reference.is_residual_gradient(t))
+        return _leading_to(ours, unpaired, pairing) | _leading_to(theirs, missing, reference)
 
     # The search
 
@@ -413,6 +416,13 @@ class FaultSearch:
         return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
 
 
+def _leading_to(ends: Iterable[Tensor], unshared: set[Tensor], side: Side) -> set[Tensor]:
+    """The unshared tensors behind these. A gradient speaks only for the backward pass."""
+    ends = set(ends)
+    gradients = behind(ends & side.backward, unshared & side.backward)
+    return (behind(ends - side.backward, unshared) | gradients) & unshared
+
+
 def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
     """Whether a tensor that both models have shows that its unshared inputs are right.
 
@@ -421,11 +431,12 @@ def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
     node = tensor.node
     inputs = [t for t in node.inputs if t in unshared]
     # A gradient may take no more than the sign of a forward value, and its sum may always be 0.
-    if traits_of(node).fills or (node.forward and any(not t.node.forward for t in inputs)):
+    is_gradient = tensor in side.backward
+    if traits_of(node).fills or (is_gradient and not side.backward.issuperset(inputs)):
         return False
     if not inputs or (array := side.array(tensor)) is None:
         return bool(inputs)
-    is_weak = array.size < _FEW_ELEMENTS or node.forward
+    is_weak = array.size < _FEW_ELEMENTS or is_gradient
     arrays = arrays_in([side.value(t) for t in inputs]) if is_weak else ()
     if any(each.size > array.size for each in arrays):
         return False

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,12 +16,16 @@ from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
-from stepper.graph import Element, Node, Tensor, Value
-from stepper.values.dtypes import Array
+from stepper.errors import StepperError
+from stepper.graph import Element, Node, Role, Tensor, Value
+from stepper.values.dtypes import Array, is_float
 
 
 class Precision(dict[Tensor, Tolerance]):
     """Each tensor's tolerance: that of the narrowest dtype that went into it."""
+
+    #: These hand their precision on only to each other. A narrow one must not excuse a whole model.
+    tables: Container[Tensor] = ()
 
     def __missing__(self, tensor: Tensor) -> Tolerance:
         return EXACT
@@ -27,6 +33,8 @@ class Precision(dict[Tensor, Tolerance]):
     def note(self, frame: Frame, node: Node) -> None:
         """Watches a run, and fills in each node's outputs."""
         earlier = (*node.inputs, *(tensor for body in node.bodies for tensor in body.outputs))
+        if node.outputs and node.outputs[0] not in self.tables:
+            earlier = tuple(tensor for tensor in earlier if tensor not in self.tables)
         inherited = max(map(self.__getitem__, earlier), default=EXACT)
         for tensor in node.outputs:
             own = own_tolerance(frame, tensor)
@@ -52,6 +60,20 @@ class Side:
         self.precision = Precision(
             {tensor: own_tolerance(self.run.root, tensor) for tensor in self.run.root.overrides}
         )
+        #: In a recording, what is computed from no activation and no weight: positions and masks.
+        self.tables = self.precision.tables = _tables(self.closure)
+
+    @cached_property
+    def backward(self) -> set[Tensor]:
+        """The tensors of the backward pass, and those that come of them, as clipping's do."""
+        nodes = self.closure.graph.nodes.values()
+        return reach(
+            (tensor for node in nodes if node.forward for tensor in node.outputs), made_from
+        )
+
+    def is_backward(self, tensor: Tensor) -> bool:
+        """Whether a tensor is among those, or is a view of one that no graph has."""
+        return tensor in self.backward or not self.backward.isdisjoint(tensor.node.inputs)
 
     def stored(self, tensor: Tensor) -> Value:
         """A tensor's value as its framework holds it."""
@@ -89,6 +111,25 @@ class Side:
         inner = {path: values for path, values in self.run.context.overrides.items() if path}
         context = replace(self.run.context, feeds=feeds, overrides=inner, keep=False, muted=True)
         return Run(context, plan, targets, self.run.root.journal.start)
+
+    def result(self, nodes: Sequence[Node], replaced: Mapping[Tensor, Array], end: Tensor) -> Value:
+        """What some nodes give with some values replaced, or None if they then fail."""
+        with suppress(StepperError):
+            trial = self.replay(nodes, replaced, end)
+            trial.advance()
+            return self.backend.to_numpy(trial.root.value(end))
+        return None
+
+
+def _tables(closure: Closure) -> set[Tensor]:
+    if not closure.graph.is_recording:
+        return set()
+    tensors = closure.graph.tensors.values()
+    floats = (t for t in tensors if not t.node.inputs and t.dtype is not None and is_float(t.dtype))
+    data = (
+        t for t in floats if t.trainable or (t.node.role is not Role.OP and len(t.shape or ()) > 1)
+    )
+    return closure.tensors.intersection(tensors) - reach(data, made_from)
 
 
 def share_of_memory(call: Run) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from stepper.analysis.diff.layouts import distance
 from stepper.analysis.diff.results import Kept, Recorded, View
-from stepper.analysis.diff.windows import window_at
+from stepper.analysis.diff.windows import shape_of, window_at
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
 from stepper.engine.session import value_for
 from stepper.graph import Role, Tensor, Value
@@ -158,11 +158,11 @@ class Starts:
     def _link_equals(self) -> None:
         by_size: dict[int, list[Tensor]] = {}
         for tensor in self._theirs:
-            by_size.setdefault(math.prod(_shape(tensor)), []).append(tensor)
+            by_size.setdefault(math.prod(shape_of(tensor)), []).append(tensor)
         links: list[Link] = []
         for ours in self._ours:
-            for theirs in by_size.get(math.prod(shape := _shape(ours)), ()):
-                other = _shape(theirs)
+            for theirs in by_size.get(math.prod(shape := shape_of(ours)), ()):
+                other = shape_of(theirs)
                 views = [View()] if other == shape else [View(shape=shape)] * _is_weight(ours)
                 views += [View(is_transposed=True)] * (len(shape) == 2 and other == shape[::-1])
                 options = (Link(ours, theirs, their_view=view) for view in views)
@@ -179,7 +179,7 @@ class Starts:
             Link(whole, part, view)
             for whole in filter(_is_weight, wholes)
             for part in filter(_is_weight, parts)
-            for view in _blocks(_shape(whole), _shape(part))
+            for view in _blocks(shape_of(whole), shape_of(part))
         )
         links = [*filter(self._are_equal, (o.swapped() if swapped else o for o in options))]
         found: dict[Tensor, dict[str, Link]] = {}
@@ -192,7 +192,7 @@ class Starts:
         complete: list[Link] = []
         for whole, blocks in found.items():
             pieces = [link.ours if swapped else link.theirs for link in blocks.values()]
-            if sum(math.prod(_shape(piece)) for piece in pieces) == math.prod(_shape(whole)):
+            if sum(math.prod(shape_of(piece)) for piece in pieces) == math.prod(shape_of(whole)):
                 complete += blocks.values()
                 del wholes[whole]
                 for piece in pieces:
@@ -225,10 +225,6 @@ def _stored_in(values: tuple[Value, Value]) -> Tolerance:
     """What storing a value in the narrower of two dtypes can change."""
     rtol, atol = Tolerance.of(values)
     return Tolerance(rtol / 10, atol / 10 if rtol > 1e-3 else 0.0)
-
-
-def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(size for size in tensor.shape or () if isinstance(size, int))
 
 
 def _form(tensor: Tensor) -> tuple[object, bool]:

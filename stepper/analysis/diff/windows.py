@@ -9,6 +9,7 @@ from typing import SupportsInt, TypeAlias
 import numpy as np
 
 from stepper.analysis.tolerance import Tolerance, compare_arrays
+from stepper.graph import Tensor
 from stepper.values.dtypes import Array, is_float, widened
 
 #: The index of a box of elements, with a slice for each axis.
@@ -16,6 +17,11 @@ Window: TypeAlias = tuple[slice, ...]
 
 _PROBES = 6
 _MOST_WINDOWS = 64
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A recorded tensor's shape, all of whose sizes are known."""
+    return tuple(size for size in tensor.shape or () if isinstance(size, int))
 
 
 def fits_in(shape: Sequence[int], whole: Sequence[int]) -> bool:

@@ -48,9 +48,10 @@ has_forward_gradients = _C._is_fwd_grad_enabled
 ACCUMULATION = 2**64 - 1
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
-#: A module's own tensors, without the walk that its public methods make.
+#: A module's own tensors and children, without the walk that its public methods make.
 own_parameters = attrgetter("_parameters")
 own_buffers = attrgetter("_buffers")
+own_modules = attrgetter("_modules")
 #: The method through which every call of a module goes.
 MODULE_CALL = "_call_impl"
 CHECKPOINT_GENERATOR = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"

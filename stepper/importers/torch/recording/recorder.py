@@ -50,6 +50,8 @@ class Scene:
     modules: dict[int, Module] = dataclasses.field(default_factory=dict)
     outermost: dict[int, Module] = dataclasses.field(default_factory=dict)
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
+    #: The ids of the modules within an outermost one, where that was asked.
+    members: dict[int, set[int]] = dataclasses.field(default_factory=dict)
     #: The names of the arguments that are to get a gradient, by their ids.
     leaf_arguments: dict[int, str] = dataclasses.field(default_factory=dict)
     #: Each optimizer's groups of parameters with their settings, as its step found them.
@@ -168,12 +170,28 @@ class Recorder(private.TorchDispatchMode):
         """Make a module's call."""
         if not self.calling and private.running_gradient() is None:
             self.on_outermost(module, args, kwargs)
+        elif self.calling and self._is_helper(module):
+            return call(module, *args, **kwargs)
         self.calling.append(module)
         self.scene.modules[id(module)] = module
         try:
             return call(module, *args, **kwargs)
         finally:
             self.calling.pop()
+
+    def _is_helper(self, module: Module) -> bool:
+        """Whether a module has no state and no place in the model, so its ops are its caller's."""
+        if (
+            private.own_parameters(module)
+            or module in private.own_modules(self.calling[-1]).values()
+        ):
+            return False
+        if private.own_buffers(module) or private.own_modules(module):
+            return False
+        root, members = self.calling[0], self.scene.members
+        if id(root) not in members:
+            members[id(root)] = set(map(id, root.modules()))
+        return id(module) not in members[id(root)]
 
     def on_outermost(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """A module that no other has called is about to run."""
