@@ -45,9 +45,9 @@ def test_positions_that_are_computed_in_bfloat16(length, autocast):
 
     def run(dtype):
         with torch.autocast("cpu", enabled=autocast and dtype == torch.bfloat16):
-            return model(ids, dtype=dtype)
+            return model(ids, dtype=dtype, scale=1.0)
 
-    report = st.diff(st.record(run, torch.float32), st.record(run, torch.bfloat16))
+    report = st.diff(st.record(run, (torch.float32,)), st.record(run, (torch.bfloat16,)))
     if autocast and length == 12:
         # So few positions are no worse than the rest of a bfloat16 model.
         assert report.ok, report

@@ -65,10 +65,10 @@ class PartPairing(Pairing):
                 self._by_word.setdefault((tensor.node.word, tensor.slot), []).append(tensor)
 
     def has_parts(self) -> bool:
-        """Whether the runs do compute the same on other shapes."""
-        return any(
-            not traits_of(t.node).layout and not traits_of(t.node).selects for t in self.parts
-        )
+        """Whether the runs do compute the same on other shapes, or are at least given such."""
+        theirs = {t.name: t.shape for t in self.reference.closure.placeholders()}
+        is_given = any(theirs.get(t.name, t.shape) != t.shape for t in self.closure.placeholders())
+        return is_given or any(computes(tensor.node) for tensor in self.parts)
 
     def counterparts(self, ours: Tensor) -> list[Tensor]:
         """The tensors of the same op that this one can be or lie in, the likeliest first."""

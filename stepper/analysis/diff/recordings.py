@@ -39,7 +39,7 @@ def compare_recordings(
     sides = Recorded(reference), Recorded(candidate)
     for side in sides:
         try:
-            side.run.advance(watch)
+            side.advance(watch)
         except UnimplementedError as error:
             summary = f"Cannot tell: node {called(error.op)} stops the replay."
             report = Report.at(Site(error.path, error.op), "cannot_tell", summary)

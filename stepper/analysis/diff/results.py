@@ -13,6 +13,7 @@ from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.diff.windows import Window
 from stepper.analysis.tolerance import scale_of
 from stepper.closure import reach
+from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import GRADIENT, KIND, OWNER
 from stepper.graph import Node, Role, Tensor, Value
@@ -74,6 +75,16 @@ class Recorded(Side):
             if isinstance(tensor, Tensor)
             and not (tensor in named or tensor in scaled or _is_a_librarys(tensor))
         ]
+
+    def advance(self, watch: Stop | None) -> None:
+        """Run to the end. Past the forward pass, only the results are worth their memory."""
+
+        def release(frame: Frame, node: Node) -> None:
+            for tensor in self.backward.intersection(node.inputs):
+                if self.closure.last_user.get(tensor) is node and tensor not in frame.given:
+                    frame.handles.drop(tensor)
+
+        self.run.advance(in_turn(release, watch))
 
     def gradient(self, owner: Tensor) -> Tensor | None:
         """The gradient that the call gives an input or a variable."""
