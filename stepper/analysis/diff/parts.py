@@ -126,7 +126,9 @@ class PartPairing(Pairing):
         """
 
         def sources(tensor: Tensor) -> list[Tensor]:
-            is_cache = (traits_of(tensor.node).joins or tensor.node.word == "scatter") and tensor is not ours
+            is_cache = (
+                traits_of(tensor.node).joins or tensor.node.word == "scatter"
+            ) and tensor is not ours
             return [] if is_cache else [*filter(holds_floats, tensor.node.inputs)]
 
         parts = self.in_order(reach([ours], sources) & self.parts.keys())

@@ -89,7 +89,13 @@ class _Verdict:
         gradients = [each.ends for each in stages.gradients if each.ends and stages.second.pairs]
         theirs = {link.theirs: starts.reference.stored(link.theirs) for link in gradients}
         ours = {**feeds, **starts.feeds(gradients)}
-        second = self._judge(stages.second, theirs, ours, limits, locates)
+        second = self._judge(stages.second, theirs, ours, limits, locates=False)
+        if locates and second.output_gap and second.site is None:
+            # Every variable is updated alike, so the first that is wrong will do for the search.
+            first_wrong = stages.second.only(second.output_gap["tensor"])
+            second = self._judge(first_wrong, theirs, ours, limits, locates)
+            if second.status != 1:
+                second = self._judge(stages.second, theirs, ours, limits, locates)
         finding = second if second.status == 1 else lone_update(starts, stages.lone)
         if finding is not None:
             finding.cause, finding.differing_settings = (
@@ -112,7 +118,7 @@ class _Verdict:
         theirs, ours = [*stage.pairs.values(), *stage.their_spare], [*stage.pairs, *stage.our_spare]
         if not theirs:
             return Report(True, "", extra_outputs=[tensor.name for tensor in ours])
-        bases = filter(None, stage.scales.bases.values())
+        bases = filter(None, map(stage.scales.bases.get, theirs))
         report = Comparison(
             _fetching(self._starts.reference, theirs, their_feeds, bases),
             _fetching(self._starts.candidate, ours, our_feeds),

@@ -7,7 +7,7 @@ the reference's gradients: Adam makes a whole step of a gradient that is only ro
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stepper.analysis.diff.reference import Scales
 from stepper.analysis.diff.results import View
@@ -40,6 +40,12 @@ class Stage:
         self.pairs[ours] = theirs if their_view == View() else their_view.as_tensor(theirs)
         self.labels[ours.name] = our_view.label(label or link.ours.name)
         return self.pairs[ours]
+
+    def only(self, label: str) -> Stage:
+        """The same stage for just one of its results."""
+        return replace(
+            self, pairs={o: t for o, t in self.pairs.items() if self.labels[o.name] == label}
+        )
 
 
 class Stages:

@@ -39,7 +39,7 @@ class DriftTracker:
         sides = Recorded(reference), Recorded(candidate)
         try:
             for side in sides:
-                side.run.advance()
+                side.advance(None)
         except OpError:
             return candidate
         starts = Starts(*sides, self._known_links(*sides))
