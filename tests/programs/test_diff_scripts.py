@@ -176,6 +176,41 @@ def test_an_op_that_is_off_by_one_bit_is_not_deterministic(write):
     has(report, status=1, op="test.racy.default", cause="it gave other values for the same inputs")
 
 
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("x.relu() if is_second else x.tanh()", "takes another path"),
+        ("x + torch.empty(2)", "reads memory that is not initialized"),
+    ],
+)
+def test_other_reasons_not_to_repeat(write, code, words):
+    text = f"""
+        import os, torch
+        is_second = os.path.exists("seen")
+        open("seen", "w").close()
+        if is_second:
+            # This fills new memory with NaN.
+            torch.use_deterministic_algorithms(True)
+        x = torch.ones(2)
+        print({code})
+        """
+    report = diff(write(text=text))
+    assert report["status"] == 1 and words in report["summary"]
+
+
+def test_calls_in_another_process_are_not_called_agreement(write):
+    text = """
+        import os, torch
+        print(torch.ones(1))
+        if not os.fork():
+            torch.nn.ReLU()(torch.ones(2))
+            os._exit(0)
+        os.wait()
+        """
+    report = diff(write(text=text))
+    assert report["status"] == 2 and "other processes" in report["summary"]
+
+
 def test_inference_on_unseeded_weights(write):
     text = """
         import torch
@@ -328,7 +363,57 @@ def test_drift_hides_no_fault(write):
     has(diff(write(text=CHAOS), "-- -- rounds shrinks"), status=1, run=16, weight="b")
 
 
+STATEFUL = """
+import copy, io, sys, torch
+from torch import nn
+flags = set(sys.argv[1:])
+torch.manual_seed(0)
+cell, norm = nn.GRUCell(4, 4), nn.BatchNorm1d(4)
+optimizer = torch.optim.Adam([*cell.parameters(), *norm.parameters()], 0.1, fused="rounds" in flags)
+batches, h = torch.randn(4, 8, 4), torch.zeros(8, 4)
+if "looks" in flags:
+    with torch.no_grad():
+        norm.eval()(h)
+    norm.train()
+for step, x in enumerate(batches, 1):
+    if step == 2:
+        torch.save(cell.state_dict(), best := io.BytesIO())
+    if step == 4:
+        cell.load_state_dict(torch.load(io.BytesIO(best.getvalue())))
+        h = torch.zeros(8, 4) if "forgets" in flags else h
+    h = cell(x, h.detach())
+    optimizer.zero_grad()
+    (norm(h) - x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_buffers_a_hidden_state_and_a_checkpoint_carry_rounding(write):
+    has(diff(write(text=STATEFUL), "-- -- rounds looks"), status=0, agreeing_calls=4)
+    has(diff(write(text=STATEFUL), "-- -- rounds forgets"), status=1, run=4)
+
+
 # Sessions
+
+ONNX = """
+import sys
+import numpy as np, onnx, onnxruntime
+op = "Sub" if "subtracts" in sys.argv else "Add"
+model = onnx.parser.parse_model(
+'<ir_version: 8, opset_import: ["": 17]>'
+'g (float[2] x) => (float[2] y) { r = Relu(x) y = OP(x, r) }'.replace("OP", op)
+)
+sess = onnxruntime.InferenceSession(model.SerializeToString())
+for x in ([-1, -2], [-3, -4], [1, 2]):
+    sess.run(None, {"x": np.float32(x)})
+"""
+
+
+def test_onnxruntime_sessions(write):
+    pytest.importorskip("onnxruntime")
+    has(diff(write(text=ONNX)), status=0, agreeing_calls=3)
+    has(diff(write(text=ONNX), "-- -- subtracts"), status=1, run=3, op="Sub")
+
 
 NATIVE = """
 import sys

@@ -118,6 +118,10 @@ def test_the_same_step_in_another_form_agrees(plain, candidate):
         )
 
 
+def test_a_fused_step_is_judged_on_the_references_gradients():
+    assert st.diff(recorded(Net(), fused=True), recorded(Net(fused=True), fused=True)).ok
+
+
 def test_a_later_step_agrees_with_its_optimizers_state():
     assert st.diff(recorded(Net(), earlier=2), recorded(Net(), earlier=2, foreach=True)).ok
 

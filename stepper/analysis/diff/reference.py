@@ -18,7 +18,7 @@ from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.graph import Tensor
-from stepper.values.dtypes import Array, float_info, widened
+from stepper.values.dtypes import Array, float_info, is_float, widened
 
 _MOST_COMPARISONS = 16
 # `atol` is at most this share of a tensor's scale.
@@ -140,7 +140,7 @@ class Reference(Side):
     def _for_update(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
         """A step is far smaller than its variable, so it is judged at its own size."""
         base, new = self._bases[tensor], self.array(tensor)
-        if base is None or new is None:
+        if base is None or new is None or not is_float(new.dtype):
             return Tolerance(tolerance.rtol, 0.0)
         if tensor not in self._steps:
             with np.errstate(all="ignore"):

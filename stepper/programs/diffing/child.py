@@ -142,7 +142,8 @@ class _Calls:
                 else:
                     before_saving()
                     answer = self._save(start())
-            except (StepperError, OSError) as error:
+            except Exception as error:
+                # It is stepper's, and must not reach the program.
                 answer = StepperError(str(error))
 
     def _exchange(self, message: object) -> Order:

@@ -52,7 +52,7 @@ class DriftTracker:
             return all(origin.is_carried for origin in origins)
 
         drifted = [*filter(has_drifted, starts.differing)]
-        self._note(starts, [*drifted, *starts.rounded])
+        self._note(starts, drifted)
         return with_feeds(candidate, starts.feeds(drifted))
 
     def _known_links(self, reference: Recorded, candidate: Recorded) -> list[Link]:

@@ -61,6 +61,8 @@ class _Lockstep:
         self._has_trained = self._has_evidence = False
         #: For each program, how many of its calls the other has nothing to set beside.
         self._unpaired: Counter[str] = Counter()
+        #: The first results that only one side had, in a call that agrees.
+        self._uncompared: list[str] = []
         #: The first reason of each kind why the programs cannot be said to agree.
         self._unseen: dict[str, str] = {}
 
@@ -111,6 +113,7 @@ class _Lockstep:
             if not verdict.report.ok:
                 return verdict._replace(report=_placed(verdict.report, theirs, ours))
             self._rounds_since = self._rounds_since or self._candidate.calls
+            self._uncompared = self._uncompared or verdict.report.uncompared
             if theirs.dropped_reads or ours.dropped_reads:
                 reason = f"what the programs read {where} differs, in a stretch too long to keep."
                 self._unseen.setdefault("dropped", reason)
@@ -156,6 +159,7 @@ class _Lockstep:
         report = verdict.report
         report.agreeing_calls, report.unpaired_calls = self._agreeing, dict(self._unpaired)
         report.rounds_since, report.drift = self._rounds_since, self._judge.drift.furthest
+        report.uncompared = report.uncompared or self._uncompared
         return verdict
 
 

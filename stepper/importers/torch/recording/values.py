@@ -218,7 +218,8 @@ def last_writes(
     seen: set[Key] = set()
     for position, event in enumerate(events):
         changed: list[Ref] = []
-        clears = isinstance(event, Entry) and plain_name(event.facts.name) == "zero"
+        op = plain_name(event.facts.name) if isinstance(event, Entry) else ""
+        is_after_use = op == "zero" or op.startswith("_fused_")
         if isinstance(event, Arrival):
             seen.add(event.ref[0])
             for each, _ in named.get(event.ref[0], ()):
@@ -232,8 +233,8 @@ def last_writes(
             written = layout_in(ref)
             for each, own in named.get(ref[0], ()):
                 layout = layout_in(own)
-                if clears and each.kind == "gradient" and each.name in last:
-                    # The gradient is what it was before it was cleared for the next step.
+                if is_after_use and each.kind == "gradient" and each.name in last:
+                    # The gradient is what it was before a fused step took it, or it was cleared.
                     continue
                 if written is None or layout is None or written.overlaps(layout):
                     last[each.name] = position, each, own

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 
 from stepper.engine.run import Run
 from stepper.engine.summary import Origin, Summary
@@ -56,6 +57,8 @@ class WitnessedTape(Tape):
     def __init__(self, checks_ops: bool) -> None:
         super().__init__(is_exact=True)
         self._checks_ops = checks_ops
+        self._modules: set[int] = set()
+        self._buffers: dict[int, torch.Tensor] = {}
         self.outputs: list[int] = []
         self.reads: list[int] = []
         self.makings: dict[Arrival, _Making] = {}
@@ -64,9 +67,24 @@ class WitnessedTape(Tape):
         self.draws: dict[int, int] = {}
         self.op_checksums: dict[int, dict[Ref, int]] = {}
 
+    def run(
+        self,
+        facts: OpFacts,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        module: Module | None,
+    ) -> Any:
+        if module is not None and id(module) not in self._modules:
+            self._modules.add(id(module))
+            self._buffers |= {
+                id(b): b for b in module.buffers() if not (is_lazy(b) or _is_carried(b))
+            }
+        return super().run(facts, args, kwargs, module)
+
     def ref(self, tensor: torch.Tensor) -> Ref:
-        # A model's weight is a variable in inference too, and so can be named as one.
-        if type(tensor) is Parameter and self.begins is not None and self.made(tensor):
+        # In the first call too, the model's variables are given, however they were set up.
+        is_variable = type(tensor) is Parameter or id(tensor) in self._buffers
+        if is_variable and self.begins is not None and self.made(tensor):
             self.arrive(tensor)
         return super().ref(tensor)
 
@@ -138,6 +156,10 @@ def _making(entry: Entry, taken: list[torch.Tensor], draw: int | None) -> _Makin
     return next(drawn, None) or _Making(facts.op, entry.place)
 
 
+def _is_carried(tensor: torch.Tensor) -> bool:
+    return _CARRIED in map(_makings.get, _storages(plain_parts(tensor)))
+
+
 def _note(tensors: Iterable[torch.Tensor], making: _Making) -> None:
     for storage in _storages(tensors):
         _makings[storage] = making
@@ -178,7 +200,7 @@ class TapeWitness:
         changed += [
             tensor
             for tensor, _ in self.scene.variables()
-            if tape.made(tensor) and _CARRIED in map(_makings.get, _storages([tensor]))
+            if tape.made(tensor) and _is_carried(tensor)
         ]
         updates = {ref_of(tensor): tensor for tensor in changed}.values()
         return Summary(
