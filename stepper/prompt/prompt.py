@@ -138,7 +138,9 @@ class Prompt(Terminal):
         """Print a report, and stand at its node: after it or, if it fails, before it."""
         report.made_up = report.made_up or list(self.call.made_up)
         is_of_the_call = go and not any(self.call.stepper.run.context.overrides.values())
-        if is_of_the_call and (self.call.report is None or report.against is not None):
+        # A comparison with tensors from a file has no other side that could be saved.
+        is_first_check = self.call.report is None and report.kind != "mismatch"
+        if is_of_the_call and (is_first_check or report.against is not None):
             self.call.report = report
         self.say(str(report))
         if not go or report.site is None:

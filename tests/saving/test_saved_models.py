@@ -87,6 +87,13 @@ def test_the_prompt_saves_the_call_as_it_began_and_its_last_diff():
     assert "2.25" in stepper("one", typed="pt x").out
 
 
+def test_a_comparison_with_an_archive_is_not_saved_as_a_check():
+    write("m.onnx", LOG, w=np.float32(2))
+    np.savez("y.npz", x=np.float32([[5, 3]]), y=np.float32([[7, 7]]))
+    assert stepper("diff", "y.npz", "m.onnx", "-c", "save bug").status == 1
+    assert verdict("check", "bug")[0] == 0
+
+
 def test_one_model_against_its_whole_run():
     write("m.onnx", LOG, w=np.float32(2))
     first = verdict("diff", "m.onnx", "--feed", "x=[[5, 3]]", "--save", "bug")
