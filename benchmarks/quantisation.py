@@ -15,13 +15,6 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 import stepper as st
 from benchmarks.measuring import Row, minilm_path, seconds
 
-SENTENCES = [
-    "The quick brown fox jumps over the lazy dog.",
-    "How much does rounding cost a sentence encoder?",
-    "It rained all day, so we stayed in and read.",
-    "Short one.",
-]
-
 
 class Samples(quantization.CalibrationDataReader):
     def __init__(self, *feeds):
@@ -32,17 +25,6 @@ class Samples(quantization.CalibrationDataReader):
 
     def __iter__(self):
         return self._left
-
-
-def sentence_feeds():
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.enable_padding()
-    encoded = tokenizer.encode_batch(SENTENCES)
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(e, field) for e in encoded]) for name, field in fields.items()}
 
 
 def native_snr(original, copy, feeds):
@@ -63,9 +45,10 @@ def errors_by_qdq_loss_debug(original, copy, feeds):
             return qdq_loss_debug.collect_activations(str(saving), Samples(feeds))
 
     matching = qdq_loss_debug.create_activation_matching(activations(copy), activations(original))
-    return qdq_loss_debug.compute_activation_error(
-        {k: v for k, v in matching.items() if "float" in v}
-    )
+    with np.errstate(over="ignore"):
+        return qdq_loss_debug.compute_activation_error(
+            {k: v for k, v in matching.items() if "float" in v}
+        )
 
 
 def quantise(form, original, path, feeds, exclude=()):
@@ -108,6 +91,8 @@ def against_qdq_loss_debug(report, original, copy, feeds):
 
 def rows():
     from huggingface_hub import hf_hub_download
+
+    from examples.quantised_encoder import sentence_feeds
 
     logging.disable(logging.WARNING)
     original, feeds = minilm_path(), sentence_feeds()

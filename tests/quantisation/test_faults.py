@@ -80,6 +80,14 @@ def test_without_names_swapped_branches_show_where_they_meet():
     assert node == "score" and "the value of the reference's v" in cause
 
 
+@pytest.mark.parametrize("form", ["qdq", "qoperator per channel"])
+def test_a_wrong_bias(form):
+    original, copy, feeds = pair(convnet, form)
+    change_weight(copy, "b1_quantized", lambda bias: 0.7 * bias)
+    node, cause = blamed(original, copy, feeds)
+    assert node == "first" and cause.startswith("the weight b1_quantized is")
+
+
 def test_a_fault_that_is_lost_in_the_rounding_is_still_told():
     original, copy, feeds = pair(convnet, "qdq")
     node_of(copy, "act").attribute[0].f = 0.201

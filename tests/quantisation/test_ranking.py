@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from tests.onnx_support import model, natively, onnx
+from tests.onnx_support import model, natively, onnx, onnxruntime
 from tests.quantisation.models import (
     DYNAMIC,
     STATIC,
@@ -95,6 +95,22 @@ def test_the_memory_limit_changes_nothing():
     assert st.diff(*models, min_snr=35, memory_limit=1) == st.diff(*models, min_snr=35)
 
 
+def test_the_ops_that_onnxruntime_fuses_rank_as_their_parts_do(tmp_path):
+    original, copy, feeds = pair(attention, "dynamic")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(copy.SerializeToString(), options)
+    fused = onnx.load(tmp_path / "fused.onnx")
+    assert {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"} <= {
+        n.op_type for n in fused.graph.node
+    }
+    expected, actual = (by_name(st.diff(original, each, feeds)) for each in (copy, fused))
+    for figure in ("output_db", "weight_share"):
+        figures = [{name: row[figure] for name, row in rows.items()} for rows in (expected, actual)]
+        assert figures[1] == pytest.approx(figures[0], abs=0.01)
+
+
 @pytest.mark.parametrize("codes", ["int4", "uint16", "float8_e4m3fn"])
 def test_other_kinds_of_codes_in_blocks_and_by_channel(codes):
     import ml_dtypes
@@ -135,3 +151,18 @@ def test_a_pytorch_reference_whose_batch_norm_was_folded(form, tmp_path):
     assert len(report.ranking) == 3 and not report.faults
     again = quantised(exported, form, report.keep, samples=[feeds])
     assert native_snr(exported, again, feeds) >= least
+
+
+def test_minilm_against_its_published_int8_file(minilm):
+    pytest.importorskip("tokenizers")
+    from huggingface_hub import hf_hub_download
+
+    from examples.quantised_encoder import REPOSITORY, sentence_feeds
+
+    published, feeds = hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx"), sentence_feeds()
+    report = st.diff(minilm, published, feeds, min_snr=0)
+    original, copy = onnx.load(minilm), onnx.load(published)
+    assert report.snr_db == pytest.approx(native_snr(original, copy, feeds), abs=0.5)
+    # Six products in each of six layers, and three tables.
+    assert len(report.ranking) == 39 and not report.faults
+    assert report.ranking[0]["reference"] == "/encoder/layer.0/output/dense/MatMul"

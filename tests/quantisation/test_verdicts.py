@@ -119,6 +119,11 @@ def test_outputs_that_are_empty_prove_nothing():
     assert rounding(0.1, np.zeros((0, 3))).kind == "cannot_tell"
 
 
+def test_a_reference_that_gives_nan_proves_nothing():
+    report = rounding(0.1, [[1, np.nan]])
+    assert report.kind == "cannot_tell" and "NaN in y" in report.summary
+
+
 def test_quantisation_within_a_branch():
     def branching(body):
         return model(

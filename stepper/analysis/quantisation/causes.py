@@ -47,14 +47,15 @@ def rounding_cause(steps: Steps, ranked: Ranked) -> str:
         known, key=lambda t: known[t].scale.max() / (np.abs(steps.real(t)).mean() or 1e-30)
     )
     grid, what = known[tensor], "its result" if is_result else "its input"
-    if row["clipped_share"] > 0.5:
-        right, (least, greatest) = steps.right_value(tensor), grid.bounds
-        return (
-            f"{what} runs from {right.min():.3g} to {right.max():.3g}, "
-            f"and is clipped to between {least.min():.3g} and {greatest.max():.3g}"
-        )
-    by = "" if tensor is layer.step.end else f" by {tensor.node.name}"
-    return f"{what} is rounded in steps of {grid.scale.max():.3g}{by}"
+    right = steps.right_value(tensor)
+    span = f"{what} runs from {right.min():.3g} to {right.max():.3g}"
+    if row["clipped_share"] > 0.5 and np.abs(grid.clipped(right) - right).max() > grid.scale.max():
+        least, greatest = grid.bounds
+        return f"{span}, and is clipped to between {least.min():z.3g} and {greatest.max():.3g}"
+    step = f"in steps of {grid.scale.max():.3g}"
+    if is_result and tensor is not layer.step.end:
+        return f"its result is rounded {step} by {tensor.node.name}"
+    return f"{span}, {step}"
 
 
 def fault_cause(layers: Layers, step: Step) -> str | None:
@@ -116,7 +117,7 @@ def _other_op(layers: Layers, step: Step) -> str | None:
     codes, theirs = layers.steps.codes, layers.steps.their_nodes(step)
     word = codes.word(step.core)
     is_unlike = len(step.parts) == len(theirs) == 1 and not {word, theirs[0].word} <= _PRODUCTS
-    if is_unlike and word != theirs[0].word:
+    if is_unlike and not step.is_conversion and word != theirs[0].word:
         return f"it is {step.core.op} where the reference has {theirs[0].op}"
     return None
 
@@ -152,6 +153,11 @@ def _grid_of_weight(steps: Steps, step: Step, weight: Tensor) -> Grid | None:
     coded = steps.codes.weights[weight]._replace(codes=weight)
     if coded.bits or is_float(np.asarray(steps.value(weight)).dtype):
         return None
+    op = steps.codes.ops.get(step.core)
+    if op is not None and coded in op.takes[2:] and coded.scale is None:
+        # A bias is added to sums of products, and has their scale.
+        first, second = (steps.codes.grid(steps.run.root, each) for each in op.takes[:2])
+        return Grid((first.scale * second.scale).ravel(), np.zeros(()), np.dtype(np.int32))
     if coded.scale is None:
         # An integer product is scaled afterwards, by the input's scale times the weight's.
         factors = [t for node in step.nodes if node.word == "mul" for t in node.inputs]

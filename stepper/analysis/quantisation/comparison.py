@@ -87,8 +87,8 @@ class QuantisedComparison(Comparison):
         super().__init__(reference, candidate, Limits(), watch)
 
     def drift(self) -> list[Drift]:
-        """Nothing: a tolerance says little of quantised values, and the report has a ranking."""
-        return []
+        """Empty unless the tensors were compared by elements, as two that round alike are."""
+        return [] if self.report.paired is None else super().drift()
 
     def _conclude(self) -> Report:
         reference = self._reference
@@ -110,6 +110,11 @@ class QuantisedComparison(Comparison):
         verdict = self._agreement()
         if verdict.status == 1 or (verdict.status == 2 and self._snr_db >= self._min_snr):
             return verdict
+        if spoiled := [t.name for t, o in expected.items() if o.has_nan_unlike(actual[t])]:
+            return Report.cannot_tell(
+                f"the reference gives NaN in {abridged(spoiled)}, which no code can stand for. "
+                "`stepper check` finds where it starts."
+            )
         if not their_codes:
             return self._by_layers(verdict)
         return self._both_quantised(verdict, their_codes) if self._codes else self._swapped(verdict)
@@ -168,7 +173,7 @@ class QuantisedComparison(Comparison):
         return not may_be_the_kernel and fault["output_db"] <= self._snr_db + _A_TENTH_DB
 
     def _with_remedy(self, verdict: Report, layers: Layers, ranked: Sequence[Ranked]) -> Report:
-        report = self._with_figures(_at(layers, ranked[0].layer.step, "Node {} costs the most."))
+        report = self._with_figures(_at(layers, ranked[0].layer.step, "Worst is node {}."))
         report.summary = f"{verdict.summary}\n{report.summary}"
         if ranked[0].layer.step.is_explained:
             report.cause = rounding_cause(layers.steps, ranked[0])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from stepper.analysis.quantisation.counterparts import Counterpart
-from stepper.analysis.quantisation.steps import Option, Steps
+from stepper.analysis.quantisation.steps import Guess, Steps
 from stepper.engine.frame import Stop
 from stepper.errors import OpError
 from stepper.graph import Tensor
@@ -44,7 +44,7 @@ def _explained(steps: Steps) -> set[Tensor]:
     return {steps.pairs[end].tensor for end, step in steps.ending_in.items() if step.is_explained}
 
 
-def _suspects(steps: Steps) -> Iterator[tuple[Tensor, Option]]:
+def _suspects(steps: Steps) -> Iterator[tuple[Tensor, Guess]]:
     """Tensors that may be where a fault starts, each with what it may stand for."""
     doubtful = {tensor: options for tensor, options in steps.doubtful.items() if options}
     in_place = ((t, o) for t, options in doubtful.items() for o in options if o.is_in_place)
@@ -58,7 +58,7 @@ def _suspects(steps: Steps) -> Iterator[tuple[Tensor, Option]]:
                 yield from ((tensor, option) for option in _likeliest(steps, doubtful[tensor]))
 
 
-def _likeliest(steps: Steps, options: list[Option]) -> list[Option]:
+def _likeliest(steps: Steps, options: list[Guess]) -> list[Guess]:
     """A wrong value says little of what it should be, so the place counts most."""
     found = {pair.tensor for pair in steps.pairs.values()}
     position = steps.reference.closure.position

@@ -36,6 +36,11 @@ class Output:
         """The worst ratio of any part. For labels, one wrong in a hundred counts as 20 dB."""
         return min(self._parts(actual).values())
 
+    def has_nan_unlike(self, actual: Value) -> bool:
+        """Whether the reference has a NaN, and so cannot say what another value should be."""
+        has_nan = self._floats is not None and bool(np.isnan(self._floats).any())
+        return has_nan and self.snr_db(actual) <= -EXACT_DB
+
     def figures(self, name: str, actual: Value) -> OutputNoise:
         """All that a report says of the candidate's output of this name."""
         parts = self._parts(actual)

@@ -6,7 +6,7 @@ reference's value, so each step runs on the reference's own inputs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -59,6 +59,13 @@ class Option(NamedTuple):
     is_in_place: bool
 
 
+class Guess(NamedTuple):
+    """An option without its value, which would hold memory for the rest of the run."""
+
+    counterpart: Counterpart
+    is_in_place: bool
+
+
 class Steps(Side):
     """The candidate's run on the reference's values, with the steps that it falls into."""
 
@@ -77,7 +84,7 @@ class Steps(Side):
         #: The step that ends in each tensor that pairs, in order. An input has none.
         self.ending_in: dict[Tensor, Step] = {}
         #: For tensors that pair with nothing or not with their namesake: what they may be.
-        self.doubtful: dict[Tensor, list[Option]] = {}
+        self.doubtful: dict[Tensor, list[Guess]] = {}
         self._found: set[Tensor] = set()
         self._nudged = NudgedRuns(candidate, codes)
         # Tensors that lost values beyond their grid's range, which nudging does not measure.
@@ -156,9 +163,9 @@ class Steps(Side):
             self._take(step, options[0], actual)
             namesakes = [o for o in options if self._is_namesake(step, o.counterpart.tensor)]
             if namesakes and powers(namesakes[0].expected, actual).db < _LEAST_DB:
-                self.doubtful[ours] = [o for o in namesakes if o is not options[0]]
+                self.doubtful[ours] = _as_guesses(o for o in namesakes if o is not options[0])
             return
-        self.doubtful[ours] = [o for o in options if not self._lacks_bias(step, o)]
+        self.doubtful[ours] = _as_guesses(o for o in options if not self._lacks_bias(step, o))
         if (grid := self.grid_of(ours)) is not None and _reaches_bounds(grid, actual):
             self._clipped.add(ours)
 
@@ -312,6 +319,10 @@ class Steps(Side):
             right = with_masks_of(actual, right) if grid is None else grid.encode(right)
             frame.substitute(ours.node, ours.slot, stand_in(frame, ours, right))
             self._nudged.share({ours: frame.value(ours)})
+
+
+def _as_guesses(options: Iterable[Option]) -> list[Guess]:
+    return [Guess(option.counterpart, option.is_in_place) for option in options]
 
 
 def _sampled(expected: Array, actual: Array) -> float:
