@@ -63,15 +63,23 @@ def training(make):
 
 def checked(work, *options):
     """What `work` returns when it is the script that `stepper check` runs."""
+    # With --from past the end, nothing is checked.
+    return _as_script(work, ["check", *options], status=2 if options else 0)
+
+
+def prompted(work):
+    """What `work` returns when the prompt has been told to skip all of its calls."""
+    return _as_script(work, ["-c", "run -t 1000000"], status=0)
+
+
+def _as_script(work, arguments, status):
     results = []
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         script = Path(folder, "train.py")
         script.write_text(f"import sys\nsys.modules[{__name__!r}].script()")
         globals()["script"] = lambda: results.append(work())
         with _quiet():
-            status = main(["check", str(script), *options])
-    # With --from past the end, nothing is checked.
-    assert status == (2 if options else 0)
+            assert main([*arguments, str(script)]) == status
     return results[0]
 
 
@@ -96,6 +104,17 @@ def _times(make, steps, rounds):
         lambda: checked(warmed, "--from", "1000000"),
         rounds=rounds,
     )
+
+
+def _times_at_the_prompt():
+    train = training(mlp)
+
+    def warmed():
+        # At first every step is measured for `trend`, until that has taken a tenth of a second.
+        train(2000)
+        return train(500)
+
+    return medians(lambda: prompted(warmed), warmed, rounds=7)
 
 
 def peak_of_gpt(is_checked):
@@ -129,6 +148,8 @@ def rows():
         peer = f"`detect_anomaly` (plain: {seconds(plain)})"
         yield ratio(f"A step under `check`: {name}", watched, peer, anomaly, 1)
         yield ratio(f"A step that `--from` skips: {name}", skipped, "a plain step", plain, 1.03)
+    skipped, plain = _times_at_the_prompt()
+    yield ratio("A step that `run -t` skips: a tiny MLP", skipped, "a plain step", plain, 1.03)
     peaks = [in_own_process(peak_of_gpt, is_checked) for is_checked in (True, False)]
     yield ratio(
         "Peak memory of that GPT under `check`", peaks[0], "plain", peaks[1], 1.5, megabytes

@@ -14,11 +14,13 @@ from stepper.text import counted
 
 #: What counts as growth. Weights have no noise to speak of, and their effect multiplies.
 _FACTOR: dict[Quantity, float] = {"loss": 10, "gradients": 10, "weights": 3}
+# A loss that has stayed above its best needs less, and one that falls below 0 far more.
+_LASTING_LOSS, _NEGATIVE_LOSS = 2, 1000
 # Weights that have grown this much are not called steady.
 _WEIGHT_DRIFT = 1.5
 # A level is the peak of so many steps, so that one calm batch does not hide a rise.
 _STEPS_IN_A_LEVEL = 3
-_FEWEST_FOR_STEADY, _FEWEST_BEFORE_A_SPIKE = 4, 8
+_FEWEST_FOR_STEADY, _FEWEST_TO_KNOW_NOISE = 4, 8
 
 
 class Point(NamedTuple):
@@ -79,26 +81,26 @@ class Curve:
         self.start = self._sizes[0] if self._sizes else 0
         calls = [point.last for point in self.points]
         #: For each point, the first of the later half of the run up to it.
-        self._halfway = [bisect_left(calls, (calls[0] + call - 1) // 2) for call in calls]
+        self._halfway = [
+            bisect_left(calls, (calls[0] + call - 1) // 2, hi=_level_start(i))
+            for i, call in enumerate(calls)
+        ]
         #: The peak of that half, which neither noise nor a fall from the start can pass by much.
         self._usual = [max(self._sizes[half : i + 1]) for i, half in enumerate(self._halfway)]
 
     def rise(self, floor: float) -> Rise | None:
         """Its growth, if it is still far above its quietest stretch, and above `floor` too."""
-        sizes, factor = self._sizes, _FACTOR[self.quantity]
+        sizes, factor = self._sizes, self._factor()
         quiet = min((size for size in self._usual[:-1] if size), default=math.inf)
-        levels = [max(sizes[max(i + 1 - _STEPS_IN_A_LEVEL, 0) : i + 1]) for i in range(len(sizes))]
+        levels = [max(sizes[_level_start(i) : i + 1]) for i in range(len(sizes))]
         too_high = factor * max(quiet, floor)
         if math.isinf(quiet) or levels[-1] < too_high:
             return None
         clear = len(sizes) - sum(1 for _ in takewhile(too_high.__le__, reversed(levels)))
         # From the peak of the noise it takes little more to be on the way.
         leaving = factor**0.25
-        start = max(
-            (i for i in range(clear) if sizes[i] and levels[i] <= leaving * quiet), default=None
-        )
-        if start is None:
-            return None
+        before = [i for i in range(clear) if sizes[i]]
+        start = max((i for i in before if levels[i] <= leaving * quiet), default=before[-1])
         first, peak = self.points[start], max(self.points[: -_STEPS_IN_A_LEVEL - 1 : -1], key=_size)
         # No healthy run stays at this level for half of its length.
         most = factor * (self.start if self.quantity == "loss" else too_high)
@@ -108,6 +110,17 @@ class Curve:
             return Rise(self.quantity, self.name, first, reached.first, peak, is_warm_up=True)
         return Rise(self.quantity, self.name, first, self.points[clear].first, peak)
 
+    def _factor(self) -> float:
+        """How many times as high as at its quietest it must be, to have grown."""
+        if self.quantity == "loss" and self.points:
+            latest = [point.value for point in self.points[-_FEWEST_TO_KNOW_NOISE:]]
+            if latest[-1] < 0:
+                return _NEGATIVE_LOSS
+            best = min(self._usual[_FEWEST_TO_KNOW_NOISE:], default=math.inf)
+            if _LASTING_LOSS * best <= min(latest) <= latest[-1] < _FACTOR["loss"] * best:
+                return _LASTING_LOSS
+        return _FACTOR[self.quantity]
+
     def _was_as_high(self, size: float, steps: int) -> bool:
         """Whether the run's second quarter had this level. No brief spike matches a long rise."""
         end = self._halfway[-1]
@@ -116,11 +129,15 @@ class Curve:
 
     def spikes(self) -> Iterator[Rise]:
         """Each jump far above all of the recent past."""
-        for i in range(_FEWEST_BEFORE_A_SPIKE, len(self.points)):
+        for i in range(_FEWEST_TO_KNOW_NOISE, len(self.points)):
             point, usual = self.points[i], self._usual[i - 1]
             if 0 < _FACTOR[self.quantity] * usual <= point.size:
                 before = max(self.points[self._halfway[i - 1] : i], key=_size)
                 yield Rise(self.quantity, self.name, before, point.first, point)
+
+
+def _level_start(position: int) -> int:
+    return max(position + 1 - _STEPS_IN_A_LEVEL, 0)
 
 
 def _size(point: Point) -> float:

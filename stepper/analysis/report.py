@@ -305,7 +305,7 @@ class Report:
             data["keep"] = self.keep
         if self.checked is not None:
             data |= {"failed": [*self.failures], "unread": [*self.read_errors]}
-        return data | ({"notes": self.notes} if self.notes else {})
+        return data | ({"notes": notes} if (notes := self.notes) else {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Report.from_dict, (self.to_dict(),)

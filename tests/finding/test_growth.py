@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from stepper.analysis.growth import growth_lines
-from stepper.analysis.history import History
+from stepper.analysis.history import History, is_sound
 from stepper.engine.vitals import Vitals
 from stepper.prompt.render.trends import rows_of, trend_lines
 
@@ -60,8 +60,10 @@ def test_what_grew_first_is_told_from_what_followed():
         ({}, "the loss, gradients and weights had been steady since #1."),
         ({"loss": lambda n: 1 / n**2, "gradients": lambda n: 0}, "steady since #1."),
         ({"loss": lambda n: 1 - n / 50}, "steady since #1."),
-        ({"loss": lambda n: -(2.0**n)}, "The loss grew first: from -2 at #1"),
+        ({"loss": lambda n: -(2.0**n)}, "The loss grew first: from -8 at #3"),
         ({"loss": lambda n: 1 if n < 5 else 50}, "The loss grew first: from 1 at #4 to 50"),
+        ({"loss": lambda n: -n / 10}, "steady since #1."),
+        ({"loss": lambda n: 1 + max(n - 60, 0) / 10}, "The loss grew first: from 1.1 at #61 to 5"),
         ({"gradients": lambda n: min(n, 20)}, "steady since #12."),
         ({"gradients": lambda n: 500 if n == 70 else 1}, 'of "fc" reached 500 at #70.'),
         ({"gradients": lambda n: 1e4 if n == 40 else 50 if n > 80 else 1}, "grew first"),
@@ -74,6 +76,16 @@ def test_shapes(series, words):
     text = " ".join(growth_lines(trend_of(100, **series)))
     assert words in text
     assert not ("weights had been steady" in text and series.keys() & {"weights", "skips"})
+
+
+def test_any_series_can_be_told_and_drawn():
+    draw = random.Random(0)
+    for _ in range(150):
+        values = draw.sample([0, 1e-30, 1, 3, -5, 1e3, 1e300, float("inf"), float("nan")], 3)
+        wild = lambda n: draw.choice(values)  # noqa: B023, E731
+        trend = trend_of(draw.choice([1, 2, 5, 20, 200]), wild, wild, wild)
+        lines = trend_lines(trend, rows_of(trend, bool), 80, 24)
+        assert is_sound(trend) and max(map(len, lines)) < 80
 
 
 def test_too_short_a_run_is_not_called_steady():

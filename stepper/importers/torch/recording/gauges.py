@@ -19,7 +19,7 @@ from stepper.importers.torch.recording.recorder import Scene, named_tensors
 from stepper.importers.torch.recording.screen import Norms
 
 # Calls that the prompt skips are measured for this share of the time, and can save up so much.
-_SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.25
+_SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
 
 
 class _Measure(NamedTuple):
@@ -53,6 +53,7 @@ class Gauges:
         self.is_on = is_on
         if not is_on:
             self._follows_a_gap, self._gradients = self._has_read, {}
+            self._weights.clear()
             return
         #: Whether a loss scaler has skipped this call's step.
         self.is_skipped = False

@@ -61,7 +61,7 @@ def find_names(
     def add(name: str, tensor: Any, kind: Any, module: str = "", **attrs: Any) -> None:
         for part in plain_parts(tensor):
             if id(part) not in found and not torch.nn.parameter.is_lazy(part):
-                name = _unique(name, taken)
+                name = unique(name, taken)
                 found[id(part)] = Named(name, part, kind, module, attrs=attrs)
 
     def add_to(owner: Named, key: str, tensor: Any, kind: Any) -> None:
@@ -139,7 +139,7 @@ def _roots(scene: Scene, scope: Mapping[str, Any]) -> list[tuple[str, Module]]:
     if len(set(paths)) == len(paths):
         return [("", root) for root in roots]
     taken: set[str] = set()
-    return [(_unique(labels.get(id(root), type(root).__name__), taken), root) for root in roots]
+    return [(unique(labels.get(id(root), type(root).__name__), taken), root) for root in roots]
 
 
 def _variables_in_scope(error: BaseException | None) -> Iterator[tuple[str, Any]]:
@@ -157,10 +157,11 @@ def _variables_in_scope(error: BaseException | None) -> Iterator[tuple[str, Any]
         )
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    unique, count = name, 0
-    while unique in taken:
+def unique(name: str, taken: set[str]) -> str:
+    """The name or, if that is taken, the first like it that is not. It is then taken too."""
+    free, count = name, 0
+    while free in taken:
         count += 1
-        unique = f"{name}_{count}"
-    taken.add(unique)
-    return unique
+        free = f"{name}_{count}"
+    taken.add(free)
+    return free

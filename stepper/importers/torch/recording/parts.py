@@ -89,7 +89,7 @@ class Parts:
     def names(self) -> dict[Part, str]:
         """What a call's graph calls each: its module's path, or else its weights' names."""
         # Only a call that is looked into needs this.
-        from stepper.importers.torch.recording.names import find_names
+        from stepper.importers.torch.recording.names import find_names, unique
 
         owned = {owner: [*parts.values()] for owner, parts in self._by_owner.copy().items()}
         modules = {id(owner): owner for owner in owned if isinstance(owner, Module)}
@@ -97,14 +97,13 @@ class Parts:
         found = find_names(Scene(modules, dict(self._roots), optimizers), ())
         weights = {id(named.tensor): named.name for named in found.tensors}
         names: dict[Part, str] = {}
+        taken: set[str] = set()
         for owner, parts in owned.items():
             path = found.modules.get(id(owner), "") if len(parts) == 1 else ""
             for part in parts:
                 own = [weights[key] for key in part.weights if key in weights]
                 name = path or abridged(own, most=4) or type(owner).__name__
-                while name in names.values():
-                    name += "'"
-                names[part] = name
+                names[part] = unique(name, taken)
         return names
 
 
