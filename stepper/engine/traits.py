@@ -24,6 +24,8 @@ class Traits:
     joins: bool = False
     #: It only picks from its inputs, at places that its attributes fix.
     selects: bool = False
+    #: It is a derivative that jumps where its forward input crosses a bound.
+    jumps: bool = False
     #: A graph uses it to test for NaN and Inf.
     guard: bool = False
     #: It compares two numbers. With itself, or with a written infinity, that is a guard too.
@@ -84,6 +86,7 @@ _ROWS = {
     "acos asin acosh atanh": replace(_EACH, nan=_OUTSIDE, inf=_OUTSIDE),
     "neg": Traits(shows="first"),
     "slope": _EACH,
+    "kinked_slope": replace(_EACH, jumps=True),
     "sum": replace(_SUMS, shows="first"),
     "mean": replace(_SUMS, shows="first", averages=1),
     "variance": Traits(averages=2, overflows=True),

@@ -293,3 +293,15 @@ def test_saved_calls_give_the_same_verdict(plain, tmp_path):
     for name in ("cut", "fast"):
         saved = st.diff(st.load(tmp_path / "plain"), st.load(tmp_path / name))
         assert str(saved) == str(st.diff(plain, runs[name]))
+
+
+@pytest.mark.parametrize(("error", "agrees"), [(2e-7, True), (0.1, False)])
+def test_a_relu_that_rounding_switches(error, agrees):
+    def run(shift):
+        x = torch.tensor([1.0, -1.0, 1e-7, 2.0], requires_grad=True)
+        return st.record(lambda x: (x - shift).relu().sum().backward(), x), x.grad.tolist()
+
+    (reference, expected), (candidate, actual) = run(0.0), run(error)
+    assert expected != actual
+    report = st.diff(reference, candidate)
+    assert report.ok == agrees, report

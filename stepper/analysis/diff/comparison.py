@@ -163,7 +163,9 @@ class Comparison:
             return Report(False, "The outputs differ.", "mismatch", output_gap=gap)
         if gaps:
             finding = self._behind(gaps, lambda run: not self._compare_outputs(run)[0])
-            if finding is None and self._is_tail_of_rounding(plain, gaps):
+            if finding is None and (
+                self._is_at_kinks(gaps) or self._is_tail_of_rounding(plain, gaps)
+            ):
                 return self._agreement()
             finding = self._error_growth() if finding is None else finding
             finding.output_gap = next(iter(gaps.values()))
@@ -195,6 +197,17 @@ class Comparison:
             elif found := Outliers.of(theirs, expected, actual, self._limits.over(own)):
                 outliers[ours] = found
         return gaps, outliers
+
+    def _is_at_kinks(self, gaps: Collection[Tensor]) -> bool:
+        """Whether gradients differ only because rounding took a ReLU's input across 0."""
+        pairing = self._pairing
+        are_gradients = all(self._reference.is_gradient(self._outputs[ours]) for ours in gaps)
+        if not are_gradients or self._limits != Limits():
+            return False
+        forward = (tensor for tensor in pairing.pairs if tensor not in pairing.backward)
+        kinks = [t for t in forward if any(traits_of(node).jumps for node in t.consumers)]
+        replaced = {tensor: partial(pairing.stored, tensor) for tensor in kinks}
+        return bool(kinks) and not self._compare_outputs(self._run(replaced))[0]
 
     def _is_tail_of_rounding(self, run: Run, gaps: Mapping[Tensor, Gap]) -> bool:
         """Whether a few elements are just past the default tolerance, and rounding explains it."""

@@ -38,6 +38,7 @@ from stepper.values.dtypes import Array, widened
 
 _MOST_SUSPECTS = 96
 _GUESSES = 3
+_FEW_ELEMENTS = 3
 _TRIAL_LENGTH = 24
 
 
@@ -145,7 +146,8 @@ class PartSearch(FaultSearch):
             ours in pairing.unpaired and computes(ours.node) and holds_floats(ours)
         ):
             return False
-        return any(pairing.windows(ours, array))
+        # A single number, such as a row's mean, can be met by chance.
+        return array.size > _FEW_ELEMENTS and any(pairing.windows(ours, array))
 
     def _part(self, ours: Tensor, theirs: Tensor) -> Part | None:
         """The window of a tensor that a smaller one should be. Of several, the nearest."""

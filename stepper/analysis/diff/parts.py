@@ -88,6 +88,7 @@ class PartPairing(Pairing):
 
         alike = self._by_word.get((node.word, ours.slot), ())
         fitting = sorted((t for t in alike if fits_in(shape, shape_of(t))), key=doubt)
+        fitting = [t for t in fitting if t.node.module == node.module] or fitting
         return [*islice(filter(can_hold, fitting), _MOST_COUNTERPARTS)]
 
     def _latest_paired(self, ours: Tensor) -> list[Tensor]:

@@ -122,6 +122,10 @@ class Reference(Side):
             return Tolerance(tolerance.rtol, most)
         return tolerance
 
+    def is_gradient(self, tensor: Tensor) -> bool:
+        """Whether a result is the gradient of an input or a variable."""
+        return tensor in self._peers
+
     def is_of_training(self, tensor: Tensor) -> bool:
         """Whether a result is a gradient or an update, whose small elements are no channels."""
         return tensor in self._peers or tensor in self._bases

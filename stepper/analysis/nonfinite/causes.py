@@ -140,7 +140,12 @@ def _made(
         report.inputs = {name: text for name, text in report.inputs.items() if name not in dull}
     operands = [elements[source] for source in node.inputs if source in elements]
     report.cause = _cause(node, operands, [*inputs.values()], is_nan, array)
-    if node.forward is not None and node.word == "slope" and 0 in operands and not report.cause:
+    if (
+        node.forward is not None
+        and node.word.endswith("slope")
+        and 0 in operands
+        and not report.cause
+    ):
         report.cause = f"the gradient of {node.forward.op} is not finite at 0"
     return report
 

@@ -15,6 +15,7 @@ _MEANINGS = by_name(
         "full": "full_like new_full scalar_tensor fill",
         "gather": "embedding index index_select take _embedding_bag _embedding_bag_forward_only",
         "identity": "alias clone contiguous detach detach_ lift_fresh_copy",
+        "kinked_slope": "threshold_backward leaky_relu_backward hardtanh_backward",
         "layer_norm": "native_layer_norm",
         "label_loss": "nll_loss nll_loss_forward nll_loss2d_forward nll_loss_nd cross_entropy_loss",
         "linear": "addmm",
