@@ -20,9 +20,9 @@ model = nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 1))
 optimizer = torch.optim.Adam(model.parameters())
 for _ in range(steps):
     x = torch.randn(32, 512)
-    loss = (model(x) - x.sum(1, keepdim=True)).square()
+    y = model(x) / 21 if divides == "once" else model(x) / 3 / 7
     optimizer.zero_grad()
-    (loss / 21 if divides == "once" else loss / 3 / 7).mean().backward()
+    (y - x.mean(1, keepdim=True) / 21).square().mean().backward()
     optimizer.step()
 """
 
@@ -54,6 +54,6 @@ def rows():
     few, many = (peak("--", steps, "once") for steps in (100, 2000))
     measure = "Peak memory of `diff` on a script run twice, 2,000 calls"
     yield ratio(measure, many, "100 calls", few, 1.05, megabytes)
-    few, many = (peak("--", steps, "once", "--", steps, "twice") for steps in (20, 200))
-    measure = "Peak memory of `diff` on programs that round differently, 200 calls"
-    yield ratio(measure, many, "20 calls", few, 1.05, megabytes)
+    few, many = (peak("--", steps, "once", "--", steps, "twice") for steps in (10, 60))
+    measure = "Peak memory of `diff` on programs that round differently, 60 calls"
+    yield ratio(measure, many, "10 calls", few, 1.05, megabytes)

@@ -39,6 +39,7 @@ class Fork:
         os.closerange(4, 1024)
         atexit._clear()
         gc.freeze()
+        multiprocessing.current_process()._config.pop("tempdir", None)
         random.seed()
         np.random.seed()
         if torch := sys.modules.get("torch"):

@@ -85,7 +85,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(temporary))
     before = {*psutil.Process().children()}
     yield tmp_path
-    assert not [*temporary.glob("stepper*")]
+    assert not [*temporary.glob("stepper*"), *temporary.glob("pymp*")]
     assert {*psutil.Process().children()} <= before
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing import util
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,8 @@ def serve(descriptor: int) -> None:
         script: Script = parent.recv()
         with Program(script.path, script.arguments, Watch(script.module_class)) as program:
             threading.Thread(target=_end_with_parent, args=[program.ending], daemon=True).start()
-            parent.send(program.ledger.folder)
+            # A loader's workers share the second, and would else each leave their own if killed.
+            parent.send([program.ledger.folder, Path(util.get_temp_dir())])
             parent.recv()
             end = _Calls(script, program, parent).run()
         parent.send(end)

@@ -97,7 +97,8 @@ class ProgramProcess:
         self.calls = 0
         self.script = script
         self._relays = [_Relay(name, stdout), _Relay(name, sys.stderr)]
-        self._folder: Path | None = None
+        #: Its temporary folders, which it cannot remove if it is killed.
+        self._folders: list[Path] = []
         self._is_running = self._is_closed = False
         self._connection, theirs = Pipe()
         with theirs:
@@ -114,7 +115,7 @@ class ProgramProcess:
     def next(self) -> Call | End:
         """Let the program run until it has made its next call, or has ended."""
         try:
-            self._folder = self._folder or self._ask(self.script)
+            self._folders = self._folders or self._ask(self.script)
             event: Call | End = self._ask(Order.GO_ON)
         except _GoneError:
             return End(self._how_it_went())
@@ -147,8 +148,8 @@ class ProgramProcess:
         finally:
             self._signal(signal.SIGKILL)
             self._process.wait()
-            if self._folder is not None:
-                shutil.rmtree(self._folder, ignore_errors=True)
+            for folder in self._folders:
+                shutil.rmtree(folder, ignore_errors=True)
             for relay in self._relays:
                 relay.close()
 
