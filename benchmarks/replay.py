@@ -170,12 +170,12 @@ def operator_calls(samples_each, share=1.0):
         dtype = next(
             (d for d in (torch.float32, torch.complex64, torch.int64) if d in info.dtypes), None
         )
-        # What `empty` and its like give is not defined.
+        # What `empty` and its like give is not defined, and `lstsq` gives other bits each time.
         if (
             dtype is None
             or draw.random() > share
             or "empty" in info.name
-            or info.name.startswith("resize")
+            or info.name.startswith(("resize", "linalg.lstsq"))
         ):
             continue
         differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")

@@ -61,6 +61,8 @@ class Traits:
     pole: int | None = None
     #: Whether any other Inf that it makes is an overflow.
     overflows: bool = False
+    #: Its gradient divides by a number that is 0 where its input is.
+    steep_at_zero: bool = False
 
 
 _EACH = Traits(elementwise=True)
@@ -81,7 +83,7 @@ _ROWS = {
         _GROWS, nan="a negative number to a fractional power", inf="0 to a negative power", pole=0
     ),
     "log log1p log2 log10": replace(_EACH, nan="log of a negative number", inf="log of 0"),
-    "sqrt": replace(_EACH, shows="first", nan=_ROOT),
+    "sqrt": replace(_EACH, shows="first", nan=_ROOT, steep_at_zero=True),
     "rsqrt": replace(_EACH, nan=_ROOT, inf="division by 0"),
     "acos asin acosh atanh": replace(_EACH, nan=_OUTSIDE, inf=_OUTSIDE),
     "neg": Traits(shows="first"),

@@ -217,6 +217,7 @@ def test_validation_calls_are_counted_and_the_step_is_given_too(script):
         ("y.sum() * float('nan')", "given as `other` is NaN"),
         ("(y * torch.tensor([1, torch.nan])).sum()", "1 of 2 elements when this line takes it"),
         ("(y * (torch.eye(2)[0] / torch.eye(2)[0])).nansum()", "0 / 0"),
+        ("(y / False).sum()", "division by 0"),
         ("y[y > 99].mean()", "the mean of an empty tensor"),
         ("nn.functional.cross_entropy(y, torch.tensor([0, 1, 7]))", "index 7 at"),
         ("y[torch.tensor([0]), torch.tensor([5])]", "has the size 2 on axis 1"),

@@ -147,6 +147,9 @@ def _made(
         and not report.cause
     ):
         report.cause = f"the gradient of {node.forward.op} is not finite at 0"
+    elif node.forward and traits_of(node.forward).steep_at_zero and operands[1:] == [0]:
+        if report.cause and node.word == "div":
+            report.cause += f", as the slope of {node.forward.word} is infinite at 0"
     return report
 
 
@@ -196,7 +199,7 @@ def _has_negative_variance(node: Node, inputs: list[Value]) -> bool:
 
 
 def _has_zero(node: Node) -> bool:
-    return any(type(value) in (int, float) and value == 0 for value in node.attrs.values())
+    return any(isinstance(value, int | float) and value == 0 for value in node.attrs.values())
 
 
 def _too_few(node: Node, inputs: list[Value], results: int) -> str:
