@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 import stepper as st
-from tests.onnx_support import onnx
-from tests.quantisation.models import attention, change_weight, convnet, node_of, pair, renamed
+from tests.onnx_support import model, onnx
+from tests.quantisation.models import (
+    attention,
+    change_weight,
+    convnet,
+    feeds_for,
+    node_of,
+    pair,
+    quantised,
+    renamed,
+)
 
 FORMS = ["qdq", "qoperator per channel", "dynamic"]
 
@@ -110,3 +119,20 @@ def test_an_output_of_another_shape():
     copy.graph.output[0].type.tensor_type.ClearField("shape")
     report = st.diff(original, copy, feeds)
     assert (report.status, report.node) == (1, "turn")
+
+
+def test_scores_that_a_mask_swamps_are_no_fault():
+    text = """g (float[2, 2, 4, 4] x) => (float[2, 2, 4, 4] y) {
+        [masked] a = Add (x, mask)  [soft] p = Softmax (a)  [mix] y = MatMul (p, x) }"""
+    mask = np.triu(np.full((4, 4), np.finfo(np.float32).min), 1)
+    original = model(text, mask=mask)
+    copy = quantised(original, "qoperator")
+    report = st.diff(original, copy, feeds_for(original))
+    assert (report.reference["node"], report.faults) == ("masked", [])
+
+
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+def test_inputs_far_beyond_the_calibrated_range_show_no_fault(form):
+    original, copy, feeds = pair(convnet, form)
+    report = st.diff(original, copy, {"x": 10 * feeds["x"]})
+    assert not report.faults and "is clipped" in report.cause

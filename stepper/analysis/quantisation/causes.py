@@ -43,9 +43,8 @@ def rounding_cause(steps: Steps, ranked: Ranked) -> str:
     known = {tensor: grid for tensor, grid in grids.items() if grid is not None}
     if not known:
         return "it rounds its activations"
-    tensor = max(
-        known, key=lambda t: known[t].scale.max() / (np.abs(steps.real(t)).mean() or 1e-30)
-    )
+    sizes = {t: np.abs(steps.real(t)).mean(dtype=float) or 1e-30 for t in known}
+    tensor = max(known, key=lambda t: known[t].scale.max() / sizes[t])
     grid, what = known[tensor], "its result" if is_result else "its input"
     right = steps.right_value(tensor)
     span = f"{what} runs from {right.min():.3g} to {right.max():.3g}"

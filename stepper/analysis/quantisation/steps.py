@@ -6,7 +6,7 @@ reference's value, so each step runs on the reference's own inputs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -213,8 +213,8 @@ class Steps(Side):
                 continue
             is_in_place = is_output or step.is_conversion or self._is_in_place(step, theirs)
             views = [array] if is_output else [*layouts(array, actual.shape)]
-            turns = range(len(views))
-            turn = min(turns, key=lambda t: _sampled(views[t], actual)) if len(views) > 1 else 0
+            is_passed_on = step.is_conversion and not is_output
+            turn = self.pairs[step.inputs[0]].turn if is_passed_on else _best_turn(views, actual)
             shape = array.shape if is_output else actual.shape
             yield Option(Counterpart(theirs, array.shape, shape, turn), views[turn], is_in_place)
 
@@ -224,7 +224,7 @@ class Steps(Side):
             return [self.outputs[step.end]]
         if step.is_conversion:
             clamps = (t for t in made_from(starts[0]) if t.node.word in _CLAMPS)
-            is_coded = step.end in self.codes.written
+            is_coded = step.end in self.codes.written and len(starts[0].consumers) == 1
             return [starts[0], *(t for t in clamps if is_coded and t in reference.sizes)]
         graph = reference.closure.graph
         namesake = graph.nodes.get(self.backend.float_name(step.core))
@@ -253,6 +253,9 @@ class Steps(Side):
 
     def _doubt(self, step: Step, option: Option, actual: Array) -> tuple[float, bool, bool]:
         """Less for a likelier option. Between two that are about as near, the place decides."""
+        if step.is_conversion:
+            # However much is clipped at the top, the other end tells whether there was a ReLU.
+            return powers(option.expected, actual).noise, False, False
         ratio = _sampled(option.expected, actual)
         is_reshaped = option.counterpart.their_shape != actual.shape
         return ratio * (0.9 if option.is_in_place else 1), not option.is_in_place, is_reshaped
@@ -331,6 +334,15 @@ def _sampled(expected: Array, actual: Array) -> float:
         return 1.0
     stride = actual.size // _SAMPLE | 1
     return min(powers(actual.flat[::stride], expected.flat[::stride]).ratio, 1.0)
+
+
+def _best_turn(views: Sequence[Array], actual: Array) -> int:
+    """The plainest layout, unless another is far nearer. Mere noise is as near to any."""
+    if len(views) == 1:
+        return 0
+    distances = [_sampled(view, actual) for view in views]
+    best = int(np.argmin(distances))
+    return best if 2 * distances[best] < distances[0] else 0
 
 
 def _reaches_bounds(grid: Grid, values: Array) -> bool:
