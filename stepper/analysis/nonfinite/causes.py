@@ -147,9 +147,9 @@ def _made(
         and not report.cause
     ):
         report.cause = f"the gradient of {node.forward.op} is not finite at 0"
-    elif node.forward and traits_of(node.forward).steep_at_zero and operands[1:] == [0]:
-        if report.cause and node.word == "div":
-            report.cause += f", as the slope of {node.forward.word} is infinite at 0"
+    divides_by_zero = node.word == "div" and operands[1:] == [0]
+    if divides_by_zero and report.cause and node.forward and traits_of(node.forward).steep_at_zero:
+        report.cause += f", as the slope of {node.forward.word} is infinite at 0"
     return report
 
 
