@@ -91,6 +91,8 @@ class Kept(TypedDict):
     op: str
     module: NotRequired[str]
     source: NotRequired[str]
+    #: Where the user's line only calls a library: the library's line.
+    library_source: NotRequired[str]
     reason: Literal["overflow", "underflow", "lost accuracy"]
     cause: str
     #: Nodes that hand float32 values to each other have the same number.
@@ -437,9 +439,9 @@ class Report:
 
     def _kept_lines(self) -> Iterator[str]:
         width = max((len(row["reason"]) for row in self.kept), default=0)
-        for place, rows in groupby(self.kept, lambda row: (row.get("module"), row.get("source"))):
-            if any(place):
-                yield "  " + "  ".join(filter(None, place))
+        keys = ("module", "source", "library_source")
+        for place, rows in groupby(self.kept, lambda row: [row.get(key) for key in keys]):
+            yield from (f"  {line}" for line in place if line)
             for row in rows:
                 text = "{reason:<{0}}  {node} ({op}): {cause}".format(width, **row)
                 yield "  " * (1 + any(place)) + text

@@ -154,3 +154,13 @@ def test_a_wrong_model_does_not_replace_the_file(tmp_path, monkeypatch):
     report = st.precision(norm(), {"x": X}, write=path)
     assert (report.status, report.written) == (1, None) and "its output y differs" in report.summary
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.onnx", "old")]
+
+
+@pytest.mark.parametrize(("op", "opset"), [("Add", 13), ("Pow", 15), ("Conv", 22)])
+def test_bfloat16_raises_the_opset_as_far_as_it_has_to(op, opset, tmp_path):
+    text = f"""g (float[1, 4, 16] x) => (float[1, 4, 1] y) {{
+        a = {op} (x, w)  y = ReduceSum <axes = [2]> (a)
+    }}"""
+    w = np.abs(W[:4, :4, None] if op == "Conv" else W[0])
+    report, mixed = written(model(text, 11, w=w), {"x": np.abs(X[None])}, tmp_path, to="bfloat16")
+    assert report.keep == report.unsupported == [] and mixed.opset_import[0].version == opset

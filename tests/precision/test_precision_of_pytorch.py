@@ -57,3 +57,11 @@ def test_a_saved_program(case, tmp_path):
     assert done.status == 0 and "2 of" in done.out and "variance = x.pow(2)" in done.out
     done = stepper("precision", path, "--to", "float16", "-w", tmp_path / "m.onnx")
     assert done.status == 2 and "Only an ONNX model" in done.err
+
+
+def test_a_line_within_a_library_is_given_too(case):
+    t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
+    norm = t5.T5LayerNorm(16)
+    rows = st.precision(lambda x: norm(x), (case[1],)).kept
+    assert rows and all(".pow(2).mean(" in row["library_source"] for row in rows)
+    assert all("lambda x: norm(x)" in row["source"] for row in rows)

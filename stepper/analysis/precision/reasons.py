@@ -52,6 +52,8 @@ def kept_nodes(choices: Choices, plan: Plan, witness: Witness) -> list[Kept]:
 
 
 def _row(node: Node, name: str, **facts: object) -> Kept:
+    if node.trace and node.trace[-1] != node.source:
+        facts["library_source"] = str(node.trace[-1])
     return cast(Kept, {**about(node), "node": name, **facts})
 
 

@@ -18,7 +18,7 @@ def why_nothing_to_plan(choices: Choices) -> str | None:
     if nodes:
         return None
     if ops := sorted({node.op for node in choices.unsupported}):
-        return f"its ops have no {survey.dtype.name} form at their version: {abridged(ops)}."
+        return f"its ops have no {survey.dtype.name} form: {abridged(ops)}."
     return "the model computes nothing in float32."
 
 

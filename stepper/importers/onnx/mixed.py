@@ -15,10 +15,11 @@ from stepper.closure import Closure
 from stepper.engine.formats import Conversion, MixedPrecision
 from stepper.errors import StepperError
 from stepper.graph import Graph, Node, Role, Tensor
-from stepper.importers.onnx.conversion import conversion_of, is_call
+from stepper.importers.onnx.conversion import conversion_of, is_call, opset_for, opsets_of
 from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.parts import stored
 from stepper.importers.onnx.reader import ModelReader
+from stepper.importers.onnx.runtime import plain_reason
 from stepper.values.dtypes import Array
 from stepper.values.narrowing import clamped
 
@@ -51,17 +52,34 @@ def save_mixed(reader: ModelReader, mixed: MixedPrecision, path: Path, weights: 
     """Write the model to `path` and, if they are large, its weights to the file beside it."""
     model = onnx.ModelProto()
     for described, value in reader.model.ListFields():
-        if described.name not in ("graph", "functions", "training_info"):
+        if described.name not in ("graph", "functions", "opset_import", "training_info"):
             model.MergeFrom(onnx.ModelProto(**{described.name: value}))
     # Functions are written out in the place of their calls, and may have domains of their own.
-    for opset in (each for function in reader.model.functions for each in function.opset_import):
-        if all(opset.domain != other.domain for other in model.opset_import):
-            model.opset_import.append(opset)
+    opsets = {"": 13} | opsets_of(reader)
+    model.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
     # Before version 4, every weight has to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     conversion = conversion_of(reader, mixed.dtype, mixed.floats)
     _Writer(reader, mixed, conversion, weights).write_main(model.graph)
+    if (version := opset_for(reader, mixed)) > opsets[""]:
+        model = _raised(model, version)
     path.write_bytes(model.SerializeToString())
+
+
+def _raised(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    try:
+        raised = onnx.version_converter.convert_version(model, version)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise StepperError(
+            f"The mixed model needs opset {version}, and onnx cannot raise it to that: "
+            f"{plain_reason(error)}. Export it with that opset."
+        ) from error
+    needed = helper.find_min_ir_version_for(raised.opset_import, ignore_unknown=True)
+    raised.ir_version = max(raised.ir_version, needed)
+    # The converter writes in the sizes that it infers.
+    del raised.graph.output[:]
+    raised.graph.output.extend(model.graph.output)
+    return raised
 
 
 class _Writer:
