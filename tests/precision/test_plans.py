@@ -230,3 +230,11 @@ def test_a_native_graph_keeps_its_variables(sess):
     sess.run(st.global_variables_initializer())
     assert st.precision(sess).keep == ["square", "root"]
     assert sess.run(y).tolist() == [300, 2]
+
+
+def test_errors_that_cancel_by_luck_do_not_pass():
+    # Rounded, k and x each lose 0.375. A fused run rounds only k.
+    proto = model("g (float[1] x) => (float[1] y) { y = Sub (x, k) }", k=F(1024.375))
+    feeds = {"x": F([1025.375])}
+    assert stepped(converted(proto, []), feeds) == natively(proto, feeds) == [1]
+    assert st.precision(proto, feeds).keep == ["y_node"]

@@ -34,7 +34,7 @@ from stepper.values.narrowing import narrow_type
 
 #: A real kernel may round a little otherwise than a trial does. If that takes the written model
 #: past the tolerance, the search aims for a smaller share of it.
-_GOALS = (1.0, 0.7, 0.4, 0.2)
+_GOALS = (1.0, 0.7, 0.4)
 
 
 def plan_precision(

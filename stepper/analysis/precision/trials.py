@@ -106,14 +106,32 @@ class Trials:
         self._run: Run | None = None
         self._roundings: Mapping[Node, Rounding] = {}
         self._outcomes: dict[Hashable, Outcome] = {}
+        self._fused: dict[Hashable, Outcome] = {}
 
     def outcome(self, plan: Plan, short: str | None = None) -> Outcome:
         """As `try_plan`. The node named `short` loses digits, but keeps float32's range."""
         key = self._simulation.choices.effect(plan), short
         if key not in self._outcomes:
-            run = self._rewound(self._simulation.roundings_for(plan, short))
-            self._outcomes[key] = self.reference.judge_run(run)
+            roundings = self._simulation.roundings_for(plan, short)
+            outcome = self.reference.judge_run(self._rewound(roundings))
+            if outcome.excess <= 1:
+                fused = self._with_only_weights_rounded(roundings)
+                outcome = worst_of([outcome, fused])._replace(noise=outcome.noise + fused.noise)
+            self._outcomes[key] = outcome
         return self._outcomes[key]
+
+    def _with_only_weights_rounded(self, roundings: Mapping[Node, Rounding]) -> Outcome:
+        """As in a runtime that keeps float32 between nodes.
+
+        Without this, a plan could pass because the nodes' errors happen to cancel the weights'.
+        """
+        simulation, reference = self._simulation, self.reference
+        weights = {node: each for node, each in roundings.items() if is_weight(node)}
+        if (key := frozenset(weights.items())) not in self._fused:
+            simulation.roundings = weights
+            run = simulation.start(reference.call, [*reference.expected], keep=False)
+            self._fused[key] = reference.judge_run(run)
+        return self._fused[key]
 
     def _rewound(self, roundings: Mapping[Node, Rounding]) -> Run:
         simulation, run, before = self._simulation, self._run, self._roundings
