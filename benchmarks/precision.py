@@ -49,7 +49,7 @@ def processor_time(work):
 
 
 def rows_for(folder, prompt):
-    path, mixed = folder / "encoder.onnx", folder / "mixed.onnx"
+    path, mixed = folder / "encoder.onnx", folder / f"mixed-{prompt}.onnx"
     feeds, sess = dict(np.load(folder / "prompts" / prompt)), st.load(path)
     name = "`precision`, flan-t5-small's encoder, {}×{}".format(*feeds["input_ids"].shape)
     keep = st.precision(sess, feeds, write=mixed).keep
@@ -57,7 +57,7 @@ def rows_for(folder, prompt):
         f"{name}: nodes kept", len(keep), "a range rule", kept_by_range(path, feeds), 1, str
     )
     works = (lambda: st.precision(sess, feeds), lambda: sess.run(None, feeds))
-    search, one_pass = medians(*map(processor_time, works), rounds=3)
+    search, one_pass = medians(*map(processor_time, works), rounds=2)
     yield ratio(f"{name}: time", search, "a stepped pass", one_pass, 60)
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
 
