@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,8 @@ class Finding(Commands):
                 how: dict[str, Any] = {"memory_limit": run.context.memory_limit}
                 if is_saved_call(path):
                     theirs, run = feed_both(reference.start(**how), run, {}, keeps_own=True)
-                    report = compare_calls(theirs, run, limits, counter)
+                    compare = partial(compare_models, min_snr=args.min_snr)
+                    report = compare_calls(theirs, run, limits, counter, compare)
                 else:
                     theirs = start_beside(reference, run, **how)
                     report = compare_models(theirs, run, limits, counter, args.min_snr).report
