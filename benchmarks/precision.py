@@ -13,7 +13,7 @@ import stepper as st
 from benchmarks.measuring import Row, medians, ratio
 from examples.flan_t5_encoder import write
 
-#: Prompts on which the float16 trouble is overflow alone, as the range rule takes it to be.
+#: On the first the only trouble is overflow. The second loses accuracy too, which no range shows.
 PROMPTS = ("0.npz", "2.npz")
 
 

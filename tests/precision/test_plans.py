@@ -238,3 +238,6 @@ def test_errors_that_cancel_by_luck_do_not_pass():
     feeds = {"x": F([1025.375])}
     assert stepped(converted(proto, []), feeds) == natively(proto, feeds) == [1]
     assert st.precision(proto, feeds).keep == ["y_node"]
+    text = "k = Constant <value = float {1024.375}> ()  y = Sub (x, k)"
+    proto = model(f"g (float[1] x) => (float[1] y) {{ {text} }}")
+    assert st.precision(proto, feeds).keep == ["k_node", "y_node"]

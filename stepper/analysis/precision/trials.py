@@ -127,6 +127,10 @@ class Trials:
         """
         simulation, reference = self._simulation, self.reference
         weights = {node: each for node, each in roundings.items() if is_weight(node)}
+        for node, each in roundings.items():
+            # A constant that is kept is still rounded for a narrow node that takes it.
+            if taken := tuple(at for at in each.inputs if is_weight(node.inputs[at].node)):
+                weights[node] = each._replace(inputs=taken, outputs=())
         if (key := frozenset(weights.items())) not in self._fused:
             simulation.roundings = weights
             run = simulation.start(reference.call, [*reference.expected], keep=False)
