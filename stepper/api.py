@@ -23,6 +23,7 @@ from stepper.analysis.diff.signatures import feed_both, stored_feeds
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
+from stepper.analysis.precision.feeds import Calls
 from stepper.analysis.precision.planning import plan_precision
 from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 from stepper.analysis.report import Report
@@ -325,4 +326,4 @@ def precision(
             raise StepperError("Give a feed_dict, or a list of them.")
         calls = {f"feed {number}": partial(start, each) for number, each in enumerate(feeds)}
     path = None if write is None else Path(write)
-    return plan_precision(sess.backend, calls, to, Limits(rtol, atol), path)
+    return plan_precision(sess.backend, Calls(calls), to, Limits(rtol, atol), path)

@@ -150,6 +150,7 @@ def _precision_parser() -> argparse.ArgumentParser:
         )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     _add_model_and_feeds(parser)
+    _add_workers(parser)
     parser.set_defaults(backward=False, fetch=None, interactive=False, command=[], save=None)
     return parser
 

@@ -19,6 +19,7 @@ from tests.onnx_support import model, onnx
 from tests.support import stepper
 
 TEXT = "g (float[1] x, float[1] k) => (float[1] y) { a = Add (x, w)  b = %s (a)  y = Div (k, b) }"
+SQUARES = "g (float[1] x) => (float[1] y) { n = Neg (x)  s = Mul (n, n)  y = Sqrt (s) }"
 VALUES = {"a": 2, "b": -3, "c": 0, "d": -9, "e": 5}
 CHECK = "check", "m.onnx", "--feed", "k=k.npy", "--json", "--feeds"
 DIFF = "diff", "abs.onnx", "relu.onnx", "--feed", "k=k.npy", "--json", "--feeds"
@@ -149,6 +150,14 @@ def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):
         for command in (CHECK, DIFF):
             spread = stepper(*command, "in puts", "--scheduler", client.scheduler.address)
             assert (spread.status, spread.out) == (1, stepper(*command, "in puts").out), spread.err
+        os.remove("in puts/torn.NPZ")
+        # Only the last feed overflows, so a worker must find that the first plan is too small.
+        onnx.save(model(SQUARES), "squares.onnx")
+        np.savez("in puts/z.npz", x=[300])
+        plan = "precision", "squares.onnx", "--to", "float16", "--json", "--feeds", "in puts"
+        spread = stepper(*plan, "--scheduler", client.scheduler.address)
+        assert json.loads(spread.out)["keep"] == ["s_node", "y_node"], spread.err
+        assert spread.out == stepper(*plan).out
         assert not list(far.rglob("*.onnx"))
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from stepper.analysis.precision.choices import Choices, Plan
@@ -23,7 +24,7 @@ from stepper.analysis.precision.reasons import kept_nodes
 from stepper.analysis.precision.reporting import report_plan, why_nothing_to_plan
 from stepper.analysis.precision.search import Search
 from stepper.analysis.precision.simulation import Simulation
-from stepper.analysis.precision.trials import Trials, try_plan
+from stepper.analysis.precision.trials import Trials
 from stepper.analysis.precision.writing import Draft, drafting
 from stepper.analysis.report import Kind, Report
 from stepper.analysis.tolerance import Limits
@@ -49,7 +50,7 @@ def plan_precision(
     dtype, progress = narrow_type(to), progress or Progress()
     # First, so that a file that cannot be written is refused before the long search.
     with drafting(backend, write) if write else nullcontext() as draft:
-        feeds = Feeds(calls, dtype, limits, progress)
+        feeds = Feeds(backend.graph, calls, dtype, limits, progress)
         if feeds.usable:
             report = _Planner(backend, feeds, progress).report(draft)
         elif reason := feeds.failures.get(""):
@@ -59,8 +60,8 @@ def plan_precision(
         else:
             report = Report.cannot_tell("no feed could be used.")
     report.to = to
-    if "" not in calls:
-        report.checked = len(calls) - len(feeds.unread)
+    if "" not in calls.starts:
+        report.checked = len(calls.starts) - len(feeds.unread)
         report.failures, report.read_errors = feeds.failures, feeds.unread
     return report
 
@@ -125,14 +126,10 @@ class _Planner:
 
     def _on_every_feed(self, plan: Plan, goal: float) -> Outcome:
         """How a plan does on the worst feed, which joins the search if the goal is missed."""
-        worst, hardest = self._witness(plan)[1], {}
-        for name, reference in self._feeds.references("Trying the plan"):
-            if name not in self._trials:
-                outcome = try_plan(self._simulation, plan, reference)
-                if outcome.excess > worst.excess:
-                    worst, hardest = outcome, {name: reference}
-        if worst.excess > goal:
-            self._feeds.held |= hardest
+        outcomes = chain([self._witness(plan)], self._feeds.outcomes(self._simulation, plan))
+        hardest, worst = max(outcomes, key=lambda pair: pair[1].excess)
+        if worst.excess > goal and hardest not in self._trials:
+            self._feeds.held[hardest] = self._feeds.reference(hardest)
             self._take_in_held_feeds()
         return worst
 

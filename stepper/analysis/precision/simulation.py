@@ -43,6 +43,7 @@ class Simulation:
         self.roundings: Mapping[Node, Rounding] = {}
         self.nodes: dict[Node, Node] = {}
         self.tensors: dict[Tensor, Tensor] = {}
+        self.original = backend.graph
         self._backend = backend
         self._dtype = choices.survey.dtype
         self._graphs: dict[Graph, Graph] = {}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from stepper.engine.frame import Frame
-from stepper.graph import Node, Role, Tensor
+from stepper.graph import Graph, Node, Role, Tensor
 from stepper.values.dtypes import Array, DType, float_info
 
 _PIECE = 1 << 16
@@ -57,6 +60,23 @@ class Extent:
                 tiny += small.size
         self.has_many_underflows |= tiny > _MANY * flat.size
 
+    def widen(self, other: Extent) -> None:
+        """Take in the values that another has seen."""
+        self.overflow, self.mask = max(self.overflow, other.overflow), min(self.mask, other.mask)
+        self.underflow = min(self.underflow, other.underflow)
+        self.has_many_underflows |= other.has_many_underflows
+
+
+class Seen(NamedTuple):
+    """What a survey knows of one node, in a form that another process can take in."""
+
+    #: The node's place among all the model's, those in bodies included.
+    position: int
+    #: By output.
+    extents: dict[int, Extent]
+    is_narrow: bool
+    weight_bytes: int
+
 
 class Survey:
     """Watches float32 runs. It grows with the model, and not with the number of runs."""
@@ -69,7 +89,12 @@ class Survey:
         self.ran: dict[Node, None] = {}
         #: The nodes that give floats of 16 bits as it is.
         self.already_narrow: set[Node] = set()
-        self.weight_bytes = 0
+        self._weight_bytes: Counter[Node] = Counter()
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the float32 weights that were used."""
+        return self._weight_bytes.total()
 
     def note(self, frame: Frame, node: Node) -> None:
         """Take in the outputs of a node that has just run."""
@@ -83,11 +108,39 @@ class Survey:
                 continue
             if array.dtype == np.float32:
                 self.extents.setdefault(tensor, Extent()).add(np.asarray(array), self.dtype)
-                self.weight_bytes += array.nbytes * is_weight(node)
+                self._weight_bytes[node] += array.nbytes * is_weight(node)
             elif array.dtype.name.endswith("float16") and node.role is Role.OP:
                 self.already_narrow.add(node)
         self.ran[node] = None
 
+    def seen_of(self, nodes: Iterable[Node], graph: Graph) -> list[Seen]:
+        """What is known of these nodes of a model."""
+        positions = {node: position for position, node in enumerate(_all_nodes(graph))}
+        return [
+            Seen(
+                positions[node],
+                {t.slot: self.extents[t] for t in node.outputs if t in self.extents},
+                node in self.already_narrow,
+                self._weight_bytes[node],
+            )
+            for node in nodes
+        ]
+
+    def take_in(self, seen: Iterable[Seen], graph: Graph) -> None:
+        """Add what another survey of the same model knows. Doing so twice changes nothing."""
+        nodes = _all_nodes(graph)
+        for position, extents, is_narrow, weight_bytes in seen:
+            node = nodes[position]
+            self.ran[node], self._weight_bytes[node] = None, weight_bytes
+            for slot, extent in extents.items():
+                self.extents.setdefault(node.outputs[slot], Extent()).widen(extent)
+            if is_narrow:
+                self.already_narrow.add(node)
+
     def floats_at(self, node: Node) -> list[Tensor]:
         """A node's float32 outputs and inputs."""
         return [tensor for tensor in (*node.outputs, *node.inputs) if tensor in self.extents]
+
+
+def _all_nodes(graph: Graph) -> list[Node]:
+    return [node for each in graph.with_bodies() for node in each.nodes.values()]
