@@ -14,6 +14,7 @@ from tests.quantisation.models import (
     pair,
     quantised,
     renamed,
+    weights,
 )
 
 FORMS = ["qdq", "qoperator per channel", "dynamic"]
@@ -54,6 +55,12 @@ class TestEachForm:
         swap_weights(copy, "w1", "w2")
         node, cause = blamed(original, naming(copy), feeds)
         assert node == "first" and cause.startswith("the weight w1_quantized is")
+
+    def test_a_transposed_weight(self, form, naming):
+        original, copy, feeds = pair(convnet, form)
+        change_weight(copy, "w1_quantized", lambda codes: codes.swapaxes(2, 3))
+        cause = "the weight w1_quantized is the reference's w1, transposed"
+        assert blamed(original, naming(copy), feeds) == ("first", cause)
 
     def test_a_weights_wrong_zero_point(self, form, naming):
         original, copy, feeds = pair(attention, form)
@@ -136,3 +143,25 @@ def test_inputs_far_beyond_the_calibrated_range_show_no_fault(form):
     original, copy, feeds = pair(convnet, form)
     report = st.diff(original, copy, {"x": 10 * feeds["x"]})
     assert not report.faults and "is clipped" in report.cause
+
+
+@pytest.mark.parametrize("last", ["Add (k, e)", "Neg (k)"], ids=["rows used in float too", "not"])
+def test_a_product_of_looked_up_rows_is_not_named_after_the_table(last):
+    text = """g (int64[12] ids) => (float[12, 32] y) {
+        [table] e = Gather (w0, ids)  [key] k = MatMul (e, w1)  [out] y = %s }"""
+    original = model(text % last, **weights(w0=(20, 32), w1=(32, 32)))
+    copy, feeds = quantised(original, "dynamic"), {"ids": np.arange(12)}
+    layers = {row["reference"] for row in st.diff(original, copy, feeds).ranking}
+    assert layers == ({"table", "key"} if "e)" in last else {"key"})
+    change_weight(copy, "w1_quantized", np.transpose)
+    assert blamed(original, copy, feeds)[0] == "key"
+
+
+def test_a_node_with_several_outputs_is_listed_once():
+    text = """g (float[6, 2, 8] x) => (float[6, 1, 2, 16] y) {
+        [cell] y, h, c = LSTM <hidden_size = 16> (x, w0, w1) }"""
+    original = model(text, **weights(w0=(1, 64, 8), w1=(1, 64, 16)))
+    copy = quantised(original, "dynamic")
+    change_weight(copy, "w0_quantized", lambda codes: np.roll(codes, 16, -1))
+    report = st.diff(original, copy, feeds_for(original))
+    assert [row["node"] for row in (*report.faults, *report.ranking)] == ["cell_quant"] * 2

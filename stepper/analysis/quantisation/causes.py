@@ -21,7 +21,7 @@ from stepper.analysis.tolerance import Limits
 from stepper.closure import upstream
 from stepper.engine.traits import settings_of
 from stepper.errors import StepperError
-from stepper.graph import Tensor
+from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array, is_float
 
 # Ops that differ only in how they take their operands.
@@ -145,7 +145,19 @@ def _other_weight(layers: Layers, step: Step) -> str | None:
         expected = closest_layout(right.array, real)
         if expected.shape == real.shape and (text := _offset(grid, real, expected)):
             return f"the weight {weight.name} is {text} from the reference's {right.name}"
+        is_alike = right.array.shape == real.shape and _takes_alike(steps, step, weight, right.node)
+        if is_alike and _offset(grid, real, right.array):
+            return f"the weight {weight.name} is the reference's {right.name}, transposed"
     return None
+
+
+def _takes_alike(steps: Steps, step: Step, weight: Tensor, theirs: Node) -> bool:
+    """Whether a step's weight must have the layout that it has in the reference's node."""
+    is_same_format = type(steps.backend) is type(steps.reference.backend)
+    is_same_op = steps.codes.word(step.core) == theirs.word and theirs.word in ("conv", "matmul")
+    # As it is stored, or as real values.
+    taken = (t.node.inputs[0] if steps.codes.is_conversion(t.node) else t for t in step.core.inputs)
+    return is_same_format and is_same_op and weight in taken
 
 
 def _grid_of_weight(steps: Steps, step: Step, weight: Tensor) -> Grid | None:
@@ -161,7 +173,8 @@ def _grid_of_weight(steps: Steps, step: Step, weight: Tensor) -> Grid | None:
         # An integer product is scaled afterwards, by the input's scale times the weight's.
         factors = [t for node in step.nodes if node.word == "mul" for t in node.inputs]
         scales = [t for f in factors if f in steps.codes.settled for t in f.node.inputs]
-        stored = [scale for scale in scales if not scale.node.inputs]
+        of_inputs = {steps.codes.written[t].scale for t in step.inputs if t in steps.codes.written}
+        stored = [scale for scale in scales if not scale.node.inputs and scale not in of_inputs]
         if len(stored) != 1 or weight not in step.core.inputs[:2]:
             return None
         coded = coded._replace(scale=stored[0])

@@ -53,14 +53,16 @@ class Codes:
         self.unreadable: set[Tensor] = set()
         #: Weights, scales, shapes and what is made of just those.
         self.settled: set[Tensor] = set()
-        for op in self.ops.values():
-            for coded in op.takes:
-                self._trace_to_weight(coded)
-                # Rows that are looked up for a quantised op never have real values in the graph.
-                is_looked_up = coded.codes in self.unreadable and coded.codes.node.word == "gather"
-                if is_looked_up and not op.is_conversion and _has_one_scale(coded):
-                    self.unreadable.remove(coded.codes)
-                    self.written[coded.codes] = coded
+        taken = [(op, coded) for op in self.ops.values() for coded in op.takes]
+        for _, coded in taken:
+            self._trace_to_weight(coded)
+        # Rows that are looked up go to a quantised op as codes. Any op may be told their scale.
+        as_codes = {coded.codes for op, coded in taken if not op.is_conversion}
+        for _, coded in taken:
+            is_looked_up = coded.codes in self.unreadable and coded.codes.node.word == "gather"
+            if is_looked_up and coded.codes in as_codes and _has_one_scale(coded):
+                self.unreadable.remove(coded.codes)
+                self.written[coded.codes] = coded
         for node in order:
             self._note(node)
 

@@ -12,10 +12,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.drift import Drift
-from stepper.analysis.noise_figures import Fault, OutputNoise, decibels
+from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise, decibels
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
 from stepper.analysis.quantisation.codes import Codes, is_quantised
 from stepper.analysis.quantisation.faults import with_faults_paired
@@ -37,6 +38,7 @@ DEFAULT_MIN_SNR = 20.0
 # A fault is the finding, whatever the threshold, if it makes a tenth of the outputs' noise.
 _A_TENTH_DB = 10.0
 _CLIPPED_SHARE = 0.1
+_Row = TypeVar("_Row", Fault, LayerNoise)
 
 
 def compare_models(
@@ -161,8 +163,8 @@ class QuantisedComparison(Comparison):
             report = self._by_threshold(agreement)
             if not report.ok and ranked:
                 report = self._with_remedy(report, layers, ranked)
-        report.faults += faults.values()
-        report.ranking = [each.row for each in ranked]
+        report.faults = _one_for_each_node([*report.faults, *faults.values()])
+        report.ranking = _one_for_each_node([each.row for each in ranked])
         return report
 
     def _matters(self, steps: Steps, step: Step, fault: Fault) -> bool:
@@ -224,6 +226,14 @@ def _at(layers: Layers, step: Step, summary: str) -> Report:
         report.stretch = [node.name for node in step.parts]
         report.reference_stretch = [node.name for node in layers.steps.their_nodes(step)]
     return report
+
+
+def _one_for_each_node(rows: Sequence[_Row]) -> list[_Row]:
+    """A node with several outputs, such as an LSTM, is measured at each. Its first row stands."""
+    first: dict[str, _Row] = {}
+    for row in rows:
+        first.setdefault(row["node"], row)
+    return list(first.values())
 
 
 def _fault(layers: Layers, ranked: Ranked) -> Fault:

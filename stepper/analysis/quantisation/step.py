@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from stepper.analysis.quantisation.codes import Codes
 from stepper.engine.traits import traits_of
@@ -31,12 +32,9 @@ class Step:
     def core(self) -> Node:
         """The node that it is named after: the one with the quantised weight, or else its last."""
         codes = self.codes
-        quantised = (
-            node
-            for node in self.working
-            if node in codes.ops or not codes.weight_behind.keys().isdisjoint(node.inputs)
-        )
-        return next(quantised, self.working[-1])
+        quantised = (node for node in self.working if node in codes.ops)
+        weighted = (n for n in self.working if not codes.weight_behind.keys().isdisjoint(n.inputs))
+        return next(chain(quantised, weighted), self.working[-1])
 
     @cached_property
     def working(self) -> list[Node]:
