@@ -164,3 +164,14 @@ def test_bfloat16_raises_the_opset_as_far_as_it_has_to(op, opset, tmp_path):
     w = np.abs(W[:4, :4, None] if op == "Conv" else W[0])
     report, mixed = written(model(text, 11, w=w), {"x": np.abs(X[None])}, tmp_path, to="bfloat16")
     assert report.keep == report.unsupported == [] and mixed.opset_import[0].version == opset
+
+
+def test_a_model_that_crashes_onnxruntimes_optimiser_for_the_cpu(tmp_path):
+    text = """g (float[6, 1, 2, 16] x) => (float[2, 6, 4] y) <int64[1] axis = {1}> {
+        s = Squeeze (x, axis)  t = Transpose <perm = [1, 0, 2]> (s)  y = MatMul (t, w) }"""
+    proto, path = model(text, w=np.full((16, 4), 0.5, F)), tmp_path / "mixed.onnx"
+    feeds = {"x": np.ones((6, 1, 2, 16), F)}
+    assert "in a whole run" in str(st.precision(proto, feeds, write=path))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    assert (onnxruntime.InferenceSession(path, options).run(None, feeds)[0] == 8).all()

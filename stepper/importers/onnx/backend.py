@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 import onnx
+from onnxruntime import GraphOptimizationLevel
 
 from stepper.closure import Closure
 from stepper.engine.formats import Conversion, MixedPrecision
@@ -42,6 +43,7 @@ class OnnxBackend(NumpyBackend):
     runs_cuts = True
     other_runtime: OtherRuntime | None = None
     mixed_suffix = ".onnx"
+    _optimisation = GraphOptimizationLevel.ORT_ENABLE_ALL
 
     def __init__(
         self, model: onnx.ModelProto, weights: Weights, runtime: Runtime, session: Any = None
@@ -115,7 +117,9 @@ class OnnxBackend(NumpyBackend):
     def _open_whole(self) -> Any:
         path, runtime = self.weights.model_path, self.reader.runtime
         source = str(path) if path else self.reader.model.SerializeToString()
-        return runtime.open(source, runtime.options())
+        options = runtime.options()
+        options.graph_optimization_level = self._optimisation
+        return runtime.open(source, options)
 
     def conversion(self, dtype: DType, floats: Container[Tensor]) -> Conversion:
         return conversion_of(self.reader, dtype, floats)
@@ -123,7 +127,10 @@ class OnnxBackend(NumpyBackend):
     def save_mixed(self, mixed: MixedPrecision, path: Path, weights: Path) -> Self:
         save_mixed(self.reader, mixed, path, weights)
         model, apart = read_model(path)
-        return type(self)(model, Weights(path, apart), self.reader.runtime)
+        written = type(self)(model, Weights(path, apart), self.reader.runtime)
+        # The levels above only suit a model to this CPU, and they crash on some valid float16 ones.
+        written._optimisation = GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        return written
 
     def quantised_op(self, node: Node) -> QuantisedOp | None:
         proto = self.reader.protos.get(node)
