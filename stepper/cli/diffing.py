@@ -62,8 +62,8 @@ def diff_command(options: Namespace) -> int:
     if is_data_set(options.feeds):
         if options.plot is not None:
             raise StepperError("--plot takes one feed, not a folder of them.")
-        subject = "The models" if options.candidate else "Stepping and the whole run"
-        return judge_folder(Models(options), _compare_on_one_of_many, f"{subject} agree on {{}}.")
+        models = Models(options)
+        return judge_folder(models, _compare_on_one_of_many, f"{_sides(models)} agree on {{}}.")
     if are_saved_calls(options) and not options.runtime:
         return diff_saved_command(options)
     models = Models(options)
@@ -71,6 +71,14 @@ def diff_command(options: Namespace) -> int:
     with NodeCounter() as counter:
         report, run = _compare(models, model, counter)
     return conclude(options, report, run)
+
+
+def _sides(models: Models) -> str:
+    options, backend = models.options, models.sessions[0].backend
+    if options.candidate:
+        return "The models"
+    whole = backend.run_by(options.runtime) if options.runtime else backend
+    return f"Stepping and {whole.whole_run_name}"
 
 
 def _compare_on_one_of_many(models: Models, file: Path) -> tuple[Report, Run]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,15 @@ def test_agreement_needs_every_file():
     assert json.loads(stepper(*DIFF, "in puts").out)["summary"] == "The models agree on 2 files."
 
 
+def test_the_runtime_that_agrees_is_named():
+    if find_spec("openvino") is None:
+        pytest.skip("needs OpenVINO")
+    Path("one").mkdir()
+    np.savez("one/a.npz", x=[2], k=[1])
+    done = stepper("diff", "abs.onnx", "--runtime", "openvino", "--feeds", "one")
+    assert done.out == "Stepping and OpenVINO agree on 1 file.\n"
+
+
 def test_onnx_test_data_by_position_or_by_name():
     def write(number, *tensors):
         Path(f"zoo/test_data_set_{number}").mkdir(parents=True)
@@ -128,6 +138,20 @@ def test_local_workers_give_the_same_answer_although_one_is_killed():
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert (running.returncode, out) == (1, stepper(*CHECK, "many").out)
     assert not psutil.wait_procs(family[1:], timeout=30)[1]
+
+
+def test_ctrl_c_while_local_workers_start():
+    pytest.importorskip("distributed")
+    command = [sys.executable, "-m", "stepper", *CHECK, many(300), "--jobs", "1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as running:
+        main = psutil.Process(running.pid)
+        wait_for(lambda: any("spawn_main" in str(each.cmdline()) for each in main.children()))
+        time.sleep(0.1)
+        os.killpg(running.pid, signal.SIGINT)
+        out, err = running.communicate()
+    assert (running.returncode, json.loads(out)["stopped_by"]) == (130, "Ctrl-C")
+    assert "Traceback" not in err
 
 
 def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):

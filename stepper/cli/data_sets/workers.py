@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 import uuid
@@ -12,8 +13,9 @@ import warnings
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,6 +32,7 @@ from stepper.version import __version__
 # Enough that no worker waits while another is slow, and few enough to keep memory flat.
 _FEEDS_PER_WORKER = 4
 _SECONDS_TO_CONNECT = 10
+_SECONDS_BETWEEN_LOOKS = 0.005
 _LOCAL_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -123,8 +126,10 @@ class Workers:
             while True:
                 if time.monotonic() - self._counted_at >= 1:
                     self.count, self._counted_at = len(self._client.nthreads()), time.monotonic()
-                with suppress(TimeoutError):
-                    return future.result(timeout=1)
+                if future.done():
+                    # With no timeout: one that ends while the result is on its way breaks Dask.
+                    return future.result()
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
         except distributed.KilledWorker:
             return Unread("Each worker that took it died.")
         except (StepperError, ImportError) as error:
@@ -139,14 +144,11 @@ def started(models: Models) -> Iterator[Workers]:
     options, is_local = models.options, models.options.scheduler is None
     with ExitStack() as undo:
         undo.enter_context(_quietly())
-        address = (
-            undo.enter_context(_local_cluster(options.jobs)) if is_local else options.scheduler
-        )
-        try:
-            client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise StepperError(f"Cannot reach a Dask scheduler at {address}.") from error
-        undo.enter_context(client)
+        with _ctrl_c_put_off() if is_local else nullcontext():
+            address = (
+                undo.enter_context(_local_cluster(options.jobs)) if is_local else options.scheduler
+            )
+            client = undo.enter_context(_client(address))
         plugin = _OpenModels(options if is_local else PackedOptions(models))
         undo.callback(_remove, client, plugin.name)
         try:
@@ -154,6 +156,33 @@ def started(models: Models) -> Iterator[Workers]:
         except ImportError as error:
             raise StepperError(f"The cluster's workers need stepper installed: {error}.") from error
         yield Workers(client, plugin.name, shares_disk=is_local)
+
+
+def _client(address: Any) -> Any:
+    try:
+        return distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise StepperError(f"Cannot reach a Dask scheduler at {address}.") from error
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """Ctrl-C acts once the block ends, and never on the processes that it starts.
+
+    Dask cannot close what has half started, and a worker would print a traceback.
+    """
+    presses = []
+    with ExitStack() as undo:
+        handler = signal.signal(signal.SIGINT, lambda *_: presses.append(True))
+        undo.callback(signal.signal, signal.SIGINT, handler)
+        if sys.platform != "win32":
+            # Threads and processes inherit the mask, which starting this tracker would clear.
+            resource_tracker.ensure_running()
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+    if presses:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _remove(client: Any, plugin: str) -> None:
