@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -122,7 +122,14 @@ def wait_for(condition):
 
 
 def has_the_model(process):
-    return any("onnxruntime" in each.path for each in process.memory_maps())
+    # A child may have ended since it was listed.
+    with suppress(psutil.NoSuchProcess):
+        return any("onnxruntime" in each.path for each in process.memory_maps())
+
+
+def is_a_worker(process):
+    with suppress(psutil.NoSuchProcess):
+        return "spawn_main" in str(process.cmdline())
 
 
 def test_local_workers_give_the_same_answer_although_one_is_killed():
@@ -146,7 +153,7 @@ def test_ctrl_c_while_local_workers_start():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as running:
         main = psutil.Process(running.pid)
-        wait_for(lambda: any("spawn_main" in str(each.cmdline()) for each in main.children()))
+        wait_for(lambda: any(map(is_a_worker, main.children())))
         time.sleep(0.1)
         os.killpg(running.pid, signal.SIGINT)
         out, err = running.communicate()
@@ -183,6 +190,11 @@ def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):
         assert json.loads(spread.out)["keep"] == ["s_node", "y_node"], spread.err
         assert spread.out == stepper(*plan).out
         assert not list(far.rglob("*.onnx"))
+
+        # As if the scheduler had another version of stepper.
+        client.run_on_scheduler(exec, f"import {verdicts.__name__} as v; del v.report_on")
+        done = stepper(*CHECK, "in puts", "--scheduler", client.scheduler.address)
+        assert done.status == 2 and done.err.startswith("ERROR: The scheduler needs stepper")
 
 
 def test_a_scheduler_that_is_not_there(monkeypatch):

@@ -136,6 +136,13 @@ class Workers:
             raise StepperError(f"A worker cannot do the work: {error}") from error
         except (distributed.CancelledError, OSError) as error:
             raise ConnectionAbortedError("the loss of the scheduler") from error
+        except RuntimeError as error:
+            # The scheduler unpickles each task, and wraps what goes wrong in that.
+            if not isinstance(cause := error.__cause__, ImportError | AttributeError):
+                raise
+            raise StepperError(
+                f"The scheduler needs stepper {__version__} too: {cause}."
+            ) from error
 
 
 @contextmanager
@@ -217,12 +224,9 @@ def _local_cluster(jobs: int) -> Iterator[Any]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Dask logs and warns of what stepper reports itself, or has allowed for."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="distributed")
-            yield
-    finally:
-        logger.setLevel(level)
+    with ExitStack() as undo, warnings.catch_warnings():
+        for logger in map(logging.getLogger, ("distributed", "distributed.client")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL + 1)
+        warnings.filterwarnings("ignore", module="distributed")
+        yield
