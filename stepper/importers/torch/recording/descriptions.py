@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -83,10 +83,11 @@ def name_by_call(calls: Sequence[tuple[Any, Node]]) -> None:
 def meaning_of(entry: Entry) -> str:
     """An op's shared word. On a CPU, dropout draws its mask with a plain `bernoulli_`."""
     word = traits.meaning(entry.facts.name)
-    is_mask = word == "bernoulli" and any(
-        name in called_in(entry.place) for name in ("dropout", "attention")
-    )
-    return "dropout" if is_mask else word
+    # The place of an exported program's op is its metadata, and no stack.
+    if word != "bernoulli" or isinstance(entry.place, Mapping):
+        return word
+    called = called_in(entry.place)
+    return "dropout" if "dropout" in called or "attention" in called else word
 
 
 def draw_of(entry: Entry) -> dict[str, str]:
