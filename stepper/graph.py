@@ -183,6 +183,8 @@ class Graph:
         self.targets: list[Element] = []
         #: Whether it is one call that really ran, with inputs and random numbers of its own.
         self.is_recording = False
+        #: What a recorded function returned besides tensors, as arrays, each by its way there.
+        self.returned: dict[str, Value] = {}
         #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
         self.loss_scale: Tensor | None = None
         #: A signature's own names, which come before any other. One that both an input and an

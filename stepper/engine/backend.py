@@ -52,6 +52,9 @@ class Backend(Original, Protocol):
     def with_elements(self, value: Value, array: Array) -> Value:
         """A stored value like this one, on its device and in its layout, with other elements."""
 
+    def shape_of(self, value: Value) -> tuple[int, ...] | None:
+        """A stored value's shape, or None if it is no array."""
+
     def all_finite(self, value: Value) -> bool:
         """Whether a stored value holds no NaN and no Inf, found on the value's own device."""
 

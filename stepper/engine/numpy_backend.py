@@ -61,6 +61,10 @@ class NumpyBackend(Backend):
     def with_elements(self, value: Value, array: Array) -> Value:
         return array
 
+    def shape_of(self, value: Value) -> tuple[int, ...] | None:
+        shape = () if isinstance(value, int | float) else getattr(value, "shape", None)
+        return None if shape is None else tuple(shape)
+
     def all_finite(self, value: Value) -> bool:
         return arrays.all_finite(value)
 

@@ -1,6 +1,7 @@
 """`diff` of two recordings: outputs, gradients and updates, each from its own starting values."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 
@@ -305,3 +306,80 @@ def test_a_relu_that_rounding_switches(error, agrees):
     assert expected != actual
     report = st.diff(reference, candidate)
     assert report.ok == agrees, report
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (lambda y: y.numpy().mean(0), lambda y: y.numpy().sum(0)),
+        (lambda y: {"loss": y.sum().item() / 3}, lambda y: {"loss": y.sum().item() / 2}),
+        (lambda y: sorted(y[0, 0].tolist()), lambda y: y[0, 0].tolist()),
+        (lambda y: (y, "cat"), lambda y: (y, "dog")),
+        (lambda y: (y, ["a", "b"]), lambda y: (y, ["a"])),
+        (lambda y: (y, SimpleNamespace(z=y)), lambda y: (y, SimpleNamespace(z=-y))),
+        (lambda y: (0.5, y), lambda y: (0.5, -y)),
+    ],
+    ids=["array", "number", "list", "text", "words", "namespace", "tensor after a number"],
+)
+def test_all_that_a_function_returns_is_compared(right, wrong):
+    reference = st.record(lambda: right(X.exp()))
+    assert st.diff(reference, st.record(lambda: right(1 / (-X).exp()))).ok
+    assert st.diff(reference, st.record(lambda: wrong(X.exp()))).kind == "mismatch"
+
+
+def test_a_batch_norm_that_is_folded_into_the_weights_agrees():
+    net = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU())
+    net(X[0] * 3)
+    net.eval()
+    folded = nn.Sequential(nn.utils.fuse_linear_bn_eval(net[0], net[1]), nn.Identity(), nn.ReLU())
+    assert torch.allclose(net(X[1]), folded(X[1]), atol=1e-5)
+    report = st.diff(st.record(net, (X[1],)), st.record(folded, (X[1],)))
+    assert report.ok and "0.weight" in report.differing_weights, report
+
+
+def test_a_result_that_only_one_function_returns_is_listed():
+    report = st.diff(lambda x: {"y": x + 1}, lambda x: {"y": 1 + x, "seconds": 0.1}, X)
+    assert report.ok and report.uncompared == ["result['seconds']"], report
+
+
+def test_a_gradient_that_was_not_cleared():
+    def record(clears):
+        net = Net()
+        net(X).sum().backward()
+        if clears:
+            net.zero_grad()
+        return st.record(lambda: net(X).sum().backward())
+
+    assert "no zero_grad() has cleared" in st.diff(record(True), record(False)).cause
+
+
+def small_step(sizes=(3,), divisor=1, clips=""):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 16))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def step():
+        for x, y in zip(X.split(sizes), Y.split(sizes), strict=True):
+            (F.mse_loss(net(x), y) / divisor).backward()
+        if clips == "before":
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+        optimizer.step()
+        if clips == "after":
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+
+    return st.record(step)
+
+
+def test_clipping_after_the_step_is_no_clipping():
+    assert st.diff(small_step(), small_step(clips="after")).output_gap is None
+    report = st.diff(small_step(clips="after"), small_step(clips="before"))
+    assert report.output_gap["tensor"].endswith(".grad") and "clip_grad_norm_" in report.source
+
+
+def test_micro_batches_whose_losses_are_weighted_wrongly():
+    whole = small_step()
+    assert st.diff(whole, small_step((1, 1, 1), 3)).ok
+    report = st.diff(whole, small_step((1, 1, 1)))
+    assert report.summary == "Every gradient is 3 times the reference's.", report
+    report = st.diff(whole, small_step((2, 1), 2))
+    assert (report.summary, report.node) == ("The gradients differ.", None), report

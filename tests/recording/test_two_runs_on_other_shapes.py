@@ -120,3 +120,63 @@ def test_a_cache_and_left_padding_in_transformers(family, attention):
         runs = st.record(case.reference), st.record(case.candidate)
         report = st.diff(*runs[:: (-1) ** number])
         assert two_runs.outcome(case, report) is None, f"{case.name}: {report}"
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_torchs_own_encoder_on_a_padded_batch(is_masked):
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+
+    @torch.no_grad()
+    def encode(x, padding):
+        return encoder(x.tanh(), src_key_padding_mask=padding if is_masked else None)[-1, :3]
+
+    report = st.diff(lambda: encode(x[1:, :3], padding[1:, :3]), lambda: encode(x, padding))
+    assert (report.ok, report.module) == (is_masked, None if is_masked else "layers.0"), report
+
+
+def test_a_packed_sequence_is_replayed():
+    lstm, x = nn.LSTM(4, 4, batch_first=True), torch.randn(2, 5, 4)
+
+    def packed():
+        sequence = nn.utils.rnn.pack_padded_sequence(x, [3, 5], True, enforce_sorted=False)
+        padded, lengths = nn.utils.rnn.pad_packed_sequence(lstm(sequence)[0], True)
+        return (padded.sum(1) / lengths[:, None])[0]
+
+    report = st.diff(lambda: lstm(x[:1, :3])[0].mean(1)[0], packed)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "cause"),
+    [("causal", "scaled_dot_product", ""), ("position", "mul", "has 0 where the reference has 4")],
+)
+def test_a_cached_step_that_acts_as_the_first(fault, op, cause):
+    torch.manual_seed(0)
+    project, out, x = nn.Linear(8, 24), nn.Linear(8, 8), torch.randn(3, 5, 8)
+
+    def rotate(values, start):
+        angles = torch.arange(start, start + values.shape[2])[:, None] * torch.linspace(1, 0.1, 4)
+        a, b = values.chunk(2, -1)
+        return torch.cat(
+            [a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1
+        )
+
+    def layer(x, past=(), start=0, is_causal=True):
+        q, k, v = project(x)[:, None].chunk(3, -1)
+        q, k = rotate(q, start), rotate(k, start)
+        if past:
+            k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+        return (x + out(mixed[:, 0])).tanh()[:, -1], (k, v)
+
+    def cached(fault):
+        start = 0 if fault == "position" else 4
+        return layer(x[:, 4:], layer(x[:, :4])[1], start, fault == "causal")[0]
+
+    assert st.diff(lambda: layer(x)[0], lambda: cached(None)).ok
+    report = st.diff(lambda: layer(x)[0], lambda: cached(fault))
+    assert report.node.startswith(op) and cause in (report.cause or ""), report

@@ -13,7 +13,7 @@ from stepper.values.dtypes import Array
 def wrong_part(pairing: Pairing, fault: Fault) -> Fault | None:
     """The first tensor of the stretch that is unlike its step inside the reference's fused node."""
     reference, fused = pairing.reference, fault.theirs.node
-    if len(fault.nodes) < 2 or not fault.counterparts:
+    if len(fault.nodes) < 2 or not fault.counterparts or fault.theirs in reference.run.root.given:
         return None
     parts = reference.backend.inner_values(fused, reference.run.root.arguments(fused))
     tensors = (tensor for node in fault.nodes for tensor in node.outputs if parts)

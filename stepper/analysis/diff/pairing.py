@@ -105,7 +105,7 @@ class Pairing(Side):
         """Whether a value is exactly the reference's, if that can be told on its own device."""
         return (
             self.is_same_framework
-            and hasattr(stored, "shape")
+            and self.backend.shape_of(stored) is not None
             and self.backend.largest_difference(self.reference.stored(theirs), stored) == 0
         )
 
@@ -175,8 +175,8 @@ class Pairing(Side):
 
     def _belongs_elsewhere(self, ours: Tensor, place: Tensor) -> bool:
         """Whether a tensor lacks its place's shape, and a parallel branch has its value."""
-        values = self.stored(ours), self.reference.stored(place)
-        shape, expected = (tuple(getattr(value, "shape", ())) for value in values)
+        shape = self.backend.shape_of(self.stored(ours))
+        expected = self.reference.backend.shape_of(self.reference.stored(place))
         if shape == expected or (array := self.array(ours)) is None:
             return False
         others = (m.theirs.node for m in self.matches(ours, array) if not m.is_rearranged)

@@ -126,6 +126,7 @@ class PartSearch(FaultSearch):
             for t in pairing.in_order(lost - pairing.tables)
             if computes(t.node) and holds_floats(t)
         ]
+        unproved: list[Part] = []
         for ours in suspects[:_MOST_SUSPECTS]:
             self._placement = pairing.placement(ours)
             later = pairing.in_order(ahead([ours], lost))[1 : _TRIAL_LENGTH + 1]
@@ -134,8 +135,24 @@ class PartSearch(FaultSearch):
                     continue
                 is_end = ours in wrong and self._pairs_again(part.guess, ours, part.guess.expected)
                 if is_end or self._proves(part.guess, later, self._pairs_again, wrong):
-                    return part
+                    return self._first_alike(part, unproved)
+                unproved.append(part)
         return None
+
+    def _first_alike(self, proved: Part, unproved: list[Part]) -> Part:
+        """A mask that all layers lack can be proved only in the last, if each is a single node."""
+        node = proved.guess.ours.node
+        for part in unproved:
+            other = part.guess.ours.node
+            if (other.op, other.trace) == (node.op, node.trace) and other.module != node.module:
+                placement, self._placement = (
+                    self._placement,
+                    self.pairing.placement(part.guess.ours),
+                )
+                if self._takes_in_the_rest(part):
+                    return part
+                self._placement = placement
+        return proved
 
     def _pairs_again(self, guess: Guess, ours: Tensor, value: Value) -> bool:
         pairing = self.pairing
@@ -186,7 +203,11 @@ class PartSearch(FaultSearch):
             return None
         replaced = {part.guess.ours: part.guess.expected for part in wrong}
         result = self.pairing.result(self.pairing.closure.sorted(nodes), replaced, ours)
-        return wrong[0] if self._agrees(end.guess, result) else None
+        if self._agrees(end.guess, result):
+            return wrong[0]
+        # A linear layer flattens the positions, so the way back through it has no windows.
+        first = self.pairing.first_misplaced(ours, self._placement)
+        return self._part(first, self.pairing.pairs[first]) if first and first is not ours else None
 
     # The cause
 

@@ -123,14 +123,13 @@ class PartPairing(Pairing):
         """Where the data that a tensor is computed from lies.
 
         Positions pair too, in the wrong place if they are wrong. So what comes from an input and
-        comes first decides. Other steps of the sequence come in through a cache, and have no say.
+        comes first decides. Other steps of the sequence come in through a cache, and have no say:
+        of what is joined, only the last piece counts.
         """
 
         def sources(tensor: Tensor) -> list[Tensor]:
-            is_cache = (
-                traits_of(tensor.node).joins or tensor.node.word == "scatter"
-            ) and tensor is not ours
-            return [] if is_cache else [*filter(holds_floats, tensor.node.inputs)]
+            floats = [*filter(holds_floats, tensor.node.inputs)]
+            return floats[-1:] if _is_cache(tensor) and tensor is not ours else floats
 
         parts = self.in_order(reach([ours], sources) & self.parts.keys())
         parts.sort(key=lambda tensor: self.pairs[tensor] not in self._from_inputs)
@@ -146,6 +145,24 @@ class PartPairing(Pairing):
                 placed |= max(options, key=votes)
         return placed
 
+    def first_misplaced(self, ours: Tensor, placement: Placement) -> Tensor | None:
+        """The first tensor on the way to this one that has the values of another position.
+
+        So has attention whose causal mask lets a step with a cache see only the first token.
+        """
+
+        def is_misplaced(tensor: Tensor) -> bool:
+            options = self.parts.get(tensor)
+            return options is not None and not any(_is_consistent(o, placement) for o in options)
+
+        def sources(tensor: Tensor) -> list[Tensor]:
+            inputs = () if _is_cache(tensor) else filter(holds_floats, tensor.node.inputs)
+            wrong = (t for t in inputs if t in self.unpaired or is_misplaced(t))
+            return [tensor for tensor in wrong if tensor not in self.tables]
+
+        found = (t for t in self.in_order(reach([ours], sources)) if computes(t.node))
+        return next(filter(is_misplaced, found), None)
+
     @cached_property
     def _from_inputs(self) -> set[Tensor]:
         return reach(self.reference.closure.placeholders(), made_from)
@@ -159,6 +176,10 @@ def windows_at(
         axes = zip(shape, whole, strict=True)
         offsets = ([placement[a, b]] if (a, b) in placement else range(b - a + 1) for a, b in axes)
         yield from (window_at(at, shape) for at in islice(product(*offsets), _MOST_OFFSETS))
+
+
+def _is_cache(tensor: Tensor) -> bool:
+    return traits_of(tensor.node).joins or tensor.node.word == "scatter"
 
 
 def _placement(window: Window, whole: Tensor) -> Placement:

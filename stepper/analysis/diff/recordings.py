@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from stepper.analysis.diff.accumulation import wrong_accumulation
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.gaps import gap_of
 from stepper.analysis.diff.gradients import cut_gradient
 from stepper.analysis.diff.results import OWN, Recorded
+from stepper.analysis.diff.returned import wrong_return
 from stepper.analysis.diff.sides import first_use, made_from, with_feeds
 from stepper.analysis.diff.stages import Stage, Stages
 from stepper.analysis.diff.starts import Starts
@@ -20,7 +22,7 @@ from stepper.analysis.tolerance import EXACT, Limits
 from stepper.closure import reach
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
-from stepper.engine.traits import GRADIENT, OWNER
+from stepper.engine.traits import GRADIENT, KIND, OWNER
 from stepper.errors import OpError, UnimplementedError
 from stepper.graph import Role, Tensor, Value
 from stepper.text import abridged
@@ -63,10 +65,14 @@ class _Verdict:
         starts = self._starts
         report = shared = self._compare(starts.feeds([*starts.rounded, *starts.differing]))
         differing = [*dict.fromkeys([*(link.ours for link in starts.differing), *starts.one_sided])]
-        if differing and not self._names_a_node_for_sure(shared):
-            report = self._compare(starts.feeds(starts.rounded), locates=False)
-            if report.status == 1:
-                report = self._blame_start(differing[0], report, shared)
+        if differing:
+            own = self._compare(starts.feeds(starts.rounded), locates=False)
+            # Other weights can make up for other nodes, as when a batch norm is folded into them.
+            if own.ok or not self._names_a_node_for_sure(shared):
+                report = self._blame_start(differing[0], own, shared) if own.status == 1 else own
+        graphs = starts.reference.graph, starts.candidate.graph
+        if report.ok and (returned := wrong_return(*graphs, self._limits)) is not None:
+            report = returned
         report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
         report.differing_weights = [tensor.name for tensor in differing if not _is_input(tensor)]
         return report
@@ -80,6 +86,11 @@ class _Verdict:
             if cut is not None:
                 cut.output_gap = first.output_gap
                 return cut
+        if first.stretch and stages.uncompared and self._is_at_gradient(first):
+            accumulated = wrong_accumulation(starts, stages.gradients)
+            if accumulated is not None:
+                accumulated.output_gap = first.output_gap
+                return accumulated
         if first.status == 1:
             return first
         settings = Settings(starts)
@@ -132,15 +143,20 @@ class _Verdict:
             gap["tensor"] = stage.labels.get(gap["tensor"], gap["tensor"])
         return report
 
-    def _is_in_backward_pass(self, finding: Report) -> bool:
-        """Whether the outputs and the losses are right, and no forward node was found wrong."""
+    def _is_at_gradient(self, finding: Report) -> bool:
+        """Whether the outputs and the losses are right, as far as they pair."""
         stage = self._stages.first
         gradients = {
             stage.labels[o.name] for o, t in stage.pairs.items() if t in stage.scales.peers
         }
-        is_at_gradient = (finding.output_gap or {}).get("tensor") in gradients
+        return (finding.output_gap or {}).get("tensor") in gradients
+
+    def _is_in_backward_pass(self, finding: Report) -> bool:
+        """Whether only gradients are wrong, and no forward node was found to be."""
         tensors = () if finding.site is None else finding.site.node.outputs
-        return is_at_gradient and all(map(self._starts.candidate.is_backward, tensors))
+        return self._is_at_gradient(finding) and all(
+            map(self._starts.candidate.is_backward, tensors)
+        )
 
     def _agreement(self, first: Report, second: Report) -> Report:
         stages = self._stages
@@ -154,6 +170,8 @@ class _Verdict:
         else:
             report = Report(True, f"The models agree on {stages}.")
         report.uncompared, report.extra_outputs = stages.uncompared, first.extra_outputs
+        theirs, ours = self._starts.reference.graph.returned, self._starts.candidate.graph.returned
+        report.uncompared = [*report.uncompared, *sorted(theirs.keys() ^ ours.keys())]
         report.paired = (first.paired or 0) + (second.paired or 0)
         report.unpaired = (first.unpaired or 0) + (second.unpaired or 0)
         return report
@@ -184,10 +202,12 @@ class _Verdict:
             report.reference = about(first_use(link.theirs))
             report.cause = f"the {what} {gap['tensor']} {gap_text(gap)}"
             report.cause += f"; on the same {what}s the models agree" * shared.ok
-        elif start.node in starts.candidate.closure.position:
-            report.cause = f"only the candidate began with {start.name}"
-        else:
-            report.cause, report.site = f"only the reference began with {start.name}", None
+            return report
+        is_ours = start.node in starts.candidate.closure.position
+        report.site = report.site if is_ours else None
+        report.cause = f"only the {'candidate' if is_ours else 'reference'} began with {start.name}"
+        if start.node.attrs.get(KIND) == GRADIENT:
+            report.cause += ", a gradient that no zero_grad() has cleared"
         return report
 
 

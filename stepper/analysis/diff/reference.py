@@ -66,9 +66,8 @@ class Reference(Side):
 
     def _note_size(self, frame: Frame, tensor: Tensor) -> None:
         if tensor not in self.sizes and is_data(tensor):
-            value = frame.value(tensor)
-            shape = () if isinstance(value, int | float) else getattr(value, "shape", (-1,))
-            self.sizes[tensor] = size = math.prod(shape)
+            shape = self.backend.shape_of(frame.value(tensor))
+            self.sizes[tensor] = size = -1 if shape is None else math.prod(shape)
             self._unindexed.setdefault(size, []).append(tensor)
 
     def _entries(self, size: int) -> list[_Entry]:

@@ -55,6 +55,8 @@ own_modules = attrgetter("_modules")
 #: The method through which every call of a module goes.
 MODULE_CALL = "_call_impl"
 CHECKPOINT_GENERATOR = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"
+#: What `pad_packed_sequence` calls, as its owner and its name.
+PAD_PACKED = torch._VF, "_pad_packed_sequence"
 COMPILER = "torch._dynamo"
 #: The modules whose functions an exported program calls to set a mode.
 MODE_MODULES = {"torch._functorch.predispatch", "torch.amp.autocast_mode"}

@@ -64,6 +64,9 @@ class TorchValues(NumpyBackend):
         write(result := copy_in_place_of(value.detach()), elements)
         return result
 
+    def shape_of(self, value: Value) -> tuple[int, ...] | None:
+        return None if getattr(value, "is_nested", False) else super().shape_of(value)
+
     def all_finite(self, value: Value) -> bool:
         if not isinstance(value, torch.Tensor):
             return super().all_finite(to_numpy(value))

@@ -28,9 +28,9 @@ class Causes:
             report.cause = f"{ours.origin.op} drew it from {self._generator}"
         elif ours.origin.op:
             report.cause = f"{ours.origin.op} gave it its values, before this call"
-        elif ours.origin.is_carried:
+        elif ours.origin.is_carried and theirs is not ours:
             report.cause = "it was changed between two calls"
-        elif ours.origin.source:
+        elif ours.origin.source and not ours.origin.is_carried:
             report.cause = "no PyTorch op made it, so it came from a file or from numpy"
         return report
 

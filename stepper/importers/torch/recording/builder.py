@@ -64,7 +64,7 @@ class GraphBuilder:
     def _build(self) -> None:
         tape, first_node = self._recording.tape, 0
         events = self._recording.events()
-        named_at = last_writes(events, self.values.named_by_key)
+        named_at = last_writes(events, self.values.named_by_key, tape.stepped)
         for position, event in enumerate(events):
             if position == tape.begins:
                 first_node = len(self.values.nodes)

@@ -98,6 +98,7 @@ def _install(undo: ExitStack) -> None:
             around(scheduler, "step", _schedule)
     around(torch, "compile", _compile)
     around(torch.linalg, "matrix_rank", _matrix_rank)
+    around(*private.PAD_PACKED, _pad_packed)
     if private.COMPILER in sys.modules:
         _run_eagerly()
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
@@ -145,6 +146,14 @@ def _matrix_rank(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any
     out = kwargs.pop("out", None)
     rank = original(*args, **kwargs)
     return rank if out is None else out.resize_(rank.shape).copy_(rank)
+
+
+def _pad_packed(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch fills in the lengths through a pointer, which is no op. So they are made again."""
+    padded, lengths = original(*args, **kwargs)
+    with recorder.aside():
+        numbers = lengths.tolist()
+    return padded, torch.tensor(numbers, dtype=lengths.dtype, device=lengths.device)
 
 
 def _run_eagerly() -> None:

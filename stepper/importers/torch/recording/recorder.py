@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -20,6 +21,11 @@ from stepper.importers.torch.arguments import positional_names
 from stepper.importers.torch.recording.schemas import OpFacts, describe
 from stepper.importers.torch.recording.screen import plain_parts
 from stepper.importers.torch.recording.tape import Tape
+from stepper.values.dtypes import Array
+
+_PLAIN = (int, float, str)
+# A longer sequence that begins with a number or a text is taken to hold no tensor.
+_LONG = 16
 
 _facts: dict[int, OpFacts] = {}
 
@@ -254,6 +260,8 @@ class Recorder(private.TorchDispatchMode):
 
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has taken its step."""
+        if self.tape is not None:
+            self.tape.stepped = len(self.tape.events)
 
     def before_schedule(self, scheduler: Any) -> None:
         """A scheduler is about to set the learning rate."""
@@ -287,21 +295,44 @@ def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torc
         return [(name, value)]
     if isinstance(value, torch.Tensor):
         return [(name, part) for part in plain_parts(value)]
-    items: Any = ()
-    if isinstance(value, list | tuple):
-        items = enumerate(value) if value and not isinstance(value[0], int | float | str) else ()
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = (
-            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
-        )
-    # The bound also ends a structure that holds itself.
+    if isinstance(value, list | tuple) and len(value) > _LONG and isinstance(value[0], _PLAIN):
+        return []
     return [
         named
-        for key, item in (items if depth < 6 else ())
+        for key, item in items_of(value, depth)
         for named in named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
     ]
+
+
+def plain_values(name: str, value: Any, depth: int = 0) -> dict[str, Array]:
+    """The numbers, texts and numpy arrays in such a structure, each named by its way there."""
+    is_row = isinstance(value, list) and any(
+        all(isinstance(each, kind) for each in value) for kind in (int | float, str)
+    )
+    if is_row or isinstance(value, (*_PLAIN, np.ndarray, np.generic)):
+        array = np.array(value)
+        return {} if array.dtype.kind in "OMm" or array.dtype.names else {name: array}
+    return {
+        label: array
+        for key, item in items_of(value, depth)
+        for label, array in plain_values(f"{name}[{key!r}]", item, depth + 1).items()
+    }
+
+
+def items_of(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
+    """What a list, a tuple, a mapping, a namespace or a dataclass holds, by key."""
+    # The bound also ends a structure that holds itself.
+    if depth >= 6:
+        return ()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, SimpleNamespace):
+        return vars(value).items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
+    return ()
 
 
 @lru_cache(maxsize=256)

@@ -115,6 +115,8 @@ class Tape:
         self.events: list[Any] = []
         #: Where the call proper begins. What came before counts only as far as the call uses it.
         self.begins: int | None = None
+        #: Where the last step of an optimizer ended, in a function that went on after it.
+        self.stepped = sys.maxsize
         #: The arrival of each storage that is known, or None for one that the tape made.
         self.known: dict[Key, Arrival | None] = {}
         self.arrivals: list[Arrival] = []

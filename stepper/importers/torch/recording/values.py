@@ -211,7 +211,7 @@ class Values:
 
 
 def last_writes(
-    events: Sequence[Any], named: Mapping[Key, list[tuple[Named, Ref]]]
+    events: Sequence[Any], named: Mapping[Key, list[tuple[Named, Ref]]], stepped: int
 ) -> dict[int, list[tuple[Named, Ref]]]:
     """The named tensors, by the position of the last event that made or changed each."""
     last: dict[str, tuple[int, Named, Ref]] = {}
@@ -220,6 +220,7 @@ def last_writes(
         changed: list[Ref] = []
         op = plain_name(event.facts.name) if isinstance(event, Entry) else ""
         is_after_use = op == "zero" or op.startswith("_fused_")
+        is_after_use |= position >= stepped and bool(op) and event.gradient_of is None
         if isinstance(event, Arrival):
             seen.add(event.ref[0])
             for each, _ in named.get(event.ref[0], ()):
@@ -234,7 +235,7 @@ def last_writes(
             for each, own in named.get(ref[0], ()):
                 layout = layout_in(own)
                 if is_after_use and each.kind == "gradient" and each.name in last:
-                    # The gradient is what it was before a fused step took it, or it was cleared.
+                    # The gradient is what it was when a step took it, or before it was cleared.
                     continue
                 if written is None or layout is None or written.overlaps(layout):
                     last[each.name] = position, each, own
