@@ -7,14 +7,17 @@ a node, and in `T` what more it knows of a tensor.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from io import BytesIO
 from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import Meta, Struct
+from numpy.lib.format import read_array, write_array
 
 from stepper.engine.frame import MAX_DEPTH
 from stepper.engine.parts import Part
 from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
 from stepper.sources import SavedLine, SourceLine
+from stepper.values.dtypes import Array
 from stepper.values.folders import DamagedError
 from stepper.values.literals import dtype_named, from_literal, to_literal
 
@@ -77,6 +80,8 @@ class GraphRecord(Record, Generic[K, T]):
     sources_float: bool = False
     loss_scale: str | None = None
     is_recording: bool = False
+    #: What a function returned besides tensors, each as a .npy file.
+    returned: dict[str, bytes] = {}
 
 
 class GraphFile(Record, Generic[K, T]):
@@ -135,6 +140,7 @@ class GraphWriter(Generic[K, T]):
             graph.sources_float,
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
+            {key: _as_npy(array) for key, array in graph.returned.items()},
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -190,6 +196,11 @@ class GraphWriter(Generic[K, T]):
         )
 
 
+def _as_npy(array: Array) -> bytes:
+    write_array(file := BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
 def _names(elements: Sequence[Element]) -> list[str]:
     return [element.name for element in elements]
 
@@ -229,6 +240,7 @@ class GraphReader(Generic[K, T]):
         graph.input_aliases = {name: tensor(t) for name, t in record.input_aliases.items()}
         graph.output_aliases = {name: tensor(t) for name, t in record.output_aliases.items()}
         graph.is_recording = record.is_recording
+        graph.returned = {key: read_array(BytesIO(npy)) for key, npy in record.returned.items()}
         graph.loss_scale = None if record.loss_scale is None else tensor(record.loss_scale)
         return graph
 

@@ -337,6 +337,13 @@ def test_a_batch_norm_that_is_folded_into_the_weights_agrees():
     assert report.ok and "0.weight" in report.differing_weights, report
 
 
+def test_a_saved_call_keeps_what_its_function_returned(tmp_path):
+    cat, dog = (st.record(lambda word=word: (X.exp(), word)) for word in ("cat", "dog"))
+    save_call(cat.start(), tmp_path / "cat")
+    saved = st.load(tmp_path / "cat")
+    assert st.diff(saved, cat).ok and st.diff(saved, dog).output_gap["tensor"] == "result[1]"
+
+
 def test_a_result_that_only_one_function_returns_is_listed():
     report = st.diff(lambda x: {"y": x + 1}, lambda x: {"y": 1 + x, "seconds": 0.1}, X)
     assert report.ok and report.uncompared == ["result['seconds']"], report
