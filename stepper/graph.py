@@ -185,6 +185,8 @@ class Graph:
         self.is_recording = False
         #: What a recorded function returned besides tensors, as arrays, each by its way there.
         self.returned: dict[str, Value] = {}
+        #: The objects that it returned and that stepper cannot look into.
+        self.opaque: list[str] = []
         #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
         self.loss_scale: Tensor | None = None
         #: A signature's own names, which come before any other. One that both an input and an

@@ -82,6 +82,7 @@ class GraphRecord(Record, Generic[K, T]):
     is_recording: bool = False
     #: What a function returned besides tensors, each as a .npy file.
     returned: dict[str, bytes] = {}
+    opaque: tuple[str, ...] = ()
 
 
 class GraphFile(Record, Generic[K, T]):
@@ -141,6 +142,7 @@ class GraphWriter(Generic[K, T]):
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
             {key: _as_npy(array) for key, array in graph.returned.items()},
+            tuple(graph.opaque),
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -241,6 +243,7 @@ class GraphReader(Generic[K, T]):
         graph.output_aliases = {name: tensor(t) for name, t in record.output_aliases.items()}
         graph.is_recording = record.is_recording
         graph.returned = {key: read_array(BytesIO(npy)) for key, npy in record.returned.items()}
+        graph.opaque = [*record.opaque]
         graph.loss_scale = None if record.loss_scale is None else tensor(record.loss_scale)
         return graph
 

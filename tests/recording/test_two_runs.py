@@ -327,6 +327,13 @@ def test_all_that_a_function_returns_is_compared(right, wrong):
     assert st.diff(reference, st.record(lambda: wrong(X.exp()))).kind == "mismatch"
 
 
+def test_a_returned_object_that_is_not_compared_is_named(tmp_path):
+    call = st.record(lambda: (X.exp(), None, [], torch.distributions.Normal(X, 1)))
+    save_call(call.start(), tmp_path / "call")
+    for side in (call, st.load(tmp_path / "call")):
+        assert "Cannot tell whether result[3] (Normal) agrees" in str(st.diff(side, side))
+
+
 def test_a_batch_norm_that_is_folded_into_the_weights_agrees():
     net = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU())
     net(X[0] * 3)

@@ -73,6 +73,8 @@ class _Verdict:
         graphs = starts.reference.graph, starts.candidate.graph
         if report.ok and (returned := wrong_return(*graphs, self._limits)) is not None:
             report = returned
+        if report.status != 1:
+            report.opaque = [*dict.fromkeys(way for graph in graphs for way in graph.opaque)]
         report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
         report.differing_weights = [tensor.name for tensor in differing if not _is_input(tensor)]
         return report

@@ -155,6 +155,8 @@ class Fields:
     differing_weights: list[str] = field(default_factory=list)
     differing_settings: dict[str, str] = field(default_factory=dict)
     uncompared: list[str] = field(default_factory=list)
+    #: The objects that either returned, and that are of a class that stepper cannot look into.
+    opaque: list[str] = field(default_factory=list)
 
     #: From `diff` of two programs: how many calls agree, and how many of each had no counterpart.
     agreeing_calls: int | None = None

@@ -115,6 +115,8 @@ def _diff_notes(report: Fields) -> Iterator[str]:
         yield f"The sides began with different values of {abridged(report.differing_weights)}."
     if report.uncompared:
         yield f"Only one side has {abridged(report.uncompared)}, so that was not compared."
+    if report.opaque:
+        yield f"Cannot tell whether {abridged(report.opaque)} agrees. Return its tensors instead."
     if gap := report.local_gap:
         yield f"On the reference's own inputs, {gap['tensor']} {gap_text(gap)}."
     if gap := report.output_gap:

@@ -20,7 +20,12 @@ from stepper.importers.torch.recording.backend import RecordedBackend
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import find_names
-from stepper.importers.torch.recording.recorder import Recorder, named_tensors, plain_values
+from stepper.importers.torch.recording.recorder import (
+    Recorder,
+    named_tensors,
+    opaque_values,
+    plain_values,
+)
 from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.tape import Tape
 
@@ -70,6 +75,7 @@ def record(
             )
             backend = RecordedBackend(recording, name)
     backend.graph.returned = plain_values("result", result)
+    backend.graph.opaque = opaque_values("result", result)
     if isinstance(result, Mapping):
         keys = (key for key, _ in outputs)
         backend.graph.output_aliases = dict(zip(keys, backend.graph.outputs, strict=False))

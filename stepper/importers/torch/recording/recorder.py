@@ -319,6 +319,18 @@ def plain_values(name: str, value: Any, depth: int = 0) -> dict[str, Array]:
     }
 
 
+def opaque_values(name: str, value: Any, depth: int = 0) -> list[str]:
+    """The ways to the objects in such a structure that are of any other class, with its name."""
+    if value is None or isinstance(value, (*_PLAIN, torch.Tensor, np.ndarray, np.generic)):
+        return []
+    if not (items := [*items_of(value, depth)]):
+        is_empty = isinstance(value, list | tuple | Mapping) and not value
+        return [] if is_empty else [f"{name} ({type(value).__name__})"]
+    return [
+        way for key, item in items for way in opaque_values(f"{name}[{key!r}]", item, depth + 1)
+    ]
+
+
 def items_of(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
     """What a list, a tuple, a mapping, a namespace or a dataclass holds, by key."""
     # The bound also ends a structure that holds itself.
