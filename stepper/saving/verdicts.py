@@ -35,6 +35,9 @@ def beside_saved(fresh: Report, saved: Report) -> Report:
 
     A fault that was seen and does not show here is not gone, so that is never clean.
     """
+    if saved.run and saved.differing_inputs and fresh.kind == saved.kind == "mismatch":
+        # Only the programs' own runs could tell where their data began to differ.
+        return replace(saved, site=fresh.site if fresh.node == saved.node else None)
     if (fresh.kind, fresh.node) == (saved.kind, saved.node):
         lacking = (f.name for f in fields(Report) if getattr(fresh, f.name) in (None, [], {}))
         return replace(fresh, **{name: getattr(saved, name) for name in lacking})

@@ -261,6 +261,12 @@ def test_the_saved_calls_give_the_same_node(write, sides):
     has(diff("found"), status=1, node=report["node"], run=1)
 
 
+def test_the_saved_calls_still_say_that_the_data_differed(write):
+    report = diff(write(at_step_6="x = x + random.random()"), "--save f")
+    assert report["differing_inputs"], report
+    has(diff("f"), status=1, summary=report["summary"])
+
+
 def test_one_script_with_two_sets_of_arguments(write):
     report = diff(write(), "-- short -- short dropout")
     has(report, status=1, run=1, module="drop")
