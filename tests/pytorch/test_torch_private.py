@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -124,6 +125,13 @@ def test_modules_and_named_code():
     assert callable(getattr(module, private.MODULE_CALL))
     for name in (private.CHECKPOINT_GENERATOR, private.COMPILER, *private.MODE_MODULES):
         assert pkgutil.resolve_name(name)
+
+
+def test_unpacking_a_sequence_goes_through_one_function():
+    rnn, original = torch.nn.utils.rnn, getattr(*private.PAD_PACKED)
+    with mock.patch.object(*private.PAD_PACKED, side_effect=original) as spy:
+        rnn.pad_packed_sequence(rnn.pack_sequence([torch.ones(2), torch.ones(1)]))
+    spy.assert_called_once()
 
 
 def test_optimizers_and_scalers():
