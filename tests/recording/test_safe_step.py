@@ -3,10 +3,11 @@
 import random
 
 import pytest
-import torch
 
-from stepper.importers.torch.recording.safe_step import bounds_of
-from stepper.importers.torch.recording.screen import Norms
+torch = pytest.importorskip("torch")
+
+from stepper.importers.torch.recording.safe_step import bounds_of  # noqa: E402
+from stepper.importers.torch.recording.screen import Norms  # noqa: E402
 
 
 def is_called_safe(optimizer):
