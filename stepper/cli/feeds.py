@@ -75,13 +75,13 @@ def feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Val
             raise StepperError(
                 f"The model has no tensor named {name}. Its inputs: {abridged(inputs)}.{near}"
             )
-        is_file = text.lower().endswith((".npy", ".npz")) or _names_a_file(text)
+        is_file = text.lower().endswith((".npy", ".npz")) or names_a_file(text)
         feeds[only_tensor(graph.get(name))] = (
             load_array(Path(text)) if is_file else Expression(text).evaluate()
         )
     return feeds
 
 
-def _names_a_file(text: str) -> bool:
+def names_a_file(text: str) -> bool:
     """A file such as `in.json`. A number is a number, even beside a file of that name."""
     return os.path.splitext(text)[1][1:2].isalpha() and os.path.isfile(os.path.expanduser(text))

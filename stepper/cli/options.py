@@ -115,6 +115,12 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backward", action="store_true", help="add a .pt2 loss's backward graph")
 
 
+def _add_tolerances(parser: argparse.ArgumentParser, dtype: str) -> None:
+    default = f"by default, that of {dtype}"
+    parser.add_argument("--rtol", type=_tolerance, metavar="R", help=default)
+    parser.add_argument("--atol", type=_tolerance, metavar="A", help=default)
+
+
 def _add_workers(parser: argparse.ArgumentParser) -> None:
     workers = parser.add_argument_group("workers", "For a folder of feeds.")
     either = workers.add_mutually_exclusive_group()
@@ -144,10 +150,7 @@ def _precision_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-w", "--write", type=Path, metavar="OUT.onnx", help="write the mixed model, and check it"
     )
-    for option, name in (("--rtol", "R"), ("--atol", "A")):
-        parser.add_argument(
-            option, type=_tolerance, metavar=name, help="by default, that of the narrow dtype"
-        )
+    _add_tolerances(parser, "the narrow dtype")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     _add_model_and_feeds(parser)
     _add_workers(parser)
@@ -196,12 +199,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         nargs="?",
         help="if none, a model is compared with its own whole run, and a script runs twice",
     )
-    diff.add_argument(
-        "--rtol", type=_tolerance, metavar="R", help="by default, that of the narrower dtype"
-    )
-    diff.add_argument(
-        "--atol", type=_tolerance, metavar="A", help="by default, that of the narrower dtype"
-    )
+    _add_tolerances(diff, "the narrower dtype")
     diff.add_argument(
         "--runtime", choices=["openvino"], type=str.lower, help="run the whole ONNX model in this"
     )

@@ -13,7 +13,7 @@ import msgspec
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.values.archives import load_archive
+from stepper.values.archives import Archive
 from stepper.values.files import protect
 
 T = TypeVar("T")
@@ -82,4 +82,4 @@ class Folder:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:
                 raise DamagedError(f"{name} is compressed, which no saved archive is")
-        return load_archive(path, lambda entry: True)[0]
+        return dict(Archive(path))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepper.cli.data_sets.models import Models
+from stepper.cli.feeds import names_a_file
 
 
 class Parcel(NamedTuple):
@@ -62,13 +62,7 @@ class PackedOptions:
 
 
 def _file_or_text(text: str) -> str | Parcel:
-    path = Path(text.strip())
-    return Parcel.of(path) if path.suffix[1:2].isalpha() and _is_file(path) else text
-
-
-def _is_file(path: Path) -> bool:
-    # Unlike Path.is_file, this is not upset by an expression too long for a name.
-    return os.path.isfile(os.path.expanduser(path))
+    return Parcel.of(Path(text.strip())) if names_a_file(text.strip()) else text
 
 
 def _split_off_file(feed: str) -> tuple[str, str | Parcel]:
