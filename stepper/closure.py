@@ -44,8 +44,7 @@ def tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tenso
 
 def effects_in(nodes: Sequence[Node]) -> list[Node]:
     """Of these nodes and all in their bodies, those that cannot be undone."""
-    bodies = (graph for node in nodes for body in node.bodies for graph in body.with_bodies())
-    inner = (node for graph in bodies for node in graph.nodes.values())
+    inner = (each for node in nodes for body in node.bodies for each in body.all_nodes())
     return [node for node in (*nodes, *inner) if node.role is Role.EFFECT]
 
 

@@ -261,6 +261,10 @@ class Graph:
                     graphs.append(body)
         return graphs
 
+    def all_nodes(self) -> list[Node]:
+        """Its own nodes, and then those of every body in it."""
+        return [node for graph in self.with_bodies() for node in graph.nodes.values()]
+
 
 def only_tensor(element: Element) -> Tensor:
     """A tensor, or the output of a node that has exactly one."""

@@ -13,6 +13,10 @@ from stepper.graph import Value
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, arrays_in
 from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
 
+#: `atol` is at most this share of a tensor's scale, or it would swallow one that is small all over.
+SHARE_OF_SCALE = 0.02
+#: In a deep model, rounding can take this share of an output up to this many times the tolerance.
+TAIL_SHARE, TAIL_SIZE = 0.01, 3
 _SAMPLE = 4096
 _CHUNK = 1 << 20
 

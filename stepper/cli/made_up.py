@@ -221,9 +221,7 @@ def _consumers(node: Node) -> list[Node]:
 
 
 def _hides_keys(node: Node) -> bool:
-    inner = (
-        n for body in node.bodies for graph in body.with_bodies() for n in graph.nodes.values()
-    )
+    inner = (n for body in node.bodies for n in body.all_nodes())
     return any(traits_of(each).hides_keys for each in (node, *inner))
 
 

@@ -38,15 +38,10 @@ class Part:
     results: Mapping[str, Value] = field(default_factory=dict)
 
     @cached_property
-    def bodies(self) -> list[Graph]:
-        """The bodies of its nodes, and theirs in turn."""
-        own = (body for node in self.nodes for body in node.bodies)
-        return [*dict.fromkeys(graph for body in own for graph in body.with_bodies())]
-
-    @cached_property
     def all_nodes(self) -> list[Node]:
         """Its nodes, and those in their bodies."""
-        return [*self.nodes, *(node for body in self.bodies for node in body.nodes.values())]
+        bodies = (body for node in self.nodes for body in node.bodies)
+        return [*self.nodes, *dict.fromkeys(node for body in bodies for node in body.all_nodes())]
 
     @cached_property
     def state_names(self) -> dict[State, str]:

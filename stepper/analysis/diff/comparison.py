@@ -40,7 +40,7 @@ from stepper.analysis.diff.tables import narrow_table
 from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import is_same_node
 from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
-from stepper.analysis.tolerance import Limits, Tolerance, compare
+from stepper.analysis.tolerance import TAIL_SHARE, TAIL_SIZE, Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
@@ -50,8 +50,6 @@ from stepper.values.dtypes import Array
 
 # An error below this share of the tolerance is one node's rounding, and growth is counted from it.
 _ROUNDING = 0.01
-# In a deep model, rounding can take this share of an output up to this many times the tolerance.
-_TAIL_SHARE, _TAIL_SIZE = 0.01, 3
 
 
 class ReferenceFailsError(StepperError):
@@ -216,8 +214,8 @@ class Comparison:
             theirs = self._outputs[ours]
             values = self._reference.value(theirs), _value(run, ours)
             tolerance = self._pairing.tolerance(theirs, ours)
-            is_near = self._limits == Limits() and compare(*values, tolerance).excess <= _TAIL_SIZE
-            is_few = is_near and gap["elements"] <= _TAIL_SHARE * gap["of"]
+            is_near = self._limits == Limits() and compare(*values, tolerance).excess <= TAIL_SIZE
+            is_few = is_near and gap["elements"] <= TAIL_SHARE * gap["of"]
             if not is_few or (found := Outliers.of(theirs, *values, tolerance)) is None:
                 return False
             outliers[ours] = found

@@ -13,7 +13,7 @@ import numpy as np
 from stepper.analysis.diff.alignment import is_data
 from stepper.analysis.diff.layouts import magnitude
 from stepper.analysis.diff.sides import Side, on_outputs
-from stepper.analysis.tolerance import Tolerance, scale_of
+from stepper.analysis.tolerance import SHARE_OF_SCALE, Tolerance, scale_of
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
@@ -21,8 +21,6 @@ from stepper.graph import Tensor
 from stepper.values.dtypes import Array, float_info, is_float, widened
 
 _MOST_COMPARISONS = 16
-# `atol` is at most this share of a tensor's scale.
-_SHARE_OF_SCALE = 0.02
 # How far back to look for terms that cancel.
 _CANCELLING_STEPS = 8
 # A gradient may have this share of the error of the largest in its module.
@@ -116,7 +114,7 @@ class Reference(Side):
             return self._for_update(tolerance, tensor)
         if tensor in self._peers or (self.closure.graph.is_recording and tensor in self.backward):
             return self._for_gradient(tolerance, tensor)
-        most = _SHARE_OF_SCALE * self.scale(tensor)
+        most = SHARE_OF_SCALE * self.scale(tensor)
         if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
             return Tolerance(tolerance.rtol, most)
         return tolerance

@@ -65,7 +65,7 @@ class Choices:
                 taken.add(name)
                 for body in node.bodies:
                     prefixes.setdefault(body, f"{name}/")
-                    for inner in (n for each in body.with_bodies() for n in each.nodes.values()):
+                    for inner in body.all_nodes():
                         self.owners.setdefault(inner, []).append(node)
 
     def uses(self, tensor: Tensor) -> list[Use]:

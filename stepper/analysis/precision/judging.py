@@ -10,18 +10,23 @@ import numpy as np
 
 from stepper.analysis.diff.gaps import gap_from
 from stepper.analysis.report import Gap
-from stepper.analysis.tolerance import Difference, Limits, Tolerance, compare, scale_of
+from stepper.analysis.tolerance import (
+    SHARE_OF_SCALE,
+    TAIL_SHARE,
+    TAIL_SIZE,
+    Difference,
+    Limits,
+    Tolerance,
+    compare,
+    scale_of,
+)
 from stepper.engine.traits import traits_of
 from stepper.graph import Tensor, Value
 from stepper.values.dtypes import Array, DType, is_float, widened
 
-#: `atol` is at most this share of the scale, or it would swallow an output that is small all over.
-_SHARE_OF_SCALE = 0.02
 #: A row or a channel has a scale of its own if it is this much smaller than the tensor's, over so
 #: many elements that it cannot be chance.
 _SMALL_CHANNEL, _FEWEST_ELEMENTS = 1 / 16, 8
-#: As in `diff`, this share of an output may be off by up to this many times the default tolerance.
-_TAIL_SHARE, _TAIL_SIZE = 0.01, 3
 
 
 class Outcome(NamedTuple):
@@ -74,8 +79,8 @@ class Expected:
         return Outcome(difference.excess, noise, gap)
 
     def _excess(self, errors: Array) -> float:
-        last = errors.size - 1 - int(_TAIL_SHARE * errors.size * self._has_tail)
-        return max(float(np.partition(errors, last)[last]), float(errors.max()) / _TAIL_SIZE)
+        last = errors.size - 1 - int(TAIL_SHARE * errors.size * self._has_tail)
+        return max(float(np.partition(errors, last)[last]), float(errors.max()) / TAIL_SIZE)
 
 
 def parts_of(output: Tensor) -> Sequence[Tensor]:
@@ -99,7 +104,7 @@ def _allowed(array: Array, tolerance: Tolerance, fits_atol: bool) -> Array:
     rtol, atol = tolerance
     sizes, scale = np.where(np.isfinite(array), np.abs(array), 0), scale_of(array)
     if fits_atol and scale:
-        atol = min(atol, _SHARE_OF_SCALE * scale)
+        atol = min(atol, SHARE_OF_SCALE * scale)
     scales: Array = np.asarray(scale, sizes.dtype)
     for largest in _largest_by_channel(sizes):
         scales = np.where(largest < _SMALL_CHANNEL * scale, np.minimum(largest, scales), scales)

@@ -34,7 +34,7 @@ def report_plan(choices: Choices, plan: Plan, kept: list[Kept], feeds: int) -> R
     idle = (
         b for node in survey.ran for b in node.bodies if not survey.ran.keys() & b.nodes.values()
     )
-    inside = (node for body in idle for each in body.with_bodies() for node in each.nodes.values())
+    inside = (node for body in idle for node in body.all_nodes())
     report.not_run = [*dict.fromkeys(names[node] for node in inside if node in nodes)]
     unnamed = {names[node] for node, name in given.items() if not name}
     report.unnamed = [name for name in report.keep if name in unnamed]

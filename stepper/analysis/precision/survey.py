@@ -115,7 +115,7 @@ class Survey:
 
     def seen_of(self, nodes: Iterable[Node], graph: Graph) -> list[Seen]:
         """What is known of these nodes of a model."""
-        positions = {node: position for position, node in enumerate(_all_nodes(graph))}
+        positions = {node: position for position, node in enumerate(graph.all_nodes())}
         return [
             Seen(
                 positions[node],
@@ -128,7 +128,7 @@ class Survey:
 
     def take_in(self, seen: Iterable[Seen], graph: Graph) -> None:
         """Add what another survey of the same model knows. Doing so twice changes nothing."""
-        nodes = _all_nodes(graph)
+        nodes = graph.all_nodes()
         for position, extents, is_narrow, weight_bytes in seen:
             node = nodes[position]
             self.ran[node], self._weight_bytes[node] = None, weight_bytes
@@ -140,7 +140,3 @@ class Survey:
     def floats_at(self, node: Node) -> list[Tensor]:
         """A node's float32 outputs and inputs."""
         return [tensor for tensor in (*node.outputs, *node.inputs) if tensor in self.extents]
-
-
-def _all_nodes(graph: Graph) -> list[Node]:
-    return [node for each in graph.with_bodies() for node in each.nodes.values()]

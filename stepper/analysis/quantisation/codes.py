@@ -27,8 +27,7 @@ def is_quantised(call: Run) -> bool:
 
 
 def _any_quantised(backend: Backend, nodes: Sequence[Node]) -> bool:
-    bodies = (graph for node in nodes for body in node.bodies for graph in body.with_bodies())
-    inner = (node for graph in bodies for node in graph.nodes.values())
+    inner = (each for node in nodes for body in node.bodies for each in body.all_nodes())
     return any(map(backend.quantised_op, chain(nodes, inner)))
 
 

@@ -95,13 +95,10 @@ class _Writer:
         self._outputs: set[Tensor] = set()
 
     def _weight_bytes(self) -> int:
-        nodes = (
-            node for graph in self._reader.graph.with_bodies() for node in graph.nodes.values()
-        )
         return sum(
             math.prod(map(int, filter(None, tensor.shape or ())))
             * (2 if node in self._mixed.narrow else tensor.dtype.itemsize)
-            for node in nodes
+            for node in self._reader.graph.all_nodes()
             for tensor in node.outputs
             if node.role is Role.CONSTANT and tensor.dtype is not None
         )

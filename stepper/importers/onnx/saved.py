@@ -75,7 +75,7 @@ def read(
     record = folder.json(_RUNTIME, RuntimeRecord) if folder.has(_RUNTIME) else RuntimeRecord()
     is_moved = record.providers != runtime.accelerators
     stored = {} if custom_ops else folder.arrays(STORED)
-    nodes = [node for each in graph.with_bodies() for node in each.nodes.values()]
+    nodes = graph.all_nodes()
     for node in nodes:
         node.trace = [SavedLine(*line) for line in node.trace]
         if _is_custom(node, protos.get(node)) and (key := _key(protos[node])) in stored:

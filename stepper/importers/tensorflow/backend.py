@@ -31,7 +31,7 @@ class TensorFlowBackend(NumpyBackend):
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Lets TensorFlow run the whole graph its own way, and then puts the variables back."""
-        nodes = [node for graph in self.graph.with_bodies() for node in graph.nodes.values()]
+        nodes = self.graph.all_nodes()
         if lasting := next(filter(is_fired_once, nodes), None):
             raise StepperError(
                 f'A whole run would repeat "{lasting.name}" ({lasting.op}), which cannot be undone.'

@@ -33,7 +33,7 @@ def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
 
 
 def _changes(node: Node) -> bool:
-    inner = (n for body in node.bodies for g in body.with_bodies() for n in g.nodes.values())
+    inner = (n for body in node.bodies for n in body.all_nodes())
     return bool(node.updates) or any(map(is_fired_once, (node, *inner)))
 
 
