@@ -59,9 +59,9 @@ def timing(work: Callable[[], object], per: int = 1) -> Callable[[], float]:
     return lambda: timed(work) / per
 
 
-def resident(kind: str = "VmHWM") -> int:
-    """Bytes of this process in memory: at their peak, or with "VmRSS" now. Linux only."""
-    with open("/proc/self/status") as status:
+def resident(kind: str = "VmHWM", pid: int | str = "self") -> int:
+    """Bytes of a process in memory: at their peak, or with "VmRSS" now. Linux only."""
+    with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(kind))
 
 

@@ -92,11 +92,11 @@ def against_qdq_loss_debug(report, original, copy, feeds):
 def rows():
     from huggingface_hub import hf_hub_download
 
-    from examples.quantised_encoder import sentence_feeds
+    from examples.quantised_encoder import REPOSITORY, sentence_feeds
 
     logging.disable(logging.WARNING)
     original, feeds = minilm_path(), sentence_feeds()
-    published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    published = hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx")
     started = time.process_time()
     report = st.diff(original, published, feeds)
     measure = f"The published int8 MiniLM, in {seconds(time.process_time() - started)} of CPU"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measuring import megabytes, ratio
+from benchmarks.measuring import megabytes, ratio, resident
 
 # With its Adam state the model has 3 MB, so each call that was kept would show.
 SCRIPT = """
@@ -38,16 +38,11 @@ def peak(*arguments):
             while running.poll() is None:
                 with suppress(psutil.Error, OSError, StopIteration):
                     for process in (running, *running.children()):
-                        peaks[process.pid] = _high_water_mark(process.pid)
+                        peaks[process.pid] = resident(pid=process.pid)
                 with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                     running.wait(0.05)
     assert running.returncode == 0 and len(peaks) == 3
     return sum(peaks.values())
-
-
-def _high_water_mark(pid):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
 def rows():

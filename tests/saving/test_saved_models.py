@@ -10,11 +10,8 @@ import pytest
 import stepper as st
 from stepper.errors import SavedCallWarning
 from stepper.saving.writing import save_call
+from tests.onnx_support import LOOP, model, natively, onnx, onnxruntime
 from tests.support import EXAMPLES, stepper
-
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-from tests.onnx_support import LOOP, model, natively  # noqa: E402
 
 LOG = "g (float[N, 2] x) => (float[N, 2] y) { s = Sub (x, w)  t = Log (s)  y = Mul (t, w) }"
 SERVING = """
