@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import os
 import re
 import sys
 import sysconfig
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, cast
 
 # By its folders, since a model file may name the paths of another machine.
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
+
+#: How a marker's function is named: like this or, with a layer's path, `<call of dense>`.
+MARKER = "<call>"
+_MARKER = re.compile(r"<call(?: of (.*))?>", re.DOTALL)
 
 
 class SourceLine(NamedTuple):
@@ -68,3 +74,29 @@ def is_plumbing(file: str) -> bool:
 def is_users(file: str) -> bool:
     """Whether a file is the user's own, and not that of an installed library."""
     return not (is_plumbing(file) or _INSTALLED.search(file))
+
+
+@lru_cache(maxsize=8192)
+def marker(path: str, file: str, line: int) -> Callable[..., Any]:
+    """A function of `(function, args, kwargs)` whose frame stands at a line and names a layer."""
+    tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    call = eval(compile(tree, file, "eval"), {"__name__": __name__})
+    name = f"<call of {path}>"
+    call.__code__ = call.__code__.replace(co_name=name, co_qualname=name)
+    return cast(Callable[..., Any], call)
+
+
+def read_markers(stack: Iterable[SourceLine]) -> tuple[str, list[SourceLine]]:
+    """The innermost layer's path in a stack, if any, and the stack without stepper's markers.
+
+    Both stacks have the innermost line last. A marker that stands at a line of the user's stays.
+    """
+    path, lines = "", []
+    for line in stack:
+        if found := _MARKER.fullmatch(line.function):
+            path = found[1] or path
+        if not (found and is_plumbing(line.file)):
+            lines.append(line)
+    return path, lines

@@ -51,6 +51,7 @@ FRAMEWORKS = (
     Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
     Framework("torch", ("torch",), ".pt2", is_eager=True),
     Framework("tensorflow", ("tensorflow", "keras", "tf_keras"), ".pb", "saved_model.pb"),
+    Framework("keras", ("keras",), ""),
 )
 
 
@@ -107,7 +108,7 @@ def _framework_of_file(path: Path) -> Framework:
             f"{path} holds weights or pickled code, not a graph. Load the module in Python and "
             "call st.debug(module, args), or save it with torch.export.save as a .pt2 file."
         )
-    by_suffix = {framework.suffix: framework for framework in FRAMEWORKS}
+    by_suffix = {framework.suffix: framework for framework in FRAMEWORKS if framework.suffix}
     if suffix not in by_suffix:
         raise StepperError(
             f"{path} is not a kind of file that stepper opens: "

@@ -19,7 +19,7 @@ from stepper.importers.torch.recording.tape import (
     Entry,
     refs_in,
 )
-from stepper.sources import belongs_to
+from stepper.sources import belongs_to, read_markers
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
@@ -40,7 +40,7 @@ class Places:
         """The fields of an op's node that say where it is."""
         trace, module = self._recording.locate(entry.place)
         if module is None:
-            module = self._recording.names.modules.get(id(entry.module), "")
+            module = self._recording.names.modules.get(id(entry.module)) or read_markers(trace)[0]
         # The user's own backward or hook, and a checkpoint's second pass, have their own lines.
         is_autograds = not trace or belongs_to(trace[-1].file, "torch")
         if entry.gradient_of is not None and is_autograds and not (trace and entry.module):

@@ -1,0 +1,24 @@
+"""All that stepper uses of Keras that is not public. A test pins each name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keras.src.backend.common.name_scope import current_path
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
+
+__all__ = ["BaseOptimizer", "CompileLoss", "CompileMetrics", "is_in_a_model", "path_of"]
+
+
+def path_of(layer: Any) -> str:
+    """A layer's path, as its variables have it, also if it has none or is yet to be built."""
+    if layer.path:
+        return str(layer.path)
+    parent = current_path() if layer._parent_path is None else layer._parent_path
+    return f"{parent}/{layer.name}".lstrip("/")
+
+
+def is_in_a_model(operation: Any) -> bool:
+    """Whether an operation was called on symbolic tensors, and so is part of a functional model."""
+    return bool(operation._inbound_nodes)
