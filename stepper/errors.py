@@ -25,8 +25,15 @@ class RunnerError(StepperError):
     """Another runtime raised an error when it was given a model."""
 
     def __init__(self, runtime: str, reason: str) -> None:
-        super().__init__(f"The model cannot be run by {runtime}. {reason}")
-        self.reason = reason
+        super().__init__(f"The model cannot be run by {runtime}: {reason}")
+        self.runtime, self.reason = runtime, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.runtime, self.reason)
+
+
+class RunnerCrashError(RunnerError):
+    """Another runtime crashed the process that it had to itself."""
 
 
 class OpError(StepperError):

@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,7 +107,7 @@ def test_an_op_that_the_runtime_refuses_is_named():
 
 
 def test_a_runner_that_runs_nothing_is_an_error_and_no_finding():
-    with pytest.raises(StepperError, match=r"cannot be run by the runner. ZeroDivisionError"):
+    with pytest.raises(StepperError, match=r"cannot be run by the runner: ZeroDivisionError"):
         st.diff(layers(), feed_dict=X, runner=lambda proto, feeds: 1 / 0)
     with pytest.raises(StepperError, match="a list of the model's 1 output, not a dict"):
         st.diff(layers(), feed_dict=X, runner=lambda proto, feeds: {})
@@ -137,6 +139,61 @@ def test_onnxruntimes_own_run_is_cut_too():
     }"""
     report = st.diff(model(text), feed_dict={"x": [0.1, 0.2, 0.3, 0.4]})
     assert report.stretch == ["a_node", "s_node"], report
+
+
+def test_a_crash_of_onnxruntime_is_a_finding(tmp_path):
+    # A float16 LSTM's end, and the Linear after it.
+    text = """g (float16[6, 1, 2, 16] x) => (float16[2, 6, 4] y) <int64[1] axis = {1}> {
+        s = Squeeze (x, axis)  t = Transpose <perm = [1, 0, 2]> (s)  y = MatMul (t, w) }"""
+    onnx.save(model(text, w=np.full((16, 4), 0.5, np.float16)), tmp_path / "m.onnx")
+    opening = "import onnxruntime; onnxruntime.InferenceSession('m.onnx')"
+    if python("-c", opening, cwd=tmp_path).returncode == 0:
+        pytest.skip("this onnxruntime opens the model")
+    report = st.diff(tmp_path / "m.onnx", feed_dict={"x": np.ones((6, 1, 2, 16))})
+    assert (report.status, report.cause) == (1, "it crashes its process with SIGSEGV")
+    assert "y_node" in report.stretch and "The fewest nodes" in str(report)
+    assert st.diff(layers(), feed_dict=X).ok
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (
+            partial(signal.raise_signal, signal.SIGABRT),
+            "it crashes its process with SIGABRT",
+        ),
+        (partial(signal.raise_signal, signal.SIGTERM), "was killed"),
+    ],
+)
+def test_how_the_other_process_ended_is_told(work, words):
+    from stepper.importers.onnx.child import in_child
+
+    with pytest.raises(StepperError, match=words):
+        in_child("it", work)
+
+
+@pytest.mark.parametrize("last", ["Relu", "Shape"])
+def test_outputs_in_the_wrong_order_are_no_fault_of_a_node(last):
+    text = f"""g (float[3, 4] x) => (y, z) {{ n = Neg (x)  y = Exp (n)  z = {last} (n) }}"""
+    with pytest.raises(StepperError, match="out of order: it gave y in the place of z"):
+        st.diff(model(text), feed_dict=X, runner=lambda *given: natively(*given)[::-1])
+
+
+def test_outputs_in_the_wrong_order_do_not_move_the_blame_for_a_real_fault():
+    wrong = with_wrong("Relu", "Abs")
+    with pytest.raises(StepperError, match="out of order"):
+        st.diff(layers(), feed_dict=X, runner=lambda *given: wrong(*given)[::-1])
+
+
+def test_a_node_that_swaps_its_own_outputs_is_a_fault():
+    def run(proto, feeds):
+        for node in proto.graph.node:
+            node.output.reverse()
+        return natively(proto, feeds)
+
+    text = """g (float[3, 4] x) => (float[3, 2] y, float[3, 2] z) {
+        n = Neg (x)  y, z = Split <axis = 1, num_outputs = 2> (n) }"""
+    assert st.diff(model(text), feed_dict=X, runner=run).stretch == ["y_node"]
 
 
 def test_only_one_onnx_model_can_have_a_runner(g):

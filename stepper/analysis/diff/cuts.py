@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice, permutations, starmap
 
 from stepper.analysis.diff.sides import Side
+from stepper.analysis.tolerance import compare
 from stepper.closure import needs, reach
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
@@ -31,6 +33,8 @@ class CutSearch:
         self._has_fault = has_fault
         self._nodes = [node for node in side.closure.order if self._is_computed(node)]
         self._verdicts: dict[tuple[Node, ...], bool] = {}
+        #: The cuts whose outputs are as near to the stepped ones as rounding leaves them.
+        self._close: set[tuple[Node, ...]] = set()
         #: Whether any cut ran and had no fault. If none did, a faulty one proves nothing.
         self._has_control = False
         #: The error of a cut that could not be run, and so may hide the fault.
@@ -62,7 +66,11 @@ class CutSearch:
         """Whether the runtime has the fault when it runs just these nodes."""
         key = tuple(nodes)
         if nodes and key not in self._verdicts:
-            result = self.run(nodes)
+            result = self._run(nodes)
+            if not isinstance(result, StepperError):
+                self.check_order(result, nodes)
+                if all(starmap(self._is_close, result.items())):
+                    self._close.add(key)
             self._verdicts[key] = is_faulty = self._has_fault(result)
             if not is_faulty and isinstance(result, StepperError):
                 self.refusal = result
@@ -70,8 +78,33 @@ class CutSearch:
                 self._has_control = True
         return self._verdicts.get(key, False)
 
-    def run(self, nodes: Sequence[Node]) -> Mapping[Tensor, Value] | StepperError:
-        """What the runtime gives for a cut, or why it does not."""
+    def is_close(self, nodes: Sequence[Node]) -> bool:
+        """Whether a cut that was tried gave the stepped values, but for rounding."""
+        return tuple(nodes) in self._close
+
+    def check_order(self, results: Mapping[Tensor, Value], nodes: Sequence[Node] = ()) -> None:
+        """Refuse a runtime that mixes up the outputs of a cut, or by default of the whole model.
+
+        The proof is that an output whose value came in another's place is right when it is alone.
+        """
+        wrong = [tensor for tensor, value in results.items() if not self._is_close(tensor, value)]
+        swaps = ((a, b) for a, b in permutations(wrong, 2) if self._is_close(a, results[b]))
+        for tensor, place in islice(swaps, 1):
+            alone = self._run(nodes or self._nodes, tensor)
+            if not isinstance(alone, StepperError) and self._is_close(tensor, alone[tensor]):
+                raise StepperError(
+                    f"The outputs of {self._side.backend.whole_run_name} are out of order: it gave "
+                    f"{tensor.name} in the place of {place.name}. They must be in the order of "
+                    "`graph.output`, in each model that it is given."
+                )
+
+    def _is_close(self, tensor: Tensor, value: Value) -> bool:
+        return compare(self._side.value(tensor), value, self._side.precision[tensor]).excess <= 1
+
+    def _run(
+        self, nodes: Sequence[Node], only: Tensor | None = None
+    ) -> Mapping[Tensor, Value] | StepperError:
+        """What the runtime gives for a cut's outputs, or for `only` one, or why it does not."""
         side, inside = self._side, set(nodes)
         taken = (t for node in nodes for t in node.inputs if t.node not in inside)
         feeds = {
@@ -80,7 +113,8 @@ class CutSearch:
             if t.node.role is not Role.CONSTANT or t in side.run.root.given
         }
         made = (tensor for node in nodes for tensor in node.outputs)
-        outputs = {t: side.stored(t) for t in made if self._leaves(t, inside)}
+        leaving = [only] if only else (t for t in made if self._leaves(t, inside))
+        outputs = {t: side.stored(t) for t in leaving}
         try:
             return dict(zip(outputs, side.backend.run_cut(nodes, feeds, outputs), strict=True))
         except StepperError as error:

@@ -18,10 +18,10 @@ from stepper.analysis.diff.sides import Side
 from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site, called, report_error
-from stepper.analysis.tolerance import Limits, compare
+from stepper.analysis.tolerance import Limits
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
-from stepper.errors import OpError, RunnerError, StepperError
+from stepper.errors import OpError, RunnerCrashError, RunnerError, StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.text import counted
 
@@ -43,21 +43,25 @@ def against_whole_run(
             whole = map(backend.to_numpy, backend.run_whole(run.context.feeds))
     except RunnerError as error:
         return _report_refusal(side, error)
-    wrong = first_wrong_output(side, dict(zip(outputs, whole, strict=True)), limits, watch)
+    results = dict(zip(outputs, whole, strict=True))
+    wrong = first_wrong_output(side, results, limits, watch)
     if wrong is None:
         return agreement(f"Stepping and {backend.whole_run_name}", side.run, outputs)
-    report = _report_mismatch(wrong, watch)
+    report = _report_mismatch(wrong, results, watch)
     report.draws_random = not all(state.is_variable for state in run.closure.states) or None
     stepped = side.value(wrong.tensor)
     report.whole_run_gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
     return report
 
 
-def _report_mismatch(wrong: WrongOutput, watch: Stop | None) -> Report:
+def _report_mismatch(
+    wrong: WrongOutput, whole: Mapping[Tensor, Value], watch: Stop | None
+) -> Report:
     def spoils_the_output(result: Mapping[Tensor, Value] | StepperError) -> bool:
         return not isinstance(result, StepperError) and wrong.is_caused_by(result, watch)
 
     side, search = wrong.side, CutSearch(wrong.side, spoils_the_output)
+    search.check_order(whole)
     stretch = search.smallest() if side.backend.runs_cuts else []
     # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
     origin = check(side.call, watch=watch)
@@ -72,7 +76,7 @@ def _report_mismatch(wrong: WrongOutput, watch: Stop | None) -> Report:
     if origin.cause:
         report.cause = f"node by node, {origin.cause}"
     elif stretch:
-        report.cause = _cause(stretch, search, side)
+        report.cause = _cause(stretch, search)
     if stretch:
         report.stretch = [node.name for node in stretch]
         report.differs_later = search.is_faulty_after(stretch) or None
@@ -82,11 +86,13 @@ def _report_mismatch(wrong: WrongOutput, watch: Stop | None) -> Report:
 
 
 def _report_refusal(side: Side, error: RunnerError) -> Report:
-    search = CutSearch(side, lambda result: isinstance(result, StepperError))
+    is_crash = isinstance(error, RunnerCrashError)
+    kind = RunnerCrashError if is_crash else StepperError
+    search = CutSearch(side, lambda result: isinstance(result, kind))
     if not (stretch := search.smallest()):
         raise error
-    node = _first_with_data(stretch)
-    summary = f"Node {called(node)} can be stepped, but fails in {side.backend.whole_run_name}."
+    node, does = _first_with_data(stretch), "crashes" if is_crash else "fails in"
+    summary = f"Node {called(node)} can be stepped, but {does} {side.backend.whole_run_name}."
     report = Report.at(Site((), node), "error", summary)
     report.cause, report.stretch = error.reason, [node.name for node in stretch]
     return report
@@ -97,11 +103,8 @@ def _first_with_data(stretch: Sequence[Node]) -> Node:
     return next((node for node in stretch if not all(map(is_weight, node.outputs))), stretch[0])
 
 
-def _cause(stretch: Sequence[Node], search: CutSearch, side: Side) -> str:
-    results = search.run(stretch)
-    if not isinstance(results, StepperError) and all(
-        compare(side.value(t), value, side.precision[t]).excess <= 1 for t, value in results.items()
-    ):
+def _cause(stretch: Sequence[Node], search: CutSearch) -> str:
+    if search.is_close(stretch):
         return "the difference here is as small as rounding, and later nodes magnify it"
     if len(stretch) == 1:
         return "run alone on the stepped inputs, it gives another value"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
+from uuid import uuid4
 
 import numpy as np
 import onnx
@@ -19,7 +20,6 @@ from stepper.engine.formats import Conversion, MixedPrecision
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.engine.parts import Part
 from stepper.engine.quantised import QuantisedOp
-from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
 from stepper.importers.onnx.data_sets import read_inputs
@@ -28,8 +28,13 @@ from stepper.importers.onnx.mixed import save_mixed
 from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.quantised import float_name, quantised_op
 from stepper.importers.onnx.reader import ModelReader
-from stepper.importers.onnx.runners import OtherRuntime
-from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
+from stepper.importers.onnx.runners import (
+    OtherRuntime,
+    run_optimised,
+    run_optimised_cut,
+    run_session,
+)
+from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.types import declare, fit, type_of
 from stepper.importers.onnx.weights import Weights
 from stepper.values.dtypes import DType
@@ -51,6 +56,7 @@ class OnnxBackend(NumpyBackend):
         self.weights = weights
         self.reader = ModelReader(model, weights, runtime)
         self._session = None if session is None else weakref.ref(session)
+        self._key = uuid4()
         super().__init__(self.reader.graph)
 
     def from_numpy(self, value: Any, tensor: Tensor, like: Value = None) -> Value:
@@ -70,7 +76,7 @@ class OnnxBackend(NumpyBackend):
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         if self.other_runtime is None:
-            return _run_in_onnxruntime(self._whole_session, feeds, "the whole model")
+            return self._run_optimised({t.name: value for t, value in feeds.items()})
         closure = Closure(self.graph, self.graph.outputs, feeds)
         nodes = [node for node in closure.order if node not in closure.cut]
         outputs = dict.fromkeys(self.graph.outputs)
@@ -82,14 +88,14 @@ class OnnxBackend(NumpyBackend):
     ) -> Sequence[Value]:
         part = Part(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs])
         part.results = {t.name: value for t, value in outputs.items() if value is not None}
+        named = {t.name: value for t, value in feeds.items()}
         with TemporaryDirectory(prefix="stepper-") as folder:
-            path, runtime = Path(folder, "cut.onnx"), self.reader.runtime
+            path = Path(folder, "cut.onnx")
             write_model(self.reader, part, path)
             if self.other_runtime is None:
-                session = partial(runtime.open, str(path), runtime.options())
-                return _run_in_onnxruntime(session, feeds, "a cut")
+                return run_optimised_cut(self.reader.runtime, path, named)
             model = onnx.load(path)
-        return self.other_runtime.run(model, {t.name: value for t, value in feeds.items()})
+        return self.other_runtime.run(model, named)
 
     def run_by(self, runner: Any) -> Self:
         backend = copy(self)
@@ -103,23 +109,15 @@ class OnnxBackend(NumpyBackend):
     def feeds_in(self, folder: Path) -> dict[Tensor, Value]:
         return read_inputs(self.reader, folder)
 
-    def _whole_session(self) -> Any:
+    def _run_optimised(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         if self._session is not None and (session := self._session()) is not None:
-            return session
+            return run_session(lambda: session, feeds, "the whole model")
         # A random op's draws depend on the session's earlier runs.
         draws = any(node.states for node in self.graph.nodes.values())
-        return self._open_whole() if draws else self._kept_whole
-
-    @cached_property
-    def _kept_whole(self) -> Any:
-        return self._open_whole()
-
-    def _open_whole(self) -> Any:
-        path, runtime = self.weights.model_path, self.reader.runtime
-        source = str(path) if path else self.reader.model.SerializeToString()
-        options = runtime.options()
-        options.graph_optimization_level = self._optimisation
-        return runtime.open(source, options)
+        path, model = self.weights.model_path, self.reader.model
+        source = partial(str, path) if path else model.SerializeToString
+        key = None if draws else self._key
+        return run_optimised(self.reader.runtime, source, feeds, self._optimisation, key)
 
     def conversion(self, dtype: DType, floats: Container[Tensor]) -> Conversion:
         return conversion_of(self.reader, dtype, floats)
@@ -138,12 +136,3 @@ class OnnxBackend(NumpyBackend):
 
     def float_name(self, node: Node) -> str:
         return float_name(node)
-
-
-def _run_in_onnxruntime(
-    open_session: Callable[[], Any], feeds: Mapping[Tensor, Value], what: str
-) -> Sequence[Value]:
-    try:
-        return runner_of(open_session())({t.name: value for t, value in feeds.items()})
-    except Exception as error:
-        raise StepperError(f"onnxruntime cannot run {what}: {plain_reason(error)}") from error

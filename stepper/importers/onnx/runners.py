@@ -1,20 +1,75 @@
-"""Other runtimes, which take a whole ONNX model and give its outputs."""
+"""Runtimes that take a whole ONNX model and give its outputs.
+
+onnxruntime and OpenVINO do so in another process. A user's function has to run in this one.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
+from onnxruntime import GraphOptimizationLevel
 
 from stepper.errors import RunnerError, StepperError, import_extra
 from stepper.graph import Value
+from stepper.importers.onnx.child import in_child
+from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.text import counted
 from stepper.values.arrays import map_nested
+
+#: In the other process: the session of the latest model, for its next feed.
+_kept: dict[Hashable, Any] = {}
+
+
+def run_optimised(
+    runtime: Runtime,
+    source: Callable[[], bytes | str],
+    feeds: Mapping[str, Value],
+    level: GraphOptimizationLevel,
+    key: Hashable | None,
+) -> Sequence[Value]:
+    """A whole model's outputs from onnxruntime. With a `key`, its session may be used again."""
+    if (outputs := in_child("onnxruntime", partial(_run_kept, key, feeds))) is not None:
+        return outputs
+    open_session = partial(_open, runtime, source(), int(level), key)
+    return in_child("onnxruntime", partial(run_session, open_session, feeds, "the whole model"))
+
+
+def run_optimised_cut(runtime: Runtime, path: Path, feeds: Mapping[str, Value]) -> Sequence[Value]:
+    """A cut's outputs from onnxruntime."""
+    open_session = partial(_open, runtime, str(path), int(GraphOptimizationLevel.ORT_ENABLE_ALL))
+    return in_child("onnxruntime", partial(run_session, open_session, feeds, "a cut"))
+
+
+def run_session(
+    open_session: Callable[[], Any], feeds: Mapping[str, Value], what: str
+) -> Sequence[Value]:
+    """A session's outputs, in this process."""
+    try:
+        return runner_of(open_session())(feeds)
+    except Exception as error:
+        raise StepperError(f"onnxruntime cannot run {what}: {plain_reason(error)}") from error
+
+
+def _run_kept(key: Hashable | None, feeds: Mapping[str, Value]) -> Sequence[Value] | None:
+    return run_session(lambda: _kept[key], feeds, "the whole model") if key in _kept else None
+
+
+def _open(runtime: Runtime, model: bytes | str, level: int, key: Hashable | None = None) -> Any:
+    _kept.clear()
+    options = runtime.options()
+    options.graph_optimization_level = GraphOptimizationLevel(level)
+    session = runtime.open(model, options)
+    if key is not None:
+        _kept[key] = session
+    return session
 
 
 @dataclass
@@ -28,20 +83,17 @@ class OtherRuntime:
     def of(cls, runner: Any) -> OtherRuntime:
         """The runtime of this name, or the user's own function."""
         if callable(runner):
-            return cls("the runner", runner)
+            return cls("the runner", partial(_call, "the runner", runner))
         if str(runner).lower() != "openvino":
             raise StepperError(f'A runner is a function or "openvino", not {runner!r:.60}.')
-        _import_openvino()
-        return cls("OpenVINO", _run_in_openvino)
+        in_child("OpenVINO", _check_openvino)
+        run = partial(_call, "OpenVINO", _run_in_openvino)
+        return cls("OpenVINO", lambda *given: in_child("OpenVINO", partial(run, *given)))
 
     def run(self, model: ModelProto, feeds: Mapping[str, Value]) -> Sequence[Value]:
         """A model's outputs. The function gets copies, and may go on using what it returns."""
         names = [output.name for output in model.graph.output]
-        try:
-            results = self.function(model, {name: _copied(v) for name, v in feeds.items()})
-        except Exception as error:
-            reason = " ".join(f"{type(error).__name__}: {error}".split())
-            raise RunnerError(self.name, reason) from error
+        results = self.function(model, {name: _copied(v) for name, v in feeds.items()})
         if not isinstance(results, list | tuple) or len(results) != len(names):
             is_list = isinstance(results, list | tuple)
             given = f"a list of {len(results)}" if is_list else f"a {type(results).__name__}"
@@ -50,18 +102,25 @@ class OtherRuntime:
         return [*map(_copied, results)]
 
 
+def _call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise RunnerError(name, " ".join(f"{type(error).__name__}: {error}".split())) from error
+
+
 def _copied(value: Value) -> Value:
     return map_nested(lambda leaf: leaf if np.isscalar(leaf) else np.array(leaf), value)
 
 
 def _import_openvino() -> ModuleType:
-    """Importing it would report to its makers over the network, if it found their package."""
-    is_blocked = sys.modules.setdefault("openvino_telemetry", None) is None  # type: ignore[arg-type]
-    try:
-        return import_extra("openvino", "openvino")
-    finally:
-        if is_blocked:
-            del sys.modules["openvino_telemetry"]
+    # Importing it would report to its makers over the network, if it found their package.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    return import_extra("openvino", "openvino")
+
+
+def _check_openvino() -> None:
+    _import_openvino()
 
 
 def _run_in_openvino(model: ModelProto, feeds: dict[str, Value]) -> list[Value]:

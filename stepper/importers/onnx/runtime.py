@@ -33,6 +33,7 @@ Runner: TypeAlias = Callable[[Mapping[str, Value]], Sequence[Value]]
 _SUFFIX = "ExecutionProvider"
 _CPU = f"CPU{_SUFFIX}"
 _OPTIONS_FROM_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"
+_ADDRESS = re.compile("compute_stream|gpu_external")
 #: The bytes that the arenas of one model's sessions may hold between them.
 _ARENA_BUDGET = 192 << 20
 #: Outputs smaller than this are cheap to allocate without an arena.
@@ -63,7 +64,7 @@ class Runtime:
         named = [providers] if isinstance(providers, str) else providers
         paths = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._providers = [*map(_provider, named or [_CPU])]
-        self._libraries = [os.fspath(path) for path in paths]
+        self._libraries = [*map(_library, paths)]
         self._borrowed_options = borrowed_options
         self._arena_bytes: Counter[Any] = Counter()
         others = [name.removesuffix(_SUFFIX) for name, _ in self._providers if name != _CPU]
@@ -76,6 +77,14 @@ class Runtime:
         if not faulthandler.is_enabled():
             # A kernel that crashes ends the process. This prints the stack, which names the node.
             faulthandler.enable(2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process, where this one's addresses mean nothing."""
+        providers = [
+            (name, {key: value for key, value in options.items() if not _ADDRESS.search(key)})
+            for name, options in self._providers
+        ]
+        return {"_providers": providers, "_libraries": self._libraries}
 
     def _check_that_all_loads(self) -> None:
         options = self.options()
@@ -96,12 +105,8 @@ class Runtime:
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
         for library in self._libraries:
-            # A bare name would be looked for among the system's libraries only.
-            path = Path(library).expanduser()
             try:
-                options.register_custom_ops_library(
-                    str(path.absolute()) if path.exists() else library
-                )
+                options.register_custom_ops_library(library)
             except Exception as error:
                 reason = plain_reason(error)
                 raise StepperError(f"Cannot load custom ops from {library}: {reason}") from error
@@ -221,6 +226,12 @@ def empty_model() -> bytes:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
     data: bytes = model.SerializeToString()
     return data
+
+
+def _library(given: str | os.PathLike[str]) -> str:
+    """A bare name would be looked for among the system's libraries only."""
+    path = Path(given).expanduser()
+    return str(path.absolute()) if path.exists() else os.fspath(given)
 
 
 def _provider(given: Provider) -> tuple[str, dict[str, Any]]:
