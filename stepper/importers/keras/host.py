@@ -1,18 +1,34 @@
-"""Tells the host of the framework beneath Keras where its ops come from."""
+"""Tells the importer of the framework beneath Keras what only Keras knows of its ops."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import keras
 
 from stepper.engine.host import Host, Interest, OnCall
-from stepper.importers.keras.places import marked
+from stepper.importers.keras.places import is_marked, marked
+
+
+@contextmanager
+def described() -> Iterator[None]:
+    """Within a `with` block, Keras's ops and variables have their layers, lines and names."""
+    with ExitStack() as undo:
+        if keras.backend.backend() == "torch" and not is_marked():
+            from stepper.importers.keras import on_torch
+
+            undo.enter_context(on_torch.hooked())
+        # These come last, since a marker looks at who has called it.
+        undo.enter_context(marked())
+        yield
 
 
 class KerasHost(Host):
     """Keras makes no call of its own. Its steps are calls of TensorFlow, JAX or torch."""
 
     def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
-        return marked()
+        return described()
 
 
 HOST = KerasHost()

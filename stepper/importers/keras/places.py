@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -31,21 +32,28 @@ _NO_LINE = (__file__, 1)
 def marked() -> Iterator[None]:
     """Mark the calls of Keras's layers, losses, metrics and optimizers during a `with` block."""
     made = (keras.Operation, keras.Loss, private.CompileMetrics, private.BaseOptimizer)
+    optimizers = (private.BaseOptimizer, keras.optimizers.LossScaleOptimizer)
     called: list[tuple[type, str, Callable[[Any], str]]] = [
         (keras.Layer, "__call__", private.path_of),
         (keras.Operation, "__call__", _name_in_model),
-        (keras.Loss, "__call__", lambda loss: loss.name),
+        (keras.Loss, "__call__", attrgetter("name")),
         (private.CompileLoss, "__call__", lambda loss: "loss"),
         (private.CompileMetrics, "update_state", lambda metrics: "metrics"),
-        (private.BaseOptimizer, "apply", lambda optimizer: optimizer.name),
+        *((owner, "apply", attrgetter("name")) for owner in optimizers),
+        *((owner, "stateless_apply", attrgetter("name")) for owner in optimizers),
     ]
     with ExitStack() as undo:
-        if keras.Layer.__call__.__code__.co_name != MARKER:
+        if not is_marked():
             for owner in made:
                 undo.enter_context(replaced(owner, "__init__", _noting_line(owner.__init__)))
             for owner, name, path_of in called:
                 undo.enter_context(replaced(owner, name, _marking(getattr(owner, name), path_of)))
         yield
+
+
+def is_marked() -> bool:
+    """Whether this is within a `with marked()` block."""
+    return bool(keras.Layer.__call__.__code__.co_name == MARKER)
 
 
 def _name_in_model(operation: Any) -> str:

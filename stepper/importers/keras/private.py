@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
+from keras.src import backend as backend
 from keras.src.backend.common.name_scope import current_path
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
+from keras.src.layers.layer import BackendLayer as BackendLayer
+from keras.src.optimizers.base_optimizer import BaseOptimizer as BaseOptimizer
+from keras.src.trainers.compile_utils import (
+    CompileLoss as CompileLoss,
+    CompileMetrics as CompileMetrics,
+)
 
-__all__ = ["BaseOptimizer", "CompileLoss", "CompileMetrics", "is_in_a_model", "path_of"]
+#: The framework's own tensor behind a variable, whatever scope is open. None if it has none yet.
+tensor_of = attrgetter("_value")
+#: The variables that an optimizer was built for.
+trained_by = attrgetter("_trainable_variables")
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """A layer, and all those inside it."""
+    return list(layer._flatten_layers())
 
 
 def path_of(layer: Any) -> str:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any
 
@@ -37,7 +37,9 @@ class TorchHost(Host):
                 try:
                     run()
                 finally:
-                    self.finish(sys.exception())
+                    # The program may have been ended meanwhile, and this thread ends anyway.
+                    with suppress(SystemExit):
+                        self.finish(sys.exception())
                     _release()
 
             # stepper's own threads run no op, and the debugger starts some while it has the call.

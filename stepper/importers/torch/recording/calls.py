@@ -12,17 +12,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
+from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.recording import ranks
 from stepper.importers.torch.recording.gauges import Allowance, Gauges
 from stepper.importers.torch.recording.handover import Handover, Program
 from stepper.importers.torch.recording.leftovers import Leftovers
 from stepper.importers.torch.recording.outcome import has_clean_outcome
-from stepper.importers.torch.recording.recorder import Recorder, Scene, named_tensors
+from stepper.importers.torch.recording.recorder import Recorder, Scene
 from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.safe_step import bounds_of
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Norms, Screen
+from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import (
     Tape,
     is_cause,
@@ -44,7 +46,7 @@ class CallCutter(Recorder):
         super().__init__(None)
         self._program = program
         self._class = program.interest.module_class
-        self._is_in_class = False
+        self._is_in_class = self._is_in_one_call = False
         self._steps_open = self._steps_before = 0
         self._handover = Handover(program, self._labels)
         self._gauges, self._allowance = Gauges(program.parts), Allowance()
@@ -83,12 +85,34 @@ class CallCutter(Recorder):
     def begin_in_fork(self) -> None:
         """Drop the parent's call. Whether this is a data loader's worker shows only later."""
         self.calling.clear()
-        self._steps_open, self._is_in_class, self._has_pieces = 0, False, False
+        self._steps_open = 0
+        self._is_in_class = self._is_in_one_call = self._has_pieces = False
         self.begin()
         if self.tape is not None:
             self.tape.most_events = 0
 
     # Where calls end
+
+    def start_afresh(self) -> None:
+        if self._is_in_one_call or self.calling:
+            return
+        self._is_training = False
+        if (tape := self.tape) is not None and tape.events:
+            self._drop_piece(tape)
+            tape.begins = None
+        if self.tape is not tape:
+            self.scene = Scene()
+
+    def make_one_call(self, call: Callable[[], Any]) -> Any:
+        if self._is_in_one_call or private.running_gradient() is not None:
+            return call()
+        with replaced(self, "_is_in_one_call", True):
+            try:
+                result = call()
+            finally:
+                self._steps_open = 0
+        self._end("whole")
+        return result
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         is_outermost = not self.calling if self._class is None else self._is_of_class(module)
@@ -98,7 +122,8 @@ class CallCutter(Recorder):
             # The step that was not recorded has ended in an error, which the program has caught.
             self._steps_open = 0
             self._end("whole")
-        self._before_module(module, (args, kwargs))
+        if not self._is_in_one_call:
+            self._before_module(module, (args, kwargs))
         self._is_in_class = self._has_class = True
         if self.calling:
             self.on_outermost(module, args, kwargs)
@@ -108,7 +133,7 @@ class CallCutter(Recorder):
             result = super().call_module(call, module, args, kwargs)
         finally:
             self._is_in_class = self.ignores_modules = False
-        if not (self._is_training or self._steps_open):
+        if not (self._is_training or self._steps_open or self._is_in_one_call):
             self._after_module(module, (args, kwargs), result)
         return result
 
@@ -178,9 +203,9 @@ class CallCutter(Recorder):
         if self._gauges.is_on and private.running_gradient() is None and not _is_traced():
             self._measure(self._gauges.after_backward, losses, self.scene)
 
-    def on_scale(self, scaler: Any) -> None:
-        super().on_scale(scaler)
-        if self._gauges.is_on and (scale := private.scale_of(scaler)) is not None:
+    def on_scale(self, scale: torch.Tensor) -> None:
+        super().on_scale(scale)
+        if self._gauges.is_on:
             self._measure(self._gauges.on_scale, scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
@@ -212,23 +237,27 @@ class CallCutter(Recorder):
             self._count_step(optimizer)
             self._end_if_stepped()
 
-    def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
+    def step_scaled(
+        self, step: Callable[[], Any], has_skipped: Callable[[], bool], optimizer: Optimizer
+    ) -> Any:
         self.scene.optimizers[id(optimizer)] = optimizer
         self._steps_open += 1
         try:
-            result = super().step_scaled(step, scaler, optimizer)
+            result = super().step_scaled(step, has_skipped, optimizer)
         finally:
             self._steps_open = 0
         self._count_step(optimizer)
+        with self.aside():
+            is_skipped = has_skipped()
         # After a skip, other optimizers' gradients may overflow too. The scaler's update ends it.
-        if not self.is_skipping(scaler):
+        if not is_skipped:
             self._end_if_stepped()
         elif self._gauges.is_on:
             self._gauges.is_skipped = True
             self._measure(self._gauges.measure_weights, optimizer)
         return result
 
-    def before_rescale(self, scaler: Any) -> None:
+    def before_rescale(self) -> None:
         self._end_if_stepped()
 
     def _count_step(self, optimizer: Optimizer) -> None:
@@ -239,7 +268,8 @@ class CallCutter(Recorder):
         self._is_training = self._has_stepped = True
 
     def _end_if_stepped(self) -> None:
-        if self._has_stepped and not self._steps_open and private.running_gradient() is None:
+        is_open = self._steps_open or self._is_in_one_call
+        if self._has_stepped and not is_open and private.running_gradient() is None:
             self._end("whole")
 
     def on_compile(self) -> None:
@@ -263,7 +293,7 @@ class CallCutter(Recorder):
             self._drop_piece(tape)
 
     def _is_in_a_call(self) -> bool:
-        is_stepping = self._is_training and self._program.has_optimizer
+        is_stepping = self._is_in_one_call or (self._is_training and self._program.has_optimizer)
         return is_stepping or bool(self.calling) or private.running_gradient() is not None
 
     def _drop_piece(self, tape: Tape) -> None:

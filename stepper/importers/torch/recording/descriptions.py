@@ -40,7 +40,8 @@ class Places:
         """The fields of an op's node that say where it is."""
         trace, module = self._recording.locate(entry.place)
         if module is None:
-            module = self._recording.names.modules.get(id(entry.module)) or read_markers(trace)[0]
+            layer, _ = read_markers(trace)
+            module = layer or self._recording.names.modules.get(id(entry.module), "")
         # The user's own backward or hook, and a checkpoint's second pass, have their own lines.
         is_autograds = not trace or belongs_to(trace[-1].file, "torch")
         if entry.gradient_of is not None and is_autograds and not (trace and entry.module):

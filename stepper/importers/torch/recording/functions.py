@@ -20,13 +20,13 @@ from stepper.importers.torch.recording.backend import RecordedBackend
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import find_names
-from stepper.importers.torch.recording.recorder import (
-    Recorder,
+from stepper.importers.torch.recording.recorder import Recorder
+from stepper.importers.torch.recording.refusals import refusal_in
+from stepper.importers.torch.recording.structures import (
     named_tensors,
     opaque_values,
     plain_values,
 )
-from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.tape import Tape
 
 
@@ -62,7 +62,7 @@ def record(
             is_clean = tape.hidden.is_finite and tape.results.is_finite
             refusal = refusal_in(error, tape) if is_clean else None
             found = find_names(recorder.scene, tape.leaves.values(), error)
-            is_scaled = recorder.scene.scaler is not None
+            is_scaled = recorder.scene.is_scaled
             recording = Recording(
                 tape,
                 found,

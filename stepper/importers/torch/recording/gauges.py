@@ -15,8 +15,9 @@ from stepper.engine.vitals import Vitals
 from stepper.importers.torch import private
 from stepper.importers.torch.recording.parts import Part, Parts, Trainer, weights_of
 from stepper.importers.torch.recording.readings import Reading
-from stepper.importers.torch.recording.recorder import Scene, named_tensors
+from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.screen import Norms
+from stepper.importers.torch.recording.structures import named_tensors
 
 # Calls that the prompt skips are measured for this share of the time, and can save up so much.
 _SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1

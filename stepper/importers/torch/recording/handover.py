@@ -16,6 +16,7 @@ from stepper.engine.session import Session
 from stepper.engine.vitals import Vitals
 from stepper.errors import BadCallError
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.parts import Parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.refusals import Refusal
@@ -69,7 +70,7 @@ class Handover:
         vitals: Vitals | None = None,
     ) -> Any:
         """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
-        is_scaled = scene.scaler is not None
+        is_scaled = scene.is_scaled
         sessions: list[Session] = []
 
         def start(**how: Any) -> Run:
@@ -118,7 +119,6 @@ class Handover:
         # Only a call that is looked into needs these, and they are slow to import.
         from stepper.importers.torch.recording.backend import RecordedBackend
         from stepper.importers.torch.recording.ended import Recording
-        from stepper.importers.torch.recording.names import find_names
 
         entries = (Entry(*event) for event in reversed(self.earlier_ops))
         earlier = {entry.number - 1: entry for entry in entries if entry.gradient_of is None}

@@ -60,19 +60,22 @@ def recording_with(recorder: Recorder) -> Iterator[None]:
         yield
 
 
+def through_recorder(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """While this thread has a recorder, `hook(recorder, original, ...)` takes a function's call."""
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        recorder = None if torch.compiler.is_compiling() else this_thread.recorder
+        if recorder is None:
+            return original(*args, **kwargs)
+        return hook(recorder, original, *args, **kwargs)
+
+    return wrapper
+
+
 def _install(undo: ExitStack) -> None:
     def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        """While this thread has a recorder, `hook(recorder, original, ...)` takes the call."""
-        original = getattr(owner, name)
-
-        @wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            recorder = None if torch.compiler.is_compiling() else this_thread.recorder
-            if recorder is None:
-                return original(*args, **kwargs)
-            return hook(recorder, original, *args, **kwargs)
-
-        undo.enter_context(replaced(owner, name, wrapper))
+        undo.enter_context(replaced(owner, name, through_recorder(getattr(owner, name), hook)))
 
     module_call = torch.nn.Module.__call__
 
@@ -170,20 +173,23 @@ def _read(
 
 def _scale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
     scaled = original(scaler, *args, **kwargs)
-    if scaler.is_enabled():
-        recorder.on_scale(scaler)
+    if scaler.is_enabled() and (scale := private.scale_of(scaler)) is not None:
+        recorder.on_scale(scale)
     return scaled
 
 
 def _scaled_step(
     recorder: Recorder, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    def has_skipped() -> bool:
+        return any(flag.item() for flag in private.overflow_flags(scaler))
+
     step = partial(original, scaler, optimizer, *args, **kwargs)
-    return recorder.step_scaled(step, scaler, optimizer) if scaler.is_enabled() else step()
+    return recorder.step_scaled(step, has_skipped, optimizer) if scaler.is_enabled() else step()
 
 
 def _rescale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder.before_rescale(scaler)
+    recorder.before_rescale()
     return original(scaler, *args, **kwargs)
 
 

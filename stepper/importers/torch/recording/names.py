@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -47,6 +47,10 @@ class Names:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
+#: Each gives the names that a library on top of torch, such as Keras, has for its own things.
+LIBRARIES: list[Callable[[Scene], Names]] = []
+
+
 def find_names(
     scene: Scene, leaves: Iterable[torch.Tensor], error: BaseException | None = None
 ) -> Names:
@@ -67,6 +71,10 @@ def find_names(
     def add_to(owner: Named, key: str, tensor: Any, kind: Any) -> None:
         add(f"{owner.name}.{key}", tensor, kind, owner.module, **{OWNER: owner.name, KIND: key})
 
+    for given in (library(scene) for library in LIBRARIES):
+        names.modules |= given.modules
+        for named in given.tensors:
+            add(named.name, named.tensor, named.kind, named.module)
     for prefix, root in _roots(scene, scope):
         for path, module in root.named_modules(prefix=prefix):
             names.modules.setdefault(id(module), path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepper.importers.torch import private
+from stepper.importers.torch.recording.names import LIBRARIES, find_names, unique
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.text import abridged
 
@@ -75,8 +77,8 @@ class Parts:
     def _group(self, trainer: Trainer, ids: Sequence[int], scene: Scene) -> Iterator[Part]:
         self._roots.update(scene.outermost)
         unplaced = dict.fromkeys(ids)
-        for module in _with_children([*scene.modules.values(), *self._roots.values()]):
-            own = dict.fromkeys(map(id, private.own_parameters(module).values()))
+        for module, weights in _owners([*scene.modules.values(), *self._roots.values()]):
+            own = dict.fromkeys(map(id, weights))
             if found := tuple(key for key in own if key in unplaced):
                 yield self._part(module, found)
                 for key in found:
@@ -88,9 +90,6 @@ class Parts:
 
     def names(self) -> dict[Part, str]:
         """What a call's graph calls each: its module's path, or else its weights' names."""
-        # Only a call that is looked into needs this.
-        from stepper.importers.torch.recording.names import find_names, unique
-
         owned = {owner: [*parts.values()] for owner, parts in self._by_owner.copy().items()}
         modules = {id(owner): owner for owner in owned if isinstance(owner, Module)}
         optimizers = {id(optimizer): optimizer for optimizer in self.optimizers()}
@@ -107,7 +106,15 @@ class Parts:
         return names
 
 
-def _with_children(modules: Iterable[Module]) -> Iterator[Module]:
+def _owners(modules: Sequence[Module]) -> Iterator[tuple[Module, Iterable[Tensor]]]:
+    """These modules and their children, each with its own weights."""
+    for library in LIBRARIES:
+        names = library(Scene({id(module): module for module in modules}))
+        weights = defaultdict[str, list[Tensor]](list)
+        for named in names.tensors:
+            weights[named.module].append(named.tensor)
+        yield from ((m, weights[names.modules[id(m)]]) for m in modules if id(m) in names.modules)
     seen: set[Module] = set()
     for module in modules:
-        yield from (child for _, child in module.named_modules(seen))
+        for _, child in module.named_modules(seen):
+            yield child, private.own_parameters(child).values()

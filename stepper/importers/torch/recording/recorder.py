@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -19,13 +18,8 @@ from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.arguments import positional_names
 from stepper.importers.torch.recording.schemas import OpFacts, describe
-from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
-from stepper.values.dtypes import Array
-
-_PLAIN = (int, float, str)
-# A longer sequence that begins with a number or a text is taken to hold no tensor.
-_LONG = 16
 
 _facts: dict[int, OpFacts] = {}
 
@@ -64,8 +58,8 @@ class Scene:
     groups: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
     #: By their parameters' ids, the gradients that a step took. The program may drop them after it.
     gradients: dict[int, torch.Tensor | None] = dataclasses.field(default_factory=dict)
-    #: The loss scaler that has scaled a loss, as long as it has not taken a step.
-    scaler: Any = None
+    #: Whether a loss scaler has scaled a loss, and has not taken a step since.
+    is_scaled: bool = False
 
     def continued(self) -> Scene:
         """The scene that the next call starts with, if it is recorded on the same tape."""
@@ -170,7 +164,20 @@ class Recorder(private.TorchDispatchMode):
         """Keep from this recorder the reads that one read makes on its way."""
         return replaced(this_thread, "recorder", None)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep a stretch of the program itself off the tape. What it makes is taken as given."""
+        with self.unseen(), replaced(self, "tape", None):
+            yield
+
     # What the hooks report
+
+    def start_afresh(self) -> None:
+        """A call is about to begin, so all since the last one has only been setting up."""
+
+    def make_one_call(self, call: Callable[[], Any]) -> Any:
+        """Run something that ends a call, and within which no call ends."""
+        return call()
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         """Make a module's call."""
@@ -240,10 +247,10 @@ class Recorder(private.TorchDispatchMode):
             with self.aside():
                 self.tape.mark("read", tensor, method, self.tape.locate(caller))
 
-    def on_scale(self, scaler: Any) -> None:
-        """A loss scaler has scaled a loss."""
-        if self.tape is not None and (scale := private.scale_of(scaler)) is not None:
-            self.scene.scaler = scaler
+    def on_scale(self, scale: torch.Tensor) -> None:
+        """A loss scaler has multiplied a loss by this."""
+        if self.tape is not None:
+            self.scene.is_scaled = True
             self.tape.mark("scale", scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
@@ -266,19 +273,16 @@ class Recorder(private.TorchDispatchMode):
     def before_schedule(self, scheduler: Any) -> None:
         """A scheduler is about to set the learning rate."""
 
-    def step_scaled(self, step: Callable[[], Any], scaler: Any, optimizer: Optimizer) -> Any:
+    def step_scaled(
+        self, step: Callable[[], Any], has_skipped: Callable[[], bool], optimizer: Optimizer
+    ) -> Any:
         """Have a loss scaler take an optimizer's step, or skip it."""
         result = step()
-        if not self.is_skipping(scaler):
-            self.scene.scaler = None
+        with self.aside():
+            self.scene.is_scaled &= has_skipped()
         return result
 
-    def is_skipping(self, scaler: Any) -> bool:
-        """Whether a loss scaler has found an overflow since its last update."""
-        with self.aside():
-            return any(flag.item() for flag in private.overflow_flags(scaler))
-
-    def before_rescale(self, scaler: Any) -> None:
+    def before_rescale(self) -> None:
         """A loss scaler is about to update its scale."""
 
     def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
@@ -287,64 +291,6 @@ class Recorder(private.TorchDispatchMode):
 
     def on_long_tape(self) -> None:
         """The tape has passed its limits."""
-
-
-def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torch.Tensor]]:
-    """The tensors in lists, tuples, mappings and dataclasses, each named by its way there."""
-    if type(value) is torch.Tensor:
-        return [(name, value)]
-    if isinstance(value, torch.Tensor):
-        return [(name, part) for part in plain_parts(value)]
-    if isinstance(value, list | tuple) and len(value) > _LONG and isinstance(value[0], _PLAIN):
-        return []
-    return [
-        named
-        for key, item in items_of(value, depth)
-        for named in named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
-    ]
-
-
-def plain_values(name: str, value: Any, depth: int = 0) -> dict[str, Array]:
-    """The numbers, texts and numpy arrays in such a structure, each named by its way there."""
-    is_row = isinstance(value, list) and any(
-        all(isinstance(each, kind) for each in value) for kind in (int | float, str)
-    )
-    if is_row or isinstance(value, (*_PLAIN, np.ndarray, np.generic)):
-        array = np.array(value)
-        return {} if array.dtype.kind in "OMm" or array.dtype.names else {name: array}
-    return {
-        label: array
-        for key, item in items_of(value, depth)
-        for label, array in plain_values(f"{name}[{key!r}]", item, depth + 1).items()
-    }
-
-
-def opaque_values(name: str, value: Any, depth: int = 0) -> list[str]:
-    """The ways to the objects in such a structure that are of any other class, with its name."""
-    if value is None or isinstance(value, (*_PLAIN, torch.Tensor, np.ndarray, np.generic)):
-        return []
-    if not (items := [*items_of(value, depth)]):
-        is_empty = isinstance(value, list | tuple | Mapping) and not value
-        return [] if is_empty else [f"{name} ({type(value).__name__})"]
-    return [
-        way for key, item in items for way in opaque_values(f"{name}[{key!r}]", item, depth + 1)
-    ]
-
-
-def items_of(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
-    """What a list, a tuple, a mapping, a namespace or a dataclass holds, by key."""
-    # The bound also ends a structure that holds itself.
-    if depth >= 6:
-        return ()
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, SimpleNamespace):
-        return vars(value).items()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
-    return ()
 
 
 @lru_cache(maxsize=256)
