@@ -326,8 +326,8 @@ class Comparison:
         if not (fault.counterparts and any(n.bodies for n in (*fault.nodes, *fault.counterparts))):
             return None
         try:
-            theirs = Unrolled(self._reference, fault.counterparts, fault.theirs, self._watch)
-            ours = Unrolled(self._pairing, fault.nodes, fault.ours, self._watch)
+            theirs = Unrolled(self._reference, fault.counterparts, [fault.theirs], self._watch)
+            ours = Unrolled(self._pairing, fault.nodes, [fault.ours], self._watch)
             report = Comparison(theirs.call, ours.call, self._limits, self._watch).report
         except StepperError:
             return None

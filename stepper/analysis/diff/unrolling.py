@@ -30,7 +30,17 @@ _MOST_NODES = 50_000
 class Unrolled:
     """Copies of some nodes of a finished run, with their bodies written out one level deep."""
 
-    def __init__(self, side: Side, nodes: Sequence[Node], end: Tensor, watch: Stop | None) -> None:
+    def __init__(
+        self,
+        side: Side,
+        nodes: Sequence[Node],
+        ends: Sequence[Tensor],
+        watch: Stop | None,
+        *,
+        names_passes: bool = False,
+    ) -> None:
+        """If it `names_passes`, a copy's name begins with its loop and its pass: `loop/2/sum`."""
+        self._names_passes = names_passes
         self._side = side
         self._watch = watch
         self._graph = Graph()
@@ -48,10 +58,11 @@ class Unrolled:
             else:
                 outputs = self._unroll(node, node.rule, inputs)
             copies.update(zip(node.outputs, outputs, strict=True))
+        #: The copies of `ends`, and a call of the new graph that fetches them.
+        self.ends = [copies.get(end) or self._given((), end, side.stored(end)) for end in ends]
         context = replace(side.call.context, feeds=self._feeds, overrides={}, muted=True)
-        plan = Schedule(Closure(self._graph, [copies[end]], self._feeds))
-        #: A call of the new graph that fetches the copy of `end`.
-        self.call = Run(context, plan, [copies[end]], side.run.root.journal.start)
+        plan = Schedule(Closure(self._graph, self.ends, self._feeds))
+        self.call = Run(context, plan, self.ends, side.run.root.journal.start)
 
     def original(self, site: Site) -> Site:
         """Where a place in the new graph is in the model."""
@@ -64,8 +75,10 @@ class Unrolled:
         if len(self._origins) > _MOST_NODES:
             raise StepperError("The passes are too many to write out.")
         node.rank, self._origins[node] = len(self._origins), site
+        start = "".join(f"{p.node.name}/{p.iteration}/" for p in site.path if self._names_passes)
+        node.name = start + node.name
         node.outputs = [
-            replace(tensor, node=node, slot=slot, consumers=[])
+            replace(tensor, name=start + tensor.name, node=node, slot=slot, consumers=[])
             for slot, tensor in enumerate(outputs)
         ]
         return self._graph.add(node).outputs

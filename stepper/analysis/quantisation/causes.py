@@ -87,8 +87,8 @@ def _as_diff_finds_it(steps: Steps, step: Step) -> str | None:
     reference, theirs = steps.reference, steps.pairs[step.end].tensor
     nodes = nodes_between(reference, [steps.pairs[t].tensor for t in step.inputs], theirs)
     with suppress(StepperError):
-        expected = Unrolled(reference, nodes or [theirs.node], theirs, None).call
-        actual = Unrolled(steps, step.nodes, step.end, None).call
+        expected = Unrolled(reference, nodes or [theirs.node], [theirs], None).call
+        actual = Unrolled(steps, step.nodes, [step.end], None).call
         return Comparison(expected, actual, Limits()).report.cause
     return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -34,14 +34,18 @@ def _any_quantised(backend: Backend, nodes: Sequence[Node]) -> bool:
 class Codes:
     """What the graph of one call says about its quantisation."""
 
-    def __init__(self, call: Run) -> None:
+    def __init__(
+        self, call: Run, quantised_op: Callable[[Node], QuantisedOp | None] | None = None
+    ) -> None:
+        """`quantised_op` stands in for the backend's, if the nodes are copies."""
         self._backend = backend = call.backend
-        order = call.closure.order
-        self.ops: dict[Node, QuantisedOp] = {
-            n: op for n in order if (op := backend.quantised_op(n))
-        }
+        order, quantised_op = call.closure.order, quantised_op or backend.quantised_op
+        self.ops: dict[Node, QuantisedOp] = {n: op for n in order if (op := quantised_op(n))}
+        #: The loops, branches and calls that have quantised nodes.
+        self.quantised_bodies = [n for n in order if n.bodies and _any_quantised(backend, [n])]
         #: The nodes that round values which no tensor of the outermost graph holds.
-        self.rounding_within = {node for node in order if self._rounds_within(node)}
+        self.rounding_within = {node for node, op in self.ops.items() if op.rounds_within}
+        self.rounding_within.update(self.quantised_bodies)
         #: Computed codes whose real values are known, with what their producer was told of them.
         self.written: dict[Tensor, Coded] = {}
         #: Weights that are stored as codes, with what their consumer is told of them.
@@ -102,11 +106,6 @@ class Codes:
     def real(self, frame: Frame, tensor: Tensor) -> Array | None:
         """A tensor's real values, if it is an array of numbers."""
         return numbers(self.real_value(frame, tensor))
-
-    def _rounds_within(self, node: Node) -> bool:
-        if node in self.ops:
-            return self.ops[node].rounds_within
-        return bool(node.bodies) and _any_quantised(self._backend, [node])
 
     def keeps_the_grid(self, node: Node) -> bool:
         """Whether a float op only moves or picks the elements of its first input."""

@@ -2,7 +2,8 @@
 
 1. Run both models. The verdict is on the signal-to-noise ratio of the `outputs`.
 2. Cut the candidate into `steps` that the reference has too, and find the `faults`: the steps
-   that are further off than `nudging` their codes can take them.
+   that are further off than `nudging` their codes can take them. Loops and branches are
+   written out for this (`bodies`).
 3. Group the steps into `layers`, and put those in a `ranking` by what they cost the outputs.
 4. If the outputs are too noisy, find the layers to leave in float (`keeping`).
 """
@@ -17,6 +18,7 @@ from typing import TypeVar
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.drift import Drift
 from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise, decibels
+from stepper.analysis.quantisation.bodies import WrittenOut
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
 from stepper.analysis.quantisation.codes import Codes, is_quantised
 from stepper.analysis.quantisation.faults import with_faults_paired
@@ -38,6 +40,7 @@ DEFAULT_MIN_SNR = 20.0
 # A fault is the finding, whatever the threshold, if it makes a tenth of the outputs' noise.
 _A_TENTH_DB = 10.0
 _CLIPPED_SHARE = 0.1
+_PARTING = "The models part at node {}."
 _Row = TypeVar("_Row", Fault, LayerNoise)
 
 
@@ -104,7 +107,7 @@ class QuantisedComparison(Comparison):
             ours: Output(theirs, their_codes.real_value(reference.run.root, theirs))
             for ours, theirs in self._outputs.items()
         }
-        self._expected = Outputs(expected, self._codes)
+        self._expected, self._wanted = Outputs(expected, self._codes), [*expected.values()]
         actual = {ours: self._codes.real_value(plain.root, ours) for ours in expected}
         self._figures = {t: output.figures(t.name, actual[t]) for t, output in expected.items()}
         self._snr_db = self._expected.snr_db(actual)
@@ -142,30 +145,67 @@ class QuantisedComparison(Comparison):
     # A float reference
 
     def _by_layers(self, agreement: Report) -> Report:
-        steps = Steps(self._reference, self._candidate, self._codes, self._outputs, {})
+        sides = self._reference, self._candidate, self._codes, self._outputs
+        layers = self._layers(Steps(*sides, {}, lambda ours, theirs: True))
+        ranked = rank(layers, layers.of_step.values(), self._expected, self._watch)
+        faults, culprit = self._faults(layers, ranked)
+        finding = None if culprit is None else _parting(layers, culprit, faults.pop(culprit))
+        others, unseen = [*faults.values()], None
+        if self._codes.quantised_bodies:
+            try:
+                inner, within = self._in_bodies()
+            except StepperError as error:
+                unseen = error
+            else:
+                finding, others = finding if inner is None else inner, [*within, *others]
+        if finding is not None:
+            report = self._with_figures(finding)
+        else:
+            report = self._by_threshold(agreement)
+            if not report.ok and ranked:
+                report = self._with_remedy(report, layers, ranked)
+            elif report.ok and unseen is not None:
+                node = called(self._codes.quantised_bodies[0])
+                reason = f"a fault within {node} might pass for rounding. {unseen}"
+                report = self._with_figures(Report.cannot_tell(reason))
+        report.faults = _one_for_each_node([*report.faults, *others])
+        report.ranking = _one_for_each_node([each.row for each in ranked])
+        return report
+
+    def _layers(self, steps: Steps) -> Layers:
         steps = with_faults_paired(steps.advance(self._watch), self._watch)
         for step in steps.ending_in.values():
             step.is_explained &= not misread_codes(steps, step)
-        layers = Layers(steps)
-        ranked = rank(layers, self._expected, self._watch)
+        return Layers(steps)
+
+    def _faults(
+        self, layers: Layers, ranked: Sequence[Ranked]
+    ) -> tuple[dict[Step, Fault], Step | None]:
+        """The faults among these layers, in the order that they run, and the first that matters."""
+        steps = layers.steps
         faults = {
             each.layer.step: _fault(layers, each)
             for each in sorted(ranked, key=lambda e: steps.closure.position[e.layer.end.node])
             if not each.layer.step.is_explained
         }
-        culprit = next((s for s, fault in faults.items() if self._matters(steps, s, fault)), None)
+        return faults, next((s for s, f in faults.items() if self._matters(steps, s, f)), None)
+
+    def _in_bodies(self) -> tuple[Report | None, list[Fault]]:
+        """With loops and branches written out: any finding, and the other faults within them."""
+        flat = WrittenOut(self._reference.call, self._candidate, self._outputs, self._watch)
+        layers = self._layers(flat.steps())
+        outputs = Outputs(dict(zip(flat.outputs, self._wanted, strict=True)), flat.codes)
+        faults, culprit = self._faults(layers, [*flat.faulty(layers, outputs, self._watch)])
+        for step, fault in faults.items():
+            fault["node"] = flat.site_of(step.core).node.name
+        finding = None
         if culprit is not None:
-            report = self._with_figures(_at(layers, culprit, "The models part at node {}."))
-            report.cause, report.faults = faults[culprit].get("cause"), [faults.pop(culprit)]
-            if report.cause is None and report.stretch:
-                report.cause = f"the fault is in one of these nodes: {abridged(report.stretch)}"
-        else:
-            report = self._by_threshold(agreement)
-            if not report.ok and ranked:
-                report = self._with_remedy(report, layers, ranked)
-        report.faults = _one_for_each_node([*report.faults, *faults.values()])
-        report.ranking = _one_for_each_node([each.row for each in ranked])
-        return report
+            site, theirs = flat.site_of(culprit.core), layers.their_core(culprit)
+            found = _parting(layers, culprit, faults.pop(culprit))
+            finding = Report.at(site, "mismatch", _PARTING.format(called(site.node)))
+            finding.cause, finding.faults = found.cause, found.faults
+            finding.reference = about(flat.their_original(theirs))
+        return finding, [*faults.values()]
 
     def _matters(self, steps: Steps, step: Step, fault: Fault) -> bool:
         if fault["output_db"] < self._min_snr or not is_float(steps.real(step.end).dtype):
@@ -216,6 +256,14 @@ class QuantisedComparison(Comparison):
                 report.reference = exact.reference
         report.quantised = "both"
         return report
+
+
+def _parting(layers: Layers, step: Step, fault: Fault) -> Report:
+    report = _at(layers, step, _PARTING)
+    report.cause, report.faults = fault.get("cause"), [fault]
+    if report.cause is None and report.stretch:
+        report.cause = f"the fault is in one of these nodes: {abridged(report.stretch)}"
+    return report
 
 
 def _at(layers: Layers, step: Step, summary: str) -> Report:

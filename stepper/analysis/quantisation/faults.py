@@ -32,7 +32,9 @@ def with_faults_paired(steps: Steps, watch: Stop | None) -> Steps:
         tried.add((tensor, option.counterpart))
         theirs, guesses = option.counterpart.tensor, {**steps.guesses, tensor: option.counterpart}
         with suppress(OpError):
-            trial = Steps(steps.reference, steps.call, steps.codes, steps.outputs, guesses)
+            trial = Steps(
+                steps.reference, steps.call, steps.codes, steps.outputs, guesses, steps.may_pair
+            )
             before, after = (_explained(each) - {theirs} for each in (steps, trial.advance(watch)))
             if len(after) > len(before) or (option.is_in_place and after >= before):
                 steps = trial

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,10 +43,12 @@ class Ranked(NamedTuple):
     row: LayerNoise
 
 
-def rank(layers: Layers, outputs: Outputs, watch: Stop | None) -> list[Ranked]:
-    """The layers that add noise, the costliest first."""
+def rank(
+    layers: Layers, among: Iterable[Layer], outputs: Outputs, watch: Stop | None
+) -> list[Ranked]:
+    """Those of these layers that add noise, the costliest first."""
     steps, ranked = layers.steps, []
-    noisy = [layer for layer in layers.of_step.values() if not layers.only_passes_on(layer)]
+    noisy = [layer for layer in among if not layers.only_passes_on(layer)]
     totals = _in_own_run(steps, {layer.end for layer in noisy}, watch)
     for layer in noisy:
         noise, result = _measure(steps, layer)

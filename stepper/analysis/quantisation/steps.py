@@ -6,7 +6,7 @@ reference's value, so each step runs on the reference's own inputs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -76,10 +76,15 @@ class Steps(Side):
         codes: Codes,
         outputs: Mapping[Tensor, Tensor],
         guesses: Mapping[Tensor, Counterpart],
+        may_pair: Callable[[Tensor, Tensor], bool],
     ) -> None:
-        """The `outputs`, and the tensors in `guesses`, pair whatever their values are."""
+        """The `outputs`, and the tensors in `guesses`, pair whatever their values are.
+
+        `may_pair` takes one of the candidate's tensors and one of the reference's.
+        """
         super().__init__(candidate, muted=True)
         self.reference, self.codes, self.outputs, self.guesses = reference, codes, outputs, guesses
+        self.may_pair = may_pair
         self.pairs: dict[Tensor, Counterpart] = {}
         #: The step that ends in each tensor that pairs, in order. An input has none.
         self.ending_in: dict[Tensor, Step] = {}
@@ -234,7 +239,7 @@ class Steps(Side):
         if not any(is_float(self.real(tensor).dtype) for tensor in step.inputs):
             unfound = (t for t, n in reference.sizes.items() if n == size and t not in self._found)
             nearby += islice(unfound, _MOST_OPTIONS)
-        return [*dict.fromkeys(nearby)]
+        return [t for t in dict.fromkeys(nearby) if self.may_pair(step.end, t)]
 
     def _is_namesake(self, step: Step, theirs: Tensor) -> bool:
         is_cores = theirs.node.name == self.backend.float_name(step.core)

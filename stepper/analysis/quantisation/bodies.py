@@ -1,0 +1,119 @@
+"""Writes out loops and branches that have quantised nodes, so that each node can be judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from stepper.analysis.diff.reference import Reference
+from stepper.analysis.diff.sides import Side
+from stepper.analysis.diff.unrolling import Unrolled
+from stepper.analysis.quantisation.codes import Codes
+from stepper.analysis.quantisation.layers import Layer, Layers
+from stepper.analysis.quantisation.outputs import Outputs
+from stepper.analysis.quantisation.ranking import Ranked, rank
+from stepper.analysis.quantisation.steps import Steps
+from stepper.analysis.report import Site
+from stepper.engine.frame import Stop
+from stepper.engine.quantised import Coded, QuantisedOp
+from stepper.engine.run import Run
+from stepper.graph import Node, Role, Tensor
+
+# What a fault costs the outputs is measured in so many passes, which stand for the others.
+_MOST_PASSES = 8
+
+
+class WrittenOut:
+    """Both models as plain graphs, with a copy of a body for each pass that it had."""
+
+    def __init__(
+        self, reference: Run, candidate: Run, outputs: Mapping[Tensor, Tensor], watch: Stop | None
+    ) -> None:
+        self._backend = candidate.backend
+        #: One for each level of bodies within bodies, the outermost first.
+        self._theirs: list[Unrolled] = []
+        self._ours: list[Unrolled] = []
+        ours, theirs = [*outputs], [*outputs.values()]
+        while Codes(candidate, self._quantised_op).quantised_bodies:
+            self._theirs.append(_unrolled(reference, theirs, watch))
+            self._ours.append(_unrolled(candidate, ours, watch))
+            reference, theirs = self._theirs[-1].call, self._theirs[-1].ends
+            candidate, ours = self._ours[-1].call, self._ours[-1].ends
+        self._reference, self._candidate = Reference(reference, watch), candidate
+        self.codes = Codes(candidate, self._quantised_op)
+        #: The reference's copy for the copy of each of the candidate's outputs, in their order.
+        self.outputs = dict(zip(ours, theirs, strict=True))
+        self._passes = _passes(self._ours, candidate) | _passes(self._theirs, reference)
+
+    def steps(self) -> Steps:
+        """The candidate's run on the reference's values, which has yet to begin."""
+        return Steps(self._reference, self._candidate, self.codes, self.outputs, {}, self._may_pair)
+
+    def _may_pair(self, ours: Tensor, theirs: Tensor) -> bool:
+        """A loop that settles has much the same values in each pass, so only like passes pair."""
+        mine, other = self._passes[ours.node], self._passes[theirs.node]
+        return mine == other or not (mine and other and mine[0][0] == other[0][0])
+
+    def site_of(self, node: Node) -> Site:
+        """Where the original of a node is in the candidate."""
+        return _original(self._ours, node)
+
+    def their_original(self, node: Node) -> Node:
+        """The original of a node of the reference."""
+        return _original(self._theirs, node).node
+
+    def faulty(self, layers: Layers, outputs: Outputs, watch: Stop | None) -> Iterator[Ranked]:
+        """Each faulty node of a body in the first pass that shows it, with the cost of all."""
+        by_node: dict[Node, list[Layer]] = {}
+        for step, layer in layers.of_step.items():
+            site = self.site_of(step.core)
+            # An output pairs even if rounding has led to another number of passes.
+            is_astray = not self._may_pair(step.end, layers.steps.pairs[step.end].tensor)
+            if site.path and not (step.is_explained or is_astray):
+                by_node.setdefault(site.node, []).append(layer)
+        for passes in by_node.values():
+            places = np.linspace(0, len(passes) - 1, min(len(passes), _MOST_PASSES), dtype=int)
+            if ranked := rank(layers, [passes[at] for at in places], outputs, watch):
+                noise = np.mean([10 ** (-each.row["output_db"] / 10) for each in ranked])
+                first = min(ranked, key=lambda each: passes.index(each.layer))
+                first.row["output_db"] = -10 * math.log10(noise * len(passes))
+                yield first
+
+    def _quantised_op(self, node: Node) -> QuantisedOp | None:
+        original = self.site_of(node).node
+        if node.role is not Role.OP or (op := self._backend.quantised_op(original)) is None:
+            return None
+        ends = (*original.inputs, *original.outputs), (*node.inputs, *node.outputs)
+        copies: dict[Tensor | None, Tensor] = dict(zip(*ends, strict=True))
+
+        def copied(coded: Coded) -> Coded:
+            scale, zero_point = copies.get(coded.scale), copies.get(coded.zero_point)
+            return coded._replace(codes=copies[coded.codes], scale=scale, zero_point=zero_point)
+
+        gives = op.gives and copied(op.gives)
+        return op._replace(
+            takes=[*map(copied, op.takes)], gives=gives, rounds=copies.get(op.rounds)
+        )
+
+
+def _unrolled(call: Run, ends: Sequence[Tensor], watch: Stop | None) -> Unrolled:
+    side, closure = Side(call, muted=True), call.closure
+    side.run.advance(watch)
+    computed = (node for node in closure.order if node.role in (Role.OP, Role.EFFECT))
+    nodes = [n for n in computed if n not in closure.cut and n in side.run.root.done]
+    return Unrolled(side, nodes, ends, watch, names_passes=True)
+
+
+def _passes(levels: Sequence[Unrolled], call: Run) -> dict[Node, list[tuple[str, int]]]:
+    """For each node, the loops and branches around it by name, and their passes."""
+    paths = {node: _original(levels, node).path for node in call.closure.order}
+    return {node: [(p.node.name, p.iteration) for p in path] for node, path in paths.items()}
+
+
+def _original(levels: Sequence[Unrolled], node: Node) -> Site:
+    site = Site((), node)
+    for level in reversed(levels):
+        site = level.original(site)
+    return site
