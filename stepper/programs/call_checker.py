@@ -122,6 +122,8 @@ class CallChecker:
                 report = check(run, watch=self._count_node)
             except StepperError as error:
                 run, report = None, Report.cannot_tell(str(error))
+            if call.is_routine(report.error):
+                report = _up_to_end_of_data(report)
             if report.ok and call.is_spoiled:
                 report = spoiled_only_for_real()
             elif report.kind == "cannot_tell" or isinstance(report.error, UnimplementedError):
@@ -244,6 +246,15 @@ class CallChecker:
             self._unseen.add(reason)
             call = "a call that initializes" if number is None else f"call #{number}"
             self._ledger.note_unseen(f"{call} could not be checked. {reason}")
+
+
+def _up_to_end_of_data(report: Report) -> Report:
+    """Such a call has no results, by which to tell whether a NaN or an Inf in it is harmless."""
+    if not report.harmless_nodes:
+        return Report(True, "Clean up to the end of its data.")
+    return Report.cannot_tell(
+        f"The node {report.harmless_nodes[0]} makes a NaN or an Inf, and then the data ends."
+    )
 
 
 def _sets_a_bound(report: Report, number: int | None) -> bool:

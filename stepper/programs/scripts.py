@@ -91,8 +91,8 @@ class Program:
             return f"{self.path} ended without calling a module of the class {module_class}."
         return (
             f"{self.path} never ran a graph that can be stepped: it ran no PyTorch op, "
-            "and no Session.run did more than initialize variables. "
-            "Eager TensorFlow and tf.function are opened with st.load(function, args)."
+            "and no tf.function or Session.run did more than initialize variables. "
+            "Put @tf.function on a function of eager TensorFlow ops."
         )
 
     def _handle(self, on_call: OnCall, pending: PendingCall) -> Any:

@@ -124,16 +124,14 @@ class TestTensorFlow:
         assert "partial_run" in check(TENSORFLOW + text).report["unseen"][0]
 
     @pytest.mark.parametrize("form", ["root", "root.get_concrete_function(x)"])
-    @pytest.mark.parametrize(("x", "kind"), [(1.0, "cannot_tell"), (-1.0, "nan")])
-    def test_a_function_beside_a_session_is_screened_and_never_called_clean(
-        self, check, form, x, kind
-    ):
+    @pytest.mark.parametrize(("x", "call"), [(1.0, None), (-1.0, 2)])
+    def test_a_function_beside_a_session_is_checked_too(self, check, form, x, call):
         done = check(
             f"{TENSORFLOW}    sess.run(tf.sqrt(1.0))\n"
             f"root, x = tf.function(lambda x: tf.sqrt(x), autograph=False), tf.constant({x})\n"
             f"{form}(x)"
         )
-        assert (done.report["kind"], "tf.function" in done.report["summary"]) == (kind, True)
+        assert (done.report["ok"], done.report.get("run")) == (call is None, call)
 
 
 def test_a_folder_with_a_file_that_cannot_be_read(tmp_path):

@@ -86,7 +86,7 @@ def test_only_ops_that_compute_are_known(rewrite, op):
 
 
 def test_calls_that_cannot_be_stepped_are_refused_at_the_first():
-    text = "import tensorflow as tf\nf = tf.function(tf.exp)\nf(1.0)\nprint('went on')\n"
-    Path("s.py").write_text(text)
+    text = "import tensorflow as tf\nw = tf.Variable(1.0)\nwith tf.GradientTape() as t: y = -w\n"
+    Path("s.py").write_text(text + "t.gradient(y, w)\nprint('went on')\n")
     done = stepper("check", "s.py", "--save", "bug")
     assert done.status == 2 and "--save needs" in done.out and "went on" not in done.out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from stepper.importers.tensorflow.values import from_eager, static_shape, to_eag
 from stepper.importers.tensorflow.writers import FileWriters
 
 _WRAPPING = {"Placeholder", "Identity", "NoOp"}
+_LOSS_SCALE = re.compile(r"(^|/)(dynamic_scale|current_loss_scale):0$")
 
 
 class ConcreteBackend(TensorFlowBackend):
@@ -33,6 +35,7 @@ class ConcreteBackend(TensorFlowBackend):
         names: Sequence[str] = (),
         owner: object = None,
         from_file: bool = False,
+        captured: Sequence[Any] | None = None,
     ) -> None:
         """`arguments` and `names` are flat, one for each input that is not captured."""
         super().__init__(Graph(concrete.graph.name, sources_float=True))
@@ -41,7 +44,8 @@ class ConcreteBackend(TensorFlowBackend):
         self._owner = owner, concrete.variables
         self._handles: dict[State, Any] = {}
         self._by_identity: dict[str, State] = {}
-        traced, captured = concrete.graph, concrete.captured_inputs
+        traced = concrete.graph
+        captured = concrete.captured_inputs if captured is None else captured
         count = len(traced.inputs) - len(captured)
         #: What the function is called with: eager tensors, or the tensors to find in the feeds.
         self._inputs = [*([None] * count if arguments is None else arguments), *captured]
@@ -52,6 +56,7 @@ class ConcreteBackend(TensorFlowBackend):
         outputs = traced.outputs[: len(concrete.function_def.signature.output_arg)]
         whole = Function(traced.name, traced.inputs, outputs, traced.control_outputs)
         function = _unwrap(whole, library)
+        self.within = function.within
         self._translator = translator = Translator(self.graph, library, function.traces)
         self._trainable = {_identity(v.handle) for v in concrete.variables if v.trainable}
         variable_names = {
@@ -77,6 +82,24 @@ class ConcreteBackend(TensorFlowBackend):
         graph.input_aliases = {
             t.node.name: t for t in graph.inputs if t.node.name in graph.output_aliases
         }
+        if (scale := loss_scale_of(concrete)) is not None:
+            self._take_loss_scale(scale)
+
+    def _take_loss_scale(self, scale: Any) -> None:
+        if (state := self._by_identity.get(_identity(scale.handle))) is None or not any(
+            state in node.updates for node in self.graph.nodes.values()
+        ):
+            return
+        self.graph.loss_scale = state.tensor
+        for node in self.graph.all_nodes():
+            if node.op == "IsFinite" and any(c.op == "All" for c in node.outputs[0].consumers):
+                # It skips the update, which is no way of dealing with a NaN.
+                node.meaning = "skips_step"
+
+    def feeds_of(self, inputs: Sequence[Any]) -> dict[Tensor, Value]:
+        """The feeds among the flat inputs of another call of the function."""
+        pairs = zip(self._inputs, inputs, strict=True)
+        return {tensor: from_eager(given) for tensor, given in pairs if isinstance(tensor, Tensor)}
 
     def _check_eager(self, op: Operation, given: Any) -> Any:
         name = self._translator.names[op]
@@ -140,6 +163,11 @@ class ConcreteBackend(TensorFlowBackend):
             return [*map(from_eager, outputs[: len(self.graph.outputs)])]
 
 
+def loss_scale_of(concrete: Any) -> Any:
+    """The variable by which a `LossScaleOptimizer` in this function scales the loss, or None."""
+    return next((v for v in concrete.variables if _LOSS_SCALE.search(v.name)), None)
+
+
 def _unwrap(function: Function, library: Library) -> Function:
     """The innermost function of which this one is only a call, with the same signature."""
     while True:
@@ -162,6 +190,7 @@ def _unwrap(function: Function, library: Library) -> Function:
             [inner.outputs[tensor.value_index] for tensor in returned],
             inner.targets,
             inner.traces,
+            (*function.within, call.name, 0),
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -22,6 +22,9 @@ IFS = {"If", "StatelessIf"}
 CASES = {"Case", "StatelessCase"}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 
+#: An op in a function's call: each call, branch or loop on the way with the place of its body,
+#: and then the op's own name.
+Site: TypeAlias = tuple[str | int, ...]
 Passes = Generator[Pass, Sequence[Value], Sequence[Value]]
 
 
@@ -35,6 +38,8 @@ class Function:
     targets: Sequence[Operation]
     #: Source lines by name, for ops that were built again from their definitions.
     traces: Mapping[str, Sequence[SourceLine]] | None = None
+    #: The calls that were left out, for doing nothing but lead to this function.
+    within: Site = ()
 
 
 class Library:

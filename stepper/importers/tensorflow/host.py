@@ -1,10 +1,10 @@
-"""Takes over the calls of TensorFlow's sessions."""
+"""Takes over the calls of TensorFlow's sessions, and with `watching` those of its functions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -14,8 +14,7 @@ from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import open_model
-from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.values import from_eager
+from stepper.importers.tensorflow.watching.calls import FunctionCalls
 from stepper.values.arrays import map_nested
 
 
@@ -24,6 +23,7 @@ class TensorFlowHost(SessionHost):
 
     # The base that `Session` and `InteractiveSession` share.
     session_class = tf.compat.v1.Session.__base__
+    _functions: FunctionCalls | None = None
 
     @contextmanager
     def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
@@ -44,24 +44,19 @@ class TensorFlowHost(SessionHost):
             real_results = partial(map_nested, _elements)
             return on_call(PendingCall(_refuse_partial_run, natively, real_results=real_results))
 
-        def screened(call: Callable[..., Any]) -> Callable[..., Any]:
-            @wraps(call)
-            def watched(*args: Any, **kwargs: Any) -> Any:
-                natively = partial(call, *args, **kwargs)
-                if not tf.executing_eagerly() or tf.config.functions_run_eagerly():
-                    return natively()
-                return on_call(PendingCall(_refuse_function, natively, real_results=_eager_arrays))
-
-            return watched
-
         with ExitStack() as undo:
             undo.enter_context(super().watching(on_call, interest))
             if interest.module_class is None:
                 undo.enter_context(replaced(self.session_class, "make_callable", callable_by_run))
                 undo.enter_context(replaced(self.session_class, "partial_run", watched_partial_run))
-                for kind in () if interest.is_stepped else private.FUNCTION_CLASSES:
-                    undo.enter_context(replaced(kind, "__call__", screened(kind.__call__)))
+                self._functions = FunctionCalls(on_call, interest)
+                undo.callback(delattr, self, "_functions")
+                undo.enter_context(self._functions.taken_over())
             yield
+
+    def finish(self, error: BaseException | None) -> None:
+        if self._functions is not None:
+            self._functions.finish(error)
 
     def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
         return PendingCall(
@@ -87,18 +82,6 @@ class TensorFlowHost(SessionHost):
 def _elements(result: Any) -> Any:
     return (
         result.flat_values if isinstance(result, tf.compat.v1.ragged.RaggedTensorValue) else result
-    )
-
-
-def _eager_arrays(returned: Any) -> list[Any]:
-    flat = tf.nest.flatten(returned, expand_composites=True)
-    return [from_eager(tensor) for tensor in flat if isinstance(tensor, tf.Tensor)]
-
-
-def _refuse_function(**how: Any) -> Run:
-    raise StepperError(
-        "A script's tf.function calls, Keras's among them, are not stepped. "
-        "Check one with st.check(function, args=...)."
     )
 
 

@@ -53,6 +53,10 @@ _PURE = {
 _IMPURE = {"ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless"}
 _LOOKS_ONLY = re.compile(r"LookupTable(Find|Size|Export)|Queue(Size|IsClosed)|.*ToStringHandle")
 _WRITES_FILES = re.compile(r"WriteFile|Save|MergeV2Checkpoints")
+_USES_VARIABLE = re.compile(
+    r"\w+VariableOp|Var|DisableCopyOnRead|Rng|Stateful(Uniform|Standard|Truncated|Random)"
+    r"|Resource(Apply|SparseApply|Scatter|Gather|StridedSliceAssign|CountUpTo)"
+)
 _MAKES_DATASET = re.compile(r"(?!Reduce|Save|Register|InitializeTable)\w+Dataset(V\d)?")
 
 _USE_V2 = "Call tf.compat.v1.enable_control_flow_v2() before building the graph."
@@ -158,12 +162,26 @@ def is_seeded(op: Operation) -> bool:
 
 def makes_handle(op: Operation) -> bool:
     """Whether the op only names a queue, table, iterator or the like, or describes a dataset."""
-    if _MAKES_DATASET.fullmatch(op.type):
-        return True
+    return _makes_handle(op.type, op.op_def)
+
+
+def _makes_handle(op_type: str, op_def: Any) -> bool:
     # An anonymous resource is a new one each time, so making it is an effect.
-    return not op.type.startswith("Anonymous") and any(
-        map(is_handle_argument, op.op_def.output_arg)
+    return makes_dataset(op_type) or (
+        not op_type.startswith("Anonymous") and any(map(is_handle_argument, op_def.output_arg))
     )
+
+
+def makes_dataset(op_type: str) -> bool:
+    """Whether ops of this type only describe a dataset."""
+    return bool(_MAKES_DATASET.fullmatch(op_type))
+
+
+def must_be_logged(op_type: str, op_def: Any) -> bool:
+    """Whether a replay could not work out again what an op gave, or would repeat what it did."""
+    if op_type in _PURE or _USES_VARIABLE.match(op_type) or _makes_handle(op_type, op_def):
+        return False
+    return bool(op_def.is_stateful) or op_type in _IMPURE
 
 
 def uses_resources(op: Operation) -> bool:

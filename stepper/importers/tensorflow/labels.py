@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from stepper.graph import Node
+from stepper.importers.tensorflow.gradients import forward_name_in
 from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.values import static_shape
-from stepper.sources import SourceLine, belongs_to, is_plumbing
+from stepper.sources import MARKER, SourceLine, belongs_to, is_plumbing, read_markers
 
 COMPUTED_BY = "TensorFlow"
-
+# stepper's frames that stand in the middle of the program's own stack.
+_HOOKS = tuple(str(Path(__file__).with_name(name)) for name in ("watching", "gradients.py"))
 
 _V1_GRADIENT = re.compile(r"(?:.*?/)??gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _TAPE_GRADIENT = re.compile(r"(?:.*?/)??gradient_tape/(.+)/")
@@ -59,21 +62,31 @@ def traces_in(debug_info: Any) -> Mapping[str, list[SourceLine]]:
 def _users_lines(stack: Iterable[SourceLine]) -> list[SourceLine]:
     lines: list[SourceLine] = []
     for line in stack:
-        if belongs_to(line.file, "stepper"):
+        if line.function.startswith(MARKER[:-1]) or forward_name_in([line]):
+            lines.append(line)
+        elif belongs_to(line.file, "stepper") and not line.file.startswith(_HOOKS):
             # What led up to stepper's own call is no part of the model.
             lines.clear()
         elif not (is_plumbing(line.file) or belongs_to(line.file, "tensorflow")):
             lines.append(line)
-    return [line for line in lines if not belongs_to(line.file, "keras", "tf_keras")] or lines
+    return lines
 
 
-def forward_of(op: Operation) -> Operation | None:
-    """The op that this one is part of the gradient of, as far as TensorFlow's naming tells."""
+def place_of(op: Operation, lines: Sequence[SourceLine]) -> dict[str, Any]:
+    """The fields of an op's node that say where it is, by the lines that made it."""
+    layer, lines = read_markers(line for line in lines if not forward_name_in([line]))
+    outside = [line for line in lines if not belongs_to(line.file, "keras", "tf_keras")]
+    return {"trace": outside or lines, "module": layer or op.name.rpartition("/")[0]}
+
+
+def forward_of(op: Operation, lines: Sequence[SourceLine]) -> Operation | None:
+    """The op that this one is part of the gradient of, by its name or the lines that made it."""
     if op.type.endswith("Grad"):
         for tensor in op.inputs:
             if tensor.op.type + "Grad" == op.type:
                 return tensor.op
-    if name := forward_name(op.name):
+    noted = "" if _V1_GRADIENT.match(op.name) else forward_name_in(lines)
+    if name := noted or forward_name(op.name):
         with suppress(KeyError):
             return op.graph.get_operation_by_name(name)
     return None
@@ -92,4 +105,4 @@ def link_gradient_bodies(node: Node) -> None:
         name = forward_name(inner.name)
         found = [body.nodes[name] for body in bodies if name in body.nodes]
         if len(found) == 1:
-            inner.forward = found[0]
+            inner.forward, inner.module = found[0], found[0].module

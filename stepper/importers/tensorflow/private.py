@@ -7,25 +7,34 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
+from tensorflow.core.framework import function_pb2 as function_pb2
+from tensorflow.python import pywrap_tfe as pywrap_tfe
 from tensorflow.python.client import session as _session
 from tensorflow.python.debug.lib import debug_events_writer as debug_events_writer
-from tensorflow.python.eager import context as context, execute as execute
+from tensorflow.python.eager import backprop, context as context, execute as execute
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     function_type_utils as function_type_utils,
-    polymorphic_function,
 )
 from tensorflow.python.framework import (
+    auto_control_deps_utils,
     function_def_to_graph as function_def_to_graph,
     importer as importer,
+    op_def_library,
+    op_def_registry as op_def_registry,
     ops as ops,
 )
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops, script_ops as script_ops
 from tensorflow.python.saved_model import loader_impl as loader_impl
 from tensorflow.python.util import nest as nest
 
-#: What `tf.function` makes, and what that or a SavedModel gives for one signature.
-FUNCTION_CLASSES = polymorphic_function.Function, concrete_function.ConcreteFunction
+#: Every call of a `tf.function` comes to this method of a concrete one, with flat tensors.
+ConcreteFunction, CALL_FLAT = concrete_function.ConcreteFunction, "_call_flat"
+#: The places among a function graph's inputs of the resources that it only reads.
+only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph
+#: What a tape calls for the gradient of each op that it recorded.
+differentiate = backprop._gradient_function
+attribute_value = op_def_library.value_to_attr_value
 #: An op's place in the order of creation, and the dtypes that it takes, references included.
 creation_rank = attrgetter("_id")
 input_types = attrgetter("_input_types")
@@ -49,6 +58,11 @@ def function_definition(graph: Any, name: str) -> Any:
     # In eager mode this would register the function, and clash with another file's of that name.
     with ops.Graph().as_default():
         return function.cached_definition
+
+
+def reword(error: Any, message: str) -> None:
+    """Give one of TensorFlow's errors another message."""
+    error._message = message
 
 
 def is_whole_resource_variable(key: Any) -> bool:

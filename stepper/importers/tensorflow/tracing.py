@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepper.errors import StepperError
-from stepper.importers.tensorflow import private
+from stepper.importers.tensorflow import gradients, private
 from stepper.importers.tensorflow.concrete import ConcreteBackend
 from stepper.importers.tensorflow.private import function_type_utils
 
@@ -35,7 +35,8 @@ def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteB
             args = args or _declared_inputs(model, kwargs)
             function, names = _as_function(model), _input_names(model, args)
         if isinstance(function, _FUNCTION_TYPES.PolymorphicFunction):
-            function = function.get_concrete_function(*args, **kwargs)
+            with gradients.noted():
+                function = function.get_concrete_function(*args, **kwargs)
         arguments = _flat_arguments(function, args, kwargs)
     except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
         name = getattr(model, "__name__", type(model).__name__)

@@ -65,7 +65,7 @@ class Translator:
         def missing(others: Iterable[Operation | None]) -> list[Operation]:
             return [op for op in others if op is not None and op not in self.nodes]
 
-        forward_of = cache(labels.forward_of)
+        forward_of = cache(lambda op: labels.forward_of(op, self._lines_of(op)))
         new = reach(missing(ops), lambda op: missing([*_needs(op), forward_of(op)]))
         edges: nx.DiGraph[Operation] = nx.DiGraph()
         edges.add_nodes_from(new)
@@ -74,7 +74,8 @@ class Translator:
         for op in nx.lexicographical_topological_sort(edges, key=private.creation_rank):
             self._translate(op)
         for op in new:
-            self.nodes[op].forward = self.nodes.get(forward_of(op))
+            if (forward := self.nodes.get(forward_of(op))) is not None:
+                self.nodes[op].forward, self.nodes[op].module = forward, forward.module
         self.is_part_way = False
 
     def take_results(self, function: Function) -> None:
@@ -110,14 +111,16 @@ class Translator:
         node.op, node.role, node.compute = "Const", Role.CONSTANT, lambda: (value,)
         self.graph.add(node)
 
+    def _lines_of(self, op: Operation) -> Sequence[SourceLine]:
+        return labels.trace_of(op) if self._traces is None else self._traces.get(op.name, ())
+
     def _bare_node(self, op: Operation) -> TfNode:
         name = self.names.get(op, op.name)
         node = self.nodes[op] = TfNode(
             self.graph.unique_name(name) if name in self.graph.nodes else name,
             op.type,
             attrs=labels.attributes(op),
-            trace=labels.trace_of(op) if self._traces is None else self._traces.get(op.name, ()),
-            module=op.name.rpartition("/")[0],
+            **labels.place_of(op, self._lines_of(op)),
             meaning=traits.meaning(op.type),
             computed_by=labels.COMPUTED_BY,
             rank=private.creation_rank(op),

@@ -1,0 +1,202 @@
+"""Takes over a program's outermost `tf.function` calls, and notices training outside any."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial, wraps
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall, replaced
+from stepper.errors import BadCallError, StepperError
+from stepper.importers.tensorflow import gradients, private
+from stepper.importers.tensorflow.private import context, script_ops
+from stepper.importers.tensorflow.values import from_eager
+from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
+from stepper.importers.tensorflow.watching.replay import Opener, Replay
+from stepper.values.arrays import arrays_in
+from stepper.values.dtypes import is_float, widened
+
+_EAGER = (
+    "A tf.GradientTape outside any tf.function runs op by op, which stepper does not see. Put "
+    "@tf.function on the function that makes the training step, and leave out run_eagerly."
+)
+
+
+class _Known(NamedTuple):
+    """What is kept on a concrete function, so that it lives as long."""
+
+    watcher: FunctionCalls
+    function: WatchedFunction
+    opener: Opener
+
+
+class _Thread(threading.local):
+    #: The concrete function that is about to run, and how many of its inputs are not captured.
+    next_call: tuple[Any, int] | None = None
+    #: Whether what runs now is part of another call, or stepper's own.
+    is_inside = False
+
+
+class FunctionCalls:
+    """Hands each call to `on_call`, after TensorFlow has made it."""
+
+    def __init__(self, on_call: OnCall, interest: Interest) -> None:
+        self._on_call, self._interest = on_call, interest
+        self._thread = _Thread()
+        self._has_told = False
+        #: The last call that failed, which is a finding only if its error ends the program.
+        self._failed: tuple[BaseException, RecordedCall] | None = None
+
+    @contextmanager
+    def taken_over(self) -> Iterator[None]:
+        """Watch the calls for the length of a `with` block."""
+        hooks: list[tuple[type, str, Callable[..., Any]]] = [
+            (private.ConcreteFunction, private.CALL_FLAT, self._note_function),
+            (context.Context, "call_function", self._call_function),
+            (script_ops.FuncRegistry, "__call__", self._call_inside),
+            (tf.GradientTape, "gradient", self._take_gradient),
+        ]
+        with gradients.noted(), ExitStack() as undo:
+            for owner, name, hook in hooks:
+                undo.enter_context(replaced(owner, name, _through(hook, getattr(owner, name))))
+            yield
+
+    def finish(self, error: BaseException | None) -> None:
+        """The program has ended. If a call's error did that, hand the call over."""
+        failed, self._failed = self._failed, None
+        while failed is not None and error is not None:
+            if error is failed[0]:
+                with suppress(type(error)):
+                    self._call_inside(self._on_call, failed[1])
+                return
+            error = error.__cause__ or error.__context__
+        self._count_failed(failed)
+
+    def _count_failed(self, failed: tuple[BaseException, RecordedCall] | None) -> None:
+        if failed is not None:
+            self._on_call(RecordedCall(failed[1].start, lambda: None, is_clean=True))
+
+    def _call_inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_inside, self._thread.is_inside = self._thread.is_inside, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._thread.is_inside = was_inside
+
+    def _note_function(
+        self, original: Callable[..., Any], concrete: Any, tensor_inputs: Any, captured_inputs: Any
+    ) -> Any:
+        self._thread.next_call = concrete, len(tensor_inputs)
+        try:
+            return original(concrete, tensor_inputs, captured_inputs)
+        finally:
+            self._thread.next_call = None
+
+    def _call_function(
+        self, original: Callable[..., Any], eager: Any, name: bytes, inputs: Any, count: int
+    ) -> Any:
+        next_call, natively = self._thread.next_call, partial(original, eager, name, inputs, count)
+        if self._thread.is_inside or next_call is None:
+            return natively()
+        if name != next_call[0].name:
+            # Under a tape it runs in another form, which returns all that its gradient needs.
+            return natively() if self._has_told else self._pass_eager_step(natively, None)
+        return self._call_inside(self._make_call, *next_call, inputs, natively) or None
+
+    def _make_call(
+        self, concrete: Any, count: int, inputs: Sequence[Any], natively: Callable[[], Any]
+    ) -> Any:
+        interest = self._interest
+        known: _Known | None = vars(concrete).get("_stepper")
+        if known is None or known.watcher is not self:
+            screens = not (interest.is_stepped or interest.checksums)
+            function = WatchedFunction(concrete, inputs, screens=screens)
+            known = concrete._stepper = _Known(self, function, Opener())
+        function, start = known.function, partial(known.opener.start, concrete, inputs, count)
+        if function.only_sets_up:
+            return natively()
+        if interest.checksums:
+            return self._on_call(PendingCall(start, natively, real_results=_arrays))
+        failed, self._failed = self._failed, None
+        self._count_failed(failed)
+        with function.lock if function.needs_lock else nullcontext():
+            call = function.execute(inputs, is_skipped=interest.skips_next())
+            self._hand_over(concrete, function, call, Replay(function, call, start))
+        if call.error is not None:
+            raise call.error
+        return call.outputs
+
+    def _hand_over(
+        self, concrete: Any, function: WatchedFunction, call: Execution, replay: Replay
+    ) -> None:
+        has_run_out = _is_end_of_data(call.error)
+        if has_run_out and not call.has_taken_data:
+            return
+        is_whole = call.error is None or has_run_out
+        recorded = RecordedCall(
+            replay.start,
+            replay.let_stand,
+            prefers_native=True,
+            extent="whole" if is_whole else "failed",
+            is_clean=call.is_clean,
+            is_spoiled=is_whole
+            and call.before is not None
+            and not call.is_clean
+            and _has_nan([*call.outputs, *function.updated.read(call.inputs)]),
+            is_end_of_data=_is_end_of_data,
+            write_back=partial(replay.take, dtypes=[t.dtype for t in concrete.graph.outputs]),
+        )
+        if call.error is None or has_run_out or self._interest.stops_at_errors:
+            self._on_call(recorded)
+        else:
+            self._failed = call.error, recorded
+
+    def _take_gradient(
+        self, original: Callable[..., Any], tape: Any, target: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        natively = partial(self._call_inside, original, tape, target, *args, **kwargs)
+        if self._thread.is_inside or not tf.executing_eagerly():
+            return original(tape, target, *args, **kwargs)
+        return self._pass_eager_step(natively, target)
+
+    def _pass_eager_step(self, natively: Callable[[], Any], loss: Any) -> Any:
+        """It cannot be stepped, and is said to be so at once. Its loss is looked at."""
+        has_told, self._has_told = self._has_told, True
+        if self._interest.is_stepped and has_told:
+            return natively()
+        if not (has_told or self._interest.is_stepped):
+            self._interest.tell(_EAGER)
+        return self._on_call(
+            PendingCall(self._refuse_eager_step, natively, real_results=lambda _: _arrays(loss))
+        )
+
+    def _refuse_eager_step(self, **how: Any) -> NoReturn:
+        # The prompt lets a bad call go by, and so lives to see the program's other calls.
+        raise (BadCallError if self._interest.is_stepped else StepperError)(_EAGER)
+
+
+def _through(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    return method
+
+
+def _is_end_of_data(error: BaseException | None) -> bool:
+    return isinstance(error, tf.errors.OutOfRangeError)
+
+
+def _arrays(returned: Any) -> list[Any]:
+    flat = tf.nest.flatten(returned, expand_composites=True)
+    return [from_eager(tensor) for tensor in flat if isinstance(tensor, tf.Tensor)]
+
+
+def _has_nan(tensors: Sequence[Any]) -> bool:
+    arrays = arrays_in(_arrays(tensors))
+    return any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in arrays)

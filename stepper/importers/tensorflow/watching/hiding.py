@@ -1,0 +1,204 @@
+"""Picks the tensors of a function in which a NaN or an Inf could be lost without a trace.
+
+Most ops pass one on, or drop it as `tf.where` does, and then it cannot matter. So it is enough to
+look at a call's results, and at what goes into the other ops, such as a divisor or a comparison.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from stepper.closure import reach
+from stepper.importers.tensorflow.functions import CALLS, CASES, IFS, LOOPS
+from stepper.importers.tensorflow.watching.definitions import Definition, NodeDef, Ref, inputs_of
+
+#: A sum shows cheaply that all is `finite`, or that there is `no_nan`. Where it could overflow,
+#: `each_finite` takes its place. A tensor is `moderate` if even its sum of squares is finite.
+Test: TypeAlias = Literal["finite", "each_finite", "no_nan", "moderate"]
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Every element of the first input comes out again.
+_REARRANGES = _ops(
+    "Identity StopGradient PreventGradient Snapshot EnsureShape Reshape Transpose Squeeze "
+    "ExpandDims BroadcastTo Tile ReverseV2 Neg"
+)
+# Each element that comes out went in.
+_MOVES = _REARRANGES | _ops(
+    "Select SelectV2 Fill ConcatV2 Pack Unpack Split SplitV Slice StridedSlice GatherV2 GatherNd "
+    "Pad PadV2 MirrorPad MatrixBandPart"
+)
+_ADDS = _ops("Add AddV2 AddN Sub BiasAdd")
+_PRODUCTS = _ops("MatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv3D DepthwiseConv2dNative")
+# A NaN or an Inf anywhere in an input shows in the output.
+_SHOWS = _REARRANGES | _ADDS | _ops("Mul Sum Mean Square SquaredDifference Abs Sqrt ConcatV2 Pack")
+# One in an input either shows in an output or in a variable, or has no effect at all.
+_PASSES = (_SHOWS | _MOVES | _PRODUCTS | CALLS | LOOPS) | _ops(
+    "IdentityN Einsum Prod Cumsum L2Loss Log Log1p Sin Cos Floor Ceil Round Rint MulNoNan Xlogy "
+    "BiasAddGrad TanhGrad SigmoidGrad RsqrtGrad ReciprocalGrad StridedSliceGrad "
+    "AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad Conv2DBackpropInput Conv2DBackpropFilter "
+    "Conv3DBackpropInputV2 Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropInput "
+    "DepthwiseConv2dNativeBackpropFilter SpaceToBatchND BatchToSpaceND DepthToSpace SpaceToDepth "
+    "ResizeNearestNeighbor ResizeNearestNeighborGrad ResizeBilinear ResizeBilinearGrad "
+    "UnsortedSegmentSum SegmentSum ScatterNd TensorScatterAdd TensorScatterUpdate DynamicStitch "
+    "Shape ShapeN Size Rank ZerosLike OnesLike TensorListGetItem "
+    "AssignVariableOp AssignAddVariableOp AssignSubVariableOp ResourceScatterAdd "
+    "ResourceScatterSub ResourceScatterUpdate"
+)
+# The same, for just the input in this place.
+_PASSES_ONE = {
+    **dict.fromkeys(_ops("RealDiv Div DivNoNan ReluGrad Relu6Grad LeakyReluGrad EluGrad"), 0),
+    **dict.fromkeys(_ops("SeluGrad SoftplusGrad FusedBatchNormGradV3"), 0),
+    "SqrtGrad": 1,
+    "MaxPoolGrad": 2,
+}
+_PACKS = _ops(
+    "OptionalFromValue TensorListSetItem TensorListPushBack TensorListFromTensor "
+    "TensorListScatterV2 TensorListScatterIntoExistingList"
+)
+_GUARDS = _ops("IsFinite IsNan IsInf")
+# What a mask of -inf is meant for.
+_TAKES_MASKS = _ops(
+    "Softmax LogSoftmax Exp Max Min Maximum Minimum ArgMax ArgMin TopKV2 Multinomial "
+    "StatelessMultinomial SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
+)
+# These have a finite output if all that goes into them is, and that is looked at.
+_BOUNDED = _ops("Relu Relu6 Tanh Sigmoid Erf MaxPool RandomUniform StatelessRandomUniformV2")
+# TensorFlow fuses these with the product before them, unless something else takes that too.
+_ACTIVATIONS = _ops("Relu Relu6 LeakyRelu Elu Tanh Sigmoid Softplus")
+_SOURCES = _ops("Const ReadVariableOp ResourceGather")
+_HUGE = 1e30
+
+
+class Hiding:
+    """`tests` has what to ask of each tensor.
+
+    Only the `outermost` function's arguments are the program's own, and its results the call's.
+    """
+
+    def __init__(
+        self, function: Definition, *, outermost: bool, sees_packed: bool, sees_guards: bool
+    ) -> None:
+        """`sees_packed` is for a call whose results are opaque, and `sees_guards` for one that
+        skips its update if the gradients are not finite."""
+        self._function, self._outermost = function, outermost
+        self._passes = _PASSES | IFS | CASES
+        self._passes |= (set() if sees_packed else _PACKS) | (set() if sees_guards else _GUARDS)
+        self.tests: set[tuple[Ref, Test]] = set()
+        for node in function.nodes.values():
+            for ref in self._hidden_by(node):
+                self._watch_input(node, ref)
+        for ref in filter(function.is_float, function.results if outermost else ()):
+            self._watch_masked(ref)
+        self._drop_needless()
+
+    def _hidden_by(self, node: NodeDef) -> list[Ref]:
+        function, inputs = self._function, inputs_of(node)
+        if node.op in IFS:
+            # A condition may be a number.
+            inputs = inputs[:1]
+        elif node.op in self._passes or self._is_float_cast(node):
+            return []
+        elif node.op in _PASSES_ONE:
+            del inputs[_PASSES_ONE[node.op]]
+        return [*filter(function.is_float, inputs)]
+
+    def _is_float_cast(self, node: NodeDef) -> bool:
+        return node.op == "Cast" and all(
+            tf.as_dtype(node.attr[side].type).is_floating for side in ("SrcT", "DstT")
+        )
+
+    def _watch_input(self, node: NodeDef, ref: Ref) -> None:
+        if node.op in _TAKES_MASKS:
+            self._watch_masked(ref)
+        elif node.op in _ACTIVATIONS and (factors := self._factors(ref)):
+            self.tests.update((factor, "moderate") for factor in factors)
+        else:
+            self._watch(ref)
+
+    def _factors(self, ref: Ref) -> list[Ref]:
+        """The operands of a float32 product plus a bias. If they are moderate, it is finite."""
+        node, bias = self._function.producer(ref), []
+        if node is not None and node.op in ("BiasAdd", "AddV2"):
+            first, *bias = inputs_of(node)
+            node = self._function.producer(first)
+        is_product = node is not None and node.op in _PRODUCTS
+        is_wide = self._function.dtypes[ref] in (tf.float32, tf.bfloat16)
+        return [*inputs_of(node), *bias] if is_product and is_wide else []
+
+    def _watch(self, ref: Ref) -> None:
+        node = self._function.producer(ref)
+        while node is not None and node.op in _REARRANGES:
+            node = self._function.producer(ref := node.input[0])
+        if node is not None and node.op == "Const":
+            if np.isnan(_constant(node)).any():
+                self.tests.add((ref, "no_nan"))
+        elif node is None or node.op not in _BOUNDED:
+            self.tests.add((ref, "each_finite" if self._may_be_huge(node) else "finite"))
+
+    def _watch_masked(self, ref: Ref) -> None:
+        """An Inf that was written or fed is no fault here, so look at what it was added to."""
+        parts = reach([ref], self._parts)
+        if not any(self._may_be_mask(part) for part in parts):
+            self._watch(ref)
+            return
+        self.tests.add((ref, "no_nan"))
+        for part in parts:
+            if not (self._parts(part) or self._is_source(part)):
+                self._watch(part)
+
+    def _parts(self, ref: Ref) -> list[Ref]:
+        node = self._function.producer(ref)
+        if node is None:
+            return []
+        inputs = [*filter(self._function.is_float, inputs_of(node))]
+        is_safe_cast = self._is_float_cast(node) and (
+            self._function.dtypes[inputs[0]].size <= self._function.dtypes[ref].size
+        )
+        return inputs if node.op in _MOVES | _ADDS - {"BiasAdd"} or is_safe_cast else []
+
+    def _is_source(self, ref: Ref) -> bool:
+        node = self._function.producer(ref)
+        return self._outermost if node is None else node.op in _SOURCES
+
+    def _may_be_mask(self, ref: Ref) -> bool:
+        node = self._function.producer(ref)
+        if node is not None and node.op == "Const":
+            return _is_huge(node)
+        return self._is_source(ref) or self._may_be_huge(node)
+
+    def _may_be_huge(self, node: NodeDef | None) -> bool:
+        """Whether it is like `(1 - mask) * float32.min`."""
+        inputs = map(self._function.producer, inputs_of(node) if node is not None else ())
+        return any(each is not None and each.op == "Const" and _is_huge(each) for each in inputs)
+
+    def _drop_needless(self) -> None:
+        """A tensor needs no test if that of a later one would fail with it."""
+
+        def shown_by(ref: Ref) -> Iterable[Ref]:
+            node = self._function.producer(ref)
+            return inputs_of(node) if node is not None and node.op in _SHOWS else ()
+
+        tested = [ref for ref, test in self.tests if test != "no_nan"]
+        shown = reach((earlier for ref in tested for earlier in shown_by(ref)), shown_by)
+        shown |= {ref for ref, test in self.tests if test == "moderate"}
+        self.tests = {(r, test) for r, test in self.tests if r not in shown or test == "moderate"}
+
+
+def _constant(node: NodeDef) -> np.ndarray:
+    proto = node.attr["value"].tensor
+    is_real = tf.as_dtype(proto.dtype).is_floating or tf.as_dtype(proto.dtype).is_complex
+    if not (is_real and tf.TensorShape(proto.tensor_shape).num_elements()):
+        return np.zeros(0)
+    return np.asarray(np.abs(tf.make_ndarray(proto)), np.float64)
+
+
+def _is_huge(constant: NodeDef) -> bool:
+    return bool((_constant(constant) > _HUGE).any())

@@ -1,0 +1,144 @@
+"""Steps a call that TensorFlow has made already, from the values that it began with."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from stepper.closure import reach
+from stepper.engine.context import Context
+from stepper.engine.effects import Effects
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import BadCallError
+from stepper.graph import FramePath, Graph, Node, Role, Value
+from stepper.importers.tensorflow import kinds
+from stepper.importers.tensorflow.concrete import ConcreteBackend
+from stepper.importers.tensorflow.functions import Site
+from stepper.importers.tensorflow.values import from_eager, to_eager
+from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
+
+
+class Opener:
+    """Opens the calls of one concrete function, translating it only when it must."""
+
+    def __init__(self) -> None:
+        self._fixed: list[Any] = []
+        self._session: Session | None = None
+
+    def start(self, concrete: Any, inputs: Sequence[Any], count: int, **how: Any) -> Run:
+        """A call with these flat inputs, of which all but the first `count` are captured."""
+        fixed = [t for place, t in enumerate(inputs) if place >= count or kinds.is_opaque(t)]
+        if self._session is None or [*map(id, fixed)] != [*map(id, self._fixed)]:
+            backend = ConcreteBackend(concrete, inputs[:count], captured=inputs[count:])
+            _allow_masks(backend.graph)
+            self._fixed, self._session = fixed, Session(backend)
+        assert isinstance(self._session.backend, ConcreteBackend)
+        self._session.backend.example_feeds = self._session.backend.feeds_of(inputs)
+        return self._session.start(**how)
+
+
+def _allow_masks(graph: Graph) -> None:
+    """A result may hold a written -inf unless it is like a loss, and so may a running minimum."""
+    for tensor in graph.outputs:
+        tensor.may_hold_mask = tensor.shape != ()
+    for node in graph.nodes.values():
+        if node.role is Role.VARIABLE:
+            node.outputs[0].may_hold_mask = not node.outputs[0].trainable
+
+
+class Replay:
+    """While it is being stepped, the program's variables are as they were before the call."""
+
+    def __init__(
+        self, function: WatchedFunction, call: Execution, start: Callable[..., Run]
+    ) -> None:
+        self._function, self._call, self._start = function, call, start
+        self._after: Sequence[Any] | None = None
+
+    def start(self, **how: Any) -> Run:
+        """The call, in which nothing has run yet. Takes the options of `Session.start`."""
+        call, updated = self._call, self._function.updated
+        if call.before is None:
+            raise BadCallError("It gave variables their first values, or was skipped.")
+        if not self._function.copy.is_repeatable:
+            raise BadCallError(
+                "It draws random numbers in a loop or a branch that XLA compiled, and they are "
+                "lost. Draw them from a tf.random.Generator, or leave out jit_compile."
+            )
+        if self._after is None:
+            self._after = updated.read(call.inputs)
+        updated.write(call.inputs, call.before)
+        try:
+            run = self._start(**how)
+        except Exception as refusal:
+            # Whatever keeps stepper from opening a call is no fault of the program's.
+            raise BadCallError(str(refusal)) from refusal
+        assert isinstance(run.backend, ConcreteBackend)
+        sites = dict(_effects_in(run.closure.graph, run.backend.within))
+        logged = {sites[site]: fired for site, fired in call.effects.items() if site in sites}
+        run.context.effects = _LoggedEffects(run, logged)
+        return run
+
+    def let_stand(self) -> None:
+        """Leave the call as TensorFlow made it, and raise its error if it had one."""
+        if self._after is not None:
+            self._function.updated.write(self._call.inputs, self._after)
+            self._after = None
+        if self._call.error is not None:
+            raise self._call.error
+
+    def take(self, run: Run, dtypes: Sequence[Any]) -> None:
+        """Give the program the results of a run that has ended, whose updates stand already."""
+        call = self._call
+        call.outputs = [*map(to_eager, run.results(), dtypes)]
+        call.error = self._after = None
+
+
+def _effects_in(graph: Graph, path: Site) -> Iterator[tuple[Site, Node]]:
+    for node in graph.nodes.values():
+        assert isinstance(node, kinds.TfNode)
+        site = (*path, node.definition.name)
+        if node.role is Role.EFFECT:
+            yield site, node
+        for place, body in enumerate(node.bodies):
+            yield from _effects_in(body, (*site, place))
+
+
+class _LoggedEffects(Effects):
+    """An effect gives what it gave in TensorFlow, unless it follows an injection and can repeat."""
+
+    def __init__(self, run: Run, logged: Mapping[Node, Sequence[Sequence[Any]]]) -> None:
+        super().__init__()
+        self._context: Context = run.context
+        self._successors = run.closure.successors
+        self._logged = {node: deque(fired) for node, fired in logged.items()}
+        self._given: dict[tuple[FramePath, Node], Sequence[Value]] = {}
+
+    def once(
+        self,
+        path: FramePath,
+        node: Node,
+        inputs: Sequence[Value],
+        fire: Callable[[], Sequence[Value]],
+    ) -> Sequence[Value]:
+        key = path, node
+        if key not in self._given and self._logged.get(node):
+            self._given[key] = [*map(from_eager, self._logged[node].popleft())]
+        if key not in self._given or (self._can_repeat(node) and self._follows_injection(*key)):
+            return super().once(path, node, inputs, fire)
+        return super().once(path, node, inputs, lambda: self._given[key])
+
+    def _can_repeat(self, node: Node) -> bool:
+        assert isinstance(node, kinds.TfNode)
+        return not (node.fires_once or kinds.is_random(node.definition))
+
+    def _follows_injection(self, path: FramePath, node: Node) -> bool:
+        injected = (
+            place[0].node if place else tensor.node
+            for place, tensors in self._context.overrides.items()
+            for tensor in tensors
+        )
+        after = reach(injected, lambda each: self._successors.get(each, ()))
+        return (path[0].node if path else node) in after

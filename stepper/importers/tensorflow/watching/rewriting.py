@@ -1,0 +1,272 @@
+"""Copies a function so that it also says whether it may have hidden a NaN or an Inf.
+
+The copy puts what each of its effects gave in a queue, where it outlasts a failure of the call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from stepper.importers.tensorflow import kinds, private
+from stepper.importers.tensorflow.functions import CALLS, CASES, IFS, LOOPS, Site
+from stepper.importers.tensorflow.private import context
+from stepper.importers.tensorflow.watching.definitions import (
+    Definition,
+    NodeDef,
+    Ref,
+    inputs_of,
+    op_def,
+    waiting_for,
+)
+from stepper.importers.tensorflow.watching.hiding import Hiding, Test
+
+_SUFFIX = "_stepper_"
+_numbers = itertools.count()
+
+
+class Functions:
+    """Functions that TensorFlow knows for as long as this object lives."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        weakref.finalize(self, _forget, self._names).atexit = False
+
+    def add(self, function: Definition) -> str:
+        """Register a function, and return the new name that it has."""
+        signature = function.proto.signature
+        signature.name += f"{_SUFFIX}{next(_numbers)}"
+        context.context().add_function_def(function.proto)
+        self._names.append(signature.name)
+        return self._names[-1]
+
+
+def _forget(names: Sequence[str]) -> None:
+    for name in names:
+        context.context().remove_function(name)
+
+
+def with_original_names(message: str) -> str:
+    """An error's message as the function itself would have given it."""
+    return re.sub(rf"{_SUFFIX}\d+", "", message)
+
+
+class Log(NamedTuple):
+    """The queue with what one effect gave each time, followed by a number."""
+
+    site: Site
+    op: str
+    queue: Any
+    dtypes: list[Any]
+
+
+class _Effect(NamedTuple):
+    site: Site
+    #: The effect itself, or the compiled call that hands its outputs out.
+    node: NodeDef
+    outputs: list[Ref]
+
+
+class _Copy(NamedTuple):
+    name: str
+    #: The effects that it returns the outputs of, last of all, since XLA has no queues.
+    returned: list[tuple[Site, list[Any]]]
+
+
+class Rewritten:
+    """The copy of a function, called `name`. After the function's own results, it returns whether
+    all was well, and then the outputs of the effects in `returned`."""
+
+    def __init__(self, name: str, *, screens: bool, sees_guards: bool) -> None:
+        self._screens, self._sees_guards = screens, sees_guards
+        self._functions = Functions()
+        self._pure: dict[tuple[str, bool], _Copy] = {}
+        self.logs: list[Log] = []
+        #: How many of its ops cannot happen twice, or draw random numbers of their own.
+        self.effects = 0
+        #: Whether every op that it runs is screened, and every random number is kept.
+        self.is_screened = self.is_repeatable = True
+        self.has_tests = False
+        self.saves_or_restores = False
+        results = context.context().get_function_def(name).signature.output_arg
+        self._sees_packed = any(result.type == tf.variant.as_datatype_enum for result in results)
+        self.name, self.returned = self._copy(name, (), in_xla=False)
+
+    def _copy(self, name: str, path: Site, *, in_xla: bool, loop: NodeDef = None) -> _Copy:
+        """The copy of a `loop`'s body also takes whether all was well before."""
+        key, effects_before = (name, in_xla), self.effects
+        if loop is None and key in self._pure:
+            return self._pure[key]
+        function = _definition(name)
+        in_xla = in_xla or _is_compiled(function.proto)
+        answers = self._ask(function, outermost=not path)
+        if loop is not None:
+            answers += self._ask_condition(function, loop, function.arguments, path[:-1], in_xla)
+            answers.append(function.add_argument(tf.bool))
+        effects: list[_Effect] = []
+        for node in function.nodes.values():
+            site = (*path, node.name)
+            if node.op in CALLS | IFS | CASES | LOOPS:
+                answers += self._copy_bodies(function, node, site, in_xla, effects)
+                continue
+            if kinds.must_be_logged(node.op, op_def(node)):
+                self.effects += 1
+                effects.append(_Effect(site, node, function.outputs[node.name]))
+            self.is_screened &= not _runs_unseen_ops(node)
+            self.saves_or_restores |= node.op in ("SaveV2", "RestoreV2")
+        if not in_xla:
+            answers += [self._log(function, effect) for effect in effects]
+        returned = [effect for effect in effects if in_xla and effect.outputs]
+        for ref in [all_of(function, answers), *(r for each in returned for r in each.outputs)]:
+            function.add_result(ref)
+        copy = _Copy(
+            self._functions.add(function),
+            [(each.site, [function.dtypes[ref] for ref in each.outputs]) for each in returned],
+        )
+        if loop is None and self.effects == effects_before:
+            self._pure[key] = copy
+        return copy
+
+    def _ask(self, function: Definition, *, outermost: bool) -> list[Ref]:
+        if not self._screens:
+            return []
+        hiding = Hiding(
+            function,
+            outermost=outermost,
+            sees_packed=self._sees_packed,
+            sees_guards=self._sees_guards,
+        )
+        self.has_tests |= bool(hiding.tests)
+        return [passes(function, ref, test) for ref, test in sorted(hiding.tests)]
+
+    def _copy_bodies(
+        self, function: Definition, node: NodeDef, site: Site, in_xla: bool, effects: list[_Effect]
+    ) -> list[Ref]:
+        """Have a call, branch or loop run copies of its functions, and give their answers."""
+        in_xla, answers = in_xla or _is_compiled(node), []
+        loop = node if node.op in LOOPS else None
+        for place, body in _bodies(node):
+            copy = self._copy(body.name, (*site, place), in_xla=in_xla, loop=loop)
+            body.name = copy.name if node.op in CALLS else self._without_returned(copy)
+        if loop is not None:
+            answers += self._ask_condition(
+                function, loop, function.outputs[node.name], site, in_xla
+            )
+            loop.attr["cond"].func.name = self._copy_condition(loop, site, in_xla)
+            loop.input.insert(len(inputs_of(loop)), function.constant(True))
+        answers.append(function.add_output(node, tf.bool))
+        for inner, dtypes in copy.returned if node.op in CALLS else ():
+            effects.append(_Effect(inner, node, [function.add_output(node, d) for d in dtypes]))
+        return answers
+
+    def _without_returned(self, copy: _Copy) -> str:
+        """A loop or a branch of XLA's has no way to hand its random numbers out."""
+        if not copy.returned:
+            return copy.name
+        self.is_repeatable = False
+        function = _definition(copy.name)
+        for _ in range(sum(len(dtypes) for _, dtypes in copy.returned)):
+            function.drop_result()
+        return self._functions.add(function)
+
+    def _copy_condition(self, loop: NodeDef, site: Site, in_xla: bool) -> str:
+        """A condition takes all that the body does, but may return only one thing."""
+        copy = self._copy(loop.attr["cond"].func.name, (*site, 0), in_xla=in_xla)
+        condition = _definition(self._without_returned(copy))
+        goes_on, answer = condition.results
+        condition.drop_result()
+        condition.drop_result()
+        is_pure = copy in self._pure.values()
+        condition.add_result(goes_on, *([] if is_pure else [waiting_for(answer)]))
+        condition.add_argument(tf.bool)
+        return self._functions.add(condition)
+
+    def _ask_condition(
+        self, function: Definition, loop: NodeDef, values: Sequence[Ref], site: Site, in_xla: bool
+    ) -> list[Ref]:
+        """So a condition that takes floats is worked out once more, for the sake of its tests."""
+        name = loop.attr["cond"].func.name
+        condition = _definition(name)
+        if not (self._screens and any(map(condition.is_float, condition.consumers))):
+            return []
+        copy = self._copy(name, (*site, 0), in_xla=in_xla)
+        if copy not in self._pure.values():
+            self.is_screened = False
+            return []
+        taken = [function.dtypes[ref] for ref in values]
+        given = [condition.dtypes[condition.results[0]], tf.bool]
+        return function.add("StatefulPartitionedCall", values, f=copy.name, Tin=taken, Tout=given)[
+            1:
+        ]
+
+    def _log(self, function: Definition, effect: _Effect) -> Ref:
+        """Put an effect's outputs in a new queue before anything can fail on them."""
+        dtypes = [*(function.dtypes[ref] for ref in effect.outputs), tf.int32]
+        queue = {"component_types": dtypes, "shared_name": f"stepper_{next(_numbers)}"}
+        self.logs.append(Log(effect.site, effect.node.op, tf.raw_ops.FIFOQueueV2(**queue), dtypes))
+        entry = [*effect.outputs, function.constant(0, f"^{effect.node.name}")]
+        function.add(
+            "QueueEnqueueV2", [*function.add("FIFOQueueV2", **queue), *entry], Tcomponents=dtypes
+        )
+        logged = f"^{function.proto.node_def[-1].name}"
+        function.proto.signature.is_stateful = True
+        for ref in effect.outputs:
+            function.reroute(ref, function.apply("Identity", ref, logged))
+        return function.constant(True, logged)
+
+
+def passes(function: Definition, ref: Ref, test: Test) -> Ref:
+    """A new boolean, which is true if a tensor passes a test."""
+    dtype = function.dtypes[ref]
+    if dtype.is_complex:
+        ref = function.apply("ComplexAbs", ref, Tout=dtype.real_dtype)
+    elif dtype.size < 4:
+        (ref,) = function.add("Cast", [ref], SrcT=dtype, DstT=tf.float32)
+    if test == "moderate":
+        return function.apply("IsFinite", function.apply("L2Loss", ref))
+    flat, axis = function.apply("Reshape", ref, function.constant([-1])), function.constant(0)
+    if test == "each_finite":
+        return function.add("All", [function.apply("IsFinite", flat), axis])[0]
+    total = function.apply("Sum", flat, axis)
+    if test == "finite":
+        return function.apply("IsFinite", total)
+    return function.add("LogicalNot", [function.apply("IsNan", total)])[0]
+
+
+def all_of(function: Definition, answers: Sequence[Ref]) -> Ref:
+    """A new boolean, which is true if all of these are."""
+    if not answers:
+        return function.constant(True)
+    together = function.apply("Pack", *answers, N=len(answers))
+    return function.add("All", [together, function.constant(0)])[0]
+
+
+def _definition(name: str) -> Definition:
+    return Definition(context.context().get_function_def(name))
+
+
+def _bodies(node: NodeDef) -> list[tuple[int, Any]]:
+    """What names each of a node's functions but a condition, and its place among them."""
+    if node.op in LOOPS:
+        return [(1, node.attr["body"].func)]
+    if node.op in IFS:
+        return [(0, node.attr["then_branch"].func), (1, node.attr["else_branch"].func)]
+    return [
+        *enumerate(node.attr["branches"].list.func if node.op in CASES else [node.attr["f"].func])
+    ]
+
+
+def _is_compiled(holder: Any) -> bool:
+    return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
+
+
+def _runs_unseen_ops(node: NodeDef) -> bool:
+    """Whether it calls a function in a way of its own. A data set's only prepares the inputs."""
+    calls = any("func" in attr.type for attr in op_def(node).attr)
+    is_function = private.op_def_registry.get(node.op) is None
+    return is_function or (calls and not kinds.makes_dataset(node.op))

@@ -1,0 +1,57 @@
+"""Keras's `fit`, `evaluate` and `predict` under `stepper check`, with TensorFlow beneath."""
+
+import pytest
+
+pytest.importorskip("tensorflow")
+keras = pytest.importorskip("keras")
+
+# Row 9 is in the third batch. A fault makes it all zeros, whose length has no slope.
+PROGRAM = """
+import keras
+from keras import layers, ops
+keras.utils.set_random_seed(0)
+model = keras.Sequential(name="net", layers=[
+    keras.Input((3,)),
+    layers.Dense(8, "tanh", use_bias=False, dtype={policy!r}),
+    layers.Dropout(0.1, dtype={policy!r}),
+    layers.Lambda(lambda x: ops.sqrt(ops.sum(x * x, -1, keepdims=True)), name="norm"),  # FAULT
+])
+model.compile({optimizer}, "mse", {options})
+x, y = np.random.rand(20, 3), np.random.rand(20, 1)
+x[9] *= {factor}
+print(model.fit(x, y, batch_size=4, shuffle=False, verbose=0).history)
+print(model.evaluate(x, y, verbose=0), model.predict(x, verbose=0).tobytes().hex())
+print([v.numpy().tobytes().hex() for v in model.variables + model.optimizer.variables])
+"""
+SCALED = {
+    "policy": "mixed_float16",
+    "optimizer": "keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**20)",
+}
+CASES = {
+    "plain": ({}, 3),
+    "two steps a call": ({"options": "steps_per_execution=2"}, 2),
+    "compiled": ({"options": "jit_compile=True"}, 3),
+    "scaled": (SCALED, 3),
+}
+
+
+def fit(factor, policy="float32", optimizer="'adam'", options=""):
+    return PROGRAM.format(**locals())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_healthy_program_is_clean_and_unchanged(script, replays, case):
+    program = script(fit(1, **CASES[case][0]))
+    assert program.check()["summary"].startswith("Clean")
+    assert program.printed == program.plain()
+    # Only a step whose scaled gradients overflow is stepped.
+    assert bool(replays) == (case == "scaled")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fault_has_its_call_its_layer_and_its_line(script, case):
+    settings, call = CASES[case]
+    program = script(fit(0, **settings))
+    report = program.check()
+    assert (report["run"], report["op"], report["module"]) == (call, "SqrtGrad", "net/norm")
+    assert program.is_marked(report) and report.get("at_any_scale") == (case == "scaled" or None)

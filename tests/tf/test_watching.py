@@ -1,0 +1,264 @@
+"""`stepper check` and the prompt on scripts that call a `tf.function`."""
+
+import pytest
+
+from tests.support import stepper
+
+pytest.importorskip("tensorflow")
+
+# The batch of call 3 holds a 0.
+LOOP = """
+tf.random.set_seed(1)
+w, rng = tf.Variable([1.0, 2.0], name="w"), tf.random.Generator.from_seed(2)
+batches = iter(tf.data.Dataset.from_tensor_slices([[1., 2.], [3., 4.], [{third}, 5.], [6., 7.]]))
+def note(x):
+    print("took", x.numpy())
+    return x
+@tf.function(autograph=False)
+def train(batches):
+    x = tf.py_function(note, [next(batches)], tf.float32)
+    with tf.GradientTape() as tape:
+        noise = tf.random.uniform([2], 1, 2) * rng.uniform([2], 1, 2)
+        loss = tf.reduce_sum(noise * tf.sqrt(w * x), name="loss")  # FAULT
+    w.assign_sub(0.01 * tape.gradient(loss, w))
+    return loss
+try:
+    while True:
+        print(train(batches).numpy().tobytes().hex(), w.numpy().tobytes().hex())
+except tf.errors.OutOfRangeError:
+    print("done")
+"""
+HEALTHY, FAULTY = LOOP.format(third=8.0), LOOP.format(third=0.0)
+
+
+def calling(body, *values, options="", dtype="float32"):
+    """A program that calls a function of `x` on each of some values."""
+    return (
+        f"@tf.function(autograph=False, {options})\ndef f(x):\n    return {body}  # FAULT\n"
+        f"for x in {list(values)}:\n    print(f(tf.constant(x, '{dtype}')))"
+    )
+
+
+def programs_lines(output, plain):
+    return [line for line in output.splitlines() if line in plain.splitlines()]
+
+
+class TestHealthy:
+    def test_nothing_changes_and_nothing_is_stepped(self, script, replays):
+        program = script(HEALTHY)
+        assert program.check()["summary"] == "Clean: no NaN or Inf matters in 4 calls."
+        assert (program.printed, replays) == (program.plain(), [])
+
+    def test_calls_that_are_skipped_draw_from_the_same_random_stream(self, script):
+        program = script(HEALTHY)
+        assert program.check("--from", 3)["ok"] and program.printed == program.plain()
+
+    def test_a_replay_fires_no_effect_again(self, script, replays, capfd):
+        text = HEALTHY.replace(
+            "    return loss", "    tf.print('hello')\n    return loss + tf.tanh(1 / (0 * loss))"
+        )
+        program = script(text)
+        assert program.check()["ok"] and len(replays) == 4
+        assert capfd.readouterr().err.count("hello") == 4
+        assert program.printed == program.plain()
+
+    @pytest.mark.parametrize(
+        "body",
+        [
+            "tf.where(x > 0, tf.math.log(x), 0.0)",
+            "tf.tanh(tf.where(x > 0, x * tf.math.log(x), 0.0))",
+            "tf.nn.softmax(x * 2 + tf.where(x > 0, 0.0, -np.inf))",
+            "tf.nn.softmax(x * 2 + tf.cast(x <= 0, x.dtype) * tf.float32.min)",
+            "tf.argmax(tf.where(x > 0, x * 2, -np.inf))",
+            "tf.reduce_logsumexp(tf.where(x > 0, x * 2, -np.inf))",
+            "tf.where(x > 0, x * 2, -np.inf)",
+        ],
+    )
+    def test_a_mask_is_quiet_and_not_stepped(self, script, replays, body):
+        assert script(calling(body, [-1, 0, 2])).check()["ok"] and not replays
+
+    def test_a_function_whose_copy_gives_other_bits_is_run_itself(self, script, monkeypatch):
+        from stepper.importers.tensorflow.watching import rewriting
+
+        def spoiling(function, ref, test):
+            function.reroute(ref, function.apply("Neg", ref))
+            return function.constant(True)
+
+        monkeypatch.setattr(rewriting, "passes", spoiling)
+        program = script(calling("tf.tanh(x * 2)", 1, 2, 3, 4, 5))
+        assert program.check()["ok"] and program.printed == program.plain()
+
+    def test_setting_up_and_saving_get_no_number(self, script, tmp_path):
+        program = script(f"""
+            made = []
+            @tf.function(autograph=False)
+            def step(x):
+                made.extend([] if made else [tf.Variable(tf.ones(2))])
+                return made[0].assign_add(x)
+            step(tf.ones(2))
+            options = tf.train.CheckpointOptions()
+            tf.function(lambda: tf.train.Checkpoint(v=made[0]).write("{tmp_path}/c"))()
+            step(tf.ones(2))
+        """)
+        assert program.check()["summary"].endswith(" 2 calls.")
+
+
+class TestFindings:
+    def test_a_gradient_names_its_call_and_its_forward_line(self, script):
+        program = script(FAULTY)
+        report = program.check()
+        assert (report["run"], report["op"], program.is_marked(report)) == (3, "SqrtGrad", True)
+        assert program.printed.count("took") == 3
+
+    def test_a_gradient_whose_name_says_nothing_of_its_forward_op(self, script):
+        program = script("""
+            @tf.function
+            def slope(x):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    y = tf.asin(x)  # FAULT
+                return tape.gradient(y, x)
+            tf.function(lambda x: 2 * slope(x))(tf.constant(1.0))
+        """)
+        report = program.check()
+        assert report["forward"] == "Asin" and program.is_marked(report)
+
+    @pytest.mark.parametrize("options", ["", "jit_compile=True"])
+    @pytest.mark.parametrize(
+        "body",
+        [
+            "x / tf.sqrt(x * x)",
+            "tf.cast(x * x > x * x / 2, tf.float32)",
+            "tf.cast(x * x / x, tf.int64)",
+            "tf.cond(x > 0, lambda: x / tf.sqrt(x * x), lambda: x)",
+            "tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y / tf.sqrt(y * y)), (0, x))",
+            "tf.while_loop(lambda i: x * x / 2 < x * x - i * x * x, lambda i: [i + 1], [0.0])",
+            "tf.function(lambda y: x / y)(tf.sqrt(x * x))",
+        ],
+    )
+    def test_an_overflow_that_leaves_finite_results(self, script, body, options):
+        program = script(calling(body, 2, 1e30, options=options))
+        report = program.check()
+        assert (report["kind"], report["run"], program.is_marked(report)) == ("inf", 2, True)
+
+    def test_random_numbers_of_xlas_are_replayed(self, script):
+        body = "tf.sqrt(x - tf.reduce_max(tf.function(lambda: tf.random.uniform([9]))()))"
+        report = script(calling(body, 2, 0, options="jit_compile=True")).check()
+        assert (report["op"], report["run"]) == ("Sqrt", 2)
+
+    def test_an_op_that_fails_on_a_batch_from_an_iterator(self, script):
+        program = script("""
+            places = iter(tf.data.Dataset.from_tensor_slices([0, 1, 7, 0]))
+            @tf.function
+            def look():
+                return tf.gather([1.0, 2.0], next(places))  # FAULT
+            for _ in range(4):
+                look()
+        """)
+        report = program.check()
+        assert (report["kind"], report["run"], program.is_marked(report)) == ("error", 3, True)
+        assert "7" in report["cause"]
+
+    def test_an_error_that_the_program_catches_is_as_without_stepper(self, script):
+        program = script("""
+            @tf.function
+            def look(place):
+                return tf.gather([1.0, 2.0], place)
+            try:
+                look(tf.constant(7))
+            except tf.errors.InvalidArgumentError as error:
+                print(error.message)
+            look(tf.constant(1))
+        """)
+        assert program.check()["summary"].endswith(" 2 calls.")
+        assert "line 5, in look" in program.printed and "_stepper_" not in program.printed
+
+    def test_the_steps_before_a_data_set_ends_within_a_call(self, script):
+        text = """
+            values, total = iter(tf.data.Dataset.from_tensor_slices([4., {}])), tf.Variable(0.)
+            @tf.function
+            def add_up():
+                for _ in tf.range(5):
+                    x = next(values)
+                    total.assign_add(x / tf.sqrt(x * x))
+            try:
+                add_up()
+            except tf.errors.OutOfRangeError:
+                print(total.numpy())
+        """
+        program = script(text.format(9.0))
+        assert program.check()["ok"] and program.printed == "2.0\n"
+        assert script(text.format(1e30), "hidden.py").check()["kind"] == "cannot_tell"
+        assert script(text.format(0.0), "spoiled.py").check()["kind"] == "nan"
+
+    def test_a_finding_is_saved_with_its_batch(self, script, tmp_path):
+        assert script(FAULTY).check("--save", tmp_path / "call")["run"] == 3
+        assert "SqrtGrad" in stepper("check", tmp_path / "call").out
+
+
+class TestCannotTell:
+    def test_a_loop_over_a_data_set(self, script):
+        report = script("""
+            w = tf.Variable(1.0)
+            @tf.function
+            def epoch(data):
+                for x in data:
+                    w.assign_add(1 / (x * x))
+            epoch(tf.data.Dataset.from_tensor_slices([1e30]))
+        """).check()
+        assert report["kind"] == "cannot_tell" and "iter(dataset)" in report["summary"]
+
+    def test_an_eager_loop_is_told_at_its_first_step(self, script):
+        program = script("""
+            w = tf.Variable(1.0)
+            for step in range(3):
+                with tf.GradientTape() as tape:
+                    loss = tf.function(lambda: w * w)()
+                w.assign_sub(0.1 * tape.gradient(loss, w))
+                print("step", step)
+        """)
+        assert program.check()["kind"] == "cannot_tell"
+        told, *rest = program.printed.splitlines()
+        assert "@tf.function" in told and rest == ["step 0", "step 1", "step 2"]
+
+
+class TestPrompt:
+    def test_stepping_changes_nothing(self, script):
+        program = script(HEALTHY)
+        plain = program.plain()
+        done = program.prompt("cont loss", "run", "run -t 2", "run -f has_inf_or_nan")
+        assert "Run #3: end" in done.out
+        assert programs_lines(done.out, plain) == plain.splitlines()
+
+    def test_an_injection_reaches_the_results_the_variables_and_python(self, script):
+        program = script("""
+            w, batches = tf.Variable(1.0, name="w"), iter(tf.data.Dataset.range(5))
+            @tf.function
+            def step():
+                x = tf.cast(next(batches), tf.float32, name="x")
+                return w.assign_add(tf.py_function(lambda x: x * 2, [x], tf.float32))
+            for _ in range(3):
+                print("gave", step().numpy(), w.numpy())
+        """)
+        out = program.prompt("run -n", "inject x 10", "run --keep", "run -t 9").out
+        gave = [line for line in out.splitlines() if line.startswith("gave")]
+        assert gave == ["gave 1.0 1.0", "gave 21.0 21.0", "gave 25.0 25.0"]
+
+    def test_quit_undoes_the_call(self, script):
+        program = script("""
+            w = tf.Variable(1.0)
+            try:
+                tf.function(lambda: w.assign_add(1.0))()
+            finally:
+                print("left", w.numpy())
+        """)
+        assert "left 1.0" in program.prompt("cont", "quit").out
+
+    @pytest.mark.parametrize("options", [(), ("check", "-i")])
+    def test_a_failed_op_is_repaired_and_the_program_goes_on(self, script, options):
+        program = script("""
+            look = tf.function(lambda place: tf.gather([1.0, 2.0], place))
+            print("gave", look(tf.constant(7)).numpy())
+        """)
+        commands = ["run"] * (not options) + ["inject place 1", "run --keep", "run"]
+        assert "gave 2.0" in program.prompt(*commands, options=options).out
