@@ -196,6 +196,23 @@ def test_a_node_that_swaps_its_own_outputs_is_a_fault():
     assert st.diff(model(text), feed_dict=X, runner=run).stretch == ["y_node"]
 
 
+@pytest.mark.parametrize("has_a_fault", [False, True])
+def test_a_runtime_that_rounds_less_often(has_a_fault):
+    text = """g (float[3, 4] x) => (float[3, 4] y) <float step = {0.1}, int8 zero = {0}> {
+        q = QuantizeLinear (x, step, zero)  d = DequantizeLinear (q, step, zero)  s = Add (d, x)
+        p = QuantizeLinear (s, step, zero)  r = DequantizeLinear (p, step, zero)  y = Relu (r)
+    }"""
+
+    def run(proto, feeds):
+        if {"q_node", "d_node", "s_node", "p_node"} <= {node.name for node in proto.graph.node}:
+            proto.graph.node[2].input[0] = "x"
+        return with_wrong("Relu", "Abs" if has_a_fault else "Relu")(proto, feeds)
+
+    report = st.diff(model(text), feed_dict={"x": np.linspace(-1, 1, 12).reshape(3, 4)}, runner=run)
+    assert report.stretch[-1] == ("y_node" if has_a_fault else "p_node")
+    assert ("one step off" in report.cause) != has_a_fault
+
+
 def test_only_one_onnx_model_can_have_a_runner(g):
     with pytest.raises(StepperError, match="one model"):
         st.diff(layers(), layers(), X, runner=natively)

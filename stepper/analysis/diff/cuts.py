@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice, permutations, starmap
+from itertools import islice, permutations
+
+import numpy as np
 
 from stepper.analysis.diff.sides import Side
 from stepper.analysis.tolerance import compare
@@ -34,28 +36,39 @@ class CutSearch:
         self._nodes = [node for node in side.closure.order if self._is_computed(node)]
         self._verdicts: dict[tuple[Node, ...], bool] = {}
         #: The cuts whose outputs are as near to the stepped ones as rounding leaves them.
-        self._close: set[tuple[Node, ...]] = set()
+        self._only_round: set[tuple[Node, ...]] = set()
         #: Whether any cut ran and had no fault. If none did, a faulty one proves nothing.
         self._has_control = False
         #: The error of a cut that could not be run, and so may hide the fault.
         self.refusal: StepperError | None = None
 
     def smallest(self) -> list[Node]:
-        """The first stretch that has the fault, or none if cuts cannot tell."""
-        nodes = self._nodes
+        """The first stretch that has the fault, or none if cuts cannot tell.
+
+        One that only rounds otherwise gives way to a later one that does worse.
+        """
+        first = stretch = self._first_in(self._nodes)
+        while self.only_rounds(stretch) and not self.is_exhausted:
+            stretch = self._first_in(self._after(stretch))
+        return stretch if stretch and not self.only_rounds(stretch) else first
+
+    def _after(self, stretch: Sequence[Node]) -> list[Node]:
+        return self._nodes[self._nodes.index(stretch[-1]) + 1 :]
+
+    def _first_in(self, nodes: list[Node]) -> list[Node]:
         if not self.is_faulty(nodes):
             return []
         end = bisect_left(range(len(nodes)), True, 1, key=lambda n: self.is_faulty(nodes[:n]))
         start = bisect_left(range(end), True, 1, key=lambda n: not self.is_faulty(nodes[n:end]))
         stretch = self._thinned(nodes[start - 1 : end])
-        for node in [node for node in nodes if node not in stretch][:_MOST_CONTROLS]:
+        for node in [node for node in self._nodes if node not in stretch][:_MOST_CONTROLS]:
             if not self._has_control:
                 self.is_faulty([node])
-        return stretch if self._has_control or len(stretch) == len(nodes) else []
+        return stretch if self._has_control or len(stretch) == len(self._nodes) else []
 
     def is_faulty_after(self, stretch: Sequence[Node]) -> bool:
         """Whether the nodes that come later have such a fault too."""
-        return self.is_faulty(self._nodes[self._nodes.index(stretch[-1]) + 1 :])
+        return self.is_faulty(self._after(stretch))
 
     @property
     def is_exhausted(self) -> bool:
@@ -69,8 +82,8 @@ class CutSearch:
             result = self._run(nodes)
             if not isinstance(result, StepperError):
                 self.check_order(result, nodes)
-                if all(starmap(self._is_close, result.items())):
-                    self._close.add(key)
+                if all(self._is_close(*each) or self._is_a_step(*each) for each in result.items()):
+                    self._only_round.add(key)
             self._verdicts[key] = is_faulty = self._has_fault(result)
             if not is_faulty and isinstance(result, StepperError):
                 self.refusal = result
@@ -78,9 +91,9 @@ class CutSearch:
                 self._has_control = True
         return self._verdicts.get(key, False)
 
-    def is_close(self, nodes: Sequence[Node]) -> bool:
+    def only_rounds(self, nodes: Sequence[Node]) -> bool:
         """Whether a cut that was tried gave the stepped values, but for rounding."""
-        return tuple(nodes) in self._close
+        return tuple(nodes) in self._only_round
 
     def check_order(self, results: Mapping[Tensor, Value], nodes: Sequence[Node] = ()) -> None:
         """Refuse a runtime that mixes up the outputs of a cut, or by default of the whole model.
@@ -100,6 +113,19 @@ class CutSearch:
 
     def _is_close(self, tensor: Tensor, value: Value) -> bool:
         return compare(self._side.value(tensor), value, self._side.precision[tensor]).excess <= 1
+
+    def _is_a_step(self, tensor: Tensor, value: Value) -> bool:
+        """Whether a tensor of codes, or of their real values, is at most one step off."""
+        op, stepped = self._side.backend.quantised_op(tensor.node), self._side.array(tensor)
+        if op is None or stepped is None or np.shape(value) != stepped.shape:
+            return False
+        if op.gives and op.gives.codes is tensor and op.gives.scale:
+            step = 1.0
+        elif op.word == "dequantize" and op.takes[0].scale:
+            step = float(np.max(self._side.value(op.takes[0].scale)))
+        else:
+            return False
+        return bool(np.all(np.abs(stepped.astype(float) - value) < 1.5 * step))
 
     def _run(
         self, nodes: Sequence[Node], only: Tensor | None = None

@@ -19,6 +19,7 @@ from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits
+from stepper.engine.backend import Backend
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
 from stepper.errors import OpError, RunnerCrashError, RunnerError, StepperError
@@ -76,7 +77,7 @@ def _report_mismatch(
     if origin.cause:
         report.cause = f"node by node, {origin.cause}"
     elif stretch:
-        report.cause = _cause(stretch, search)
+        report.cause = _cause(stretch, search, side.backend)
     if stretch:
         report.stretch = [node.name for node in stretch]
         report.differs_later = search.is_faulty_after(stretch) or None
@@ -103,8 +104,10 @@ def _first_with_data(stretch: Sequence[Node]) -> Node:
     return next((node for node in stretch if not all(map(is_weight, node.outputs))), stretch[0])
 
 
-def _cause(stretch: Sequence[Node], search: CutSearch) -> str:
-    if search.is_close(stretch):
+def _cause(stretch: Sequence[Node], search: CutSearch, backend: Backend) -> str:
+    if search.only_rounds(stretch):
+        if any(map(backend.quantised_op, stretch)):
+            return "its codes are one step off at most, as when fused nodes round otherwise"
         return "the difference here is as small as rounding, and later nodes magnify it"
     if len(stretch) == 1:
         return "run alone on the stepped inputs, it gives another value"
