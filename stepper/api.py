@@ -35,7 +35,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import BaseSession, Session
 from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
-from stepper.importers import framework_of, open_model, recorder_for
+from stepper.importers import open_model, recorder_for
 from stepper.programs.debugger import Debugger, Quit
 from stepper.saving.opening import open_backend
 from stepper.saving.verdicts import with_saved_check
@@ -44,7 +44,7 @@ from stepper.saving.verdicts import with_saved_check
 def load(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Session:
-    """A session for a model file or a saved call, or for an ONNX, PyTorch or TensorFlow object.
+    """A session for a model file or a saved call, or for a framework's model or function.
 
     `args` and `kwargs` are what a module or function is called with, and its default feeds.
     The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel, and
@@ -68,7 +68,7 @@ def record(function: Any, args: Any = None, kwargs: Mapping[str, Any] | None = N
 def _recorded(
     function: Any, args: Any, kwargs: Any, *, undo: bool, checks: bool = False
 ) -> Session:
-    if (recorder := recorder_for(function)) is None:
+    if (recorder := recorder_for(function, args, kwargs)) is None:
         raise StepperError(
             f"Cannot record a {type(function).__name__}. Give a PyTorch module, or a function "
             "that uses PyTorch."
@@ -85,18 +85,14 @@ def _session(thing: Any) -> Session:
     """A session of stepper's own. A wrapper gives the one that it wraps."""
     while isinstance(thing, BaseSession) and not isinstance(thing, Session):
         thing = thing.wrapped
-    if _is_callable_model(thing):
+    if callable(thing):
         raise StepperError("Open a module or a function with its arguments: st.load(model, args)")
     return thing if isinstance(thing, Session) else load(thing)
 
 
-def _is_callable_model(thing: Any) -> bool:
-    return callable(thing) and (framework_of(thing) or recorder_for(thing)) is not None
-
-
 def _opened(thing: Any, args: Any, kwargs: Any, *, checks: bool = False) -> Session:
     """A session for one call of a module or a function, which is left as it was."""
-    if recorder_for(thing) is None:
+    if recorder_for(thing, args, kwargs) is None:
         return load(thing, args, kwargs)
     return _recorded(thing, args, kwargs, undo=True, checks=checks)
 
@@ -105,7 +101,7 @@ def _call(
     thing: Any, fetches: Any, feed_dict: Any, call: Mapping[str, Any], *, checks: bool = False
 ) -> tuple[Session, Any, Any]:
     """After a module or a function come its arguments, where a session has fetches and feeds."""
-    if _is_callable_model(thing):
+    if callable(thing):
         return (
             _opened(
                 thing,
@@ -172,7 +168,7 @@ def debug(
 
     With `commands`, run those instead and return what they printed.
     """
-    is_model = _is_callable_model(sess)
+    is_model = callable(sess)
     sess, fetches, feed_dict = _call(sess, fetches, feed_dict, {"args": args, "kwargs": kwargs})
     start = partial(sess.start, fetches, feed_dict)
     # The program will call its module itself, so even `run` must leave it as it was.
@@ -221,7 +217,7 @@ def why(
     if isinstance(sess, node_stepper.NodeStepper):
         frame, found = sess.locate_tensor(tensor)
         return checking.check(sess.run, Focus(frame.path, found))
-    if _is_callable_model(sess):
+    if callable(sess):
         sess, feed_dict = _opened(sess, args if feed_dict is None else feed_dict, kwargs), None
     else:
         _refuse_arguments({"args": args, "kwargs": kwargs})
@@ -256,12 +252,12 @@ def diff(
     """
     has_two_models = candidate is not None and not any(map(is_archive, (reference, candidate)))
     check_min_snr(min_snr, Limits(rtol, atol), has_two_models=has_two_models)
-    if _is_callable_model(reference) or _is_callable_model(candidate):
+    if callable(reference) or callable(candidate):
         args, feed_dict = args if feed_dict is None else feed_dict, None
         # A recording has no whole run, but for the one that it was made from.
         opened = load if candidate is None else _opened
         reference, candidate = (
-            opened(each, args, kwargs) if _is_callable_model(each) else each
+            opened(each, args, kwargs) if callable(each) else each
             for each in (reference, candidate)
         )
     else:
@@ -312,7 +308,7 @@ def precision(
     called with `args` and `kwargs`, which may stand in the place of `feed_dict`. `write` is a file
     for the mixed ONNX model.
     """
-    if _is_callable_model(model):
+    if callable(model):
         sess, feed_dict = _opened(model, args if feed_dict is None else feed_dict, kwargs), None
     else:
         _refuse_arguments({"args": args, "kwargs": kwargs})

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -100,3 +102,17 @@ def read_markers(stack: Iterable[SourceLine]) -> tuple[str, list[SourceLine]]:
         if not (found and is_plumbing(line.file)):
             lines.append(line)
     return path, lines
+
+
+def positional_names(function: Any, count: int) -> list[str]:
+    """The names under which a function takes this many positional arguments."""
+    names: list[str] = []
+    rest = "args"
+    # A builtin may have no signature.
+    with suppress(TypeError, ValueError):
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                rest = parameter.name
+            elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+                names.append(parameter.name)
+    return [*names, *(f"{rest}_{index}" for index in range(count))][:count]

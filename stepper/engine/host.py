@@ -37,6 +37,10 @@ class PendingCall:
     is_end_of_data: Callable[[BaseException], bool] = lambda error: False
     #: Whether the program goes on when the user leaves the prompt.
     outlives_quit: bool = False
+    #: Looks for a NaN or an Inf that could matter, far faster than stepping. True if there is none.
+    looks_clean: Callable[[], bool] = lambda: False
+    #: Whether it only makes weights or data, and so gets no number.
+    only_sets_up: bool = False
 
     @classmethod
     def beside(cls, start: Callable[..., Run]) -> PendingCall:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, cast
 
 from stepper.engine.backend import Backend
 from stepper.engine.formats import Formats, Recorder
 from stepper.engine.host import Host
 from stepper.errors import StepperError, import_extra
+from stepper.references import things_behind
 from stepper.values.files import protect
 
 _WEIGHTS_ONLY = (".pt", ".pth", ".safetensors", ".bin", ".ckpt")
@@ -31,6 +33,8 @@ class Framework(NamedTuple):
     marker: str = ""
     #: Whether it runs ops one by one, so that any function that uses it can be recorded.
     is_eager: bool = False
+    #: Whether `formats.load` takes any function that uses it.
+    traces: bool = False
 
     def module(self, name: str) -> Any:
         """One of the importer's modules, or an error that says what to install."""
@@ -51,19 +55,46 @@ FRAMEWORKS = (
     Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
     Framework("torch", ("torch",), ".pt2", is_eager=True),
     Framework("tensorflow", ("tensorflow", "keras", "tf_keras"), ".pb", "saved_model.pb"),
+    Framework("jax", ("jax", "jaxlib", "flax", "optax", "equinox"), "", traces=True),
     Framework("keras", ("keras",), ""),
 )
 
 
 def framework_of(thing: object) -> Framework | None:
     """The framework that an object's class comes from, found without importing any."""
-    packages = (cls.__module__.partition(".")[0] for cls in reversed(type(thing).__mro__))
+    return _framework_among(cls.__module__ for cls in reversed(type(thing).__mro__))
+
+
+def _framework_among(modules: Iterable[str]) -> Framework | None:
+    packages = (name.partition(".")[0] for name in modules)
     return next((each for name in packages for each in FRAMEWORKS if name in each.packages), None)
 
 
-def recorder_for(thing: object) -> Recorder[Backend] | None:
+def framework_of_call(thing: object, *arguments: object) -> Framework | None:
+    """As `framework_of`. A plain function is of the framework that its code uses.
+
+    If that is none or several, its arguments decide.
+    """
+    if (framework := framework_of(thing)) is not None or not callable(thing):
+        return framework
+    used = _frameworks_behind(thing)
+    found = used if len(used) == 1 else _frameworks_behind(*arguments)
+    return found.pop() if len(found) == 1 else None
+
+
+def _frameworks_behind(*things: object) -> set[Framework]:
+    def of(thing: object) -> Framework | None:
+        if isinstance(thing, ModuleType | FunctionType | type):
+            return _framework_among([getattr(inspect.getmodule(thing), "__name__", "")])
+        return framework_of(thing)
+
+    found = filter(None, map(of, things_behind(*things)))
+    return {each for each in found if each.is_eager or each.traces}
+
+
+def recorder_for(thing: object, *arguments: object) -> Recorder[Backend] | None:
     """What can record a call of this module or function, if it is one and anything can."""
-    framework = framework_of(thing)
+    framework = framework_of_call(thing, *arguments)
     if not callable(thing) or (framework and not framework.is_eager):
         return None
     eager = [each for each in FRAMEWORKS if each.is_eager and each.packages[0] in sys.modules]
@@ -79,12 +110,12 @@ def open_model(
         path = Path(model)
         protect(path, "the model that is open")
         load = partial(_framework_of_file(path).formats.load_file, path)
-    elif framework := framework_of(model):
+    elif framework := framework_of_call(model, args, kwargs):
         load = partial(framework.formats.load, model, args, kwargs)
     else:
         raise StepperError(
             f"Cannot step a {type(model).__name__}. Give a session, a model file, an ONNX model, "
-            "a PyTorch module, a tf.function or a Keras model."
+            "a PyTorch module, a JAX function, a tf.function or a Keras model."
         )
     for option in options.keys() - inspect.signature(load).parameters.keys():
         raise StepperError(f"The option {option} does not apply to this kind of model.")

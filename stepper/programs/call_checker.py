@@ -76,8 +76,9 @@ class CallChecker:
             return pending.unwatched()
         if isinstance(pending, RecordedCall):
             return self._check_recorded(pending)
-        if self.skips_next():
-            self._count()
+        if self.skips_next() or _looks_clean(pending):
+            if not pending.only_sets_up:
+                self._count()
             return pending.unwatched()
         number = None
         try:
@@ -88,7 +89,8 @@ class CallChecker:
                 # Whatever keeps stepper from opening a call is no fault of the program's.
                 number = self._count()
                 return self._make_unstepped(pending, number, refusal)
-            if self.calls or not (pending.takes_results and only_initializes(run)):
+            initializes = not self.calls and pending.takes_results and only_initializes(run)
+            if not (initializes or pending.only_sets_up):
                 number = self._count()
             return self._check(pending, number, run)
         except _Found as found:
@@ -255,6 +257,14 @@ def _up_to_end_of_data(report: Report) -> Report:
     return Report.cannot_tell(
         f"The node {report.harmless_nodes[0]} makes a NaN or an Inf, and then the data ends."
     )
+
+
+def _looks_clean(pending: PendingCall) -> bool:
+    try:
+        return pending.looks_clean()
+    except Exception:
+        # Stepping shows whether that was the program's error, and where.
+        return False
 
 
 def _sets_a_bound(report: Report, number: int | None) -> bool:

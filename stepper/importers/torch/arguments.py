@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,17 +20,3 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...
             "Arguments that have names go in kwargs."
         )
     return tuple(args or ()), dict(kwargs or {})
-
-
-def positional_names(function: Any, count: int) -> list[str]:
-    """The names under which a function takes this many positional arguments."""
-    names: list[str] = []
-    rest = "args"
-    # A builtin may have no signature.
-    with suppress(TypeError, ValueError):
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                rest = parameter.name
-            elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-                names.append(parameter.name)
-    return [*names, *(f"{rest}_{index}" for index in range(count))][:count]

@@ -19,9 +19,9 @@ from torch.fx.traceback import preserve_node_meta
 from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.importers.torch import private
-from stepper.importers.torch.arguments import positional_names
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
 from stepper.importers.torch.private import pytree
+from stepper.sources import positional_names
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -14,7 +14,7 @@ from stepper.engine.formats import Recorded
 from stepper.engine.host import replaced
 from stepper.errors import StepperError
 from stepper.importers.torch import private
-from stepper.importers.torch.arguments import as_call, positional_names
+from stepper.importers.torch.arguments import as_call
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
 from stepper.importers.torch.recording.backend import RecordedBackend
 from stepper.importers.torch.recording.ended import Recording
@@ -28,6 +28,7 @@ from stepper.importers.torch.recording.structures import (
     plain_values,
 )
 from stepper.importers.torch.recording.tape import Tape
+from stepper.sources import positional_names
 
 
 def can_record(thing: Any) -> bool:

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
-from stepper.importers.torch.arguments import positional_names
 from stepper.importers.torch.recording.schemas import OpFacts, describe
 from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
+from stepper.sources import positional_names
 
 _facts: dict[int, OpFacts] = {}
 

@@ -1,0 +1,213 @@
+"""A program's calls, as whoever watches it gets them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from stepper.engine.host import Interest, PendingCall
+from stepper.engine.run import Run
+from stepper.engine.session import Session
+from stepper.errors import StepperError
+from stepper.importers.jax import private, values
+from stepper.importers.jax.backend import JaxBackend
+from stepper.importers.jax.builder import Builder
+from stepper.importers.jax.modules import scoped_modules
+from stepper.importers.jax.recorder import Recording, is_result
+from stepper.importers.jax.screening import Screening
+from stepper.importers.jax.signatures import Function, of_jitted
+
+# So many functions, each with one set of shapes, keep their graphs and their screened forms.
+_MOST_KEPT = 64
+
+
+class Call(ABC):
+    """One call. It is screened or stepped only if that is asked for."""
+
+    function: Function
+    #: None if the function cannot be stepped.
+    screening: Screening | None
+
+    def __init__(self, interest: Interest) -> None:
+        self._interest = interest
+
+    def pending(self) -> PendingCall:
+        """The call, for an `OnCall`."""
+        return PendingCall(
+            self._start,
+            lambda: self._returned,
+            prefers_native=self._is_repeatable,
+            deliver=self._deliver,
+            real_results=lambda returned: [*map(values.to_numpy, self._flatten(returned))],
+            looks_clean=self._looks_clean,
+            only_sets_up=self.screening is not None and self.screening.only_sets_up,
+        )
+
+    @property
+    def _is_repeatable(self) -> bool:
+        return self.screening is None or self.screening.is_repeatable
+
+    def _start(self, **how: Any) -> Run:
+        return Session(self._backend).start(**how)
+
+    def _deliver(self, results: Sequence[Any]) -> Any:
+        outputs, kinds = self._backend.graph.outputs, self.function.jaxpr.out_avals
+        return self._unflatten([*map(values.for_the_program, results, outputs, kinds)])
+
+    def _looks_clean(self) -> bool:
+        if self.screening is None or not self.screening.is_repeatable:
+            return False
+        results = self.screening.run(self._screened_arguments)
+        return results is not None and self._is_borne_out(self.screening, results)
+
+    def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
+        """Whether the program's own results are as finite as those of the screened form."""
+        return screening.compare(self._flatten(self._returned), results).are_as_finite
+
+    @cached_property
+    def _returned(self) -> Any:
+        return self._make()
+
+    @cached_property
+    def _backend(self) -> JaxBackend:
+        return self._open()
+
+    @abstractmethod
+    def _make(self) -> Any:
+        """What the program's own call returns."""
+
+    @abstractmethod
+    def _open(self) -> JaxBackend: ...
+
+    @property
+    @abstractmethod
+    def _screened_arguments(self) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def _flatten(self, returned: Any) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def _unflatten(self, results: Sequence[Any]) -> Any: ...
+
+
+class JittedCall(Call):
+    """A call of a function that was given to `jax.jit`. It has not run yet."""
+
+    def __init__(
+        self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], interest: Interest
+    ) -> None:
+        super().__init__(interest)
+        self._call: Callable[[], Any] = lambda: jitted(*args, **kwargs)
+        with scoped_modules():
+            self._staged = private.stage(jitted, args, kwargs)
+        self.function, self.screening = _prepared(self._staged.jaxpr)
+
+    def _make(self) -> Any:
+        return self._call()
+
+    def _open(self) -> JaxBackend:
+        staged = self._staged
+        # The program's own run deletes what it is donated.
+        arguments = [
+            jax.device_put(value, may_alias=False)
+            if is_donated and values.is_alive(value)
+            else value
+            for value, is_donated in zip(staged.arguments, staged.donated, strict=True)
+        ]
+        # Under `check` the program's own run does the printing, if there can be such a run.
+        prints = self._interest.is_stepped or not self._is_repeatable
+        return JaxBackend(self.function, arguments, _built(staged.jaxpr, prints))
+
+    def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
+        if screening.stands_in:
+            self._returned = self._unflatten(results)
+            return True
+        has_stood_in = screening.has_stood_in
+        likeness = screening.compare(self._flatten(self._returned), results)
+        if has_stood_in and not likeness.are_same:
+            self._interest.tell(
+                f"Watching has changed how {self.function.name} rounds in some recent calls. "
+                "From here on it changes nothing, and is slower."
+            )
+        return likeness.are_as_finite
+
+    @property
+    def _screened_arguments(self) -> Sequence[Any]:
+        return [*self._staged.arguments]
+
+    def _flatten(self, returned: Any) -> Sequence[Any]:
+        return [*self._staged.results_tree.flatten_up_to(returned)]
+
+    def _unflatten(self, results: Sequence[Any]) -> Any:
+        return self._staged.results_tree.unflatten(results)
+
+
+class EagerCall(Call):
+    """A call outside any `jit`, which has run and was recorded."""
+
+    def __init__(self, recording: Recording, interest: Interest) -> None:
+        super().__init__(interest)
+        self._recording, self.function = recording, recording.function
+        self.screening = _screening_like(_Shaped(recording.shape, recording.function))
+
+    def _make(self) -> Any:
+        return self._recording.returned
+
+    def _open(self) -> JaxBackend:
+        built = Builder(self.function, prints=False)
+        return JaxBackend(self.function, self._recording.arguments, built)
+
+    @property
+    def _is_repeatable(self) -> bool:
+        return True
+
+    @property
+    def _screened_arguments(self) -> Sequence[Any]:
+        return [*self.function.jaxpr.consts, *self._recording.arguments]
+
+    def _flatten(self, returned: Any) -> Sequence[Any]:
+        return [*filter(is_result, jax.tree.leaves(returned))]
+
+    def _unflatten(self, results: Sequence[Any]) -> Any:
+        remaining = iter(results)
+        return jax.tree.map(lambda old: next(remaining) if is_result(old) else old, self._returned)
+
+
+@lru_cache(_MOST_KEPT)
+def _prepared(jaxpr: ClosedJaxpr) -> tuple[Function, Screening | None]:
+    function = of_jitted(jaxpr)
+    return function, _screening(jaxpr, [argument.is_trained for argument in function.arguments])
+
+
+@lru_cache(_MOST_KEPT)
+def _built(jaxpr: ClosedJaxpr, prints: bool) -> Builder:
+    return Builder(of_jitted(jaxpr), prints=prints)
+
+
+@dataclass(frozen=True)
+class _Shaped:
+    shape: Hashable
+    function: Function = field(compare=False)
+
+
+@lru_cache(_MOST_KEPT)
+def _screening_like(recorded: _Shaped) -> Screening | None:
+    """A recording's numbers, such as a learning rate, change from call to call. So they go in."""
+    jaxpr = recorded.function.jaxpr.jaxpr
+    opened = private.new_jaxpr((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
+    trained = [argument.is_trained for argument in recorded.function.arguments]
+    return _screening(ClosedJaxpr(opened, ()), [False] * len(jaxpr.constvars) + trained)
+
+
+def _screening(jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> Screening | None:
+    try:
+        return Screening(jaxpr, trained)
+    except StepperError:
+        # Opening the call raises it again, for the user to see.
+        return None

@@ -1,0 +1,149 @@
+"""Takes over `jax.jit`, and the transformations that a program uses outside one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper, wraps
+from inspect import currentframe
+from operator import getitem
+from types import MethodType
+from typing import Any, NoReturn
+
+import jax
+
+from stepper.engine.host import Host, Interest, OnCall, PendingCall, replaced
+from stepper.errors import StepperError
+from stepper.importers.jax import jaxprs, private, values
+from stepper.importers.jax.calls import EagerCall, JittedCall
+from stepper.importers.jax.modules import scoped_modules
+from stepper.importers.jax.recorder import Recording, record
+from stepper.sources import is_users
+
+# These return a function. Outside any `jit`, each call of it is one of the program's.
+_DERIVATIVES = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "pmap")
+# These run a function, and are a call only if that is jitted or takes a gradient.
+_LOOPS = ("scan", "while_loop", "fori_loop", "map", "cond", "switch")
+
+
+class JaxHost(Host):
+    """A call is compiled and run as usual, beside or in the form of a copy that screens it."""
+
+    @contextmanager
+    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+        watcher = _Watcher(on_call, interest)
+        changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
+            (jax, "jit", watcher.watching_jit),
+            *((jax, name, partial(_transforming, watcher.always)) for name in _DERIVATIVES),
+            (jax, "vmap", partial(_transforming, watcher.if_it_holds_a_call)),
+            (jax, "jvp", partial(_Watched, watcher.always)),
+            *((jax.lax, name, partial(_Watched, watcher.if_it_holds_a_call)) for name in _LOOPS),
+            (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
+        ]
+        with ExitStack() as undo:
+            for owner, name, change in () if interest.module_class else changes:
+                undo.enter_context(replaced(owner, name, change(getattr(owner, name))))
+            yield
+
+
+class _Watcher:
+    """Each way to make a call takes the function, its `args` and its `kwargs`."""
+
+    def __init__(self, on_call: OnCall, interest: Interest) -> None:
+        self._on_call = on_call
+        self._interest = interest
+        self._jitted_names: set[str] = set()
+
+    def watching_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(jit)
+        def watched_jit(*function: Any, **options: Any) -> Any:
+            if not function:
+                return partial(watched_jit, **options)
+            jitted, frame = jit(*function, **options), currentframe()
+            maker = frame.f_back.f_code  # type: ignore[union-attr]
+            # What a library compiles as it is imported is a helper, like JAX's own.
+            if maker.co_name == "<module>" and not is_users(maker.co_filename):
+                return jitted
+            self._jitted_names.add(private.name_of(jitted))
+            return _Watched(self._jitted, jitted)
+
+        return watched_jit
+
+    def _jitted(self, jitted: Any, args: Any, kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return self.always(jitted, args, kwargs)
+        return self._hand_over(JittedCall(jitted, args, kwargs, self._interest).pending())
+
+    def always(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return self._hand_over(EagerCall(_record(function, args, kwargs), self._interest).pending())
+
+    def if_it_holds_a_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        recording = _record(function, args, kwargs)
+        for equation in jaxprs.equations_in(recording.function.jaxpr.jaxpr):
+            name = equation.params["name"] if equation.primitive.name == "jit" else None
+            if name in self._jitted_names or "jvp" in private.transforms_of(equation):
+                return self._hand_over(EagerCall(recording, self._interest).pending())
+        return recording.returned
+
+    def precompiled(self, call: Any, args: Any, kwargs: Any) -> Any:
+        return self._on_call(
+            PendingCall(
+                _refuse_precompiled,
+                partial(call, *args, **kwargs),
+                real_results=lambda returned: [*map(values.to_numpy, jax.tree.leaves(returned))],
+            )
+        )
+
+    def _hand_over(self, pending: PendingCall) -> Any:
+        # The prompt opens at the first call that does more than set up.
+        is_passed_over = pending.only_sets_up and self._interest.is_stepped
+        return pending.unwatched() if is_passed_over else self._on_call(pending)
+
+
+class _Watched:
+    """Stands in for a transformed function, with all its attributes, such as `lower`."""
+
+    def __init__(self, make_call: Callable[..., Any], function: Any) -> None:
+        update_wrapper(self, function, updated=())
+        self._make_call, self._function = make_call, function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if private.is_outermost():
+            return self._make_call(self._function, args, kwargs)
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle is to open without stepper, and a copy is to be watched like the original.
+        return getitem, ([self._function], 0)
+
+    def __deepcopy__(self, memo: object) -> _Watched:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+
+def _transforming(make_call: Callable[..., Any], transform: Any) -> Callable[..., Any]:
+    @wraps(transform)
+    def watched_transform(*args: Any, **kwargs: Any) -> Any:
+        return _Watched(make_call, transform(*args, **kwargs))
+
+    return watched_transform
+
+
+def _record(function: Any, args: Any, kwargs: Any) -> Recording:
+    with scoped_modules():
+        return record(function, args, kwargs)
+
+
+def _refuse_precompiled(**how: Any) -> NoReturn:
+    raise StepperError("It was compiled ahead of time. Call the jitted function itself.")
+
+
+HOST = JaxHost()

@@ -1,0 +1,41 @@
+"""Computes one equation, by its own primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from stepper.graph import Value
+from stepper.importers.jax import private
+
+
+@dataclass(frozen=True, eq=False)
+class EquationKernel:
+    """The kernel of one equation."""
+
+    equation: JaxprEqn
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        outputs = private.bind(self.equation, inputs, self.equation.params)
+        # JAX computes in the background, so an error or a time would be laid on a later node.
+        jax.block_until_ready(outputs)
+        if self.equation.effects:
+            jax.effects_barrier()
+        return outputs
+
+    def in_float64(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The outputs as numpy's arrays, for inputs whose floats are float64."""
+        params = {name: _widened(value) for name, value in self.equation.params.items()}
+        with jax.enable_x64(True):
+            return [*map(np.asarray, private.bind(self.equation, inputs, params))]
+
+
+def _widened(param: Any) -> Any:
+    is_float = isinstance(param, np.dtype) and jnp.issubdtype(param, jnp.floating)
+    return np.dtype(np.float64) if is_float else param

@@ -1,0 +1,105 @@
+"""All that is used of JAX's private names. A test pins each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from jax._src import api, core, pjit, source_info_util, traceback_util, util
+from jax._src.interpreters import partial_eval
+from jax._src.lax import lax
+from jax._src.lib import xla_client
+from jax._src.source_info_util import Scope, Transform
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+#: `jax.jit` as it is before a host has taken it over.
+jit: Callable[..., Any] = api.jit
+#: The trace that computes each primitive at once.
+EvalTrace = core.EvalTrace
+#: Whether no transformation, such as `jit`, `grad` or `vmap`, is in progress.
+is_outermost = core.trace_state_clean
+
+
+class Staged(NamedTuple):
+    """One call of a jitted function, without its static arguments."""
+
+    jaxpr: ClosedJaxpr
+    arguments: Sequence[Any]
+    donated: Sequence[bool]
+    results_tree: Any
+
+
+@traceback_util.api_boundary  # type: ignore[untyped-decorator]
+def stage(jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Staged:
+    """Trace a call. The call itself uses the same cache, so the Python code runs only once."""
+    found, arguments = pjit._infer_params(jitted._fun, jitted._jit_info, args, dict(kwargs))
+    return Staged(found.params["jaxpr"], arguments, found.params["donated_invars"], found.out_tree)
+
+
+def name_of(jitted: Any) -> str:
+    """What the equation is called that a jitted function leaves in another's jaxpr."""
+    return str(util.fun_name(jitted._fun))
+
+
+def new_equation(
+    primitive: Any, inputs: Sequence[Any], outputs: Sequence[Any], params: Mapping[str, Any]
+) -> JaxprEqn:
+    """An equation that has the stack, the scopes and the settings of this moment."""
+    _, effects = primitive.abstract_eval(*(each.aval for each in inputs), **params)
+    return core.new_jaxpr_eqn(
+        inputs, outputs, primitive, params, effects, source_info_util.current()
+    )
+
+
+def new_jaxpr(
+    constants: Sequence[Any],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    equations: Sequence[Any],
+) -> Jaxpr:
+    """A jaxpr of these variables and equations."""
+    effects = {effect for equation in equations for effect in equation.effects}
+    notes = core.DebugInfo("stepper", "recording", None, None)
+    return Jaxpr(constants, inputs, outputs, equations, effects, notes)
+
+
+def like(value: Any, kind: Any) -> Any:
+    """A value as an array of JAX's that is weakly typed if this type is."""
+    return lax._convert_element_type(value, kind.dtype, weak_type=kind.weak_type)
+
+
+def without_dead_equations(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """A jaxpr with the same inputs, and only what its results and effects need."""
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, True, instantiate=True)
+    return ClosedJaxpr(live, closed.consts)
+
+
+def bind(equation: JaxprEqn, inputs: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+    """An equation's outputs for other inputs, under the settings that it was traced with."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def scopes_of(equation: JaxprEqn) -> list[str]:
+    """The named scopes that an equation was made in, from the outside in."""
+    return [each.name for each in equation.source_info.name_stack.stack if isinstance(each, Scope)]
+
+
+def transforms_of(equation: JaxprEqn) -> set[str]:
+    """The transformations that made an equation, such as `jvp` and `transpose`."""
+    stack = equation.source_info.name_stack.stack
+    return {each.name for each in stack if isinstance(each, Transform)}
+
+
+def frames_of(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
+    """The code and the instruction of each frame that made an equation, innermost last."""
+    traceback = equation.source_info.traceback
+    return [*zip(*traceback.raw_frames(), strict=True)][::-1] if traceback else []
+
+
+def line_of(code: CodeType, instruction: int) -> int:
+    """The line of one of `frames_of`."""
+    return int(xla_client.Traceback.code_addr2line(code, instruction))

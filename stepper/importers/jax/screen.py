@@ -1,0 +1,210 @@
+"""Rewrites a jaxpr to say, beside its results, whether a NaN or an Inf may have mattered.
+
+A NaN spreads by itself, so it is enough to look at the results, and at the inputs of the few
+primitives that can hide one. What a `where` leaves out is never looked at. An Inf that was written
+on purpose is a mask, and is followed element by element, so that it raises no alarm either.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from stepper.importers.jax import jaxprs, private, traits
+from stepper.importers.jax.jaxprs import is_float
+from stepper.importers.jax.rules import parts, where_running
+
+
+class Traced(NamedTuple):
+    """A value and, if it may hold a mask, an array like it that is infinite just where that is."""
+
+    value: Any
+    mask: Any = None
+
+
+def screened(closed: ClosedJaxpr, masks: Container[int], *arguments: Any) -> tuple[list[Any], Any]:
+    """A function's results, and whether all is well. `masks` numbers the arguments with an Inf."""
+    screen = _Screen()
+    inputs = [_arriving(value, number in masks) for number, value in enumerate(arguments)]
+    return screen.leaving(screen.call(closed, inputs)), screen.verdict()
+
+
+def holds_inf(value: Any) -> bool:
+    """Whether an array or a number, which is not being traced, has an infinite element."""
+    return is_float(jax.typeof(value)) and bool(np.isinf(np.asarray(value)).any())
+
+
+def _arriving(value: Any, may_hold_mask: bool) -> Traced:
+    return Traced(value, value if may_hold_mask else None)
+
+
+class _Screen:
+    """Traces one function or one body of a loop or branch."""
+
+    def __init__(self) -> None:
+        self._answers: list[Any] = []
+
+    def verdict(self) -> Any:
+        return jnp.stack([True, *self._answers]).all()
+
+    def call(self, closed: ClosedJaxpr, inputs: Sequence[Traced]) -> list[Traced]:
+        def read(atom: Any) -> Traced:
+            is_literal = isinstance(atom, Literal)
+            return _arriving(atom.val, holds_inf(atom.val)) if is_literal else known[atom]
+
+        jaxpr, constants = closed.jaxpr, [_arriving(c, holds_inf(c)) for c in closed.consts]
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        for equation in jaxpr.eqns:
+            if not jaxprs.is_print(equation):
+                outputs = self._apply(equation, [*map(read, equation.invars)])
+                known.update(zip(equation.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def leaving(self, results: Sequence[Traced]) -> list[Any]:
+        """Look at a function's results."""
+        for each in results:
+            self._look(each)
+        return [each.value for each in results]
+
+    def _look(self, traced: Traced, *, only_for_inf: bool = False) -> None:
+        value, mask = traced
+        if is_float(jax.typeof(value)):
+            is_fine = ~jnp.isinf(value) if only_for_inf else jnp.isfinite(value)
+            is_fine |= False if mask is None else jnp.isinf(value) & jnp.isinf(mask)
+            self._answers.append(is_fine.all())
+
+    def _apply(self, equation: JaxprEqn, inputs: list[Traced]) -> Sequence[Traced]:
+        name, params = equation.primitive.name, equation.params
+        if (inner := jaxprs.called_by(equation)) is not None:
+            if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
+                # Without this the compiler would keep the values that `remat` is there to free.
+                values = lax.optimization_barrier([each.value for each in inputs])
+                inputs = [*map(Traced, values, (each.mask for each in inputs))]
+            return self.call(inner, inputs)
+        if jaxprs.is_frame(equation):
+            frame = {"scan": self._scan, "while": self._while, "cond": self._cond}[name]
+            return frame(params, inputs)
+        self._look_for_hidden(equation, inputs)
+        outputs = private.bind(equation, [each.value for each in inputs], params)
+        return [*map(Traced, outputs, _masks_after(equation, inputs, outputs))]
+
+    def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[Traced]) -> None:
+        name = equation.primitive.name
+        if name in traits.PASSING_ON or (name == "integer_pow" and equation.params["y"] > 0):
+            return
+        if name in traits.SHRINKING:
+            self._look(Traced(inputs[-1].value), only_for_inf=True)
+        elif name in traits.SATURATING and is_float(equation.outvars[0].aval):
+            for each in filter(_is_narrow, inputs):
+                self._look(each, only_for_inf=True)
+        elif not _is_guard(equation, inputs):
+            for each in inputs:
+                self._look(each)
+
+    # Loops and branches. Past their edges, every Inf in a value that has a mask counts as one.
+
+    def crossing(self, values: Sequence[Traced], masked: Sequence[bool] = ()) -> list[Any]:
+        """Look at what goes into or out of a body, if it may hold a mask or is taken to."""
+        for number, each in enumerate(values):
+            if each.mask is not None or any(masked[number : number + 1]):
+                self._look(each, only_for_inf=True)
+        return [each.value for each in values]
+
+    def _scan(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+        sizes = params["num_consts"], params["num_carry"]
+        shared, first, sequences = parts(self.crossing(inputs), *sizes)
+        body = _Body(params["jaxpr"], inputs, parts(inputs, *sizes)[1])
+
+        def step(carried: list[Any], items: list[Any]) -> tuple[list[Any], Any]:
+            outputs, is_fine = body(*shared, *carried, *items)
+            return outputs[: len(carried)], (outputs[len(carried) :], is_fine)
+
+        how = {name: params[name] for name in ("length", "reverse", "unroll")}
+        last, (rows, are_fine) = lax.scan(step, first, sequences, **how)
+        self._answers.append(are_fine.all())
+        return [*map(_arriving, [*last, *rows], body.gives_masks)]
+
+    def _while(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+        sizes = params["cond_nconsts"], params["body_nconsts"]
+        for_test, shared, first = parts(self.crossing(inputs), *sizes)
+        kinds = parts(inputs, *sizes)
+        test = _Body(params["cond_jaxpr"], kinds[0] + kinds[2])
+        body = _Body(params["body_jaxpr"], kinds[1] + kinds[2], kinds[2])
+
+        def tested(carried: list[Any], is_fine: Any) -> tuple[list[Any], Any, Any]:
+            (goes_on,), is_test_fine = test(*for_test, *carried)
+            return carried, goes_on, is_fine & is_test_fine
+
+        def step(state: tuple[list[Any], Any, Any]) -> tuple[list[Any], Any, Any]:
+            carried, goes_on, was_fine = state
+            outputs, is_fine = body(*shared, *carried)
+            return tested(where_running(goes_on, outputs, carried), was_fine & is_fine)
+
+        last, _, is_fine = lax.while_loop(lambda state: state[1].any(), step, tested(first, True))
+        self._answers.append(is_fine)
+        return [*map(_arriving, last, body.gives_masks)]
+
+    def _cond(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+        index, *operands = self.crossing(inputs)
+        branches = [_Body(branch, inputs[1:]) for branch in params["branches"]]
+        outputs, is_fine = lax.switch(index, branches, *operands)
+        self._answers.append(is_fine)
+        masks = map(all, zip(*(branch.gives_masks for branch in branches), strict=True))
+        return [*map(_arriving, outputs, masks)]
+
+
+class _Body:
+    """A body as a function that gives its outputs, and whether all was well in it."""
+
+    def __init__(
+        self, closed: ClosedJaxpr, inputs: Sequence[Traced], carried: Sequence[Traced] = ()
+    ) -> None:
+        self._closed = closed
+        self._takes_masks = [each.mask is not None for each in inputs]
+        self._carries_masks = [each.mask is not None for each in carried]
+        #: For each output, once it has been traced, whether any Inf in it is a mask.
+        self.gives_masks: list[bool] = []
+
+    def __call__(self, *values: Any) -> tuple[list[Any], Any]:
+        screen = _Screen()
+        outputs = screen.call(self._closed, [*map(_arriving, values, self._takes_masks)])
+        self.gives_masks = [each.mask is not None for each in outputs]
+        return screen.crossing(outputs, self._carries_masks), screen.verdict()
+
+
+def _is_narrow(traced: Traced) -> bool:
+    kind = jax.typeof(traced.value)
+    return is_float(kind) and jnp.finfo(kind.dtype).maxexp < 128
+
+
+def _is_guard(equation: JaxprEqn, inputs: Sequence[Traced]) -> bool:
+    """Whether it is `isnan` or `isinf`, which JAX writes as comparisons."""
+    if equation.primitive.name not in ("eq", "ne"):
+        return False
+    has_written_inf = any(each.mask is not None and not jnp.ndim(each.mask) for each in inputs)
+    return inputs[0] is inputs[1] or has_written_inf
+
+
+def _masks_after(equation: JaxprEqn, inputs: Sequence[Traced], outputs: Sequence[Any]) -> Any:
+    """For each output, where the masks among an equation's inputs have gone."""
+    name, masks = equation.primitive.name, [each.mask for each in inputs if each.mask is not None]
+    if not (masks and all(map(is_float, outputs))):
+        return [None] * len(outputs)
+    if name in traits.MOVING:
+        moved = [
+            mask if mask is not None else jnp.zeros_like(v) if is_float(jax.typeof(v)) else v
+            for v, mask in inputs
+        ]
+        return private.bind(equation, moved, equation.params)
+    # The larger of a mask and a number is that number, which may be an overflow.
+    if name in traits.KEEPING_MASKS or (name in ("max", "min") and len(masks) == len(inputs)):
+        is_masked = reduce(jnp.logical_or, map(jnp.isinf, masks))
+        return [jnp.where(is_masked, outputs[0], 0)]
+    return [None] * len(outputs)

@@ -1,0 +1,78 @@
+"""JAX's arrays in numpy form, and back. There a random key is its 32-bit words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepper.graph import Node, Tensor, Value
+from stepper.importers.jax import private
+from stepper.importers.jax.jaxprs import is_key
+from stepper.values.dtypes import Array
+
+
+class KeyTensor(Tensor):
+    """A tensor of random keys."""
+
+    __slots__ = ("key_dtype",)
+    key_dtype: Any
+
+
+def tensor_for(name: str, node: Node, slot: int, kind: Any) -> Tensor:
+    """A tensor that has the type of one of a jaxpr's variables."""
+    if is_key(kind):
+        words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(kind.shape, kind.dtype))
+        keys = KeyTensor(name, node, slot, words.dtype, words.shape)
+        keys.key_dtype = kind.dtype
+        return keys
+    if getattr(kind, "dtype", jax.dtypes.float0) == jax.dtypes.float0:
+        # A token, or the gradient of an integer.
+        return Tensor(name, node, slot, feedable=False)
+    return Tensor(name, node, slot, kind.dtype, kind.shape)
+
+
+def to_numpy(value: Value) -> Value:
+    """As `Backend.to_numpy`."""
+    if isinstance(value, jax.Array):
+        return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    return None if getattr(value, "dtype", None) == jax.dtypes.float0 else value
+
+
+def stored(array: Array, tensor: Tensor) -> Value:
+    """An array of a tensor's dtype, as the tensor's kernels take it."""
+    if isinstance(tensor, KeyTensor):
+        return jax.random.wrap_key_data(array, dtype=tensor.key_dtype)
+    return array
+
+
+def given(value: Any, kind: Any) -> Value:
+    """An argument or a constant, which may be a plain number, as a value of its jaxpr's type."""
+    return value if isinstance(value, jax.Array) else np.array(value, kind.dtype)
+
+
+def for_the_program(array: Value, tensor: Tensor, kind: Any) -> Value:
+    """A stepped result as the function would have returned it."""
+    if tensor.dtype is None:
+        return np.zeros(kind.shape, kind.dtype)
+    return stored(array, tensor) if is_key(kind) else private.like(array, kind)
+
+
+def is_alive(value: Value) -> bool:
+    """Whether a value is still there, and was not donated."""
+    return not (isinstance(value, jax.Array) and value.is_deleted())
+
+
+def stacked(rows: Sequence[Value], tensor: Tensor) -> Value:
+    """A loop's results as one array. JAX would compile an op with an input for each row."""
+    if not rows:
+        return stored(np.zeros(tensor.shape, tensor.dtype), tensor)
+    return stored(np.stack([*map(to_numpy, rows)]), tensor)
+
+
+def all_finite(value: jax.Array) -> bool:
+    """Whether an array on an accelerator holds no NaN and no Inf."""
+    return bool(jnp.isfinite(value).all())
