@@ -11,6 +11,7 @@ GROUPS = (
     "minilm",
     "pytorch",
     "recording",
+    "keras_fit",
     "diffing",
     "two_programs",
     "precision",

@@ -1,16 +1,13 @@
 """What watching costs a healthy PyTorch training program."""
 
-import sys
-import tempfile
 import time
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from pathlib import Path
+from contextlib import nullcontext
 
 import torch
 from torch import nn
 
 from benchmarks.measuring import Row, in_own_process, medians, megabytes, ratio, resident, seconds
-from stepper.cli import main
+from benchmarks.scripts import checked, prompted
 
 
 def gpt():
@@ -59,34 +56,6 @@ def training(make):
         return (time.perf_counter() - started) / steps
 
     return train
-
-
-def checked(work, *options):
-    """What `work` returns when it is the script that `stepper check` runs."""
-    # With --from past the end, nothing is checked.
-    return _as_script(work, ["check", *options], status=2 if options else 0)
-
-
-def prompted(work):
-    """What `work` returns when the prompt has been told to skip all of its calls."""
-    return _as_script(work, ["-c", "run -t 1000000"], status=0)
-
-
-def _as_script(work, arguments, status):
-    results = []
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        script = Path(folder, "train.py")
-        script.write_text(f"import sys\nsys.modules[{__name__!r}].script()")
-        globals()["script"] = lambda: results.append(work())
-        with _quiet():
-            assert main([*arguments, str(script)]) == status
-    return results[0]
-
-
-@contextmanager
-def _quiet():
-    with open("/dev/null", "w") as nowhere, redirect_stdout(nowhere):
-        yield
 
 
 def _times(make, steps, rounds):

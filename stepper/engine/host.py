@@ -162,6 +162,16 @@ class SessionHost(Host):
         run_metadata = kwargs.pop("run_metadata", None)
         return PendingCall(partial(sess.start, *args, **kwargs), run_metadata=run_metadata)
 
+    def run_wrapped(self, sess: Any, on_call: OnCall, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapped session's `run(*args, **kwargs)`, with the call handed to `on_call`."""
+        return on_call(self.call(sess, sess.run, *args, **kwargs))
+
+    def close_wrapped(self, sess: Any, error: BaseException | None) -> bool:
+        """Close a wrapped session. Returns whether it swallows the error that ended its `with`."""
+        if hasattr(sess, "close"):
+            sess.close()
+        return False
+
     def check_wrappable(self, sess: Any) -> None:
         """Raise a `StepperError` if a wrapper could not stand in for this session."""
 

@@ -29,6 +29,9 @@ class _Wrapper(BaseSession):
         self.wrapped = sess
         self._host = host
         self._debugger = debugger
+        #: What ended its `with` block. A monitored session takes the end of its data for no error.
+        self._error: BaseException | None = None
+        self._swallows_error = False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -47,7 +50,7 @@ class _Wrapper(BaseSession):
         return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        return self._debugger.call(self._host.call(self.wrapped, self.wrapped.run, *args, **kwargs))
+        return self._host.run_wrapped(self.wrapped, self._debugger.call, *args, **kwargs)
 
     def should_stop(self) -> bool:
         if not hasattr(self.wrapped, "should_stop"):
@@ -67,8 +70,12 @@ class _Wrapper(BaseSession):
 
     def close(self) -> None:
         self._debugger.close()
-        if hasattr(self.wrapped, "close"):
-            self.wrapped.close()
+        self._swallows_error = self._host.close_wrapped(self.wrapped, self._error)
+
+    def __exit__(self, *exception: Any) -> Any:
+        self._error = exception[1]
+        super().__exit__(*exception)
+        return self._swallows_error and self._error is not None
 
 
 class LocalCLIDebugWrapperSession(_Wrapper):

@@ -78,3 +78,30 @@ def test_the_fibonacci_example_writes_for_tensorboard(tmp_path):
     assert f"tensorboard --logdir {tmp_path / 'logs'}\n" in done.stdout
     assert done.stdout.endswith("[[6765]]\n")
     assert len([*(tmp_path / "logs").glob("tfdbg_events.*")]) == 6
+
+
+def test_a_monitored_session_is_wrapped_with_its_hooks(tmp_path, typing, capsys):
+    class Hook(v1.train.SessionRunHook):
+        def before_run(self, context):
+            return v1.train.SessionRunArgs(total)
+
+        def after_run(self, context, values):
+            seen.append(values.results)
+
+        def end(self, session):
+            seen.append(session.run(w))
+
+    seen, given = [], []
+    typing("cont x", "inject x 10", "run --keep", "run", "run", "run")
+    with tf.Graph().as_default():
+        batch = v1.data.make_one_shot_iterator(tf.data.Dataset.range(1, 3)).get_next()
+        x, w = tf.cast(batch, tf.float32, name="x"), tf.Variable(0.0)
+        total = w.assign_add(x).read_value()
+        v1.train.get_or_create_global_step()
+        monitored = v1.train.MonitoredTrainingSession(checkpoint_dir=str(tmp_path), hooks=[Hook()])
+        with st.LocalCLIDebugWrapperSession(monitored) as sess:
+            while not sess.should_stop():
+                given.append(sess.run(x))
+    assert (given, seen) == ([10, 2], [10, 12, 12])
+    assert sess.should_stop() and (tmp_path / "checkpoint").exists()
+    assert "Run #2: end" in capsys.readouterr().out

@@ -14,6 +14,7 @@ from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import open_model
+from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.watching.calls import FunctionCalls
 from stepper.values.arrays import map_nested
 
@@ -66,12 +67,30 @@ class TensorFlowHost(SessionHost):
             is_end_of_data=lambda error: isinstance(error, tf.errors.OutOfRangeError),
         )
 
-    def check_wrappable(self, sess: Any) -> None:
-        if not hasattr(sess, "as_default"):
-            raise StepperError(
-                f"Cannot wrap TensorFlow's {type(sess).__name__}, since its hooks would be passed "
-                "over. Run the script unmodified instead: python -m stepper SCRIPT.py"
-            )
+    def run_wrapped(self, sess: Any, on_call: OnCall, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(sess, private.Monitored):
+            return super().run_wrapped(sess, on_call, *args, **kwargs)
+        if (raw := private.session_within(sess)) is None:
+            return sess.run(*args, **kwargs)
+        own_run = raw.run
+
+        def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
+            # The hooks add their fetches to the caller's. What they run by themselves goes by.
+            if not (isinstance(fetches, dict) and private.CALLERS_FETCHES in fetches):
+                return own_run(fetches, *args, **kwargs)
+            return on_call(self.call(raw, own_run, fetches, *args, **kwargs))
+
+        raw.run = run
+        try:
+            return sess.run(*args, **kwargs)
+        finally:
+            vars(raw).pop("run", None)
+
+    def close_wrapped(self, sess: Any, error: BaseException | None) -> bool:
+        if not isinstance(sess, private.Monitored):
+            return super().close_wrapped(sess, error)
+        is_open = private.session_within(sess) is not None
+        return is_open and bool(sess.__exit__(error and type(error), error, None))
 
     def as_default(self, wrapper: Any) -> AbstractContextManager[object]:
         # TensorFlow's `eval` and `run` look in its own stack, which takes any object.

@@ -26,6 +26,7 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.ops import resource_variable_ops, script_ops as script_ops
 from tensorflow.python.saved_model import loader_impl as loader_impl
+from tensorflow.python.training import monitored_session
 from tensorflow.python.util import nest as nest
 
 #: Every call of a `tf.function` comes to this method of a concrete one, with flat tensors.
@@ -35,6 +36,10 @@ only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph
 #: What a tape calls for the gradient of each op that it recorded.
 differentiate = backprop._gradient_function
 attribute_value = op_def_library.value_to_attr_value
+#: The base of the monitored sessions, the plain session within one, and the key under which that
+#: is given the caller's fetches.
+Monitored = monitored_session._MonitoredSession
+session_within, CALLERS_FETCHES = methodcaller("_tf_sess"), "caller"
 #: An op's place in the order of creation, and the dtypes that it takes, references included.
 creation_rank = attrgetter("_id")
 input_types = attrgetter("_input_types")
