@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from stepper.analysis.precision.feeds import Calls, FeedWork, Progress
-from stepper.analysis.precision.planning import plan_precision
+from stepper.analysis.precision.planning import Interrupted, plan_precision
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
 from stepper.cli.data_sets.files import DataSet
@@ -31,6 +31,7 @@ def precision_command(options: Namespace) -> int:
             f"{options.file} is a script. Give a model file or, in Python, use st.precision."
         )
     models, limits, progress = Models(options), Limits(options.rtol, options.atol), Progress()
+    status = None
     with Ticker(partial(str, progress)), ExitStack() as workers:
         if is_data_set(options.feeds):
             folder = _FolderCalls(workers.enter_context(DataSet(models)))
@@ -40,9 +41,13 @@ def precision_command(options: Namespace) -> int:
             run, names = _start(models, options.feeds, quiet=False)
             calls, made_up = Calls({"": run.trial}), dict.fromkeys(names)
         backend = models.sessions[0].backend
-        report = plan_precision(backend, calls, options.to, limits, options.write, progress)
+        try:
+            report = plan_precision(backend, calls, options.to, limits, options.write, progress)
+        except Interrupted as interrupted:
+            report, status = interrupted.report, 130
     report.made_up = list(made_up)
-    return conclude(options, report, None)
+    concluded = conclude(options, report, None)
+    return status or concluded
 
 
 def _start(models: Models, file: Path | None, *, quiet: bool = True) -> tuple[Run, list[str]]:

@@ -1,6 +1,8 @@
 """`stepper precision`, with files."""
 
+import itertools
 import json
+import pkgutil
 
 import numpy as np
 import pytest
@@ -48,7 +50,8 @@ def test_feeds_that_cannot_be_used_leave_the_plan_unproved(folder):
     data = json.loads(done.out)
     as_check = json.loads(stepper("check", "m.onnx", "--feeds", "feeds", "--json").out)
     assert (data["checked"], data["failed"], data["unread"]) == (3, ["nan.npz"], ["torn.npz"])
-    assert all(data[key] == as_check[key] for key in ("checked", "failed", "unread"))
+    assert all(data[key] == as_check[key] for key in ("checked", "failed", "unread", "groups"))
+    assert data["groups"] == [{"node": "unit_node", "op": "Div", "files": ["nan.npz"]}]
     assert (done.status, data["keep"]) == (2, ["square_node", "mean_node"])
     assert not (folder / "out.onnx").exists()
 
@@ -71,10 +74,45 @@ def test_where_it_will_not_write(folder, target, words):
     assert done.status == 2 and words in done.err and onnx.load("m.onnx") == norm()
 
 
-def test_ctrl_c_leaves_no_file(folder, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+def interrupt(monkeypatch, target, at_call):
+    original, calls = pkgutil.resolve_name(target), itertools.count(1)
 
-    monkeypatch.setattr("stepper.analysis.precision.writing.Draft._check", interrupt)
-    assert precision("--feeds", "feeds", "-w", "out.onnx").status == 130
+    def until_then(*arguments):
+        if next(calls) == at_call:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(target, until_then)
+
+
+def test_ctrl_c_keeps_the_plan_and_leaves_no_file(folder, monkeypatch):
+    interrupt(monkeypatch, "stepper.analysis.precision.writing._Check.of", 2)
+    done = precision("--feeds", "feeds", "-w", "out.onnx")
+    assert done.status == 130 and done.out.splitlines() == [
+        "Cannot tell: the work was not finished. Keeping 2 nodes in float32 is enough on 2 of 2 "
+        "feeds, and fewer may do: square_node, mean_node.",
+        "Stopped by Ctrl-C.",
+    ]
     assert sorted(file.name for file in folder.iterdir()) == ["feeds", "m.onnx"]
+
+
+def test_ctrl_c_does_not_claim_a_plan_for_feeds_that_it_was_not_tried_on(folder, monkeypatch):
+    interrupt(monkeypatch, "stepper.analysis.precision.feeds._try", 1)
+    assert "Keeping 0 nodes in float32 is enough on 1 of 2" in precision("--feeds", "feeds").out
+
+
+def test_ctrl_c_keeps_the_failures(folder, monkeypatch):
+    np.savez("feeds/a.npz", x=np.zeros_like(X))
+    interrupt(monkeypatch, "stepper.analysis.precision.feeds._look_at", 2)
+    done = precision("--feeds", "feeds", "--json")
+    data = json.loads(done.out)
+    assert (done.status, data["checked"], data["not_reached"]) == (130, 1, 1)
+    assert data["failed"] == ["a.npz"] and "keep" not in data
+
+
+def test_the_feed_that_is_nearest_the_tolerance_is_named(folder):
+    alone = {
+        name: json.loads(precision("--feeds", f"feeds/{name}", "--json").out)["tolerance_used"]
+        for name in ("a.npz", "b.npz")
+    }
+    assert f"tolerance, on {max(alone, key=alone.get)}." in precision("--feeds", "feeds").out

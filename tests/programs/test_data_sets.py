@@ -10,11 +10,13 @@ import time
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
+from stepper.analysis.precision.writing import _Check
 from stepper.cli.data_sets import verdicts
 from tests.onnx_support import model, onnx
 from tests.support import stepper
@@ -186,8 +188,12 @@ def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):
         onnx.save(model(SQUARES), "squares.onnx")
         np.savez("in puts/z.npz", x=[300])
         plan = "precision", "squares.onnx", "--to", "float16", "--json", "--feeds", "in puts"
-        spread = stepper(*plan, "--scheduler", client.scheduler.address)
+        plan += "-w", "mixed.onnx"
+        with mock.patch.object(_Check, "of", autospec=True, side_effect=_Check.of) as here:
+            spread = stepper(*plan, "--scheduler", client.scheduler.address)
         assert json.loads(spread.out)["keep"] == ["s_node", "y_node"], spread.err
+        # The workers check the mixed model on all but the two feeds of the search.
+        assert here.call_count == 2 < json.loads(spread.out)["checked"]
         assert spread.out == stepper(*plan).out
         assert not list(far.rglob("*.onnx"))
 

@@ -11,11 +11,13 @@ A plan is the set of the names of the nodes that stay float32. The rules are tho
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 from stepper.analysis.precision.survey import Survey, is_weight, is_written
 from stepper.closure import reach
 from stepper.engine.backend import Backend
+from stepper.engine.formats import MixedPrecision
 from stepper.graph import Graph, Node, Role, Tensor
 
 Plan: TypeAlias = frozenset[str]
@@ -29,6 +31,8 @@ class Choices:
     def __init__(self, backend: Backend, survey: Survey) -> None:
         self.survey = survey
         self.conversion = conversion = backend.conversion(survey.dtype, survey.extents)
+        #: Gives where a tensor goes, also within the bodies that read it.
+        self.uses = cache(self._uses)
         graphs = backend.graph.with_bodies()
         self._outputs = {tensor for graph in graphs for tensor in graph.outputs}
         #: The name that each node has in a plan, and the loops, branches and calls around it.
@@ -51,6 +55,8 @@ class Choices:
             if node.role is not Role.PLACEHOLDER and node not in conversion.fixed:
                 self.nodes.setdefault(self.names[node], []).append(node)
         self._free = {node for nodes in self.nodes.values() for node in nodes}
+        #: Gives the nodes and the weights that are narrow under a plan.
+        self.narrow = lru_cache(maxsize=2)(self._narrow)
 
     def _name_nodes(self, graphs: list[Graph]) -> None:
         """Nodes that have one name in the file share it, as they do in a block list."""
@@ -68,8 +74,7 @@ class Choices:
                     for inner in body.all_nodes():
                         self.owners.setdefault(inner, []).append(node)
 
-    def uses(self, tensor: Tensor) -> list[Use]:
-        """Where a tensor goes, also within the bodies that read it."""
+    def _uses(self, tensor: Tensor) -> list[Use]:
         captures = self.conversion.captures
 
         def inside(outer: Tensor) -> Iterator[Tensor]:
@@ -82,8 +87,7 @@ class Choices:
             uses += [None] * (each in self._outputs)
         return uses
 
-    def narrow(self, plan: Plan) -> set[Node]:
-        """The nodes and the weights that are narrow under a plan."""
+    def _narrow(self, plan: Plan) -> set[Node]:
         nodes = self._free.difference(node for name in plan for node in self.nodes[name])
         return nodes.union(
             weight
@@ -139,6 +143,17 @@ class Choices:
                 groups.append(frozenset(group))
                 left -= group
         return groups
+
+    def mixed(self, plan: Plan) -> MixedPrecision:
+        """The model under a plan, for its importer to write."""
+        narrow = frozenset(self.narrow(plan))
+        return MixedPrecision(self.survey.dtype, self.survey.extents, narrow, self.names)
+
+    def block_list(self, plan: Plan) -> list[str]:
+        """A plan's names, each after those of the loops, branches and calls around it."""
+        nodes = (node for name in self.in_order(plan) for node in self.nodes[name])
+        around = (each for node in nodes for each in (*self.owners.get(node, ()), node))
+        return [*dict.fromkeys(self.names[node] for node in around)]
 
     def in_order(self, plan: Plan) -> list[str]:
         """A plan's names in the order that their nodes run."""

@@ -19,6 +19,7 @@ from stepper.analysis.precision.survey import Seen, Survey
 from stepper.analysis.precision.trials import Reference, try_plan
 from stepper.analysis.report import called
 from stepper.analysis.tolerance import Limits
+from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.errors import OpError, StepperError, UnimplementedError
@@ -29,6 +30,7 @@ from stepper.values.dtypes import DType, is_float, widened
 
 T = TypeVar("T")
 #: Takes a call, and a dict that lasts from feed to feed. It and its result must survive pickle.
+#: In a worker, the dict has a folder for scratch files under `Path`.
 FeedWork: TypeAlias = Callable[[Run, dict[Any, Any]], T]
 
 
@@ -69,68 +71,95 @@ class Progress:
 
 
 class Feeds:
-    """Surveys the float32 model on every feed, and sets aside those that can prove nothing."""
+    """The feeds of one search: which are of use, and what the float32 model does on them."""
 
-    def __init__(
-        self, graph: Graph, calls: Calls, dtype: DType, limits: Limits, progress: Progress
-    ) -> None:
+    def __init__(self, calls: Calls, dtype: DType, limits: Limits, progress: Progress) -> None:
         self.survey = Survey(dtype)
         self.usable: list[str] = []
         #: The feeds on which the float32 model is wrong itself, and those that were of no use.
-        self.failures: dict[str, str] = {}
+        self.failures: dict[str, Failure] = {}
         self.unread: dict[str, str] = {}
+        #: The references that are not computed again.
+        self.held: dict[str, Reference] = {}
         self.calls = calls
         self.limits = limits
         self._progress = progress
-        progress.begin("Running in float32", len(names := [*calls.starts]))
-        results = calls.results(partial(_look_at, dtype, limits), names)
+
+    def look_at_all(self, graph: Graph) -> None:
+        """Survey the float32 model on every feed, and set aside those that can prove nothing."""
+        self._progress.begin("Running in float32", len(names := [*self.calls.starts]))
+        results = self.calls.results(partial(_look_at, self.survey.dtype, self.limits), names)
         for name, result in zip(names, results, strict=True):
-            look = _Look([], unread=str(result)) if isinstance(result, StepperError) else result
-            self.survey.take_in(look.seen, graph)
-            if look.failure:
-                self.failures[name] = look.failure
-            elif look.unread:
-                self.unread[name] = look.unread
+            seen, reason = ([], str(result)) if isinstance(result, StepperError) else result
+            self.survey.take_in(seen, graph)
+            if isinstance(reason, Failure):
+                self.failures[name] = reason
+            elif reason:
+                self.unread[name] = reason
             else:
                 self.usable.append(name)
-            progress.done += 1
-        #: The references that are not computed again.
-        self.held = {name: self.reference(name) for name in self.usable[:1]}
+            self._progress.done += 1
+        for name in self.usable[:1]:
+            # Unless another process ran it, it is still here.
+            self.held[name] = self.calls.kept.pop(Reference, None) or self.reference(name)
 
     def reference(self, name: str) -> Reference:
         """What float32 gives on a feed."""
         return Reference.of(self.calls.starts[name](), self.survey.dtype, self.limits)
 
-    def references(self, task: str) -> Iterator[tuple[str, Reference]]:
-        """Each feed that is of use, with what float32 gives on it."""
-        self._progress.begin(task, len(self.usable))
-        for name in self.usable:
-            yield name, self.held.get(name) or self.reference(name)
-            self._progress.done += 1
-
-    def outcomes(self, simulation: Simulation, plan: Plan) -> Iterator[tuple[str, Outcome]]:
-        """How a plan does on each feed that is not held."""
-        names, graph = [name for name in self.usable if name not in self.held], simulation.original
-        self._progress.begin("Trying the plan", len(names))
-        self.calls.kept[Simulation] = simulation
-        seen = self.survey.seen_of(self.survey.ran, graph)
-        work = _PlanTrial(plan, seen, self.survey.dtype, self.limits, simulation.keeps_weights)
+    def on_the_rest(self, task: str, work: FeedWork[T]) -> Iterator[tuple[str, T]]:
+        """What the work gives for each feed that is of use, and is not held."""
+        names = [name for name in self.usable if name not in self.held]
+        self._progress.begin(task, len(names))
         for name, result in zip(names, self.calls.results(work, names), strict=True):
             if isinstance(result, StepperError):
                 raise result
             yield name, result
             self._progress.done += 1
 
+    def portable(self, plan: Plan, graph: Graph) -> PortablePlan:
+        """A plan in a form that another process can use."""
+        seen = self.survey.seen_of(self.survey.ran, graph)
+        return PortablePlan(plan, seen, self.survey.dtype, self.limits)
 
-class _Look(NamedTuple):
-    """What the float32 model does on one feed, and any reason to set that aside."""
+    def outcomes(self, simulation: Simulation, plan: Plan) -> Iterator[tuple[str, Outcome]]:
+        """How a plan does on each feed that is not held."""
+        self.calls.kept[Simulation] = simulation
+        work = partial(_try, self.portable(plan, simulation.original), simulation.keeps_weights)
+        return self.on_the_rest("Trying the plan", work)
 
+
+class Failure(NamedTuple):
+    """How the float32 model goes wrong on a feed, and at which node if that is known."""
+
+    text: str
+    node: str
+    op: str
+
+
+class PortablePlan(NamedTuple):
+    """A plan with all that it rests on, but for the model."""
+
+    plan: Plan
     seen: list[Seen]
-    failure: str = ""
-    unread: str = ""
+    dtype: DType
+    limits: Limits
+
+    def choices(self, backend: Backend) -> Choices:
+        """The choices that it was made from, for this process's copy of the model."""
+        survey = Survey(self.dtype)
+        survey.take_in(self.seen, backend.graph)
+        return Choices(backend, survey)
+
+    def reference(self, call: Run) -> Reference:
+        """What float32 gives on a call."""
+        return Reference.of(call, self.dtype, self.limits)
 
 
-def _look_at(dtype: DType, limits: Limits, call: Run, kept: dict[Any, Any]) -> _Look:
+def _look_at(
+    dtype: DType, limits: Limits, call: Run, kept: dict[Any, Any]
+) -> tuple[list[Seen], Failure | str | None]:
+    """What the float32 model does on one feed, and any reason to set that aside."""
     _refuse_what_cannot_be_tried(call)
     # One survey for all feeds, so that each weight is looked at once.
     survey, ran = kept.setdefault(Survey, Survey(dtype)), dict[Node, None]()
@@ -140,42 +169,35 @@ def _look_at(dtype: DType, limits: Limits, call: Run, kept: dict[Any, Any]) -> _
         ran[node] = None
 
     try:
-        reason = _reason_to_set_aside(Reference.of(call, dtype, limits, note))
+        reference = Reference.of(call, dtype, limits, note)
+        if (reason := _reason_to_set_aside(reference)) is None:
+            kept.setdefault(Reference, reference)
     except UnimplementedError as error:
-        reason = {"unread": f"Cannot run the node {error.op.name}: {error.reason}"}
+        reason = f"Cannot run the node {error.op.name}: {error.reason}"
     except OpError as error:
-        reason = {"failure": f"Node {called(error.op)} fails: {error.reason}"}
-    return _Look(survey.seen_of(ran, call.backend.graph), **reason)
+        node = error.op
+        reason = Failure(f"Node {called(node)} fails: {error.reason}", node.name, node.op)
+    return survey.seen_of(ran, call.backend.graph), reason
 
 
-def _reason_to_set_aside(reference: Reference) -> dict[str, str]:
+def _reason_to_set_aside(reference: Reference) -> Failure | str | None:
     outputs = dict(zip(reference.expected, reference.values, strict=True))
     arrays = [(t, a) for t, value in outputs.items() for a in arrays_in(value) if a.size]
     floats = ((tensor, widened(a)) for tensor, a in arrays if is_float(a.dtype))
     # An Inf among finite numbers can be a mask, and can be compared.
     if spoiled := [t for t, a in floats if np.isnan(a).any() or np.isinf(a).all()]:
         origin = check(reference.call)
-        found = f" {origin.summary}" * (origin.status == 1)
-        return {"failure": f"The output {spoiled[0].name} is not finite.{found}"}
-    return {} if arrays else {"unread": "The outputs are empty."}
+        text = f"The output {spoiled[0].name} is not finite."
+        text += f" {origin.summary}" * (origin.status == 1)
+        return Failure(text, origin.node or "", origin.op or "")
+    return None if arrays else "The outputs are empty."
 
 
-@dataclass
-class _PlanTrial:
+def _try(portable: PortablePlan, keeps_weights: bool, call: Run, kept: dict[Any, Any]) -> Outcome:
     """Tries a plan on a feed, in a process that may have no simulation yet."""
-
-    plan: Plan
-    seen: list[Seen]
-    dtype: DType
-    limits: Limits
-    keeps_weights: bool
-
-    def __call__(self, call: Run, kept: dict[Any, Any]) -> Outcome:
-        if Simulation not in kept:
-            survey, backend = Survey(self.dtype), call.backend
-            survey.take_in(self.seen, backend.graph)
-            kept[Simulation] = Simulation(backend, Choices(backend, survey), self.keeps_weights)
-        return try_plan(kept[Simulation], self.plan, Reference.of(call, self.dtype, self.limits))
+    if Simulation not in kept:
+        kept[Simulation] = Simulation(call.backend, portable.choices(call.backend), keeps_weights)
+    return try_plan(kept[Simulation], portable.plan, portable.reference(call))
 
 
 def _refuse_what_cannot_be_tried(call: Run) -> None:

@@ -26,16 +26,23 @@ from stepper.analysis.precision.search import Search
 from stepper.analysis.precision.simulation import Simulation
 from stepper.analysis.precision.trials import Trials
 from stepper.analysis.precision.writing import Draft, drafting
-from stepper.analysis.report import Kind, Report
+from stepper.analysis.report import Kind, Report, by_node
 from stepper.analysis.tolerance import Limits
 from stepper.engine.backend import Backend
-from stepper.engine.formats import MixedPrecision
-from stepper.text import counted
+from stepper.text import abridged, counted
 from stepper.values.narrowing import narrow_type
 
 #: A real kernel may round a little otherwise than a trial does. If that takes the written model
 #: past the tolerance, the search aims for a smaller share of it.
 _GOALS = (1.0, 0.7, 0.4)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the report on what was known by then."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
 
 
 def plan_precision(
@@ -47,22 +54,38 @@ def plan_precision(
     progress: Progress | None = None,
 ) -> Report:
     """The nodes that must stay float32 for a model's outputs to agree on all of these calls."""
-    dtype, progress = narrow_type(to), progress or Progress()
-    # First, so that a file that cannot be written is refused before the long search.
-    with drafting(backend, write) if write else nullcontext() as draft:
-        feeds = Feeds(backend.graph, calls, dtype, limits, progress)
-        if feeds.usable:
-            report = _Planner(backend, feeds, progress).report(draft)
-        elif reason := feeds.failures.get(""):
-            report = Report.cannot_tell(f"the model goes wrong in float32 too.\n{reason}")
-        elif reason := feeds.unread.get(""):
-            report = Report.cannot_tell(f"there is nothing to compare.\n{reason}")
-        else:
-            report = Report.cannot_tell("no feed could be used.")
-    report.to = to
-    if "" not in calls.starts:
-        report.checked = len(calls.starts) - len(feeds.unread)
-        report.failures, report.read_errors = feeds.failures, feeds.unread
+    progress, planner = progress or Progress(), None
+    feeds = Feeds(calls, narrow_type(to), limits, progress)
+    try:
+        # First, so that a file that cannot be written is refused before the long search.
+        with drafting(backend, write) if write else nullcontext() as draft:
+            feeds.look_at_all(backend.graph)
+            planner = _Planner(backend, feeds, progress) if feeds.usable else None
+            report = planner.report(draft) if planner else _without_feeds(feeds)
+    except (KeyboardInterrupt, ConnectionAbortedError) as error:
+        is_ctrl_c = isinstance(error, KeyboardInterrupt)
+        report = planner.so_far() if planner else Report.cannot_tell("there is no plan yet.")
+        report.stopped_by = "Ctrl-C" if is_ctrl_c else str(error)
+        if is_ctrl_c:
+            raise Interrupted(_with_feeds(report, feeds)) from None
+    return _with_feeds(report, feeds)
+
+
+def _without_feeds(feeds: Feeds) -> Report:
+    if failure := feeds.failures.get(""):
+        return Report.cannot_tell(f"the model goes wrong in float32 too.\n{failure.text}")
+    if reason := feeds.unread.get(""):
+        return Report.cannot_tell(f"there is nothing to compare.\n{reason}")
+    return Report.cannot_tell("no feed could be used.")
+
+
+def _with_feeds(report: Report, feeds: Feeds) -> Report:
+    report.to = feeds.survey.dtype.name
+    if "" not in feeds.calls.starts:
+        report.checked, report.read_errors = len(feeds.usable) + len(feeds.failures), feeds.unread
+        report.failures = {name: failure.text for name, failure in feeds.failures.items()}
+        report.groups = by_node({name: (f.node, f.op) for name, f in feeds.failures.items()})
+        report.not_reached = len(feeds.calls.starts) - report.checked - len(feeds.unread) or None
     return report
 
 
@@ -78,6 +101,8 @@ class _Planner:
         #: The feeds that the search runs on: the first, and each that a plan has failed on.
         self._trials: dict[str, Trials] = {}
         self._take_in_held_feeds()
+        #: The smallest of the plans that have held on the most feeds, and on how many.
+        self._best: tuple[Plan, int] | None = None
 
     def report(self, draft: Draft | None) -> Report:
         choices, feeds, plan = self._choices, self._feeds, frozenset[str]()
@@ -86,52 +111,70 @@ class _Planner:
         for goal in _GOALS:
             if (found := self._plan(plan, goal)) is None:
                 return Report.cannot_tell("the float32 outputs change from run to run.")
-            plan, outcome = found
+            plan, (hardest, outcome) = found
             self._progress.begin("Finding the reasons")
             kept = kept_nodes(choices, plan, partial(self._witness, goal=goal))
             report = report_plan(choices, plan, kept, len(feeds.usable))
             report.tolerance_used, report.goal = outcome.excess, goal if goal < 1 else None
+            report.worst = hardest if len(feeds.usable) > 1 else None
             if missed := len(feeds.failures) + len(feeds.unread):
                 share = f"{missed:,} of {counted(missed + len(feeds.usable), 'feed')}"
                 also = ", so nothing was written" * (draft is not None)
                 return _overruled(report, "cannot_tell", f"{share} could not be used{also}.")
             if draft is None:
                 return report
-            narrow = frozenset(choices.narrow(plan))
-            mixed = MixedPrecision(feeds.survey.dtype, feeds.survey.extents, narrow, choices.names)
-            if (fault := draft.write(mixed, feeds)) is None:
+            if (fault := draft.write(choices, plan, feeds)) is None:
                 report.written, report.ran_whole = str(draft.path), draft.ran_whole
                 return report
-            report = _overruled(report, fault.kind, f"{draft.path} was not written: {fault.text}")
+            report = _overruled(report, fault.kind, f"{draft.path} was not written: {fault}")
             if not fault.is_slight:
                 break
         return report
 
-    def _plan(self, earlier: Plan, goal: float) -> tuple[Plan, Outcome] | None:
-        """A plan that holds on every feed with nothing to spare, and how it does on the worst."""
+    def so_far(self) -> Report:
+        """The report on a search that was cut short."""
+        if self._best is None:
+            return Report.cannot_tell("there is no plan yet.")
+        keep, feeds = self._choices.block_list(self._best[0]), len(self._feeds.usable)
+        report = Report.cannot_tell(
+            f"the work was not finished. Keeping {counted(len(keep), 'node')} in float32 is enough "
+            f"on {self._best[1]:,} of {counted(feeds, 'feed')}"
+            + (f", and fewer may do: {abridged(keep)}." if keep else ".")
+        )
+        report.keep = keep
+        return report
+
+    def _has_held(self, plan: Plan, feeds: int) -> None:
+        if self._best is None or (feeds, -len(plan)) > (self._best[1], -len(self._best[0])):
+            self._best = plan, feeds
+
+    def _plan(self, earlier: Plan, goal: float) -> tuple[Plan, tuple[str, Outcome]] | None:
+        """A plan that holds on every feed with nothing to spare, and the feed it does worst on."""
         search = Search(self._choices, lambda plan: self._witness(plan, None, goal)[1], goal)
         while True:
             self._progress.begin("Searching")
             if (ample := search.enough(earlier)) is None:
                 return None
-            if (outcome := self._on_every_feed(ample, goal)).excess <= goal:
+            if (first := self._on_every_feed(ample, goal))[1].excess <= goal:
                 break
             earlier = ample
         while True:
             self._progress.begin(f"Trying to drop each of {counted(len(ample), 'node')}")
             if (plan := search.minimal(ample)) == ample:
-                return plan, outcome
-            if (worst := self._on_every_feed(plan, goal)).excess <= goal:
+                return plan, first
+            if (worst := self._on_every_feed(plan, goal))[1].excess <= goal:
                 return plan, worst
 
-    def _on_every_feed(self, plan: Plan, goal: float) -> Outcome:
-        """How a plan does on the worst feed, which joins the search if the goal is missed."""
+    def _on_every_feed(self, plan: Plan, goal: float) -> tuple[str, Outcome]:
+        """The feed that a plan does worst on, which joins the search if the goal is missed."""
         outcomes = chain([self._witness(plan)], self._feeds.outcomes(self._simulation, plan))
         hardest, worst = max(outcomes, key=lambda pair: pair[1].excess)
-        if worst.excess > goal and hardest not in self._trials:
+        if worst.excess <= goal:
+            self._has_held(plan, len(self._feeds.usable))
+        elif hardest not in self._trials:
             self._feeds.held[hardest] = self._feeds.reference(hardest)
             self._take_in_held_feeds()
-        return worst
+        return hardest, worst
 
     def _take_in_held_feeds(self) -> None:
         for name, reference in self._feeds.held.items():
@@ -154,6 +197,8 @@ class _Planner:
             outcomes[name] = outcome = trials.outcome(plan, short)
             if outcome.excess > goal:
                 return name, outcome
+        if short is None:
+            self._has_held(plan, len(outcomes))
         name = max(outcomes, key=lambda name: outcomes[name].excess)
         return name, outcomes[name]._replace(noise=sum(each.noise for each in outcomes.values()))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stepper.analysis.precision.choices import Choices, Plan
 from stepper.analysis.precision.judging import Outcome
@@ -63,18 +63,26 @@ class Search:
 
     def minimal(self, plan: Plan) -> Plan:
         """What is left of a plan when no node and no group can be dropped from it any more."""
-        hopeless: set[Plan] = set()
+        # Each drop means trying all the rest again, so the least likely wait until the end.
+        hopeless = {frozenset([name]) for name in self._around(lambda extent: extent.overflow)}
         while True:
             parts = [part for part in self._parts(plan) if part not in hopeless]
-            smaller = self._without_any(plan, parts, lambda smaller: self._goal)
-            if smaller != plan:
-                # These are not tried again until nothing else can be dropped.
-                hopeless.update(p for p in parts if self._attempt(plan - p).excess > _HOPELESS)
-                plan = smaller
-            elif hopeless:
-                hopeless.clear()
-            else:
-                return plan
+            if (smaller := self._without_any(plan, parts, lambda smaller: self._goal)) == plan:
+                break
+            hopeless.update(p for p in parts if self._attempt(plan - p).excess > _HOPELESS)
+            plan = smaller
+        # The trials that come after a round's last drop are those of the next round too.
+        before = None
+        while plan != before:
+            before = plan
+            for part in self._from_the_end(self._parts(plan)):
+                if self._attempt(plan - part).excess <= self._goal:
+                    plan -= part
+        return plan
+
+    def _from_the_end(self, parts: Iterable[Plan]) -> list[Plan]:
+        """In this order, each trial can use the values of the one before."""
+        return sorted(parts, key=lambda part: (-min(self._places[n] for n in part), len(part)))
 
     def _parts(self, plan: Plan) -> Iterator[Plan]:
         yield from self._choices.groups(plan)
@@ -84,11 +92,7 @@ class Search:
         self, plan: Plan, parts: Sequence[Plan], goal: Callable[[Plan], float]
     ) -> Plan:
         """Drops the parts that the plan can do without, the most harmless first."""
-        # From the end, so that each trial can use the values of the one before.
-        parts = sorted(
-            parts, key=lambda part: (-min(map(self._places.__getitem__, part)), len(part))
-        )
-        outcomes = {part: self._attempt(plan - part) for part in parts}
+        outcomes = {part: self._attempt(plan - part) for part in self._from_the_end(parts)}
         noise = self._attempt(plan).noise
         possible = (part for part, outcome in outcomes.items() if outcome.excess <= self._goal)
         for part in sorted(possible, key=lambda part: (outcomes[part].noise - noise) / len(part)):

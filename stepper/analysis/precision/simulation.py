@@ -5,9 +5,10 @@ A narrow node computes in float32 and rounds once, as half-precision hardware do
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from operator import is_
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
-from stepper.graph import Graph, Kernel, Node, Pass, Rule, Tensor, Value
+from stepper.graph import Graph, Kernel, Node, Pass, Role, Rule, Tensor, Value
 from stepper.values.dtypes import Array, DType
 from stepper.values.narrowing import clamped, rounded, shortened
 
@@ -32,6 +33,14 @@ class Rounding(NamedTuple):
     method: Callable[[Array, DType], Array]
 
 
+class Evaluation(NamedTuple):
+    """What a kernel took and gave."""
+
+    rounding: Rounding | None
+    arguments: Sequence[Value]
+    results: Sequence[Value]
+
+
 class Simulation:
     """One model, ready to be run under any plan."""
 
@@ -41,6 +50,8 @@ class Simulation:
         self.keeps_weights = keeps_weights
         #: What the kernels do when they next run.
         self.roundings: Mapping[Node, Rounding] = {}
+        #: If there is one, a kernel that gets what it got last time does not run again.
+        self.latest: dict[Node, Evaluation] | None = None
         self.nodes: dict[Node, Node] = {}
         self.tensors: dict[Tensor, Tensor] = {}
         self.original = backend.graph
@@ -48,21 +59,30 @@ class Simulation:
         self._dtype = choices.survey.dtype
         self._graphs: dict[Graph, Graph] = {}
         self._body_plans: dict[Graph, Schedule] = {}
+        self._schedules: dict[Hashable, Schedule] = {}
         self._weights: dict[Node, Sequence[Value]] = {}
         self._graph = self._copy(backend.graph)
+        narrow = choices.narrow(frozenset())
+        self._all_narrow = {node: self._rounding(node, narrow) for node in narrow}
 
     def start(self, call: Run, outputs: Sequence[Tensor], keep: bool) -> Run:
         """The same call of the copy. It changes no variable."""
         feeds = {self.tensors[tensor]: value for tensor, value in call.context.feeds.items()}
         targets = [self.tensors[tensor] for tensor in outputs]
         context = replace(call.context, feeds=feeds, body_plans=self._body_plans, overrides={})
-        plan = Schedule(Closure(self._graph, targets, feeds))
+        if (key := (tuple(targets), frozenset(feeds))) not in self._schedules:
+            self._schedules[key] = Schedule(Closure(self._graph, targets, feeds))
+        plan = self._schedules[key]
         return Run(context, plan, targets, call.root.journal.start).trial(keep=keep, muted=True)
 
     def roundings_for(self, plan: Plan, short: str | None = None) -> dict[Node, Rounding]:
         """How each node rounds. The one named `short` loses digits, but keeps float32's range."""
         narrow = self.choices.narrow(plan)
-        roundings = {node: self._rounding(node, narrow) for node in narrow}
+        roundings, wide = dict(self._all_narrow), self._all_narrow.keys() - narrow
+        for node in wide:
+            del roundings[node]
+        takers = {taker for node in wide for tensor in node.outputs for taker in tensor.consumers}
+        roundings |= {node: self._rounding(node, narrow) for node in takers & narrow}
         for node in self.choices.nodes[short] if short else ():
             roundings[node] = self._rounding(node, narrow)._replace(method=shortened)
         return roundings
@@ -98,6 +118,8 @@ class Simulation:
             new.bodies = [*map(self._copy, node.bodies)]
             new.rule = node.rule and self._through_copies(node.rule)
             new.compute = node.compute and self._rounding_kernel(node, node.compute)
+            if new.compute and node.role is Role.OP and node not in self.choices.owners:
+                new.compute = self._unless_unchanged(node, new.compute)
             twin.add(new)
         twin.inputs = [self.tensors[tensor] for tensor in graph.inputs]
         twin.outputs = [self.tensors[tensor] for tensor in graph.outputs]
@@ -137,6 +159,23 @@ class Simulation:
 
         return compute
 
+    def _unless_unchanged(self, node: Node, kernel: Kernel) -> Kernel:
+        """Two plans often come to the same values, as when both overflow, and then go on alike."""
+
+        def compute(*arguments: Value) -> Sequence[Value]:
+            if self.latest is None:
+                return kernel(*arguments)
+            last, rounding = self.latest.get(node), self.roundings.get(node)
+            if last and last.rounding == rounding and all(map(is_, arguments, last.arguments)):
+                return last.results
+            results = kernel(*arguments)
+            if last:
+                results = [*map(_old_if_equal, results, last.results)]
+            self.latest[node] = Evaluation(rounding, arguments, results)
+            return results
+
+        return compute
+
     def _round(
         self,
         values: Sequence[Value],
@@ -150,6 +189,12 @@ class Simulation:
             if array.dtype == np.float32:
                 values[at] = backend.with_elements(values[at], method(array, self._dtype))
         return values
+
+
+def _old_if_equal(new: Value, old: Value) -> Value:
+    are_arrays = isinstance(new, np.ndarray) and isinstance(old, np.ndarray)
+    is_alike = are_arrays and (new.shape, new.dtype) == (old.shape, old.dtype)
+    return old if is_alike and new.tobytes() == old.tobytes() else new
 
 
 def _only_moves(node: Node) -> bool:

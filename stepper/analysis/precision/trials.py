@@ -12,7 +12,7 @@ from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.precision.choices import Plan
 from stepper.analysis.precision.judging import Expected, Outcome, parts_of
-from stepper.analysis.precision.simulation import Rounding, Simulation
+from stepper.analysis.precision.simulation import Evaluation, Rounding, Simulation
 from stepper.analysis.precision.survey import is_weight
 from stepper.analysis.report import called
 from stepper.analysis.tolerance import Limits
@@ -105,20 +105,28 @@ class Trials:
         self._simulation = simulation
         self._run: Run | None = None
         self._roundings: Mapping[Node, Rounding] = {}
+        self._latest: dict[Node, Evaluation] | None = {} if keep else None
         self._outcomes: dict[Hashable, Outcome] = {}
         self._fused: dict[Hashable, Outcome] = {}
+        #: A plan must hold in both. The one that last turned a plan down is tried first.
+        self._ways = [Trials._with_all_rounded, Trials._with_only_weights_rounded]
 
     def outcome(self, plan: Plan, short: str | None = None) -> Outcome:
         """As `try_plan`. The node named `short` loses digits, but keeps float32's range."""
         key = self._simulation.choices.effect(plan), short
         if key not in self._outcomes:
             roundings = self._simulation.roundings_for(plan, short)
-            outcome = self.reference.judge_run(self._rewound(roundings))
+            outcome = self._ways[0](self, roundings)
             if outcome.excess <= 1:
-                fused = self._with_only_weights_rounded(roundings)
-                outcome = worst_of([outcome, fused])._replace(noise=outcome.noise + fused.noise)
+                other = self._ways[1](self, roundings)
+                outcome = worst_of([outcome, other])._replace(noise=outcome.noise + other.noise)
+                if other.excess > 1:
+                    self._ways.reverse()
             self._outcomes[key] = outcome
         return self._outcomes[key]
+
+    def _with_all_rounded(self, roundings: Mapping[Node, Rounding]) -> Outcome:
+        return self.reference.judge_run(self._rewound(roundings))
 
     def _with_only_weights_rounded(self, roundings: Mapping[Node, Rounding]) -> Outcome:
         """As in a runtime that keeps float32 between nodes.
@@ -132,14 +140,14 @@ class Trials:
             if taken := tuple(at for at in each.inputs if is_weight(node.inputs[at].node)):
                 weights[node] = each._replace(inputs=taken, outputs=())
         if (key := frozenset(weights.items())) not in self._fused:
-            simulation.roundings = weights
+            simulation.roundings, simulation.latest = weights, None
             run = simulation.start(reference.call, [*reference.expected], keep=False)
             self._fused[key] = reference.judge_run(run)
         return self._fused[key]
 
     def _rewound(self, roundings: Mapping[Node, Rounding]) -> Run:
         simulation, run, before = self._simulation, self._run, self._roundings
-        simulation.roundings = roundings
+        simulation.roundings, simulation.latest = roundings, self._latest
         if run is None:
             run = simulation.start(self.reference.call, [*self.reference.expected], self.keep)
         else:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stepper.analysis.precision.feeds import Feeds
+from stepper.analysis.precision.choices import Choices, Plan
+from stepper.analysis.precision.feeds import Feeds, PortablePlan
 from stepper.analysis.precision.judging import Outcome
 from stepper.analysis.precision.trials import Reference
 from stepper.analysis.report import Kind, gap_text
 from stepper.engine.backend import Backend
-from stepper.engine.formats import MixedPrecision
+from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
 from stepper.values.files import replacing
+from stepper.values.folders import digest_of
 
 #: Up to this many times the tolerance, an error may be no more than another kernel's rounding.
 _SLIGHT = 3
@@ -28,7 +33,17 @@ class Fault(NamedTuple):
 
     kind: Kind
     text: str
-    is_slight: bool = False
+    #: The error as a multiple of what is allowed.
+    excess: float = math.inf
+    feed: str = ""
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether a plan with a margin may cure it."""
+        return self.excess <= _SLIGHT
+
+    def __str__(self) -> str:
+        return f"{self.text} on {self.feed}." if self.feed else f"{self.text}."
 
 
 class Draft:
@@ -48,42 +63,75 @@ class Draft:
         name = next(name for name in names if not os.path.lexists(self._folder / name))
         self._weights = scratch.with_name(name)
 
-    def write(self, mixed: MixedPrecision, feeds: Feeds) -> Fault | None:
-        """Write the model, read it back, and run it on every feed: node by node, and whole."""
+    def write(self, choices: Choices, plan: Plan, feeds: Feeds) -> Fault | None:
+        """Write the model, read it back, and run it on every feed. Returns the worst fault."""
         self._weights.unlink(missing_ok=True)
-        written = Session(self._backend.save_mixed(mixed, self._scratch, self._weights))
-        self.ran_whole = mixed.dtype.name == "float16"
-        for name, reference in feeds.references("Checking the mixed model"):
-            if fault := self._check(written, reference, f" on {name}" * (len(feeds.usable) > 1)):
-                return fault
-        self.is_right = True
-        return None
-
-    def _check(self, written: Session, reference: Reference, where: str) -> Fault | None:
-        call = reference.call
-        inputs = {tensor.name: value for tensor, value in call.context.feeds.items()}
-        run = written.start(None, inputs, memory_limit=call.context.memory_limit).trial()
-        outcome = reference.judge_run(run)
-        if outcome.excess <= 1 and self.ran_whole:
-            try:
-                outcome = reference.judge(run.backend.run_whole(run.context.feeds))
-            except StepperError as error:
-                try:
-                    call.backend.run_whole(call.context.feeds)
-                except StepperError:
-                    self.ran_whole = False
-                else:
-                    return Fault("error", str(error))
-        if outcome.excess <= 1:
-            return None
-        if any(not state.is_variable for state in call.closure.states):
-            return Fault("cannot_tell", "it draws other random numbers, so it cannot be checked.")
-        return Fault("mismatch", f"{_what(outcome)}{where}.", outcome.excess <= _SLIGHT)
+        paths = self._scratch, self._weights
+        written = Session(self._backend.save_mixed(choices.mixed(plan), *paths))
+        names = self._scratch.name, self._weights.name
+        work = _Check(feeds.portable(plan, self._backend.graph), names, _digests(paths))
+        feeds.calls.kept[work.digests] = written
+        held = ((name, work.of(written, each)) for name, each in feeds.held.items())
+        rest = feeds.on_the_rest("Checking the mixed model", work)
+        self.ran_whole, worst = True, None
+        for name, result in itertools.chain(held, rest):
+            fault, ran_whole = result or work.of(written, feeds.reference(name))
+            self.ran_whole &= ran_whole
+            if fault and (worst is None or fault.excess > worst.excess):
+                worst = fault._replace(feed=name if len(feeds.usable) > 1 else "")
+        self.is_right = worst is None
+        return worst
 
     def move_weights(self) -> None:
         """Put the file of weights, if there is one, where the model will be."""
         if self._weights.exists():
             self._weights.rename(self._folder / self._weights.name)
+
+
+@dataclass
+class _Check:
+    """Runs the mixed model on a feed, in a process that may not have that model yet."""
+
+    portable: PortablePlan
+    #: Those of the model's file and of the one for its weights.
+    names: tuple[str, str]
+    digests: tuple[str, ...]
+
+    def __call__(self, call: Run, kept: dict[Any, Any]) -> tuple[Fault | None, bool] | None:
+        """A worker writes a copy of its own. Unless that has the same bytes, it checks nothing."""
+        if self.digests not in kept:
+            folder, backend = Path(tempfile.mkdtemp(dir=kept[Path])), call.backend
+            paths = [folder / name for name in self.names]
+            mixed = self.portable.choices(backend).mixed(self.portable.plan)
+            copy = Session(backend.save_mixed(mixed, *paths))
+            kept[self.digests] = copy if _digests(paths) == self.digests else None
+        written = kept[self.digests]
+        return None if written is None else self.of(written, self.portable.reference(call))
+
+    def of(self, written: Session, reference: Reference) -> tuple[Fault | None, bool]:
+        """What is wrong node by node or in a whole run, and whether there was such a run."""
+        call, runs_whole = reference.call, self.portable.dtype.name == "float16"
+        inputs = {tensor.name: value for tensor, value in call.context.feeds.items()}
+        run = written.start(None, inputs, memory_limit=call.context.memory_limit).trial()
+        outcome = reference.judge_run(run)
+        if outcome.excess <= 1 and runs_whole:
+            try:
+                outcome = reference.judge(run.backend.run_whole(run.context.feeds))
+            except StepperError as error:
+                with suppress(StepperError):
+                    call.backend.run_whole(call.context.feeds)
+                    return Fault("error", str(error).removesuffix(".")), True
+                runs_whole = False
+        if outcome.excess <= 1:
+            return None, runs_whole
+        if any(not state.is_variable for state in call.closure.states):
+            text = "it draws other random numbers, so it cannot be checked"
+            return Fault("cannot_tell", text), runs_whole
+        return Fault("mismatch", _what(outcome), outcome.excess), runs_whole
+
+
+def _digests(paths: Iterable[Path]) -> tuple[str, ...]:
+    return tuple(digest_of(path) for path in paths if path.exists())
 
 
 def _what(outcome: Outcome) -> str:

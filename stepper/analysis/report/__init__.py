@@ -31,6 +31,7 @@ __all__ = [
     "Site",
     "about",
     "about_failure",
+    "by_node",
     "called",
     "gap_text",
     "report_error",
@@ -135,6 +136,15 @@ def about(node: Node) -> dict[str, str]:
         "source": str((node.forward and node.forward.source) or node.source or ""),
     }
     return {key: text for key, text in facts.items() if text}
+
+
+def by_node(failures: Mapping[str, tuple[str, str]]) -> list[FailureGroup]:
+    """Groups files by the name and op of the node that each fails at, the largest group first."""
+    files: dict[tuple[str, str], list[str]] = {}
+    for file, place in failures.items():
+        files.setdefault(place, []).append(file)
+    groups = (FailureGroup(node=node, op=op, files=each) for (node, op), each in files.items())
+    return sorted(groups, key=lambda group: -len(group["files"]))
 
 
 def about_failure(error: OpError) -> dict[str, str]:

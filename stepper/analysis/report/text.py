@@ -155,7 +155,8 @@ def _program_notes(report: Fields) -> Iterator[str]:
 
 def _precision_notes(report: Fields) -> Iterator[str]:
     if report.tolerance_used is not None:
-        yield f"The outputs then use {report.tolerance_used:.0%} of the tolerance."
+        worst = f", on {report.worst}" if report.worst else ""
+        yield f"The outputs then use {report.tolerance_used:.0%} of the tolerance{worst}."
     if report.goal:
         yield f"The search aimed for {report.goal:.0%}, since the written model was further off."
     others = {f"with no {report.to} form": report.unsupported, "that no feed ran": report.not_run}
@@ -205,8 +206,7 @@ def _quantisation_notes(report: Fields) -> Iterator[str]:
 def _folder_notes(report: Fields) -> Iterator[str]:
     if report.failures:
         share = f"{len(report.failures):,} of {counted(report.checked or 0, 'file')} fail:"
-        yield f"That is {report.worst}. {share}" if report.worst else f"In float32, {share}"
-    failures = [f"  {name}: {text}" for name, text in report.failures.items()]
+        yield f"In float32, {share}" if report.to else f"That is {report.worst}. {share}"
     groups = [
         f"  {len(g['files']):,} at "
         + (f'"{g["node"]}" ({g["op"]})' if g["node"] else "no one node")
@@ -214,13 +214,13 @@ def _folder_notes(report: Fields) -> Iterator[str]:
         for g in report.groups
     ]
     unread = [f"Could not check {name}: {text}" for name, text in report.read_errors.items()]
-    for lines in (groups or failures, unread):
+    for lines in (groups, unread):
         yield from lines[:_MOST_LINES]
         if len(lines) > _MOST_LINES:
             yield f"  and {len(lines) - _MOST_LINES:,} more, which --json lists."
     if report.stopped_by:
-        left = counted(report.not_reached or 0, "file")
-        yield f"Stopped by {report.stopped_by}, with {left} to go."
+        left = f", with {counted(report.not_reached, 'file')} to go" if report.not_reached else ""
+        yield f"Stopped by {report.stopped_by}{left}."
 
 
 def _run_text(report: Fields) -> str:

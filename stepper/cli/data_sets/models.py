@@ -26,6 +26,7 @@ class Models:
             self.paths["reference"] = reference_side(options.reference)
         self.sessions = [open_file(path, options) for path in self.paths.values()]
         #: For work to keep what it has made from the models, from one feed to the next.
+        #: In a worker, `kept[Path]` is a folder that lasts as long.
         self.kept: dict[Any, Any] = {}
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from stepper.analysis.report import FailureGroup, Report
+from stepper.analysis.report import Report, by_node
 from stepper.cli.concluding import conclude
 from stepper.cli.data_sets.files import DataSet
 from stepper.cli.data_sets.models import Models, Unread
@@ -81,7 +81,7 @@ class _Tally:
     failures: dict[str, str] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
     badness: dict[str, float] = field(default_factory=dict)
-    by_node: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    places: dict[str, tuple[str, str]] = field(default_factory=dict)
     made_up: dict[str, None] = field(default_factory=dict)
 
     def add(self, file: Path, result: Report | Unread) -> None:
@@ -93,7 +93,7 @@ class _Tally:
             self.badness[file.name] = _badness(result)
             if self.worst is None or self.badness[file.name] > self.badness[self.worst.name]:
                 self.worst, self.worst_report = file, result
-            self.by_node.setdefault((result.node or "", result.op or ""), []).append(file.name)
+            self.places[file.name] = result.node or "", result.op or ""
             self.failures[file.name] = result.summary
         if isinstance(result, Report):
             self.made_up |= dict.fromkeys(result.made_up)
@@ -117,10 +117,9 @@ class _Tally:
             report = Report.cannot_tell(f"{missed} could not be checked.{rest}")
         report.checked, report.failures, report.read_errors = checked, self.failures, self.unread
         report.made_up, report.worst = [*self.made_up], self.worst.name if self.worst else None
-        report.groups = [
-            FailureGroup(node=node, op=op, files=sorted(files, key=lambda f: -self.badness[f]))
-            for (node, op), files in sorted(self.by_node.items(), key=lambda item: -len(item[1]))
-        ]
+        report.groups = by_node(self.places)
+        for group in report.groups:
+            group["files"].sort(key=lambda file: -self.badness[file])
         if self.done < self.total:
             report.stopped_by, report.not_reached = self.stopped_by, self.total - self.done
         return report

@@ -79,6 +79,7 @@ class _OpenModels(distributed.WorkerPlugin):
             if isinstance(self._options, PackedOptions):
                 self._options = self._options.unpack(Path(self._folder.name))
             self._models = Models(self._options)
+            self._models.kept[Path] = Path(self._folder.name)
         return self._models
 
 
