@@ -42,6 +42,7 @@ def cause_of(pairing: Pairing, fault: Fault) -> Cause | None:
     finders: list[Callable[[Pairing, Fault], Cause | None]] = [
         _training_mode,
         _proved_constant,
+        _transposed_weight,
         _changed_heads,
         _changed_attribute,
         _changed_weight,
@@ -218,6 +219,18 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
             # A constant that several of the nodes take does not single out one of them.
             is_pinned = sum(mine.tensor in node.inputs for node in nodes) <= 1
             return _blaming(change)._replace(is_pinned=is_pinned, is_about_passes=is_count)
+    return None
+
+
+def _transposed_weight(pairing: Pairing, fault: Fault) -> Cause | None:
+    """A square matrix fits either way round, so a port may have it as the other framework does."""
+    tolerance = pairing.tolerance(fault.theirs, fault.ours)
+    for node, name, array, tensor, _ in islice(constants_of(pairing, fault.nodes), _MOST_TRIALS):
+        if tensor is not None and array.ndim == 2 and len(array) == len(array.T) > 1:
+            result = pairing.result(fault.nodes, {tensor: array.T}, fault.ours)
+            if compare(fault.expected, result, tolerance).excess <= 1:
+                text = f"the weight {name} is the wrong way round: transposed, it agrees"
+                return Cause(node, stretch_of(fault).counterpart, text, name)
     return None
 
 

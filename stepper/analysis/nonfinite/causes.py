@@ -6,8 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from stepper.analysis.nonfinite.failures import index_out_of_range
 from stepper.analysis.nonfinite.origins import (
     argument_tensors,
+    first_place,
     holds,
     in_float64,
     made_here,
@@ -55,7 +57,10 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
         }
         index = first_place(mask)
         report = _made(site, result_tensors(node)[slot], array, index, inputs)
-        if not report.cause and _is_too_big(frame, node, slot, array, index):
+        if outside := index_out_of_range(frame, node):
+            # Some look-ups give a NaN for it, where others fail.
+            report.cause = outside[-1]
+        elif not report.cause and _is_too_big(frame, node, slot, array, index):
             report.cause = f"overflows {array.dtype.name}"
         found.append(report)
         return True
@@ -68,11 +73,6 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
 
 _MOST_INPUTS = 5
 _SOURCES = {Role.CONSTANT: "weight", Role.VARIABLE: "variable"}
-
-
-def first_place(mask: Array) -> tuple[int, ...]:
-    """The index of the first element that is true."""
-    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
 def _is_too_big(frame: Frame, node: Node, slot: int, array: Array, index: tuple[int, ...]) -> bool:

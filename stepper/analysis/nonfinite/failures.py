@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from stepper.analysis.nonfinite.causes import first_place
+from stepper.analysis.nonfinite.origins import first_place
 from stepper.analysis.report import Report, report_error
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
@@ -59,7 +59,8 @@ def _axes(node: Node, shape: tuple[int, ...], rest: list[Value]) -> Sequence[int
     """For each input after the table that holds indices: their axis, or that of each column."""
     attrs, first = node.attrs, node.attrs.get("batch_dims", 0)
     if traits_of(node).by_coordinates:
-        return [first + np.arange(count) for count in np.shape(rest[0])[-1:]]
+        axes = (attrs.get("axes") or first + np.arange(count) for count in np.shape(rest[0])[-1:])
+        return [*map(np.asarray, axes)]
     if node.word == "label_loss":
         return [min(1, len(shape) - 1)]
     if named := attrs.get("axes") or [attrs[name] for name in ("axis", "dim") if name in attrs]:

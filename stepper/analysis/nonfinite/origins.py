@@ -51,6 +51,11 @@ def where(is_bad: Change, array: Array) -> Array:
     return np.asarray(found)
 
 
+def first_place(mask: Array) -> tuple[int, ...]:
+    """The index of the first element that is true."""
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+
+
 def holds(is_bad: Change, value: Value) -> bool:
     """Whether a value in numpy form has any element that is NaN, say."""
     return any(where(is_bad, array).any() for each in arrays_in(value) for array in chunks_of(each))

@@ -18,10 +18,10 @@ from stepper.errors import StepperError
 from stepper.importers.jax import private, values
 from stepper.importers.jax.backend import JaxBackend
 from stepper.importers.jax.builder import Builder
-from stepper.importers.jax.modules import scoped_modules
 from stepper.importers.jax.recorder import Recording, is_result
 from stepper.importers.jax.screening import Screening
 from stepper.importers.jax.signatures import Function, of_jitted
+from stepper.importers.jax.tracing import noting_places
 
 # So many functions, each with one set of shapes, keep their graphs and their screened forms.
 _MOST_KEPT = 64
@@ -104,7 +104,7 @@ class JittedCall(Call):
     ) -> None:
         super().__init__(interest)
         self._call: Callable[[], Any] = lambda: jitted(*args, **kwargs)
-        with scoped_modules():
+        with noting_places():
             self._staged = private.stage(jitted, args, kwargs)
         self.function, self.screening = _prepared(self._staged.jaxpr)
 

@@ -15,7 +15,6 @@ from stepper.errors import StepperError
 from stepper.importers.jax import private
 from stepper.importers.jax.backend import JaxBackend
 from stepper.importers.jax.builder import Builder
-from stepper.importers.jax.modules import scoped_modules
 from stepper.importers.jax.signatures import (
     Function,
     arguments_at,
@@ -24,6 +23,7 @@ from stepper.importers.jax.signatures import (
     leaf_paths,
     results_at,
 )
+from stepper.importers.jax.tracing import noting_places
 
 
 def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> JaxBackend:
@@ -65,7 +65,7 @@ def _traced(
 
     name = getattr(model, "__name__", type(model).__name__)
     try:
-        with scoped_modules():
+        with noting_places():
             staged = private.stage(private.jit(call), (arrays,), {})
     except Exception as error:
         raise StepperError(f"JAX cannot trace {name}: {type(error).__name__}: {error}") from error

@@ -21,7 +21,7 @@ def link_gradients(places: Mapping[Node, Place]) -> None:
     position = {node: number for number, node in enumerate(places)}
     reached = len(places)
     for node, place in places.items():
-        candidates = forwards[place.origin, place.scopes]
+        candidates = forwards[place.origin]
         if "transpose" in place.transforms:
             node.forward = _by_input(node, candidates) or next(
                 # A line in a Python loop makes many nodes. The backward pass takes them in turn.

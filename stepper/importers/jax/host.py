@@ -16,8 +16,8 @@ from stepper.engine.host import Host, Interest, OnCall, PendingCall, replaced
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.calls import EagerCall, JittedCall
-from stepper.importers.jax.modules import scoped_modules
 from stepper.importers.jax.recorder import Recording, record
+from stepper.importers.jax.tracing import noting_places
 from stepper.sources import is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
@@ -138,7 +138,7 @@ def _transforming(make_call: Callable[..., Any], transform: Any) -> Callable[...
 
 
 def _record(function: Any, args: Any, kwargs: Any) -> Recording:
-    with scoped_modules():
+    with noting_places():
         return record(function, args, kwargs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
@@ -12,7 +13,8 @@ from stepper.importers.jax import private
 from stepper.sources import MARKER, SourceLine, belongs_to, is_plumbing, read_markers
 
 # Scopes that JAX opens for itself. `einsum` has one too, named by its subscripts.
-_OWN_SCOPES = ("checkpoint", "rematted_computation")
+_RECOMPUTED = "rematted_computation"
+_OWN_SCOPES = ("checkpoint", _RECOMPUTED)
 
 
 @dataclass(frozen=True)
@@ -25,23 +27,29 @@ class Place:
     lines: tuple[SourceLine, ...] = ()
     scopes: tuple[str, ...] = ()
     transforms: frozenset[str] = frozenset()
-    #: The instructions that led to it. A gradient has those of its forward equation.
-    origin: tuple[tuple[int, int], ...] = ()
+    #: The instructions that led to it within its own function.
+    instructions: tuple[tuple[int, int], ...] = ()
 
     def inside(self, equation: JaxprEqn) -> Place:
         """The place of an equation in a function that is called from here."""
         frames = private.frames_of(equation)
         lines = [line for frame in frames if (line := _line(*frame)) is not None]
         scopes = [s for s in private.scopes_of(equation) if s not in _OWN_SCOPES and "->" not in s]
-        if equation.primitive.name == "remat2" and equation.params["differentiated"]:
-            # Its gradient has the scopes of its call twice over.
-            scopes = scopes[: len(scopes) // 2]
+        transforms = self.transforms | private.transforms_of(equation)
+        if _RECOMPUTED in private.scopes_of(equation):
+            # It runs in the backward pass, but is part of the forward one.
+            transforms -= {"transpose"}
         return Place(
             (*self.lines, *lines),
             (*self.scopes, *scopes),
-            self.transforms | private.transforms_of(equation),
-            (*self.origin, *_origin(frames)),
+            transforms,
+            tuple(_up_to_bind(frames)),
         )
+
+    @property
+    def origin(self) -> Hashable:
+        """Equal for an equation and those of its gradient."""
+        return self.instructions, self.lines[-1:], self.scopes
 
     @property
     def module_and_trace(self) -> tuple[str, list[SourceLine]]:
@@ -58,11 +66,11 @@ def _line(code: CodeType, instruction: int) -> SourceLine | None:
     return SourceLine(file, private.line_of(code, instruction), code.co_name)
 
 
-def _origin(frames: list[tuple[CodeType, int]]) -> list[tuple[int, int]]:
+def _up_to_bind(frames: list[tuple[CodeType, int]]) -> list[tuple[int, int]]:
     """The frames up to the one in which JAX's function for the op binds its primitive."""
     end = len(frames)
     for number, (code, _) in reversed([*enumerate(frames)]):
-        if not belongs_to(code.co_filename, "jax"):
+        if not belongs_to(code.co_filename, "jax", "stepper"):
             break
         end = number if code.co_name == "bind" else end
     return [(id(code), instruction) for code, instruction in frames[:end]]

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from jax._src import api, core, pjit, source_info_util, traceback_util, util
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import xla_client
 from jax._src.source_info_util import Scope, Transform
@@ -17,6 +17,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 jit: Callable[..., Any] = api.jit
 #: The trace that computes each primitive at once.
 EvalTrace = core.EvalTrace
+#: The module whose `current()` gives a new equation its stack and its scopes.
+SOURCE_INFO = source_info_util
 #: Whether no transformation, such as `jit`, `grad` or `vmap`, is in progress.
 is_outermost = core.trace_state_clean
 
@@ -85,7 +87,11 @@ def bind(equation: JaxprEqn, inputs: Sequence[Any], params: Mapping[str, Any]) -
 
 def scopes_of(equation: JaxprEqn) -> list[str]:
     """The named scopes that an equation was made in, from the outside in."""
-    return [each.name for each in equation.source_info.name_stack.stack if isinstance(each, Scope)]
+    stack = equation.source_info.name_stack.stack
+    if equation.primitive.name == "remat2" and stack.count(Transform("jvp")) > 1:
+        # Its gradient has the scopes of its call twice over.
+        stack = stack[: -1 - stack[::-1].index(Transform("jvp"))]
+    return [each.name for each in stack if isinstance(each, Scope)]
 
 
 def transforms_of(equation: JaxprEqn) -> set[str]:
@@ -103,3 +109,13 @@ def frames_of(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
 def line_of(code: CodeType, instruction: int) -> int:
     """The line of one of `frames_of`."""
     return int(xla_client.Traceback.code_addr2line(code, instruction))
+
+
+def is_interpreter(code: CodeType) -> bool:
+    """Whether a frame is one that goes through a jaxpr, and lends each equation's stack."""
+    return code.co_filename == ad.__file__ or code is core.eval_jaxpr.__code__
+
+
+def with_this_stack(source_info: Any) -> Any:
+    """What an equation notes of its origin, with Python's real stack and not one that was lent."""
+    return source_info.replace(traceback=xla_client.Traceback.get_traceback())

@@ -1,0 +1,214 @@
+"""`stepper check SCRIPT` and `stepper SCRIPT` on JAX programs."""
+
+import io
+import json
+import pickle
+import runpy
+import textwrap
+from contextlib import redirect_stdout
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from stepper.engine.host import Interest
+from stepper.importers.jax.host import HOST
+from tests.support import stepper
+
+IMPORTS = "import jax, jax.numpy as jnp, numpy as np, optax\nfrom functools import partial\n"
+LINEN = """
+    import flax.linen as nn
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jnp.linalg.norm(nn.Dense(2, use_bias=False)(x), axis=-1)  # here
+    optimizer = optax.adam(0.1)
+    params = jax.jit(Net().init)(jax.random.key(0), jnp.ones((2, 3)))
+    state = jax.jit(optimizer.init)(params)
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, x):
+        print("traced")
+        loss, grads = jax.value_and_grad(lambda p: Net().apply(p, x).mean())(params)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state, loss
+    for number in range(1, 8):
+        params, state, loss = step(params, state, np.full((2, 3), number != BAD, "f"))
+        print(float(loss).hex())
+"""
+NNX = """
+    from flax import nnx
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.inner = nnx.Linear(3, 2, use_bias=False, rngs=rngs)
+        def __call__(self, x):
+            return jnp.linalg.norm(self.inner(x), axis=-1)  # here
+    model = Net(nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    @nnx.jit
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: model(x).mean())(model)
+        optimizer.update(model, grads)
+        return loss
+    for number in range(1, 8):
+        print(float(step(model, optimizer, jnp.ones((2, 3)) * (number != BAD))).hex())
+"""
+EAGER = """
+    def loss(w, x):
+        print("called")
+        if x.sum() > 100:
+            return 0.0
+        return jnp.sqrt(jax.nn.softplus(x[0]).sum() * (x @ w)).sum()  # here
+    w, optimizer = jnp.ones(3), optax.adam(0.01)
+    state = optimizer.init(w)
+    for number in range(1, 8):
+        x = jnp.ones((2, 3)) * (number != BAD) * number
+        updates, state = optimizer.update(jax.grad(loss)(w, x), state)
+        w = optax.apply_updates(w, updates)
+        print(float(w[0]).hex())
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, bad=0):
+        text = IMPORTS + textwrap.dedent(text).replace("BAD", str(bad))
+        (path := tmp_path / "train.py").write_text(text)
+        return path
+
+    return write
+
+
+def check(path, *options):
+    done = stepper("check", path, "--json", *options)
+    return done.status, json.loads(done.out)
+
+
+@pytest.mark.parametrize("text", [LINEN, NNX, EAGER], ids=["linen", "nnx", "eager"])
+def test_a_training_loop(script, text):
+    status, report = check(script(text, bad=3))
+    assert (status, report["run"], report["source"].endswith("# here")) == (1, 3, True)
+    assert report.get("module") == (None if text is EAGER else "Net")
+    done = stepper("check", path := script(text))
+    with redirect_stdout(io.StringIO()) as plain:
+        runpy.run_path(str(path))
+    assert done.out == f"{plain.getvalue()}Clean: no NaN or Inf matters in 7 calls.\n"
+
+
+def test_donated_arguments_can_be_looked_at_after_a_finding(script):
+    done = stepper("check", script(LINEN, bad=2), "-c", "pt state.0.count")
+    assert done.out.endswith("\n1\n")
+
+
+def test_an_injection_reaches_the_program(script):
+    path = script("""
+        scaled = jax.jit(lambda x, key: {"y": jnp.exp(x) * 2, "key": jax.random.fold_in(key, 1)})
+        for _ in range(2):
+            got = scaled(0.0, jax.random.key(0))
+            print("got", got["y"], got["y"].weak_type, got["key"].dtype)
+    """)
+    done = stepper(path, typed="inject exp 21\nrun --keep\nrun\nrun\nrun\n")
+    got = [line for line in done.out.splitlines() if line.startswith("got")]
+    assert got == ["got 42.0 True key<fry>", "got 2.0 True key<fry>"]
+
+
+def test_a_print_happens_once_although_its_call_is_stepped(script):
+    path = script("""
+        @jax.jit
+        def gate(x):
+            jax.debug.print("seen {}", x)
+            return x / (1 + jnp.exp(-x))
+        gate(-200.0), gate(1.0), jax.effects_barrier()
+    """)
+    assert stepper("check", path).out.splitlines()[:-1] == ["seen -200.0", "seen 1.0"]
+
+
+def test_a_jitted_step_in_a_loop_outside_jit_is_seen(script):
+    status, report = check(
+        script("""
+        step = jax.jit(lambda x, _: (jnp.log(x), None))  # here
+        jax.vmap(jnp.sin)(jnp.ones(3))
+        jax.lax.scan(step, 2.0, length=4)
+    """)
+    )
+    assert (status, report["run"], report["frames"][0]["iteration"]) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("call", ["jax.pmap(jnp.log)(x)", "jax.jit(jnp.log).lower(x).compile()(x)"])
+def test_what_cannot_be_stepped_is_not_clean(script, call):
+    text = f"x = jnp.ones((1, 2)) * BAD\njax.jit(jnp.sin)(x)\n{call}"
+    assert check(script(text, bad=1))[0] == 2
+    assert check(script(text, bad=-1))[1]["kind"] == "nan"
+
+
+def test_a_watched_function_can_be_a_method_and_be_pickled():
+    with HOST.watching(lambda pending: pending.unwatched(), Interest()):
+
+        class Scaler:
+            scale = jax.jit(lambda self, x: x * 2, static_argnums=0)
+
+        assert Scaler().scale(2) == 4
+        pickled = pytest.importorskip("cloudpickle").dumps(jax.jit(abs))
+    assert b"stepper" not in pickled
+    assert pickle.loads(pickled)(-2) == 2
+
+
+def looks_clean(function, *calls):
+    answers = []
+    with HOST.watching(lambda pending: answers.append(pending.looks_clean()), Interest()):
+        jitted = jax.jit(function)
+        for argument in calls:
+            jitted(argument)
+    return answers
+
+
+def masked(x):
+    return jnp.where(jnp.arange(3) < 2, x, -jnp.inf)
+
+
+def in_a_loop(function):
+    return lambda x: lax.scan(lambda c, _: (c, function(c)), x, length=2)[1]
+
+
+def in_a_while(function):
+    step = lambda state: (state[0] + 1, state[1] + function(x=state[2]).sum(), state[2])  # noqa: E731
+    return lambda x: lax.while_loop(lambda state: state[0] < 2, step, (0, 0.0, x))[1]
+
+
+def in_a_branch(function):
+    return lambda x: lax.cond(x[0] > 0, function, lambda x: function(x * 0 + 1), x)
+
+
+@pytest.mark.parametrize("within", [lambda f: f, in_a_loop, in_a_while, in_a_branch])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / jnp.sqrt((x * x).sum()),
+        lambda x: jnp.argmax(masked(x * x)).astype(float),
+        lambda x: (jnp.log(10 - x) > 0).astype(float),
+        lambda x: jnp.tanh((x / 1e15).astype(jnp.float16).astype(float) / 1e6),
+    ],
+)
+def test_the_screen_sees_what_leaves_finite_results(function, within):
+    small, huge = jnp.array([1.0, 2, 3]), jnp.array([1e20, 2e20, 3])
+    assert jnp.isfinite(within(function)(huge)).all()
+    assert looks_clean(within(function), small, huge) == [True, False]
+
+
+@pytest.mark.parametrize("within", [lambda f: f, in_a_loop, in_a_branch])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.where(x > 1, jnp.log(x - 2), 0),
+        lambda x: jnp.argmax(masked(x) / 0.7),
+        lambda x: jax.nn.log_softmax(masked(x)),
+        lambda x: jnp.nan_to_num(jnp.log(x - 2)),
+    ],
+)
+def test_the_screen_lets_masks_by(function, within):
+    assert looks_clean(within(function), jnp.array([1.0, 3, 4])) == [True]
+
+
+def test_the_screen_tells_an_overflow_from_a_mask_beside_it():
+    calls = jnp.array([1.0, 2]), jnp.array([1, -jnp.inf]), jnp.array([3e38, -jnp.inf])
+    assert looks_clean(lambda x: x * 2, *calls) == [True, True, False]
