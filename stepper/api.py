@@ -35,7 +35,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import BaseSession, Session
 from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
-from stepper.importers import open_model, recorder_for
+from stepper.importers import open_model, recorder_for, with_keras_described
 from stepper.programs.debugger import Debugger, Quit
 from stepper.saving.opening import open_backend
 from stepper.saving.verdicts import with_saved_check
@@ -47,8 +47,8 @@ def load(
     """A session for a model file or a saved call, or for a framework's model or function.
 
     `args` and `kwargs` are what a module or function is called with, and its default feeds.
-    The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel, and
-    `providers=` and `custom_ops=` for ONNX.
+    The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel,
+    `shapes=` for a .keras file, and `providers=` and `custom_ops=` for ONNX.
     """
     if isinstance(model, str | os.PathLike):
         warn = partial(warnings.warn, category=SavedCallWarning, stacklevel=4)
@@ -73,7 +73,8 @@ def _recorded(
             f"Cannot record a {type(function).__name__}. Give a PyTorch module, or a function "
             "that uses PyTorch."
         )
-    backend, error = recorder.record(function, args, kwargs, undo)
+    with with_keras_described():
+        backend, error = recorder.record(function, args, kwargs, undo)
     sess = graphs.Session(backend=backend)
     # An error that is no op's has no node, but for `check` a NaN before it may be its cause.
     if error is not None and (not checks or checking.check(sess.start()).ok):

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from stepper.engine.backend import Backend
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Graph, Tensor, Value, only_tensor
@@ -75,11 +77,24 @@ def feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Val
             raise StepperError(
                 f"The model has no tensor named {name}. Its inputs: {abridged(inputs)}.{near}"
             )
-        is_file = text.lower().endswith((".npy", ".npz")) or names_a_file(text)
-        feeds[only_tensor(graph.get(name))] = (
-            load_array(Path(text)) if is_file else Expression(text).evaluate()
-        )
+        feeds[only_tensor(graph.get(name))] = _value_of(text)
     return feeds
+
+
+def _value_of(text: str) -> Value:
+    is_file = text.lower().endswith((".npy", ".npz")) or names_a_file(text)
+    return load_array(Path(text)) if is_file else Expression(text).evaluate()
+
+
+def shapes_fed(options: Sequence[str], archive: Path | None) -> dict[str, tuple[int, ...]]:
+    """The shapes of the feeds by name, for a model that needs them before it has a graph."""
+    if archive is not None and is_data_set(archive):
+        archive = feeds_in(archive)[0]
+    values = {} if archive is None or archive.is_dir() else load_archive(archive, bool)[0]
+    for name, equals, text in (option.partition("=") for option in options):
+        if equals:
+            values[name.strip()] = _value_of(text.strip())
+    return {name: np.shape(value) for name, value in values.items()}
 
 
 def names_a_file(text: str) -> bool:

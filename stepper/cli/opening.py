@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepper.build.graphs import Session
+from stepper.cli.feeds import shapes_fed
 from stepper.errors import StepperError
 from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
 from stepper.text import printable
@@ -61,6 +62,8 @@ def _extras(path: Path, options: Namespace) -> dict[str, Any]:
         (path.is_dir() and not is_saved_call(path)) or options.verb != "diff"
     ):
         extras["signature"] = options.signature
+    if path.suffix.lower() == ".keras":
+        extras["shapes"] = shapes_fed(options.feed, options.feeds)
     # Only an ONNX model has these, and the other of two may be of any kind.
     others = (options.reference, options.candidate) if options.verb == "diff" else ()
     if _is_onnx(path) or not any(map(_is_onnx, others)):

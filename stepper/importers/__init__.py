@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -51,17 +52,22 @@ class Framework(NamedTuple):
         return cast(Host, self.module("host").HOST)
 
 
+#: It runs on top of another framework, and its objects are that one's too.
+_KERAS = Framework("keras", ("keras",), ".keras", traces=True)
 FRAMEWORKS = (
     Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
     Framework("torch", ("torch",), ".pt2", is_eager=True),
-    Framework("tensorflow", ("tensorflow", "keras", "tf_keras"), ".pb", "saved_model.pb"),
+    Framework("tensorflow", ("tensorflow", "tf_keras"), ".pb", "saved_model.pb"),
     Framework("jax", ("jax", "jaxlib", "flax", "optax", "equinox"), "", traces=True),
-    Framework("keras", ("keras",), ""),
+    _KERAS,
 )
 
 
 def framework_of(thing: object) -> Framework | None:
     """The framework that an object's class comes from, found without importing any."""
+    owner = thing.__self__ if inspect.ismethod(thing) else thing
+    if any(_framework_among([cls.__module__]) is _KERAS for cls in type(owner).__mro__):
+        return _KERAS
     return _framework_among(cls.__module__ for cls in reversed(type(thing).__mro__))
 
 
@@ -89,15 +95,22 @@ def _frameworks_behind(*things: object) -> set[Framework]:
         return framework_of(thing)
 
     found = filter(None, map(of, things_behind(*things)))
-    return {each for each in found if each.is_eager or each.traces}
+    used = {each for each in found if each.is_eager or each.traces}
+    return used - {_KERAS} or used
+
+
+def with_keras_described() -> AbstractContextManager[object]:
+    """While a function is traced or recorded, any Keras layers in it have their paths and names."""
+    return _KERAS.module("host").described() if _KERAS.name in sys.modules else nullcontext()
 
 
 def recorder_for(thing: object, *arguments: object) -> Recorder[Backend] | None:
     """What can record a call of this module or function, if it is one and anything can."""
     framework = framework_of_call(thing, *arguments)
-    if not callable(thing) or (framework and not framework.is_eager):
+    if not callable(thing) or (framework and not framework.is_eager and framework is not _KERAS):
         return None
     eager = [each for each in FRAMEWORKS if each.is_eager and each.packages[0] in sys.modules]
+    eager = [_KERAS] if framework is _KERAS else eager
     recorders = (cast(Recorder[Backend], each.module("recording.functions")) for each in eager)
     return next((recorder for recorder in recorders if recorder.can_record(thing)), None)
 
@@ -119,7 +132,8 @@ def open_model(
         )
     for option in options.keys() - inspect.signature(load).parameters.keys():
         raise StepperError(f"The option {option} does not apply to this kind of model.")
-    backend: Backend = load(**options)
+    with nullcontext() if isinstance(model, str | os.PathLike) else with_keras_described():
+        backend: Backend = load(**options)
     return backend
 
 
@@ -139,11 +153,16 @@ def _framework_of_file(path: Path) -> Framework:
             f"{path} holds weights or pickled code, not a graph. Load the module in Python and "
             "call st.debug(module, args), or save it with torch.export.save as a .pt2 file."
         )
+    if suffix in (".h5", ".hdf5"):
+        raise StepperError(
+            f"{path} holds only weights, or a Keras model in the old format, which can run code. "
+            "Load the model in Python and call st.debug(model, args), or save it as a .keras file."
+        )
     by_suffix = {framework.suffix: framework for framework in FRAMEWORKS if framework.suffix}
     if suffix not in by_suffix:
         raise StepperError(
             f"{path} is not a kind of file that stepper opens: "
-            ".py, .onnx, .pt2, a frozen .pb, a SavedModel folder or a saved call."
+            ".py, .onnx, .pt2, .keras, a frozen .pb, a SavedModel folder or a saved call."
         )
     if not path.stat().st_size:
         raise StepperError(f"{path} is empty.")

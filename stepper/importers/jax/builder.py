@@ -45,6 +45,8 @@ class Builder:
             self.graph.add_variable(node)
         else:
             self.graph.add(node)
+        if argument.is_loss_scale:
+            self.graph.loss_scale = node.outputs[0]
         return node.outputs[0]
 
     def _inline(

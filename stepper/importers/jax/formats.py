@@ -21,6 +21,7 @@ from stepper.importers.jax.signatures import (
     closed_over,
     dotted,
     leaf_paths,
+    renaming,
     results_at,
 )
 from stepper.importers.jax.tracing import noting_places
@@ -34,6 +35,7 @@ def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) 
         raise StepperError("args is a tuple or one array. Arguments that have names go in kwargs.")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     function, arguments = _traced(model, args, dict(kwargs or {}))
+    function = renaming.get()(function)
     return JaxBackend(function, arguments, Builder(function))
 
 

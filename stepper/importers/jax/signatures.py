@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,8 @@ class Argument(NamedTuple):
     is_weight: bool = False
     #: Whether it is surely a weight that training changes, in which an Inf is no mask.
     is_trained: bool = False
+    #: Whether the loss is multiplied by it, and a step whose gradients overflow is skipped.
+    is_loss_scale: bool = False
 
 
 class Function(NamedTuple):
@@ -39,6 +42,12 @@ class Function(NamedTuple):
     arguments: Sequence[Argument]
     results: Sequence[str]
     constants: Sequence[str] = ()
+
+
+#: Gives a function better names than JAX has. A library sets it while it makes its call.
+renaming: ContextVar[Callable[[Function], Function]] = ContextVar(
+    "renaming", default=lambda function: function
+)
 
 
 def dotted(path: str) -> str:
@@ -75,7 +84,7 @@ def of_jitted(jaxpr: ClosedJaxpr) -> Function:
     notes = jaxpr.jaxpr.debug_info
     arguments = arguments_at(notes.safe_arg_names(len(jaxpr.in_avals)))
     results = results_at(notes.safe_result_paths(len(jaxpr.out_avals)))
-    return Function(notes.func_name, jaxpr, arguments, results)
+    return renaming.get()(Function(notes.func_name, jaxpr, arguments, results))
 
 
 def closed_over(function: Any) -> dict[int, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 
 import keras
 
@@ -15,10 +16,8 @@ from stepper.importers.keras.places import is_marked, marked
 def described() -> Iterator[None]:
     """Within a `with` block, Keras's ops and variables have their layers, lines and names."""
     with ExitStack() as undo:
-        if keras.backend.backend() == "torch" and not is_marked():
-            from stepper.importers.keras import on_torch
-
-            undo.enter_context(on_torch.hooked())
+        if (name := keras.backend.backend()) in ("jax", "torch") and not is_marked():
+            undo.enter_context(import_module(f"{__package__}.{name}_hooks").hooked())
         # These come last, since a marker looks at who has called it.
         undo.enter_context(marked())
         yield

@@ -1,236 +1,82 @@
-"""Tells torch's recorder where Keras's steps end, and what Keras calls its layers and variables."""
+"""Opens a call of Keras under its torch back end, by recording it."""
 
 from __future__ import annotations
 
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, cast
-from unittest.mock import patch
-from weakref import WeakKeyDictionary, ref
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import torch
+from keras import tree
 
-from stepper.engine.traits import OPTIMIZER
+from stepper.engine.backend import Backend
+from stepper.engine.formats import Recorded
+from stepper.graph import Value
 from stepper.importers.keras import private
-from stepper.importers.torch.recording.hooks import through_recorder
-from stepper.importers.torch.recording.names import LIBRARIES, Named, Names
-from stepper.importers.torch.recording.recorder import Recorder, Scene
-from stepper.importers.torch.recording.structures import named_tensors
-
-_DATA = ("x", "y", "sample_weight")
-_WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
-
-
-class _AsTorch(torch.optim.Optimizer):
-    """A Keras optimizer, as the recorder expects one to look."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = ref(optimizer)
-        self.state = {}  # type: ignore[assignment]
-        #: The loss scaler that wraps it, and the weights that its latest step was given.
-        self.scaler: Callable[[], Any] = lambda: None
-        self.given: Sequence[Any] | None = None
-        self.steps = 0
-
-    @property
-    def variables(self) -> list[Any]:
-        owner = self.scaler() or self._optimizer()
-        return [] if owner is None else list(owner.variables)
-
-    @property
-    def trained(self) -> Sequence[Any]:
-        optimizer = self._optimizer()
-        return () if optimizer is None else private.trained_by(optimizer) or self.given or ()
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        if (optimizer := self._optimizer()) is None:
-            return []
-        settings = {
-            name: value
-            for name, value in vars(optimizer).items()
-            if isinstance(value, int | float) and not name.startswith("_")
-        }
-        weights = [*map(private.tensor_of, self.trained)]
-        return [{**settings, OPTIMIZER: type(optimizer).__name__, "params": weights}]
+from stepper.importers.keras.calls import Call, is_array
+from stepper.importers.torch.backend import TorchBackend
+from stepper.importers.torch.gradients import record_model
+from stepper.importers.torch.models import Model
+from stepper.importers.torch.recording import functions
+from stepper.importers.torch.recording.backend import RecordedBackend
 
 
-_as_torch: WeakKeyDictionary[Any, _AsTorch] = WeakKeyDictionary()
+def open_call(call: Call) -> Backend:
+    """A layer's graph takes other inputs too. A method's replays the one call, and undoes it."""
+    if call.method:
+        backend, error = record(call, undo=True)
+        if error is not None:
+            raise error
+        return backend
+    model = _KerasModel(call)
+    with model.isolated():
+        return TorchBackend(model, record_model(model, backward=False), backward=False)
 
 
-def _view(optimizer: Any) -> _AsTorch:
-    if optimizer not in _as_torch:
-        _as_torch[optimizer] = _AsTorch(optimizer)
-    return _as_torch[optimizer]
+def record(call: Call, undo: bool) -> Recorded[RecordedBackend]:
+    """Make a call once, for real. With `undo`, then put back all that it changed."""
+
+    def function(**inputs: Any) -> Any:
+        return call.with_leaves([*inputs.values()])
+
+    function.__name__ = call.name
+    return functions.record(function, None, _inputs(call), undo)
 
 
-@contextmanager
-def hooked() -> Iterator[None]:
-    """Keep the hooks in place for a `with` block."""
-    scaler = keras.optimizers.LossScaleOptimizer
-    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-        (keras.Model, "make_train_function", partial(_make_function, "train_step")),
-        (keras.Model, "make_test_function", partial(_make_function, "test_step")),
-        (keras.Model, "make_predict_function", partial(_make_function, "predict_step")),
-        (keras.Variable, "__init__", _set_up),
-        (private.backend, "compute_output_spec", _set_up),
-        (private.BaseOptimizer, "__init__", _new_optimizer),
-        (private.BaseOptimizer, "apply", _apply),
-        (keras.optimizers.MultiOptimizer, "apply", _apply_several),
-        (scaler, "apply", _apply_scaled),
-        (scaler, "scale_loss", _scale_loss),
-    ]
-    with ExitStack() as undo:
-        for owner, name, hook in hooks:
-            hooked = through_recorder(getattr(owner, name), hook)
-            undo.enter_context(patch.object(owner, name, hooked))
-        call = through_recorder(_call_as_module, _call_layer)
-        undo.enter_context(patch.object(private.BackendLayer, "__call__", call))
-        LIBRARIES.append(_names)
-        undo.callback(LIBRARIES.remove, _names)
-        yield
+def _inputs(call: Call) -> dict[str, Any]:
+    convert = keras.ops.convert_to_tensor
+    return {name: convert(x) if is_array(x) else x for name, x in call.inputs().items()}
 
 
-# Layers
+class _KerasModel(Model):
+    """A layer, as torch's importer takes a module."""
 
+    def __init__(self, call: Call) -> None:
+        inputs = _inputs(call)
+        self._call, self._leaves = call, [*inputs.values()]
+        self._variables = call.variables()
+        super().__init__(
+            call.name,
+            [(name, self.tensor(name)) for name in self._variables],
+            {name: leaf for name, leaf in inputs.items() if isinstance(leaf, torch.Tensor)},
+        )
+        layers = private.layers_in(call.owner) if isinstance(call.owner, keras.Layer) else ()
+        self.module_paths = {id(layer): private.path_of(layer) for layer in layers}
 
-def _set_up(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with recorder.paused():
-        return original(*args, **kwargs)
+    def tensor(self, variable: str) -> torch.Tensor:
+        tensor: torch.Tensor = private.tensor_of(self._variables[variable])
+        return tensor
 
+    def module_of(self, variable: str) -> str:
+        return variable.rpartition("/")[0]
 
-def _call_as_module(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return torch.nn.Module.__call__(layer, *args, **kwargs)
-
-
-def _call_layer(recorder: Recorder, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A layer that gets no tensor of torch's is being built, or is part of a `tf.data` pipeline."""
-    if recorder.calling or named_tensors("", (args, kwargs)):
-        return original(layer, *args, **kwargs)
-    return _set_up(recorder, original, layer, *args, **kwargs)
-
-
-# The steps of fit, evaluate and predict
-
-
-def _make_function(
-    name: str, recorder: Recorder, original: Any, model: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Keras looks the step up as it makes its function, and the program may have its own."""
-    step = through_recorder(getattr(model, name), partial(_step, name, ref(model)))
-    own = vars(model).get(name)
-    vars(model)[name] = step
-    try:
-        return original(model, *args, **kwargs)
-    finally:
-        del vars(model)[name]
-        vars(model).update({} if own is None else {name: own})
-
-
-def _step(name: str, model: Any, recorder: Recorder, step: Any, data: Any) -> Any:
-    def call() -> Any:
-        parts = data if isinstance(data, tuple | list) and len(data) <= len(_DATA) else (data,)
-        recorder.name_arguments(_DATA[: len(parts)], parts, {})
-        result = step(data)
-        if (tape := recorder.tape) is not None:
-            with recorder.aside():
-                for key, tensor in named_tensors("", result):
-                    tape.mark("output", tensor, "" if name == "predict_step" else f"logs/{key}")
-        return result
-
-    recorder.start_afresh()
-    if name == "train_step" and model().optimizer is not None:
-        _announce(recorder, model().optimizer)
-    return recorder.make_one_call(call)
-
-
-# Optimizers
-
-
-def _announce(recorder: Recorder, optimizer: Any) -> None:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not isinstance(optimizer, _WRAPPERS):
-        recorder.on_new_optimizer(_view(optimizer))
-
-
-def _new_optimizer(
-    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
-) -> None:
-    original(optimizer, *args, **kwargs)
-    # One that came with a saved model is no sign that the program trains.
-    if all(frame.f_code.co_name != "from_config" for frame, _ in traceback.walk_stack(None)):
-        _announce(recorder, optimizer)
-
-
-def _apply(
-    recorder: Recorder, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None
-) -> Any:
-    def step() -> Any:
-        view.steps += 1
-        recorder.before_step(view, has_closure=False)
-        if recorder.tape is not None:
-            # Keras is handed its gradients, which need not be any weight's `grad`.
-            weights = map(id, map(private.tensor_of, variables or private.trained_by(optimizer)))
-            recorder.scene.gradients |= zip(weights, grads, strict=False)
-        result = original(optimizer, grads, variables)
-        recorder.after_step(view)
-        return result
-
-    view = _view(optimizer)
-    view.given = variables = None if trainable_variables is None else list(trainable_variables)
-    return recorder.make_one_call(step)
-
-
-def _apply_several(
-    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    _view(optimizer).steps += 1
-    return recorder.make_one_call(partial(original, optimizer, *args, **kwargs))
-
-
-def _apply_scaled(
-    recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    view = _view(scaler.inner_optimizer)
-    view.scaler, steps = ref(scaler), view.steps
-    step = partial(original, scaler, *args, **kwargs)
-    return recorder.make_one_call(
-        partial(recorder.step_scaled, step, lambda: view.steps == steps, view)
-    )
-
-
-def _scale_loss(recorder: Recorder, original: Any, scaler: Any, loss: Any) -> Any:
-    if scaler.built:
-        scale, scaled = private.tensor_of(scaler.dynamic_scale), original(scaler, loss)
-    else:
-        # A check tries lower scales, so this one has to be a tensor.
-        scale = keras.ops.full((), scaler.initial_scale, loss.dtype)
-        scaled = keras.ops.multiply(loss, scale)
-    recorder.on_scale(scale)
-    return scaled
-
-
-# Names
-
-
-def _names(scene: Scene) -> Names:
-    called = (*scene.outermost.values(), *scene.modules.values())
-    names, variables = Names(), []
-    for root in called:
-        if isinstance(root, keras.Layer) and id(root) not in names.modules:
-            names.modules |= {id(each): private.path_of(each) for each in private.layers_in(root)}
-            variables += [(v, "parameter" if v.trainable else "buffer") for v in root.variables]
-            variables += [(v, "state") for v in root.metrics_variables]
-    for view in scene.optimizers.values():
-        if isinstance(view, _AsTorch):
-            variables += [(v, "parameter") for v in view.trained]
-            variables += [(v, "state") for v in view.variables]
-    names.tensors = [
-        Named(variable.path, tensor, cast(Any, kind), variable.path.rpartition("/")[0])
-        for variable, kind in variables
-        if (tensor := private.tensor_of(variable)) is not None
-    ]
-    return names
+    def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
+        given = iter(inputs)
+        leaves = [next(given) if isinstance(each, torch.Tensor) else each for each in self._leaves]
+        mapping = [(self._variables[name], value) for name, value in variables.items()]
+        with keras.StatelessScope(mapping) as scope:
+            results = tree.flatten(self._call.with_leaves(leaves))
+        variables.update(
+            {name: scope.get_current_value(self._variables[name]) for name in variables}
+        )
+        return [result for result in results if isinstance(result, torch.Tensor)]

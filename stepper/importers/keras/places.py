@@ -35,6 +35,7 @@ def marked() -> Iterator[None]:
     optimizers = (private.BaseOptimizer, keras.optimizers.LossScaleOptimizer)
     called: list[tuple[type, str, Callable[[Any], str]]] = [
         (keras.Layer, "__call__", private.path_of),
+        (keras.Layer, "stateless_call", private.path_of),
         (keras.Operation, "__call__", _name_in_model),
         (keras.Loss, "__call__", attrgetter("name")),
         (private.CompileLoss, "__call__", lambda loss: "loss"),

@@ -9,15 +9,25 @@ from keras.src import backend as backend
 from keras.src.backend.common.name_scope import current_path
 from keras.src.layers.layer import BackendLayer as BackendLayer
 from keras.src.optimizers.base_optimizer import BaseOptimizer as BaseOptimizer
+from keras.src.saving.saving_lib import load_model as load_model
 from keras.src.trainers.compile_utils import (
     CompileLoss as CompileLoss,
     CompileMetrics as CompileMetrics,
 )
 
+#: Where Keras keeps the `jax.jit` that it found as it was imported.
+JIT = "keras.src.backend.jax.trainer.jit"
 #: The framework's own tensor behind a variable, whatever scope is open. None if it has none yet.
 tensor_of = attrgetter("_value")
 #: The variables that an optimizer was built for.
 trained_by = attrgetter("_trainable_variables")
+#: The functional model that a sequential one runs, or None if it does not know its input.
+functional_of = attrgetter("_functional")
+
+
+def build_for(model: Any, batch: Any) -> None:
+    """Make the variables of a model, its loss, its metrics and its optimizer, as `fit` does."""
+    model._symbolic_build(data_batch=batch)
 
 
 def layers_in(layer: Any) -> list[Any]:

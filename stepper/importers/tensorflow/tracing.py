@@ -18,8 +18,10 @@ _FUNCTION_TYPES = tf.types.experimental
 _STYLES = re.compile(r"\x1b\[\d*m")
 
 
-def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteBackend:
-    """Trace a function or a model on its arguments, and open the graph that this gives."""
+def open_callable(
+    model: Any, args: Any, kwargs: Mapping[str, Any], names: Sequence[str] = ()
+) -> ConcreteBackend:
+    """Trace a function or a model on its arguments, whose tensors may have `names`, and open it."""
     is_function = isinstance(
         model, _FUNCTION_TYPES.PolymorphicFunction | _FUNCTION_TYPES.ConcreteFunction
     )
@@ -28,7 +30,6 @@ def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteB
     # To a model, a list is the one argument that holds its several inputs.
     elif not isinstance(args, (tuple, list) if is_function else tuple):
         args = (args,)
-    names: Sequence[str] = ()
     try:
         function = model
         if not is_function:
@@ -47,7 +48,7 @@ def open_callable(model: Any, args: Any, kwargs: Mapping[str, Any]) -> ConcreteB
 
 def _as_function(model: Any) -> Any:
     if not isinstance(model, tf.__internal__.tracking.Trackable):
-        raise StepperError("it is not a TensorFlow model. Keras needs KERAS_BACKEND=tensorflow.")
+        raise StepperError("it is not a TensorFlow model.")
 
     def call(*inputs: Any, **options: Any) -> Any:
         return model(*inputs, **options)

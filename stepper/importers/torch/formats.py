@@ -14,7 +14,7 @@ from stepper.importers.torch.archive import read_archive
 from stepper.importers.torch.arguments import as_call
 from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.builder import Builder
-from stepper.importers.torch.gradients import record_with_gradients
+from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
 from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
 from stepper.importers.torch.origins import recording_origins
@@ -46,7 +46,7 @@ def _open(model: Model, backward: bool) -> TorchBackend:
     failure = f"Cannot {'record' if backward else 'export'} {model.name}"
     with explained(failure), model.isolated(), refusing_unrecorded_changes():
         if backward:
-            built = record_with_gradients(model)
+            built = record_model(model, backward=True)
         else:
             with recording_origins(model.module_paths):
                 built = Builder(model, functional_program(model)).built

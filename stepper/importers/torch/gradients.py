@@ -1,7 +1,8 @@
-"""Records a model together with autograd's own backward pass."""
+"""Records a model, if need be together with autograd's own backward pass."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ from stepper.importers.torch.recording.builder import GraphBuilder
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import Named, Names
-from stepper.importers.torch.recording.places import current_stack
+from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
 from stepper.importers.torch.recording.recorder import Recorder
 from stepper.importers.torch.recording.tape import Tape
 from stepper.importers.torch.stores import VariableStore
@@ -58,15 +59,16 @@ def _requires_grad(value: Value) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def record_with_gradients(model: Model) -> Built:
-    """Record one call and its backward pass, as a graph on the model's own variables."""
+def record_model(model: Model, *, backward: bool) -> Built:
+    """Record one call, and perhaps its backward pass, as a graph on the model's own variables."""
     if any(example is None for example in model.inputs.values()):
         raise StepperError("backward=True needs example inputs, and it has none.")
     if model.inputs.keys() & set(model.variables):
         raise StepperError("backward=True needs its arguments and its variables named apart.")
     is_program = isinstance(model, ExportedModel)
     recorder = Recorder(tape := Tape(True, _place_in_program if is_program else current_stack))
-    with differentiable(), _without_checkpoints(), ExitStack() as undo:
+    mode = differentiable() if backward else torch.no_grad()
+    with mode, _without_checkpoints(), ExitStack() as undo:
         undo.callback(tape.undo)
         inputs = {name: private_copy(value) for name, value in model.inputs.items()}
         given = {name: _stand_in(model.tensor(name)) for name in model.variables}
@@ -76,22 +78,22 @@ def record_with_gradients(model: Model) -> Built:
             for tensor in given.values():
                 tape.ref(tensor)
             results = model.call(variables, [*inputs.values()])
-            gradients = gradients_of(results, given | inputs)
-            for result in results:
-                tape.mark("output", torch.as_tensor(result))
-            for name, gradient in gradients.items():
-                tape.mark("output", gradient, f"{name}.grad")
+            gradients = gradients_of(results, given | inputs) if backward else {}
+            outputs = [*map(torch.as_tensor, results)]
+            with recorder.aside():
+                for output in outputs:
+                    tape.mark("output", output)
+                for name, gradient in gradients.items():
+                    tape.mark("output", gradient, f"{name}.grad")
         names = Names(dict(model.module_paths))
         for name, tensor in given.items():
             kind: Any = (
                 "parameter" if isinstance(model.tensor(name), torch.nn.Parameter) else "buffer"
             )
-            names.tensors.append(
-                Named(name, tensor, kind, name.rpartition(".")[0], variables[name])
-            )
+            names.tensors.append(Named(name, tensor, kind, model.module_of(name), variables[name]))
         recording = Recording(tape, names, is_live=True, has_own_outputs=True)
-        if is_program:
-            recording.locate = _locate_in_program
+        caller = lines_of(current_stack(inspect.currentframe()))
+        recording.locate = _locate_in_program if is_program else partial(_locate, caller)
         builder = GraphBuilder(recording, model.name)
     graph = builder.graph
     for fixed in graph.inputs[len(inputs) :]:
@@ -115,6 +117,11 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor on the same memory, whose `grad` and version are its own."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     return torch.nn.Parameter(tensor.data, tensor.requires_grad) if is_parameter else tensor.data
+
+
+def _locate(caller: Sequence[SourceLine], stack: Stack) -> tuple[Sequence[SourceLine], None]:
+    """What led up to stepper's own call is no part of the model."""
+    return [line for line in lines_of(stack) if line not in caller], None
 
 
 def _place_in_program(*frame: Any) -> Mapping[str, Any]:

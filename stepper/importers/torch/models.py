@@ -61,8 +61,13 @@ class Model(ABC):
     def tensor(self, variable: str) -> torch.Tensor:
         """The user's own parameter or buffer."""
 
-    @abstractmethod
-    def export(self) -> ExportedProgram: ...
+    def module_of(self, variable: str) -> str:
+        """The path of the module that owns a variable."""
+        return variable.rpartition(".")[0]
+
+    def export(self) -> ExportedProgram:
+        """The model as torch exports it. One that cannot be is recorded instead."""
+        raise StepperError("it has no exported form.")
 
     @abstractmethod
     def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:

@@ -16,6 +16,7 @@ from stepper.importers.torch import ops
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.screen import plain_parts
 from stepper.sources import is_users
+from stepper.text import unique
 
 # What an optimizer's group holds besides the settings that decide its results.
 _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -163,13 +164,3 @@ def _variables_in_scope(error: BaseException | None) -> Iterator[tuple[str, Any]
         yield from (
             (name, value) for name, value in list(scope.items()) if not name.startswith("_")
         )
-
-
-def unique(name: str, taken: set[str]) -> str:
-    """The name or, if that is taken, the first like it that is not. It is then taken too."""
-    free, count = name, 0
-    while free in taken:
-        count += 1
-        free = f"{name}_{count}"
-    taken.add(free)
-    return free

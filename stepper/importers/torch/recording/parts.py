@@ -13,9 +13,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepper.importers.torch import private
-from stepper.importers.torch.recording.names import LIBRARIES, find_names, unique
+from stepper.importers.torch.recording.names import LIBRARIES, find_names
 from stepper.importers.torch.recording.recorder import Scene
-from stepper.text import abridged
+from stepper.text import abridged, unique
 
 #: What says which weights are trained: an optimizer or, where there is none, an outermost module.
 Trainer: TypeAlias = Optimizer | Module

@@ -195,7 +195,8 @@ class Recorder(private.TorchDispatchMode):
     def _is_helper(self, module: Module) -> bool:
         """Whether a module has no state and no place in the model, so its ops are its caller's."""
         if (
-            private.own_parameters(module)
+            id(module) in self.scene.modules
+            or private.own_parameters(module)
             or module in private.own_modules(self.calling[-1]).values()
         ):
             return False

@@ -1,0 +1,96 @@
+"""Under JAX, Keras hands each step its variables as nested lists. This gives them their names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import keras
+
+from stepper.importers.jax.signatures import Argument, Function, renaming
+from stepper.importers.keras import private
+from stepper.importers.keras.calls import DATA, paths_of
+
+
+@contextmanager
+def hooked() -> Iterator[None]:
+    """Keep the hooks in place for a `with` block."""
+    with ExitStack() as undo:
+        if not keras.config.is_nnx_enabled():
+            # Keras may have been imported before JAX was watched, or while it was last time.
+            undo.enter_context(patch(private.JIT, _jit))
+        for kind in ("train", "test", "predict"):
+            name = f"make_{kind}_function"
+            undo.enter_context(
+                patch.object(keras.Model, name, _naming(getattr(keras.Model, name), kind))
+            )
+        yield
+
+
+def state_of(model: Any, step: str) -> tuple[list[Any], ...]:
+    """The variables that a step takes and returns, nested as it does."""
+    state = [model.trainable_variables, model.non_trainable_variables]
+    state += [model.optimizer.variables] if step == "train_step" else []
+    return (*state, *([] if step == "predict_step" else [model.metrics_variables]))
+
+
+@contextmanager
+def named(rename: Callable[[Function], Function]) -> Iterator[None]:
+    """Have the functions that are opened within a `with` block renamed."""
+    token = renaming.set(rename)
+    try:
+        yield
+    finally:
+        renaming.reset(token)
+
+
+def as_arguments(variables: Sequence[Any]) -> list[Argument]:
+    """The arguments that stand for these variables."""
+    return [
+        Argument(name, True, variable.trainable, variable.name == "dynamic_scale")
+        for name, variable in zip(paths_of(variables), variables, strict=True)
+    ]
+
+
+def name_step(model: Any, step: str, function: Function) -> Function:
+    """A step takes the state first, and returns it last."""
+    variables = [variable for part in state_of(model, step) for variable in part]
+    count = len(variables)
+    shapes = [tuple(variable.shape) for variable in variables]
+    if [kind.shape for kind in function.jaxpr.in_avals[:count]] != shapes:
+        return function
+    state = as_arguments(variables)
+    data = [Argument(_batch_name(argument.name)) for argument in function.arguments[count:]]
+    results, first = [*function.results], len(function.results) - count
+    if first >= 0 and [kind.shape for kind in function.jaxpr.out_avals[first:]] == shapes:
+        word = "output" if step == "predict_step" else "logs"
+        own = [name.replace("output.0", word, 1) for name in results[:first]]
+        results = [*own, *(f"{argument.name}/update" for argument in state)]
+    return function._replace(arguments=[*state, *data], results=results)
+
+
+def _batch_name(name: str) -> str:
+    """`data.0.ids` is `x_ids`, as it is under the other back ends."""
+    _, *keys = name.split(".")
+    parts = {str(number): word for number, word in enumerate(DATA)}
+    return "_".join([parts[keys[0]], *keys[1:]] if keys and keys[0] in parts else ["x", *keys])
+
+
+def _naming(make: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    @wraps(make)
+    def make_named(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before = getattr(model, attribute := f"{kind}_function")
+        result = make(model, *args, **kwargs)
+        if (function := getattr(model, attribute)) is not before:
+            setattr(model, attribute, named(partial(name_step, model, f"{kind}_step"))(function))
+        return result
+
+    return make_named
+
+
+def _jit(*args: Any, **kwargs: Any) -> Any:
+    return jax.jit(*args, **kwargs)

@@ -1,0 +1,22 @@
+"""A process has one back end, so each of the others gets a process of its own."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support import python
+
+keras = pytest.importorskip("keras")
+
+
+@pytest.mark.parametrize(
+    "back_end", sorted({"tensorflow", "jax", "torch"} - {keras.backend.backend()})
+)
+def test_all_holds_under_another_back_end(back_end, monkeypatch):
+    if find_spec(back_end) is None:
+        pytest.skip(f"{back_end} is not installed")
+    monkeypatch.setenv("KERAS_BACKEND", back_end)
+    tests = [Path(__file__).with_name(f"test_keras_{name}.py") for name in ("programs", "objects")]
+    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,168 @@
+"""Scripts that call fit, evaluate and predict."""
+
+import json
+import runpy
+import textwrap
+
+import pytest
+
+from tests.support import stepper
+
+keras = pytest.importorskip("keras")
+
+PREAMBLE = """\
+import keras, numpy as np
+from keras import layers, ops
+keras.backend.clear_session(free_memory=False)
+keras.utils.set_random_seed(1)
+x, y = np.linspace(0.1, 1, 36, dtype="f").reshape(12, 3), np.ones((12, 1), "f")
+"""
+on_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs torch's back end")
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source):
+        (path := tmp_path / "train.py").write_text(PREAMBLE + textwrap.dedent(source))
+        return path
+
+    return write
+
+
+def finding(path):
+    """The report on a script, which must name the line that is marked."""
+    done = stepper("check", path, "--json")
+    report = json.loads(done.out)
+    assert done.status == 1
+    assert "# FAULT" in report["source"]
+    return report
+
+
+def test_a_healthy_program_takes_each_batch_once_and_gives_the_same_bits(script, capsys):
+    path = script("""
+        taken = []
+        def batches():
+            for start in range(0, 12, 4):
+                taken.append(start)
+                yield x[start : start + 4], y[start : start + 4]
+        model = keras.Sequential(
+            [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(1)]
+        )
+        model.compile("adam", "mse")
+        fitted = model.fit(batches(), validation_data=(x, y), shuffle=False, verbose=0)
+        print(taken, fitted.history, model.predict(x, 6, verbose=0).tolist())
+        print([weight.tolist() for weight in model.get_weights()])
+    """)
+    runpy.run_path(str(path))
+    plain = capsys.readouterr().out
+    # Three steps of training, one of validation and two of prediction
+    assert stepper("check", path).out == f"{plain}Clean: no NaN or Inf matters in 6 calls.\n"
+
+
+def test_a_gradient_has_its_layer_and_its_line(script):
+    report = finding(
+        script("""
+        class Length(keras.Layer):
+            def call(self, rows):
+                return ops.sqrt(ops.sum(rows * rows, -1, keepdims=True))  # FAULT
+        model = keras.Sequential([layers.Dense(2, use_bias=False), Length()], name="net")
+        model.compile("sgd", "mse")
+        x[5] = 0
+        model.fit(x, y, 4, shuffle=False, verbose=0)
+    """)
+    )
+    assert (report["run"], report["module"]) == (2, "net/length")
+
+
+def test_a_built_in_layer_has_the_line_that_made_it(script):
+    report = finding(
+        script("""
+        model = keras.Sequential([
+            layers.Rescaling(2.0),
+            layers.Activation("exponential"),  # FAULT
+        ], name="net")
+        x[9] = 100
+        model.predict(x, 4, verbose=0)
+    """)
+    )
+    assert (report["run"], report["module"], report["kind"]) == (3, "net/activation", "inf")
+
+
+def test_a_loss_that_is_given_by_name_has_the_line_of_compile(script):
+    report = finding(
+        script("""
+        model = keras.Sequential([layers.Dense(1, kernel_initializer="ones")])
+        model.compile(loss="poisson")  # FAULT
+        x[5] = -1
+        model.evaluate(x, y, 4, verbose=0)
+    """)
+    )
+    assert (report["run"], report["cause"]) == (2, "log of a negative number")
+
+
+def test_an_overflow_that_the_loss_scaler_skips_is_harmless(script):
+    done = stepper(
+        "check",
+        script("""
+        keras.mixed_precision.set_global_policy("mixed_float16")
+        model = keras.Sequential([layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(x, 20 * y, 6, verbose=0)
+        print(float(model.optimizer.dynamic_scale.numpy()))
+    """),
+    )
+    # Both steps were skipped, and each halved the scale.
+    assert done.out == f"{2.0**13}\nClean: no NaN or Inf matters in 2 calls.\n"
+
+
+def test_variables_have_the_names_that_keras_gives_them(script):
+    path = script("""
+        dense = layers.Dense(1, kernel_initializer=keras.initializers.Constant(7), name="only")
+        model = keras.Sequential([dense], name="net")
+        model.compile(keras.optimizers.SGD(0.25, momentum=0.5, name="sgd"), "mse")
+        model.fit(x, y, verbose=0)
+    """)
+    names = ("net/only/kernel", "sgd/learning_rate", "sgd/net_only_bias_momentum")
+    done = stepper(path, typed="".join(f"pt {name}\n" for name in names))
+    assert "ERROR" not in done.out + done.err
+    assert all(value in done.out for value in ("[7.]", "0.25", "[0.]"))
+
+
+@on_torch
+def test_a_step_with_two_optimizers_is_one_call_with_its_metrics(script):
+    report = finding(
+        script("""
+        class Pair(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.parts = [layers.Dense(1), layers.Dense(1)]
+                self.optimizers = [keras.optimizers.SGD(), keras.optimizers.SGD()]
+            def call(self, x):
+                return [part(x) for part in self.parts]
+            def train_step(self, x):
+                for part, optimizer in zip(self.parts, self.optimizers):
+                    part.zero_grad()
+                    ops.sum(part(x)).backward()
+                    optimizer.apply([w.value.grad for w in part.weights], part.weights)
+                return {"spread": ops.log(ops.min(x))}  # FAULT
+        model = Pair()
+        model.compile()
+        x[5] = -1
+        model.fit(x, batch_size=4, shuffle=False, verbose=0)
+    """)
+    )
+    assert report["run"] == 2
+
+
+@on_torch
+def test_a_loop_of_the_programs_own_is_cut_at_each_step_of_a_keras_optimizer(script):
+    report = finding(
+        script("""
+        model, optimizer = keras.Sequential([layers.Dense(1)]), keras.optimizers.Adam()
+        for shift in (9, 9, -9):
+            model.zero_grad()
+            ops.sum(ops.log(model(x) + model(x) + shift)).backward()  # FAULT
+            optimizer.apply([w.value.grad for w in model.weights], model.weights)
+    """)
+    )
+    assert report["run"] == 3
