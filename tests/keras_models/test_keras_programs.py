@@ -59,9 +59,11 @@ def test_a_healthy_program_takes_each_batch_once_and_gives_the_same_bits(script,
     assert stepper("check", path).out == f"{plain}Clean: no NaN or Inf matters in 6 calls.\n"
 
 
-def test_a_gradient_has_its_layer_and_its_line(script):
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_a_gradient_has_its_layer_and_its_line_even_if_a_scaler_skips_it(script, policy):
     report = finding(
-        script("""
+        script(f"""
+        keras.mixed_precision.set_global_policy({policy!r})
         class Length(keras.Layer):
             def call(self, rows):
                 return ops.sqrt(ops.sum(rows * rows, -1, keepdims=True))  # FAULT
