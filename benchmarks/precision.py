@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from onnxruntime.transformers.onnx_model import OnnxModel
 
 import stepper as st
+from benchmarks.converters import in_float16
 from benchmarks.measuring import Row, medians, ratio
 from examples.flan_t5_encoder import write
 
@@ -30,13 +30,6 @@ def kept_by_range(path, feeds):
         if value.dtype == np.float32 and ((abs(value) > 65504) & (value > -1e30)).any()
     }
     return sum(not large.isdisjoint([*node.input, *node.output]) for node in model.graph.node)
-
-
-def converted(path, block_list):
-    converter = OnnxModel(onnx.load(path))
-    converter.convert_float_to_float16(use_symbolic_shape_infer=False, node_block_list=block_list)
-    converter.remove_cascaded_cast_nodes()
-    return converter.model
 
 
 def processor_time(work):
@@ -65,8 +58,9 @@ def rows_for(folder, prompt):
         (actual,) = st.load(model).run(None, feeds)
         return 20 * np.log10(np.linalg.norm(expected) / np.linalg.norm(actual - expected))
 
-    plain = f"all float16: {decibels(converted(path, [])):.0f} dB"
-    for how, model in {"`-w`": mixed, "onnxruntime's converter": converted(path, keep)}.items():
+    proto = onnx.load(path)
+    plain = f"all float16: {decibels(in_float16(proto, [])):.0f} dB"
+    for how, model in {"`-w`": mixed, "onnxruntime's converter": in_float16(proto, keep)}.items():
         signal = decibels(model)
         yield Row(f"{name}: {how}, stepped", f"{signal:.0f} dB", plain, "", "≥ 40 dB", signal >= 40)
 

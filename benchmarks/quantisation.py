@@ -13,18 +13,8 @@ from onnxruntime.quantization import qdq_loss_debug
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import stepper as st
+from benchmarks.converters import Samples
 from benchmarks.measuring import Row, minilm_path, seconds
-
-
-class Samples(quantization.CalibrationDataReader):
-    def __init__(self, *feeds):
-        self._left = iter(feeds)
-
-    def get_next(self):
-        return next(self._left, None)
-
-    def __iter__(self):
-        return self._left
 
 
 def native_snr(original, copy, feeds):

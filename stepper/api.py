@@ -1,4 +1,7 @@
-"""The Python interface: takes the user's own objects, and picks an importer for them."""
+"""The Python interface: takes the user's own objects, and picks an importer for them.
+
+What only one function needs is imported there, so that `import stepper` stays quick.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,6 @@ from stepper.analysis.diff.signatures import feed_both, stored_feeds
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
-from stepper.analysis.precision.feeds import Calls
-from stepper.analysis.precision.planning import plan_precision
-from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
 from stepper.build import graphs
@@ -37,7 +37,6 @@ from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
 from stepper.importers import open_model, recorder_for, with_keras_described
 from stepper.programs.debugger import Debugger, Quit
-from stepper.saving.opening import open_backend
 from stepper.saving.verdicts import with_saved_check
 
 
@@ -51,6 +50,8 @@ def load(
     `shapes=` for a .keras file, and `providers=` and `custom_ops=` for ONNX.
     """
     if isinstance(model, str | os.PathLike):
+        from stepper.saving.opening import open_backend
+
         warn = partial(warnings.warn, category=SavedCallWarning, stacklevel=4)
         return graphs.Session(backend=open_backend(Path(model), warn, **options))
     return graphs.Session(backend=open_model(model, args, kwargs, **options))
@@ -251,6 +252,8 @@ def diff(
     function is called with `args` and `kwargs`, which may stand in the place of `feed_dict`.
     A quantised model agrees if its outputs have a signal-to-noise ratio of `min_snr`, or 20 dB.
     """
+    from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
+
     has_two_models = candidate is not None and not any(map(is_archive, (reference, candidate)))
     check_min_snr(min_snr, Limits(rtol, atol), has_two_models=has_two_models)
     if callable(reference) or callable(candidate):
@@ -309,6 +312,9 @@ def precision(
     called with `args` and `kwargs`, which may stand in the place of `feed_dict`. `write` is a file
     for the mixed ONNX model.
     """
+    from stepper.analysis.precision.feeds import Calls
+    from stepper.analysis.precision.planning import plan_precision
+
     if callable(model):
         sess, feed_dict = _opened(model, args if feed_dict is None else feed_dict, kwargs), None
     else:

@@ -175,6 +175,7 @@ def test_importing_loads_no_framework_and_no_prompt():
     loaded = python("-c", "import stepper, sys; print(*sys.modules)").stdout.split()
     assert "stepper.engine.node_stepper" in loaded
     assert not {"cmd2", "onnx", "onnxruntime", "torch", "tensorflow", "matplotlib"} & set(loaded)
+    assert not {"stepper.analysis.precision", "stepper.analysis.quantisation"} & set(loaded)
 
 
 def test_a_closed_stepper_tells_the_truth_and_does_not_move(g):

@@ -202,6 +202,15 @@ def test_custom_ops():
     ) == (1, "y_node")
 
 
+def test_a_custom_op_in_python_runs_in_the_whole_model_too():
+    extensions = pytest.importorskip("onnxruntime_extensions")
+    extensions.onnx_op(op_type="Doubled")(lambda x: 2 * x)
+    proto = model("g (float[1] x) => (float[1] y) { y = ai.onnx.contrib.Doubled (x) }")
+    proto.opset_import.add(domain="ai.onnx.contrib", version=1)
+    sess = st.load(proto, custom_ops=extensions.get_library_path())
+    assert st.diff(sess, None, {"x": [4]}).ok
+
+
 def test_the_programs_shared_arena_stays():
     """Its arena is too small for a big output, and has to stay so after stepper has run."""
     big = "g (float[1] x) => (float[N] y) { y = Expand (x, size) }"

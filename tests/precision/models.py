@@ -3,7 +3,7 @@
 import numpy as np
 
 import stepper as st
-from tests.onnx_support import model, onnx
+from tests.onnx_support import model
 
 X = np.random.default_rng(0).standard_normal((4, 16)).astype(np.float32)
 W = np.random.default_rng(1).standard_normal((16, 16)).astype(np.float32) / 4
@@ -37,19 +37,6 @@ def is_close(outputs, expected, rtol=1e-2):
         np.allclose(got, want, rtol=rtol, atol=rtol * np.abs(want).max())
         for got, want in zip(outputs, expected, strict=True)
     )
-
-
-def converted(proto, block_list):
-    """By onnxruntime's own converter."""
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    converter = OnnxModel(onnx.ModelProto.FromString(proto.SerializeToString()))
-    converter.convert_float_to_float16(
-        use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=block_list
-    )
-    # Its own one pass leaves a float16 cast in front of a Cast that is blocked.
-    converter.remove_cascaded_cast_nodes()
-    return converter.model
 
 
 def reasons(report):

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import stepper as st
+from benchmarks.converters import in_float16
 from stepper.values.narrowing import clamped, rounded
 from tests.onnx_support import model, natively
-from tests.precision.models import W, X, converted, is_close, norm, one_large, reasons, stepped
+from tests.precision.models import W, X, is_close, norm, one_large, reasons, stepped
 
 SIGNATURE = "g (float[4, 16] x) => (float[4, 16] y)"
 F = np.float32
@@ -126,7 +127,7 @@ def test_onnxruntimes_converter_needs_just_these_nodes(case):
     keep = report.keep
 
     def agrees(block_list):
-        got, want = stepped(converted(proto, block_list), feeds), natively(proto, feeds)
+        got, want = stepped(in_float16(proto, block_list), feeds), natively(proto, feeds)
         if case == "a score beside a box":
             got, want = [got[0][:, 4]], [want[0][:, 4]]
         return is_close(got, want, rtol=1e-2 * (want[0].dtype == F))
@@ -193,7 +194,7 @@ def test_nodes_without_names_are_pointed_out():
     ("proto", "x", "words"),
     [
         (norm(), np.zeros_like(X), 'y is not finite. NaN starts at node "unit_node"'),
-        (converted(norm(), []), X, "16 bits already"),
+        (in_float16(norm(), []), X, "16 bits already"),
         (model("g (float[N] x) => (float[N] y) { y = Neg (x) }"), F([]), "outputs are empty"),
         (model("g (double[1] x) => (double[1] y) { y = Neg (x) }"), [1.0], "nothing in float32"),
     ],
@@ -236,7 +237,7 @@ def test_errors_that_cancel_by_luck_do_not_pass():
     # Rounded, k and x each lose 0.375. A fused run rounds only k.
     proto = model("g (float[1] x) => (float[1] y) { y = Sub (x, k) }", k=F(1024.375))
     feeds = {"x": F([1025.375])}
-    assert stepped(converted(proto, []), feeds) == natively(proto, feeds) == [1]
+    assert stepped(in_float16(proto, []), feeds) == natively(proto, feeds) == [1]
     assert st.precision(proto, feeds).keep == ["y_node"]
     text = "k = Constant <value = float {1024.375}> ()  y = Sub (x, k)"
     proto = model(f"g (float[1] x) => (float[1] y) {{ {text} }}")

@@ -71,11 +71,7 @@ def quantised(proto, form, exclude=(), samples=None, **options):
     from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    class Samples(q.CalibrationDataReader):
-        left = iter(samples or [feeds_for(proto, seed) for seed in range(3)])
-
-        def get_next(self):
-            return next(self.left, None)
+    from benchmarks.converters import Samples
 
     proto, options = copied(proto), {"nodes_to_exclude": list(exclude), **options}
     layout = q.QuantFormat.QDQ if "qdq" in form else q.QuantFormat.QOperator
@@ -95,7 +91,8 @@ def quantised(proto, form, exclude=(), samples=None, **options):
             q.quantize_dynamic(source, path, **options)
         else:
             codes = q.QuantType.QInt8 if "int8" in form else q.QuantType.QUInt8
-            q.quantize_static(source, path, Samples(), layout, activation_type=codes, **options)
+            reader = Samples(*(samples or (feeds_for(proto, seed) for seed in range(3))))
+            q.quantize_static(source, path, reader, layout, activation_type=codes, **options)
         return onnx.load(path)
 
 

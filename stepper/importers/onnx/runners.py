@@ -1,6 +1,7 @@
 """Runtimes that take a whole ONNX model and give its outputs.
 
-onnxruntime and OpenVINO do so in another process. A user's function has to run in this one.
+onnxruntime and OpenVINO do so in another process. A user's function has to run in this one, and
+so do custom ops, which may be written in Python.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import ModelProto
@@ -24,7 +25,8 @@ from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.text import counted
 from stepper.values.arrays import map_nested
 
-#: In the other process: the session of the latest model, for its next feed.
+T = TypeVar("T")
+#: The session of the latest model, for its next feed.
 _kept: dict[Hashable, Any] = {}
 
 
@@ -36,16 +38,16 @@ def run_optimised(
     key: Hashable | None,
 ) -> Sequence[Value]:
     """A whole model's outputs from onnxruntime. With a `key`, its session may be used again."""
-    if (outputs := in_child("onnxruntime", partial(_run_kept, key, feeds))) is not None:
+    if (outputs := _do(runtime, partial(_run_kept, key, feeds))) is not None:
         return outputs
     open_session = partial(_open, runtime, source(), int(level), key)
-    return in_child("onnxruntime", partial(run_session, open_session, feeds, "the whole model"))
+    return _do(runtime, partial(run_session, open_session, feeds, "the whole model"))
 
 
 def run_optimised_cut(runtime: Runtime, path: Path, feeds: Mapping[str, Value]) -> Sequence[Value]:
     """A cut's outputs from onnxruntime."""
     open_session = partial(_open, runtime, str(path), int(GraphOptimizationLevel.ORT_ENABLE_ALL))
-    return in_child("onnxruntime", partial(run_session, open_session, feeds, "a cut"))
+    return _do(runtime, partial(run_session, open_session, feeds, "a cut"))
 
 
 def run_session(
@@ -56,6 +58,10 @@ def run_session(
         return runner_of(open_session())(feeds)
     except Exception as error:
         raise StepperError(f"onnxruntime cannot run {what}: {plain_reason(error)}") from error
+
+
+def _do(runtime: Runtime, work: Callable[[], T]) -> T:
+    return work() if runtime.libraries else in_child("onnxruntime", work)
 
 
 def _run_kept(key: Hashable | None, feeds: Mapping[str, Value]) -> Sequence[Value] | None:

@@ -64,7 +64,8 @@ class Runtime:
         named = [providers] if isinstance(providers, str) else providers
         paths = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._providers = [*map(_provider, named or [_CPU])]
-        self._libraries = [*map(_library, paths)]
+        #: Those of the custom ops.
+        self.libraries = [*map(_library, paths)]
         self._borrowed_options = borrowed_options
         self._arena_bytes: Counter[Any] = Counter()
         others = [name.removesuffix(_SUFFIX) for name, _ in self._providers if name != _CPU]
@@ -72,7 +73,7 @@ class Runtime:
         self.accelerators = tuple(others)
         #: What `ni` says computed a node.
         self.name = f"onnxruntime, trying {', '.join(others)} first" if others else "onnxruntime"
-        if others or self._libraries:
+        if others or self.libraries:
             self._check_that_all_loads()
         if not faulthandler.is_enabled():
             # A kernel that crashes ends the process. This prints the stack, which names the node.
@@ -84,7 +85,7 @@ class Runtime:
             (name, {key: value for key, value in options.items() if not _ADDRESS.search(key)})
             for name, options in self._providers
         ]
-        return {"_providers": providers, "_libraries": self._libraries}
+        return {"_providers": providers, "libraries": self.libraries}
 
     def _check_that_all_loads(self) -> None:
         options = self.options()
@@ -104,7 +105,7 @@ class Runtime:
         # onnxruntime ignores this variable, by which other libraries are told to share the cores.
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
-        for library in self._libraries:
+        for library in self.libraries:
             try:
                 options.register_custom_ops_library(library)
             except Exception as error:
