@@ -125,7 +125,8 @@ def _diff_notes(report: Fields) -> Iterator[str]:
         yield "The model draws random numbers, which may be all that differs."
     if gap := report.whole_run_gap:
         yield f"Stepped, the output {gap['tensor']} {gap_text(gap)} as in the whole run."
-    if (report.whole_run_gap or report.kind == "error") and len(report.stretch) > 1:
+    is_refusal = report.kind in ("error", "cannot_tell") and not report.reference
+    if (report.whole_run_gap or is_refusal) and len(report.stretch) > 1:
         yield "The fewest nodes that show it:"
         yield from (f"  {name}" for name in abridged(report.stretch, "\n").splitlines())
     if report.differs_later:
