@@ -65,7 +65,7 @@ class Runtime:
         paths = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
         self._providers = [*map(_provider, named or [_CPU])]
         #: Those of the custom ops.
-        self.libraries = [*map(_library, paths)]
+        self.libraries = [os.fspath(path) for path in paths]
         self._borrowed_options = borrowed_options
         self._arena_bytes: Counter[Any] = Counter()
         others = [name.removesuffix(_SUFFIX) for name, _ in self._providers if name != _CPU]
@@ -106,8 +106,12 @@ class Runtime:
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
         for library in self.libraries:
+            # A bare name would be looked for among the system's libraries only.
+            path = Path(library).expanduser()
             try:
-                options.register_custom_ops_library(library)
+                options.register_custom_ops_library(
+                    str(path.absolute()) if path.exists() else library
+                )
             except Exception as error:
                 reason = plain_reason(error)
                 raise StepperError(f"Cannot load custom ops from {library}: {reason}") from error
@@ -227,12 +231,6 @@ def empty_model() -> bytes:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
     data: bytes = model.SerializeToString()
     return data
-
-
-def _library(given: str | os.PathLike[str]) -> str:
-    """A bare name would be looked for among the system's libraries only."""
-    path = Path(given).expanduser()
-    return str(path.absolute()) if path.exists() else os.fspath(given)
 
 
 def _provider(given: Provider) -> tuple[str, dict[str, Any]]:
