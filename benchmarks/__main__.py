@@ -11,6 +11,7 @@ GROUPS = (
     "minilm",
     "pytorch",
     "recording",
+    "jax_programs",
     "keras_fit",
     "diffing",
     "two_programs",

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from stepper.closure import Closure
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, State, Tensor, Value
@@ -24,6 +25,12 @@ class JaxValues(NumpyBackend):
     """Values are JAX's arrays, or numpy's, which its primitives take too."""
 
     saved_as = "jax"
+
+    def check_steppable(self, closure: Closure) -> None:
+        dtypes = {tensor.dtype for tensor in closure.tensors if tensor.dtype is not None}
+        for dtype in dtypes:
+            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+                raise StepperError(f"JAX computes in {dtype} only with JAX_ENABLE_X64=1 set.")
 
     def to_numpy(self, value: Value) -> Value:
         return values.to_numpy(value)

@@ -92,7 +92,7 @@ class Builder:
         if (inner := jaxprs.called_by(equation)) is not None:
             return self._inline(graph, inner, inputs, place)
         node = self._node(equation.primitive.name, place, [v.aval for v in equation.outvars])
-        node.inputs, node.attrs = inputs, traits.attributes(equation)
+        node.inputs, node.attrs = inputs, {**traits.attributes(equation), **node.attrs}
         node.meaning, node.computed_by = traits.meaning(equation), "JAX"
         self._places[node] = place
         if jaxprs.is_frame(equation):

@@ -10,6 +10,7 @@ from jax._src import api, core, pjit, source_info_util, traceback_util, util
 from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import xla_client
+from jax._src.random import prng
 from jax._src.source_info_util import Scope, Transform
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
@@ -19,6 +20,9 @@ jit: Callable[..., Any] = api.jit
 EvalTrace = core.EvalTrace
 #: The module whose `current()` gives a new equation its stack and its scopes.
 SOURCE_INFO = source_info_util
+#: The kinds of random keys by name, and primitives that only compute and that JAX does not list.
+GENERATORS = prng.prngs
+MORE_PRIMITIVES = (prng.random_wrap_p, prng.random_unwrap_p, lax.stack_p, lax.unstack_p)
 #: Whether no transformation, such as `jit`, `grad` or `vmap`, is in progress.
 is_outermost = core.trace_state_clean
 
@@ -48,9 +52,8 @@ def new_equation(
     primitive: Any, inputs: Sequence[Any], outputs: Sequence[Any], params: Mapping[str, Any]
 ) -> JaxprEqn:
     """An equation that has the stack, the scopes and the settings of this moment."""
-    _, effects = primitive.abstract_eval(*(each.aval for each in inputs), **params)
     return core.new_jaxpr_eqn(
-        inputs, outputs, primitive, params, effects, source_info_util.current()
+        inputs, outputs, primitive, params, core.no_effects, source_info_util.current()
     )
 
 
@@ -61,9 +64,8 @@ def new_jaxpr(
     equations: Sequence[Any],
 ) -> Jaxpr:
     """A jaxpr of these variables and equations."""
-    effects = {effect for equation in equations for effect in equation.effects}
     notes = core.DebugInfo("stepper", "recording", None, None)
-    return Jaxpr(constants, inputs, outputs, equations, effects, notes)
+    return Jaxpr(constants, inputs, outputs, equations, core.no_effects, notes)
 
 
 def like(value: Any, kind: Any) -> Any:
@@ -119,3 +121,18 @@ def is_interpreter(code: CodeType) -> bool:
 def with_this_stack(source_info: Any) -> Any:
     """What an equation notes of its origin, with Python's real stack and not one that was lent."""
     return source_info.replace(traceback=xla_client.Traceback.get_traceback())
+
+
+def generator_name(kind: Any) -> str:
+    """The name in `GENERATORS` for a type of keys."""
+    return str(kind.dtype._impl.name)
+
+
+def is_generator(param: Any) -> bool:
+    """Whether a primitive's parameter is one of `GENERATORS`."""
+    return isinstance(param, prng.PRNGImpl) and param.name in GENERATORS
+
+
+def is_partitionable(equation: JaxprEqn) -> bool:
+    """What the option `jax_threefry_partitionable` was when an equation was made."""
+    return bool(equation.ctx.threefry_partitionable)

@@ -14,20 +14,29 @@ from stepper.importers.jax import private
 from stepper.importers.jax.jaxprs import is_key
 from stepper.values.dtypes import Array
 
+# The attribute that names, for each of a node's outputs that holds keys, their generator.
+_GENERATORS = "generators"
 
-class KeyTensor(Tensor):
-    """A tensor of random keys."""
 
-    __slots__ = ("key_dtype",)
-    key_dtype: Any
+def generator_of(tensor: Tensor) -> str | None:
+    """The kind of random keys that a tensor holds, such as `threefry2x32`, if it holds any."""
+    generator: str | None = tensor.node.attrs.get(_GENERATORS, {}).get(tensor.slot)
+    return generator
+
+
+def note_generator(tensor: Tensor, generator: str) -> None:
+    """Have `generator_of` give this."""
+    node = tensor.node
+    others = node.attrs.get(_GENERATORS, {})
+    node.attrs = {**node.attrs, _GENERATORS: {**others, tensor.slot: generator}}
 
 
 def tensor_for(name: str, node: Node, slot: int, kind: Any) -> Tensor:
     """A tensor that has the type of one of a jaxpr's variables."""
     if is_key(kind):
         words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(kind.shape, kind.dtype))
-        keys = KeyTensor(name, node, slot, words.dtype, words.shape)
-        keys.key_dtype = kind.dtype
+        keys = Tensor(name, node, slot, words.dtype, words.shape)
+        note_generator(keys, private.generator_name(kind))
         return keys
     if getattr(kind, "dtype", jax.dtypes.float0) == jax.dtypes.float0:
         # A token, or the gradient of an integer.
@@ -44,8 +53,8 @@ def to_numpy(value: Value) -> Value:
 
 def stored(array: Array, tensor: Tensor) -> Value:
     """An array of a tensor's dtype, as the tensor's kernels take it."""
-    if isinstance(tensor, KeyTensor):
-        return jax.random.wrap_key_data(array, dtype=tensor.key_dtype)
+    if generator := generator_of(tensor):
+        return jax.random.wrap_key_data(array, impl=generator)
     return array
 
 
