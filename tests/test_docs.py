@@ -28,6 +28,8 @@ def test_a_transcript(transcript, tmp_path):
         pytest.importorskip("onnxruntime")
     if re.search(r"examples/(train|diverge|schedule)\.py", transcript):
         pytest.importorskip("torch")
+    if "flax" in transcript:
+        pytest.importorskip("flax")
     (tmp_path / "examples").symlink_to(EXAMPLES)
     for command, expected in re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |\Z)", transcript):
         program, *arguments = shlex.split(command)
@@ -43,7 +45,7 @@ def test_a_transcript(transcript, tmp_path):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_block(code, tmp_path):
-    for framework in re.findall("(?m)^import (torch|tensorflow)", code):
+    for framework in re.findall("(?m)^import (torch|tensorflow|jax)", code):
         pytest.importorskip(framework)
     (tmp_path / "block.py").write_text(code)
     with st.Graph().as_default():

@@ -32,14 +32,19 @@ def test_an_equation_has_its_scopes_transforms_and_frames():
             return jnp.sin(x)
 
     last = equations(jax.grad(inner), 1.0)[-1]
-    assert (private.scopes_of(last), private.transforms_of(last)) == (["layer"], {"jvp", "transpose"})
+    assert (private.scopes_of(last), private.transforms_of(last)) == (
+        ["layer"],
+        {"jvp", "transpose"},
+    )
     (frame,) = [each for each in private.frames_of(last) if each[0] is inner.__code__]
     assert private.line_of(*frame) == inner.__code__.co_firstlineno + 2
 
 
 def test_a_nested_function_has_no_frame_of_its_first_caller():
     (call,) = equations(lambda x: jnp.linalg.norm(x), jnp.ones(2))
-    files = {code.co_filename for e in call.params["jaxpr"].eqns for code, _ in private.frames_of(e)}
+    files = {
+        code.co_filename for e in call.params["jaxpr"].eqns for code, _ in private.frames_of(e)
+    }
     assert files
     assert __file__ not in files
 

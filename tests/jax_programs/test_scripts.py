@@ -212,3 +212,24 @@ def test_the_screen_lets_masks_by(function, within):
 def test_the_screen_tells_an_overflow_from_a_mask_beside_it():
     calls = jnp.array([1.0, 2]), jnp.array([1, -jnp.inf]), jnp.array([3e38, -jnp.inf])
     assert looks_clean(lambda x: x * 2, *calls) == [True, True, False]
+
+
+SCALED = """
+    from flax.training.dynamic_scale import DynamicScale
+    def loss(w, x):
+        return jnp.sqrt(w.astype(jnp.float16) * x).sum().astype(jnp.float32)  # here
+    @jax.jit
+    def step(w, dynamic_scale, x):
+        dynamic_scale, is_finite, _, slope = dynamic_scale.value_and_grad(loss)(w, x)
+        return jnp.where(is_finite, w - 0.01 * slope, w), dynamic_scale
+    w, scale = jnp.ones(2), DynamicScale(scale=2.0**17)
+    for number in range(1, 5):
+        w, scale = step(w, scale, jnp.full(2, number != BAD, jnp.float16))
+    assert scale.scale < 2**17
+"""
+
+
+def test_a_skipped_step_is_a_finding_if_no_loss_scale_would_cure_it(script):
+    assert check(script(SCALED))[0] == 0
+    status, report = check(script(SCALED, bad=4))
+    assert (status, report["run"], report["at_any_scale"]) == (1, 4, True)

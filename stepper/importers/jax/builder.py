@@ -16,6 +16,7 @@ from stepper.importers.jax.kernels import EquationKernel
 from stepper.importers.jax.places import Place
 from stepper.importers.jax.rules import RULES
 from stepper.importers.jax.signatures import Argument, Function
+from stepper.importers.jax.skipping import note_tested_gradients
 from stepper.importers.jax.values import given, tensor_for
 
 
@@ -37,12 +38,7 @@ class Builder:
         for tensor in graph.outputs:
             tensor.may_hold_mask = True
         link_gradients(self._places)
-        for node in self._places if graph.loss_scale else ():
-            if node.op == "is_finite" and {c.op for c in node.outputs[0].consumers} == {
-                "reduce_and"
-            }:
-                # It skips the update, which is no way of dealing with a NaN.
-                node.meaning = "skips_step"
+        note_tested_gradients(graph)
 
     def _argument(self, argument: Argument, kind: Any) -> Tensor:
         node = _placeholder(self.graph.unique_name(argument.name), kind)

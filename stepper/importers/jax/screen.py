@@ -50,6 +50,7 @@ class _Screen:
 
     def __init__(self) -> None:
         self._answers: list[Any] = []
+        self._tests_for_finite: dict[int, Any] = {}
 
     def verdict(self) -> Any:
         return jnp.stack([True, *self._answers]).all()
@@ -93,6 +94,11 @@ class _Screen:
             return frame(params, inputs)
         self._look_for_hidden(equation, inputs)
         outputs = private.bind(equation, [each.value for each in inputs], params)
+        if name == "is_finite":
+            self._tests_for_finite[id(outputs[0])] = outputs[0]
+        elif name == "reduce_and" and id(inputs[0].value) in self._tests_for_finite:
+            # The program may be about to skip a step whose gradients are spoiled.
+            self._answers.append(outputs[0].all())
         return [*map(Traced, outputs, _masks_after(equation, inputs, outputs))]
 
     def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[Traced]) -> None:
