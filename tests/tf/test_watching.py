@@ -77,7 +77,8 @@ class TestHealthy:
     def test_a_mask_is_quiet_and_not_stepped(self, script, replays, body):
         assert script(calling(body, [-1, 0, 2])).check()["ok"] and not replays
 
-    def test_a_function_whose_copy_gives_other_bits_is_run_itself(self, script, monkeypatch):
+    @pytest.mark.parametrize("factor", ["2", "tf.random.uniform([2], seed=1)"])
+    def test_tests_that_change_a_result_are_made_apart(self, script, monkeypatch, factor):
         from stepper.importers.tensorflow.watching import rewriting
 
         def spoiling(function, ref, test):
@@ -85,7 +86,7 @@ class TestHealthy:
             return function.constant(True)
 
         monkeypatch.setattr(rewriting, "passes", spoiling)
-        program = script(calling("tf.tanh(x * 2)", 1, 2, 3, 4, 5))
+        program = script("tf.random.set_seed(0)\n" + calling(f"tf.tanh(x * {factor})", *range(5)))
         assert program.check()["ok"] and program.printed == program.plain()
 
     def test_setting_up_and_saving_get_no_number(self, script, tmp_path):

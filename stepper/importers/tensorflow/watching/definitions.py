@@ -69,6 +69,10 @@ class Definition:
             node.attr[key].CopyFrom(private.attribute_value(value, kinds[key], key))
         return self._note_outputs(node)
 
+    def waiting_for_last(self) -> str:
+        """The input by which a node waits for the one that was added last."""
+        return f"^{self.proto.node_def[-1].name}"
+
     def apply(self, op: str, *inputs: Ref, **attrs: Any) -> Ref:
         """The one output of a new node whose type `T` is that of its first input."""
         return self.add(op, inputs, T=self.dtypes[inputs[0]], **attrs)[0]
@@ -113,7 +117,8 @@ class Definition:
     def reroute(self, ref: Ref, instead: Ref) -> None:
         """Give all that took one tensor another."""
         for node, place in self.consumers.get(ref, ()):
-            node.input[place] = instead
+            if node.input[place : place + 1] == [ref]:
+                node.input[place] = instead
         for name in [name for name, result in self.proto.ret.items() if result == ref]:
             self.proto.ret[name] = instead
 

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -59,7 +60,10 @@ class WatchedFunction:
         self.lock = _updating if self.updated and not self.copy.effects else threading.RLock()
         self.needs_lock = bool(self.updated or self.copy.effects)
         self._weights = [variable.handle for variable in concrete.variables if variable.trainable]
-        self._to_compare = _COMPARED_CALLS if self.copy.has_tests and not self.copy.effects else 0
+        # Python may change a variable part way, which a second run would not.
+        runs_python = any("PyFunc" in log.op for log in self.copy.logs.values())
+        can_compare = self.copy.is_screened and not (self.copy.draws_in_xla or runs_python)
+        self._to_compare = _COMPARED_CALLS if self.copy.has_tests and can_compare else 0
         self._copy_differs = self._is_ready = False
 
     def execute(self, inputs: Sequence[Any], *, is_skipped: bool = False) -> Execution:
@@ -74,8 +78,6 @@ class WatchedFunction:
                 self._run_copy(call)
             else:
                 call.outputs = run(self.name, inputs, self._count)
-            if screens and call.before is not None and (self._to_compare or self._copy_differs):
-                self._run_original(call, call.before)
         except Exception as error:
             if isinstance(error, tf.errors.OpError):
                 private.reword(error, with_original_names(error.message))
@@ -83,6 +85,8 @@ class WatchedFunction:
         finally:
             self._empty_logs(call)
         if screens and call.error is None:
+            if call.before is not None and (self._to_compare or self._copy_differs):
+                self._run_original(call, call.before)
             call.is_clean &= self.copy.is_screened and self.updated.are_finite(inputs)
             call.is_clean &= self._weights_are_finite()
         return call
@@ -96,32 +100,50 @@ class WatchedFunction:
             call.effects[site] = [[results.popleft() for _ in dtypes]]
 
     def _run_original(self, call: Execution, before: Sequence[Any]) -> None:
-        """Make the call again with the function itself, whose results the program then gets."""
-
-        def again() -> bytes:
-            self.updated.write(call.inputs, before)
-            call.outputs = run(self.name, call.inputs, self._count)
-            return b"" if self._copy_differs else self._digest(call)
-
+        """Make the call again with no tests, and give the program the results of that."""
         if self._copy_differs:
-            again()
+            self._run_again(call, before)
             return
         self._to_compare -= 1
-        if self._digest(call) != (original := again()):
+        tested = self._digest(call)
+        self._run_again(call, before)
+        if tested != (original := self._digest(call)):
             # A function that does not even repeat itself has no bits to keep to.
-            self._copy_differs, self._to_compare = again() == original, 0
+            self._run_again(call, before)
+            self._copy_differs, self._to_compare = self._digest(call) == original, 0
+
+    def _run_again(self, call: Execution, before: Sequence[Any]) -> None:
+        after = self.updated.read(call.inputs)
+        try:
+            self.updated.write(call.inputs, before)
+            if not self.copy.effects:
+                call.outputs = run(self.name, call.inputs, self._count)
+            else:
+                for site, fired in call.effects.items():
+                    self.copy.logs[site].put_back(fired)
+                name = self._without_effects.name.encode()
+                call.outputs = run(name, call.inputs, self._count + 1)[:-1]
+        except BaseException as error:
+            # The first run stands, if this one was interrupted or its last bit led another way.
+            self.updated.write(call.inputs, after)
+            if not isinstance(error, tf.errors.OpError):
+                raise
+        finally:
+            for log in self.copy.logs.values():
+                log.take_all()
+
+    @cached_property
+    def _without_effects(self) -> Rewritten:
+        return Rewritten(self.name.decode(), screens=False, recalls=self.copy.logs)
 
     def _digest(self, call: Execution) -> bytes:
         return digest([*map(from_eager, [*call.outputs, *self.updated.read(call.inputs)])])
 
     def _empty_logs(self, call: Execution) -> None:
-        for site, op, queue, dtypes in self.copy.logs:
-            if count := int(tf.raw_ops.QueueSizeV2(handle=queue)):
-                call.has_taken_data |= op.startswith("IteratorGetNext")
-                call.effects[site] = [
-                    tf.raw_ops.QueueDequeueV2(handle=queue, component_types=dtypes)[:-1]
-                    for _ in range(count)
-                ]
+        for site, log in self.copy.logs.items():
+            if fired := log.take_all():
+                call.effects[site] = fired
+                call.has_taken_data |= log.op.startswith("IteratorGetNext")
 
     def _weights_are_finite(self) -> bool:
         """An Inf in a weight matters even where it acts as a mask would. One look is enough."""

@@ -6,6 +6,7 @@ look at a call's results, and at what goes into the other ops, such as a divisor
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
@@ -70,9 +71,9 @@ _TAKES_MASKS = _ops(
     "StatelessMultinomial SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
 )
 # These have a finite output if all that goes into them is, and that is looked at.
-_BOUNDED = _ops("Relu Relu6 Tanh Sigmoid Erf MaxPool RandomUniform StatelessRandomUniformV2")
-# TensorFlow fuses these with the product before them, unless something else takes that too.
-_ACTIVATIONS = _ops("Relu Relu6 LeakyRelu Elu Tanh Sigmoid Softplus")
+_BOUNDED = _ops(
+    "Relu Relu6 Elu Softplus Tanh Sigmoid Erf Erfc MaxPool RandomUniform StatelessRandomUniformV2"
+)
 _SOURCES = _ops("Const ReadVariableOp ResourceGather")
 _HUGE = 1e30
 
@@ -118,30 +119,48 @@ class Hiding:
     def _watch_input(self, node: NodeDef, ref: Ref) -> None:
         if node.op in _TAKES_MASKS:
             self._watch_masked(ref)
-        elif node.op in _ACTIVATIONS and (factors := self._factors(ref)):
-            self.tests.update((factor, "moderate") for factor in factors)
+        elif node.op == "RealDiv" and (root := self._made_by(ref, "Sqrt")) is not None:
+            # TensorFlow would multiply by an Rsqrt. A NaN that the root makes is passed on.
+            self._watch(root.input[0])
         else:
             self._watch(ref)
 
+    def _made_by(self, ref: Ref, *ops: str) -> NodeDef | None:
+        node = self._function.producer(ref)
+        return node if node is not None and node.op in ops else None
+
     def _factors(self, ref: Ref) -> list[Ref]:
         """The operands of a float32 product plus a bias. If they are moderate, it is finite."""
-        node, bias = self._function.producer(ref), []
-        if node is not None and node.op in ("BiasAdd", "AddV2"):
-            first, *bias = inputs_of(node)
-            node = self._function.producer(first)
-        is_product = node is not None and node.op in _PRODUCTS
+        added = self._made_by(ref, "BiasAdd", "AddV2")
+        first, *bias = [ref] if added is None else inputs_of(added)
+        product = self._made_by(first, *_PRODUCTS)
         is_wide = self._function.dtypes[ref] in (tf.float32, tf.bfloat16)
-        return [*inputs_of(node), *bias] if is_product and is_wide else []
+        return [*inputs_of(product), *bias] if product is not None and is_wide else []
 
     def _watch(self, ref: Ref) -> None:
+        """Test a tensor, by way of earlier ones where its own test would keep ops from fusing."""
+        while (earlier := self._same_health(ref)) is not None:
+            ref = earlier
         node = self._function.producer(ref)
-        while node is not None and node.op in _REARRANGES:
-            node = self._function.producer(ref := node.input[0])
-        if node is not None and node.op == "Const":
+        if factors := self._factors(ref):
+            self.tests.update((factor, "moderate") for factor in factors)
+        elif node is not None and node.op == "Const":
             if np.isnan(_constant(node)).any():
                 self.tests.add((ref, "no_nan"))
         elif node is None or node.op not in _BOUNDED:
             self.tests.add((ref, "each_finite" if self._may_be_huge(node) else "finite"))
+
+    def _same_health(self, ref: Ref) -> Ref | None:
+        """The tensor that this one only rearranges, or scales by a constant of at most 1."""
+        if (node := self._made_by(ref, *_REARRANGES)) is not None:
+            return inputs_of(node)[0]
+        if (node := self._made_by(ref, "Mul")) is not None:
+            for scale, other in itertools.permutations(inputs_of(node)):
+                if (const := self._made_by(scale, "Const")) is not None and (
+                    _constant(const) <= 1
+                ).all():
+                    return other
+        return None
 
     def _watch_masked(self, ref: Ref) -> None:
         """An Inf that was written or fed is no fault here, so look at what it was added to."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -25,7 +25,9 @@ from stepper.importers.tensorflow.watching.definitions import (
     waiting_for,
 )
 from stepper.importers.tensorflow.watching.hiding import Hiding, Test
+from stepper.importers.tensorflow.watching.logs import Effect, Log
 
+_FRAMES = CALLS | IFS | CASES | LOOPS
 _SUFFIX = "_stepper_"
 _numbers = itertools.count()
 
@@ -56,22 +58,6 @@ def with_original_names(message: str) -> str:
     return re.sub(rf"{_SUFFIX}\d+", "", message)
 
 
-class Log(NamedTuple):
-    """The queue with what one effect gave each time, followed by a number."""
-
-    site: Site
-    op: str
-    queue: Any
-    dtypes: list[Any]
-
-
-class _Effect(NamedTuple):
-    site: Site
-    #: The effect itself, or the compiled call that hands its outputs out.
-    node: NodeDef
-    outputs: list[Ref]
-
-
 class _Copy(NamedTuple):
     name: str
     #: The effects that it returns the outputs of, last of all, since XLA has no queues.
@@ -82,16 +68,25 @@ class Rewritten:
     """The copy of a function, called `name`. After the function's own results, it returns whether
     all was well, and then the outputs of the effects in `returned`."""
 
-    def __init__(self, name: str, *, screens: bool, sees_guards: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        screens: bool,
+        sees_guards: bool = False,
+        recalls: Mapping[Site, Log] | None = None,
+    ) -> None:
+        """With `recalls`, no effect fires. Each gives what is in its queue there."""
+        self._recalls = recalls
         self._screens, self._sees_guards = screens, sees_guards
         self._functions = Functions()
         self._pure: dict[tuple[str, bool], _Copy] = {}
-        self.logs: list[Log] = []
+        self.logs: dict[Site, Log] = {}
         #: How many of its ops cannot happen twice, or draw random numbers of their own.
         self.effects = 0
         #: Whether every op that it runs is screened, and every random number is kept.
         self.is_screened = self.is_repeatable = True
-        self.has_tests = False
+        self.has_tests = self.draws_in_xla = False
         self.saves_or_restores = False
         results = context.context().get_function_def(name).signature.output_arg
         self._sees_packed = any(result.type == tf.variant.as_datatype_enum for result in results)
@@ -104,24 +99,27 @@ class Rewritten:
             return self._pure[key]
         function = _definition(name)
         in_xla = in_xla or _is_compiled(function.proto)
-        answers = self._ask(function, outermost=not path)
+        answers, turn = self._ask(function, outermost=not path), []
         if loop is not None:
             answers += self._ask_condition(function, loop, function.arguments, path[:-1], in_xla)
             answers.append(function.add_argument(tf.bool))
-        effects: list[_Effect] = []
+            # An effect waits for the pass before, so that its queue is in the order of the passes.
+            turn.append(waiting_for(function.apply("Identity", answers[-1])))
+        effects: list[Effect] = []
         for node in function.nodes.values():
-            site = (*path, node.name)
-            if node.op in CALLS | IFS | CASES | LOOPS:
+            site, so_far = (*path, node.name), self.effects
+            if node.op in _FRAMES:
                 answers += self._copy_bodies(function, node, site, in_xla, effects)
-                continue
-            if kinds.must_be_logged(node.op, op_def(node)):
+            elif kinds.must_be_logged(node.op, op_def(node)):
                 self.effects += 1
-                effects.append(_Effect(site, node, function.outputs[node.name]))
-            self.is_screened &= not _runs_unseen_ops(node)
+                effects.append(Effect(site, node, function.outputs[node.name]))
+            node.input.extend(turn if self.effects > so_far else ())
+            self.is_screened &= node.op in _FRAMES or not _is_out_of_sight(node)
             self.saves_or_restores |= node.op in ("SaveV2", "RestoreV2")
         if not in_xla:
-            answers += [self._log(function, effect) for effect in effects]
+            answers += [self._keep(function, effect) for effect in effects]
         returned = [effect for effect in effects if in_xla and effect.outputs]
+        self.draws_in_xla |= bool(returned)
         for ref in [all_of(function, answers), *(r for each in returned for r in each.outputs)]:
             function.add_result(ref)
         copy = _Copy(
@@ -131,6 +129,12 @@ class Rewritten:
         if loop is None and self.effects == effects_before:
             self._pure[key] = copy
         return copy
+
+    def _keep(self, function: Definition, effect: Effect) -> Ref:
+        if self._recalls is not None:
+            return self._recalls[effect.site].recall_in(function, effect)
+        log = self.logs[effect.site] = Log(function, effect)
+        return log.write_in(function, effect)
 
     def _ask(self, function: Definition, *, outermost: bool) -> list[Ref]:
         if not self._screens:
@@ -145,7 +149,7 @@ class Rewritten:
         return [passes(function, ref, test) for ref, test in sorted(hiding.tests)]
 
     def _copy_bodies(
-        self, function: Definition, node: NodeDef, site: Site, in_xla: bool, effects: list[_Effect]
+        self, function: Definition, node: NodeDef, site: Site, in_xla: bool, effects: list[Effect]
     ) -> list[Ref]:
         """Have a call, branch or loop run copies of its functions, and give their answers."""
         in_xla, answers = in_xla or _is_compiled(node), []
@@ -161,7 +165,7 @@ class Rewritten:
             loop.input.insert(len(inputs_of(loop)), function.constant(True))
         answers.append(function.add_output(node, tf.bool))
         for inner, dtypes in copy.returned if node.op in CALLS else ():
-            effects.append(_Effect(inner, node, [function.add_output(node, d) for d in dtypes]))
+            effects.append(Effect(inner, node, [function.add_output(node, d) for d in dtypes]))
         return answers
 
     def _without_returned(self, copy: _Copy) -> str:
@@ -203,21 +207,6 @@ class Rewritten:
         return function.add("StatefulPartitionedCall", values, f=copy.name, Tin=taken, Tout=given)[
             1:
         ]
-
-    def _log(self, function: Definition, effect: _Effect) -> Ref:
-        """Put an effect's outputs in a new queue before anything can fail on them."""
-        dtypes = [*(function.dtypes[ref] for ref in effect.outputs), tf.int32]
-        queue = {"component_types": dtypes, "shared_name": f"stepper_{next(_numbers)}"}
-        self.logs.append(Log(effect.site, effect.node.op, tf.raw_ops.FIFOQueueV2(**queue), dtypes))
-        entry = [*effect.outputs, function.constant(0, f"^{effect.node.name}")]
-        function.add(
-            "QueueEnqueueV2", [*function.add("FIFOQueueV2", **queue), *entry], Tcomponents=dtypes
-        )
-        logged = f"^{function.proto.node_def[-1].name}"
-        function.proto.signature.is_stateful = True
-        for ref in effect.outputs:
-            function.reroute(ref, function.apply("Identity", ref, logged))
-        return function.constant(True, logged)
 
 
 def passes(function: Definition, ref: Ref, test: Test) -> Ref:
@@ -265,8 +254,8 @@ def _is_compiled(holder: Any) -> bool:
     return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
 
 
-def _runs_unseen_ops(node: NodeDef) -> bool:
-    """Whether it calls a function in a way of its own. A data set's only prepares the inputs."""
+def _is_out_of_sight(node: NodeDef) -> bool:
+    """Whether it finds a variable by name, or runs a function that is no data set's."""
     calls = any("func" in attr.type for attr in op_def(node).attr)
     is_function = private.op_def_registry.get(node.op) is None
-    return is_function or (calls and not kinds.makes_dataset(node.op))
+    return is_function or node.op in kinds.VARIABLES or (calls and not kinds.makes_dataset(node.op))
