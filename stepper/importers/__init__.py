@@ -57,7 +57,7 @@ _KERAS = Framework("keras", ("keras",), ".keras", traces=True)
 FRAMEWORKS = (
     Framework("onnx", ("onnxruntime", "onnx"), ".onnx"),
     Framework("torch", ("torch",), ".pt2", is_eager=True),
-    Framework("tensorflow", ("tensorflow", "tf_keras"), ".pb", "saved_model.pb"),
+    Framework("tensorflow", ("tensorflow", "tf_keras"), ".pb", "saved_model.pb", traces=True),
     Framework("jax", ("jax", "jaxlib", "flax", "optax", "equinox"), "", traces=True),
     _KERAS,
 )

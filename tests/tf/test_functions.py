@@ -365,3 +365,18 @@ def test_an_index_is_held_against_its_own_axis(look_up, indices):
     function = tf.function(lambda x, i: look_up(x, i), autograph=False)
     report = st.check(function, args=(np.ones((1, 3), np.float32), np.int32(indices)))
     assert report.cause == "index 3 at i:0[1] is out of range: x:0 has the size 3 on axis 1"
+
+
+def test_a_plain_function_and_a_bound_method_are_traced():
+    class Scaler(tf.Module):
+        def __init__(self):
+            self.w = tf.Variable(2.0)
+
+        def train_step(self, x):
+            return self.w.assign(tf.math.log(x, name="log"))
+
+    scaler = Scaler()
+    assert st.check(scaler.train_step, tf.constant(-1.0)).node == "log" and scaler.w == 2
+    assert st.load(lambda x, y: tf.add(x, y), (np.float32([1]),) * 2).run(None, {"y": [5]}) == [6]
+    with pytest.raises(ValueError, match=r"(?s)Cannot call.*numpy"):
+        st.check(lambda x: tf.sqrt(x.numpy()), tf.constant(1.0))

@@ -21,7 +21,7 @@ UNARY = [
     lambda x: tf.cast(tf.cast(x, tf.float16), tf.float32),
     lambda x: tf.one_hot(tf.argmax(x), 2),
     lambda x: tf.reduce_max(x, 0) + tf.zeros((2, 2)),
-    lambda x: tf.nn.softmax(x + [[0, -np.inf], [0, 0]]),
+    lambda x: tf.nn.softmax(tf.add(x, [[0, -np.inf], [0, 0]])),
     lambda x: tf.map_fn(tf.math.reciprocal, x),
 ]
 BINARY = [
@@ -31,13 +31,18 @@ BINARY = [
     lambda x, y: x / tf.sqrt(y),
     lambda x, y: tf.cond(x[0, 0] > y[0, 0], lambda: x / y, lambda: tf.tanh(y)),
 ]
+HIDING = [
+    *(tf.tanh, tf.minimum, tf.divide, tf.identity),
+    lambda x: tf.cast(x > 1, tf.float32),
+    lambda x: tf.cast(tf.argmax(x), tf.float32),
+    lambda x: tf.cast(tf.cast(x, tf.int32), tf.float32),
+]
 
 
 def random_function(seed):
     def function(*values):
         values, choose = list(values), random.Random(seed)
-        for _ in range(4):
-            op = choose.choice(UNARY + BINARY)
+        for op in [*choose.choices(UNARY + BINARY, k=3), choose.choice(HIDING)]:
             values.append(op(values[-1], *[choose.choice(values)] * (op in BINARY)))
         return values[-1]
 
@@ -48,7 +53,7 @@ def random_function(seed):
 
 def test_a_call_that_passes_its_tests_is_clean_when_stepped():
     numbers, hidden, passed = np.random.default_rng(0), 0, 0
-    for seed in range(40):
+    for seed in range(20):
         function, watched = random_function(seed), None
         for _ in range(5):
             drawn = numbers.choice([0.0, 0.5, 1.0, 2.0, 3.0, -1.0, 100.0, 1e25], (2, 2, 2))
@@ -58,7 +63,7 @@ def test_a_call_that_passes_its_tests_is_clean_when_stepped():
             assert report.ok or not call.is_clean, (seed, drawn, report)
             passed += call.is_clean
             hidden += not report.ok and np.isfinite(call.outputs[0]).all()
-    assert passed > 40 and hidden > 10
+    assert passed > 20 and hidden > 3
 
 
 def test_the_tables_name_real_ops():

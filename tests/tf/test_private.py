@@ -13,7 +13,7 @@ v1 = tf.compat.v1
 
 def test_every_name_taken_from_a_private_module_is_there():
     modules = {name for name, value in vars(private).items() if isinstance(value, type(ast))}
-    trees = [ast.parse(file.read_bytes()) for file in Path(private.__file__).parent.glob("*.py")]
+    trees = [ast.parse(file.read_bytes()) for file in Path(private.__file__).parent.rglob("*.py")]
     used = {
         (node.value.id, node.attr)
         for tree in trees
@@ -52,6 +52,20 @@ def test_functions():
     (call,) = (op for op in concrete.graph.get_operations() if "PartitionedCall" in op.type)
     found = private.function_definition(concrete.graph, call.get_attr("f").name)
     assert "Neg" in [node.op for node in found.node_def]
+
+
+def test_what_a_watched_function_needs():
+    read, written = tf.Variable(1.0), tf.Variable(2.0)
+    concrete = tf.function(
+        lambda: written.assign_add(read), autograph=False
+    ).get_concrete_function()
+    (place,) = private.only_read(concrete.graph)
+    assert concrete.captured_inputs[place] is read.handle
+    assert getattr(concrete, private.CALL_FLAT)([], concrete.captured_inputs) == 3
+    assert private.attribute_value([tf.bool], "list(type)", "T").list.type == [10]
+    error = tf.errors.UnknownError(None, None, "before")
+    private.reword(error, "after")
+    assert error.message == "after"
 
 
 def test_sessions():

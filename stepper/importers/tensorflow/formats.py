@@ -16,7 +16,7 @@ from stepper.importers.tensorflow.tracing import open_callable
 
 
 def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> Backend:
-    """A v1 session, a `tf.function`, a concrete function or a Keras model."""
+    """A v1 session, a function of TensorFlow ops, a concrete function or a `tf.Module`."""
     if isinstance(model, private.Monitored):
         model = private.session_within(model)
     if isinstance(model, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):

@@ -25,6 +25,8 @@ def open_callable(
     is_function = isinstance(
         model, _FUNCTION_TYPES.PolymorphicFunction | _FUNCTION_TYPES.ConcreteFunction
     )
+    if not (is_function or isinstance(model, tf.__internal__.tracking.Trackable)):
+        return open_callable(tf.function(model), args, kwargs, names)
     if args is None:
         args = ()
     # To a model, a list is the one argument that holds its several inputs.
@@ -39,7 +41,7 @@ def open_callable(
             with gradients.noted():
                 function = function.get_concrete_function(*args, **kwargs)
         arguments = _flat_arguments(function, args, kwargs)
-    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+    except (AttributeError, TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
         name = getattr(model, "__name__", type(model).__name__)
         reason = _STYLES.sub("", str(error)).strip()
         raise StepperError(f"Cannot call {name} with these arguments: {reason}") from error
@@ -47,9 +49,6 @@ def open_callable(
 
 
 def _as_function(model: Any) -> Any:
-    if not isinstance(model, tf.__internal__.tracking.Trackable):
-        raise StepperError("it is not a TensorFlow model.")
-
     def call(*inputs: Any, **options: Any) -> Any:
         return model(*inputs, **options)
 
