@@ -13,6 +13,8 @@ GROUPS = (
     "recording",
     "jax_programs",
     "keras_fit",
+    "keras_fit_jax",
+    "keras_fit_torch",
     "diffing",
     "two_programs",
     "precision",

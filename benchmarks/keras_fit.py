@@ -1,4 +1,4 @@
-"""What `stepper check` costs a healthy Keras `fit` with TensorFlow beneath."""
+"""What `stepper check` costs a healthy Keras `fit`, with TensorFlow beneath unless another is set."""
 
 import os
 import time
@@ -9,13 +9,13 @@ import numpy as np
 from benchmarks.measuring import medians, ratio
 from benchmarks.scripts import checked
 
-os.environ["KERAS_BACKEND"] = "tensorflow"
+BACK_END = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 import keras
 from keras import layers
 
 # The first calls of a function under `check` are made twice.
-WARM_UP, STEPS = 4, 6
+WARM_UP, STEPS = 8 if BACK_END == "jax" else 4, 6
 
 
 def transformer():
@@ -56,6 +56,8 @@ def training(make, **options):
     data = [np.concatenate([each] * (WARM_UP + STEPS) * per_call) for each in (x, y)]
 
     def train():
+        # Only TensorFlow's host sees a function that was made before it began to watch.
+        model.make_train_function(force=BACK_END != "tensorflow")
         ends = []
         clock = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
@@ -67,13 +69,20 @@ def training(make, **options):
 
 
 def rows():
-    for name, make, options in (
+    cases = [
         ("a transformer", transformer, {}),
         ("a convolutional network", convolutional, {}),
         ("an LSTM", recurrent, {}),
-        ("a transformer, 2 steps a call", transformer, {"steps_per_execution": 2}),
-        ("a transformer with `jit_compile`", transformer, {"jit_compile": True}),
-    ):
+    ]
+    if BACK_END == "tensorflow":
+        cases += [
+            ("a transformer, 2 steps a call", transformer, {"steps_per_execution": 2}),
+            ("a transformer with `jit_compile`", transformer, {"jit_compile": True}),
+        ]
+    for name, make, options in cases:
         train = training(make, **options)
-        plain, watched = medians(train, partial(checked, train), rounds=5)
-        yield ratio(f"A Keras step of {name} under `check`", watched, "a plain step", plain, 1.5)
+        # JAX compiles again in each round.
+        rounds = 3 if BACK_END == "jax" else 5
+        plain, watched = medians(train, partial(checked, train), rounds=rounds)
+        measure = f"A Keras step of {name} under `check`, on {BACK_END}"
+        yield ratio(measure, watched, "a plain step", plain, 1.5)
