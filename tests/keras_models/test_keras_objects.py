@@ -1,5 +1,7 @@
 """Models, their methods and their files, opened from Python and from the command line."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,12 @@ def test_a_file_takes_a_batch_of_any_size(model, tmp_path):
     assert "made-up inputs: rows" in stepper("check", path).out
     (result,) = st.load(path, shapes={"rows": X.shape}).run(None, {"rows": X})
     np.testing.assert_allclose(result, keras.ops.convert_to_numpy(model(X)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("nest", [dict, OrderedDict, lambda pairs: [value for _, value in pairs]])
+def test_several_inputs_have_their_own_names(nest):
+    second, first = keras.Input((3,), name="second"), keras.Input((3,), name="first")
+    model = keras.Model(nest([("second", second), ("first", first)]), first - second)
+    sess = st.load(model, nest([("second", X), ("first", 3 * X)]))
+    np.testing.assert_allclose(sess.run(None)[0], 2 * X, rtol=1e-6)
+    np.testing.assert_allclose(sess.run(None, {"second": 0 * X})[0], 3 * X)

@@ -168,3 +168,18 @@ def test_a_loop_of_the_programs_own_is_cut_at_each_step_of_a_keras_optimizer(scr
     """)
     )
     assert report["run"] == 3
+
+
+def test_a_running_minimum_that_starts_at_inf_is_no_finding(script):
+    path = script("""
+        class Least(keras.Layer):
+            def build(self, shape):
+                start = keras.initializers.Constant(np.inf)
+                self.least = self.add_weight((3,), start, trainable=False)
+            def call(self, rows):
+                seen = ops.minimum(self.least, ops.min(rows, 0))
+                self.least.assign(ops.where(np.array([True, True, False]), seen, self.least))
+                return rows
+        keras.Sequential([Least()]).predict(x, 6, verbose=0)
+    """)
+    assert stepper("check", path).out == "Clean: no NaN or Inf matters in 2 calls.\n"

@@ -29,7 +29,9 @@ def has_clean_outcome(
     for arrival in tape.arrivals:
         is_weight = type(arrival.tensor) is torch.nn.Parameter
         if arrival.is_received or (arrival.is_written and is_weight):
-            (strict if is_weight else lenient).append(arrival.tensor)
+            # Keras keeps all its state in parameters, also what would be a buffer.
+            is_trained = is_weight and arrival.tensor.requires_grad
+            (strict if is_trained else lenient).append(arrival.tensor)
         elif arrival.is_written:
             written.append(arrival)
         elif id(arrival.tensor) in known:
