@@ -1,4 +1,4 @@
-"""What `stepper check` costs a healthy Keras `fit`, with TensorFlow beneath unless another is set."""
+"""What `stepper check` costs a healthy Keras `fit`, by default with TensorFlow beneath."""
 
 import os
 import time
@@ -9,11 +9,12 @@ import numpy as np
 from benchmarks.measuring import medians, ratio
 from benchmarks.scripts import checked
 
-BACK_END = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 import keras
 from keras import layers
 
+BACK_END = keras.backend.backend()
 # The first calls of a function under `check` are made twice.
 WARM_UP, STEPS = 8 if BACK_END == "jax" else 4, 6
 

@@ -45,7 +45,7 @@ def test_a_transcript(transcript, tmp_path):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_block(code, tmp_path):
-    for framework in re.findall("(?m)^import (torch|tensorflow|jax)", code):
+    for framework in re.findall("(?m)^import (torch|tensorflow|jax|keras)", code):
         pytest.importorskip(framework)
     (tmp_path / "block.py").write_text(code)
     with st.Graph().as_default():

@@ -127,7 +127,9 @@ class Program:
             # Printed now, as Python does, since the program's threads may go on for long.
             text = printable(_own_traceback(error))
             sys.stderr.write(text)
-            return ScriptError(text.strip().splitlines()[-1])
+            # A message of several lines, as Keras's are, begins with what matters.
+            said = (part for part in traceback.format_exception_only(error) if part[:1] != " ")
+            return ScriptError(printable(next(said)).strip().splitlines()[0])
         return None
 
 

@@ -178,7 +178,7 @@ def test_a_running_minimum_that_starts_at_inf_is_no_finding(script):
                 self.least = self.add_weight((3,), start, trainable=False)
             def call(self, rows):
                 seen = ops.minimum(self.least, ops.min(rows, 0))
-                self.least.assign(ops.where(np.array([True, True, False]), seen, self.least))
+                self.least.assign(ops.where(np.array([True, True, False]), seen, self.least.value))
                 return rows
         keras.Sequential([Least()]).predict(x, 6, verbose=0)
     """)

@@ -19,14 +19,19 @@ def open_call(call: Call) -> Backend:
         specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), declared)
         call = replace(call, args=(specs,))
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return call.function(*args, **kwargs)
-
-    function.__name__ = call.name
     inputs = call.inputs()
-    names = [name for name, x in inputs.items() if is_array(x) or isinstance(x, tf.TensorSpec)]
+    # Flat, since TensorFlow and Keras do not take every structure's leaves in the same order.
+    tensors = {name: value for name, value in inputs.items() if _is_traced(value)}
+
+    def function(*given: Any) -> Any:
+        return call.with_leaves([*(inputs | dict(zip(tensors, given, strict=True))).values()])
+
+    function.__name__, args = call.name, tuple(tensors.values())
     # A ragged or a sparse tensor is several inputs, which TensorFlow names.
-    is_plain = len(tf.nest.flatten([*inputs.values()], expand_composites=True)) == len(inputs)
+    is_plain = len(tf.nest.flatten(args, expand_composites=True)) == len(args)
     # As in `fit`, no Python is converted.
-    traced = tf.function(function, autograph=False)
-    return open_callable(traced, call.args, call.kwargs, names if is_plain else ())
+    return open_callable(tf.function(function, autograph=False), args, {}, [*tensors] * is_plain)
+
+
+def _is_traced(value: Any) -> bool:
+    return is_array(value) or tf.is_tensor(value) or isinstance(value, tf.TypeSpec)
