@@ -99,7 +99,7 @@ def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
 
 def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, help="a script, .onnx, .pt2, frozen .pb, SavedModel or saved call"
+        "file", type=Path, help="a script, .onnx, .pt2, .keras, .pb, SavedModel or saved call"
     )
     parser.add_argument(
         "--fetch", action="append", metavar="NAME", help="in place of the model's outputs"
@@ -145,7 +145,7 @@ def _precision_parser() -> argparse.ArgumentParser:
         "Find the nodes that must stay float32 when a model is made narrower.",
         "Exit status: 0 a plan was found, 1 the mixed model is wrong, 2 cannot tell.",
     )
-    parser.add_argument("file", type=Path, help="a .onnx, .pt2, frozen .pb or SavedModel")
+    parser.add_argument("file", type=Path, help="a .onnx, .pt2, .keras, frozen .pb or SavedModel")
     parser.add_argument("--to", choices=NARROW_TYPES, required=True, help="the narrow dtype")
     parser.add_argument(
         "-w", "--write", type=Path, metavar="OUT.onnx", help="write the mixed model, and check it"
