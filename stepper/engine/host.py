@@ -124,6 +124,8 @@ class Interest:
     stops_at_errors: bool = False
     #: Which real values are to be held against another process's: the calls' results, or all.
     checksums: Literal["results", "ops"] | None = None
+    #: Says why the program cannot be called clean, whatever its calls show.
+    note_unseen: Callable[[str], None] = lambda reason: None
     #: Tells the user one line.
     tell: Callable[[str], None] = lambda line: None
 

@@ -36,7 +36,7 @@ class Traits:
     skips_nan: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
     adds: bool = False
-    #: It multiplies elements from different places, so an Inf that comes out is no mask.
+    #: It multiplies or adds up elements from different places, so an Inf that comes out is no mask.
     mixes: bool = False
     #: It averages, and needs at least this many elements for each result.
     averages: int = 0
@@ -71,6 +71,7 @@ _DIVIDES = replace(_GROWS, nan="division by 0", inf="division by 0", pole=-1)
 _SUMS = Traits(adds=True, overflows=True, nan_of_inf="adds Inf to -Inf, or multiplies it by 0")
 _OUTSIDE = "{x} is outside the domain of {op}"
 _GARBAGE = "its memory is not initialized"
+_SINGULAR = "the matrix is singular, or nearly so"
 _ROOT = "square root of a negative number"
 
 _ROWS = {
@@ -89,13 +90,16 @@ _ROWS = {
     "neg": Traits(shows="first"),
     "slope": _EACH,
     "kinked_slope": replace(_EACH, jumps=True),
-    "sum": replace(_SUMS, shows="first"),
-    "mean": replace(_SUMS, shows="first", averages=1),
+    "sum": replace(_SUMS, shows="first", mixes=True),
+    "mean": replace(_SUMS, shows="first", mixes=True, averages=1),
     "variance": Traits(averages=2, overflows=True),
     "loss": Traits(averages=1, overflows=True),
     "label_loss": Traits(averages=1, looks_up=True),
     "matmul linear": replace(_SUMS, shows="all", mixes=True),
     "gemm conv": replace(_SUMS, mixes=True),
+    "too_few": Traits(nan="the variance of too few elements"),
+    "cholesky": Traits(nan="the matrix is not positive definite"),
+    "solve slogdet": Traits(nan=_SINGULAR, inf=_SINGULAR),
     "softmax logsoftmax": Traits(nan_of_inf="a row {row}"),
     "cast": replace(_GROWS, layout=True),
     "reshape transpose": Traits(layout=True, shows="first"),

@@ -56,7 +56,9 @@ class _ScriptCheck:
     def run(self) -> int:
         with Ticker(self._progress), self._listening():
             interest = Interest(
-                skips_next=self._checker.skips_next, stops_at_errors=bool(self._on_failure)
+                skips_next=self._checker.skips_next,
+                note_unseen=self._ledger.note_unseen,
+                stops_at_errors=bool(self._on_failure),
             )
             failure = self._program.run(self._checker, interest)
         left = self._ending.still_running() if self._ending.status is None else []

@@ -32,7 +32,7 @@ _for_life = ExitStack()
 def watch_this_process(folder: str) -> None:
     """Watch a spawned process for the rest of its life. startup/sitecustomize.py calls this."""
     ledger = Ledger(folder)
-    interest = Interest()
+    interest = Interest(note_unseen=ledger.note_unseen)
     handler = partial(child_handler, ledger, interest)
     _for_life.enter_context(passing_on(ledger))
     at_end_of_child(_for_life.enter_context(watching(handler(), interest, handler)))

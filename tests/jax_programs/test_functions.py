@@ -184,6 +184,7 @@ def test_an_nnx_module_has_paths_and_is_left_as_it_was():
         lambda x: jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf)),
         lambda x: jnp.where(x > 0, x, -jnp.inf),
         lambda x: jnp.nanmean(jnp.sqrt(x)) + jnp.var(x),
+        lambda x: jnp.nanmedian(jnp.sqrt(x)),
     ],
 )
 def test_what_is_masked_is_clean(function):
@@ -270,3 +271,22 @@ def test_a_port_from_pytorch_is_checked(jax_is_reference):
     assert report.cause.startswith(
         f"the weight {'2.weight' if jax_is_reference else 'params.1.0'} is"
     )
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: jnp.median(jnp.log(x - 0.25)), "log of a negative number"),
+        (lambda x: jax.random.choice(jax.random.key(0), 3, p=x[0] * 0 / x[0, 0]), "0 / 0"),
+        (lambda x: jnp.linalg.slogdet(jnp.outer(x[0], x[0]))[1], "the matrix is singular"),
+        (lambda x: jnp.linalg.cholesky(-x @ x.T), "the matrix is not positive definite"),
+        (lambda x: jnp.var(x[0, :1], ddof=1), "the variance of too few elements"),
+        (lambda x: (x[1] * 20000).astype(jnp.float16) / 70000, "overflows float16"),
+        (lambda x: jnp.where(x > 0, x, -jnp.inf).mean(), "the constant"),
+        (jax.value_and_grad(lambda x: -jnp.where(x > 0, x, -jnp.inf)[0, 0]), "the constant"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_the_causes_in_jaxs_own_functions(function, cause, capfd):
+    assert st.check(function, (X,)).cause.startswith(cause)
+    assert capfd.readouterr().err == ""

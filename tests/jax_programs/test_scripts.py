@@ -233,3 +233,23 @@ def test_a_skipped_step_is_a_finding_if_no_loss_scale_would_cure_it(script):
     assert check(script(SCALED))[0] == 0
     status, report = check(script(SCALED, bad=4))
     assert (status, report["run"], report["at_any_scale"]) == (1, 4, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("print(jnp.log(-jax.jit(jnp.exp)(1.0)))", 2),
+        ("jax.lax.scan(lambda x, _: (jnp.log(x), None), 2.0, length=4)", 1),
+        ("jax.jit(lambda params: jnp.tanh(params['w']))({'w': jnp.array([np.inf, 1])})", 1),
+        ("jax.jit(lambda x: jnp.where(x > 0, x, -np.inf).mean())(jnp.arange(2.0))", 1),
+        ("jax.jit(lambda best, x: (jnp.minimum(best, x), best))(np.inf, 1.0)", 0),
+    ],
+)
+def test_what_the_results_alone_do_not_settle(script, text, status):
+    assert check(script(text))[0] == status
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_a_large_number_as_a_float16_mask_needs_no_stepping():
+    attend = lambda x: jax.nn.softmax(jnp.where(x > 1, x, -1e9))  # noqa: E731
+    assert looks_clean(attend, jnp.arange(4, dtype=jnp.float16)) == [True]

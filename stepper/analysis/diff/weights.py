@@ -61,7 +61,7 @@ class Change(NamedTuple):
     def is_plausible(self) -> bool:
         """Whether one can take the other's place. An integer weight is an axis or a shape."""
         whole = [c for c in self if c.is_weight and not is_float(c.array.dtype)]
-        others = [c for c in self if not c.is_weight and setting_name(c.name) != "axis"]
+        others = [c for c in self if not c.is_weight and not _is_axis(c.name)]
         fits = len(whole) == 2 or not whole or not (others or all(c.is_weight for c in self))
         return fits and self.ours.array.size == self.theirs.array.size
 
@@ -79,6 +79,10 @@ class Change(NamedTuple):
             return f"its attribute {ours.name} {change}"
         role = "" if theirs.is_weight else f", which is the reference's {theirs.name}"
         return f"the weight {ours.name} {change}{role}"
+
+
+def _is_axis(attribute: str) -> bool:
+    return setting_name(attribute.rstrip("012")) == "axis"
 
 
 def constants_of(side: Side, nodes: Sequence[Node]) -> Iterator[Constant]:

@@ -44,6 +44,8 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
         results = [*map(to_numpy, frame.results(node))]
         if node in frame.schedule.idle or node.role is not Role.OP or infinite:
             what = "feed" if node in frame.schedule.idle else _SOURCES.get(node.role, "output")
+            if node.role is Role.CONSTANT and np.shape(results[0]) == ():
+                what = "constant"
             held = zip(node.outputs, results, strict=False)
             found.extend(r for t, v in held if (r := _held(site, t, v, what, infinite)) is not None)
             return True
@@ -93,6 +95,8 @@ def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -
             report = Report.at(site, "inf" if infinite else "nan", summary, tensor)
             count = f"{np.count_nonzero(mask):,} of {mask.size:,} elements"
             report.cause = f"the {what} {tensor.name} holds {word} in {count}"
+            if site.node.role is Role.CONSTANT and not infinite:
+                report.cause = traits_of(site.node).nan or report.cause
             report.index = list(first_place(mask))
             if report.source is None and (line := _first_use(tensor)) is not None:
                 report.source, report.cause = str(line), f"{report.cause} when this line takes it"

@@ -19,7 +19,7 @@ def text_of(report: Fields) -> str:
     reference = report.reference or {}
     rows = [
         ("run", report.run and _run_text(report)),
-        ("run", report.while_initializing and "one that initializes, before #1"),
+        ("run", report.while_initializing and "one that sets up, and so has no number"),
         ("run", report.after_last_call and "after the last call"),
         ("process", report.process),
         *(("in", f"{frame['node']}, pass {frame['iteration']}") for frame in report.frames),

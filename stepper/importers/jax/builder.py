@@ -36,7 +36,9 @@ class Builder:
         )
         graph.output_aliases = dict(zip(function.results, graph.outputs, strict=True))
         for tensor in graph.outputs:
-            tensor.may_hold_mask = True
+            place = self._places.get(tensor.node, Place())
+            is_loss = tensor.shape == () and "jvp" in place.transforms
+            tensor.may_hold_mask = not is_loss
         link_gradients(self._places)
         note_tested_gradients(graph)
 
@@ -87,7 +89,7 @@ class Builder:
     ) -> Sequence[Tensor]:
         if (inner := jaxprs.called_by(equation)) is not None:
             return self._inline(graph, inner, inputs, place)
-        node = self._node(equation.primitive.name, place, [v.aval for v in equation.outvars])
+        node = self._node(jaxprs.op_of(equation), place, [v.aval for v in equation.outvars])
         node.inputs, node.attrs = inputs, {**traits.attributes(equation), **node.attrs}
         node.meaning, node.computed_by = traits.meaning(equation), "JAX"
         self._places[node] = place
@@ -117,6 +119,8 @@ class Builder:
     def _constant(self, graph: Graph, value: Any, kind: Any, at: Place, name: str = "") -> Tensor:
         node, values = self._node("const", at, [kind], name), (given(value, kind),)
         node.role, node.compute = Role.CONSTANT, lambda: values
+        # `var` has a NaN ready for that case.
+        node.meaning = "too_few" if "_var" in at.helpers else ""
         return graph.add(node).outputs[0]
 
     def _bodies(self, node: Node, equation: JaxprEqn, place: Place) -> list[Graph]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper, wraps
-from inspect import currentframe
 from operator import getitem
 from types import MethodType
 from typing import Any, NoReturn
@@ -18,12 +18,13 @@ from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.calls import EagerCall, JittedCall
 from stepper.importers.jax.recorder import Recording, record
 from stepper.importers.jax.tracing import noting_places
-from stepper.sources import is_users
+from stepper.sources import SourceLine, is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
 _DERIVATIVES = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "pmap")
-# These run a function, and are a call only if that is jitted or takes a gradient.
+# These run a function, and have a number only if that is jitted or takes a gradient.
 _LOOPS = ("scan", "while_loop", "fori_loop", "map", "cond", "switch")
+_READS = ("__float__", "__format__", "__repr__", "__str__", "item", "tolist")
 
 
 class JaxHost(Host):
@@ -35,9 +36,10 @@ class JaxHost(Host):
         changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
             (jax, "jit", watcher.watching_jit),
             *((jax, name, partial(_transforming, watcher.always)) for name in _DERIVATIVES),
-            (jax, "vmap", partial(_transforming, watcher.if_it_holds_a_call)),
+            (jax, "vmap", partial(_transforming, watcher.mapped)),
             (jax, "jvp", partial(_Watched, watcher.always)),
-            *((jax.lax, name, partial(_Watched, watcher.if_it_holds_a_call)) for name in _LOOPS),
+            *((jax.lax, name, partial(_Watched, watcher.loop)) for name in _LOOPS),
+            *((private.ARRAY, name, watcher.watching_reads) for name in _READS),
             (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
         ]
         with ExitStack() as undo:
@@ -53,14 +55,14 @@ class _Watcher:
         self._on_call = on_call
         self._interest = interest
         self._jitted_names: set[str] = set()
+        self._has_read_a_nan = False
 
     def watching_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(jit)
         def watched_jit(*function: Any, **options: Any) -> Any:
             if not function:
                 return partial(watched_jit, **options)
-            jitted, frame = jit(*function, **options), currentframe()
-            maker = frame.f_back.f_code  # type: ignore[union-attr]
+            jitted, maker = jit(*function, **options), sys._getframe(1).f_code
             # What a library compiles as it is imported is a helper, like JAX's own.
             if maker.co_name == "<module>" and not is_users(maker.co_filename):
                 return jitted
@@ -77,13 +79,42 @@ class _Watcher:
     def always(self, function: Any, args: Any, kwargs: Any) -> Any:
         return self._hand_over(EagerCall(_record(function, args, kwargs), self._interest).pending())
 
-    def if_it_holds_a_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def mapped(self, function: Any, args: Any, kwargs: Any) -> Any:
         recording = _record(function, args, kwargs)
-        for equation in jaxprs.equations_in(recording.function.jaxpr.jaxpr):
-            name = equation.params["name"] if equation.primitive.name == "jit" else None
-            if name in self._jitted_names or "jvp" in private.transforms_of(equation):
-                return self._hand_over(EagerCall(recording, self._interest).pending())
-        return recording.returned
+        if not self._holds_a_call(recording):
+            return recording.returned
+        return self._hand_over(EagerCall(recording, self._interest).pending())
+
+    def loop(self, function: Any, args: Any, kwargs: Any) -> Any:
+        recording = _record(function, args, kwargs)
+        pending = EagerCall(recording, self._interest).pending()
+        # JAX programs make their data with loops too.
+        pending.only_sets_up = not self._holds_a_call(recording)
+        return self._hand_over(pending)
+
+    def _holds_a_call(self, recording: Recording) -> bool:
+        return any(
+            "jvp" in private.transforms_of(equation)
+            or (equation.primitive.name == "jit" and equation.params["name"] in self._jitted_names)
+            for equation in jaxprs.equations_in(recording.function.jaxpr.jaxpr)
+        )
+
+    def watching_reads(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        """No call gives the program a NaN, so one that it prints was made by an op outside any."""
+
+        def watched_read(array: Any, /, *args: Any) -> Any:
+            frame = sys._getframe(1)
+            is_first = not self._has_read_a_nan and is_users(frame.f_code.co_filename)
+            if is_first and values.holds_nan(array):
+                self._has_read_a_nan = True
+                line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+                self._interest.note_unseen(
+                    f"A NaN was made outside jax.jit, where ops are not watched, and is read at "
+                    f"{line}\nPut the code that computes it in a jitted function."
+                )
+            return read(array, *args)
+
+        return watched_read
 
     def precompiled(self, call: Any, args: Any, kwargs: Any) -> Any:
         return self._on_call(

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from stepper.errors import StepperError
+from stepper.importers.jax import private
+from stepper.sources import belongs_to
 
 # These only wrap a function, which is in the parameter of this name.
 _CALLS = {
@@ -21,14 +23,32 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
 }
+# These functions of JAX's own write NaNs and Infs, and test for them, as a means to their end.
+# Taken apart they would look like the user's guards and masks, so each is one node.
+_KEPT_WHOLE = ("quantile", "nanquantile", "searchsorted", "slogdet")
 _PRINTS = ("debug_print", "debug_callback")
 #: The primitives that do something outside the program.
 EFFECTS = (*_PRINTS, "io_callback")
 
 
+def op_of(equation: JaxprEqn) -> str:
+    """An equation's primitive or, for a function that is kept whole, its name."""
+    helper = helper_of(equation)
+    is_whole = helper in _KEPT_WHOLE and "transpose" not in private.transforms_of(equation)
+    return helper if is_whole else str(equation.primitive.name)
+
+
+def helper_of(equation: JaxprEqn) -> str:
+    """The name of the function of JAX's own that an equation calls, if it calls one."""
+    if equation.primitive.name != "jit":
+        return ""
+    file = equation.params["jaxpr"].jaxpr.debug_info.func_filename
+    return str(equation.params["name"]) if file and belongs_to(file, "jax") else ""
+
+
 def called_by(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The function inside a nested `jit`, a `remat` or a custom derivative."""
-    if equation.primitive.name not in _CALLS:
+    if op_of(equation) not in _CALLS:
         return None
     inner = equation.params[_CALLS[equation.primitive.name]]
     return inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from stepper.graph import Value
 from stepper.importers.jax import private
@@ -31,6 +31,8 @@ class EquationKernel:
 
     def in_float64(self, inputs: Sequence[Value]) -> Sequence[Value]:
         """The outputs as numpy's arrays, for inputs whose floats are float64."""
+        if any(jaxprs_in_params(self.equation.params)):
+            raise TypeError("the function inside it has fixed dtypes")
         params = {name: _widened(value) for name, value in self.equation.params.items()}
         with jax.enable_x64(True):
             return [*map(np.asarray, private.bind(self.equation, inputs, params))]

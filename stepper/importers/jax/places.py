@@ -10,6 +10,7 @@ from types import CodeType
 from jax.extend.core import JaxprEqn
 
 from stepper.importers.jax import private
+from stepper.importers.jax.jaxprs import helper_of
 from stepper.sources import MARKER, SourceLine, belongs_to, is_plumbing, read_markers
 
 # Scopes that JAX opens for itself. `einsum` has one too, named by its subscripts.
@@ -27,6 +28,8 @@ class Place:
     lines: tuple[SourceLine, ...] = ()
     scopes: tuple[str, ...] = ()
     transforms: frozenset[str] = frozenset()
+    #: The functions of JAX's own that it is in, such as `_var`.
+    helpers: tuple[str, ...] = ()
     #: The instructions that led to it within its own function.
     instructions: tuple[tuple[int, int], ...] = ()
 
@@ -43,6 +46,7 @@ class Place:
             (*self.lines, *lines),
             (*self.scopes, *scopes),
             transforms,
+            (*self.helpers, *filter(None, [helper_of(equation)])),
             tuple(_up_to_bind(frames)),
         )
 

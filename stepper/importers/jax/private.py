@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from jax._src import api, core, pjit, source_info_util, traceback_util, util
+from jax._src import api, array, core, pjit, source_info_util, traceback_util, util
 from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import xla_client
@@ -16,10 +16,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 #: `jax.jit` as it is before a host has taken it over.
 jit: Callable[..., Any] = api.jit
+#: The class of the arrays that a program holds.
+ARRAY = array.ArrayImpl
 #: The trace that computes each primitive at once.
 EvalTrace = core.EvalTrace
 #: The module whose `current()` gives a new equation its stack and its scopes.
 SOURCE_INFO = source_info_util
+#: The module whose `try_constant_folding` casts a plain number at once.
+FOLDING = partial_eval
 #: The kinds of random keys by name, and primitives that only compute and that JAX does not list.
 GENERATORS = prng.prngs
 MORE_PRIMITIVES = (prng.random_wrap_p, prng.random_unwrap_p, lax.stack_p, lax.unstack_p)
@@ -121,6 +125,11 @@ def is_interpreter(code: CodeType) -> bool:
 def with_this_stack(source_info: Any) -> Any:
     """What an equation notes of its origin, with Python's real stack and not one that was lent."""
     return source_info.replace(traceback=xla_client.Traceback.get_traceback())
+
+
+def known_value(tracer: Any) -> Any:
+    """The number that `try_constant_folding` has found behind one of its inputs."""
+    return tracer.get_const()
 
 
 def generator_name(kind: Any) -> str:

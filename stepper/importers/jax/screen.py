@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.jaxprs import is_float
 from stepper.importers.jax.rules import parts, where_running
+from stepper.importers.jax.values import holds_inf
 
 
 class Traced(NamedTuple):
@@ -33,12 +34,7 @@ def screened(closed: ClosedJaxpr, masks: Container[int], *arguments: Any) -> tup
     """A function's results, and whether all is well. `masks` numbers the arguments with an Inf."""
     screen = _Screen()
     inputs = [_arriving(value, number in masks) for number, value in enumerate(arguments)]
-    return screen.leaving(screen.call(closed, inputs)), screen.verdict()
-
-
-def holds_inf(value: Any) -> bool:
-    """Whether an array or a number, which is not being traced, has an infinite element."""
-    return is_float(jax.typeof(value)) and bool(np.isinf(np.asarray(value)).any())
+    return screen.leaving(screen.call(closed, inputs), inputs), screen.verdict()
 
 
 def _arriving(value: Any, may_hold_mask: bool) -> Traced:
@@ -68,10 +64,12 @@ class _Screen:
                 known.update(zip(equation.outvars, outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def leaving(self, results: Sequence[Traced]) -> list[Any]:
+    def leaving(self, results: Sequence[Traced], inputs: Sequence[Traced]) -> list[Any]:
         """Look at a function's results."""
+        passed_through = {id(each) for each in inputs}
         for each in results:
-            self._look(each)
+            may_be_loss = not jnp.ndim(each.value) and id(each) not in passed_through
+            self._look(Traced(each.value) if may_be_loss else each)
         return [each.value for each in results]
 
     def _look(self, traced: Traced, *, only_for_inf: bool = False) -> None:
@@ -198,9 +196,16 @@ def _is_guard(equation: JaxprEqn, inputs: Sequence[Traced]) -> bool:
     return inputs[0] is inputs[1] or has_written_inf
 
 
+def _is_stand_in_for_mask(value: Any) -> bool:
+    """Whether it is a written number such as -1e9, which is meant to be -Inf in float16."""
+    return not isinstance(value, jax.Array) and not np.ndim(value) and np.real(value) <= -1e9
+
+
 def _masks_after(equation: JaxprEqn, inputs: Sequence[Traced], outputs: Sequence[Any]) -> Any:
     """For each output, where the masks among an equation's inputs have gone."""
     name, masks = equation.primitive.name, [each.mask for each in inputs if each.mask is not None]
+    if name == "convert_element_type" and _is_stand_in_for_mask(inputs[0].value):
+        return outputs
     if not (masks and all(map(is_float, outputs))):
         return [None] * len(outputs)
     if name in traits.MOVING:

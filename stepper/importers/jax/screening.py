@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from stepper.importers.jax import jaxprs, private
-from stepper.importers.jax.screen import holds_inf, screened
+from stepper.importers.jax.screen import screened
+from stepper.importers.jax.values import holds_inf
 
 # The screened form is held against the program's own on so many calls, and then ever more seldom.
 _FIRST_COMPARED = 4
@@ -52,6 +54,9 @@ class Screening:
     def run(self, arguments: Sequence[Any]) -> list[Any] | None:
         """A call's results, or None if a NaN or an Inf may have mattered."""
         if self._masks is None:
+            # Later weights are results of calls that were screened.
+            if any(map(holds_inf, compress(arguments, self._trained))):
+                return None
             self._masks = self._masks_among(arguments)
         results, is_fine = self._compiled(self._masks, *arguments)
         if is_fine:

@@ -20,7 +20,9 @@ _KEYS = re.compile(r"""\['([^']*)'\]|\["([^"]*)"\]|\[(?:<flat index )?([^]>]*)>?
 _HOLDS_WEIGHTS = re.compile(
     r"(\w+_)?(params|parameters|weights|variables|state|batch_stats)|model|module|self|optimizer"
 )
-_TRAINED = re.compile(r".*\.(params\..*|kernel|weight|embedding)|trainable_variables\..*")
+_TRAINED = re.compile(
+    r".*\.(params\..*|kernel|weights?|embedding)|trainable_variables\..*|params\.(.*\.)?[wWb]?\d*"
+)
 
 
 class Argument(NamedTuple):

@@ -1,19 +1,21 @@
-"""Has JAX note more of where an equation comes from, while stepper has it trace."""
+"""Has JAX keep more of what a program says, while stepper has it trace."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import FrameType, FunctionType
 from typing import Any
 
 import jax
+import numpy as np
 
 from stepper.engine.host import replaced
 from stepper.importers.jax import private
+from stepper.importers.jax.values import holds_inf
 from stepper.sources import is_users
 
 
@@ -46,6 +48,7 @@ noting_places = _Changes().made
 
 def _changes() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
     yield private.SOURCE_INFO, "current", _with_own_line
+    yield private.FOLDING, "try_constant_folding", _keeping_overflows
     nnx = sys.modules.get("flax.nnx")
     for cls in _subclasses(nnx.Module) if nnx and hasattr(nnx, "Module") else ():
         if isinstance(vars(cls).get("__call__"), FunctionType):
@@ -68,6 +71,20 @@ def _with_own_line(current: Callable[[], Any]) -> Callable[[], Any]:
         return current()
 
     return source_info
+
+
+def _keeping_overflows(fold: Callable[..., Any]) -> Callable[..., Any]:
+    """A number that overflows when it is cast would pass for an Inf that was written."""
+
+    def fold_if_it_fits(primitive: Any, tracers: Sequence[Any], *rest: Any) -> Any:
+        with np.errstate(over="ignore"):
+            folded = fold(primitive, tracers, *rest)
+        overflows = (
+            folded and holds_inf(folded[0]) and not holds_inf(private.known_value(tracers[0]))
+        )
+        return None if overflows else folded
+
+    return fold_if_it_fits
 
 
 class _Running(threading.local):

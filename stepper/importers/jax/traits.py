@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from stepper.engine.traits import by_name
+from stepper.importers.jax.jaxprs import op_of
 
 _MEANINGS = by_name(
     {
@@ -24,9 +25,11 @@ _MEANINGS = by_name(
         "matmul": "dot_general",
         "maxpool": "reduce_window_max",
         "mod": "rem",
+        "nanmedian": "nanquantile",
         "reducemax": "reduce_max",
         "reducemin": "reduce_min",
         "sigmoid": "logistic",
+        "solve": "custom_linear_solve triangular_solve",
         "sum": "reduce_sum",
         "where": "select_n",
     }
@@ -63,7 +66,7 @@ KEEPING_MASKS = _names("add sub mul div neg abs convert_element_type")
 
 def meaning(equation: JaxprEqn) -> str:
     """The shared word for an equation's primitive."""
-    name = equation.primitive.name
+    name = op_of(equation)
     if name == "integer_pow":
         return "square" if equation.params["y"] == 2 else "pow"
     return _MEANINGS.get(name, name)
@@ -71,6 +74,8 @@ def meaning(equation: JaxprEqn) -> str:
 
 def attributes(equation: JaxprEqn) -> dict[str, Any]:
     """The parameters that say what a primitive does, as plain values."""
+    if equation.primitive.name == "jit":
+        return {}
     attrs = {
         name: plain
         for name, value in equation.params.items()

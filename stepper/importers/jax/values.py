@@ -11,7 +11,7 @@ import numpy as np
 
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.jax import private
-from stepper.importers.jax.jaxprs import is_key
+from stepper.importers.jax.jaxprs import is_float, is_key
 from stepper.values.dtypes import Array
 
 # The attribute that names, for each of a node's outputs that holds keys, their generator.
@@ -68,6 +68,17 @@ def for_the_program(array: Value, tensor: Tensor, kind: Any) -> Value:
     if tensor.dtype is None:
         return np.zeros(kind.shape, kind.dtype)
     return stored(array, tensor) if is_key(kind) else private.like(array, kind)
+
+
+def holds_inf(value: Any) -> bool:
+    """Whether an array or a number, which is not being traced, has an infinite element."""
+    return is_float(jax.typeof(value)) and bool(np.isinf(np.asarray(value)).any())
+
+
+def holds_nan(value: jax.Array) -> bool:
+    """Whether an array that this process can read has a NaN."""
+    can_be_read = is_alive(value) and value.is_fully_addressable
+    return can_be_read and is_float(value) and bool(np.isnan(np.asarray(value)).any())
 
 
 def is_alive(value: Value) -> bool:
