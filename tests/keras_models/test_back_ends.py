@@ -18,5 +18,8 @@ def test_all_holds_under_another_back_end(back_end, monkeypatch):
         pytest.skip(f"{back_end} is not installed")
     monkeypatch.setenv("KERAS_BACKEND", back_end)
     tests = [Path(__file__).with_name(f"test_keras_{name}.py") for name in ("programs", "objects")]
-    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    # Keras imports TensorFlow if it can. Under torch it does, and under JAX it is kept from it.
+    hiding = "sys.modules['tensorflow'] = None; " * (back_end == "jax")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    done = python("-c", f"import sys, pytest; {hiding}sys.exit(pytest.main())", "-q", *tests)
     assert done.returncode == 0, done.stdout

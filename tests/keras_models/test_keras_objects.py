@@ -43,7 +43,7 @@ def test_diff_names_the_weight_that_differs(model):
 
 
 def test_a_step_is_checked_and_stepped_and_changes_nothing(model):
-    model.compile("adam", "mse")
+    model.compile("sgd", "mse")
     assert st.check(model.train_step, (X, Y)).ok
     variables = (*model.variables, *model.optimizer.variables, *model.metrics_variables)
     before = values_of(*variables)

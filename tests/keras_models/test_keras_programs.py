@@ -48,7 +48,7 @@ def test_a_healthy_program_takes_each_batch_once_and_gives_the_same_bits(script,
         model = keras.Sequential(
             [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(1)]
         )
-        model.compile("adam", "mse")
+        model.compile("sgd", "mse")
         fitted = model.fit(batches(), validation_data=(x, y), shuffle=False, verbose=0)
         print(taken, fitted.history, model.predict(x, 6, verbose=0).tolist())
         print([weight.tolist() for weight in model.get_weights()])
