@@ -36,6 +36,13 @@ def costs(frame: Frame, wanted: Callable[[Node], bool]) -> list[Cost]:
     ]
 
 
+def devices(frame: Frame, node: Node) -> set[str]:
+    """Where the results of a node that has run are or, if it gives none, its inputs."""
+    tensors = filter(frame.has_value, node.outputs or node.inputs)
+    values = [*map(frame.value, tensors)] or [None]
+    return {*map(frame.context.backend.device_of, values)}
+
+
 def totals(rows: Iterable[Cost], key: Callable[[Cost], str]) -> list[Cost]:
     """The rows added up, in one group for each key."""
     groups: dict[str, Cost] = {}

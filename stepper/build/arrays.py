@@ -20,7 +20,7 @@ from stepper.build.operands import (
     unify,
     unify_list,
 )
-from stepper.build.scopes import graph_elements, name_scope
+from stepper.build.scopes import graph_elements, op_scope
 from stepper.build.tensor import Operand, Tensor
 from stepper.errors import StepperError
 from stepper.kernels import arrays
@@ -58,7 +58,7 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
 def _filled(shape: Any, value: Any, dtype: Any, name: str) -> Tensor:
     if not [*graph_elements([shape])]:
         return constant(value, dtype, integers(shape, "shape"), name)
-    with name_scope(name, values=[shape]) as scope:
+    with op_scope(name, values=[shape]) as scope:
         return fill(shape, constant(value, dtype), scope)
 
 
@@ -73,7 +73,7 @@ def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Te
 
 
 def _like(op: Op, tensor: Any, dtype: Any, name: str) -> Tensor:
-    with name_scope(name, values=[tensor]) as scope:
+    with op_scope(name, values=[tensor]) as scope:
         tensor = convert_to_tensor(tensor, name="tensor")
         dtype = tensor.dtype if dtype is None else dtypes.as_dtype(dtype)
         if op is arrays.ONES_LIKE and dtype == dtypes.string:
@@ -98,7 +98,7 @@ def range(
     if limit is None:
         start, limit = 0, start
     bounds = {"start": start, "limit": limit, "delta": delta}
-    with name_scope(name, "range", bounds) as scope:
+    with op_scope(name, "range", bounds) as scope:
         if dtype is not None:
             for key, bound in bounds.items():
                 is_tensor = isinstance(bound, Operand)
@@ -116,7 +116,7 @@ def one_hot(
     name: str | None = None,
 ) -> Tensor:
     """An index outside `[0, depth)` gives a row that is all `off_value`."""
-    with name_scope(name, "one_hot", [indices, depth, on_value, off_value, axis]) as scope:
+    with op_scope(name, "one_hot", [indices, depth, on_value, off_value, axis]) as scope:
         indices = convert_to_tensor(indices, name="indices")
         if dtype is None and on_value is None and off_value is None:
             dtype = dtypes.float32
@@ -155,7 +155,7 @@ def squeeze(
 
 
 def _join(op: Op, values: Sequence[Any], axis: Any, name: str) -> Tensor:
-    with name_scope(name, values=[values, axis]) as scope:
+    with op_scope(name, values=[values, axis]) as scope:
         return emit(op, *unify_list(values), name=scope, axis=integer(axis, "axis"))
 
 
@@ -179,7 +179,7 @@ def split(
     value: Any, num_or_size_splits: Any, axis: Any = 0, num: Any = None, name: str | None = None
 ) -> list[Tensor]:
     """A number of equal parts, or parts of the given sizes, of which one may be -1."""
-    with name_scope(name, "split", [value, num_or_size_splits, axis]) as scope:
+    with op_scope(name, "split", [value, num_or_size_splits, axis]) as scope:
         value, axis = convert_to_tensor(value, name="value"), integer(axis, "axis")
         if isinstance(num_or_size_splits, int | np.integer):
             return _parts(arrays.SPLIT, value, num_or_size_splits, scope, axis=axis)
@@ -193,7 +193,7 @@ def split(
 
 def unstack(value: Any, num: Any = None, axis: int = 0, name: str | None = None) -> list[Tensor]:
     """The tensor's slices along an axis, each without that axis."""
-    with name_scope(name, "unstack", [value]) as scope:
+    with op_scope(name, "unstack", [value]) as scope:
         value, axis = convert_to_tensor(value, name="value"), integer(axis, "axis")
         if num is None and value.shape and -len(value.shape) <= axis < len(value.shape):
             num = value.shape[axis]
@@ -202,7 +202,7 @@ def unstack(value: Any, num: Any = None, axis: int = 0, name: str | None = None)
 
 def gather(params: Any, indices: Any, *, axis: Any = 0, name: str | None = None) -> Tensor:
     """The slices of `params` at these indices along an axis."""
-    with name_scope(name, "GatherV2", [params, indices, axis]) as scope:
+    with op_scope(name, "GatherV2", [params, indices, axis]) as scope:
         params = convert_to_tensor(params, name="params")
         indices = convert_to_tensor(indices, name="indices")
         check_kind("indices", indices, INTEGERS)

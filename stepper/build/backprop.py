@@ -11,7 +11,7 @@ from stepper.build.arrays import ones_like, zeros_like
 from stepper.build.math import add_n
 from stepper.build.nodes import add_node, check_kind, emit
 from stepper.build.operands import constant, convert_to_tensor, like
-from stepper.build.scopes import builder_for, graph_elements, name_scope
+from stepper.build.scopes import builder_for, graph_elements, op_scope
 from stepper.build.tensor import Operation, Tensor
 from stepper.build.variables import Variable
 from stepper.closure import reach
@@ -25,7 +25,7 @@ def gradients(
 ) -> list[Tensor | None]:
     """The gradient of the sum of `ys` for each of `xs`, or None for one that they do not use."""
     builder = builder_for(ys, xs, grad_ys, stop_gradients)
-    with name_scope(name, values=[ys, xs]):
+    with op_scope(name, values=[ys, xs]):
         targets = [*map(convert_to_tensor, _listed(ys))]
         sources = [*map(_source, _listed(xs))]
         stops = set() if stop_gradients is None else {*map(_source, _listed(stop_gradients))}
@@ -48,7 +48,7 @@ def gradients(
         for node in reversed(nodes):
             incoming = [None if tensor in stops else total(tensor) for tensor in node.outputs]
             if any(g is not None for g in incoming):
-                with name_scope(f"{node.name}_grad"), builder.using(forward=node):
+                with op_scope(f"{node.name}_grad"), builder.using(forward=node):
                     for tensor, g in _backward(node, incoming, live):
                         terms[tensor].append(g)
         return [*map(total, sources)]

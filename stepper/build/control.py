@@ -7,7 +7,7 @@ from typing import Any
 
 from stepper.build.arrays import identity
 from stepper.build.nodes import new_node
-from stepper.build.scopes import builder_for, control_dependencies, name_scope
+from stepper.build.scopes import builder_for, control_dependencies, op_scope
 from stepper.build.tensor import Operation, Tensor
 from stepper.values.arrays import leaves
 
@@ -22,7 +22,7 @@ def no_op(name: str | None = None) -> Operation:
 
 def group(*inputs: Any, name: str | None = None) -> Operation:
     """A node that has run once all of these have."""
-    with name_scope(name, "group_deps", inputs) as scope, control_dependencies(leaves(inputs)):
+    with op_scope(name, "group_deps", inputs) as scope, control_dependencies(leaves(inputs)):
         return no_op(scope)
 
 
@@ -31,7 +31,7 @@ def with_dependencies(
 ) -> Tensor:
     """The value of `output_tensor`, once the dependencies have run."""
     with (
-        name_scope(name, "control_dependency", [dependencies, output_tensor]) as scope,
+        op_scope(name, "control_dependency", [dependencies, output_tensor]) as scope,
         control_dependencies(dependencies),
     ):
         return identity(output_tensor, scope)

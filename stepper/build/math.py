@@ -16,7 +16,7 @@ from stepper.build.operands import (
     unify,
     unify_list,
 )
-from stepper.build.scopes import name_scope
+from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor
 from stepper.kernels import arithmetic, logic, reductions
 from stepper.kernels.op import INTEGERS, Op
@@ -131,7 +131,7 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 
 def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
     """Python's `/`: integers are first cast to floats that can hold them."""
-    with name_scope(name, "truediv", [x, y]) as scope:
+    with op_scope(name, "truediv", [x, y]) as scope:
         x, y = unify(x=x, y=y)
         if x.dtype.kind in INTEGERS:
             wide = dtypes.float32 if x.dtype.itemsize <= 2 else dtypes.float64
@@ -141,14 +141,14 @@ def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
 
 def div(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`//` for integers, and `/` for the rest."""
-    with name_scope(name, "div", [x, y]) as scope:
+    with op_scope(name, "div", [x, y]) as scope:
         x, y = unify(x=x, y=y)
         return (floordiv if x.dtype.kind in INTEGERS else divide)(x, y, scope)
 
 
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
     """The sum of a list of tensors."""
-    with name_scope(name, "AddN", [inputs]) as scope:
+    with op_scope(name, "AddN", [inputs]) as scope:
         return emit(arithmetic.ADD_N, *unify_list(inputs), name=scope)
 
 
@@ -174,7 +174,7 @@ def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None)
         return apply(logic.WHERE, name, {"condition": condition})
     if x is None or y is None:
         raise dtypes.DTypeError("where takes both x and y, or neither.")
-    with name_scope(name, "Select", [condition, x, y]) as scope:
+    with op_scope(name, "Select", [condition, x, y]) as scope:
         condition = convert_to_tensor(condition, name="condition")
         return emit(logic.SELECT, condition, *unify(t=x, e=y), name=scope)
 

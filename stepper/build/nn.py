@@ -9,7 +9,7 @@ from stepper.build.math import sigmoid as sigmoid, tanh as tanh
 from stepper.build.nodes import check_kind, emit
 from stepper.build.operands import apply, convert_to_tensor, either, integer, like, unify
 from stepper.build.random import draw
-from stepper.build.scopes import name_scope
+from stepper.build.scopes import op_scope
 from stepper.build.tensor import Operand, Tensor
 from stepper.errors import StepperError
 from stepper.kernels import nn as kernels
@@ -34,7 +34,7 @@ def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
 
 def l2_loss(t: Any, name: str | None = None) -> Tensor:
     """Half the sum of the squares of the elements."""
-    with name_scope(name, "L2Loss", [t]) as scope:
+    with op_scope(name, "L2Loss", [t]) as scope:
         return math.divide(math.reduce_sum(math.square(t)), 2, scope)
 
 
@@ -66,7 +66,7 @@ def softmax_cross_entropy_with_logits(
     *, labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
     """Unlike `softmax_cross_entropy_with_logits_v2`, it lets no gradient into the labels."""
-    with name_scope(name, "softmax_cross_entropy_with_logits", [labels, logits]) as scope:
+    with op_scope(name, "softmax_cross_entropy_with_logits", [labels, logits]) as scope:
         logits, labels = unify(logits=logits, labels=labels)
         labels = arrays.stop_gradient(labels)
         return softmax_cross_entropy_with_logits_v2(labels, logits, axis, scope, dim)
@@ -76,7 +76,7 @@ def sparse_softmax_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
     """Each label is the index of a class."""
-    with name_scope(name, "SparseSoftmaxCrossEntropyWithLogits", [labels, logits]) as scope:
+    with op_scope(name, "SparseSoftmaxCrossEntropyWithLogits", [labels, logits]) as scope:
         logits = convert_to_tensor(logits, name="logits")
         labels = convert_to_tensor(labels, name="labels")
         check_kind("labels", labels, INTEGERS)
@@ -103,7 +103,7 @@ def dropout(
     """Zeroes a share `rate` of the elements, and scales up the rest to keep the expected sum."""
     if either(keep_prob=keep_prob, rate=rate) is None:
         raise StepperError("dropout needs a rate or a keep_prob.")
-    with name_scope(name, "dropout", [x, keep_prob, noise_shape, rate]) as scope:
+    with op_scope(name, "dropout", [x, keep_prob, noise_shape, rate]) as scope:
         x = convert_to_tensor(x, name="x")
         check_kind("dropout", x, FLOATS)
         rate = 1 - keep_prob if rate is None else rate

@@ -33,6 +33,7 @@ def new_node(builder: Builder, type: str, name: str | None, **fields: Any) -> Op
         type,
         graph=builder.graph,
         control_inputs=builder.control_inputs,
+        module=(builder.forward or builder).module,
         forward=builder.forward,
         trace=builder.traces.capture(),
         **fields,

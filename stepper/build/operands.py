@@ -10,7 +10,7 @@ import numpy as np
 
 from stepper.build.dtypes import DTypeError, as_dtype, natural_dtype
 from stepper.build.nodes import add_output, check_kind, emit, new_node
-from stepper.build.scopes import builder_for, graph_elements, name_scope
+from stepper.build.scopes import builder_for, graph_elements, op_scope
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.errors import StepperError
 from stepper.graph import Form, Role, Value
@@ -102,7 +102,7 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
         return read
     if not isinstance(value, list | tuple) or not [*graph_elements(value)]:
         return constant(value, dtype, name=name)
-    with name_scope(name, "packed", value) as scope:
+    with op_scope(name, "packed", value) as scope:
         return convert_to_tensor(emit(PACK, *unify_list(value), name=scope, axis=0), dtype)
 
 
@@ -162,7 +162,7 @@ def _mixed(first: str, dtype: DType, second: str, other: DType, why: str = "") -
 
 def apply(op: Op, name: str | None, operands: dict[str, Any], **attrs: Any) -> Tensor:
     """Add an op whose operands share a dtype. Constants are named by their keys: `add/y`."""
-    with name_scope(name, op.type, [operands, attrs]) as scope:
+    with op_scope(name, op.type, [operands, attrs]) as scope:
         return emit(op, *unify(**operands), name=scope, **attrs)
 
 

@@ -13,7 +13,7 @@ from stepper.build.backprop import gradients
 from stepper.build.control import group
 from stepper.build.math import cast
 from stepper.build.operands import constant, convert_to_tensor, like
-from stepper.build.scopes import builder_for, control_dependencies, name_scope
+from stepper.build.scopes import builder_for, control_dependencies, op_scope
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.build.variables import Variable, add_update, as_variable, assign_add, change
 from stepper.errors import StepperError
@@ -79,7 +79,7 @@ class Optimizer(ABC):
             names = ", ".join(variable.name for _, variable in given)
             raise StepperError(f"None of these variables has a gradient: {names:.200}")
         first = pairs[0][1]
-        with name_scope(name, self._name, [pairs, global_step]) as scope:
+        with op_scope(name, self._name, [pairs, global_step]) as scope:
             values = self._scalars(first)
 
             @cache
@@ -97,7 +97,7 @@ class Optimizer(ABC):
     def _step(self, g: Any, variable: Variable, scalars: Sequence[Tensor]) -> Tensor:
         if variable not in self._slots:
             self._slots[variable] = [self._new_slot(variable) for _ in self._slot_names]
-        with name_scope(f"update_{variable.node.name}"):
+        with op_scope(f"update_{variable.node.name}"):
             updated, inputs = [variable, *self._slots[variable]], [*scalars, like(variable, g)]
             return add_update(self._op, updated, inputs, None, **self._attrs)
 
@@ -107,7 +107,7 @@ class Optimizer(ABC):
                 return zeros_like(variable.initialized_value())
             return zeros(variable.shape, variable.dtype)
 
-        with name_scope(f"{variable.node.name}/"):
+        with op_scope(f"{variable.node.name}/"):
             return Variable(initial, trainable=False, name=self._name)
 
     def get_slot_names(self) -> list[str]:
@@ -183,7 +183,7 @@ class AdamOptimizer(Optimizer):
     def _scalars(self, first: Variable) -> dict[str, Any]:
         if first.graph not in self._powers:
             dtype = dtypes.float64 if first.dtype == dtypes.float64 else dtypes.float32
-            with name_scope(None):
+            with op_scope(None):
                 self._powers[first.graph] = {
                     key: Variable(
                         partial(_scalar, beta, dtype, "initial_value"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepper.build.nodes import add_node
 from stepper.build.operands import convert_to_tensor
-from stepper.build.scopes import name_scope
+from stepper.build.scopes import op_scope
 from stepper.build.strings import checked_summarize
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.errors import StepperError
@@ -83,7 +83,7 @@ def print(
     if not (isinstance(sep, str) and isinstance(end, str)):
         raise StepperError("sep and end must be text.")
     attrs = {"output_stream": _stream(output_stream), "summarize": checked_summarize(summarize)}
-    with name_scope(name, "PrintV2", inputs) as scope:
+    with op_scope(name, "PrintV2", inputs) as scope:
         pieces, tensors = _template(inputs, sep)
         attrs |= {"pieces": tuple(pieces), "end": end}
         return add_node(PRINT, tensors, attrs, scope, role=Role.EFFECT)

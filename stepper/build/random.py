@@ -12,7 +12,7 @@ from stepper.build.graphs import get_default_graph
 from stepper.build.math import add
 from stepper.build.nodes import add_node
 from stepper.build.operands import convert_to_tensor, integers
-from stepper.build.scopes import builder_for, name_scope
+from stepper.build.scopes import builder_for, op_scope
 from stepper.build.tensor import Tensor
 from stepper.errors import StepperError
 from stepper.graph import State
@@ -58,7 +58,7 @@ def _float_dtype(dtype: Any) -> DType:
 def _scaled(
     op: Op, shape: Any, mean: Any, stddev: Any, dtype: Any, seed: int | None, name: str
 ) -> Tensor:
-    with name_scope(name, values=[shape, mean, stddev]) as scope:
+    with op_scope(name, values=[shape, mean, stddev]) as scope:
         dtype = _float_dtype(dtype)
         mean = convert_to_tensor(mean, dtype, "mean")
         stddev = convert_to_tensor(stddev, dtype, "stddev")
@@ -102,7 +102,7 @@ def uniform(
     dtype = dtypes.as_dtype(dtype)
     if maxval is None and dtype.kind in INTEGERS:
         raise StepperError("Random integers need a maxval.")
-    with name_scope(name, "random_uniform", [shape, minval, maxval]) as scope:
+    with op_scope(name, "random_uniform", [shape, minval, maxval]) as scope:
         low = convert_to_tensor(minval, dtype, "min")
         high = convert_to_tensor(1 if maxval is None else maxval, dtype, "max")
         if dtype.kind in INTEGERS:

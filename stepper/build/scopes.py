@@ -20,6 +20,8 @@ class Builder:
 
     graph: Graph
     prefix: str = ""
+    #: The innermost of the user's own name scopes.
+    module: str = ""
     control_inputs: tuple[Node, ...] = ()
     #: The node whose gradient is being built.
     forward: Node | None = None
@@ -88,7 +90,17 @@ def name_scope(
     """Put a prefix on new nodes' names, in the graph of `values`. Gives the prefix.
 
     A prefix that was given before enters that scope again, and no name at all leaves every scope.
+    The scope is the new nodes' module.
     """
+    with op_scope(name, default_name, values) as prefix, builder_for().using(module=prefix[:-1]):
+        yield prefix
+
+
+@contextmanager
+def op_scope(
+    name: str | None, default_name: str | None = None, values: Any = None
+) -> Iterator[str]:
+    """As `name_scope`, for the several nodes of one op or variable, which make no module."""
     builder = builder_for(values)
     name = default_name if name is None else name
     prefix = "" if name is None or name == "" else builder.claim(name) + "/"

@@ -7,7 +7,7 @@ from typing import Any
 from stepper.build import dtypes
 from stepper.build.nodes import emit
 from stepper.build.operands import add_placeholder, convert_to_tensor, either, like, unify
-from stepper.build.scopes import name_scope
+from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor, TensorShape
 from stepper.errors import StepperError
 from stepper.graph import Role
@@ -18,7 +18,7 @@ from stepper.values.arrays import SparseTensorValue
 
 def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None = None) -> Tensor:
     """A tensor of shape `dense_shape` that has `values` at `indices` and nothing elsewhere."""
-    with name_scope(name, "SparseTensor", [indices, values, dense_shape]) as scope:
+    with op_scope(name, "SparseTensor", [indices, values, dense_shape]) as scope:
         indices = convert_to_tensor(indices, dtypes.int64, "indices")
         values = convert_to_tensor(values, name="values")
         dense_shape = convert_to_tensor(dense_shape, dtypes.int64, "dense_shape")
@@ -49,7 +49,7 @@ def sparse_add(
     name: str | None = None,
 ) -> Tensor:
     """Sparse if both are, and then without the sums that are smaller than `threshold`."""
-    with name_scope(name, "SparseAdd", [a, b]) as scope:
+    with op_scope(name, "SparseAdd", [a, b]) as scope:
         a, b = unify(a=_operand(a), b=_operand(b))
         forms = {a.form, b.form}
         if forms == {"sparse"}:
@@ -64,7 +64,7 @@ def sparse_tensor_to_dense(
     sp_input: Any, default_value: Any = None, *, name: str | None = None
 ) -> Tensor:
     """The dense form of a sparse tensor, with `default_value` or zero in the gaps."""
-    with name_scope(name, "SparseToDense", [sp_input, default_value]) as scope:
+    with op_scope(name, "SparseToDense", [sp_input, default_value]) as scope:
         sp_input = _operand(sp_input)
         if not _is_sparse(sp_input):
             raise StepperError(f"{sp_input!r:.60} is not a sparse tensor.")
@@ -76,5 +76,5 @@ def component(tensor: Tensor, field: str) -> Tensor:
     """A sparse tensor's `indices`, `values` or `dense_shape`, as a tensor."""
     if not _is_sparse(tensor):
         raise AttributeError(f"{tensor.name} is not sparse, so it has no {field}.")
-    with name_scope(f"{tensor.node.name}/", values=[tensor]):
+    with op_scope(f"{tensor.node.name}/", values=[tensor]):
         return emit(kernels.COMPONENTS[field], tensor, name=field)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepper.build.nodes import emit
 from stepper.build.operands import convert_to_tensor
-from stepper.build.scopes import name_scope
+from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor
 from stepper.errors import StepperError
 from stepper.kernels.text import STRING_FORMAT
@@ -36,6 +36,6 @@ def format(
         raise StepperError(
             f"The template has {len(pieces) - 1} of {placeholder}, for {len(inputs)} inputs."
         )
-    with name_scope(name, "StringFormat", inputs) as scope:
+    with op_scope(name, "StringFormat", inputs) as scope:
         tensors, summarize = [*map(convert_to_tensor, inputs)], checked_summarize(summarize)
         return emit(STRING_FORMAT, *tensors, name=scope, pieces=pieces, summarize=summarize)

@@ -10,7 +10,7 @@ from typing import Any
 from stepper.build.control import group
 from stepper.build.nodes import add_node, add_output, new_node
 from stepper.build.operands import convert_to_tensor, like, static_shape
-from stepper.build.scopes import builder_for, name_scope
+from stepper.build.scopes import builder_for, op_scope
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.closure import needs, reach
 from stepper.engine.session import BaseSession
@@ -37,7 +37,7 @@ class Variable(Operand):
         builder = builder_for(initial_value)
         # A variable is there from the start, whatever block it happens to be made in.
         with (
-            name_scope(name, "Variable", [initial_value]) as scope,
+            op_scope(name, "Variable", [initial_value]) as scope,
             builder.using(control_inputs=()),
         ):
             given = initial_value() if callable(initial_value) else initial_value
@@ -77,7 +77,7 @@ class Variable(Operand):
         return self._read(kernels.INITIALIZED_VALUE, "initialized_value", self.initial_value)
 
     def _read(self, op: Op, name: str, *others: Tensor) -> Tensor:
-        with name_scope(f"{self.node.name}/", values=[self]):
+        with op_scope(f"{self.node.name}/", values=[self]):
             attrs = {"variable": self.node.name}
             return add_node(op, [self._tensor, *others], attrs, name, reads=(self.state,)).outputs[
                 0
@@ -124,7 +124,7 @@ def add_update(
 def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | None = None) -> Tensor:
     """Set a variable when the result runs. The result is the new value."""
     variable = as_variable(ref)
-    with name_scope(name, "Assign", [variable, value]) as scope:
+    with op_scope(name, "Assign", [variable, value]) as scope:
         inputs = [variable.as_element(), like(variable, value)]
         attrs = {"fits": variable.shape if validate_shape else None}
         return add_node(kernels.ASSIGN, inputs, attrs, scope, updates=(variable.state,)).outputs[0]
@@ -133,7 +133,7 @@ def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | Non
 def change(op: Op, ref: Any, value: Any, name: str | None = None) -> Tensor:
     """Add an op that combines a variable with one value of its dtype, and stores the result."""
     variable = as_variable(ref)
-    with name_scope(name, op.type, [variable, value]) as scope:
+    with op_scope(name, op.type, [variable, value]) as scope:
         return add_update(op, [variable], [like(variable, value)], scope)
 
 
@@ -165,7 +165,7 @@ def global_variables_initializer() -> Operation:
 def variables_initializer(var_list: Iterable[Any], name: str = "init") -> Operation:
     """Initializes each variable after those of the list that its initial value is made from."""
     variables = [*map(as_variable, var_list)]
-    with name_scope(name, values=variables) as scope:
+    with op_scope(name, values=variables) as scope:
         return group(_in_order({v.state: v.initializer for v in variables}), name=scope)
 
 

@@ -55,6 +55,9 @@ class Backend(Original, Protocol):
     def shape_of(self, value: Value) -> tuple[int, ...] | None:
         """A stored value's shape, or None if it is no array."""
 
+    def device_of(self, value: Value) -> str:
+        """Where a stored value is, such as `cpu:0` or `cuda:1`."""
+
     def all_finite(self, value: Value) -> bool:
         """Whether a stored value holds no NaN and no Inf, found on the value's own device."""
 

@@ -46,6 +46,11 @@ class Descent(Generic[F]):
         self._saved: SavedPasses | None = None
         self._passes_to_save = 1
 
+    @property
+    def passes_over(self) -> int:
+        """How many passes came before the open one."""
+        return 0 if self.frame is None else self._passes - 1
+
     def run(self, outer: F, stop: Any, last_pass: int | None = None) -> Sequence[Value] | None:
         """The node's results, or None if `stop` or the end of `last_pass` comes first."""
         return self._run(outer, stop, last_pass, saving=())

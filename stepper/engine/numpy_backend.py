@@ -65,6 +65,9 @@ class NumpyBackend(Backend):
         shape = () if isinstance(value, int | float) else getattr(value, "shape", None)
         return None if shape is None else tuple(shape)
 
+    def device_of(self, value: Value) -> str:
+        return "cpu:0"
+
     def all_finite(self, value: Value) -> bool:
         return arrays.all_finite(value)
 

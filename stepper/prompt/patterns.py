@@ -14,10 +14,10 @@ from stepper.graph import Node
 Test: TypeAlias = Callable[[str], object]
 
 
-def regex(pattern: str) -> re.Pattern[str]:
+def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
     """A compiled regular expression, or an error that says what is wrong with it."""
     try:
-        return re.compile(pattern)
+        return re.compile(pattern, flags)
     except re.error as error:
         raise StepperError(f"Bad regular expression {pattern}: {error}") from error
 

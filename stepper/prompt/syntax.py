@@ -37,6 +37,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def from_zero(text: str) -> int:
+    """The argparse type of a whole number that may be 0."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number of 0 or more")
+    return int(text)
+
+
 class Word(NamedTuple):
     """A word of a typed line, and where in the line it starts."""
 
@@ -107,9 +114,24 @@ class Syntax:
         found = list(words(line))
         texts = [word.text for word in found]
         if self.expression_at is not None and (cut := self.expression_at(texts)) < len(texts):
+            end = self._last_options_at(texts, cut)
+            expression = line[found[cut].start : found[end].start if found[end:] else None]
             # A space in front keeps argparse from taking `-1e-3` for an option.
-            texts[cut:] = [" " + line[found[cut].start :]]
+            texts = [*texts[end:], *texts[:cut], " " + expression]
         return self.parser.parse_args(texts)
+
+    def _last_options_at(self, texts: Sequence[str], start: int) -> int:
+        """Where the options after an expression begin, as in `ev np.eye(40) -a`."""
+        sizes = {
+            name: 1 if "action" in settings else 2
+            for names, settings in self.arguments
+            for name in names
+            if name.startswith("-")
+        }
+        end = len(texts)
+        while taken := [n for n in (1, 2) if end - n > start and sizes.get(texts[end - n]) == n]:
+            end -= taken[0]
+        return end
 
 
 def command(

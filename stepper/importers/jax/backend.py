@@ -42,6 +42,11 @@ class JaxValues(NumpyBackend):
     def shape_of(self, value: Value) -> tuple[int, ...] | None:
         return super().shape_of(values.to_numpy(value) if is_key(value) else value)
 
+    def device_of(self, value: Value) -> str:
+        if not isinstance(value, jax.Array):
+            return super().device_of(value)
+        return ",".join(sorted(f"{device.platform}:{device.id}" for device in value.devices()))
+
     def all_finite(self, value: Value) -> bool:
         if not is_float(value):
             return True

@@ -19,6 +19,7 @@ from stepper.importers.onnx import rules, traits
 from stepper.importers.onnx.functions import instantiate, subgraphs
 from stepper.importers.onnx.inference import infer_types
 from stepper.importers.onnx.kernels import Computed, Kind
+from stepper.importers.onnx.modules import assign_modules
 from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.streams import Stream, is_random
 from stepper.importers.onnx.types import declare, numpy_dtype
@@ -110,6 +111,7 @@ class GraphReader:
         for node, node_proto in zip(nodes, proto.node, strict=True):
             self._connect(node, node_proto)
             graph.add(node)
+        assign_modules(graph, self._model.protos)
         graph.outputs = [self._tensor(output.name) for output in proto.output]
         for info in (*proto.value_info, *proto.output, *proto.input):
             if info.name in self._tensors and info.type.WhichOneof("value"):
@@ -286,10 +288,8 @@ def _give_bodies(
 
 
 def _note_origin(node: Node, proto: NodeProto) -> None:
-    """PyTorch's exporter records each node's module and stack."""
+    """PyTorch's exporter records each node's stack."""
     for entry in proto.metadata_props:
         if entry.key == "pkg.torch.onnx.stack_trace":
             lines = _TRACE_ENTRY.findall(entry.value)
             node.trace = [SourceLine(file, int(line), *rest) for file, line, *rest in lines]
-        elif entry.key == "pkg.torch.onnx.name_scopes":
-            node.module = ["", *re.findall(r"'([^']*)'", entry.value)[:-1]][-1]

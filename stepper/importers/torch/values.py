@@ -67,6 +67,11 @@ class TorchValues(NumpyBackend):
     def shape_of(self, value: Value) -> tuple[int, ...] | None:
         return None if getattr(value, "is_nested", False) else super().shape_of(value)
 
+    def device_of(self, value: Value) -> str:
+        if not isinstance(value, torch.Tensor):
+            return super().device_of(value)
+        return f"{value.device.type}:{value.device.index or 0}"
+
     def all_finite(self, value: Value) -> bool:
         if not isinstance(value, torch.Tensor):
             return super().all_finite(to_numpy(value))

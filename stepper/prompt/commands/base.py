@@ -8,10 +8,12 @@ import cmd2
 
 from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import NodeStepper
+from stepper.engine.occurrences import occurrence
 from stepper.errors import StepperError
 from stepper.graph import Tensor, Value
 from stepper.prompt.expressions import Expression
 from stepper.prompt.prompt import Prompt
+from stepper.values.arrays import read_only
 
 
 class Selection(NamedTuple):
@@ -73,6 +75,14 @@ class Commands(cmd2.CommandSet[Prompt]):
         name, slices = self.split_slices(text)
         frame, tensor = self.stepper.locate_tensor(name)
         return self.part_of(name, tensor, self.stepper.view(frame, tensor), slices)
+
+    def select_occurrence(self, text: str, number: int) -> Selection:
+        """As `select`, but with the value from one of the times that it has been computed."""
+        name, slices = self.split_slices(text)
+        if not any(graph.find(name) for graph in self.stepper.run.closure.graph.with_bodies()):
+            name = self.select(name).title
+        tensor, value = occurrence(self.stepper.run, name, number)
+        return self.part_of(name, tensor, read_only(value), slices)
 
     def part_of(self, name: str, tensor: Tensor, whole: Value, slices: list[str]) -> Selection:
         """The part of a value that some typed slices pick."""

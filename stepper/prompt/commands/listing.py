@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from operator import attrgetter
@@ -13,7 +14,8 @@ from stepper.analysis import profile
 from stepper.engine.frame import Frame
 from stepper.graph import Node, Tensor
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.patterns import node_filter
+from stepper.prompt.durations import duration_filter
+from stepper.prompt.patterns import node_filter, regex
 from stepper.prompt.render import listings, nodes
 from stepper.prompt.syntax import (
     BY_MODULE,
@@ -116,6 +118,13 @@ class Listing(Commands):
     @command(
         BY_NAME,
         BY_OP,
+        argument("-d", "--device_name_filter", metavar="RE", help="only on a device, as in cuda:0"),
+        argument(
+            "-e",
+            "--execution_time",
+            metavar="RANGE",
+            help="only nodes that took so long, as in >1ms or [10us, 2s]",
+        ),
         argument(
             "-s",
             "--sort_by",
@@ -144,6 +153,13 @@ class Listing(Commands):
         rows = profile.costs(
             root, node_filter(root.done, args.node_name_filter, args.op_type_filter)
         )
+        if args.execution_time:
+            took_so_long = duration_filter(args.execution_time)
+            rows = [row for row in rows if took_so_long(row.seconds)]
+        if args.device_name_filter:
+            on_device = regex(args.device_name_filter, re.IGNORECASE).search
+            where = {node.name: profile.devices(root, node) for node in root.done}
+            rows = [row for row in rows if any(map(on_device, where[row.name]))]
         if args.write:
             with replacing(args.write) as file:
                 file.write(json.dumps(profile.chrome_trace(rows)).encode())

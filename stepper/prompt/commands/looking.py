@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from stepper.analysis.statistics import statistics
 from stepper.errors import StepperError
+from stepper.graph import Value
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
 from stepper.prompt.patterns import node_filter
 from stepper.prompt.render import pictures
 from stepper.prompt.render.tensors import Ranges, statistics_lines, tensor_lines, value_text
-from stepper.prompt.syntax import argument, command, flag, positive
+from stepper.prompt.syntax import argument, command, flag, from_zero, positive
 from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
@@ -22,7 +25,18 @@ from stepper.values.arrays import describe
 TENSOR = argument("tensor", metavar="NAME[SLICE]", help="a tensor, or a part of one")
 EVERYTHING = flag("-a", "--all", help="print every element")
 PICTURE = argument("-w", "--write", type=Path, metavar="FILE.png", help="draw to a file instead")
+SAVE = argument(
+    "-w", "--write", "--write_path", type=Path, metavar="FILE.npy", help="save the value too"
+)
 _MOST_PIXELS = 600
+
+
+def _after_options(words: Sequence[str]) -> int:
+    """Where the expression of `eval` begins."""
+    position = 0
+    while position < len(words) and words[position] in (*EVERYTHING.names, *SAVE.names):
+        position += 2 if words[position] in SAVE.names else 1
+    return position
 
 
 def _ranges(text: str | None) -> Ranges:
@@ -48,32 +62,55 @@ class Looking(Commands):
         argument(
             "-r", "--ranges", metavar="RANGES", help="highlight and count values, as in [0, 1]"
         ),
-        argument("-w", "--write", type=Path, metavar="FILE.npy", help="save the value too"),
+        argument(
+            "-n",
+            "--number",
+            type=from_zero,
+            metavar="N",
+            help="in a loop, which of its values so far, from 0",
+        ),
+        flag("-s", "--numeric_summary", help="add what `stats` shows"),
+        SAVE,
         aliases=("pt",),
         example="pt ph[:, 1]",
     )
     def do_print_tensor(self, args: Namespace) -> None:
         """Print a tensor's value."""
-        selection, ranges = self.select(args.tensor), _ranges(args.ranges)
-        value = selection.value
-        if args.write:
-            save_array(args.write, value)
-            self.repl.say(f"Saved to {args.write}")
-        self.repl.page(
-            tensor_lines(one_line(selection.title), value, self.repl.format(), args.all, ranges)
-        )
+        if args.number is None:
+            selection = self.select(args.tensor)
+        else:
+            selection = self.select_occurrence(args.tensor, args.number)
+        value, ranges = selection.value, _ranges(args.ranges)
+        self._save(args.write, value)
+        lines = tensor_lines(one_line(selection.title), value, self.repl.format(), args.all, ranges)
+        if args.numeric_summary:
+            lines[-2:-2] = statistics_lines(statistics(value))
+        self.repl.page(lines)
+
+    def _save(self, path: Path | None, value: Value) -> None:
+        if path is not None:
+            save_array(path, value)
+            self.repl.say(f"Saved to {path}")
 
     @command(
         argument(
             "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
         ),
+        EVERYTHING,
+        SAVE,
         aliases=("ev",),
-        expression_at=lambda words: 0,
+        expression_at=_after_options,
         example="eval `a` + `b`",
     )
     def do_eval(self, args: Namespace) -> None:
         """Print the value of an expression."""
-        self.repl.page([value_text(self.evaluate(args.expression), self.repl.format())])
+        # tfdbg wants an expression with spaces in quotes.
+        quoted = re.fullmatch(
+            r"""(["'])((?:(?!\1).)*(?:`|np\.)(?:(?!\1).)*)\1""", args.expression.strip()
+        )
+        value = self.evaluate(quoted[2] if quoted else args.expression)
+        self._save(args.write, value)
+        self.repl.page([value_text(value, self.repl.format(), args.all)])
 
     @command(TENSOR, example="stats ph")
     def do_stats(self, args: Namespace) -> None:

@@ -10,7 +10,7 @@ from stepper.engine.frame import Frame
 from stepper.errors import StepperError
 from stepper.graph import Node
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.render import dot, nodes
+from stepper.prompt.render import dot, listings, nodes
 from stepper.prompt.syntax import argument, command, flag, positive
 from stepper.text import counted
 from stepper.values.files import replacing
@@ -21,6 +21,7 @@ TREE = (
     flag("-r", "--recursive", help="follow the edges on, 20 deep"),
     argument("-d", "--depth", type=positive, metavar="N", help="follow them this deep"),
     flag("-c", "--control", help="follow control edges too"),
+    flag("-t", "--op_type", help="show op types, which it does anyway"),
 )
 _MOST_DRAWN = 200
 
@@ -33,6 +34,7 @@ class Structure(Commands):
     @command(
         NODE,
         flag("-a", "--attributes", help="list its attributes"),
+        flag("-d", "--dumps", help="list the values that it has computed"),
         flag("-t", "--traceback", help="show the stack that made it"),
         aliases=("ni",),
         example="ni -a d",
@@ -40,7 +42,11 @@ class Structure(Commands):
     def do_node_info(self, args: Namespace) -> None:
         """Show a node's op, inputs, outputs and source line, and what computed it."""
         frame, node = self.node_or_here(args.node)
-        self.repl.page(nodes.node_lines(self.stepper, frame, node, args.attributes, args.traceback))
+        lines = nodes.node_lines(self.stepper, frame, node, args.attributes, args.traceback)
+        if args.dumps:
+            values = [each for each in self.stepper.computed() if each[1].node is node]
+            lines += ["", *listings.tensor_table(values, len(values))]
+        self.repl.page(lines)
 
     @command(*TREE, aliases=("li",), example="li -r e")
     def do_list_inputs(self, args: Namespace) -> None:
