@@ -183,3 +183,27 @@ def test_a_running_minimum_that_starts_at_inf_is_no_finding(script):
         keras.Sequential([Least()]).predict(x, 6, verbose=0)
     """)
     assert stepper("check", path).out == "Clean: no NaN or Inf matters in 2 calls.\n"
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="eager ops go unseen there")
+def test_steps_that_run_eagerly_are_calls_too(script):
+    report = finding(
+        script("""
+        model = keras.Sequential([layers.Lambda(ops.log), layers.Dense(1)])  # FAULT
+        model.compile("sgd", "mse", run_eagerly=True)
+        model.fit(x, y, 6, validation_data=(-x, y), verbose=0)
+    """)
+    )
+    assert report["run"] == 3
+
+
+@on_torch
+def test_a_functional_model_that_is_called_on_numpy_arrays_is_checked(script):
+    report = finding(
+        script("""
+        rows = keras.Input((3,))
+        model = keras.Model(rows, ops.log(rows))  # FAULT
+        model(x), model(-x)
+    """)
+    )
+    assert report["run"] == 2

@@ -30,6 +30,12 @@ _READS = ("__float__", "__format__", "__repr__", "__str__", "item", "tolist")
 class JaxHost(Host):
     """A call is compiled and run as usual, beside or in the form of a copy that screens it."""
 
+    _watcher: _Watcher | None = None
+
+    def as_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A library's function that is a call of the program's, although it is not jitted."""
+        return function if self._watcher is None else _Watched(self._watcher.always, function)
+
     @contextmanager
     def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
         watcher = _Watcher(on_call, interest)
@@ -43,6 +49,9 @@ class JaxHost(Host):
             (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
         ]
         with ExitStack() as undo:
+            undo.enter_context(
+                replaced(self, "_watcher", None if interest.module_class else watcher)
+            )
             for owner, name, change in () if interest.module_class else changes:
                 undo.enter_context(replaced(owner, name, change(getattr(owner, name))))
             yield

@@ -20,6 +20,7 @@ from stepper.importers.jax.signatures import (
     arguments_at,
     closed_over,
     leaf_paths,
+    renaming,
     results_at,
 )
 
@@ -64,9 +65,8 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
     inputs |= others
     jaxpr = private.new_jaxpr([*numbers], [*inputs], outputs, recorder.equations)
     name, closed = getattr(function, "__name__", "call"), ClosedJaxpr(jaxpr, [*numbers.values()])
-    return Recording(
-        returned, Function(name, closed, signature, results_at([*results])), [*inputs.values()]
-    )
+    recorded = renaming.get()(Function(name, closed, signature, results_at([*results])))
+    return Recording(returned, recorded, [*inputs.values()])
 
 
 def is_result(leaf: Any) -> bool:

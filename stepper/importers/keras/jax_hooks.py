@@ -11,6 +11,7 @@ from unittest.mock import patch
 import jax
 import keras
 
+from stepper.importers.jax.host import HOST
 from stepper.importers.jax.signatures import Argument, Function, renaming
 from stepper.importers.keras import private
 from stepper.importers.keras.calls import DATA, paths_of
@@ -23,6 +24,8 @@ def hooked() -> Iterator[None]:
         if not keras.config.is_nnx_enabled():
             # Keras may have been imported before JAX was watched, or while it was last time.
             undo.enter_context(patch(private.JIT, _jit))
+        make = _with_eager_steps(getattr(keras.Model, private.MAKE_FUNCTION))
+        undo.enter_context(patch.object(keras.Model, private.MAKE_FUNCTION, make))
         for kind in ("train", "test", "predict"):
             name = f"make_{kind}_function"
             undo.enter_context(
@@ -64,7 +67,10 @@ def name_step(model: Any, step: str, function: Function) -> Function:
     if [kind.shape for kind in function.jaxpr.in_avals[:count]] != shapes:
         return function
     state = as_arguments(variables)
-    data = [Argument(_batch_name(argument.name)) for argument in function.arguments[count:]]
+    data = [
+        Argument(_batch_name(each.name)) if each.name.partition(".")[0] == "data" else each
+        for each in function.arguments[count:]
+    ]
     results, first = [*function.results], len(function.results) - count
     if first >= 0 and [kind.shape for kind in function.jaxpr.out_avals[first:]] == shapes:
         word = "output" if step == "predict_step" else "logs"
@@ -90,6 +96,17 @@ def _naming(make: Callable[..., Any], kind: str) -> Callable[..., Any]:
         return result
 
     return make_named
+
+
+def _with_eager_steps(make: Callable[..., Any]) -> Callable[..., Any]:
+    """A step is one call also where Keras does not compile it."""
+
+    @wraps(make)
+    def make_function(model: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_eager = model.run_eagerly or not model.jit_compile
+        return make(model, HOST.as_one_call(step) if is_eager else step, *args, **kwargs)
+
+    return make_function
 
 
 def _jit(*args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,8 @@ from keras.src.trainers.compile_utils import (
 
 #: Where Keras keeps the `jax.jit` that it found as it was imported.
 JIT = "keras.src.backend.jax.trainer.jit"
+#: The method by which a model under JAX makes a function of a step, which it may compile.
+MAKE_FUNCTION = "_make_function"
 #: The framework's own tensor behind a variable, whatever scope is open. None if it has none yet.
 tensor_of = attrgetter("_value")
 #: The variables that an optimizer was built for.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -107,12 +108,18 @@ def _call_as_module(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_layer(recorder: Recorder, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A layer that gets no tensor of torch's is being built, or is part of a `tf.data` pipeline."""
-    if recorder.calling or named_tensors("", (args, kwargs)):
+    if recorder.calling or not _is_symbolic((args, kwargs)):
         # To torch it is no child of its model, and would pass for a helper with no place in it.
         recorder.scene.modules[id(layer)] = layer
         return original(layer, *args, **kwargs)
     return _set_up(recorder, original, layer, *args, **kwargs)
+
+
+def _is_symbolic(arguments: Any) -> bool:
+    """Whether a layer is being put into a functional model, or into a `tf.data` pipeline."""
+    if (tf := sys.modules.get("tensorflow")) is not None and not tf.executing_eagerly():
+        return True
+    return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(arguments))
 
 
 # The steps of fit, evaluate and predict
