@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from stepper.analysis.report import Report
 from stepper.cli.checking import check_command
+from stepper.cli.concluding import page_asked_for
 from stepper.cli.diffing import diff_command
 from stepper.cli.narrowing import precision_command
 from stepper.cli.options import parse
@@ -63,6 +64,7 @@ def _run(arguments: Sequence[str]) -> int:
             options.save_name = options.save.expanduser()
             check_fillable(options.save_name)
             options.save = options.save_name.absolute()
+        options.page = page_asked_for(options)
         return _COMMANDS[options.verb](options)
     except ScriptError:
         return 1

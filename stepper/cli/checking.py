@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.cli.concluding import conclude, save_if_asked
+from stepper.cli.concluding import conclude, write_if_asked
 from stepper.cli.data_sets.models import Models
 from stepper.cli.data_sets.verdicts import judge_folder
 from stepper.cli.feeding import Model, doubt_made_up, feed
@@ -68,6 +68,7 @@ def _check_script(options: Namespace) -> int:
         options.command,
         options.first_call or 1,
         options.save and str(options.save),
+        options.page,
     )
     with _output_set_aside() if options.json else nullcontext(sys.stdout) as stdout:
 
@@ -79,9 +80,9 @@ def _check_script(options: Namespace) -> int:
                 return conclude(options, report, run, transcript)
 
         def stop_at(report: Report, run: Run, call: RecordedCall) -> Any:
-            save_if_asked(options, report, run)
-            # The program may go on to another finding, and the folder is for the first.
-            options.save = None
+            write_if_asked(options, report, run)
+            # The program may go on to another finding, and the files are for the first.
+            options.save = options.page = None
             if options.json:
                 print(json.dumps(report.to_dict()), file=stdout, flush=True)
             return open_at_finding(report, run, options.command, True, options.memory_limit, call)

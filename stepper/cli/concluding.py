@@ -14,7 +14,7 @@ from stepper.cli.opening import teller
 from stepper.engine.run import Run
 from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.debugger import Debugger, open_at_finding
-from stepper.programs.findings import save_finding
+from stepper.programs.findings import PageFile, save_finding, write_page
 
 
 def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
@@ -24,11 +24,21 @@ def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
     return debugger
 
 
-def save_if_asked(options: Namespace, report: Report, run: Run | None) -> bool:
-    """Do what `--save` asks, if it was given. False if that failed."""
-    if options.save is None:
-        return True
-    return save_finding(report, run, options.save, teller(options), options.save_name)
+def page_asked_for(options: Namespace) -> PageFile | None:
+    """What `--html` asks for, if it was given. A bad name is refused before any work is done."""
+    if options.html is None:
+        return None
+    files = (getattr(options, name, None) for name in ("file", "reference", "candidate"))
+    # The other arguments may hold anything, such as a key, so the page does not repeat them.
+    title = " ".join(["stepper", options.verb, *(file.name for file in files if file)])
+    return PageFile.checked(options.html, title)
+
+
+def write_if_asked(options: Namespace, report: Report, run: Run | None) -> bool:
+    """Do what `--save` and `--html` ask, if they were given. False if either failed."""
+    tell = teller(options)
+    saved = options.save is None or save_finding(report, run, options.save, tell, options.save_name)
+    return (options.page is None or write_page(report, run, options.page, tell)) and saved
 
 
 def conclude(
@@ -52,8 +62,8 @@ def conclude(
     elif not (opens or transcript):
         print(report, flush=True)
     is_elsewhere = run is None and report.process is not None
-    # A finding in another process was saved there.
-    if not (is_elsewhere or save_if_asked(options, report, run)):
+    # A finding in another process was written there.
+    if not (is_elsewhere or write_if_asked(options, report, run)):
         status = status or 2
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
         print(transcript, end="", flush=True)

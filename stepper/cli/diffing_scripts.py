@@ -47,7 +47,7 @@ def diff_scripts_command(options: Namespace) -> int:
         candidate,
         Limits(options.rtol, options.atol),
         sys.stderr if options.json else sys.stdout,
-        wants_calls=bool(options.interactive or options.command or options.save),
+        wants_calls=bool(options.interactive or options.command or options.save or options.page),
     )
     return conclude(options, verdict.report, verdict.run)
 

@@ -31,7 +31,7 @@ def precision_command(options: Namespace) -> int:
             f"{options.file} is a script. Give a model file or, in Python, use st.precision."
         )
     models, limits, progress = Models(options), Limits(options.rtol, options.atol), Progress()
-    status = None
+    status, run = None, None
     with Ticker(partial(str, progress)), ExitStack() as workers:
         if is_data_set(options.feeds):
             folder = _FolderCalls(workers.enter_context(DataSet(models)))
@@ -46,7 +46,10 @@ def precision_command(options: Namespace) -> int:
         except Interrupted as interrupted:
             report, status = interrupted.report, 130
     report.made_up = list(made_up)
-    concluded = conclude(options, report, None)
+    if run is None and options.page and report.ok:
+        # The page takes the modules from it, which any of the calls has.
+        run = next(iter(calls.starts.values()))()
+    concluded = conclude(options, report, run)
     return status or concluded
 
 

@@ -128,7 +128,14 @@ def _add_workers(parser: argparse.ArgumentParser) -> None:
     either.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster")
 
 
+def _add_page(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE.html", help="write the report as a page to share"
+    )
+
+
 def _add_finding(parser: argparse.ArgumentParser) -> None:
+    _add_page(parser)
     parser.add_argument(
         "--save", type=Path, metavar="FOLDER", help="write the call and the report to a new folder"
     )
@@ -151,6 +158,7 @@ def _precision_parser() -> argparse.ArgumentParser:
         "-w", "--write", type=Path, metavar="OUT.onnx", help="write the mixed model, and check it"
     )
     _add_tolerances(parser, "the narrow dtype")
+    _add_page(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     _add_model_and_feeds(parser)
     _add_workers(parser)
@@ -216,7 +224,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     _add_finding(diff)
     _add_shared(diff)
     _add_workers(diff)
-    step.set_defaults(json=False, save=None)
+    step.set_defaults(json=False, save=None, html=None)
     diff.set_defaults(backward=False, fetch=None)
     return {"step": step, "check": check, "diff": diff, "precision": _precision_parser()}
 

@@ -21,7 +21,7 @@ from stepper.engine.run import Run
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import exit_at_once
-from stepper.programs.findings import save_finding
+from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import passing_on
@@ -65,10 +65,11 @@ def _hand_over(
     if ledger.claim(report):
         printed, watch = io.StringIO(), ledger.watch
         try:
+            tell = partial(print, file=sys.stderr, flush=True)
             if watch.save is not None:
-                save_finding(
-                    report, run, Path(watch.save), partial(print, file=sys.stderr, flush=True)
-                )
+                save_finding(report, run, Path(watch.save), tell)
+            if watch.page is not None:
+                write_page(report, run, PageFile(*watch.page), tell)
             if watch.commands and run is not None and report.site is not None:
                 with redirect_stdout(printed):
                     open_at_finding(report, run, watch.commands, False, watch.memory_limit)

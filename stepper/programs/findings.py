@@ -1,10 +1,12 @@
-"""Saves the call that a command line's verdict is about, in whichever process has it."""
+"""Writes what a command line asks to keep of its verdict, in whichever process has the call."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from stepper.analysis.report import Report
 from stepper.engine.run import Run
@@ -12,6 +14,28 @@ from stepper.errors import StepperError
 from stepper.prompt.render.progress import Ticker
 from stepper.saving.writing import save_and_tell
 from stepper.text import printable
+from stepper.values.files import check_writable, replacing
+
+
+class PageFile(NamedTuple):
+    """What `--html` asks for."""
+
+    #: From the root, since a script may change the current folder.
+    path: str
+    #: As the user typed it.
+    name: str
+    title: str
+
+    @classmethod
+    def checked(cls, path: Path, title: str) -> PageFile:
+        """Refuses a file that could not be written, or that may be anything but a page."""
+        path = path.expanduser()
+        # A browser goes by the suffix. So no script, model or feed is named by mistake, either.
+        for name in (str(path), os.path.realpath(path)):
+            if not name.lower().endswith((".html", ".htm")):
+                raise StepperError(f"Cannot write a page to {name}: its name must end in .html.")
+        check_writable(path)
+        return cls(str(path.absolute()), str(path), title)
 
 
 def save_finding(
@@ -38,4 +62,23 @@ def save_finding(
         print(printable(f"ERROR: {error}"), file=sys.stderr, flush=True)
         return False
     tell(text)
+    return True
+
+
+def write_page(
+    report: Report, run: Run | None, file: PageFile, tell: Callable[[str], None]
+) -> bool:
+    """Do what `--html` asks. As with `save_finding`, a failure is told, and gives False."""
+    # Here, so that other commands start without Jinja2.
+    from stepper.page.rendering import page_of
+
+    try:
+        with Ticker(lambda: "Writing the page"):
+            page = page_of(report, run, file.title)
+        with replacing(Path(file.path)) as stream:
+            stream.write(page.encode())
+    except StepperError as error:
+        print(printable(f"ERROR: {error}"), file=sys.stderr, flush=True)
+        return False
+    tell(printable(f"Wrote {file.name}."))
     return True

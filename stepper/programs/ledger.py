@@ -30,6 +30,8 @@ class Watch:
     first_call: int = 1
     #: The folder to save the call of a finding in.
     save: str | None = None
+    #: The fields of the `PageFile` to write for a finding.
+    page: Sequence[str] | None = None
 
 
 class Ledger:

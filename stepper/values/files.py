@@ -59,6 +59,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(part, real)
 
 
+def check_writable(path: Path) -> None:
+    """Refuse now what `replacing` would refuse later."""
+    if os.path.exists(path):
+        _check_replaceable(path)
+    with _scratch_folder(Path(os.path.realpath(path)).parent, path):
+        pass
+
+
 def _copy_permissions(old: Path, new: Path) -> None:
     if sys.platform != "win32":
         # Only root may give a file away, but a member of its group may keep that.

@@ -39,7 +39,7 @@ from stepper.analysis.diff.signatures import (
 from stepper.analysis.diff.tables import narrow_table
 from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import is_same_node
-from stepper.analysis.report import Gap, Report, Site, about, about_failure, called, report_error
+from stepper.analysis.report import Compared, Gap, Report, Site, about, about_failure, called, report_error
 from stepper.analysis.tolerance import TAIL_SHARE, TAIL_SIZE, Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
@@ -166,7 +166,9 @@ class Comparison:
             ):
                 return self._agreement()
             finding = self._error_growth() if finding is None else finding
-            finding.output_gap = next(iter(gaps.values()))
+            ours, finding.output_gap = next(iter(gaps.items()))
+            values = self._reference.value(self._outputs[ours]), _value(plain, ours)
+            finding.compared = finding.compared or Compared(gaps[ours], *values)
             return finding
         outliers = beyond_rounding(outliers, self._pairing, self._reference, self._watch)
         finding = self._behind(outliers, partial(self._are_mended, outliers)) if outliers else None
@@ -319,6 +321,7 @@ class Comparison:
         actual = self._pairing.value(fault.ours)
         tolerance = self._pairing.tolerance(fault.theirs, fault.ours)
         report.local_gap = gap_of(fault.ours.name, fault.expected, actual, tolerance)
+        report.compared = Compared(report.local_gap, fault.expected, actual)
         return report
 
     def _inside_bodies(self, fault: Fault) -> Report | None:

@@ -17,7 +17,7 @@ from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import Side, first_use, on_outputs, stand_in, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
-from stepper.analysis.report import Gap, Report, Site, called, report_error
+from stepper.analysis.report import Compared, Gap, Report, Site, called, report_error
 from stepper.analysis.tolerance import EXACT, Difference, Limits, Tolerance, compare
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
@@ -137,9 +137,13 @@ class AgainstNamedValues:
         array = numbers(value)
         return value if array is None else stand_in(self._side.run.root, tensor, array)
 
-    def _gap(self, tensor: Tensor, stepped: Value, difference: Difference) -> Gap:
+    def _in_order(self, tensor: Tensor, stepped: Value) -> tuple[Value, Value]:
+        """The reference's value, and the candidate's."""
         values = self._saved(tensor), stepped
-        expected, actual = values if self.is_saved_the_reference else values[::-1]
+        return values if self.is_saved_the_reference else values[::-1]
+
+    def _gap(self, tensor: Tensor, stepped: Value, difference: Difference) -> Gap:
+        expected, actual = self._in_order(tensor, stepped)
         return gap_from(tensor.name, expected, actual, difference)
 
     def _local_errors(self) -> dict[Tensor, tuple[float, Gap]]:
@@ -183,6 +187,7 @@ class AgainstNamedValues:
             report.local_gap = errors[tensor][1]
         stepped = self._side.value(wrong.tensor)
         report.output_gap = self._gap(wrong.tensor, stepped, wrong.difference)
+        report.compared = Compared(report.output_gap, *self._in_order(wrong.tensor, stepped))
         return report
 
     def _report_at(self, tensor: Tensor) -> Report:
@@ -220,6 +225,7 @@ def between_named_values(reference: NamedValues, candidate: NamedValues, limits:
         if compare(expected, actual, tolerance).excess > 1:
             report = Report(False, f"{subject} first differ in {name}.", "mismatch", tensor=name)
             report.output_gap = gap_of(name, expected, actual, tolerance)
+            report.compared = Compared(report.output_gap, expected, actual)
             break
         blank += why_blank(expected) is not None
     if blank == len(shared):

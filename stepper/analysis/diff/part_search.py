@@ -27,7 +27,7 @@ from stepper.analysis.diff.search import FaultSearch, Guess
 from stepper.analysis.diff.sides import Side, ahead, behind
 from stepper.analysis.diff.weights import shown
 from stepper.analysis.diff.windows import Window
-from stepper.analysis.report import Report
+from stepper.analysis.report import Compared, Report
 from stepper.analysis.tolerance import Limits, compare, scale_of
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
@@ -101,6 +101,7 @@ class PartSearch(FaultSearch):
         report = Report.parting(ours.node, theirs.node, cause, ours)
         tolerance = self.pairing.tolerance(blamed.guess.theirs, blamed.guess.ours)
         report.local_gap = gap_of(ours.name, expected, actual, tolerance)
+        report.compared = Compared(report.local_gap, expected, actual)
         origin = self._sides(trail[-1])[0][1]
         report.differing_inputs = [origin.name] * (origin.node.role is Role.PLACEHOLDER)
         report.paired, report.unpaired = len(self.pairing.pairs), len(self.pairing.unpaired)

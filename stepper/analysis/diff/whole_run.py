@@ -17,7 +17,7 @@ from stepper.analysis.diff.gaps import gap_from
 from stepper.analysis.diff.sides import Side
 from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
 from stepper.analysis.nonfinite.check import check
-from stepper.analysis.report import Report, Site, called, report_error
+from stepper.analysis.report import Compared, Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Stop, in_turn
@@ -52,6 +52,7 @@ def against_whole_run(
     report.draws_random = not all(state.is_variable for state in run.closure.states) or None
     stepped = side.value(wrong.tensor)
     report.whole_run_gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
+    report.compared = Compared(report.whole_run_gap, wrong.other, stepped)
     return report
 
 

@@ -35,13 +35,21 @@ def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Re
     # The scaler skips a step that overflows, so only a fault that no scale cures matters.
     findings = []
     for lower in _LOWER_SCALES:
-        injected = {scale: run.backend.from_numpy(np.full(scale.shape or (), lower), scale)}
-        overrides = run.context.overrides | {(): injected | run.context.overrides.get((), {})}
-        if (report := _check(run.trial(overrides=overrides, muted=True), None, watch)).ok:
+        if (report := _check(unscaled(run, lower), None, watch)).ok:
             return report
         findings.append(report)
     findings[0].at_any_scale = True
     return findings[0]
+
+
+def unscaled(run: Run, lower: float = _LOWER_SCALES[0]) -> Run:
+    """A call as `check` reports on it: with a lower loss scale, if it has a loss scale."""
+    scale = run.closure.graph.loss_scale
+    if scale is None or scale not in run.closure.tensors:
+        return run
+    injected = {scale: run.backend.from_numpy(np.full(scale.shape or (), lower), scale)}
+    overrides = run.context.overrides | {(): injected | run.context.overrides.get((), {})}
+    return run.trial(overrides=overrides, muted=True)
 
 
 def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:

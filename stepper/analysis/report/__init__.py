@@ -8,6 +8,7 @@ from typing import Any
 
 from stepper.analysis.report.fields import (
     Against,
+    Compared,
     Drift,
     FailureGroup,
     Fields,
@@ -22,6 +23,7 @@ from stepper.graph import Node, Tensor
 
 __all__ = [
     "Against",
+    "Compared",
     "Drift",
     "FailureGroup",
     "Gap",

@@ -10,7 +10,7 @@ from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
 from stepper.errors import OpError
-from stepper.graph import FramePath, Node
+from stepper.graph import FramePath, Node, Value
 
 Kind = Literal["nan", "inf", "error", "mismatch", "cannot_tell"]
 
@@ -50,6 +50,14 @@ class Gap(TypedDict, total=False):
     #: The worst elements or, if no elements correspond, each side's dtype and shape.
     expected: str
     actual: str
+
+
+class Compared(NamedTuple):
+    """The two values, in numpy's form, that a gap was measured between."""
+
+    gap: Gap
+    expected: Value
+    actual: Value
 
 
 class Drift(TypedDict):
@@ -240,3 +248,5 @@ class Fields:
     error: OpError | None = field(default=None, repr=False, compare=False)
     #: From `diff` at a command line or a prompt: the other side, to be saved with this one.
     against: Against | None = field(default=None, repr=False, compare=False)
+    #: From `diff`: the values behind the gap that is nearest to the fault, for a page to draw.
+    compared: Compared | None = field(default=None, repr=False, compare=False)

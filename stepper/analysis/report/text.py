@@ -16,6 +16,20 @@ _MOST_LINES = 10
 
 def text_of(report: Fields) -> str:
     """The whole account: the verdict, the evidence and the notes."""
+    rows = rows_of(report)
+    width = max((len(label) for label, _ in rows), default=0)
+    lines = [f"  {label:<{width}}  {text}" for label, text in rows]
+    lines += _kept_lines(report)
+    return printable("\n".join([report.summary, *lines, *notes_of(report), *caveats_of(report)]))
+
+
+def caveats_of(report: Fields) -> list[str]:
+    """What the whole verdict rests on."""
+    return [f"This rests on made-up inputs: {', '.join(report.made_up)}."] * bool(report.made_up)
+
+
+def rows_of(report: Fields) -> list[tuple[str, str]]:
+    """The evidence under the verdict, each piece with its label."""
     reference = report.reference or {}
     rows = [
         ("run", report.run and _run_text(report)),
@@ -34,11 +48,7 @@ def text_of(report: Fields) -> str:
         ("  source", reference.get("source")),
         ("path", len(report.path) > 1 and abridged(report.path, " -> ")),
     ]
-    width = max((len(label) for label, text in rows if text), default=0)
-    lines = [f"  {label:<{width}}  {text}" for label, text in rows if text]
-    lines += _kept_lines(report)
-    made_up = [f"This rests on made-up inputs: {', '.join(report.made_up)}."] * bool(report.made_up)
-    return printable("\n".join([report.summary, *lines, *notes_of(report), *made_up]))
+    return [(label, str(text)) for label, text in rows if text]
 
 
 def notes_of(report: Fields) -> list[str]:

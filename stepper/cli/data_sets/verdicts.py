@@ -42,7 +42,7 @@ def judge_folder(models: Models, judge: Judge, all_is_well: str) -> int:
     except ConnectionAbortedError as error:
         tally.stopped_by = str(error)
     report, run = tally.worst_report, None
-    needs_call = options.interactive or options.command or options.save
+    needs_call = options.interactive or options.command or options.save or options.page
     if tally.worst and needs_call and status is None:
         report, run = judge(models, tally.worst)
     concluded = conclude(options, tally.summed_up(report, all_is_well), run)

@@ -1,0 +1,137 @@
+"""The graph round a report's node: what feeds it, and the fault's way from it to a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from stepper.analysis.report import Report, Site
+from stepper.closure import Closure
+from stepper.graph import Element, Node, Tensor, node_of
+from stepper.page.readings import Reading
+
+BOX_WIDTH, BOX_HEIGHT = 148, 60
+_COLUMNS, _MOST_ROWS, _LONGEST_NAME = 5, 4, 20
+_GAP_ACROSS, _GAP_DOWN, _WIDE_GAP = 22, 8, 62
+
+
+@dataclass(eq=False)
+class Box:
+    """A tensor that leads to the report's node, or a node from there on."""
+
+    element: Element
+    x: float = 0
+    y: float = 0
+    is_origin: bool = False
+    is_on_path: bool = False
+    reading: Reading | None = None
+    #: How many of its inputs are not drawn, if any are.
+    hidden_inputs: int = 0
+
+    @property
+    def node(self) -> Node:
+        return node_of(self.element)
+
+    @property
+    def name(self) -> str:
+        """A name's end says the most, and a node's only tensor may just add a suffix to it."""
+        name, node = self.element.name, self.node
+        name = node.name if len(node.outputs) == 1 and name.startswith(node.name) else name
+        return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+
+
+class Edge(NamedTuple):
+    """An arrow, which may stand for a stretch of the path."""
+
+    start: Box
+    end: Box
+    is_on_path: bool = False
+    #: Says what it passes over, if anything.
+    label: str = ""
+
+
+@dataclass
+class Drawing:
+    """Boxes in columns, from left to right."""
+
+    columns: list[list[Box]]
+    edges: list[Edge] = field(default_factory=list)
+    width: float = 0
+    height: float = 0
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [box for column in self.columns for box in column]
+
+    def label(self, readings: Mapping[Element, Reading]) -> None:
+        """Give each box its value's reading, where there is one."""
+        for box in self.boxes:
+            box.reading = readings.get(box.element)
+
+
+def draw(report: Report, site: Site, closure: Closure) -> Drawing:
+    """Up to five columns: the site's inputs, the site, and its path or else its consumers."""
+    origin = Box(site.node, is_origin=True)
+    drawing = Drawing([[origin]])
+    nodes = closure.graph.nodes
+    # The path begins with the site's own name, which in a body may be that of an outer node too.
+    path = [nodes[name] for name in report.path[1:] if name in nodes]
+    if path:
+        _add_path(drawing, site, path)
+    else:
+        _add_consumers(drawing, origin, None if site.path else closure)
+    while len(drawing.columns) < _COLUMNS and _add_inputs(drawing, None if site.path else closure):
+        pass
+    _lay_out(drawing)
+    return drawing
+
+
+def _add_path(drawing: Drawing, site: Site, path: list[Node]) -> None:
+    shown = path if len(path) <= 2 else [path[0], path[-1]]
+    boxes = [drawing.columns[0][0], *(Box(node, is_on_path=True) for node in shown)]
+    labels = ["inside" if site.path else "", f"{len(path) - 2:,} more" if len(path) > 2 else ""]
+    drawing.columns += [[box] for box in boxes[1:]]
+    drawing.edges += [
+        Edge(*ends, True, label) for ends, label in zip(pairwise(boxes), labels, strict=False)
+    ]
+
+
+def _add_consumers(drawing: Drawing, origin: Box, closure: Closure | None) -> None:
+    users = dict.fromkeys(node for tensor in origin.node.outputs for node in tensor.consumers)
+    running = [node for node in users if closure is None or node in closure.position]
+    if boxes := [*map(Box, running[:_MOST_ROWS])]:
+        drawing.columns.append(boxes)
+        drawing.edges += [Edge(origin, box) for box in boxes]
+
+
+def _add_inputs(drawing: Drawing, closure: Closure | None) -> bool:
+    """Put a column in front, and say whether there was anything to put."""
+
+    def inputs_of(box: Box) -> Iterable[Tensor]:
+        is_cut = closure is not None and box.node in closure.cut
+        return () if is_cut else dict.fromkeys(box.node.inputs)
+
+    column: dict[Tensor, Box] = {}
+    for box in drawing.columns[0]:
+        for tensor in inputs_of(box):
+            if tensor in column or len(column) < _MOST_ROWS:
+                drawing.edges.append(Edge(column.setdefault(tensor, Box(tensor)), box))
+            else:
+                box.hidden_inputs += 1
+    if column:
+        drawing.columns.insert(0, [*column.values()])
+    return bool(column)
+
+
+def _lay_out(drawing: Drawing) -> None:
+    pitch, labelled = BOX_HEIGHT + _GAP_DOWN, {edge.end for edge in drawing.edges if edge.label}
+    rows = max(map(len, drawing.columns))
+    x = -_GAP_ACROSS
+    for column in drawing.columns:
+        x += _WIDE_GAP if column[0] in labelled else _GAP_ACROSS
+        for row, box in enumerate(column):
+            box.x, box.y = x, (row + (rows - len(column)) / 2) * pitch
+        x += BOX_WIDTH
+    drawing.width, drawing.height = x, rows * pitch - _GAP_DOWN

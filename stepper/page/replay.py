@@ -1,0 +1,72 @@
+"""Runs a report's call once more, for the values that its page shows. It keeps none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from stepper.analysis.nonfinite.check import unscaled
+from stepper.analysis.nonfinite.origins import argument_tensors, result_tensors
+from stepper.analysis.report import Report, Site
+from stepper.engine.frame import Frame
+from stepper.engine.run import Run
+from stepper.errors import OpError, StepperError
+from stepper.graph import Element, Node, Tensor, Value
+from stepper.page.heat_map import HeatMap, map_of_nonfinite
+from stepper.page.readings import Reading, read
+
+
+class Replay:
+    """What some elements held, in the pass that the report is about. The run is left as it is."""
+
+    def __init__(self, report: Report, site: Site, run: Run, wanted: Collection[Element]) -> None:
+        self.readings: dict[Element, Reading] = {}
+        #: The nodes that gave a NaN or an Inf, in any pass.
+        self.unhealthy: set[Node] = set()
+        self.heat_map: HeatMap | None = None
+        self._report, self._site, self._backend = report, site, run.backend
+        self._wanted = set(wanted)
+        trial = (unscaled(run) if report.at_any_scale else run).trial(muted=True)
+        # What comes after a failure has no value, and so none is shown.
+        with suppress(StepperError):
+            try:
+                trial.advance(self._watch)
+            except OpError as error:
+                frame = trial.frames[-1]
+                if Site(frame.path, error.op) == site:
+                    self._note_arguments(frame)
+
+    def _watch(self, frame: Frame, node: Node) -> None:
+        results = frame.results(node)
+        bad = [value for value in results if not self._backend.all_finite(value)]
+        if bad:
+            self.unhealthy.add(node)
+        if frame.path not in ((), self._site.path):
+            return
+        for tensor, value in zip(node.outputs, results, strict=False):
+            self._note(tensor, value)
+        if results:
+            self._note(node, (bad or results)[0])
+        if Site(frame.path, node) == self._site:
+            self._note_arguments(frame)
+            self._note_results(node, results)
+
+    def _note(self, element: Element | None, value: Value) -> None:
+        if element is not None and element in self._wanted:
+            self.readings[element] = read(self._backend.to_numpy(value))
+
+    def _note_arguments(self, frame: Frame) -> None:
+        """A variable may have been updated since its own node ran."""
+        node = self._site.node
+        for tensor, value in zip(argument_tensors(node), frame.arguments(node), strict=False):
+            self._note(tensor, value)
+
+    def _note_results(self, node: Node, results: list[Value]) -> None:
+        report = self._report
+        tensors: list[Tensor | None] = result_tensors(node)
+        for tensor, value in zip(tensors, results, strict=False):
+            if tensor is not None and tensor.name == report.tensor:
+                self._note(node, value)
+                if report.index is not None:
+                    array = self._backend.to_numpy(value)
+                    self.heat_map = map_of_nonfinite(tensor.name, array, report.index)
