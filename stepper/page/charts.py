@@ -50,7 +50,9 @@ def charts_of(trend: Trend) -> list[Chart]:
         return []
     curves = curves_of(trend)
     # One order for all the charts, so that a module has the same colour in each.
-    by_peak = sorted(curves, key=lambda c: (c.quantity, -max((p.size for p in c.points), default=0)))
+    by_peak = sorted(
+        curves, key=lambda c: (c.quantity, -max((p.size for p in c.points), default=0))
+    )
     order = [rise.name for rise in rises_in(curves)] + [curve.name for curve in by_peak]
     charts = (_chart(trend, quantity, order) for quantity in QUANTITIES)
     return [chart for chart in charts if chart is not None]

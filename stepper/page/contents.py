@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from stepper.analysis.report import Report, Site
-from stepper.analysis.report import text as words
+from stepper.analysis.report import Report, Site, text as words
 from stepper.engine.run import Run
 from stepper.graph import Node
 from stepper.page.charts import Chart, charts_of
@@ -68,7 +67,7 @@ def contents_of(report: Report, run: Run | None) -> Contents:
 
 def _excerpts(report: Report, site: Site | None, reference: Run | None) -> dict[str, Excerpt]:
     theirs = report.reference or {}
-    counterpart = reference and reference.closure.graph.nodes.get(theirs.get("node", ""))
+    counterpart = reference.closure.graph.nodes.get(theirs.get("node", "")) if reference else None
     found = {
         "": excerpt_of(report.source, site.node if site else None),
         "reference": excerpt_of(theirs.get("source"), counterpart),

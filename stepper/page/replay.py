@@ -11,7 +11,7 @@ from stepper.analysis.report import Report, Site
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.errors import OpError, StepperError
-from stepper.graph import Element, Node, Tensor, Value
+from stepper.graph import Element, Node, Value
 from stepper.page.heat_map import HeatMap, map_of_nonfinite
 from stepper.page.readings import Reading, read
 
@@ -34,7 +34,7 @@ class Replay:
             except OpError as error:
                 frame = trial.frames[-1]
                 if Site(frame.path, error.op) == site:
-                    self._note_arguments(frame)
+                    self._note_arguments(frame, site.node)
 
     def _watch(self, frame: Frame, node: Node) -> None:
         results = frame.results(node)
@@ -47,24 +47,24 @@ class Replay:
             self._note(tensor, value)
         if results:
             self._note(node, (bad or results)[0])
-        if Site(frame.path, node) == self._site:
-            self._note_arguments(frame)
+        is_site = Site(frame.path, node) == self._site
+        if is_site or not self._wanted.isdisjoint(node.outputs):
+            self._note_arguments(frame, node)
+        if is_site:
             self._note_results(node, results)
 
     def _note(self, element: Element | None, value: Value) -> None:
         if element is not None and element in self._wanted:
             self.readings[element] = read(self._backend.to_numpy(value))
 
-    def _note_arguments(self, frame: Frame) -> None:
+    def _note_arguments(self, frame: Frame, node: Node) -> None:
         """A variable may have been updated since its own node ran."""
-        node = self._site.node
         for tensor, value in zip(argument_tensors(node), frame.arguments(node), strict=False):
             self._note(tensor, value)
 
     def _note_results(self, node: Node, results: list[Value]) -> None:
         report = self._report
-        tensors: list[Tensor | None] = result_tensors(node)
-        for tensor, value in zip(tensors, results, strict=False):
+        for tensor, value in zip(result_tensors(node), results, strict=False):
             if tensor is not None and tensor.name == report.tensor:
                 self._note(node, value)
                 if report.index is not None:

@@ -95,8 +95,8 @@ def test_diff_of_two_archives_has_a_heat_map_and_no_graph(run):
 @pytest.mark.parametrize("given", ["feeds", "feeds/a.npz"])
 def test_precision_lists_its_plan_and_marks_the_modules(run, given):
     source = """g (float[4] x) => (float[4] y) {
-        big = Mul (x, x)\n root = Sqrt (big)\n y = Tanh (root) }"""
-    model = save(source, names=["/norm/Mul", "/norm/Sqrt", "/head/Tanh"])
+        big = Mul (x, x)\n root = Sqrt (big)\n y = Neg (root) }"""
+    model = save(source, names=["/norm/Mul", "/norm/Sqrt", "/head/Neg"])
     os.mkdir("feeds")
     feeds("feeds/a.npz", x=[1, 2, 300, 1000])
     done = run("precision", model, "--to", "float16", "--feeds", given, "--json")

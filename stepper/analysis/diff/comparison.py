@@ -39,7 +39,16 @@ from stepper.analysis.diff.signatures import (
 from stepper.analysis.diff.tables import narrow_table
 from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import is_same_node
-from stepper.analysis.report import Compared, Gap, Report, Site, about, about_failure, called, report_error
+from stepper.analysis.report import (
+    Compared,
+    Gap,
+    Report,
+    Site,
+    about,
+    about_failure,
+    called,
+    report_error,
+)
 from stepper.analysis.tolerance import TAIL_SHARE, TAIL_SIZE, Limits, Tolerance, compare
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
