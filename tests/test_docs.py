@@ -30,6 +30,7 @@ def test_a_transcript(transcript, tmp_path):
         pytest.importorskip("torch")
     if "flax" in transcript:
         pytest.importorskip("flax")
+    is_tensorflow = "examples/tf_" in transcript and pytest.importorskip("tensorflow")
     (tmp_path / "examples").symlink_to(EXAMPLES)
     for command, expected in re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |\Z)", transcript):
         program, *arguments = shlex.split(command)
@@ -39,7 +40,9 @@ def test_a_transcript(transcript, tmp_path):
         )
         printed = re.sub("(?m)^echo  true .*\n", "", done.stdout)
         # On a slow machine there may be lines of progress.
-        assert re.sub(r"(?m)^stepper: Run #\d+.*\n", "", done.stderr) == ""
+        said = re.sub(r"(?m)^stepper: Run #\d+.*\n", "", done.stderr)
+        # TensorFlow has things to say of the processor.
+        assert "Traceback" not in said if is_tensorflow else said == ""
         assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
 
 

@@ -132,10 +132,10 @@ class CallChecker:
                 reason = (
                     f"The node {report.node} fails: {report.cause}"
                     if report.node
-                    else report.summary
+                    else report.summary.removeprefix("Cannot tell: ")
                 )
                 if not call.is_spoiled:
-                    self._note_unseen(number, reason.removeprefix("Cannot tell: "))
+                    self._note_unseen(number, reason)
                     return call.unwatched()
                 report = spoiled_only_for_real(reason)
             if report.ok:

@@ -87,8 +87,8 @@ def add_real_results(report: Report, run: Run, results: Any) -> None:
 def spoiled_only_for_real(reason: str = "") -> Report:
     """A finding for a recorded call whose real results are not finite, if no replay says why."""
     reason = reason or (
-        "A replay gives none, so an op is not deterministic, or reads memory that is uninitialized "
-        "or was written from outside torch. `check` at the prompt names it."
+        "A replay gives none, so an op is fused or not deterministic, or reads memory that is "
+        "uninitialized or was written from outside the framework. Try `check` at the prompt."
     )
     summary = f"The call's results hold a NaN or an Inf in the program's own run. {reason}"
     return Report(False, summary, "nan", real_results="nan")

@@ -439,6 +439,13 @@ def test_a_native_graph(write):
     has(diff(write(text=NATIVE), "-- unseeded"), status=1, run=3, differing_inputs=["x:0"])
 
 
+def test_updates_that_differ_are_never_taken_for_rounding(write):
+    text = NATIVE.replace("sess.run(step, ", "sess.run([x * 1, step.node], ")
+    done = diff(write(text=text), write("other.py", text=text.replace("(v, x)", "(v, 2 * x)")))
+    has(done, status=2, run=1)
+    assert "v:0 is not updated to the same bits" in done["summary"]
+
+
 # The processes
 
 TALKATIVE = """

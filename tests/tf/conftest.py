@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import re
 import runpy
 import textwrap
 
@@ -26,7 +27,8 @@ class Script:
     def check(self, *options):
         """The report of `stepper check`. What the program printed is left in `printed`."""
         done = stepper("check", self.path, "--json", *options)
-        self.printed = done.err
+        # On a slow machine there may be lines of progress.
+        self.printed = re.sub(r"(?m)^stepper: Run #.*\n", "", done.err)
         return json.loads(done.out)
 
     def prompt(self, *commands, options=()):

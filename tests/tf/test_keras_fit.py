@@ -25,7 +25,7 @@ print([v.numpy().tobytes().hex() for v in model.variables + model.optimizer.vari
 """
 SCALED = {
     "policy": "mixed_float16",
-    "optimizer": "keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**20)",
+    "optimizer": "keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**18)",
 }
 CASES = {
     "plain": ({}, 3),

@@ -18,6 +18,7 @@ from stepper.programs.diffing.garbage import Sweeper
 from stepper.programs.diffing.messages import Call
 from stepper.programs.diffing.process import ProgramProcess
 from stepper.programs.diffing.repeats import Repeat
+from stepper.programs.diffing.sessions import updated_otherwise
 from stepper.programs.diffing.tracing import Tracer
 from stepper.saving.opening import open_call
 from stepper.text import printable
@@ -82,6 +83,11 @@ class Judge:
         ours = self.drift.level(theirs, ours, causes.reference, causes.candidate)
         report = compare_calls(theirs, ours, self._limits, self._count_node)
         report = Tracer(causes, theirs, ours).improve(report)
+        if report.ok and (variable := updated_otherwise(theirs, ours)):
+            report = Report.cannot_tell(
+                f"the outputs agree, but {variable} is not updated to the same bits. diff tells "
+                "rounding from a fault only in the updates of PyTorch's calls."
+            )
         return self._verdict(report, theirs, ours)
 
     def _verdict(self, report: Report, theirs: Run, ours: Run) -> Verdict:

@@ -51,6 +51,27 @@ def check_replay(run: Run, results: Any) -> None:
         raise StepperError("Node by node it gives other results than the program's session did.")
 
 
+def updated_otherwise(reference: Run, candidate: Run) -> str:
+    """A variable that a session's or a function's call leaves with a value that the other lacks."""
+    calls = candidate, reference
+    if all(call.closure.graph.is_recording or not call.closure.updated_variables for call in calls):
+        return ""
+    ours, theirs = map(_updates, calls)
+    lone = (
+        name
+        for side, other in ((ours, theirs), (theirs, ours))
+        for name in side
+        if side[name] not in other.values()
+    )
+    return next(lone, "")
+
+
+def _updates(call: Run) -> dict[str, int]:
+    run, to_numpy = call.trial(muted=True), call.backend.to_numpy
+    run.advance()
+    return {s.name: checksum(to_numpy(run.root.state(s))) for s in run.closure.updated_variables}
+
+
 class SessionCalls:
     """Remembers what one program's calls have computed, which later ones may be given."""
 
