@@ -71,10 +71,12 @@ def _chart(trend: Trend, quantity: Quantity, order: list[str]) -> Chart | None:
     is_logarithmic = low >= 0 and high > 30 * least
     low = least if is_logarithmic else low
     scale: Callable[[float], float] = (lambda v: math.log(max(v, low))) if is_logarithmic else float
-    first, last = trend["spans"][0][1], trend["spans"][-1][1]
+    # Each span gets the same room, so that a long run does not squeeze out its last calls.
+    calls = [last for _, last in trend["spans"]]
+    places = {call: place for place, call in enumerate(calls)}
 
     def x(call: int) -> float:
-        return round(WIDTH * _share(call, first, last), 1)
+        return round(WIDTH * _share(places[call], 0, len(calls) - 1), 1)
 
     def y(value: float) -> float:
         return round(HEIGHT * (1 - _share(scale(value), scale(low), scale(high))), 1)
@@ -93,7 +95,7 @@ def _chart(trend: Trend, quantity: Quantity, order: list[str]) -> Chart | None:
         lines[:_NAMED],
         lines[_NAMED:],
         len(names) - len(lines),
-        {x(call): f"#{call}" for call in (first, last)},
+        {x(call): f"#{call}" for call in (calls[0], calls[len(calls) // 2], calls[-1])},
         {y(low): floor, y(high): number(high)},
         sorted({x(p.last) for points in series.values() for p in points if not _is_finite(p)}),
     )

@@ -25,7 +25,9 @@ class Contents:
 
     facts: list[tuple[str, str]]
     notes: list[str]
-    charts: list[Chart]
+    charts: list[Chart] = field(default_factory=list)
+    #: Whether a point of a chart may stand for several calls.
+    joins_calls: bool = False
     #: By whose they are: "" for the report's own node, and "reference".
     excerpts: dict[str, Excerpt] = field(default_factory=dict)
     drawing: Drawing | None = None
@@ -37,7 +39,10 @@ def contents_of(report: Report, run: Run | None) -> Contents:
     """Gather the parts. If the report names a node, the call is replayed once."""
     # These have tables of their own.
     notes = [*replace(report, ranking=[], outputs=[]).notes, *words.caveats_of(report)]
-    contents = Contents([], notes, charts_of(report.history) if report.history else [])
+    contents = Contents([], notes)
+    if report.history:
+        contents.charts = charts_of(report.history)
+        contents.joins_calls = any(first < last for first, last in report.history["spans"])
     other = report.against and report.against.reference
     if other and report.quantised == "reference":
         run, other = other, run

@@ -50,7 +50,7 @@ def rows_of(
         for child in module.children.values() if depth < _DEEPEST else ():
             inner = _past_empty(child)
             child_row = row_of(inner, inner.path[len(child.path) - len(child.name) :])
-            has_room = left > 0 and len(row.children) < _MOST_CHILDREN
+            has_room = (left > 0 or row.has_site) and len(row.children) < _MOST_CHILDREN
             if has_room or child_row.has_site or child_row.marks:
                 left -= 1
                 row.children.append(child_row)
@@ -60,7 +60,7 @@ def rows_of(
 
 
 def _past_empty(module: Module) -> Module:
-    """A module that only holds another shares that one's row."""
-    while len(module.children) == 1 and not module.nodes:
+    """A module that only holds another shares that one's row, unless it is one of a list."""
+    while len(module.children) == 1 and not (module.nodes or module.name.isdigit()):
         (module,) = module.children.values()
     return module
