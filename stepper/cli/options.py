@@ -23,7 +23,7 @@ stepper MODEL [feeds] [-c COMMAND]...
        stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]
        stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]
        stepper precision MODEL --to DTYPE [feeds] [-w OUT.onnx] [--json]"""
-_STATUS = "Exit status: 0 clean, 1 a finding, 2 cannot tell."
+_STATUS = "Exit status: 0 no fault, 1 a fault was found, 2 cannot tell."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,38 +54,53 @@ def _tolerance(text: str) -> float:
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-c", "--command", action="append", default=[], help="run this at the prompt first"
+        "-c",
+        "--command",
+        action="append",
+        default=[],
+        help="run this prompt command first; may be repeated",
     )
     _add_model_and_feeds(parser)
 
 
 def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--memory-limit", type=_size, metavar="SIZE", help="for stored values, such as 2G"
+        "--memory-limit",
+        type=_size,
+        metavar="SIZE",
+        help="the most memory that stored tensors may take, such as 2G",
     )
-    parser.add_argument("--signature", metavar="NAME", help="a SavedModel's signature")
+    parser.add_argument(
+        "--signature", metavar="NAME", help="which signature of a SavedModel to open"
+    )
     parser.add_argument(
         "--provider",
         action="append",
         metavar="NAME",
-        help="an onnxruntime execution provider, such as CUDA",
+        help="use this onnxruntime execution provider, such as CUDA",
     )
     parser.add_argument(
-        "--custom-ops", action="append", metavar="LIBRARY", help="a library of custom ONNX ops"
+        "--custom-ops",
+        action="append",
+        metavar="LIBRARY",
+        help="load this library of custom ONNX ops",
     )
-    feeds = parser.add_argument_group("feeds", "An input left unfed is made up from a fixed seed.")
+    feeds = parser.add_argument_group(
+        "feeds",
+        "The model's inputs. One with no feed and no saved example is made up from a fixed seed.",
+    )
     feeds.add_argument(
         "--feed",
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="a .npy file or an expression",
+        help="set one input to a .npy file or an expression",
     )
     feeds.add_argument(
         "--feeds",
         type=Path,
         metavar="FILE.npz",
-        help="the inputs or, but for the prompt, a folder of them",
+        help="read inputs from an archive; check, diff and precision also take a folder",
     )
     feeds.add_argument(
         "--dim",
@@ -93,53 +108,75 @@ def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_dimension,
         metavar="NAME=N",
-        help="a made-up input's size",
+        help="the size of a named dimension in made-up inputs",
     )
 
 
 def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, help="a script, .onnx, .pt2, .keras, .pb, SavedModel or saved call"
+        "file",
+        type=Path,
+        help="a Python script, a model (.onnx, .pt2, .keras, .pb, SavedModel) or a saved call",
     )
     parser.add_argument(
-        "--fetch", action="append", metavar="NAME", help="in place of the model's outputs"
+        "--fetch",
+        action="append",
+        metavar="NAME",
+        help="compute this tensor instead of the model's outputs",
     )
-    parser.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
+    parser.add_argument(
+        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
+    )
     parser.add_argument(
         "--from",
         dest="first_call",
         type=positive,
         metavar="N",
-        help="let a script's calls before N go by",
+        help="start at a script's call N; earlier calls run unchecked",
     )
-    parser.add_argument("--backward", action="store_true", help="add a .pt2 loss's backward graph")
+    parser.add_argument(
+        "--backward",
+        action="store_true",
+        help="add the backward pass to a .pt2 model that returns a loss",
+    )
 
 
 def _add_tolerances(parser: argparse.ArgumentParser, dtype: str) -> None:
-    default = f"by default, that of {dtype}"
-    parser.add_argument("--rtol", type=_tolerance, metavar="R", help=default)
-    parser.add_argument("--atol", type=_tolerance, metavar="A", help=default)
+    default = f"the default depends on {dtype}"
+    parser.add_argument(
+        "--rtol", type=_tolerance, metavar="R", help=f"the relative tolerance; {default}"
+    )
+    parser.add_argument(
+        "--atol", type=_tolerance, metavar="A", help=f"the absolute tolerance; {default}"
+    )
 
 
 def _add_workers(parser: argparse.ArgumentParser) -> None:
-    workers = parser.add_argument_group("workers", "For a folder of feeds.")
+    workers = parser.add_argument_group(
+        "workers", "These work through a folder of feeds in parallel."
+    )
     either = workers.add_mutually_exclusive_group()
     either.add_argument("--jobs", type=positive, metavar="N", help="use N local processes")
-    either.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster")
+    either.add_argument(
+        "--scheduler", metavar="ADDRESS", help="use the Dask cluster at this address"
+    )
 
 
 def _add_page(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--html", type=Path, metavar="FILE.html", help="write the report as a page to share"
+        "--html", type=Path, metavar="FILE.html", help="write the report as a web page to share"
     )
 
 
 def _add_finding(parser: argparse.ArgumentParser) -> None:
     _add_page(parser)
     parser.add_argument(
-        "--save", type=Path, metavar="FOLDER", help="write the call and the report to a new folder"
+        "--save",
+        type=Path,
+        metavar="FOLDER",
+        help="save the call and the report in a new folder, to open later",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "-i", "--interactive", action="store_true", help="open the prompt at the finding"
     )
@@ -149,17 +186,21 @@ def _precision_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "stepper precision",
         None,
-        "Find the nodes that must stay float32 when a model is made narrower.",
-        "Exit status: 0 a plan was found, 1 the mixed model is wrong, 2 cannot tell.",
+        "Find the nodes that must stay float32 when a model is converted to a 16-bit dtype.",
+        "Exit status: 0 the nodes were found, 1 the model for -w failed its check, 2 cannot tell.",
     )
-    parser.add_argument("file", type=Path, help="a .onnx, .pt2, .keras, frozen .pb or SavedModel")
-    parser.add_argument("--to", choices=NARROW_TYPES, required=True, help="the narrow dtype")
+    parser.add_argument("file", type=Path, help="a model (.onnx, .pt2, .keras, .pb, SavedModel)")
+    parser.add_argument("--to", choices=NARROW_TYPES, required=True, help="the dtype to convert to")
     parser.add_argument(
-        "-w", "--write", type=Path, metavar="OUT.onnx", help="write the mixed model, and check it"
+        "-w",
+        "--write",
+        type=Path,
+        metavar="OUT.onnx",
+        help="convert all other nodes, check the new model and write it",
     )
-    _add_tolerances(parser, "the narrow dtype")
+    _add_tolerances(parser, "--to")
     _add_page(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_model_and_feeds(parser)
     _add_workers(parser)
     parser.set_defaults(backward=False, fetch=None, interactive=False, command=[], save=None)
@@ -168,29 +209,50 @@ def _precision_parser() -> argparse.ArgumentParser:
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
     """The parser of each verb: step, check, diff and precision."""
-    step = _Parser("stepper", _USAGE, "A debugger for tensor graphs.")
+    step = _Parser(
+        "stepper",
+        _USAGE,
+        "A debugger for tensor graphs. Opens a prompt on a model, or on a script's first call.",
+    )
     step.add_argument("--version", action="version", version=f"stepper {__version__}")
     _add_file(step)
     _add_shared(step)
-    record = step.add_argument_group(
-        "recording", "Without -c, these run to the end and open no prompt."
+    tracing = step.add_argument_group(
+        "tracing",
+        "With --trace or --tensorboard and no -c, stepper runs to the end and opens no prompt.",
     )
-    record.add_argument(
-        "--trace", nargs="?", const="", metavar="RE", help="print each matching tensor"
+    tracing.add_argument(
+        "--trace",
+        nargs="?",
+        const="",
+        metavar="RE",
+        help="print each tensor as it is computed, or only those whose names match RE",
     )
-    record.add_argument(
-        "-m", "--trace-mode", choices=MODES, default="part", help="what to show of each value"
+    tracing.add_argument(
+        "-m",
+        "--trace-mode",
+        choices=MODES,
+        default="part",
+        help="what the trace shows of each value",
     )
-    record.add_argument(
-        "-w", "--trace-file", type=Path, metavar="FILE", help="write the entries to a file"
+    tracing.add_argument(
+        "-w", "--trace-file", type=Path, metavar="FILE", help="write the trace to a file"
     )
-    record.add_argument(
-        "--brief", action="store_true", help="numbers for names, each explained once"
+    tracing.add_argument(
+        "--brief",
+        action="store_true",
+        help="print each name once, with a number that replaces it from then on",
     )
-    record.add_argument("--tensorboard", metavar="LOGDIR", help="write each call for TensorBoard")
+    tracing.add_argument(
+        "--tensorboard", metavar="LOGDIR", help="log each call for TensorBoard's Debugger V2"
+    )
 
     check = _Parser(
-        "stepper check", None, "Find the first NaN, Inf or error that matters.", _STATUS
+        "stepper check",
+        None,
+        "Find the node where a NaN, an Inf or an error starts. "
+        "Harmless ones, such as masks, are ignored.",
+        _STATUS,
     )
     _add_file(check)
     _add_finding(check)
@@ -198,18 +260,27 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     _add_workers(check)
 
     diff = _Parser(
-        "stepper diff", None, "Find where a model or a program parts from the original.", _STATUS
+        "stepper diff",
+        None,
+        "Find where a model or a script first differs from the original.",
+        _STATUS,
     )
-    diff.add_argument("reference", type=Path, help="the original")
+    diff.add_argument(
+        "reference", type=Path, help="the model, script or .npz of tensors that you trust"
+    )
     diff.add_argument(
         "candidate",
         type=Path,
         nargs="?",
-        help="if none, a model is compared with its own whole run, and a script runs twice",
+        help="the one that you doubt; without it, a script is run twice, "
+        "and a model is run both node by node and whole",
     )
-    _add_tolerances(diff, "the narrower dtype")
+    _add_tolerances(diff, "the dtypes")
     diff.add_argument(
-        "--runtime", choices=["openvino"], type=str.lower, help="run the whole ONNX model in this"
+        "--runtime",
+        choices=["openvino"],
+        type=str.lower,
+        help="compare one ONNX model with its results in this runtime",
     )
     diff.add_argument(
         "--min-snr",
@@ -218,9 +289,14 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         help="the signal-to-noise ratio that a quantised model's outputs need; by default, 20",
     )
     diff.add_argument(
-        "--plot", type=Path, metavar="FILE.png", help="draw the error, by tensor or by layer"
+        "--plot",
+        type=Path,
+        metavar="FILE.png",
+        help="draw the error of each tensor, or of each quantised layer",
     )
-    diff.add_argument("--module", metavar="CLASS", help="only the calls of this PyTorch module")
+    diff.add_argument(
+        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
+    )
     _add_finding(diff)
     _add_shared(diff)
     _add_workers(diff)

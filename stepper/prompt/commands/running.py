@@ -142,7 +142,7 @@ class Running(Commands):
         ),
         argument("-m", "--mode", choices=MODES, default="part", help="what to show of each value"),
         argument("-w", "--write", type=Path, metavar="FILE", help="write the entries to a file"),
-        flag("--brief", help="numbers for names, each explained once"),
+        flag("--brief", help="print each name once, with a number that replaces it from then on"),
         flag("--off", help="stop tracing"),
         example="trace -m norm",
     )
