@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +22,12 @@ class BadCallError(StepperError):
 
 class NotComputedError(StepperError):
     """The tensor is in the closure, but its node has not run."""
+
+    #: The `Tensor`, so that the prompt can say how to compute it.
+    tensor: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
 
 
 class RunnerError(StepperError):
@@ -86,7 +95,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A second line for an error, naming the nearest known name, or nothing."""
     # difflib is slow on a huge graph, so it sees only the names of the most similar length.
     candidates = sorted(known, key=lambda other: abs(len(other) - len(name)))[:5000]
-    near = difflib.get_close_matches(name, candidates, n=1)
+    near = difflib.get_close_matches(name, candidates, n=1, cutoff=0.7)
     return f"\nDid you mean {near[0]}?" if near else ""
 
 
@@ -95,9 +104,18 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise StepperError(
-            f"{error.name} is not installed. In stepper's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise StepperError(f"{error.name} is not installed. Run: {_installer(extra)}") from error
+
+
+def _installer(extra: str) -> str:
+    """The command that adds an extra to this very installation.
+
+    No index has stepper. Only this Python's pip knows that it is installed, and so looks in none.
+    """
+    folder = Path(__file__).parent.parent
+    is_checkout = (folder / "setup.cfg").exists()
+    target = ["-e", f"{folder}[{extra}]"] if is_checkout else [f"node-stepper[{extra}]"]
+    return shlex.join([sys.executable, "-m", "pip", "install", *target])
 
 
 class RecordedPathWarning(UserWarning):

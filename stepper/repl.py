@@ -9,16 +9,16 @@ from typing import Any
 
 import cmd2
 
-from stepper.engine.frame import Frame
 from stepper.errors import StepperError
-from stepper.graph import Role
-from stepper.prompt import commands
+from stepper.prompt import commands, completion
 from stepper.prompt.calls import NextStop
-from stepper.prompt.patterns import names_of
-from stepper.prompt.prompt import Prompt, as_typed
+from stepper.prompt.names import as_typed
+from stepper.prompt.prompt import Prompt
+from stepper.prompt.render.shortening import shortened
 from stepper.text import one_line
 
-_MOST_COMPLETIONS = 500
+#: The commands that an empty line repeats.
+_REPEATED = ("step", "next", "back", "up", "down", "list")
 
 
 class Repl(Prompt):
@@ -29,6 +29,7 @@ class Repl(Prompt):
         #: Whether Ctrl-C cut short a command that nobody typed, such as one given with -c.
         self.cut_short = False
         self._is_typed = False
+        self._to_repeat = self._status = ""
         self.syntaxes = commands.syntaxes()
         self.syntax_of = {s.name: s for s in itertools.chain(*self.syntaxes.values())}
         for syntax in self.syntax_of.values():
@@ -39,6 +40,8 @@ class Repl(Prompt):
         self.next_stop = None
         while True:
             self._is_typed = not self._queue and self.attended()
+            if self.fancy:
+                self._status = self._status_line()
             try:
                 line = self.next_line()
             except KeyboardInterrupt:
@@ -46,7 +49,14 @@ class Repl(Prompt):
                     raise
                 self.say("^C (type quit to leave)")
                 continue
-            if self.onecmd_plus_hooks(line):
+            if self._is_typed and self.interactive and not line.strip():
+                line = self._to_repeat
+            name = self.statement_parser.parse(line).command
+            # Repeated, `list` goes on from where it was.
+            self._to_repeat = "" if name not in _REPEATED else "list" if name == "list" else line
+            is_over = self.onecmd_plus_hooks(line)
+            self.previous_command = name or self.previous_command
+            if is_over:
                 return self.next_stop
             self.call.ended &= self.call.stepper.at_end
 
@@ -71,14 +81,27 @@ class Repl(Prompt):
         self.note_interruption()
         super().show_interruption()
 
+    def _status_line(self) -> str:
+        call, frame = self.call, self.call.stepper.frame
+        place = f" in {one_line(str(frame.path[-1]))}" if frame.path else ""
+        done = f"{len(frame.done):,} of {len(frame.closure.order):,} run{place}"
+        start, end = f" Run #{call.number} | {done} | ", "? for help "
+        if not frame.closure.order:
+            return start + end
+        node, room = call.current.node, self.screen.columns - len(start + end) - 3
+        here = (
+            f"{node.name} in {node.module}" if node.module and "/" not in node.name else node.name
+        )
+        return f"{start}{shortened([one_line(here)], max(room, 10))[0]} | {end}"
+
     # cmd2's hooks
+
+    def default(self, statement: cmd2.Statement) -> None:
+        raise commands.not_a_command(self, statement.command)
 
     def get_bottom_toolbar(self) -> str:
         # Called from another thread, so it only reads what is already there.
-        frame = self.call.stepper.frame
-        place = f" in {one_line(str(frame.path[-1]))}" if frame.path else ""
-        done = f"{len(frame.done):,} of {len(frame.closure.order):,} nodes run{place}"
-        return f" Run #{self.call.number} | {done} | help lists the commands, Tab completes"
+        return self._status
 
     def complete(
         self, text: str, line: str, begidx: int, endidx: int, custom_settings: Any = None
@@ -86,6 +109,7 @@ class Repl(Prompt):
         before = line[:begidx].split()
         name = self.aliases.get(before[0], before[0]) if before else "help"
         syntax = self.syntax_of.get(name)
+        frames, columns = self.call.stepper.run.frames, self.screen.columns
         options: Iterable[str]
         if name == "help" or syntax is None:
             options = [*self.get_all_commands(), *self.aliases]
@@ -97,24 +121,16 @@ class Repl(Prompt):
             options = self.filters.by_name
         elif name == "set":
             options = (row[0] for row in self.settings.rows())
+        elif name == "modules" or (before[-1] in ("-m", "--module") and name != "trace"):
+            return completion.menu(completion.modules_with(frames, text), text, as_typed, columns)
         else:
-            head, tick, _ = text.rpartition("`")
-            frames = reversed(self.call.stepper.run.frames)
-            start = text[len(head + tick) :]
-            found = (n for frame in frames for n in _names_from(frame, start))
-            options = (f"{head}`{n}`" if tick else as_typed(n) for n in found)
-            return cmd2.Completions.from_values(list(itertools.islice(options, _MOST_COMPLETIONS)))
+            head, tick, start = text.rpartition("`")
+            return completion.menu(
+                completion.names_with(frames, start),
+                start,
+                lambda found: f"{head}`{found}`" if tick else as_typed(found),
+                columns,
+            )
         return cmd2.Completions.from_values(
             [option for option in options if option.startswith(text)]
         )
-
-
-def _names_from(frame: Frame, start: str) -> Iterable[str]:
-    """Names that begin so. A tensor's is left out where its node's would do and is shorter."""
-    graph = frame.closure.graph
-    found = {graph.nodes[name] for name in graph.nodes if name.startswith(start)}
-    found |= {graph.tensors[name].node for name in graph.tensors if name.startswith(start)}
-    for node in frame.closure.sorted(found & frame.closure.position.keys()):
-        names = [name for name in names_of(node) if name.startswith(start) and name.isprintable()]
-        redundant = len(node.outputs) == 1 and len(names) == 2 and names[1].startswith(names[0])
-        yield from names[:1] if redundant or node.role is Role.CONSTANT else names

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+import shutil
+import sys
+import textwrap
 
 # Control codes, and the marks that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -15,6 +18,24 @@ def printable(text: str) -> str:
 
 def one_line(name: str) -> str:
     return printable(name).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def wrapped(text: str) -> str:
+    """Text for standard output. In a terminal, long lines break between words, not inside them."""
+    if not sys.stdout.isatty():
+        return text
+    width = max(shutil.get_terminal_size().columns, 40)
+
+    def broken(line: re.Match[str]) -> str:
+        # After a label, such as a report's "  cause   ", the text stays in its column.
+        label = re.match(r" +\S.{0,14}?  +", line[0])
+        margin = label.end() if label else len(line[0]) - len(line[0].lstrip()) + 2
+        indent = " " * min(margin, width // 2)
+        return textwrap.fill(
+            line[0], width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+
+    return re.sub(rf"(?m)^.{{{width + 1},}}", broken, text)
 
 
 def counted(count: int, noun: str) -> str:

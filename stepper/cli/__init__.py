@@ -13,6 +13,7 @@ from stepper.analysis.report import Report
 from stepper.cli.checking import check_command
 from stepper.cli.concluding import page_asked_for
 from stepper.cli.diffing import diff_command
+from stepper.cli.helping import help_command
 from stepper.cli.narrowing import precision_command
 from stepper.cli.options import parse
 from stepper.cli.stepping import step_command
@@ -58,6 +59,8 @@ def _run(arguments: Sequence[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = Namespace(verb="step", json=False)
     try:
+        if [*arguments[:1]] == ["help"]:
+            return help_command(arguments[1:])
         options = parse(arguments)
         if options.save is not None:
             # Now, since the work may be long, and a script may change the current folder.

@@ -15,6 +15,7 @@ from stepper.engine.run import Run
 from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.debugger import Debugger, open_at_finding
 from stepper.programs.findings import PageFile, save_finding, write_page
+from stepper.text import wrapped
 
 
 def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
@@ -60,7 +61,7 @@ def conclude(
     if options.json:
         print(json.dumps(report.to_dict()), file=json_to, flush=True)
     elif not (opens or transcript):
-        print(report, flush=True)
+        print(wrapped(str(report)), flush=True)
     is_elsewhere = run is None and report.process is not None
     # A finding in another process was written there.
     if not (is_elsewhere or write_if_asked(options, report, run)):

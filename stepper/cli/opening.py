@@ -12,7 +12,7 @@ from stepper.build.graphs import Session
 from stepper.cli.feeds import shapes_fed
 from stepper.errors import StepperError
 from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
-from stepper.text import printable
+from stepper.text import printable, wrapped
 
 
 def is_script(options: Namespace) -> bool:
@@ -51,7 +51,7 @@ def open_saved(path: Path, options: Namespace) -> SavedCall:
 def teller(options: Namespace) -> Callable[[str], None]:
     """What prints a remark, out of the way of any JSON."""
     return lambda text: print(
-        printable(text), file=sys.stderr if options.json else sys.stdout, flush=True
+        wrapped(printable(text)), file=sys.stderr if options.json else sys.stdout, flush=True
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from stepper.cli.feeds import is_data_set
-from stepper.errors import StepperError
+from stepper.errors import StepperError, suggestion
 from stepper.prompt.render.tracer import MODES
 from stepper.prompt.syntax import positive
 from stepper.values.narrowing import NARROW_TYPES
@@ -22,7 +22,8 @@ stepper MODEL [feeds] [-c COMMAND]...
        stepper check FILE [feeds] [--json] [-i]
        stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]
        stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]
-       stepper precision MODEL --to DTYPE [feeds] [-w OUT.onnx] [--json]"""
+       stepper precision MODEL --to DTYPE [feeds] [-w OUT.onnx] [--json]
+       stepper help [check | diff | precision | COMMAND]"""
 _STATUS = "Exit status: 0 no fault, 1 a fault was found, 2 cannot tell."
 
 
@@ -319,7 +320,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             str(options.reference if verb == "diff" else options.file).lower().endswith(".py")
         )
         hint = ". A script's own arguments go after --" if is_script else ""
-        parsers()[verb].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        near = suggestion(unknown[0], re.findall(r"--[\w-]+", parsers()[verb].format_help()))
+        if verb == "step" and not options.file.exists():
+            near = suggestion(str(options.file), ["check", "diff", "precision", "help"]) or near
+        prog = parsers()[verb].prog
+        raise StepperError(
+            f"unrecognized arguments: {' '.join(unknown)}{hint}. See: {prog} --help{near}"
+        )
     wants_workers = getattr(options, "jobs", None) or getattr(options, "scheduler", None)
     if wants_workers and not is_data_set(options.feeds):
         parsers()[verb].error("--jobs and --scheduler need --feeds with a folder")

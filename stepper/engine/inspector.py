@@ -150,9 +150,11 @@ class Inspector:
         if node.role is Role.VARIABLE and tensor not in frame.given:
             return self.run.backend.to_numpy(root.state(node.reads[0]))
         if not frame.has_value(tensor):
-            raise NotComputedError(
+            error = NotComputedError(
                 f'This stepper instance does not have access to the value of tensor "{tensor.name}"'
             )
+            error.tensor = tensor
+            raise error
         with np.errstate(all="ignore"):
             return self.run.backend.to_numpy(frame.value(tensor))
 

@@ -22,7 +22,7 @@ from stepper.values.arrays import copy_out, read_only
 
 @dataclass(frozen=True)
 class Breakpoint:
-    """Stops `cont` just after each node that `matches`."""
+    """Stops a move just after each node that `matches`."""
 
     description: str
     matches: Stop
@@ -42,6 +42,8 @@ class NodeStepper(Inspector):
         self.hit: int | None = None
         #: Where the last move forward ended.
         self.reached: Position | None = None
+        #: The nodes that the last `back` undid, in the order that it did.
+        self.undone: list[Node] = []
         self._restore_on_exit = restore_on_exit
         self._hand_out = copy_out if copies else read_only
         self._finalized = self._closed = False
@@ -210,9 +212,9 @@ class NodeStepper(Inspector):
         """Run what one node needs, heeding no breakpoint."""
         self._move(frame, frame.pending_for(node), breaks=False)
 
-    def run_to_end(self) -> None:
-        """Run all that is left, heeding no breakpoint."""
-        self._move(self.run.root, self.run.root.pending(), breaks=False)
+    def run_to_end(self, *, breaks: bool = False) -> None:
+        """Run all that is left, heeding breakpoints only if told to."""
+        self._move(self.run.root, self.run.root.pending(), breaks=breaks)
 
     def _move(
         self, frame: Frame, nodes: Iterable[Node], stop: Stop | None = None, *, breaks: bool = True
@@ -264,12 +266,10 @@ class NodeStepper(Inspector):
         """Undo the last nodes that ran, their updates included."""
         _check_times(times)
         with self._changing():
-            if self.run.root.back() is None:
+            undone = [*islice(iter(self.run.root.back, None), times)]
+            if not undone:
                 raise StepperError("Cannot go back because no node has run.")
-            for _ in range(times - 1):
-                if self.run.root.back() is None:
-                    break
-            self.reached = self.hit = None
+            self.undone, self.reached, self.hit = undone, None, None
 
     def restart(self) -> None:
         """Go to the start, keeping injections and breakpoints."""

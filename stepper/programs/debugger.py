@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -113,8 +120,13 @@ class Debugger:
 
     def skips_next(self) -> bool:
         """Whether the next call is to go by with nothing looking at it."""
-        is_skipped = self.next_stop is None or bool(self.next_stop.skip)
+        next_stop = self.next_stop
+        is_skipped = next_stop is None or (bool(next_stop.skip) and not self._may_break(next_stop))
         return self.number + 1 < self.first_call or (is_skipped and not self._recorders())
+
+    def _may_break(self, next_stop: NextStop) -> bool:
+        """Whether a breakpoint may stop a call on the way, which must then be stepped."""
+        return next_stop.breaks and bool(self.repl.breakpoints)
 
     def call(self, pending: PendingCall, *, nested: bool = False) -> Any:
         """Make one call for the program, and return its results. Raises `Quit` if the user does.
@@ -133,7 +145,11 @@ class Debugger:
             if self._long_run.interrupted:
                 self.next_stop = NextStop(at_start=True)
             next_stop = self.next_stop
-            if next_stop is None or next_stop.skip or next_stop.passes:
+            if next_stop is None:
+                return self._pass_by(pending, next_stop)
+            if next_stop.skip or next_stop.passes:
+                if self._may_break(next_stop):
+                    return self._step_by(pending, next_stop)
                 return self._pass_by(pending, next_stop)
             return self._stop(pending, pending.start(**self._limits), next_stop)
         except BadCallError as error:
@@ -176,6 +192,16 @@ class Debugger:
             return self._stop(pending, run, next_stop, passing=passing)
         return pending.complete(run)
 
+    def _step_by(self, pending: PendingCall, next_stop: NextStop) -> Any:
+        """As `_pass_by`, but in a stepper, so that a breakpoint can open the prompt."""
+        with self._attached(pending, pending.start(**self._limits)) as call:
+            call.stepper.observers += self._observers()
+            try:
+                return self._converse(pending, call, next_stop)
+            except OpError as error:
+                failure = error
+        return self._fail(pending, failure)
+
     def _pass_by_natively(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
         """Leave the call to its framework. If it fails there, step it to the failing node."""
         assert pending.natively is not None
@@ -193,6 +219,10 @@ class Debugger:
     def _recorders(self) -> list[Stop]:
         recorders: list[Stop] = [] if self.board is None else [self.board.observe]
         return recorders if self._tracer is None else [*recorders, self._trace]
+
+    def _observers(self) -> list[Stop]:
+        """As `_recorders`, for a call in which the user may yet turn tracing on."""
+        return [self._trace] if self.board is None else [self._trace, self.board.observe]
 
     def _trace(self, frame: Frame, node: Node) -> None:
         if self._tracer is not None:
@@ -237,16 +267,10 @@ class Debugger:
     ) -> Any:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
-        with NodeStepper(run, copies=False) as stepper, self._recording(run):
-            call = StoppedCall(
-                self.number, stepper, self.made_up, self._history_up_to(pending, run)
-            )
-            self.repl.attach(call)
+        with self._attached(pending, run) as call:
             if trouble is not None or passing:
                 self._take_over(call, next_stop, trouble, passing)
-            stepper.observers += (
-                [self._trace] if self.board is None else [self._trace, self.board.observe]
-            )
+            call.stepper.observers += self._observers()
             if self.finding is not None:
                 self.repl.show_report(self.finding)
             elif trouble is None and not passing:
@@ -260,6 +284,15 @@ class Debugger:
             except OpError as error:
                 failure = error
         return self._fail(pending, failure)
+
+    @contextmanager
+    def _attached(self, pending: PendingCall, run: Run) -> Iterator[StoppedCall]:
+        """Open a stepper on a call, for the commands to work on."""
+        with NodeStepper(run, copies=False) as stepper, self._recording(run):
+            history = self._history_up_to(pending, run)
+            call = StoppedCall(self.number, stepper, self.made_up, history)
+            self.repl.attach(call)
+            yield call
 
     def _history_up_to(self, pending: PendingCall, run: Run) -> Callable[[], Trend | None]:
         finding = CHECKED.get(run.backend) if self.finding is None else self.finding
@@ -287,11 +320,17 @@ class Debugger:
         if isinstance(trouble, StepperError) and not isinstance(trouble, OpError):
             self.repl.show_error(trouble)
 
-    def _converse(self, pending: PendingCall, call: StoppedCall) -> Any:
-        """Take commands until the call is over, and return what the program gets."""
+    def _converse(
+        self, pending: PendingCall, call: StoppedCall, standing: NextStop | None = None
+    ) -> Any:
+        """Take commands until the call is over, and return what the program gets.
+
+        A `standing` order, given at an earlier call, is followed before any command is read.
+        """
         while True:
-            self._long_run.end()
-            next_stop = self._ask_for_next_stop(call)
+            if standing is None:
+                self._long_run.end()
+            next_stop, standing = standing or self._ask_for_next_stop(call), None
             self.next_stop = next_stop
             if next_stop is not None and (next_stop.skip or next_stop.passes):
                 self._long_run.begin()
@@ -303,12 +342,14 @@ class Debugger:
                 return self._hand_over(pending, call)
             if isinstance(pending, RecordedCall) and pending.extent == "failed":
                 # The rest of the call is still to run, and `next_stop` applies to that.
-                if self._reach_end(call):
+                if self._reach_end(call, breaks=next_stop.breaks):
                     return self._hand_over(pending, call)
             elif not next_stop.skip:
                 if self._run_to_end(call, next_stop):
                     return self._hand_over(pending, call)
-            elif self._is_untouched(pending, call) or self._reach_end(call):
+            elif (
+                self._is_untouched(pending, call) and not self._may_break(next_stop)
+            ) or self._reach_end(call, breaks=next_stop.breaks):
                 next_stop.skip -= 1
                 return self._hand_over(pending, call)
 
@@ -346,13 +387,14 @@ class Debugger:
             return pending.natively()
         return pending.answer(stepper.run, stepper.finalize(keep_overrides=True))
 
-    def _reach_end(self, call: StoppedCall, watchers: Sequence[Stop] = ()) -> bool:
+    def _reach_end(self, call: StoppedCall, watchers: Sequence[Stop] = (), *, breaks: bool) -> bool:
         """Whether the call ran to its end. If not, the prompt has said why."""
         try:
             with counting(call.stepper, *watchers):
                 self._long_run.stoppable = True
-                call.stepper.run_to_end()
-                call.stepper.run.results()
+                call.stepper.run_to_end(breaks=breaks)
+                if call.stepper.hit is None:
+                    call.stepper.run.results()
         except StepperError as error:
             self._long_run.end()
             if isinstance(error, OpError):
@@ -366,7 +408,12 @@ class Debugger:
         finally:
             self._long_run.stoppable = False
         call.error = None
-        return True
+        if call.stepper.hit is not None:
+            self._long_run.end()
+            self.repl.say(f"Run #{call.number}: breakpoint")
+            self.repl.show_arrival(call.stepper.reached)
+            self.repl.after_move()
+        return call.stepper.hit is None
 
     def _run_to_end(
         self,
@@ -377,11 +424,17 @@ class Debugger:
         """Stop at the call's end. Returns True instead if it has nothing that passes the filter."""
         call.scope, found = next_stop.scope, list(passing)
         watchers = [forgetting(next_stop)] if next_stop.scope else []
+        breaks = self._may_break(next_stop)
         if next_stop.passes is not None:
+            if breaks and call.stepper.run.root.has_begun:
+                # Only what is still to run may stop it, or it would never get past a breakpoint.
+                if not self._reach_end(call, breaks=True):
+                    return False
+                breaks = False
             # The filter sees the tensors that were stepped by hand too.
             call.stepper.restart()
             watchers.insert(0, filtering(next_stop, found))
-        if not self._reach_end(call, watchers):
+        if not self._reach_end(call, watchers, breaks=breaks):
             return False
         if next_stop.passes is not None and not found:
             return True

@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from stepper.analysis.history import Trend
 from stepper.analysis.report import Report
 from stepper.engine.frame import Frame
+from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import NodeStepper
-from stepper.errors import OpError
+from stepper.errors import OpError, StepperError
 from stepper.graph import FramePath, Tensor, Value
+from stepper.prompt.names import Names
+from stepper.sources import SourceLine
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import dtype_name
 
@@ -56,6 +60,25 @@ class NextStop:
     excluded: re.Pattern[str] | None = None
     scope: Scope = field(default_factory=Scope)
     profile: bool = False
+    #: Whether breakpoints stop the calls on the way.
+    breaks: bool = False
+
+
+class Level(NamedTuple):
+    """One line of `where`: an open frame at its node, or a line of Python that led to a node."""
+
+    position: Position
+    line: SourceLine | None
+    is_frame: bool = False
+
+    def __str__(self) -> str:
+        if not self.is_frame:
+            return f"    {self.line}"
+        frame, node = self.position
+        place = frame.path[-1] if frame.path else None
+        title = f"{place} ({place.body.name or 'body'})" if place else "the graph"
+        source = f", {self.line}" if self.line else ""
+        return f"#{len(frame.path)}  {title}: at {node.name} ({node.op}){source}"
 
 
 @dataclass
@@ -78,6 +101,54 @@ class StoppedCall:
     report: Report | None = None
     #: The injections that `run` does not drop.
     standing: set[tuple[FramePath, Tensor]] = field(default_factory=set)
+    #: The node that the last move pointed at.
+    arrived: Position | None = None
+    #: How many levels `up` has gone since then, less those of `down`.
+    climbed: int = 0
+
+    @cached_property
+    def names(self) -> Names:
+        """Looks up the names that the user types."""
+        return Names(self.stepper, lambda: self.frame)
+
+    def arrive(self, position: Position | None) -> None:
+        """Make a node the current one. With None, that is the next to run, or else the last."""
+        self.arrived, self.climbed = position, 0
+
+    @property
+    def current(self) -> Position:
+        """The node that a command is about when it is given none."""
+        levels, chosen = self.stack()
+        return levels[chosen].position
+
+    @property
+    def frame(self) -> Frame:
+        """The frame whose rows are listed: that of the current node."""
+        return self.current.frame if self.stepper.frame.closure.order else self.stepper.frame
+
+    def stack(self) -> tuple[list[Level], int]:
+        """The levels that lead to the last move's node, outermost first, and the chosen index."""
+        frames = self.stepper.run.frames
+        here = self.arrived if self.arrived and self.arrived.frame in frames else self._next()
+        positions = [*map(Position, frames, (place.node for place in here.frame.path)), here]
+
+        def split(position: Position) -> tuple[list[Level], list[Level]]:
+            trace, source = position.node.trace, position.node.source
+            levels = [Level(position, line) for line in trace]
+            own = max((i for i, line in enumerate(trace) if line == source), default=0)
+            return levels[:own], levels[own + 1 :]
+
+        levels = split(positions[0])[0]
+        levels += [Level(each, each.node.source, is_frame=True) for each in positions]
+        chosen = len(levels) - 1 - self.climbed
+        levels += split(here)[1]
+        return levels, min(max(chosen, 0), len(levels) - 1)
+
+    def _next(self) -> Position:
+        for frame in reversed(self.stepper.run.frames):
+            if node := next(frame.pending(), None) or next(reversed(frame.closure.order), None):
+                return Position(frame, node)
+        raise StepperError("This call has no nodes.")
 
     @property
     def feeds(self) -> Mapping[Tensor, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import builtins
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,10 +25,14 @@ class Expression:
         self.text = text.strip()
         self._tensors: dict[str, str] = {}
         try:
-            self._code = compile(_PIECE.sub(self._variable, self.text), "<expression>", "eval")
+            tree = ast.parse(_PIECE.sub(self._variable, self.text), mode="eval")
+            self._code = compile(tree, "<expression>", "eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             reason = error.msg if isinstance(error, SyntaxError) else error
             raise StepperError(f"Bad expression {self.text}: {reason}") from error
+        used = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
+        #: The words in it that mean nothing to Python, and so may be tensors.
+        self.unbound = used - {*vars(builtins), *_CONSTANTS, *self._tensors.values()}
 
     def _variable(self, piece: re.Match[str]) -> str:
         if piece[1] is not None:

@@ -32,8 +32,8 @@ def matcher(pattern: str, texts: Collection[str]) -> Test:
 
 
 def in_module(node: Node, path: str) -> bool:
-    """Whether the node is in a module with this path, or with a path that ends so."""
-    return f".{path}." in f".{node.module.replace('/', '.')}."
+    """Whether the path, with dots or slashes, is some whole components of the node's module."""
+    return f".{path.replace('/', '.').strip('.')}." in f".{node.module.replace('/', '.')}."
 
 
 def node_filter(
@@ -46,7 +46,7 @@ def node_filter(
     return lambda node: (
         (by_op is None or bool(by_op(node.op)) or node.word == op)
         and (by_name is None or any(map(by_name, names_of(node))))
-        and (module is None or in_module(node, module.replace("/", ".")))
+        and (module is None or in_module(node, module))
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,11 +12,13 @@ from stepper.analysis.filters import Filters
 from stepper.analysis.nonfinite.failures import index_out_of_range
 from stepper.analysis.profile import costs
 from stepper.analysis.report import Report
+from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import Breakpoint
 from stepper.errors import NotComputedError, OpError, StepperError
 from stepper.graph import FramePath, Node, Tensor
 from stepper.prompt.calls import NextStop, StoppedCall
 from stepper.prompt.expressions import Expression
+from stepper.prompt.names import as_typed
 from stepper.prompt.render import listings, nodes
 from stepper.prompt.render.progress import counting
 from stepper.prompt.render.tensors import Format, value_text
@@ -51,12 +52,16 @@ class Prompt(Terminal):
         #: Set by a command that sends the program on.
         self.next_stop: NextStop | None = None
         self.next_number = itertools.count(1).__next__
-        self._breakpoints: dict[int, Breakpoint] = {}
+        self.breakpoints: dict[int, Breakpoint] = {}
+        #: The name of the command before the one that is running.
+        self.previous_command = ""
         self._effects_told: set[Node] = set()
 
     def format(self) -> Format:
         """How arrays are printed under the current settings."""
-        return Format(*(self.settings[name] for name in ("precision", "edge_items", "line_width")))
+        width = self.settings["line_width"]
+        width = min(width, self.width or width)
+        return Format(self.settings["precision"], self.settings["edge_items"], width)
 
     def typed_arguments(self) -> str:
         """What was typed after the current command's name."""
@@ -65,7 +70,7 @@ class Prompt(Terminal):
     def attach(self, call: StoppedCall) -> None:
         """Have the commands work on this call from now on."""
         self.call, self._effects_told = call, set()
-        call.stepper.breakpoints = self._breakpoints
+        call.stepper.breakpoints = self.breakpoints
 
     def set_tracer(self, tracer: Tracer | None) -> None:
         """Close the tracer that is in use, and use this one or none."""
@@ -77,34 +82,44 @@ class Prompt(Terminal):
 
     def show_start(self) -> None:
         """Announce a call's start, with its first nodes."""
-        stepper = self.call.stepper
-        frame = stepper.frame
-        shown = nodes.around(frame, next(frame.pending(), None), max(self.screen.lines - 9, 5))
-        total = len(frame.closure.order)
-        self.say(
-            f"Run #{self.call.number}: start", *listings.order_lines(stepper, frame, shown, total)
-        )
+        self.call.arrive(None)
+        stepper, frame = self.call.stepper, self.call.stepper.frame
+        shown = nodes.around(frame, next(frame.pending(), None), max(self.screen.lines - 10, 5))
+        lines = listings.order_lines(stepper, frame, shown, len(frame.closure.order), self.width)
+        self.say(f"Run #{self.call.number}: start", *lines)
 
     def show_end(self, next_stop: NextStop, passing: Sequence[tuple[FramePath, Tensor]]) -> None:
         """Announce a call's end, with what passed the filter, the profile or the fetches."""
         call, run = self.call, self.call.stepper.run
+        call.arrive(None)
         self.say(f"Run #{call.number}: end")
         if passing:
             self.say(*listings.passing_lines(next_stop.filter_name, passing))
         elif next_stop.profile:
             rows = sorted(costs(run.root, lambda node: True), key=lambda row: -row.seconds)
-            self.say(*listings.profile_table(rows, None, max(self.screen.lines - 6, 20)))
+            most = max(self.screen.lines - 6, 5 if self.width else 20)
+            self.say(*listings.profile_table(rows, None, most, self.width))
         else:
             self.say(*listings.fetch_lines(call.stepper))
         self.after_move()
 
-    def show_position(self) -> None:
-        """Print the rows around the next node to run."""
+    def show_arrival(self, position: Position | None) -> None:
+        """Make a node the current one. Print the rows around it, and any breakpoint that hit."""
         stepper = self.call.stepper
-        frame = stepper.frame
-        node = next(frame.pending(), None)
-        where = "At the end." if node is None else f"Next to run: {one_line(node.name)}"
-        self.say(*nodes.surroundings(stepper, frame, node), "", where)
+        self.call.arrive(position)
+        if position is not None:
+            self.say(*nodes.surroundings(stepper, *position, self.width), "")
+        if stepper.hit is not None:
+            self.say(f"Breakpoint {stepper.hit}: {stepper.breakpoints[stepper.hit].description}")
+
+    def show_position(self, at: Position | None = None, *notes: str) -> None:
+        """Make a node the current one, by default the next to run, and print the rows around it."""
+        stepper = self.call.stepper
+        following = next(stepper.frame.pending(), None)
+        self.call.arrive(at)
+        frame, node = at or (stepper.frame, following)
+        where = "At the end." if following is None else f"Next to run: {one_line(following.name)}"
+        self.say(*nodes.surroundings(stepper, frame, node, self.width), "", *notes, where)
 
     def show_interruption(self) -> None:
         """Say that Ctrl-C stopped a move, and where."""
@@ -115,6 +130,9 @@ class Prompt(Terminal):
         """Print an error and, if a node failed, what to try next."""
         if isinstance(error, NotComputedError):
             self.error(str(error), prefix="")
+            if error.tensor is not None:
+                target = self.call.names.to_type(error.tensor.node)
+                self.say(f"Its node has not run. To run it: cont {target}")
             return
         self.error(str(error))
         if isinstance(error, OpError) and error.op is not None:
@@ -124,7 +142,8 @@ class Prompt(Terminal):
 
     def _stand_at(self, error: OpError) -> None:
         self.call.error, self.call.repaired = error, False
-        node = error.op
+        node, frames = error.op, self.call.stepper.run.frames[::-1]
+        self.call.arrive(next((Position(f, node) for f in frames if f.path == error.path), None))
         hints = [
             f"ni -a {as_typed(node.name)}",
             *(f"pt {as_typed(t.name)}" for t in node.inputs[:2]),
@@ -153,8 +172,9 @@ class Prompt(Terminal):
             self._stand_at(error)
             return
         self.call.error = None
+        self.call.arrive(stepper.reached)
         if stepper.reached is not None:
-            self.say("", *nodes.surroundings(stepper, *stepper.reached))
+            self.say("", *nodes.surroundings(stepper, *stepper.reached, self.width))
         self.after_move()
 
     def after_move(self) -> None:
@@ -173,18 +193,19 @@ class Prompt(Terminal):
         for number in self.watches:
             self.show_watch(number)
 
+    def value_of(self, expression: Expression) -> Any:
+        """An expression's value, in which a tensor's whole name needs no backticks."""
+        stepper = self.call.stepper
+        bare = {name: stepper.peek(name) for name in expression.unbound if stepper.knows(name)}
+        return expression.evaluate(self.call.names.peek, bare)
+
     def show_watch(self, number: int) -> None:
         """Print one watched expression with its value."""
         watch = self.watches[number]
         try:
-            text = value_text(watch.evaluate(self.call.stepper.peek), self.format())
+            text = value_text(self.value_of(watch), self.format())
         except NotComputedError:
             text = "(not computed yet)"
         except StepperError as error:
             text = f"({error})"
         self.say(f"Watch {number}: {watch.text} = {text}")
-
-
-def as_typed(name: str) -> str:
-    """A name as it is typed in a command."""
-    return one_line(f'"{name}"' if re.search(r"\s", name) else name)

@@ -6,11 +6,12 @@ import argparse
 import functools
 import inspect
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from stepper.errors import StepperError
+from stepper.errors import StepperError, suggestion
 
 
 class Argument(NamedTuple):
@@ -73,8 +74,14 @@ def words(line: str) -> Iterator[Word]:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        hint = " A name with a space goes in quotes." * message.startswith("unrecognized")
-        raise StepperError(f"{self.prog}: {message}.{hint} See: help {self.prog}")
+        raise StepperError(f"{self.prog}: {message}. See: help {self.prog}")
+
+
+class _Paragraphs(argparse.HelpFormatter):
+    """Fills each paragraph of a description on its own."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n\n".join(textwrap.fill(each, width) for each in text.split("\n\n"))
 
 
 @dataclass
@@ -92,15 +99,11 @@ class Syntax:
     @functools.cached_property
     def parser(self) -> argparse.ArgumentParser:
         """The command's argparse parser, which raises an error instead of exiting."""
-        layout = functools.partial(
-            argparse.RawDescriptionHelpFormatter, width=96, max_help_position=34
-        )
         aliases = f"\n\nAliases: {', '.join(self.aliases)}" if self.aliases else ""
         parser = _Parser(
             self.name,
             description=self.description + aliases,
             epilog=f"Example: {self.example}",
-            formatter_class=layout,
             add_help=False,
         )
         # From Python 3.14 argparse has colours of its own.
@@ -108,6 +111,13 @@ class Syntax:
         for names, settings in self.arguments:
             parser.add_argument(*names, **settings)
         return parser
+
+    def help(self, width: int) -> str:
+        """What `help` prints of the command."""
+        self.parser.formatter_class = functools.partial(
+            _Paragraphs, width=width, max_help_position=30
+        )
+        return self.parser.format_help().rstrip()
 
     def parse(self, line: str) -> argparse.Namespace:
         """The arguments in what was typed after the command's name."""
@@ -118,7 +128,19 @@ class Syntax:
             expression = line[found[cut].start : found[end].start if found[end:] else None]
             # A space in front keeps argparse from taking `-1e-3` for an option.
             texts = [*texts[end:], *texts[:cut], " " + expression]
-        return self.parser.parse_args(texts)
+        args, unknown = self.parser.parse_known_args(texts)
+        if unknown:
+            raise StepperError(self._about_unknown(unknown))
+        return args
+
+    def _about_unknown(self, unknown: Sequence[str]) -> str:
+        see = f"See: help {self.name}"
+        if option := next((word for word in unknown if re.match(r"--?[A-Za-z]", word)), None):
+            known = [name for each in self.arguments for name in each.names if name[:2] == "--"]
+            return f"{self.name} has no option {option}. {see}{suggestion(option, known)}"
+        takes_names = any(not each.names[0].startswith("-") for each in self.arguments)
+        hint = " A name with a space goes in quotes." * takes_names
+        return f"{self.name}: unrecognized arguments: {' '.join(unknown)}.{hint} {see}"
 
     def _last_options_at(self, texts: Sequence[str], start: int) -> int:
         """Where the options after an expression begin, as in `ev np.eye(40) -a`."""
@@ -153,7 +175,7 @@ def command(
         @functools.wraps(method)
         def run(self: Any, statement: Any) -> bool | None:
             if statement.args.strip() in ("-h", "--help"):
-                self.repl.say(syntax.parser.format_help().rstrip())
+                self.repl.say(syntax.help(self.repl.width or 79))
                 return None
             return method(self, syntax.parse(statement.args))
 
@@ -163,7 +185,8 @@ def command(
     return decorate
 
 
-TIMES = argument("-t", "--times", type=positive, default=1, metavar="N", help="how many times")
+COUNT = argument("count", nargs="?", type=positive, metavar="N", help="how many times")
+TIMES = argument("-t", "--times", type=positive, default=1, metavar="N", help="the same as N")
 BY_NAME = argument("-n", "--node_name_filter", metavar="RE", help="only nodes with such a name")
 BY_OP = argument("-t", "--op_type_filter", metavar="RE", help="only nodes with such an op type")
 BY_MODULE = argument("-m", "--module", metavar="PATH", help="only nodes in this module")

@@ -17,19 +17,18 @@ import cmd2
 from cmd2.parsing import StatementParser
 from rich.text import Text
 
-from stepper.errors import StepperError, suggestion
+from stepper.errors import StepperError
 from stepper.prompt.render.tensors import MARK, UNMARK
 from stepper.prompt.settings import Settings
-from stepper.text import printable
+from stepper.text import printable, wrapped
 
 _STYLES = {
-    r"(?m)^  -->.*?\] \S+": "bold cyan",
+    r"(?m)^ +-->.*?\] \S+": "bold cyan",
     r"(?m)^(Run #\d+: \w+|Continued to .*:|Tensor \".*\":|Breakpoint \d+:)": "bold",
     r"(?<![\w/.])-?(nan|inf)\b": "bold red",
     r"(?m)^(ERROR:|(NaN|Inf) (starts|comes) .*|The models part .*|Node .* fails\.)": "bold red",
     r"(?m)^(Legend:|        I holds).*": "dim",
 }
-_ROW = re.compile(r"(?m)^  (-->|   )\(\d+ / \d+\)  .*")
 # Beyond this, colouring takes longer than reading.
 _MOST_COLOURED = 500_000
 _MOST_FILES = 1000
@@ -41,7 +40,7 @@ class _RawParser(StatementParser):
     def parse(self, line: str) -> cmd2.Statement:
         if line.lstrip().startswith("#"):
             return cmd2.Statement("", raw=line)
-        command, args = [*line.strip().split(None, 1), "", ""][:2]
+        command, args = [*re.sub(r"^\?", "? ", line.strip()).split(None, 1), "", ""][:2]
         return cmd2.Statement(args, raw=line, command=self.aliases.get(command, command))
 
 
@@ -94,6 +93,12 @@ class Terminal(cmd2.Cmd):
     def screen(self) -> os.terminal_size:
         """The terminal's size."""
         return shutil.get_terminal_size()
+
+    @property
+    def width(self) -> int | None:
+        """How long a line may be. A file or a pipe has no limit, so it gets whole names."""
+        # The pager keeps the last column for itself.
+        return max(self.screen.columns - 1, 40) if sys.stdout.isatty() else None
 
     def attended(self) -> bool:
         """Whether a person answers `input()`: at a terminal, or in a notebook that replaced it."""
@@ -148,11 +153,11 @@ class Terminal(cmd2.Cmd):
 
     def _write(self, lines: Sequence[str], paged: bool) -> None:
         text = printable("\n".join(lines))
+        if not paged:
+            text = wrapped(text)
         if not self.fancy or len(text) > _MOST_COLOURED:
             print(text.replace(MARK, "").replace(UNMARK, ""), flush=True)
             return
-        if not paged:
-            text = _ROW.sub(lambda row: _cropped(row[0], self.screen.columns), text)
         pieces = re.split(f"[{MARK}{UNMARK}]", text)
         styled = Text.assemble(*((piece, "reverse" * (i % 2)) for i, piece in enumerate(pieces)))
         for pattern, style in _STYLES.items():
@@ -167,15 +172,7 @@ class Terminal(cmd2.Cmd):
         self.failed = True
         self.say(prefix + message)
 
-    def default(self, statement: cmd2.Statement) -> None:
-        near = suggestion(statement.command, [*self.get_all_commands(), *self.aliases])
-        raise StepperError(f"{statement.command} is not a command. Try: help{near}")
-
     def pexcept(self, exception: BaseException, **kwargs: Any) -> None:
         if isinstance(exception, BrokenPipeError):
             raise exception
         self.error(f"{type(exception).__name__}: {exception}")
-
-
-def _cropped(row: str, width: int) -> str:
-    return row if len(row) <= width else row[: width - 1] + "…"

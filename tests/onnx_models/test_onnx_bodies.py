@@ -45,9 +45,9 @@ def test_a_whole_run_agrees_with_onnxruntime(text, passes):
 
 
 def test_step_goes_in_next_goes_over_and_finish_comes_out():
-    assert "#1  y_node, pass 0 (body): at total" in debug(LOOP, "step -t 5", "where")
+    assert "#1  y_node, pass 0 (body): at go" in debug(LOOP, "step -t 5", "where")
     assert "Continued to y_node:" in debug(LOOP, "next -t 3")
-    assert debug(LOOP, "step -t 5", "finish", "where").endswith("#0  the graph: at its end\n")
+    assert debug(LOOP, "step -t 5", "finish", "where").endswith("#0  the graph: at y_node (Loop)\n")
     assert "not inside" in debug(LOOP, "finish")
 
 

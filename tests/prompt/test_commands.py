@@ -14,18 +14,6 @@ SYNTAXES = [syntax for group in syntaxes().values() for syntax in group]
 UPDATE_B = "opt/update_b/ApplyGradientDescent"
 
 
-@pytest.fixture
-def run(g, tmp_path, monkeypatch):
-    """Gives commands, and returns what the last one printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def give(*commands):
-        marked = [*commands[:-1], "eval 'MARK'", commands[-1]]
-        return st.debug(g.sess, [g.f, g.opt], g.feed, commands=marked).split("'MARK'\n")[1]
-
-    return give
-
-
 def labels(text):
     return {name: flags for flags, name in re.findall(r"\)  \[(.{6})\] (\S+)", text)}
 

@@ -1,6 +1,7 @@
 """The prompt in a real terminal, and in a notebook."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -36,7 +37,7 @@ def leave(child):
 
 def test_colour_completion_and_history():
     child = spawn("-m", "stepper", "examples/opt_graph.py")
-    assert "\x1b[1;36m  -->" in child.before
+    assert re.search(r"\x1b\[1;36m +-->", child.before)
     child.send("cont opt/update_b\t")
     child.expect("ApplyGradientDescent")
     child.send("\r")
@@ -44,6 +45,13 @@ def test_colour_completion_and_history():
     child.expect("stepper>")
     child.send("\x1b[A\r")
     child.expect("Continued to opt/update_b")
+    child.expect("stepper>")
+    child.send("restart\r")
+    child.expect("Next to run")
+    for line, node in (("step", "a"), ("", "a/read"), ("", "b")):
+        child.expect("stepper>")
+        child.send(f"{line}\r")
+        child.expect(f"Continued to {node}:")
     child.expect("stepper>")
     child.send("pt nothing\r")
     child.expect("ERROR:")

@@ -7,15 +7,19 @@ from stepper.prompt.commands.finding import Finding
 from stepper.prompt.commands.listing import Listing
 from stepper.prompt.commands.looking import Looking
 from stepper.prompt.commands.moving import Moving
-from stepper.prompt.commands.prompting import Prompting
+from stepper.prompt.commands.prompting import Prompting, not_a_command
 from stepper.prompt.commands.running import Running
+from stepper.prompt.commands.stack import Stack
 from stepper.prompt.commands.structure import Structure
 from stepper.prompt.syntax import Syntax
+
+__all__ = ["GROUPS", "not_a_command", "syntaxes"]
 
 GROUPS: tuple[type[Commands], ...] = (
     Finding,
     Moving,
     Breaking,
+    Stack,
     Looking,
     Changing,
     Listing,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import cmd2
@@ -10,9 +11,11 @@ from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import NodeStepper
 from stepper.engine.occurrences import occurrence
 from stepper.errors import StepperError
-from stepper.graph import Tensor, Value
+from stepper.graph import Element, Tensor, Value
 from stepper.prompt.expressions import Expression
 from stepper.prompt.prompt import Prompt
+from stepper.prompt.syntax import words
+from stepper.text import abridged, one_line
 from stepper.values.arrays import read_only
 
 
@@ -52,7 +55,29 @@ class Commands(cmd2.CommandSet[Prompt]):
 
     def evaluate(self, text: str) -> Any:
         """The value of an expression that the user typed."""
-        return Expression(text).evaluate(self.stepper.peek)
+        return Expression(text).evaluate(self.repl.call.names.peek)
+
+    def resolve(self, name: str) -> str | Element:
+        """What to give the stepper for a whole name, a part of one, or a row number."""
+        return self.repl.call.names.resolve(name)
+
+    def as_name(self, text: str) -> str | None:
+        """The `NAME[SLICE]` that some text is, or None if it is an expression."""
+        if self.stepper.knows(text):
+            return text
+        found = [word.text for word in words(text)]
+        if len(found) != 1:
+            return None
+        try:
+            name, _ = self.split_slices(found[0])
+        except StepperError:
+            return None
+        if self.repl.call.names.is_whole(name) or re.fullmatch(r"#?\d+", name):
+            return found[0]
+        try:
+            return None if all(map(self.stepper.knows, Expression(text).unbound)) else found[0]
+        except StepperError:
+            return found[0]
 
     def split_slices(self, text: str) -> tuple[str, list[str]]:
         """A name and its slices. A name may hold brackets itself, so the longest one wins."""
@@ -70,40 +95,55 @@ class Commands(cmd2.CommandSet[Prompt]):
             raise StepperError(f"Bad slice {text}: its brackets do not match.")
         return text, slices
 
-    def select(self, text: str) -> Selection:
-        """The tensor, or the part of it, that `NAME[SLICE]` stands for."""
+    def select(self, text: str | None) -> Selection:
+        """The tensor or the part of it that `NAME[SLICE]` stands for, or the current node's."""
+        if text is None:
+            frame, node = self.repl.call.current
+            tensor = self._main_tensor(Position(frame, node))
+            if not node.outputs:
+                frame = self.stepper.run.root
+            return self.part_of(tensor.name, tensor, self.stepper.view(frame, tensor), [])
         name, slices = self.split_slices(text)
-        frame, tensor = self.stepper.locate_tensor(name)
+        frame, tensor = self.stepper.locate_tensor(self.resolve(name))
         return self.part_of(name, tensor, self.stepper.view(frame, tensor), slices)
 
-    def select_occurrence(self, text: str, number: int) -> Selection:
+    def select_occurrence(self, text: str | None, number: int) -> Selection:
         """As `select`, but with the value from one of the times that it has been computed."""
-        name, slices = self.split_slices(text)
-        if not any(graph.find(name) for graph in self.stepper.run.closure.graph.with_bodies()):
-            name = self.select(name).title
+        if text is None:
+            name, slices = self._main_tensor(self.repl.call.current).name, list[str]()
+        else:
+            name, slices = self.split_slices(text)
+            if not isinstance(key := self.resolve(name), str):
+                key = self.stepper.locate_tensor(key)[1].name
+            name = key
         tensor, value = occurrence(self.stepper.run, name, number)
         return self.part_of(name, tensor, read_only(value), slices)
+
+    def _main_tensor(self, position: Position) -> Tensor:
+        """A node's first output that is used or, if it has none, the variable that it updates."""
+        frame, node = position
+        used = [tensor for tensor in node.outputs if tensor in frame.closure.tensors]
+        tensors = used or node.outputs or [s.tensor for s in node.updates if s.tensor is not None]
+        if not tensors:
+            raise StepperError(f"The current node, {node.name}, has no output. Give a NAME.")
+        if len(tensors) > 1:
+            others = one_line(abridged([tensor.name for tensor in tensors[1:]]))
+            self.repl.say(f"The current node also gives {others}.")
+        return tensors[0]
 
     def part_of(self, name: str, tensor: Tensor, whole: Value, slices: list[str]) -> Selection:
         """The part of a value that some typed slices pick."""
         try:
             # The tensor's own name works bare, as in `x[x > 0]`.
-            indices = [
-                Expression(f"np.s_{s}").evaluate(self.stepper.peek, {name: whole}) for s in slices
-            ]
+            peek = self.repl.call.names.peek
+            indices = [Expression(f"np.s_{s}").evaluate(peek, {name: whole}) for s in slices]
         except StepperError as error:
             reason = str(error).replace("np.s_", "")
             raise StepperError(f"Bad slice of {tensor.name}. {reason}") from error
         return Selection(name, tensor.name + "".join(slices), whole, indices)
 
     def node_or_here(self, name: str | None) -> Position:
-        """The node named, or else the one last reached, or else the next."""
-        if name is not None:
-            return self.stepper.locate_node(name)
-        frame, reached = self.stepper.frame, self.stepper.reached
-        if reached is not None and self.repl.call.error is None:
-            return reached
-        node = next(frame.pending(), None) or next(reversed(frame.closure.order), None)
-        if node is None:
-            raise StepperError("This call has no nodes.")
-        return Position(frame, node)
+        """The node named, or else the current one."""
+        if name is None:
+            return self.repl.call.current
+        return self.stepper.locate_node(self.resolve(name))

@@ -14,8 +14,10 @@ from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Role
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
+from stepper.prompt.names import AmbiguousNameError
 from stepper.prompt.patterns import names_of, node_filter
 from stepper.prompt.syntax import BY_MODULE, BY_OP, argument, command, positive
+from stepper.text import one_line
 from stepper.values.arrays import read_only
 
 _UNHEALTHY = {"nan": np.isnan, "inf": np.isinf}
@@ -49,22 +51,22 @@ class Breaking(Commands):
         example="break -t Softmax if value.max() > 0.99",
     )
     def do_break(self, args: Namespace) -> None:
-        """Stop `cont` just after a node that matches.
+        """Stop `cont` and `run` just after a node that matches.
 
-        PATTERN is a name, a regular expression or a glob. `nan` and `inf` match an output that
-        holds one. After `if`, `value` is the node's output and `iteration` is the pass; an array
-        is true if any element is.
+        PATTERN is a name, a regular expression or a glob, and #7 is row 7. `nan` and `inf` match an
+        output that holds one. After `if`, `value` is the node's output and `iteration` is the
+        pass; an array is true if any element is.
         """
-        words, condition = list(args.where), None
-        if "if" in words:
-            if words[-1] == "if":
+        where, condition = list(args.where), None
+        if "if" in where:
+            if where[-1] == "if":
                 raise StepperError("An expression must follow `if`.")
-            words, condition = words[:-2], Expression(words[-1])
-        if len(words) > 1 or not (words or condition or args.op_type_filter or args.module):
+            where, condition = where[:-2], Expression(where[-1])
+        if len(where) > 1 or not (where or condition or args.op_type_filter or args.module):
             raise StepperError("Give one pattern, `nan`, -t OP, -m MODULE or `if`. See: help break")
-        pattern = words[0] if words else None
+        pattern = where[0] if where else None
         is_bad = _UNHEALTHY.get(pattern or "")
-        picks = self._picker(None if is_bad else pattern, args.op_type_filter, args.module)
+        picks, note = self._picker(None if is_bad else pattern, args.op_type_filter, args.module)
         description = self.repl.typed_arguments()
 
         def matches(frame: Frame, node: Node) -> bool:
@@ -84,21 +86,25 @@ class Breaking(Commands):
                 "iteration": iteration,
             }
             try:
-                return bool(np.any(condition.evaluate(self.stepper.peek, names)))
+                return bool(np.any(condition.evaluate(self.repl.call.names.peek, names)))
             except ValueError as error:
                 self.repl.error(f"The condition failed at {node.name}. {error}")
                 return True
 
         number = self.repl.next_number()
         self.stepper.breakpoints[number] = Breakpoint(description, matches)
-        self.repl.say(f"Breakpoint {number} set: {description}")
+        self.repl.say(f"Breakpoint {number} set: {description}", *note)
 
     def _picker(
         self, pattern: str | None, op: str | None, module: str | None
-    ) -> Callable[[Node], bool]:
+    ) -> tuple[Callable[[Node], bool], list[str]]:
+        """The test of a node, and a line about what it picks where that is not plain."""
         graphs = self.stepper.run.closure.graph.with_bodies()
         nodes = [node for graph in graphs for node in graph.nodes.values()]
         names = {name for node in nodes for name in names_of(node)}
+        typed = pattern
+        if pattern and pattern not in names and not self._is_pattern(pattern, nodes):
+            pattern = self._whole_name(pattern)
         is_name = pattern in names
         others = node_filter(nodes, None if is_name else pattern, op, module)
 
@@ -108,14 +114,35 @@ class Breaking(Commands):
                 return False
             return others(node) and (not is_name or pattern in names_of(node))
 
-        if not any(map(picks, nodes)):
+        if not (picked := [node.name for node in nodes if picks(node)]):
             near = (
                 suggestion(pattern, names)
                 if pattern
-                else suggestion(op or "", {n.op for n in nodes})
+                else suggestion(op or module or "", {n.op if op else n.module for n in nodes})
             )
             raise StepperError(f"No node matches {self.repl.typed_arguments()}.{near}")
-        return picks
+        if typed is None or typed in names:
+            return picks, []
+        which = picked[0] if len(picked) == 1 else f"{len(picked):,} nodes, from {picked[0]} on"
+        row = f" For row {typed}: break #{typed}" if typed.isdecimal() and not is_name else ""
+        return picks, [one_line(f"It matches {which}.{row}")]
+
+    @staticmethod
+    def _is_pattern(text: str, nodes: list[Node]) -> bool:
+        try:
+            return any(map(node_filter(nodes, text), nodes))
+        except StepperError:
+            return False
+
+    def _whole_name(self, text: str) -> str:
+        """The name that a row number or a part stands for. Other text stays as it is."""
+        try:
+            found = self.resolve(text)
+        except AmbiguousNameError:
+            raise
+        except StepperError:
+            return text
+        return found if isinstance(found, str) else found.name
 
     @command(example="breaks")
     def do_breaks(self, args: Namespace) -> None:
@@ -141,13 +168,45 @@ class Breaking(Commands):
             self.repl.say(f"Deleted {'watch' if is_watch else 'breakpoint'} {number}.")
 
     @command(
-        argument("expression", metavar="EXPRESSION", help="an expression, or just a tensor's name"),
+        argument(
+            "expression",
+            nargs="?",
+            metavar="EXPRESSION",
+            help="an expression or a NAME; by default, show the watches",
+        ),
+        aliases=("display",),
         expression_at=lambda words: 0,
         example="watch np.abs(`d`).max()",
     )
     def do_watch(self, args: Namespace) -> None:
         """Show an expression's value after every move."""
+        watches = self.repl.watches
+        if args.expression is None:
+            for number in watches:
+                self.repl.show_watch(number)
+            if not watches:
+                self.repl.say("No watches.")
+            return
         text = args.expression.strip()
+        if (typed := self.as_name(text)) is not None:
+            name, slices = self.split_slices(typed)
+            found = self.resolve(name)
+            text = f"`{found if isinstance(found, str) else found.name}`{''.join(slices)}"
+        expression = Expression(text)
         number = self.repl.next_number()
-        self.repl.watches[number] = Expression(f"`{text}`" if self.stepper.knows(text) else text)
+        watches[number] = expression
         self.repl.show_watch(number)
+
+    @command(
+        argument("numbers", nargs="*", type=positive, metavar="N", help="by default, every watch"),
+        aliases=("unwatch",),
+        example="undisplay 1",
+    )
+    def do_undisplay(self, args: Namespace) -> None:
+        """Delete watches."""
+        watches = self.repl.watches
+        for number in set(args.numbers) - watches.keys():
+            raise StepperError(f"There is no watch {number}.")
+        for number in dict.fromkeys(args.numbers or watches):
+            del watches[number]
+            self.repl.say(f"Deleted watch {number}.")

@@ -32,7 +32,8 @@ class Changing(Commands):
     def do_inject_value(self, args: Namespace) -> None:
         """Give a tensor a value, as if it had been fed. Inside a body it lasts for that pass."""
         stepper, call = self.stepper, self.repl.call
-        name, slices = self.split_slices(args.tensor)
+        typed, slices = self.split_slices(args.tensor)
+        name = self.resolve(typed)
         frame, tensor = stepper.locate_tensor(name)
         value = self.evaluate(args.expression)
         stepper.override_tensor(
@@ -51,8 +52,10 @@ class Changing(Commands):
     )
     def do_remove_override(self, args: Namespace) -> None:
         """Take an injection back."""
-        self.stepper.remove_override(args.tensor)
-        self.repl.say(one_line(f"Removed the injection into {args.tensor}."))
+        key = self.resolve(args.tensor)
+        name = key if isinstance(key, str) else self.stepper.locate_tensor(key)[1].name
+        self.stepper.remove_override(name)
+        self.repl.say(one_line(f"Removed the injection into {name}."))
 
 
 def _with_part(selection: Selection, part: Value) -> Value:

@@ -51,7 +51,7 @@ class Finding(Commands):
         """Say where a tensor's NaN or Inf comes from, without moving."""
         focus = None
         if args.tensor is not None:
-            frame, tensor = self.stepper.locate_tensor(args.tensor)
+            frame, tensor = self.stepper.locate_tensor(self.resolve(args.tensor))
             focus = Focus(frame.path, tensor)
         with counting(self.stepper) as counter:
             report = check(self.stepper.run, focus, counter)
@@ -152,8 +152,8 @@ class Finding(Commands):
     def do_extract(self, args: Namespace) -> None:
         """Run some nodes, and save just them as a call. An ONNX part is a plain model too."""
         stepper = self.stepper
-        frame, first = stepper.locate_node(args.node)
-        nodes = nodes_between(frame, first, stepper.locate_node(args.last or args.node).node)
+        frame, first = self.node_or_here(args.node)
+        nodes = nodes_between(frame, first, self.node_or_here(args.last or args.node).node)
         with counting(self.stepper):
             try:
                 stepper.run_for(frame, nodes[-1])

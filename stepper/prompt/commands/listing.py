@@ -12,10 +12,11 @@ from typing import Any
 
 from stepper.analysis import profile
 from stepper.engine.frame import Frame
+from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Tensor
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.durations import duration_filter
-from stepper.prompt.patterns import node_filter, regex
+from stepper.prompt.patterns import in_module, node_filter, regex
 from stepper.prompt.render import listings, nodes
 from stepper.prompt.syntax import (
     BY_MODULE,
@@ -24,6 +25,7 @@ from stepper.prompt.syntax import (
     REVERSE,
     argument,
     command,
+    flag,
     positive,
 )
 from stepper.values.files import replacing
@@ -60,6 +62,8 @@ class Listing(Commands):
     DEFAULT_CATEGORY = "List"
 
     @command(
+        argument("node", nargs="?", metavar="NAME", help="show a screenful around this node"),
+        flag("-a", "--all", help="list every row, in a terminal too"),
         argument(
             "-l", "--lower_bound", type=positive, metavar="FIRST", help="the first row, from 1"
         ),
@@ -69,9 +73,16 @@ class Listing(Commands):
         example="lt -l 3 -u 7",
     )
     def do_list_sorted_nodes(self, args: Namespace) -> None:
-        """List the innermost frame's nodes in order, with an arrow at the next to run."""
-        frame = self.stepper.frame
-        order, pointer = frame.closure.order, next(frame.pending(), None)
+        """List the nodes in order, with an arrow at the next to run.
+
+        In a terminal it shows a screenful around the current node. In a loop, branch or function
+        it lists that body.
+        """
+        repl, frame = self.repl, self.repl.call.frame
+        order, centre = frame.closure.order, None
+        if order or args.node is not None:
+            frame, centre = self.node_or_here(args.node)
+            order = frame.closure.order
         chosen = order[(args.lower_bound or 1) - 1 : args.upper_bound]
         picks = node_filter(chosen, args.node_name_filter, args.op_type_filter, args.module)
         if args.node_name_filter or args.op_type_filter or args.module:
@@ -82,13 +93,20 @@ class Listing(Commands):
         if args.sort_by:
             chosen.sort(key=lambda node: _ORDERS[args.sort_by](frame, node))
         shown = chosen[::-1] if args.reverse else chosen
-        if len(shown) > MOST_ROWS and args.upper_bound is None:
-            shown = (
-                list(nodes.around(frame, pointer, MOST_ROWS))
-                if shown == order
-                else shown[:MOST_ROWS]
-            )
-        self.repl.page(listings.order_lines(self.stepper, frame, shown, len(chosen)))
+        is_bounded = args.all or args.lower_bound or args.upper_bound
+        if args.node is not None and (is_bounded or shown != order):
+            raise StepperError("lt NAME shows the rows around a node, so it takes no options.")
+        if shown == order and not is_bounded and (args.node is not None or repl.fancy):
+            shown = list(nodes.around(frame, centre, max(repl.screen.lines - 8, 5)))
+        elif len(shown) > MOST_ROWS and args.upper_bound is None and not args.all:
+            shown = list(nodes.around(frame, centre, MOST_ROWS) if shown == order else shown)
+            del shown[MOST_ROWS:]
+        current = repl.call.current.node if order and frame is repl.call.frame else None
+        lines = listings.order_lines(self.stepper, frame, shown, len(chosen), repl.width, current)
+        if args.module and not any(in_module(node, args.module) for node in order):
+            near = suggestion(args.module, {node.module for node in order})
+            lines = [f"No node is in a module {args.module}.{near}"]
+        repl.page(lines)
 
     def _passes(self, name: str) -> Callable[[Frame, Tensor], bool]:
         test, to_numpy = self.repl.filters.test(name), self.stepper.run.backend.to_numpy
@@ -113,7 +131,7 @@ class Listing(Commands):
         if args.sort_by:
             found.sort(key=lambda each: _ORDERS[args.sort_by](each[0], each[1].node))
         found = found[::-1] if args.reverse else found
-        self.repl.page(listings.tensor_table(found[:MOST_ROWS], len(found)))
+        self.repl.page(listings.tensor_table(found[:MOST_ROWS], len(found), self.repl.width))
 
     @command(
         BY_NAME,
@@ -169,4 +187,4 @@ class Listing(Commands):
         if args.group_by:
             rows = profile.totals(rows, attrgetter(_COSTS[args.group_by]))
         rows.sort(key=attrgetter(key), reverse=(key in ("seconds", "bytes")) != args.reverse)
-        self.repl.page(listings.profile_table(rows, args.group_by, MOST_ROWS))
+        self.repl.page(listings.profile_table(rows, args.group_by, MOST_ROWS, self.repl.width))

@@ -22,7 +22,12 @@ from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
 
-TENSOR = argument("tensor", metavar="NAME[SLICE]", help="a tensor, or a part of one")
+TENSOR = argument(
+    "tensor",
+    nargs="?",
+    metavar="NAME[SLICE]",
+    help="a tensor, or a part of one; by default, the current node's",
+)
 EVERYTHING = flag("-a", "--all", help="print every element")
 PICTURE = argument("-w", "--write", type=Path, metavar="FILE.png", help="draw to a file instead")
 SAVE = argument(
@@ -111,6 +116,27 @@ class Looking(Commands):
         value = self.evaluate(quoted[2] if quoted else args.expression)
         self._save(args.write, value)
         self.repl.page([value_text(value, self.repl.format(), args.all)])
+
+    @command(
+        argument(
+            "what",
+            nargs="?",
+            metavar="NAME[SLICE] | EXPRESSION",
+            help="by default, the current node",
+        ),
+        aliases=("p",),
+        expression_at=lambda words: 0,
+        example="p ph.sum() + a",
+    )
+    def do_print(self, args: Namespace) -> None:
+        """Print a tensor, or an expression in which a plain name needs no backticks."""
+        text = (args.what or "").strip()
+        name, style = self.as_name(text), self.repl.format()
+        if text and name is None:
+            self.repl.page([value_text(self.repl.value_of(Expression(text)), style)])
+        else:
+            selection = self.select(name)
+            self.repl.page(tensor_lines(one_line(selection.title), selection.value, style))
 
     @command(TENSOR, example="stats ph")
     def do_stats(self, args: Namespace) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Callable
 
+from stepper.engine.inspector import Position
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.render import nodes
 from stepper.prompt.render.progress import counting
-from stepper.prompt.syntax import TIMES, argument, command, flag
-from stepper.text import one_line
+from stepper.prompt.syntax import COUNT, TIMES, argument, command, flag
+from stepper.text import abridged, counted, one_line
 
 _MOST_FEEDS = 20
+# Any more would push the rows off a small screen.
+_MOST_ON_SCREEN = 5
 _THE_END = "the end"
 
 
@@ -20,15 +22,15 @@ class Moving(Commands):
 
     DEFAULT_CATEGORY = "Move"
 
-    @command(TIMES, aliases=("st", "s"), example="step -t 3")
+    @command(COUNT, TIMES, aliases=("st", "s"), example="step -t 3")
     def do_step(self, args: Namespace) -> None:
         """Run the next node, going into loops, branches and functions."""
-        self._forward(lambda: self.stepper.step(args.times))
+        self._forward(lambda: self.stepper.step(args.count or args.times))
 
-    @command(TIMES, aliases=("n",), example="next")
+    @command(COUNT, TIMES, aliases=("n",), example="next")
     def do_next(self, args: Namespace) -> None:
         """Run the next node, going over bodies and past constants and weights."""
-        self._forward(lambda: self.stepper.next(args.times))
+        self._forward(lambda: self.stepper.next(args.count or args.times))
 
     @command(example="finish")
     def do_finish(self, args: Namespace) -> None:
@@ -41,26 +43,36 @@ class Moving(Commands):
         ),
         flag("-i", "--invalidate_from_updated_variables", help="let reads see updated variables"),
         flag("-r", "--restore_variable_values", help="undo every update first"),
-        aliases=("ct", "c"),
+        aliases=("ct", "c", "continue"),
         example="cont d",
     )
     def do_cont(self, args: Namespace) -> None:
         """Run what a target needs and no more, or stop at a breakpoint on the way."""
+        target = None if args.target is None else self.resolve(args.target)
+        was_at_end = self.stepper.at_end
         self._forward(
             lambda: self.stepper.cont(
-                args.target,
+                target,
                 invalidate_from_updated_variables=args.invalidate_from_updated_variables,
                 restore_variable_values=args.restore_variable_values,
             ),
-            args.target or _THE_END,
+            _THE_END if target is None else target if isinstance(target, str) else target.name,
         )
+        if was_at_end and target is None and self.stepper.reached is None:
+            self.repl.say("This call was at its end. `run` goes on, and `restart` goes back.")
 
-    @command(TIMES, example="back -t 2")
+    @command(COUNT, TIMES, example="back -t 2")
     def do_back(self, args: Namespace) -> None:
         """Undo the last node that ran, and its updates."""
-        with counting(self.stepper):
-            self.stepper.back(args.times)
-        self._went_back()
+        stepper = self.stepper
+        with counting(stepper):
+            stepper.back(args.count or args.times)
+        *earlier, node = stepper.undone
+        frames = (f for f in stepper.run.frames[::-1] if node in f.closure.position)
+        at = next((Position(frame, node) for frame in frames if node not in frame.done), None)
+        how_many = f"{counted(len(earlier) + 1, 'node')}: " if earlier else ""
+        names = one_line(abridged([each.name for each in stepper.undone], most=5))
+        self._went_back(at, f"Undid {how_many}{names}")
 
     @command(example="restart")
     def do_restart(self, args: Namespace) -> None:
@@ -68,46 +80,45 @@ class Moving(Commands):
         self.stepper.restart()
         self._went_back()
 
-    @command(aliases=("bt",), example="where")
-    def do_where(self, args: Namespace) -> None:
-        """Show the open frames with their pass numbers, and the next node in each."""
-        for depth, frame in enumerate(self.stepper.run.frames):
-            node, place = next(frame.pending(), None), frame.path[-1] if frame.path else None
-            title = f"{place} ({place.body.name or 'body'})" if place else "the graph"
-            at = "at its end" if node is None else f"at {node.name} ({node.op})"
-            source = f", {node.source}" if node is not None and node.source else ""
-            self.repl.say(one_line(f"#{depth}  {title}: {at}{source}"))
-
     def _forward(self, move: Callable[[], object], goal: str | None = None) -> None:
         stepper = self.stepper
+        before = self.repl.call.arrived
         with counting(self.stepper):
             move()
         self.repl.call.error = None
-        lines = []
-        if stepper.reached is not None:
-            frame, node = stepper.reached
-            if goal == _THE_END and stepper.hit is None:
-                node = frame.closure.order[-1]
-            lines += [*nodes.surroundings(stepper, frame, node), ""]
-            goal = node.name if goal is None or stepper.hit is not None else goal
-        if stepper.hit is not None:
-            lines.append(
-                f"Breakpoint {stepper.hit}: {stepper.breakpoints[stepper.hit].description}"
-            )
-        feeds = [one_line(f"  {name} : {kind}") for name, kind in stepper.last_feed_types().items()]
-        if len(feeds) > _MOST_FEEDS:
-            feeds[_MOST_FEEDS:] = [f"  ... and {len(feeds) - _MOST_FEEDS:,} more"]
-        lines += [
+        arrived = stepper.reached
+        if goal == _THE_END and stepper.hit is None and arrived is not None:
+            arrived = Position(arrived.frame, arrived.frame.closure.order[-1])
+        jumps_back = goal is None and _is_before(arrived, before)
+        if arrived is not None and (goal is None or stepper.hit is not None):
+            goal = arrived.node.name
+        self.repl.show_arrival(arrived)
+        on_screen = self.repl.width is not None
+        feeds = [f"{name} : {kind}" for name, kind in stepper.last_feed_types().items()]
+        lines = [
             f"Continued to {one_line(goal or _THE_END)}:",
             "Stepper used feeds:",
-            *(feeds or ["  (No feeds)"]),
+            *_listed(feeds or ["(No feeds)"], _MOST_ON_SCREEN if on_screen else _MOST_FEEDS),
         ]
-        if updated := stepper.last_updated():
-            lines += ["Updated:", *(f"  {one_line(name)}" for name in sorted(updated))]
+        if updated := sorted(stepper.last_updated() or ()):
+            lines += ["Updated:", *_listed(updated, _MOST_ON_SCREEN if on_screen else len(updated))]
+        if jumps_back and on_screen:
+            lines.append("`cont` had left this row out. `break NAME` and `cont` leave out none.")
         self.repl.say(*lines)
         self.repl.after_move()
 
-    def _went_back(self) -> None:
+    def _went_back(self, at: Position | None = None, *notes: str) -> None:
         self.repl.call.error = None
-        self.repl.show_position()
+        self.repl.show_position(at, *notes)
         self.repl.after_move()
+
+
+def _is_before(one: Position | None, other: Position | None) -> bool:
+    if one is None or other is None or one.frame is not other.frame:
+        return False
+    return one.frame.closure.position[one.node] < one.frame.closure.position[other.node]
+
+
+def _listed(items: list[str], most: int) -> list[str]:
+    more = [f"... and {len(items) - most:,} more"] if len(items) > most else []
+    return [f"  {one_line(item)}" for item in (*items[:most], *more)]

@@ -2,12 +2,82 @@
 
 from __future__ import annotations
 
+import textwrap
 from argparse import Namespace
 
 from stepper.errors import StepperError, suggestion
 from stepper.prompt.commands.base import Commands
+from stepper.prompt.prompt import Prompt
 from stepper.prompt.render.tables import columns
-from stepper.prompt.syntax import argument, command
+from stepper.prompt.syntax import Syntax, argument, command, flag
+
+_GUIDE = [
+    "A NAME is a whole name, any unique end or part of one, or a row number.",
+    "Left out, it is the current node. Tab completes, and Enter repeats a step.",
+    "help COMMAND says more, with an example. help -a describes every command.",
+]
+#: What to use here for the words of gdb, pdb and the shell.
+_INSTEAD = {
+    "advance": "cont NAME",
+    "until": "cont NAME",
+    "unt": "cont NAME",
+    "tbreak": "cont NAME",
+    "jump": "cont NAME",
+    "return": "finish",
+    "clear": "delete",
+    "disable": "delete",
+    "info": "breaks, or ni NAME",
+    "frame": "where",
+    "args": "ni",
+    "whatis": "ni NAME",
+    "locals": "list_tensors",
+    "ls": "lt",
+    "ll": "list",
+    "pp": "p",
+    "start": "restart",
+    "reverse-step": "back",
+    "reverse-next": "back",
+    "source": "run_script FILE",
+}
+
+
+def not_a_command(prompt: Prompt, word: str) -> StepperError:
+    """The error for an unknown command, with what the user may have meant."""
+    if prompt.call.stepper.knows(word):
+        hint = f"\nTo print that tensor: p {word}"
+    elif word in _INSTEAD:
+        hint = f"\nThe nearest here is: {_INSTEAD[word]}"
+    else:
+        hint = suggestion(word, [*prompt.syntax_of, *prompt.aliases])
+    return StepperError(f"{word} is not a command. Try: help{hint}")
+
+
+def _with_alias(syntax: Syntax) -> str:
+    shortest = min(syntax.aliases, key=len, default="")
+    return f"{syntax.name} ({shortest})" if 0 < len(shortest) < len(syntax.name) else syntax.name
+
+
+def _overview(syntaxes: dict[str, list[Syntax]], width: int) -> list[str]:
+    """The commands' names by category, which fit one screen."""
+    margin, lines = max(map(len, syntaxes)) + 2, []
+    for category, group in syntaxes.items():
+        # A command and its alias stay on one line.
+        names = ", ".join(_with_alias(syntax).replace(" ", "\0") for syntax in group)
+        first, later = f"{category}:".ljust(margin), " " * margin
+        lines += textwrap.wrap(names, width, initial_indent=first, subsequent_indent=later)
+    return [*(line.replace("\0", " ") for line in lines), "", *_GUIDE]
+
+
+def _descriptions(syntaxes: dict[str, list[Syntax]], width: int) -> list[str]:
+    """Each command with the first sentence of its help."""
+    lines = []
+    for category, group in syntaxes.items():
+        lines.append(f"{category}:")
+        for syntax in group:
+            first, later = f"  {_with_alias(syntax)}  ".ljust(26), " " * 26
+            sentence = syntax.description.split("\n")[0].split(". ")[0].rstrip(".")
+            lines += textwrap.wrap(sentence, width, initial_indent=first, subsequent_indent=later)
+    return lines
 
 
 class Prompting(Commands):
@@ -17,32 +87,20 @@ class Prompting(Commands):
 
     @command(
         argument("name", nargs="?", metavar="COMMAND", help="a command or an alias"),
-        aliases=("h",),
+        flag("-a", "--all", help="describe every command"),
+        aliases=("h", "?"),
         example="help cont",
     )
     def do_help(self, args: Namespace) -> None:
         """List the commands, or explain one."""
-        repl = self.repl
+        repl, width = self.repl, self.repl.width or 79
         if args.name is None:
-            table = []
-            for category, syntaxes in repl.syntaxes.items():
-                table += [[f"{category}:"]]
-                table += [
-                    [
-                        f"  {', '.join([s.name, *s.aliases[:1]])}",
-                        s.description.split("\n")[0].split(". ")[0].rstrip("."),
-                    ]
-                    for s in syntaxes
-                ]
-            repl.page([*columns(table), "", "help COMMAND says more, with an example."])
+            repl.page((_descriptions if args.all else _overview)(repl.syntaxes, width))
             return
         name = repl.aliases.get(args.name, args.name)
-        known = repl.syntax_of
-        if name not in known:
-            raise StepperError(
-                f"{name} is not a command.{suggestion(name, [*known, *repl.aliases])}"
-            )
-        repl.say(known[name].parser.format_help().rstrip())
+        if name not in repl.syntax_of:
+            raise not_a_command(repl, name)
+        repl.page([repl.syntax_of[name].help(width)])
 
     @command(
         argument("name", nargs="?", metavar="NAME", help="by default, list the settings"),

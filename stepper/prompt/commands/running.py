@@ -9,6 +9,7 @@ from stepper.errors import StepperError
 from stepper.graph import Tensor
 from stepper.prompt.calls import NextStop, Scope
 from stepper.prompt.commands.base import Commands
+from stepper.prompt.names import matches
 from stepper.prompt.patterns import regex
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary, tensor_lines
@@ -55,7 +56,8 @@ class Running(Commands):
     def do_run(self, args: Namespace) -> bool:
         """Finish the call and stop at its end. At an end, hand over its results and run the next.
 
-        Injections are dropped, except those made at an error, which are repairs.
+        A breakpoint stops it on the way, except with -n. Injections are dropped, except those made
+        at an error, which are repairs.
         """
         if args.no_debug and (args.times or args.till_filter_pass or args.profile):
             raise StepperError("run -n stops at no end, so it does not go with -t, -f or -p.")
@@ -69,6 +71,7 @@ class Running(Commands):
             excluded=regex(excluded) if excluded else None,
             scope=Scope(*(regex(pattern) if pattern else None for pattern in limits)),
             profile=args.profile,
+            breaks=not args.no_debug,
         )
         if args.keep:
             self.repl.call.standing.update(self.stepper.overrides())
@@ -129,6 +132,9 @@ class Running(Commands):
             raise StepperError("The feed_dict of the current run is None or empty.")
         named: dict[str, Tensor] = {t.node.name: t for t in feeds} | {t.name: t for t in feeds}
         name, slices = (args.tensor, []) if args.tensor in named else self.split_slices(args.tensor)
+        if name not in named and not self.repl.call.names.is_whole(name):
+            found = matches(name, [tensor.node for tensor in feeds])
+            name = found[0].name if len(found) == 1 else name
         if name not in named:
             raise StepperError(f"The feed_dict of the current run does not contain the key {name}")
         fed = read_only(self.stepper.run.backend.to_numpy(feeds[named[name]]))

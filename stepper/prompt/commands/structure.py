@@ -15,7 +15,7 @@ from stepper.prompt.syntax import argument, command, flag, positive
 from stepper.text import counted
 from stepper.values.files import replacing
 
-NODE = argument("node", nargs="?", metavar="NAME", help="by default, the node last reached")
+NODE = argument("node", nargs="?", metavar="NAME", help="by default, the current node")
 TREE = (
     NODE,
     flag("-r", "--recursive", help="follow the edges on, 20 deep"),
@@ -42,10 +42,12 @@ class Structure(Commands):
     def do_node_info(self, args: Namespace) -> None:
         """Show a node's op, inputs, outputs and source line, and what computed it."""
         frame, node = self.node_or_here(args.node)
-        lines = nodes.node_lines(self.stepper, frame, node, args.attributes, args.traceback)
+        lines = nodes.node_lines(
+            self.stepper, frame, node, args.attributes, args.traceback, self.repl.width
+        )
         if args.dumps:
             values = [each for each in self.stepper.computed() if each[1].node is node]
-            lines += ["", *listings.tensor_table(values, len(values))]
+            lines += ["", *listings.tensor_table(values, len(values), self.repl.width)]
         self.repl.page(lines)
 
     @command(*TREE, aliases=("li",), example="li -r e")
@@ -87,9 +89,11 @@ class Structure(Commands):
     def do_print_source(self, args: Namespace) -> None:
         """Show the source around the line that made a node."""
         frame, node = self.node_or_here(args.node)
-        if node.source is None:
+        levels, chosen = self.repl.call.stack()
+        line = levels[chosen].line if args.node is None else node.source
+        if line is None:
             raise StepperError(f"The model has no source line for {node.name}.")
-        self.repl.page(nodes.source_lines(node.source, frame.closure.order, args.lines))
+        self.repl.page(nodes.source_lines(line, frame.closure.order, args.lines, self.repl.width))
 
     @command(
         argument("node", nargs="?", metavar="NAME", help="by default, all of a small graph"),
@@ -104,13 +108,13 @@ class Structure(Commands):
     def do_graph(self, args: Namespace) -> None:
         """Write a node's neighbourhood for Graphviz.
 
-        Green has run, gold is injected, red holds a NaN or an Inf, and the next node is bold.
+        Green has run, gold is injected, red holds a NaN or an Inf, and the current node is bold.
         """
         frame, centre = self.node_or_here(args.node)
         drawn = frame.closure.order
         if args.node is not None or len(drawn) > _MOST_DRAWN:
             drawn = dot.neighbourhood(frame, centre, args.depth)
-        text = dot.dot(self.stepper, frame, drawn, next(frame.pending(), None))
+        text = dot.dot(self.stepper, frame, drawn, self.repl.call.current.node)
         with replacing(args.write) as file:
             file.write(text.encode())
         self.repl.say(f"Saved {counted(len(drawn), 'node')} to {args.write}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from os.path import basename
 
 from stepper.analysis.profile import Cost
 from stepper.analysis.statistics import Statistics, statistics
@@ -10,6 +11,7 @@ from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import FramePath, Node, Tensor
 from stepper.prompt.render import nodes
+from stepper.prompt.render.shortening import cropped, short_op, short_value
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import health, summary
 from stepper.text import counted, size_text
@@ -22,11 +24,26 @@ def _cut(shown: int, total: int, advice: str) -> list[str]:
     return [f"Showing {shown:,} of {total:,}. {advice}"] if shown < total else []
 
 
-def order_lines(stepper: NodeStepper, frame: Frame, shown: Sequence[Node], total: int) -> list[str]:
-    """What `lt` prints: some of the `total` nodes, and the legend."""
-    rows = nodes.rows(stepper, frame, shown, next(frame.pending(), None)) or ["  No nodes."]
-    cut = _cut(len(shown), total, "lt -l FIRST -u LAST shows others.")
-    return [*nodes.place_of(frame), *rows, *cut, "", *nodes.LEGEND]
+def _fits(table: Sequence[Sequence[str]], width: int | None) -> bool:
+    return width is None or max(map(len, columns(table, indent="  "))) <= width
+
+
+def order_lines(
+    stepper: NodeStepper,
+    frame: Frame,
+    shown: Sequence[Node],
+    total: int,
+    width: int | None,
+    current: Node | None = None,
+) -> list[str]:
+    """What `lt` prints: some of the `total` nodes, the current one, and the legend."""
+    following = next(frame.pending(), None)
+    rows = nodes.rows(stepper, frame, shown, following, width) or ["  No nodes."]
+    notes = _cut(len(shown), total, "lt NAME or lt -l FIRST -u LAST shows others.")
+    if current is not None and current is not following:
+        arrow = ", and --> is at the next to run" if following in shown else ""
+        notes.append(f"The current node is row {frame.closure.position[current] + 1}{arrow}.")
+    return [*nodes.place_of(frame), *rows, *notes, "", *nodes.LEGEND]
 
 
 def fetch_lines(stepper: NodeStepper) -> list[str]:
@@ -50,7 +67,9 @@ def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> lis
     ]
 
 
-def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[str]:
+def tensor_table(
+    tensors: Sequence[tuple[Frame, Tensor]], total: int, width: int | None
+) -> list[str]:
     """A table of some of `total` tensors, with their sizes and any NaN or Inf."""
     table = [["Tensor", "Op", "Type", "Size", "Health"]]
     for frame, tensor in tensors:
@@ -58,7 +77,9 @@ def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[st
         state = health(Statistics() if all_finite(value) else statistics(value))
         facts = ["?", "?"] if is_opaque(value) else [size_text(size_of(value)), state]
         table.append([tensor.name, tensor.node.op, describe(value), *facts])
-    lines = columns(table, right=(3,), indent="  ") if tensors else []
+    if not _fits(table, width):
+        table = [[n, cropped(short_op(op), 12), short_value(t), *rest] for n, op, t, *rest in table]
+    lines = columns(table, right=(3,), indent="  ", width=width) if tensors else []
     return [
         f"{counted(total, 'tensor')}:",
         *lines,
@@ -66,7 +87,9 @@ def tensor_table(tensors: Sequence[tuple[Frame, Tensor]], total: int) -> list[st
     ]
 
 
-def profile_table(rows: Sequence[Cost], grouped_by: str | None, most: int) -> list[str]:
+def profile_table(
+    rows: Sequence[Cost], grouped_by: str | None, most: int, width: int | None
+) -> list[str]:
     """A table of the first `most` costs, each with its share of the time."""
     seconds, count = sum(row.seconds for row in rows), sum(row.nodes for row in rows)
     title = {None: "Node", "op_type": "Op type", "line": "Source line"}[grouped_by]
@@ -86,9 +109,13 @@ def profile_table(rows: Sequence[Cost], grouped_by: str | None, most: int) -> li
                 *([str(row.nodes)] if grouped_by else [row.op, row.source]),
             ]
         )
+    if not grouped_by and not _fits(table, width):
+        table = [[*row[:4], cropped(short_op(row[4]), 12), basename(row[5])] for row in table]
+    if not any(row[-1] for row in table[1:]):
+        table[0].pop()
     total = f"Profile of {counted(count, 'node')}, {seconds * 1e3:.3f} ms in all:"
     return [
         total,
-        *columns(table, right=(1, 2, 3), indent="  "),
+        *columns(table, right=(1, 2, 3), indent="  ", width=width),
         *_cut(most, len(rows), "Narrow it with -n."),
     ]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import Node, Role, Tensor
+from stepper.prompt.render.shortening import cropped, short_op, short_value, shortened
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary
 from stepper.sources import SavedLine, SourceLine
@@ -19,6 +20,7 @@ LEGEND = [
     "        I holds an intermediate, O overridden, D dirty variable",
 ]
 _ROWS_AROUND = 5
+_SHORTEST_NAME, _SHORTEST_OP = 20, 11
 _MOST_TREE_LINES = 1000
 
 
@@ -37,32 +39,62 @@ def labels(stepper: NodeStepper, frame: Frame, node: Node) -> str:
     return "".join(letter if flag else " " for letter, flag in zip("PUHIOD", flags, strict=True))
 
 
-def brief(stepper: NodeStepper, frame: Frame, tensor: Tensor) -> str:
+def brief(stepper: NodeStepper, frame: Frame, tensor: Tensor, items: int = 4) -> str:
     """A tensor's value if it is at hand, or else what is declared of it."""
     if tensor.node.role is Role.VARIABLE or tensor in frame.handles.held:
         value = stepper.stored(frame, tensor)
-        return "uninitialized" if value is None and tensor.node.reads else summary(value)
+        return "uninitialized" if value is None and tensor.node.reads else summary(value, items)
     if tensor.dtype is None:
         return ""
     return f"{dtype_name(tensor.dtype)} {shape_text(tensor.shape)}".removesuffix(" ?")
 
 
 def rows(
-    stepper: NodeStepper, frame: Frame, nodes: Iterable[Node], pointer: Node | None
+    stepper: NodeStepper,
+    frame: Frame,
+    nodes: Sequence[Node],
+    pointer: Node | None,
+    width: int | None = None,
 ) -> list[str]:
-    """A row of the order for each node, with the arrow on `pointer`."""
-    closure, table = frame.closure, []
-    for node in nodes:
-        arrow = "-->" if node is pointer else "   "
+    """A row of the order for each node, with the arrow on `pointer`.
+
+    To fit a width, a value shows fewer elements, ops and dtypes are abbreviated, and names lose
+    their middles.
+    """
+    if not nodes:
+        return []
+    closure = frame.closure
+
+    def start(node: Node) -> str:
         place = f"({closure.position[node] + 1} / {len(closure.order)})"
+        return f"  {'-->' if node is pointer else '   '}{place}  [{labels(stepper, frame, node)}] "
+
+    def value(node: Node, items: int) -> str:
         used = [tensor for tensor in node.outputs if tensor in closure.tensors]
-        value = brief(stepper, frame, used[0]) if len(used) == 1 else ""
-        if node in frame.schedule.skipped and node not in frame.done and not value:
-            value = "skipped"
-        table.append(
-            [f"  {arrow}{place}  [{labels(stepper, frame, node)}] {node.name}", node.op, value]
-        )
-    return columns(table)
+        text = one_line(brief(stepper, frame, used[0], items)) if len(used) == 1 else ""
+        return text or "skipped" * (node in frame.schedule.skipped and node not in frame.done)
+
+    def widest(texts: Sequence[str]) -> int:
+        return max(map(len, texts))
+
+    starts = [*map(start, nodes)]
+    margin = widest(starts)
+    names, ops = [one_line(node.name) for node in nodes], [one_line(node.op) for node in nodes]
+    values = [value(node, 4) for node in nodes]
+    if width is not None:
+        room = width - margin - 4
+        if widest(names) + widest(ops) + widest(values) > room:
+            ops = [*map(short_op, ops)]
+            values = [value(node, 1) for node in nodes]
+        if widest(names) + widest(ops) + widest(values) > room:
+            values = [*map(short_value, values)]
+        for_ops = room - min(widest(names), _SHORTEST_NAME) - widest(values)
+        ops = [cropped(op, max(for_ops, _SHORTEST_OP)) for op in ops]
+        # One long value, such as a string's, must not take the room of every name.
+        names = shortened(names, max(room - widest(ops) - widest(values), min(room // 3, 24), 8))
+    lines = columns([*zip(names, ops, values, strict=True)])
+    lines = [head.rjust(margin) + line for head, line in zip(starts, lines, strict=True)]
+    return lines if width is None else [cropped(line, width) for line in lines]
 
 
 def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
@@ -78,13 +110,20 @@ def place_of(frame: Frame) -> list[str]:
     return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
 
 
-def surroundings(stepper: NodeStepper, frame: Frame, node: Node | None) -> list[str]:
+def surroundings(
+    stepper: NodeStepper, frame: Frame, node: Node | None, width: int | None
+) -> list[str]:
     """The pass that a node is in, and the few rows around it, with the arrow on it."""
-    return [*place_of(frame), *rows(stepper, frame, around(frame, node, _ROWS_AROUND), node)]
+    return [*place_of(frame), *rows(stepper, frame, around(frame, node, _ROWS_AROUND), node, width)]
 
 
 def node_lines(
-    stepper: NodeStepper, frame: Frame, node: Node, attributes: bool, traceback: bool
+    stepper: NodeStepper,
+    frame: Frame,
+    node: Node,
+    attributes: bool,
+    traceback: bool,
+    width: int | None,
 ) -> list[str]:
     """What `node_info` prints of one node."""
     closure = frame.closure
@@ -123,7 +162,9 @@ def node_lines(
         sections["Traceback"] = [[str(line)] for line in node.trace] or [["none was recorded"]]
     for title, table in sections.items():
         more = [[f"... and {len(table) - 50:,} more"]] * (len(table) > 50)
-        lines += [f"  {title}:", *columns(table[:50] + more, indent="    ")] if table else []
+        fit = None if title in ("Attributes", "Traceback") else width
+        listed = columns(table[:50] + more, indent="    ", width=fit)
+        lines += [f"  {title}:", *listed] if table else []
     return lines
 
 
@@ -148,15 +189,27 @@ def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: 
     return lines + ["... and more. Use -d to limit the depth."] * any(rest for *_, rest in stack)
 
 
-def source_lines(source: SourceLine, nodes: Iterable[Node], context: int) -> list[str]:
-    """The lines around one, each with the nodes that it made."""
-    nodes, code = [*nodes], dict(enumerate(source.file_lines(), 1))
+def source_lines(
+    source: SourceLine, nodes: Sequence[Node], context: int, width: int | None
+) -> list[str]:
+    """The lines around one that made a node, with an arrow on it."""
+    code = dict(enumerate(source.file_lines(), 1))
+    if not isinstance(source, SavedLine) and (
+        source.line not in code or source.recorded not in code[source.line]
+    ):
+        return [f"{source.file} is missing or has changed. The model recorded:", f"  {source}"]
+    return file_lines(source, nodes, context, width, arrow="->")
+
+
+def file_lines(
+    source: SourceLine, nodes: Sequence[Node], context: int, width: int | None, arrow: str = ""
+) -> list[str]:
+    """The lines around one, each with as many of the nodes that it made as there is room for."""
+    code = dict(enumerate(source.file_lines(), 1))
     if isinstance(source, SavedLine):
         # Only the lines that led to a node are saved.
         known = (line for node in nodes for line in node.trace if line.file == source.file)
         code = {line.line: line.code for line in (*known, source)}
-    elif source.line not in code or source.recorded not in code[source.line]:
-        return [f"{source.file} is missing or has changed. The model recorded:", f"  {source}"]
     made: dict[int, list[str]] = {}
     for node in nodes:
         if node.source is not None and node.source.file == source.file:
@@ -164,7 +217,8 @@ def source_lines(source: SourceLine, nodes: Iterable[Node], context: int) -> lis
     lines = [f"{source.file}:"]
     for number in sorted(each for each in code if abs(each - source.line) <= context):
         names = made.get(number, [])
-        note = f"    # {', '.join(names[:3])}{', ...' * (len(names) > 3)}" if names else ""
-        arrow = "->" if number == source.line else "  "
-        lines.append(f"{arrow} {number:>4}  {code[number].rstrip()}{one_line(note)}")
+        line = f"{arrow * (number == source.line):2} {number:>4}  {code[number].rstrip()}"
+        note = one_line(f"    # {', '.join(names[:3])}{', ...' * (len(names) > 3)}")
+        room = len(note) if width is None else width - len(line)
+        lines.append(line + cropped(note, room) if names and room >= min(len(note), 12) else line)
     return lines

@@ -100,7 +100,7 @@ def tensor_lines(
     return [*lines, "", value_text(value, style, everything, ranges)]
 
 
-def glimpse(value: Value) -> str:
+def glimpse(value: Value, most: int = 4) -> str:
     """A value's first few elements, for the end of a row."""
     if not isinstance(value, np.ndarray | np.generic):
         return ""
@@ -110,13 +110,13 @@ def glimpse(value: Value) -> str:
 
     if not value.ndim:
         return short(value.flat[0])
-    items = [f"{x:.4g}" if isinstance(x, np.floating) else short(x) for x in value.flat[:4]]
-    return f"[{' '.join(items)}{' ...' if value.size > 4 else ''}]"
+    items = [f"{x:.4g}" if isinstance(x, np.floating) else short(x) for x in value.flat[:most]]
+    return f"[{' '.join(items)}{' ...' if value.size > most else ''}]"
 
 
-def summary(value: Value) -> str:
+def summary(value: Value, most: int = 4) -> str:
     """A value's dtype, shape and first few elements, on one line."""
-    return f"{describe(value)} {glimpse(value)}".rstrip()
+    return f"{describe(value)} {glimpse(value, most)}".rstrip()
 
 
 def health(found: Statistics) -> str:

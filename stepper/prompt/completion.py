@@ -1,0 +1,51 @@
+"""What Tab offers for a name or a module, and how the menu shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import cmd2
+
+from stepper.engine.frame import Frame
+from stepper.graph import Role
+from stepper.prompt.names import inside
+from stepper.prompt.patterns import names_of
+from stepper.prompt.render.shortening import shortened, without_shared_start
+
+_MOST_COMPLETIONS = 500
+
+
+def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
+    """Names that hold some text. A tensor's is left out where its node's would do."""
+    holds = inside(text)
+    for node in (node for frame in reversed(frames) for node in frame.closure.order):
+        names = [name for name in names_of(node) if holds(name) and name.isprintable()]
+        redundant = len(node.outputs) == 1 and len(names) == 2 and names[1].startswith(names[0])
+        yield from names[:1] if redundant or node.role is Role.CONSTANT else names
+
+
+def modules_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
+    """The paths that hold some text, of the nodes' modules and of those that they are in."""
+    holds = inside(text)
+    for path in dict.fromkeys(node.module for frame in frames for node in frame.closure.order):
+        ends = [index for index, character in enumerate(path) if character in "./"]
+        outer = (path[:end] for end in (*ends, len(path)))
+        yield from (each for each in outer if each and holds(each) and each.isprintable())
+
+
+def menu(
+    names: Iterable[str], text: str, as_inserted: Callable[[str], str], columns: int
+) -> cmd2.Completions:
+    """Those that begin with the text come first. Two columns fit, if entries still differ."""
+    found = sorted(dict.fromkeys(names), key=lambda name: not name.startswith(text))
+    found = found[:_MOST_COMPLETIONS]
+    half = max(columns // 2 - 4, 10)
+    ends = without_shared_start(found) if any(len(name) > half for name in found) else found
+    shown = shortened(ends, half)
+    if len(set(shown)) < len(found):
+        shown = shortened(ends, 2 * half)
+    items = [
+        cmd2.CompletionItem(as_inserted(name), display=short)
+        for name, short in zip(found, shown, strict=True)
+    ]
+    return cmd2.Completions(items=items, is_sorted=True)

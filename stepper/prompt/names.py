@@ -1,0 +1,145 @@
+"""What a typed name stands for: a whole name, a row number, or a unique end or part of a name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from stepper.closure import Closure
+from stepper.engine.frame import Frame
+from stepper.engine.node_stepper import NodeStepper
+from stepper.errors import StepperError, suggestion
+from stepper.graph import Element, Node, Value, node_of
+from stepper.prompt.patterns import names_of
+from stepper.prompt.render.shortening import GAP, shortened
+from stepper.prompt.render.tables import columns
+from stepper.text import one_line
+
+_MOST_LISTED = 12
+# A shorter piece of a word is more likely a slip than a choice.
+_SHORTEST_PIECE = 3
+_GAPS = re.compile(rf"(?:{GAP}|\.\.\.|\*)+")
+# Not between two digits, so that layer.1 is no part of layer.10.
+_NUMBER_EDGE = r"(?!(?<=\d)\d)"
+
+
+class AmbiguousNameError(StepperError):
+    """What was typed is part of several names."""
+
+
+class Names:
+    """Looks up typed names in one call. Row numbers are those of the frame that `rows` gives."""
+
+    def __init__(self, stepper: NodeStepper, rows: Callable[[], Frame]) -> None:
+        self._stepper = stepper
+        self._rows = rows
+        # A breakpoint's condition asks for the same name after every node.
+        self._matches: dict[tuple[str, Closure], list[Element]] = {}
+
+    def is_whole(self, text: str) -> bool:
+        """Whether it is a whole name, even of a node that is not at hand."""
+        graph = self._stepper.run.closure.graph
+        return self._stepper.knows(text) or any(each.find(text) for each in graph.with_bodies())
+
+    def resolve(self, text: str) -> str | Element:
+        """What to give the stepper: an element of an open frame, or else a whole name."""
+        if self._stepper.knows(text):
+            return text
+        frames = self._stepper.run.frames
+        is_new = (text, frames[0].closure) not in self._matches
+        if is_new and self.is_whole(text):
+            return text
+        if row := re.fullmatch(r"#?([0-9]{1,18})", text):
+            return self._row(int(row[1]))
+        for frame in reversed(frames):
+            if (text, frame.closure) not in self._matches:
+                self._matches[text, frame.closure] = matches(text, frame.closure.order)
+        for frame in reversed(frames):
+            if found := self._matches[text, frame.closure]:
+                return self._only(text, found)
+        bodies = (body for node in frames[0].closure.order for body in node.bodies)
+        if found := matches(text, [node for body in bodies for node in body.all_nodes()]):
+            return self._only(text, found).name
+        raise StepperError(
+            f"{text} is not in the transitive closure of this stepper instance.{self._near(text)}"
+        )
+
+    def peek(self, text: str) -> Value:
+        """A read-only view of the value of the tensor that a typed name stands for."""
+        return self._stepper.peek(self.resolve(text))
+
+    def to_type(self, element: Element) -> str:
+        """A short way to type a node in a hint: its name or, if that is long, its row."""
+        position = self._rows().closure.position.get(node_of(element))
+        if position is None or len(element.name) <= 40:
+            return as_typed(element.name)
+        return f"#{position + 1}" if self.is_whole(str(position + 1)) else str(position + 1)
+
+    def _row(self, number: int) -> Node:
+        order = self._rows().closure.order
+        if not 1 <= number <= len(order):
+            raise StepperError(f"There is no row {number}. The rows are 1 to {len(order)}.")
+        return order[number - 1]
+
+    def _only(self, text: str, found: Sequence[Element]) -> Element:
+        if len(found) == 1:
+            return found[0]
+        position, listed = self._rows().closure.position, found[:_MOST_LISTED]
+        rows = [str(position.get(node_of(each), -1) + 1 or "") for each in listed]
+        names = shortened([one_line(each.name) for each in listed], 70)
+        lines = [
+            f"{text} matches {len(found):,} names. Give more of one, or its row number:",
+            *columns([*zip(rows, names, strict=True)], right=(0,), indent="  "),
+        ]
+        if len(found) > len(listed):
+            lines.append(f"  ... and {len(found) - len(listed):,} more. A * stands for any text.")
+        raise AmbiguousNameError("\n".join(lines))
+
+    def _near(self, text: str) -> str:
+        nodes = (node for frame in self._stepper.run.frames for node in frame.closure.order)
+        names = {name for node in nodes for name in names_of(node)}
+        depth = len(re.findall(r"[./]", text)) + 1
+        ends = {"".join(re.split(r"([./])", name)[1 - 2 * depth :]) for name in names}
+        return suggestion(text, names | ends)
+
+
+def matches(text: str, nodes: Sequence[Node]) -> list[Element]:
+    """The nodes and tensors that the narrowest reading of a part of a name picks."""
+    for reading in _readings(text):
+        found: list[Element] = []
+        for node in nodes:
+            found += [node] if reading(node.name) else [t for t in node.outputs if reading(t.name)]
+        if found:
+            return found
+    return []
+
+
+def inside(text: str) -> Callable[[str], object]:
+    """The widest reading, for completion: anywhere in a name, in either case."""
+    return _pattern(text, flags=re.IGNORECASE)
+
+
+def _readings(text: str) -> Iterator[Callable[[str], object]]:
+    """An end comes before a part, and whole words before pieces of them."""
+    if not _GAPS.sub("", text):
+        return
+    start, end = r"(?<![^./:])" * text[0].isalnum(), r"(?![^./:])" * text[-1].isalnum()
+    yield _pattern(text, start, r"\Z")
+    yield _pattern(text, start, end)
+    if len(text) >= _SHORTEST_PIECE:
+        for flags in (re.NOFLAG, re.IGNORECASE):
+            yield _pattern(text, _NUMBER_EDGE, r"\Z", flags)
+            yield _pattern(text, _NUMBER_EDGE, _NUMBER_EDGE, flags)
+
+
+def _pattern(text: str, start: str = "", end: str = "", flags: int = 0) -> Callable[[str], object]:
+    """A search for some text between two regular expressions. A dot and a slash are alike."""
+    pieces = ["[./]".join(map(re.escape, re.split("[./]", each))) for each in _GAPS.split(text)]
+    whole = start + f"{_NUMBER_EDGE})(?>.*?{_NUMBER_EDGE}".join(pieces) + end
+    # Atomic groups, so that many gaps take no longer than one.
+    return re.compile(f"(?>.*?{whole})", flags | re.DOTALL).match
+
+
+def as_typed(name: str) -> str:
+    """A name as it is typed in a command."""
+    return one_line(f'"{name}"' if re.search(r"\s", name) else name)
