@@ -24,7 +24,7 @@ def test_the_main_job_in_a_process_of_its_own():
         "-m", "stepper", OPT, "-c", "inject d 20", typed="\ufeffcont e\r\npt e\r\nquit\r\n"
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("Run #1: start\n  -->(1 / 25)")
+    assert done.stdout.startswith("Run #1: start\n   -->(1 / 25)")
     assert done.stdout.endswith("\n600.0\n")
     assert "\x1b" not in done.stdout
 

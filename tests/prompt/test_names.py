@@ -6,7 +6,7 @@ import pytest
 
 import stepper as st
 from stepper.prompt import completion
-from stepper.prompt.render.shortening import shortened
+from stepper.prompt.render.shortening import cropped_at_a_word, short_value, shortened
 
 LAYERS = (1, 2, 10)
 SOFTMAX = "encoder/layer.{}/attention/self/Softmax"
@@ -110,6 +110,11 @@ def test_a_shortened_name_keeps_what_differs():
         assert len(set(short)) == len(names)
         assert all(name.startswith("/en") and name.endswith("MatMul") for name in short)
     assert shortened(["a" * 30 + "z"], 9) == ["aaa…aaaaz"]
+
+
+def test_a_number_is_rounded_or_left_out_but_never_cut():
+    assert short_value("float32 (2, 3) [-8.449e-39 ...]") == "f32(2,3) -8.45e-39,…"
+    assert cropped_at_a_word("x f32(2,3) -8.45e-39,…", 17) == "x f32(2,3) …"
 
 
 def test_completion_matches_inside_names_and_shows_where_they_differ(sess, fetch):

@@ -113,3 +113,24 @@ def test_trace_and_tensorboard_cover_every_step(script, tmp_path):
     assert stepper(program.path, "--tensorboard", tmp_path / "log").status == 0
     (traces,) = (tmp_path / "log").glob("*.graph_execution_traces")
     assert b"fc.weight.grad" in traces.read_bytes()
+
+
+def test_run_stops_at_a_breakpoint_in_a_later_step(script):
+    commands = ["break loss if value < 3", "run -t 4", "pt", "delete", "run -t 9"]
+    done = at_prompt(script(TRAINING, LAST=6), *commands)
+    # The weights go from 1 to 0.5, so the loss of 4 is halved.
+    assert "Run #2: breakpoint" in done.out
+    assert "\n2.0\n" in done.out
+    assert "step 4 [[-2.0625, -2.0625]]" in done.out
+
+
+def test_break_nan_passes_over_memory_that_is_not_filled_yet(script):
+    program = script(
+        "model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())\n"
+        "torch.use_deterministic_algorithms(True)  # so empty memory holds NaN\n"
+        "try: model(torch.ones(2)).sum().backward()\n"
+        "finally: torch.use_deterministic_algorithms(False)\n"
+    )
+    out = at_prompt(program, "break nan", "run", "p np.isnan(empty_like).all()").out
+    assert "Run #1: end" in out
+    assert out.endswith("True\n")

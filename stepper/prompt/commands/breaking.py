@@ -77,7 +77,8 @@ class Breaking(Commands):
                 return True
             outputs = filter(frame.has_value, node.outputs)
             values = [frame.context.backend.to_numpy(frame.value(tensor)) for tensor in outputs]
-            if is_bad is not None and not holds(is_bad, values):
+            # What memory holds before it is filled means nothing.
+            if is_bad is not None and (node.word == "empty" or not holds(is_bad, values)):
                 return False
             if condition is None or not values:
                 return condition is None

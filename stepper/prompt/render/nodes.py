@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import Node, Role, Tensor
-from stepper.prompt.render.shortening import cropped, short_op, short_value, shortened
+from stepper.prompt.render.shortening import cropped, cropped_at_a_word, short_op, short_value, shortened
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary
 from stepper.sources import SavedLine, SourceLine
@@ -80,21 +80,21 @@ def rows(
     starts = [*map(start, nodes)]
     margin = widest(starts)
     names, ops = [one_line(node.name) for node in nodes], [one_line(node.op) for node in nodes]
-    values = [value(node, 4) for node in nodes]
+    values, gap = [value(node, 4) for node in nodes], "  "
     if width is not None:
         room = width - margin - 4
         if widest(names) + widest(ops) + widest(values) > room:
             ops = [*map(short_op, ops)]
             values = [value(node, 1) for node in nodes]
         if widest(names) + widest(ops) + widest(values) > room:
-            values = [*map(short_value, values)]
+            values, gap, room = [*map(short_value, values)], " ", room + 2
         for_ops = room - min(widest(names), _SHORTEST_NAME) - widest(values)
         ops = [cropped(op, max(for_ops, _SHORTEST_OP)) for op in ops]
         # One long value, such as a string's, must not take the room of every name.
-        names = shortened(names, max(room - widest(ops) - widest(values), min(room // 3, 24), 8))
-    lines = columns([*zip(names, ops, values, strict=True)])
+        names = shortened(names, max(room - widest(ops) - widest(values), min(room * 2 // 5, 24), 8))
+    lines = columns([*zip(names, ops, values, strict=True)], gap=gap)
     lines = [head.rjust(margin) + line for head, line in zip(starts, lines, strict=True)]
-    return lines if width is None else [cropped(line, width) for line in lines]
+    return lines if width is None else [cropped_at_a_word(line, width) for line in lines]
 
 
 def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:

@@ -34,15 +34,19 @@ def cropped(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + GAP
 
 
+def cropped_at_a_word(line: str, width: int) -> str:
+    """As `cropped`, but by whole words, since 8.4 is no way to show 8.4e-39."""
+    return line if len(line) <= width else f"{line[: width - 1].rpartition(' ')[0].rstrip()} {GAP}"
+
+
 def short_value(value: str) -> str:
-    """`float32 (2, 3) [0.1234 ...]` as `f32(2,3) 0.1234,…`."""
+    """`float32 (2, 3) [0.1234 ...]` as `f32(2,3) 0.123,…`."""
     found = re.fullmatch(r"(\w+) (\(.*?\))( .*)?", value)
     if found is None:
         return value
     dtype = re.sub(r"^(b?f)loat|^(i)nt|^(u)int", r"\1\2\3", found[1])
     first = re.sub(r"^ \[(.*) \.\.\.\]$", r" \1,…", found[3] or "")
-    if re.fullmatch(r" -?\d+\.\d{4,}(e.*)?", first):
-        first = f" {float(first):.4g}"
+    first = re.sub(r"^ (-?\d+\.\d{3,}(e[-+]\d+)?)", lambda n: f" {float(n[1]):.3g}", first)
     return dtype + found[2].replace(" ", "") + first
 
 

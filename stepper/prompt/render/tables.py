@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from itertools import zip_longest
 
-from stepper.prompt.render.shortening import cropped, shortened
+from stepper.prompt.render.shortening import cropped_at_a_word, shortened
 from stepper.text import one_line
 
 _SHORTEST_NAME = 24
@@ -16,6 +16,7 @@ def columns(
     right: Container[int] = (),
     indent: str = "",
     width: int | None = None,
+    gap: str = "  ",
 ) -> list[str]:
     """Rows as lines of aligned columns. Those numbered in `right` are aligned right.
 
@@ -23,7 +24,7 @@ def columns(
     """
     cells = [[*map(one_line, row)] for row in rows]
     widths = [min(max(map(len, column)), 90) for column in zip_longest(*cells, fillvalue="")]
-    over = 0 if width is None else len(indent) + sum(widths) + 2 * (len(widths) - 1) - width
+    over = 0 if width is None else len(indent) + sum(widths) + len(gap) * (len(widths) - 1) - width
     if over > 0:
         names = shortened([row[0] for row in cells], max(widths[0] - over, _SHORTEST_NAME))
         cells = [[name, *row[1:]] for name, row in zip(names, cells, strict=True)]
@@ -32,5 +33,5 @@ def columns(
     def padded(row: Sequence[str]) -> list[str]:
         return [c.rjust(widths[i]) if i in right else c.ljust(widths[i]) for i, c in enumerate(row)]
 
-    lines = [(indent + "  ".join(padded(row))).rstrip() for row in cells]
-    return lines if width is None else [cropped(line, width) for line in lines]
+    lines = [(indent + gap.join(padded(row))).rstrip() for row in cells]
+    return lines if width is None else [cropped_at_a_word(line, width) for line in lines]
