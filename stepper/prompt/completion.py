@@ -18,6 +18,10 @@ _MOST_COMPLETIONS = 500
 def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
     """Names that hold some text. A tensor's is left out where its node's would do."""
     holds = inside(text)
+    graph = frames[0].closure.graph
+    yield from (
+        a for a in (*graph.input_aliases, *graph.output_aliases) if holds(a) and a.isprintable()
+    )
     for node in (node for frame in reversed(frames) for node in frame.closure.order):
         names = [name for name in names_of(node) if holds(name) and name.isprintable()]
         redundant = len(node.outputs) == 1 and len(names) == 2 and names[1].startswith(names[0])

@@ -136,13 +136,15 @@ class Breaking(Commands):
             return False
 
     def _whole_name(self, text: str) -> str:
-        """The name that a row number or a part stands for. Other text stays as it is."""
+        """The name that a row number, a part or an alias stands for. Other text stays as it is."""
         try:
             found = self.resolve(text)
         except AmbiguousNameError:
             raise
         except StepperError:
             return text
+        if self.stepper.knows(text):
+            return self.stepper.locate_node(text).node.name
         return found if isinstance(found, str) else found.name
 
     @command(example="breaks")

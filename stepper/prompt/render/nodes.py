@@ -7,7 +7,13 @@ from collections.abc import Callable, Sequence
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import Node, Role, Tensor
-from stepper.prompt.render.shortening import cropped, cropped_at_a_word, short_op, short_value, shortened
+from stepper.prompt.render.shortening import (
+    cropped,
+    cropped_at_a_word,
+    short_op,
+    short_value,
+    shortened,
+)
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary
 from stepper.sources import SavedLine, SourceLine
@@ -91,7 +97,9 @@ def rows(
         for_ops = room - min(widest(names), _SHORTEST_NAME) - widest(values)
         ops = [cropped(op, max(for_ops, _SHORTEST_OP)) for op in ops]
         # One long value, such as a string's, must not take the room of every name.
-        names = shortened(names, max(room - widest(ops) - widest(values), min(room * 2 // 5, 24), 8))
+        names = shortened(
+            names, max(room - widest(ops) - widest(values), min(room * 2 // 5, 24), 8)
+        )
     lines = columns([*zip(names, ops, values, strict=True)], gap=gap)
     lines = [head.rjust(margin) + line for head, line in zip(starts, lines, strict=True)]
     return lines if width is None else [cropped_at_a_word(line, width) for line in lines]
