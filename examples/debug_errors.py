@@ -10,14 +10,23 @@ from pathlib import Path
 import stepper as st
 
 
+def truth(text: str) -> bool:
+    """The value of a flag, as in `--debug true`."""
+    return bool(("false", "true").index(text.lower()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     errors = ["shape_mismatch", "uninitialized_variable", "no_error"]
     parser.add_argument("--error", choices=errors, default="shape_mismatch")
-    parser.add_argument("--debug", action="store_true", help="open the prompt")
+    parser.add_argument("--debug", nargs="?", const=True, type=truth, help="open the prompt")
     parser.add_argument("--ui_type", choices=["curses", "readline"], default="curses")
     parser.add_argument(
-        "--use_random_config_path", action="store_true", help="keep settings in a temporary file"
+        "--use_random_config_path",
+        nargs="?",
+        const=True,
+        type=truth,
+        help="keep settings in a temporary file",
     )
     args = parser.parse_args()
 

@@ -10,11 +10,16 @@ import numpy as np
 import stepper as st
 
 
+def truth(text: str) -> bool:
+    """The value of a flag, as in `--debug true`."""
+    return bool(("false", "true").index(text.lower()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensor_size", type=int, default=1, help="each matrix's side")
     parser.add_argument("--length", type=int, default=20, help="the position in the sequence")
-    parser.add_argument("--debug", action="store_true", help="open the prompt")
+    parser.add_argument("--debug", nargs="?", const=True, type=truth, help="open the prompt")
     parser.add_argument("--tensorboard", metavar="LOGDIR", help="write the run for TensorBoard")
     args = parser.parse_args()
     if args.debug and args.tensorboard:

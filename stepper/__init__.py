@@ -4,6 +4,8 @@
 from stepper.programs import early_interrupt as _early_interrupt  # noqa: F401
 
 # isort: split
+import typing as _typing
+
 from stepper import errors as errors, testing as testing, train as train
 from stepper.analysis.filters import has_inf_or_nan as has_inf_or_nan
 from stepper.analysis.report import Report as Report
@@ -58,9 +60,11 @@ from stepper.build.dtypes import (
     bool as bool,
     complex64 as complex64,
     complex128 as complex128,
+    double as double,
     float16 as float16,
     float32 as float32,
     float64 as float64,
+    half as half,
     int8 as int8,
     int16 as int16,
     int32 as int32,
@@ -180,3 +184,13 @@ from stepper.values.arrays import (
     SparseTensorValue as SparseTensorValue,
 )
 from stepper.version import __version__ as __version__
+
+if _typing.TYPE_CHECKING:
+    bfloat16 = as_dtype("bfloat16")
+else:
+
+    def __getattr__(name):
+        # It comes from ml_dtypes, which only the extras install.
+        if name == "bfloat16":
+            return as_dtype(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

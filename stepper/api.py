@@ -168,13 +168,20 @@ def debug(
 ) -> str | None:
     """Open the prompt on one call, like `breakpoint()`. Leaving it restores every variable.
 
-    With `commands`, run those instead and return what they printed.
+    With `commands`, run those instead and return what they printed. Given an open `NodeStepper`,
+    it starts where that stands, and leaves it open wherever the commands have taken it.
     """
-    is_model = callable(sess)
-    sess, fetches, feed_dict = _call(sess, fetches, feed_dict, {"args": args, "kwargs": kwargs})
-    start = partial(sess.start, fetches, feed_dict)
-    # The program will call its module itself, so even `run` must leave it as it was.
-    pending = PendingCall.beside(start) if is_model else PendingCall(start)
+    if isinstance(sess, node_stepper.NodeStepper):
+        if any(given is not None for given in (fetches, feed_dict, args, kwargs, memory_limit)):
+            raise StepperError("A NodeStepper has its fetches, feeds and memory limit already.")
+        converse = partial(Debugger.borrow, stepper=sess)
+    else:
+        is_model = callable(sess)
+        sess, fetches, feed_dict = _call(sess, fetches, feed_dict, {"args": args, "kwargs": kwargs})
+        start = partial(sess.start, fetches, feed_dict)
+        # The program will call its module itself, so even `run` must leave it as it was.
+        pending = PendingCall.beside(start) if is_model else PendingCall(start)
+        converse = partial(Debugger.call, pending=pending, nested=True)
     scripted = commands is not None
     lines = commands.splitlines() if isinstance(commands, str) else commands or ()
     debugger = Debugger(
@@ -182,7 +189,7 @@ def debug(
     )
     printed = io.StringIO()
     with redirect_stdout(printed) if scripted else nullcontext(), closing(debugger), suppress(Quit):
-        debugger.call(pending, nested=True)
+        converse(debugger)
     return printed.getvalue() if scripted else None
 
 

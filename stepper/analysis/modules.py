@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from stepper.closure import reach
 from stepper.graph import Node, Role, Tensor
 from stepper.values.dtypes import DType, is_float
 
@@ -69,7 +70,7 @@ def module_tree(nodes: Iterable[Node]) -> Module:
     root, nodes = Module(), list(nodes)
     by_path: dict[str, Module] = {}
     # Weights may come first, and in any order, so the nodes that compute set the children's order.
-    for node in sorted(nodes, key=lambda node: node.role is not Role.OP):
+    for node in sorted(nodes, key=_only_prepares):
         if node.module not in by_path:
             module = root
             for part in _PART.finditer(node.module):
@@ -83,12 +84,30 @@ def module_tree(nodes: Iterable[Node]) -> Module:
     return root
 
 
+def _only_prepares(node: Node) -> bool:
+    """Whether a node only gives an input or a weight, or works on nothing but weights."""
+    return all(tensor.node.role in (Role.CONSTANT, Role.VARIABLE) for tensor in node.inputs)
+
+
+def with_inner_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes, each after the nodes of its bodies."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        found |= dict.fromkeys(inner for body in node.bodies for inner in body.all_nodes())
+        found[node] = None
+    return [*found]
+
+
 def _weights(nodes: Sequence[Node]) -> list[Tensor]:
     """What training changes or, in a model that does not say, its stored arrays of numbers."""
     stored = [t for n in nodes if n.role in (Role.VARIABLE, Role.CONSTANT) for t in n.outputs]
     # A parameter that is frozen still counts.
     known = [tensor for tensor in stored if tensor.trainable or tensor.node.word == "parameter"]
-    return known or [t for t in stored if _size(t) > 1 and _can_be_learnt(t.dtype)]
+    # An optimizer's state may pass for weights, but is in no module and has no gradient.
+    differentiated = (node.forward for node in nodes if node.forward is not None)
+    used = reach(differentiated, lambda node: (tensor.node for tensor in node.inputs))
+    trained = [t for t in known if t.node.module or t.node in used] if used else []
+    return trained or known or [t for t in stored if _size(t) > 1 and _can_be_learnt(t.dtype)]
 
 
 def _can_be_learnt(dtype: DType | None) -> bool:

@@ -22,8 +22,8 @@ def chunks(value: Value) -> Iterator[Array]:
 
 
 @dataclass
-class Statistics:
-    """The range, mean and deviation are those of the finite elements."""
+class Extent:
+    """The counts of one or more values, and the range of their finite elements."""
 
     elements: int = 0
     finite: int = 0
@@ -33,20 +33,48 @@ class Statistics:
     negative_infs: int = 0
     low: float = math.inf
     high: float = -math.inf
-    mean: float = 0.0
-    deviation: float = 0.0
 
     @property
     def infs(self) -> int:
         """How many elements are infinite, of either sign."""
         return self.positive_infs + self.negative_infs
 
+    @property
+    def largest(self) -> float:
+        """The size of the largest finite element, of either sign."""
+        return max(abs(float(self.low)), abs(float(self.high))) if self.finite else 0.0
 
-def statistics(value: Value) -> Statistics:
-    """Count a value's zeros, NaNs and Infs, and measure its finite elements."""
+    @property
+    def is_all_zero(self) -> bool:
+        """Whether there are elements, and each is 0."""
+        return 0 < self.zeros == self.elements
+
+    def __add__(self, other: Extent) -> Extent:
+        return Extent(
+            self.elements + other.elements,
+            self.finite + other.finite,
+            self.zeros + other.zeros,
+            self.nans + other.nans,
+            self.positive_infs + other.positive_infs,
+            self.negative_infs + other.negative_infs,
+            min(float(self.low), float(other.low)),
+            max(float(self.high), float(other.high)),
+        )
+
+
+@dataclass
+class Statistics(Extent):
+    """The mean and the deviation too are those of the finite elements."""
+
+    mean: float = 0.0
+    deviation: float = 0.0
+
+
+def extent(value: Value) -> Extent:
+    """Count a value's zeros, NaNs and Infs, and find the range of its finite elements."""
     if is_opaque(value):
         raise StepperError(f"Only its framework can look into a {value!r}.")
-    found = Statistics(sum(array.size for array in arrays_in(value)))
+    found = Extent(sum(array.size for array in arrays_in(value)))
     for chunk in chunks(value):
         found.zeros += int(np.count_nonzero(chunk == 0))
         finite = chunk[np.isfinite(chunk)]
@@ -57,8 +85,14 @@ def statistics(value: Value) -> Statistics:
         if finite.size:
             found.finite += finite.size
             found.low, found.high = min(found.low, finite.min()), max(found.high, finite.max())
+    return found
+
+
+def statistics(value: Value) -> Statistics:
+    """A value's `extent`, with its mean and deviation."""
+    found = Statistics(**vars(extent(value)))
     # In units of the largest element, so that sums of huge float64 values do not overflow.
-    unit = max(abs(float(found.low)), abs(float(found.high))) if found.finite else 0.0
+    unit = found.largest
 
     def scaled() -> Iterator[Array]:
         return (chunk[np.isfinite(chunk)].astype(np.float64) / unit for chunk in chunks(value))

@@ -18,6 +18,7 @@ from stepper.closure import reach
 from stepper.errors import StepperError
 from stepper.kernels.op import FLOATS, INEXACT, Forward, Op
 from stepper.kernels.reductions import BROADCAST_LIKE, SUM_LIKE
+from stepper.values.dtypes import kind_of
 
 
 def gradients(
@@ -78,12 +79,12 @@ def _between(
 ) -> tuple[list[Operation], set[Tensor]]:
     """The nodes that lead from sources to targets, in order, and the tensors with a gradient."""
     upstream = reach(targets, lambda tensor: () if tensor in stops else tensor.node.inputs)
-    live = {tensor for tensor in sources if tensor.dtype.kind in INEXACT}
+    live = {tensor for tensor in sources if kind_of(tensor.dtype) in INEXACT}
     nodes = []
     for node in sorted({tensor.node for tensor in upstream}, key=attrgetter("rank")):
         if not live.isdisjoint(node.inputs):
             nodes.append(node)
-            live.update(t for t in node.outputs if t.dtype.kind in INEXACT and t not in stops)
+            live.update(t for t in node.outputs if kind_of(t.dtype) in INEXACT and t not in stops)
     return nodes, live
 
 

@@ -1,4 +1,4 @@
-"""The dtypes of native tensors, which are numpy's own, and the one that a plain value gets."""
+"""The dtypes of native tensors, numpy's own and bfloat16, and the one that a plain value gets."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import numpy as np
 
 from stepper.errors import StepperError
 from stepper.kernels.op import ANYTHING
-from stepper.values.dtypes import DType, dtype_name, is_text
+from stepper.values.dtypes import DType, dtype_name, is_text, kind_of
+from stepper.values.literals import dtype_named
 
 float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+half, double = float16, float64
 int8, int16, int32, int64 = (
     np.dtype("int8"),
     np.dtype("int16"),
@@ -35,13 +37,15 @@ def as_dtype(given: Any) -> DType:
         return float32 if given is float else int32
     if isinstance(given, str) and given == "string":
         return string
+    if isinstance(given, str) and given == "bfloat16":
+        return dtype_named(given)
     try:
         dtype: DType | None = None if given is None else np.dtype(given)
     except (TypeError, ValueError):
         dtype = None
     if dtype is not None and is_text(dtype):
         return string
-    if dtype is None or dtype.kind not in ANYTHING:
+    if dtype is None or kind_of(dtype) not in ANYTHING:
         raise DTypeError(f"{given!r:.60} is not a dtype that a native tensor can have.")
     return dtype.newbyteorder("=")
 

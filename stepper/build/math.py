@@ -20,6 +20,7 @@ from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor
 from stepper.kernels import arithmetic, logic, reductions
 from stepper.kernels.op import INTEGERS, Op
+from stepper.values.dtypes import kind_of
 
 
 class Unary(Protocol):
@@ -133,7 +134,7 @@ def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
     """Python's `/`: integers are first cast to floats that can hold them."""
     with op_scope(name, "truediv", [x, y]) as scope:
         x, y = unify(x=x, y=y)
-        if x.dtype.kind in INTEGERS:
+        if kind_of(x.dtype) in INTEGERS:
             wide = dtypes.float32 if x.dtype.itemsize <= 2 else dtypes.float64
             x, y = cast(x, wide), cast(y, wide)
         return emit(arithmetic.REAL_DIV, x, y, name=scope)
@@ -143,7 +144,7 @@ def div(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`//` for integers, and `/` for the rest."""
     with op_scope(name, "div", [x, y]) as scope:
         x, y = unify(x=x, y=y)
-        return (floordiv if x.dtype.kind in INTEGERS else divide)(x, y, scope)
+        return (floordiv if kind_of(x.dtype) in INTEGERS else divide)(x, y, scope)
 
 
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:

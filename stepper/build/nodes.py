@@ -14,7 +14,7 @@ from stepper.graph import Form, Kernel, Role
 from stepper.kernels.op import Op
 from stepper.kernels.shapes import Sizes
 from stepper.values.arrays import map_nested
-from stepper.values.dtypes import Array, DType, dtype_name
+from stepper.values.dtypes import Array, DType, dtype_name, kind_of
 
 _KIND_NAMES = {
     "b": "bool",
@@ -102,7 +102,7 @@ def binder(
 
 def check_kind(what: str, tensor: Tensor, kinds: str) -> None:
     """Raise an error unless the tensor's dtype is of one of these numpy kinds."""
-    if tensor.dtype.kind not in kinds:
+    if kind_of(tensor.dtype) not in kinds:
         allowed = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
         raise DTypeError(
             f"{what} takes {allowed} tensors, but {tensor.name} is {dtype_name(tensor.dtype)}."

@@ -19,7 +19,7 @@ from stepper.kernels.op import INTEGERS, Op
 from stepper.kernels.shapes import Sizes
 from stepper.values.arrays import read_only
 from stepper.values.conversion import convert
-from stepper.values.dtypes import Array, DType, dtype_name
+from stepper.values.dtypes import Array, DType, dtype_name, kind_of
 
 
 def static_shape(shape: Any) -> Sizes | None:
@@ -137,7 +137,7 @@ def unify_list(values: Any) -> list[Tensor]:
 def _common_dtype(values: Sequence[Any]) -> DType:
     typed = [value for value in values if isinstance(value, np.ndarray | np.generic)]
     dtypes = [natural_dtype(value) for value in typed[:1] or values]
-    return max(dtypes, key=lambda dtype: (dtype.kind in "fc", dtype.itemsize))
+    return max(dtypes, key=lambda dtype: (kind_of(dtype) in "fc", dtype.itemsize))
 
 
 def _constant_like(value: Any, dtype: DType, name: str, lead: str) -> Tensor:
@@ -148,7 +148,7 @@ def _constant_like(value: Any, dtype: DType, name: str, lead: str) -> Tensor:
         if natural == dtype:
             raise DTypeError(f"{error}, the dtype of {lead}.") from error
         raise _mixed(lead, dtype, f"{value!r:.40}", natural, f" ({error})") from error
-    if array.size and (natural.kind == "b") != (dtype.kind == "b"):
+    if array.size and (kind_of(natural) == "b") != (kind_of(dtype) == "b"):
         raise _mixed(lead, dtype, f"{value!r:.40}", natural)
     return add_constant(array, dtype, array.shape, name)
 

@@ -20,7 +20,7 @@ from stepper.errors import StepperError
 from stepper.graph import Graph
 from stepper.kernels import state as kernels
 from stepper.kernels.op import Op
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import DType, is_numpys_own
 
 
 class Optimizer(ABC):
@@ -124,6 +124,8 @@ class Optimizer(ABC):
 
 
 def _scalar(value: Any, dtype: DType, name: str) -> Tensor:
+    # In bfloat16 a rate of 0.999 would be 1, and Adam would never move.
+    dtype = dtype if is_numpys_own(dtype) else dtypes.float32
     if isinstance(value, Operand):
         return cast(convert_to_tensor(value), dtype)
     return constant(value, dtype, name=name)

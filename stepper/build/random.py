@@ -18,7 +18,7 @@ from stepper.errors import StepperError
 from stepper.graph import State
 from stepper.kernels import random as kernels
 from stepper.kernels.op import FLOATS, INTEGERS, Op
-from stepper.values.dtypes import DType, dtype_name
+from stepper.values.dtypes import DType, dtype_name, kind_of
 
 
 def set_random_seed(seed: int | None) -> None:
@@ -50,7 +50,7 @@ def draw(
 
 def _float_dtype(dtype: Any) -> DType:
     found = dtypes.as_dtype(dtype)
-    if found.kind not in FLOATS:
+    if kind_of(found) not in FLOATS:
         raise dtypes.DTypeError(f"These random numbers cannot be {dtype_name(found)}.")
     return found
 
@@ -100,12 +100,12 @@ def uniform(
 ) -> Tensor:
     """Numbers in `[minval, maxval)`. For floats, `maxval` is 1 unless given."""
     dtype = dtypes.as_dtype(dtype)
-    if maxval is None and dtype.kind in INTEGERS:
+    if maxval is None and kind_of(dtype) in INTEGERS:
         raise StepperError("Random integers need a maxval.")
     with op_scope(name, "random_uniform", [shape, minval, maxval]) as scope:
         low = convert_to_tensor(minval, dtype, "min")
         high = convert_to_tensor(1 if maxval is None else maxval, dtype, "max")
-        if dtype.kind in INTEGERS:
+        if kind_of(dtype) in INTEGERS:
             return draw(kernels.RANDOM_UNIFORM_INT, shape, dtype, seed, low, high, name=scope)
         unit = draw(kernels.RANDOM_UNIFORM, shape, _float_dtype(dtype), seed)
         return add(unit * (high - low), low, scope)

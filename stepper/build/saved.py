@@ -22,7 +22,7 @@ from stepper.kernels.state import READ
 from stepper.kernels.text import PRINT
 from stepper.values.archives import save_archive
 from stepper.values.arrays import read_only
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import DType, kind_of
 from stepper.values.folders import Folder, write_json
 from stepper.values.literals import from_literal, refuse, to_literal
 
@@ -43,7 +43,7 @@ class _SavedNode(Node):
     bind: Callable[[DType], Kernel] | None = None
 
     def wide_kernel(self) -> Kernel | None:
-        is_float = self.outputs and self.outputs[0].dtype and self.outputs[0].dtype.kind == "f"
+        is_float = self.outputs and self.outputs[0].dtype and kind_of(self.outputs[0].dtype) == "f"
         return self.bind(np.dtype(np.float64)) if self.bind and is_float else self.compute
 
 

@@ -14,7 +14,7 @@ from stepper.build.graphs import Graph
 from stepper.engine.session import BaseSession, get_default_session
 from stepper.errors import StepperError
 from stepper.kernels.op import Op
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import DType, kind_of
 
 #: The functions behind the operators. They make tensors, so the package fills this in last.
 OPERATORS: dict[str, Callable[..., Tensor]] = {}
@@ -155,7 +155,7 @@ class Operation(engine.Node):
     bind: Callable[[DType], engine.Kernel] | None = None
 
     def wide_kernel(self) -> engine.Kernel | None:
-        if self.bind and self.outputs and self.outputs[0].dtype.kind == "f":
+        if self.bind and self.outputs and kind_of(self.outputs[0].dtype) == "f":
             return self.bind(np.dtype(np.float64))
         return self.compute
 

@@ -245,11 +245,15 @@ class NodeStepper(Inspector):
                 grown = (f for f in self.run.frames[::-1] if len(f.done) > done_before.get(f, 0))
                 self.reached = next((Position(f, next(reversed(f.done))) for f in grown), None)
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
+    def check_open(self) -> None:
+        """Raise a `StepperError` if it has been finalized or closed."""
         if self._finalized or self._closed:
             state = "finalized" if self._finalized else "closed"
             raise StepperError(f"This stepper is {state}, so it can no longer be moved or changed.")
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self.check_open()
         # What the last move used can only be worked out before anything changes.
         self.last_feed_types()
         try:

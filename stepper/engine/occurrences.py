@@ -1,26 +1,60 @@
-"""The values that a tensor has had so far in a call. In a loop it has one for each pass."""
+"""Going over what a call has computed so far. In a loop a tensor has a value for each pass."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
 from stepper.engine.descent import Descent
-from stepper.engine.frame import Frame
+from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.errors import NotComputedError
 from stepper.graph import Node, Tensor, Value, only_tensor
 from stepper.text import counted
 
 
-def occurrence(run: Run, name: str, number: int) -> tuple[Tensor, Value]:
-    """A tensor and its value, in numpy form, from the time that it was computed, counting from 0.
+def revisit(run: Run, visit: Stop, opens: Callable[[Node], bool]) -> None:
+    """Visit each node that has run, in the order that they did, until `visit` says to stop.
 
-    Passes that are over are computed again on the side, so the run stays where it is.
+    For the loops, branches and calls that it `opens`, the passes that are over are computed again
+    on the side. The run stays where it is, and no effect fires twice.
     """
+    stopped = False
+
+    def stops_in(frame: Frame, node: Node, last_pass: int | None = None) -> bool:
+        if not node.bodies or node in frame.schedule.idle or not opens(node):
+            return False
+        aside, descent = copy(frame), Descent[Frame](node, frame.arguments(node))
+        aside.context = replace(frame.context, touched=set(), updated=set())
+        try:
+            descent.run(aside, watch, last_pass)
+        finally:
+            descent.close()
+        return stopped
+
+    def watch(frame: Frame, node: Node) -> bool:
+        nonlocal stopped
+        stopped = bool(visit(frame, node))
+        return stopped
+
+    with np.errstate(all="ignore"):
+        for frame in run.frames:
+            if any(stops_in(frame, node) or watch(frame, node) for node in frame.done):
+                return
+            descent = frame.descent
+            if (
+                descent
+                and descent.passes_over
+                and stops_in(frame, descent.node, descent.passes_over)
+            ):
+                return
+
+
+def occurrence(run: Run, name: str, number: int) -> tuple[Tensor, Value]:
+    """A tensor, and in numpy form one of the values that it has had, counting from 0."""
     named = (graph.find(name) for graph in run.closure.graph.with_bodies())
     tensors = {tensor.node: tensor for tensor in map(only_tensor, filter(None, named))}
     found: list[tuple[Tensor, Value]] = []
@@ -34,23 +68,7 @@ def occurrence(run: Run, name: str, number: int) -> tuple[Tensor, Value]:
             count += 1
         return bool(found)
 
-    def replay(frame: Frame, node: Node, last_pass: int | None = None) -> None:
-        if not found and node not in frame.schedule.idle and _holds(node, tensors):
-            aside, descent = copy(frame), Descent[Frame](node, frame.arguments(node))
-            aside.context = replace(frame.context, touched=set(), updated=set())
-            try:
-                descent.run(aside, is_wanted, last_pass)
-            finally:
-                descent.close()
-
-    with np.errstate(all="ignore"):
-        for frame in run.frames:
-            for node in frame.done:
-                replay(frame, node)
-                if found or is_wanted(frame, node):
-                    return found[0]
-            if frame.descent is not None and frame.descent.passes_over:
-                replay(frame, frame.descent.node, frame.descent.passes_over)
+    revisit(run, is_wanted, lambda node: _holds(node, tensors))
     if found:
         return found[0]
     raise NotComputedError(

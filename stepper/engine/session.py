@@ -75,15 +75,16 @@ class BaseSession:
     def make_callable(
         self, fetches: Any, feed_list: Sequence[Any] | None = None
     ) -> Callable[..., Any]:
-        """A function that runs `fetches`, with one argument for each tensor in `feed_list`."""
+        """A function that runs `fetches`, with one argument for each tensor in `feed_list`.
+
+        Its keyword arguments are those of `run`.
+        """
         keys = list(feed_list or ())
 
-        def call(*values: Any, run_metadata: RunMetadata | None = None) -> Any:
+        def call(*values: Any, **settings: Any) -> Any:
             if len(values) != len(keys):
                 raise StepperError(f"This callable takes {len(keys)} feeds, not {len(values)}.")
-            return self.run(
-                fetches, dict(zip(keys, values, strict=True)), run_metadata=run_metadata
-            )
+            return self.run(fetches, dict(zip(keys, values, strict=True)), **settings)
 
         return call
 

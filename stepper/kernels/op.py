@@ -11,7 +11,7 @@ import numpy as np
 
 from stepper.graph import Form, Kernel
 from stepper.kernels import shapes
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import DType, is_numpys_own, widened
 
 #: A tensor of a graph that is being built. It has Python's operators, which add nodes.
 Symbol: TypeAlias = Any
@@ -95,10 +95,17 @@ class Op:
         kernel = partial(self.kernel, **attrs) if attrs else self.kernel
         if self.packed:
             return kernel
+        if dtype is not None and not is_numpys_own(dtype):
+            # numpy would add up in bfloat16, where hardware adds in float32 and rounds once.
+            return lambda *inputs: (np.asarray(kernel(*map(_in_float32, inputs)), dtype, "C"),)
         if isinstance(kernel, np.ufunc) and dtype != np.dtype(object):
             # A ufunc keeps its inputs' order and dtype, so there is nothing to put right.
             return (lambda x: (kernel(x),)) if kernel.nin == 1 else (lambda x, y: (kernel(x, y),))
         return lambda *inputs: (np.asarray(kernel(*inputs), dtype, "C"),)
+
+
+def _in_float32(value: Any) -> Any:
+    return widened(value) if isinstance(value, np.ndarray) else value
 
 
 def elementwise(

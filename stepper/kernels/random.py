@@ -9,7 +9,7 @@ import numpy as np
 
 from stepper.kernels import shapes
 from stepper.kernels.op import INTEGERS, Op
-from stepper.values.dtypes import Array, DType
+from stepper.values.dtypes import Array, DType, float_info
 
 
 def _random(type: str, sample: Callable[..., Any], **fields: Any) -> Op:
@@ -24,7 +24,7 @@ def _random(type: str, sample: Callable[..., Any], **fields: Any) -> Op:
 
 def _uniform(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
     # Every point of this grid is exact in `dtype`, so none is rounded up to 1.
-    points = 2 ** (np.finfo(dtype).nmant + 1)
+    points = 2 ** (float_info(dtype).nmant + 1)
     return generator.integers(points, size=shape) / points
 
 

@@ -59,7 +59,9 @@ def _update(type: str, step: Callable[..., Sequence[Any]], takes: str, meaning: 
                 )
         if any(scalar.ndim for scalar in scalars):
             raise InvalidArgumentError("an optimizer's rates must be scalars")
-        updated = step(*current, *scalars, change, **attrs)
+        results = step(*current, *scalars, change, **attrs)
+        # A bfloat16 variable has its rates in float32.
+        updated = [np.asarray(result, change.dtype) for result in results]
         return updated[0], *updated
 
     return Op(type, kernel, no_gradient, takes=takes, packed=True, meaning=meaning)

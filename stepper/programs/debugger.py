@@ -169,6 +169,24 @@ class Debugger:
             if acquired:
                 _busy.release()
 
+    def borrow(self, stepper: NodeStepper) -> None:
+        """Open the prompt on a stepper that the user opened, and will finalize or close."""
+        stepper.check_open()
+        breakpoints, observers = stepper.breakpoints, stepper.observers
+        self.number = 1
+        call = StoppedCall(self.number, stepper, standing={*stepper.overrides()})
+        self.repl.attach(call)
+        stepper.breakpoints |= {self.repl.next_number(): each for each in breakpoints.values()}
+        stepper.observers = [*observers, self._trace]
+        try:
+            if self._announces:
+                self.repl.show_position()
+            while (next_stop := self._ask_for_next_stop(call)) and not call.ended:
+                if self._run_to_end(call, next_stop):
+                    break
+        finally:
+            stepper.breakpoints, stepper.observers = breakpoints, observers
+
     # Calls that go by
 
     def _pass_by(self, pending: PendingCall, next_stop: NextStop | None) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -44,7 +44,16 @@ class _Wrapper(BaseSession):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
+    def make_callable(
+        self, fetches: Any, feed_list: Sequence[Any] | None = None, accept_options: bool = False
+    ) -> Callable[..., Any]:
+        """As a session's, but debugged. It takes `options=`, whatever `accept_options` says."""
+        return super().make_callable(fetches, feed_list)
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.wrapped, BaseSession):
+            # They tune TensorFlow's runtime, and a native session has nothing to tune.
+            kwargs.pop("options", None)
         if isinstance(self.wrapped, MonitoredSession):
             return self.wrapped.run_by(self._run, *args, **kwargs)
         return self._run(*args, **kwargs)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from stepper.analysis.history import Trend
+from stepper.analysis.overview.flow import Flow
 from stepper.analysis.report import Report
 from stepper.engine.frame import Frame
 from stepper.engine.inspector import Position
@@ -154,6 +155,11 @@ class StoppedCall:
     def feeds(self) -> Mapping[Tensor, Any]:
         """What the program fed, whatever has been injected since."""
         return self.stepper.run.context.feeds
+
+    @cached_property
+    def flow(self) -> Flow:
+        """Which of its tensors are activations, and which are gradients."""
+        return Flow(self.stepper.run.closure)
 
     def offers(self, frame: Frame, tensor: Tensor) -> bool:
         """Whether a tensor is to be listed."""

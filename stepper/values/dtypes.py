@@ -24,6 +24,11 @@ def is_integer(dtype: DType) -> bool:
     return dtype.name.startswith(("int", "uint"))
 
 
+def kind_of(dtype: DType) -> str:
+    """numpy's letter for a dtype's kind, with bfloat16 among the floats."""
+    return "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
+
+
 def is_text(dtype: DType) -> bool:
     """Whether a dtype holds strings or bytes, as objects do here."""
     return dtype.kind in "OSUT"

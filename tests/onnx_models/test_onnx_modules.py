@@ -41,6 +41,14 @@ def test_a_prefix_that_only_weights_have_makes_no_module():
     assert modules(["/a/Mul", "/b/Mul"], ["net.a.weight", "b.c.weight"]) == ["a", "b", "a", "b.c"]
 
 
+def test_a_quantiser_goes_with_the_layer_that_it_feeds():
+    body = "h = Relu (x) \n q, s, z = DynamicQuantizeLinear (h) \n y = DequantizeLinear (q, s, z)"
+    proto = model(f"g (float[2] x) => (float[2] y) {{ {body} }}")
+    for node, name in zip(proto.graph.node, ("/a/Relu", "/a/Relu_Q", "/b/Mul"), strict=True):
+        node.name = name
+    assert st.load(proto).graph.nodes["/a/Relu_Q"].module == "b"
+
+
 def test_minilm(minilm):
     graph = st.load(minilm).graph
     tree = module_tree(graph.nodes.values())

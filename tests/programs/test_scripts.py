@@ -148,7 +148,7 @@ class TestOnnxruntimeProgram:
 def test_debug_errors(error, repair, result):
     example = EXAMPLES / "debug_errors.py", "--error", error
     assert python(*example).returncode == 1
-    options = "--debug", "--ui_type", "readline", "--use_random_config_path"
+    options = "--debug", "true", "--ui_type", "readline", "--use_random_config_path"
     done = python(*example, *options, typed=f"run\n{repair}\nrun\nrun\n")
     assert "Stopped before" in done.stdout
     assert (done.returncode, done.stdout[-len(result) :]) == (0, result)

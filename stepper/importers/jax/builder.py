@@ -39,6 +39,8 @@ class Builder:
             place = self._places.get(tensor.node, Place())
             is_loss = tensor.shape == () and "jvp" in place.transforms
             tensor.may_hold_mask = not is_loss
+        for weight in (t for t in self.arguments if t.node.role is Role.VARIABLE):
+            weight.node.module = next((user.module for user in weight.consumers if user.module), "")
         link_gradients(self._places)
         note_tested_gradients(graph)
 

@@ -33,8 +33,10 @@ def assign_modules(graph: Graph, protos: Mapping[Node, NodeProto]) -> None:
         if node not in placed and node not in fixed:
             owners = [placed[t.node] for t in node.inputs if t.node in fixed and t.node in placed]
             placed[node] = _shared(owners)
-    for node in reversed(fixed):
-        if node not in placed:
+    # A quantiser is named after the value that it takes, but is part of the layer that it feeds.
+    quantisers = [node for node in nodes if node.op == "DynamicQuantizeLinear"]
+    for node in (*quantisers, *reversed(fixed)):
+        if node not in placed or node not in fixed:
             users = (user for tensor in node.outputs for user in tensor.consumers)
             placed[node] = _shared([placed[user] for user in users if user in placed])
     for node, path in placed.items():

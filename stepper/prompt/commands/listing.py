@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from stepper.analysis import profile
+from stepper.analysis.overview.survey import Survey
 from stepper.engine.frame import Frame
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Tensor
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.durations import duration_filter
 from stepper.prompt.patterns import in_module, node_filter, regex
-from stepper.prompt.render import listings, nodes
+from stepper.prompt.render import listings, modules, nodes
 from stepper.prompt.syntax import (
     BY_MODULE,
     BY_NAME,
@@ -28,6 +29,7 @@ from stepper.prompt.syntax import (
     flag,
     positive,
 )
+from stepper.text import abridged, one_line
 from stepper.values.files import replacing
 
 #: A longer list is cut, unless the user gives its bounds.
@@ -131,7 +133,37 @@ class Listing(Commands):
         if args.sort_by:
             found.sort(key=lambda each: _ORDERS[args.sort_by](each[0], each[1].node))
         found = found[::-1] if args.reverse else found
-        self.repl.page(listings.tensor_table(found[:MOST_ROWS], len(found), self.repl.width))
+        self.repl.page(
+            listings.tensor_table(
+                found[:MOST_ROWS], len(found), self.repl.call.flow, self.repl.width
+            )
+        )
+
+    @command(
+        argument("path", nargs="?", default="", metavar="PATH", help="a module, or its path's end"),
+        example="modules",
+    )
+    def do_modules(self, args: Namespace) -> None:
+        """Sum up each module: its size, time, outputs, gradients and health.
+
+        Outputs are the floats that leave it. |Grad| is the largest element of its weights'
+        gradients or, if it trains none, of its inputs'. Zero is the share of zeros in each.
+        It is dead if it gives only zeros and no gradient gets through. A gradient has vanished if
+        it is 0, or under a millionth both of the call's largest and of 1, or under 1e-12.
+        Only what has run counts, and nothing more is run.
+        """
+        flow = self.repl.call.flow
+        found = flow.tree.find(args.path)
+        if not found:
+            paths = [module.path for module in flow.tree.walk()]
+            raise StepperError(f"There is no module {args.path}.{suggestion(args.path, paths)}")
+        if len(found) > 1:
+            paths = [f"  {one_line(module.path)}" for module in found]
+            raise StepperError(
+                f"{args.path} is the end of several paths:\n" + abridged(paths, "\n", 16)
+            )
+        survey = Survey(self.stepper.run, flow)
+        self.repl.page(modules.overview_lines(survey, found[0], self.repl.width))
 
     @command(
         BY_NAME,
@@ -140,6 +172,7 @@ class Listing(Commands):
         argument(
             "-e",
             "--execution_time",
+            "-o",
             metavar="RANGE",
             help="only nodes that took so long, as in >1ms or [10us, 2s]",
         ),

@@ -44,7 +44,9 @@ class Running(Commands):
             metavar="FILTER",
             help="stop at the end of the first call in which a tensor passes",
         ),
-        argument("--filter_exclude_node_names", metavar="RE", help="hide these nodes from -f"),
+        argument(
+            "--filter_exclude_node_names", "-fenn", metavar="RE", help="hide these nodes from -f"
+        ),
         flag("-p", "--profile", help="show the call's profile"),
         flag("--keep", help="let every injection stand"),
         argument("--node_name_filter", metavar="RE", help="keep and list only such nodes"),

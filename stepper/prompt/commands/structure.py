@@ -47,7 +47,10 @@ class Structure(Commands):
         )
         if args.dumps:
             values = [each for each in self.stepper.computed() if each[1].node is node]
-            lines += ["", *listings.tensor_table(values, len(values), self.repl.width)]
+            lines += [
+                "",
+                *listings.tensor_table(values, len(values), self.repl.call.flow, self.repl.width),
+            ]
         self.repl.page(lines)
 
     @command(*TREE, aliases=("li",), example="li -r e")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from os.path import basename
 
+from stepper.analysis.overview.flow import Flow
 from stepper.analysis.profile import Cost
-from stepper.analysis.statistics import Statistics, statistics
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import FramePath, Node, Tensor
@@ -15,7 +15,7 @@ from stepper.prompt.render.shortening import cropped, short_op, short_value
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import health, summary
 from stepper.text import counted, size_text
-from stepper.values.arrays import all_finite, describe, is_opaque, leaves, size_of
+from stepper.values.arrays import describe, is_opaque, leaves, size_of
 
 _MOST_AT_END = 20
 
@@ -68,13 +68,13 @@ def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> lis
 
 
 def tensor_table(
-    tensors: Sequence[tuple[Frame, Tensor]], total: int, width: int | None
+    tensors: Sequence[tuple[Frame, Tensor]], total: int, flow: Flow, width: int | None
 ) -> list[str]:
-    """A table of some of `total` tensors, with their sizes and any NaN or Inf."""
+    """A table of some of `total` tensors, with their sizes and health."""
     table = [["Tensor", "Op", "Type", "Size", "Health"]]
     for frame, tensor in tensors:
         value = frame.context.backend.to_numpy(frame.value(tensor))
-        state = health(Statistics() if all_finite(value) else statistics(value))
+        state = health(value, tensor, flow)
         facts = ["?", "?"] if is_opaque(value) else [size_text(size_of(value)), state]
         table.append([tensor.name, tensor.node.op, describe(value), *facts])
     if not _fits(table, width):

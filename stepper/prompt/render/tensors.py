@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from stepper.analysis.statistics import Statistics, chunks
-from stepper.graph import Value
-from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, describe
-from stepper.values.dtypes import Array, dtype_name, is_numpys_own, is_text
+from stepper.analysis.overview.flow import Flow
+from stepper.analysis.statistics import Statistics, chunks, extent
+from stepper.graph import Tensor, Value
+from stepper.values.arrays import (
+    RaggedTensorValue,
+    SparseTensorValue,
+    all_finite,
+    arrays_in,
+    describe,
+)
+from stepper.values.dtypes import Array, dtype_name, is_float, is_numpys_own, is_text
 
 #: Private-use characters around text that a terminal highlights and plain output leaves as it is.
 MARK, UNMARK = "\ue000", "\ue001"
@@ -119,10 +126,19 @@ def summary(value: Value, most: int = 4) -> str:
     return f"{describe(value)} {glimpse(value, most)}".rstrip()
 
 
-def health(found: Statistics) -> str:
-    """How many NaNs and Infs there are, or `ok`."""
-    counts = ((found.nans, "NaN"), (found.infs, "Inf"))
-    return ", ".join(f"{count:,} {what}" for count, what in counts if count) or "ok"
+def health(value: Value, tensor: Tensor, flow: Flow) -> str:
+    """How many NaNs and Infs a tensor's value has, or that it is 0 where it should not be."""
+    if not all_finite(value):
+        found = extent(value)
+        counts = ((found.nans, "NaN"), (found.infs, "Inf"))
+        return ", ".join(f"{count:,} {what}" for count, what in counts if count)
+    floats = [array for array in arrays_in(value) if is_float(array.dtype) and array.size]
+    if floats and not any(chunk.any() for chunk in chunks(floats)):
+        if flow.is_gradient(tensor):
+            return "zero gradient"
+        if flow.is_activation(tensor) and sum(array.size for array in floats) > 1:
+            return "all zeros"
+    return "ok"
 
 
 def statistics_lines(found: Statistics) -> list[str]:

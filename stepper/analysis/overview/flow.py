@@ -1,0 +1,91 @@
+"""What each node is for: the forward pass, the gradients, or the update that follows them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from stepper.analysis.modules import module_tree, with_inner_nodes
+from stepper.closure import Closure, reach
+from stepper.engine.traits import GRADIENT, KIND, traits_of
+from stepper.graph import Node, Role, Tensor
+
+
+class Flow:
+    """One call's nodes, those in bodies too, with the edges that cross into and out of bodies."""
+
+    def __init__(self, closure: Closure) -> None:
+        self.nodes = with_inner_nodes(closure.order)
+        self.tree = module_tree(self.nodes)
+        self.fetched = {target for target in closure.targets if isinstance(target, Tensor)}
+        #: A loop, branch or call counts as the user of its bodies' outputs.
+        self.users: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in (*node.inputs, *(t for body in node.bodies for t in body.outputs)):
+                self.users[tensor].append(node)
+
+        gradients = [node for node in self.nodes if node.forward is not None]
+        differentiated = {node.forward for node in gradients}
+        later = reach(
+            gradients, lambda n: (u for u in self._users_of(n) if u not in differentiated)
+        )
+        earlier = reach(gradients, lambda node: (tensor.node for tensor in node.inputs))
+        #: With the nodes that only add up or pass on gradients, which no forward node stands for.
+        self.backward = later & earlier
+        self.updating = later - earlier
+
+        weights = [weight.node for module in self.tree.walk() for weight in module.weights]
+        self.has_weights = bool(weights)
+        self._stored = self._stored_nodes()
+        self._weighted = reach(weights, self._takers_of_numbers)
+        sources = [n for n in self.nodes if n.role in (Role.PLACEHOLDER, Role.VARIABLE)]
+        self._varying = reach([*sources, *weights], self._varying_with)
+
+    def is_forward(self, node: Node) -> bool:
+        """Whether a node is neither part of a gradient nor of what is done with one."""
+        return node not in self.backward and node not in self.updating
+
+    def computes(self, node: Node) -> bool:
+        """Whether a node does more than hand over an input, a constant or a variable."""
+        return node not in self._stored and node.role is not Role.PLACEHOLDER
+
+    def is_activation(self, tensor: Tensor) -> bool:
+        """Whether the forward pass computes it from weights. A mask or a bias is no activation."""
+        node = tensor.node
+        return node in self._weighted and self.computes(node) and self.is_forward(node)
+
+    def is_gradient(self, tensor: Tensor) -> bool:
+        """Whether it is a gradient, and not the zeros or ones that one is built from."""
+        node = tensor.node
+        return is_named_gradient(node) or (node in self.backward and node in self._varying)
+
+    def _users_of(self, node: Node) -> Iterator[Node]:
+        return (user for tensor in node.outputs for user in self.users.get(tensor, ()))
+
+    def _varying_with(self, node: Node) -> Iterator[Node]:
+        return (user for user in self._users_of(node) if not traits_of(user).fills)
+
+    def _takers_of_numbers(self, node: Node) -> Iterator[Node]:
+        """The nodes whose results follow from this one's numbers, not from its shape or signs."""
+        for user in self._varying_with(node):
+            if user.word not in ("shape", "size") and not traits_of(user).compares:
+                yield user
+                for body in user.bodies:
+                    yield from (tensor.node for tensor in body.inputs)
+
+    def _stored_nodes(self) -> set[Node]:
+        """Constants and variables, and what only reads, converts or reshapes them."""
+        stored: set[Node] = set()
+        for node in self.nodes:
+            is_copy = len(node.inputs) == 1 or traits_of(node).layout
+            if node.role in (Role.CONSTANT, Role.VARIABLE) or (
+                is_copy and node.inputs and node.inputs[0].node in stored and not node.bodies
+            ):
+                stored.add(node)
+        return stored
+
+
+def is_named_gradient(node: Node) -> bool:
+    """Whether a node gives what a recorded program ends up with as a weight's gradient."""
+    kind = node.attrs.get(KIND)
+    return isinstance(kind, str) and kind == GRADIENT

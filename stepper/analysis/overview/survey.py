@@ -1,0 +1,180 @@
+"""Measures what has left each module so far, and judges it. The run stays where it is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from stepper.analysis.modules import Module, with_inner_nodes
+from stepper.analysis.overview.borders import borders
+from stepper.analysis.overview.flow import Flow
+from stepper.analysis.statistics import Extent, extent
+from stepper.engine.frame import Frame
+from stepper.engine.occurrences import revisit
+from stepper.engine.run import Run
+from stepper.graph import Node, Tensor
+from stepper.values.arrays import arrays_in, is_opaque
+from stepper.values.dtypes import is_float
+
+#: A gradient has vanished if it is under this share of the call's largest, or of 1 if that is less,
+_VANISHED_SHARE = 1e-6
+#: and under this size whatever the others are.
+_VANISHED_SIZE = 1e-12
+
+
+class Fault(Enum):
+    """What can be wrong with a module, the worst first."""
+
+    NAN_OUTPUT = "NaN in outputs"
+    INF_OUTPUT = "Inf in outputs"
+    NAN_GRADIENT = "NaN in gradients"
+    INF_GRADIENT = "Inf in gradients"
+    DEAD = "dead"
+    ZERO_GRADIENT = "zero gradient"
+    TINY_GRADIENT = "tiny gradient"
+
+
+@dataclass
+class Summary:
+    """What is known of one module, with all that is inside it."""
+
+    #: None where nothing has been computed.
+    seconds: float | None = None
+    outputs: Extent | None = None
+    gradients: Extent | None = None
+    #: Whether some of its outputs or gradients are still to come, or cannot be looked into.
+    is_unfinished: bool = False
+    is_opaque: bool = False
+    faults: list[Fault] = field(default_factory=list)
+    #: The innermost modules with each fault, which may be this one, in the order that they run.
+    places: dict[Fault, list[Module]] = field(default_factory=dict)
+
+
+class Survey:
+    """A summary of each module of a call, as far as the call has run."""
+
+    def __init__(self, run: Run, flow: Flow) -> None:
+        self.flow = flow
+        self._borders = borders(flow)
+        self._wanted = {t for b in self._borders.values() for t in (*b.outputs, *b.gradients)}
+        self._seconds: dict[Node, float] = defaultdict(float)
+        self._floats: dict[Tensor, Extent] = {}
+        self._integers: dict[Tensor, Extent] = {}
+        self._opaque: set[Tensor] = set()
+        self._pending = self._measure_all(run)
+        whole = self._extent(self._borders[flow.tree].of_weights)
+        #: A gradient with no element as large as this has vanished.
+        self.least_gradient = max(
+            _VANISHED_SHARE * min(whole.largest if whole else 0, 1), _VANISHED_SIZE
+        )
+        self.summaries: dict[Module, Summary] = {}
+        for module in reversed([*flow.tree.walk()]):
+            self.summaries[module] = self._summary(module)
+
+    def seconds_of(self, nodes: Iterable[Node]) -> float | None:
+        """The time that these nodes took, or None if none of them has computed anything."""
+        ran = [node for node in nodes if node in self._seconds]
+        return sum(self._seconds[n] for n in ran) if any(map(self.flow.computes, ran)) else None
+
+    def _measure_all(self, run: Run) -> set[Node]:
+        """Returns the nodes that are still to run."""
+        opened = {node for node in self.flow.nodes if _has_other_modules(node)}
+
+        def visit(frame: Frame, node: Node) -> None:
+            # The time of a loop is that of the nodes in it, so only one of the two may count.
+            if node not in opened and all(place.node in opened for place in frame.path):
+                self._seconds[node] += frame.done[node]
+            for tensor in node.outputs:
+                if tensor not in frame.overrides:
+                    self._measure(frame, tensor)
+
+        revisit(run, visit, opened.__contains__)
+        pending: list[Node] = []
+        for frame in run.frames:
+            pending += (n for n in frame.pending() if not {*n.outputs} <= frame.overrides.keys())
+            for tensor in frame.overrides:
+                self._measure(frame, tensor)
+        return {*with_inner_nodes(pending)}
+
+    def _measure(self, frame: Frame, tensor: Tensor) -> None:
+        if tensor in self._wanted and frame.has_value(tensor):
+            value = frame.context.backend.to_numpy(frame.value(tensor))
+            if is_opaque(value):
+                self._opaque.add(tensor)
+                return
+            has_floats = any(is_float(array.dtype) for array in arrays_in(value))
+            known = self._floats if has_floats else self._integers
+            known[tensor] = known.get(tensor, Extent()) + extent(value)
+
+    def _extent(self, tensors: list[Tensor]) -> Extent | None:
+        """Of the floats or, if there are none, of the rest. Sizes and indices go with most."""
+        for known in (self._floats, self._integers):
+            found = sum((known[t] for t in dict.fromkeys(tensors) if t in known), Extent())
+            if found.finite or found.nans or found.infs:
+                return found
+        return None
+
+    def _is_pending(self, tensors: list[Tensor]) -> bool:
+        return any(tensor.node in self._pending for tensor in tensors)
+
+    def _summary(self, module: Module) -> Summary:
+        border = self._borders[module]
+        leaving = [*border.outputs, *border.gradients]
+        children = [self.summaries[child] for child in module.children.values()]
+        summary = Summary(
+            self.seconds_of(module.all_nodes()),
+            self._extent(self._activations(border.outputs) or border.outputs),
+            self._extent(border.gradients),
+            is_unfinished=self._is_pending(leaving) or any(c.is_unfinished for c in children),
+            is_opaque=not self._opaque.isdisjoint(leaving),
+        )
+        summary.faults = self._faults(module, summary.outputs, summary.gradients)
+        for fault in Fault:
+            inside = [place for child in children for place in child.places.get(fault, ())]
+            if inside or fault in summary.faults:
+                summary.places[fault] = inside or [module]
+        return summary
+
+    def _activations(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [*filter(self.flow.is_activation, tensors)]
+
+    def _faults(
+        self, module: Module, outputs: Extent | None, gradients: Extent | None
+    ) -> list[Fault]:
+        border = self._borders[module]
+        activations = self._activations(border.outputs)
+        # Nothing is dead, and nothing has vanished, while more of it is still to come.
+        are_all_in = not self._is_pending(border.gradients)
+        found = {
+            Fault.NAN_OUTPUT: outputs and outputs.nans,
+            Fault.INF_OUTPUT: outputs and outputs.infs and not self._is_mask(border.outputs),
+            Fault.NAN_GRADIENT: gradients and gradients.nans,
+            Fault.INF_GRADIENT: gradients and gradients.infs,
+            # One zero may be a loss that is met, and a layer that starts at zero still learns.
+            Fault.DEAD: outputs
+            and outputs.is_all_zero
+            and outputs.elements > 1
+            and not self._floats.keys().isdisjoint(activations)
+            and not self._is_pending(activations)
+            and (gradients is None or gradients.is_all_zero),
+            Fault.ZERO_GRADIENT: are_all_in and gradients and gradients.is_all_zero,
+            Fault.TINY_GRADIENT: are_all_in
+            and border.of_weights
+            and gradients
+            and gradients.finite == gradients.elements
+            and 0 < gradients.largest < self.least_gradient,
+        }
+        return [fault for fault, is_there in found.items() if is_there]
+
+    def _is_mask(self, outputs: list[Tensor]) -> bool:
+        """Whether these are only -Inf where they are infinite, and owe nothing to any weight."""
+        found = self._extent(outputs)
+        has_weights = bool(self._activations(outputs)) or not self.flow.has_weights
+        return not (has_weights or found is None or found.positive_infs)
+
+
+def _has_other_modules(node: Node) -> bool:
+    inner = (each for body in node.bodies for each in body.all_nodes())
+    return any(each.module not in ("", node.module) for each in inner)
