@@ -324,9 +324,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if verb == "step" and not options.file.exists():
             near = suggestion(str(options.file), ["check", "diff", "precision", "help"]) or near
         prog = parsers()[verb].prog
-        raise StepperError(
-            f"unrecognized arguments: {' '.join(unknown)}{hint}. See: {prog} --help{near}"
-        )
+        advice = near or f" See: {prog} --help"
+        raise StepperError(f"unrecognized arguments: {' '.join(unknown)}{hint}.{advice}")
     wants_workers = getattr(options, "jobs", None) or getattr(options, "scheduler", None)
     if wants_workers and not is_data_set(options.feeds):
         parsers()[verb].error("--jobs and --scheduler need --feeds with a folder")

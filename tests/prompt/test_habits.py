@@ -93,6 +93,16 @@ def test_list_goes_on_and_up_goes_to_the_caller(sess):
     assert last("up", "down", "l") == last("list", "list", "list .") == last("list")
 
 
+def test_list_shows_rows_where_there_is_no_source():
+    pytest.importorskip("onnxruntime")
+    from tests.onnx_support import model
+
+    chain = " ".join(f"t{n + 1} = Neg (t{n})" for n in range(39))
+    sess = st.load(model(f"g (float t0) => (float t39) {{ {chain} }}"))
+    out = st.debug(sess, None, {"t0": 1.0}, commands=["list 10", "list"])
+    assert [int(row) for row in re.findall(r"\((\d+) / 40\)", out)] == [*range(5, 27)]
+
+
 def test_up_and_down_choose_a_frame():
     pytest.importorskip("onnxruntime")
     from tests.onnx_models.test_onnx_bodies import LOOP, debug

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from stepper.engine.inspector import Position
 from stepper.errors import StepperError
+from stepper.graph import Node
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.render import nodes
 from stepper.prompt.syntax import COUNT, argument, command
 from stepper.sources import SourceLine
 from stepper.text import one_line
 
-_LISTED = 5
+_AROUND = 5
+_PAGE = 2 * _AROUND + 1
 
 
 class Stack(Commands):
@@ -19,8 +22,8 @@ class Stack(Commands):
 
     DEFAULT_CATEGORY = "Look around"
 
-    #: The line that `list` last showed in the middle.
-    _listed: SourceLine | None = None
+    #: The line, or the row, that `list` last showed in the middle.
+    _listed: SourceLine | Position | None = None
 
     @command(aliases=("bt", "w", "backtrace"), example="where")
     def do_where(self, args: Namespace) -> None:
@@ -66,24 +69,34 @@ class Stack(Commands):
         Given again, it shows the lines that follow, and `list .` goes back.
         """
         repl, place = self.repl, None if args.place == "." else args.place
+        listed = self._listed if args.place is None and repl.previous_command == "list" else None
         levels, chosen = repl.call.stack()
-        (frame, node), line = levels[chosen].position, levels[chosen].line
-        if args.place is None and repl.previous_command == "list" and self._listed is not None:
-            line = self._listed._replace(line=self._listed.line + 2 * _LISTED + 1, recorded="")
+        position, line = levels[chosen].position, levels[chosen].line
+        if isinstance(listed, Position):
+            order = listed.frame.closure.order
+            row = min(listed.frame.closure.position[listed.node] + _PAGE, len(order) - 1)
+            self._list_rows(Position(listed.frame, order[row]), pointer=None)
+        elif listed is not None:
+            self._list_file(listed, listed.line + _PAGE)
         elif place and place.isdecimal() and line and not repl.call.names.is_whole(place):
-            line = line._replace(line=int(place), recorded="")
+            self._list_file(line, int(place))
         else:
             if place is not None:
-                frame, node = self.node_or_here(place)
-                line = node.source
-            self._listed = line
+                position = self.node_or_here(place)
+                line = position.node.source
             if line is None:
-                around = nodes.around(frame, node, 2 * _LISTED + 1)
-                repl.say(*nodes.rows(self.stepper, frame, around, node, repl.width))
-            else:
-                repl.page(nodes.source_lines(line, frame.closure.order, _LISTED, repl.width))
-            return
-        if line.line - _LISTED > len(line.file_lines()):
-            raise StepperError(f"There are no more lines of {line.file}. `list .` goes back.")
-        self._listed = line
-        repl.page(nodes.file_lines(line, frame.closure.order, _LISTED, repl.width))
+                self._list_rows(position, pointer=position.node)
+                return
+            self._listed = line
+            repl.page(nodes.source_lines(line, position.frame.closure.order, _AROUND, repl.width))
+
+    def _list_rows(self, middle: Position, pointer: Node | None) -> None:
+        self._listed, shown = middle, nodes.around(*middle, _PAGE)
+        self.repl.say(*nodes.rows(self.stepper, middle.frame, shown, pointer, self.repl.width))
+
+    def _list_file(self, source: SourceLine, number: int) -> None:
+        if number - _AROUND > len(source.file_lines()):
+            raise StepperError(f"There are no more lines of {source.file}. `list .` goes back.")
+        self._listed = line = source._replace(line=number, recorded="")
+        order = self.repl.call.frame.closure.order
+        self.repl.page(nodes.file_lines(line, order, _AROUND, self.repl.width))

@@ -97,9 +97,8 @@ def rows(
         for_ops = room - min(widest(names), _SHORTEST_NAME) - widest(values)
         ops = [cropped(op, max(for_ops, _SHORTEST_OP)) for op in ops]
         # One long value, such as a string's, must not take the room of every name.
-        names = shortened(
-            names, max(room - widest(ops) - widest(values), min(room * 2 // 5, 24), 8)
-        )
+        for_names = max(room - widest(ops) - widest(values), min(room * 2 // 7, 24), 8)
+        names = shortened(names, for_names)
     lines = columns([*zip(names, ops, values, strict=True)], gap=gap)
     lines = [head.rjust(margin) + line for head, line in zip(starts, lines, strict=True)]
     return lines if width is None else [cropped_at_a_word(line, width) for line in lines]
@@ -153,8 +152,8 @@ def node_lines(
     lines = [f"Node {one_line(node.name)}", *(f"  {k}: {one_line(v)}" for k, v in facts if v)]
 
     def tensors(items: Sequence[Tensor]) -> list[list[str]]:
-        known = closure.position
-        return [[t.name, brief(stepper, frame, t) if t.node in known else ""] for t in items]
+        known, most = closure.position, 4 if width is None or width >= 100 else 2
+        return [[t.name, brief(stepper, frame, t, most) if t.node in known else ""] for t in items]
 
     sections = {
         "Inputs": tensors(node.inputs),

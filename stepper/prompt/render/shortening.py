@@ -82,10 +82,12 @@ def _keeping(words: Sequence[str], shared: Collection[str], width: int) -> str:
             if len(_joined(words, kept | {index})) > width:
                 break
             kept.add(index)
-    if len(short := _joined(words, kept)) <= width:
+    short = _joined(words, kept)
+    if len(short) <= width and (len(kept) > 1 or len(short) > width // 2):
         return short
-    name, head = "".join(words), max(width // 3, 1)
-    return name[:head] + GAP + name[len(name) - (width - head - 1) :]
+    # Whole words would not fit, or would waste the room.
+    name = "".join(words)
+    return name[:_HEAD] + GAP + name[len(name) - (width - _HEAD - 1) :]
 
 
 def _joined(words: Sequence[str], kept: Collection[int]) -> str:
