@@ -8,6 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
+
 import stepper as st
 from stepper.cli import main
 
@@ -34,3 +36,10 @@ def stepper(*arguments, typed=""):
     ):
         status = main([*map(str, arguments)])
     return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
+
+
+def assert_strictly_close(actual, expected, rtol, atol):
+    """`assert_allclose` with `strict`, which numpy 1 does not have."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol, atol)

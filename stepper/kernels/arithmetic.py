@@ -173,7 +173,7 @@ CAST: Op = Op("Cast", _cast, lambda n, g: [n.emit(CAST, g, dtype=n.x.dtype)], ta
 def _matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Any:
     if a.ndim < 2 or b.ndim < 2:
         raise InvalidArgumentError(f"matmul needs rank 2 or more, not {a.shape} and {b.shape}")
-    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    a, b = a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b
     if a.shape[-1] != b.shape[-2]:
         raise InvalidArgumentError(
             f"cannot multiply {a.shape} by {b.shape}: "

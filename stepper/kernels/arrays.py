@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
@@ -127,7 +126,7 @@ def _cut(x: Array, sizes: Sequence[int], axis: int) -> tuple[Array, ...]:
 
 
 def _split(x: Array, *, axis: int, num: int, sizes: Sequence[int] | None = None) -> Sequence[Array]:
-    whole = x.shape[normalize_axis_index(axis, x.ndim)]
+    whole = x.shape[shapes.axis_of(axis, x.ndim)]
     if sizes is None:
         if whole % num:
             raise InvalidArgumentError(f"{whole} cannot be split into {num} equal parts")
@@ -217,7 +216,7 @@ def check_indices(indices: Array, size: int) -> None:
 
 
 def _along(params: Array, indices: Array, axis: int) -> tuple[Any, ...]:
-    axis = normalize_axis_index(axis, params.ndim)
+    axis = shapes.axis_of(axis, params.ndim)
     check_indices(indices, params.shape[axis])
     return (*[slice(None)] * axis, indices)
 

@@ -8,16 +8,27 @@ from functools import wraps
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.exceptions import AxisError
 
 Size: TypeAlias = int | None
 Sizes: TypeAlias = tuple[Size, ...]
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise AxisError(axis, rank)
+    return range(rank)[axis]
+
+
 def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
     """The axes counted from the front. None stands for all of them."""
-    return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
+    given = range(rank) if axis is None else axis if isinstance(axis, Iterable) else [axis]
+    axes = tuple(axis_of(each, rank) for each in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError("repeated axis")
+    return axes
 
 
 def needs_ranks(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,12 +84,12 @@ def _combined(combine: Callable[[list[int]], int], sizes: Sequence[Size]) -> Siz
 
 
 def _spliced(shape: Sizes, axis: int, sizes: Sizes) -> Sizes:
-    axis = normalize_axis_index(axis, len(shape))
+    axis = axis_of(axis, len(shape))
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def _inserted(shape: Sizes, axis: int, size: Size) -> Sizes:
-    axis = normalize_axis_index(axis, len(shape) + 1)
+    axis = axis_of(axis, len(shape) + 1)
     return (*shape[:axis], size, *shape[axis:])
 
 
@@ -168,7 +179,7 @@ def concatenated(*inputs: Sizes, axis: int) -> Sizes:
 @needs_ranks
 def split(x: Sizes, *, axis: int, num: int, sizes: Sizes | None = None) -> list[Sizes]:
     """One axis is divided into equal parts, or into parts of the given sizes."""
-    whole = x[normalize_axis_index(axis, len(x))]
+    whole = x[axis_of(axis, len(x))]
     if sizes is None:
         sizes = (None if whole is None or whole % num else whole // num,) * num
     given = _combined(sum, [size for size in sizes if size != -1])

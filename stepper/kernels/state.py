@@ -60,7 +60,7 @@ def _update(type: str, step: Callable[..., Sequence[Any]], takes: str, meaning: 
         if any(scalar.ndim for scalar in scalars):
             raise InvalidArgumentError("an optimizer's rates must be scalars")
         results = step(*current, *scalars, change, **attrs)
-        # A bfloat16 variable has its rates in float32.
+        # A bfloat16 variable has its rates in float32, and numpy 1 widens scalars.
         updated = [np.asarray(result, change.dtype) for result in results]
         return updated[0], *updated
 

@@ -62,7 +62,7 @@ def _ragged(value: Array | RaggedTensorValue, rows: range, summarize: int) -> st
         item = value[index]
         if isinstance(item, np.ndarray):
             return _ragged(item, range(len(item)), summarize)
-        return str(item).lower() if isinstance(item, np.bool) else _element(item, "'")
+        return str(item).lower() if isinstance(item, np.bool_) else _element(item, "'")
 
     return f"[{', '.join(_ends(len(rows), summarize, row))}]"
 

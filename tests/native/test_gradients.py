@@ -9,6 +9,7 @@ import stepper as st
 from stepper.errors import StepperError
 from stepper.kernels import arithmetic, arrays, logic, nn, reductions
 from stepper.kernels.op import Op, no_gradient
+from tests.support import assert_strictly_close
 
 M, ROW, COLUMN, CUBE = (2, 3), (3,), (2, 1), (2, 3, 2)
 MASK = np.array([[True, False, True], [False, False, True]])
@@ -103,7 +104,7 @@ def check(outputs, feeds):
             above, below = (run(loss, feeds | {x: feeds[x] + sign * nudge}) for sign in (1, -1))
             expected[index] = (above - below) / 2e-6
         assert gradient is not None
-        np.testing.assert_allclose(run(gradient, feeds), expected, 1e-5, 1e-6, strict=True)
+        assert_strictly_close(run(gradient, feeds), expected, 1e-5, 1e-6)
     return gradients
 
 

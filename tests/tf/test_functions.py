@@ -6,6 +6,7 @@ import pytest
 import stepper as st
 from stepper.errors import InvalidArgumentError, StepperError
 from stepper.graph import Role
+from tests.support import assert_strictly_close
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -15,7 +16,7 @@ X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
 
 def assert_close(ours, theirs):
     for mine, expected in zip(*map(tf.nest.flatten, (ours, theirs)), strict=True):
-        np.testing.assert_allclose(mine, np.asarray(expected), rtol=2e-5, atol=1e-6, strict=True)
+        assert_strictly_close(mine, np.asarray(expected), rtol=2e-5, atol=1e-6)
 
 
 def assert_same_as_own_call(function, *args):

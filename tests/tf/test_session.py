@@ -8,6 +8,7 @@ import pytest
 
 import stepper as st
 from stepper.errors import FailedPreconditionError, InvalidArgumentError, StepperError
+from tests.support import assert_strictly_close
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1
@@ -57,7 +58,7 @@ def assert_same_as_own_run(sess, fetches, feeds=None, calls=2):
                 if theirs is None:
                     assert ours is None
                 else:
-                    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-7, strict=True)
+                    assert_strictly_close(ours, theirs, rtol=1e-5, atol=1e-7)
 
 
 @both_kinds
