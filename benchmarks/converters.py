@@ -27,3 +27,16 @@ def in_float16(proto, block_list):
     # Its own one pass leaves a float16 cast in front of a Cast that is blocked.
     converter.remove_cascaded_cast_nodes()
     return converter.model
+
+
+def four_bit_quantiser(proto, **options):
+    """What quantises a model's weights alone. onnxruntime 1.22 renamed it."""
+    try:
+        from onnxruntime.quantization.matmul_nbits_quantizer import (
+            MatMulNBitsQuantizer as Quantiser,
+        )
+    except ModuleNotFoundError:
+        from onnxruntime.quantization.matmul_4bits_quantizer import (
+            MatMul4BitsQuantizer as Quantiser,
+        )
+    return Quantiser(proto, **options)

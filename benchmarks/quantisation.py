@@ -10,10 +10,9 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization import qdq_loss_debug
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import stepper as st
-from benchmarks.converters import Samples
+from benchmarks.converters import Samples, four_bit_quantiser
 from benchmarks.measuring import Row, minilm_path, seconds
 
 
@@ -45,7 +44,7 @@ def quantise(form, original, path, feeds, exclude=()):
     if form == "dynamic":
         quantization.quantize_dynamic(original, path, reduce_range=True, nodes_to_exclude=exclude)
     elif form == "4-bit":
-        quantiser = MatMulNBitsQuantizer(original, block_size=32, nodes_to_exclude=exclude)
+        quantiser = four_bit_quantiser(original, block_size=32, nodes_to_exclude=exclude)
         quantiser.process()
         onnx.save(quantiser.model.model, path)
     else:

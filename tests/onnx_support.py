@@ -17,6 +17,12 @@ def model(text, opset=18, **weights):
     return parsed
 
 
+def needs_opset(version):
+    """Skips a test of an op or a type that an older onnx does not have."""
+    if onnx.defs.onnx_opset_version() < version:
+        pytest.skip(f"this onnx has no opset {version}")
+
+
 def _name_nodes(nodes):
     for node in nodes:
         node.name = node.name or f"{next(filter(None, node.output))}_node"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from tests.onnx_support import model, natively, onnx
+from tests.onnx_support import model, natively, needs_opset, onnx
 
 X = {"x": np.float32([1, -2])}
 LINEAR = "g (float[2] x) => (float[2] y) { t = Relu (x)  y = Mul (t, w) }"
@@ -99,6 +99,7 @@ def test_an_op_that_nothing_has_stops_the_run_until_it_is_injected():
 
 
 def test_node_info_says_what_computed_a_node():
+    needs_opset(29)
     text = """g (float[2] x) => (bfloat16[2] y) {
         t = Neg (x)  e = Log1p (x)  b = Cast <to = 16> (t)  y = Add (b, b)
     }"""

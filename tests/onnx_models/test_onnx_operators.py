@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import stepper as st
-from tests.onnx_support import natively, onnx, tokens
+from tests.onnx_support import natively, onnx, onnxruntime, tokens
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 
 #: The newest opset that onnxruntime opens.
 NEWEST = 28
+ARE_OLDEST = (onnx.__version__, onnxruntime.__version__) == ("1.19.0", "1.20.0")
 
 
 def plain(value):
@@ -87,6 +88,26 @@ def onnxruntime_fails_alike(case):
         by_onnxruntime(case.model, feeds_of(case))
 
 
+def onnxruntime_fails_without_a_reason(case):
+    with pytest.raises(st.errors.InvalidArgumentError, match="RuntimeException"):
+        stepped(case.model, feeds_of(case))
+    with pytest.raises(Exception, match=r"Status Message: $"):
+        by_onnxruntime(case.model, feeds_of(case))
+
+
+def the_reference_gives_the_same(case):
+    from onnx.reference import ReferenceEvaluator
+
+    expected = ReferenceEvaluator(case.model).run(None, feeds_of(case))
+    for theirs, ours in zip(expected, stepped(case.model, feeds_of(case)), strict=True):
+        np.testing.assert_array_equal(ours, theirs.astype(ours.dtype))
+
+
+def it_is_refused(case):
+    with pytest.raises(st.errors.UnimplementedError, match="Install onnx"):
+        stepped(case.model, feeds_of(case))
+
+
 def it_draws_other_numbers(case):
     [expected], [drawn] = plain([*case.data_sets[0][1]]), stepped(case.model, feeds_of(case))
     assert (drawn.dtype, drawn.shape) == (expected.dtype, expected.shape)
@@ -139,6 +160,22 @@ DEPARTURES = {
         "logsoftmax_small_log_probability_float16_axis_-?[01]_expanded(_ver18)?",
     ],
 }
+if ARE_OLDEST:
+    # The oldest that setup.cfg allows have other cases, and other faults.
+    DEPARTURES = {
+        onnxruntime_gives_the_same: [
+            "dft(_axis|_inverse)?(_opset19)?",
+            "qlinearmatmul_[23]D_int8_float(16|32)",
+            "resize_downsample_scales_(linear|cubic)_align_corners",
+            "stft(_with_window)?",
+        ],
+        # They want the locale en_US, which a bare system lacks.
+        onnxruntime_fails_alike: ["strnormalizer_export_monday_(casesensintive_.*|empty_output)"],
+        onnxruntime_fails_without_a_reason: ["reduce_max_empty_set"],
+        the_reference_gives_the_same: ["adam_multiple"],
+        it_is_refused: ["attention_(?!.*_expanded).*"],
+        it_draws_other_numbers: DEPARTURES[it_draws_other_numbers],
+    }
 LISTED = [(check, pattern) for check, patterns in DEPARTURES.items() for pattern in patterns]
 
 
@@ -211,6 +248,12 @@ def test_every_op_in_half_precision_is_its_float64_result_rounded(cases, half):
             continue
         if node.op_type == "QuantizeLinear" and np.isinf(feeds["x"].astype(np.float32)).any():
             # The reference gives an Inf the wrong sign. Saturation has a test of its own.
+            continue
+        reduces = any(attribute.name == "reduction" for attribute in node.attribute)
+        if ARE_OLDEST and node.op_type.startswith("Scatter") and reduces:
+            # This onnxruntime opens the model, and then fails as it runs.
+            with pytest.raises(st.errors.InvalidArgumentError, match="16 data type is not supp"):
+                stepped(model, feeds)
             continue
         ops.add(node.op_type)
         results = stepped(model, feeds)

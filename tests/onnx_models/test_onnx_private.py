@@ -17,9 +17,9 @@ def test_every_name_is_pinned_here():
 
 
 def test_nokernel():
-    text = "g (bfloat16[1] x) => (bfloat16[1] y) { y = Cos (x) }"
+    text = "g (bfloat16[1] x) => (bfloat16[1] y) { y = Add (x, x) }"
     with pytest.raises(private.NoKernel):
-        onnxruntime.InferenceSession(model(text, 22).SerializeToString())
+        onnxruntime.InferenceSession(model(text).SerializeToString())
 
 
 def test_model_of(tmp_path):
@@ -45,27 +45,6 @@ def test_has_added_initializer():
         False,
         False,
     ]
-
-
-def test_bound_inputs():
-    binding = onnxruntime.InferenceSession(MODEL).io_binding()
-    binding.bind_ortvalue_input("b", ONE)
-    binding.bind_input("a", "cpu", 0, np.float32, [1], ONE.data_ptr())
-    assert private.bound_inputs(binding) == ["b", "a"]
-    binding.clear_binding_inputs()
-    assert private.bound_inputs(binding) == []
-
-
-def test_bound_outputs():
-    sess = onnxruntime.InferenceSession(MODEL)
-    binding = sess.io_binding()
-    for name in "ab":
-        binding.bind_ortvalue_input(name, ONE)
-    for name in "zyz":
-        binding.bind_output(name)
-    sess.run_with_iobinding(binding)
-    named = zip(private.bound_outputs(binding), binding.copy_outputs_to_cpu(), strict=True)
-    assert dict(named) == {"y": 2, "z": 3}
 
 
 def test_inner_value():

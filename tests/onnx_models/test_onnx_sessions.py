@@ -1,6 +1,7 @@
 """What is stepped is what a program's onnxruntime session has, however the program runs it."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,9 @@ NEGATIVE_WEIGHTS = {
 
 @pytest.mark.parametrize("how", NEGATIVE_WEIGHTS)
 def test_the_sessions_own_weights_are_stepped(how):
+    for method in re.findall(r"options\.(\w+)", NEGATIVE_WEIGHTS[how]):
+        if not hasattr(onnxruntime.SessionOptions, method):
+            pytest.skip(f"this onnxruntime has no {method}")
     assert verdict(f"{NEGATIVE_WEIGHTS[how]}; s.run(None, {{'x': four}})") == (1, "y_node")
 
 
@@ -101,6 +105,11 @@ WAYS_IN = {
     "keywords": "[y] = s.run(input_feed={'x': x}, output_names=['y'])",
     "values": "y = s.run_with_ort_values(None, {'x': value(x)})[0].numpy()",
     "array bound": BINDING.format("b.bind_cpu_input('x', x); b.bind_output('y')"),
+    "bound again": BINDING.format(
+        "b.bind_cpu_input('x', four); b.bind_output('y'); b.clear_binding_inputs(); "
+        "b.clear_binding_outputs(); b.bind_cpu_input('x', x); b.bind_output('y'); "
+        "b.bind_ortvalue_output('y', value(four.copy()))"
+    ),
     "value bound": BINDING.format(
         "v = value(four.copy()); b.bind_ortvalue_input('x', v); v.update_inplace(x); "
         "b.bind_output('y')"

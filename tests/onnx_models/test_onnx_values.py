@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from tests.onnx_support import model, natively, onnx
+from tests.onnx_support import model, natively, needs_opset, onnx
 from tests.support import ROOT, stepper
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -36,6 +36,8 @@ def test_a_weight_that_says_it_is_not_external(tmp_path):
     ],
 )
 def test_a_long_bfloat16_sum_is_rounded_once(node, expected):
+    if "Einsum" in node:
+        needs_opset(28)
     sess = st.load(model(f"g (bfloat16[N] x) => (y) {{ y = {node} }}", 28, zero=np.int64(0)))
     y = np.ravel(sess.run("y", {"x": np.ones(4096)}))
     assert (y.dtype, float(y[-1])) == (ml_dtypes.bfloat16, expected)
@@ -104,6 +106,8 @@ def test_a_loop_with_no_pass_has_onnxruntimes_types(body):
 @pytest.mark.parametrize("source", ["float", "bfloat16"])
 @pytest.mark.parametrize("name", ["int2", "uint2", "int4", "uint4", "int8", "uint16"])
 def test_quantising_saturates(name, source, opset):
+    if name.endswith("int2"):
+        needs_opset(25)
     dtype = getattr(ml_dtypes, name, name)
     text = f"g ({source}[5] x, {source} scale) => (y) {{ y = QuantizeLinear (x, scale, zero) }}"
     sess = st.load(model(text, opset, zero=np.zeros((), dtype)))

@@ -69,9 +69,8 @@ def quantised(proto, form, exclude=(), samples=None, **options):
     """A model as onnxruntime quantises it. A static form is calibrated on `samples`."""
     from onnxruntime import quantization as q
     from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    from benchmarks.converters import Samples
+    from benchmarks.converters import Samples, four_bit_quantiser
 
     proto, options = copied(proto), {"nodes_to_exclude": list(exclude), **options}
     layout = q.QuantFormat.QDQ if "qdq" in form else q.QuantFormat.QOperator
@@ -79,7 +78,7 @@ def quantised(proto, form, exclude=(), samples=None, **options):
         if form == "bnb4":
             quantiser = MatMulBnb4Quantizer(proto, MatMulBnb4Quantizer.NF4, 16, **options)
         else:
-            quantiser = MatMulNBitsQuantizer(proto, block_size=16, quant_format=layout, **options)
+            quantiser = four_bit_quantiser(proto, block_size=16, quant_format=layout, **options)
         quantiser.process()
         return quantiser.model.model
     # With 7 bits, sums of products cannot overflow on any processor.

@@ -134,6 +134,8 @@ def test_scores_that_a_mask_swamps_are_no_fault():
     mask = np.triu(np.full((4, 4), np.finfo(np.float32).min), 1)
     original = model(text, mask=mask)
     copy = quantised(original, "qoperator")
+    if any(np.isinf(onnx.numpy_helper.to_array(w)).any() for w in copy.graph.initializer):
+        pytest.skip("this onnxruntime cannot quantise a mask: it gives it an infinite scale")
     report = st.diff(original, copy, feeds_for(original))
     assert (report.reference["node"], report.faults) == ("masked", [])
 

@@ -30,6 +30,8 @@ def by_name(report):
 
 @pytest.mark.parametrize(("make", "form"), FORMS)
 def test_quantising_again_without_the_nodes_gives_what_was_promised(make, form):
+    if make is convnet and form in DYNAMIC and onnxruntime.__version__.startswith("1.20."):
+        pytest.skip("this onnxruntime has no ConvInteger for signed weights")
     original, copy, feeds = pair(make, form)
     least = native_snr(original, copy, feeds) + 4
     report = st.diff(original, copy, feeds, min_snr=least)

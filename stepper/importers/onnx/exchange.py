@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import re
+from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -11,7 +13,7 @@ from onnxruntime import OrtValue
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.importers.onnx.types import array_from_bytes, is_packed
+from stepper.importers.onnx.types import array_from_bytes, bits_of, is_packed
 from stepper.values.dtypes import Array, is_numpys_own
 
 _RAW_TYPES = re.compile(r"bfloat|float[468]e|int[24]\b")
@@ -33,8 +35,18 @@ def to_ortvalue(array: Array) -> OrtValue:
             array.view(f"u{array.itemsize}"), element
         )
     value = OrtValue.ortvalue_from_shape_and_type(array.shape, element)
-    _bytes_of(value)[:] = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
+    write_into(value, array)
     return value
+
+
+def write_into(value: OrtValue, array: Array) -> None:
+    """Copy an array into an `OrtValue` of the same type and shape."""
+    if is_numpys_own(array.dtype):
+        value.update_inplace(np.asarray(array, order="C"))
+    elif value.device_name() == "cpu":
+        _bytes_of(value)[:] = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
+    else:
+        value.update_inplace(to_ortvalue(array))
 
 
 def from_ortvalue(value: OrtValue) -> Value:
@@ -55,6 +67,7 @@ def from_ortvalue(value: OrtValue) -> Value:
 
 
 def _bytes_of(value: OrtValue) -> Array:
-    size = value.tensor_size_in_bytes()
-    memory = (ctypes.c_char * size).from_address(value.data_ptr()) if size else bytearray()
+    bits = bits_of(helper.tensor_dtype_to_np_dtype(value.element_type()))
+    size = (math.prod(value.shape()) * bits + 7) // 8
+    memory: Any = (ctypes.c_char * size).from_address(value.data_ptr()) if size else bytearray()
     return np.frombuffer(memory, np.uint8)

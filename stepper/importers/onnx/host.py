@@ -20,10 +20,16 @@ from stepper.errors import BadCallError, StepperError
 from stepper.graph import Graph, Value
 from stepper.importers.onnx import formats, private
 from stepper.importers.onnx.backend import OnnxBackend
-from stepper.importers.onnx.exchange import from_ortvalue, to_ortvalue
-from stepper.importers.onnx.kernels import WOULD_CRASH
-from stepper.importers.onnx.recording import MODELS, Buffer, inputs_given_to, recording
+from stepper.importers.onnx.exchange import from_ortvalue, to_ortvalue, write_into
+from stepper.importers.onnx.recording import (
+    MODELS,
+    Buffer,
+    inputs_given_to,
+    outputs_bound_to,
+    recording,
+)
 from stepper.importers.onnx.sessions import RUN_AS_A_SCRIPT
+from stepper.importers.onnx.traps import WOULD_CRASH
 from stepper.values.arrays import map_nested
 from stepper.values.dtypes import dtype_name
 
@@ -101,13 +107,12 @@ def _run_with_iobinding(
 ) -> None:
     def deliver(results: Sequence[Value]) -> None:
         for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
-            if not _write_into(bound, result):
-                _write_into(fresh := _empty_like(result), result)
+            if not _fill(bound, result):
+                _fill(fresh := _empty_like(result), result)
                 iobinding.bind_ortvalue_output(name, fresh)
 
-    given, names = inputs_given_to(iobinding), private.bound_outputs(iobinding)
+    feeds, names = inputs_given_to(iobinding), outputs_bound_to(iobinding)
     outputs = iobinding.get_outputs_as_ortvaluevector
-    feeds = {name: given[name] for name in private.bound_inputs(iobinding)}
     on_call(
         PendingCall(
             _starter_from_now(sess, names, feeds, run_options),
@@ -135,7 +140,7 @@ def _run_with_ortvaluevector(
         if not len(fetches):
             for result in results:
                 fetches.push_back(private.inner_value(_empty_like(result)))
-        if not all(map(_write_into, _wrapped(fetches), results)):
+        if not all(map(_fill, _wrapped(fetches), results)):
             raise StepperError("The results do not fit the values that the program gave for them.")
 
     named = dict(zip(feed_names, _wrapped(feeds), strict=False))
@@ -270,11 +275,12 @@ def _empty_like(result: Value) -> OrtValue:
     )
 
 
-def _write_into(target: OrtValue, result: Value) -> bool:
+def _fill(target: OrtValue, result: Value) -> bool:
     """Copy a result into memory that the program gave for it, if there is any and it fits."""
-    fits = target.has_value() and tuple(target.shape()) == np.shape(result)
+    form = to_ortvalue(result).element_type(), np.shape(result)
+    fits = target.has_value() and (target.element_type(), tuple(target.shape())) == form
     if fits:
-        target.update_inplace(to_ortvalue(result))
+        write_into(target, np.asarray(result))
     return bool(fits)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -17,6 +16,7 @@ from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.private import NoKernel
 from stepper.importers.onnx.reference import reference_evaluator
 from stepper.importers.onnx.runtime import Runtime, plain_reason
+from stepper.importers.onnx.traps import safe_to_divide
 from stepper.importers.onnx.types import dtype_of, type_key, type_of
 from stepper.values.arrays import all_finite
 from stepper.values.dtypes import Array, DType, widened
@@ -24,9 +24,6 @@ from stepper.values.dtypes import Array, DType, widened
 #: The name of what computed a node's outputs, and the outputs.
 Computed: TypeAlias = tuple[str, Sequence[Value]]
 Evaluator: TypeAlias = Callable[[Sequence[Value]], Computed]
-
-#: Why the call that this thread last stepped would crash the process, if it would.
-WOULD_CRASH: ContextVar[str] = ContextVar("would_crash", default="")
 
 _REFERENCE = "onnx.reference"
 _MOST_SHAPES = 32
@@ -54,8 +51,8 @@ class Kind:
 
     def evaluate(self, values: Sequence[Value]) -> Computed:
         """Compute the node, or raise an `OpError` that says why it cannot be."""
-        if self.proto.op_type == "Div" and not self.proto.domain:
-            _refuse_overflowing_division(*values)
+        if self.proto.op_type in ("Div", "Mod") and not self.proto.domain:
+            values = safe_to_divide(self.proto.op_type, values)
         types = tuple(map(type_key, values))
         failure = None
         if types not in self._by_types:
@@ -115,6 +112,8 @@ class Kind:
             return self._in_float32([dtype_of(output.type) for output in typed.graph.output], half)
         try:
             run = reference_evaluator(typed)
+        except UnimplementedError:
+            raise
         except Exception as error:
             op = ".".join(filter(None, (self.proto.domain, self.proto.op_type)))
             advice = (
@@ -216,14 +215,3 @@ def _is_half(value: Value) -> bool:
 
 def _is_double(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float64
-
-
-def _refuse_overflowing_division(*values: Value) -> None:
-    """The processor traps on the lowest integer over -1, and onnxruntime does not look first."""
-    if len(values) != 2 or not all(getattr(v, "dtype", None) in ("i4", "i8") for v in values):
-        return
-    dividend, divisor = values
-    lowest = np.iinfo(dividend.dtype).min
-    if (divisor == -1).any() and ((dividend == lowest) & (divisor == -1)).any():
-        WOULD_CRASH.set(reason := f"{lowest} / -1 does not fit {dividend.dtype}")
-        raise InvalidArgumentError(reason)

@@ -11,8 +11,6 @@ from onnxruntime.capi.onnxruntime_pybind11_state import (
 
 __all__ = [
     "NoKernel",
-    "bound_inputs",
-    "bound_outputs",
     "given_options",
     "has_added_initializer",
     "inner_value",
@@ -39,16 +37,6 @@ def has_added_initializer(session: Any, name: str, any_value: Any) -> bool:
     except RuntimeError:
         return True
     return False
-
-
-def bound_inputs(binding: Any) -> list[str]:
-    """The names of an `IOBinding`'s inputs."""
-    return list(binding._bound_inputs)
-
-
-def bound_outputs(binding: Any) -> list[str]:
-    """The names of an `IOBinding`'s outputs, in the order of its `get_outputs`."""
-    return list(binding._bound_outputs)
 
 
 def inner_value(value: Any) -> Any:

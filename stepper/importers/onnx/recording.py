@@ -34,6 +34,8 @@ class _Notes:
     additions: Additions = field(default_factory=Additions)
     #: By an `IOBinding`, a `LoraAdapter`, or the `RunOptions` that make adapters active.
     inputs: dict[str, Value] = field(default_factory=dict)
+    #: By an `IOBinding`. A name that is bound again keeps its place.
+    outputs: dict[str, None] = field(default_factory=dict)
 
 
 _NOTES: WeakKeyDictionary[Any, _Notes] = WeakKeyDictionary()
@@ -46,6 +48,11 @@ def _notes(thing: Any) -> _Notes:
 def inputs_given_to(thing: Any) -> dict[str, Value]:
     """The arrays and `OrtValue`s that an `IOBinding` or a `RunOptions` will feed."""
     return {} if thing is None else dict(_notes(thing).inputs)
+
+
+def outputs_bound_to(binding: Any) -> list[str]:
+    """The names of an `IOBinding`'s outputs, in the order of its `get_outputs`."""
+    return list(_notes(binding).outputs)
 
 
 def _add_initializer(options: Any, name: str, value: Any) -> None:
@@ -113,6 +120,10 @@ def _bind_input(
     _notes(binding).inputs[name] = Buffer(place)
 
 
+def _bind_output(binding: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    _notes(binding).outputs[name] = None
+
+
 def _open_model(sess: Any, *args: Any, **kwargs: Any) -> None:
     """Now, since the program may remove the file, or write its next model over it."""
     if isinstance(sess, OwnSession):
@@ -137,6 +148,10 @@ _NOTED: list[tuple[type, str, Callable[..., None]]] = [
     (onnxruntime.IOBinding, "bind_cpu_input", _bind_cpu_input),
     (onnxruntime.IOBinding, "bind_ortvalue_input", _bind_ortvalue_input),
     (onnxruntime.IOBinding, "bind_input", _bind_input),
+    (onnxruntime.IOBinding, "clear_binding_inputs", lambda self: _notes(self).inputs.clear()),
+    (onnxruntime.IOBinding, "bind_output", _bind_output),
+    (onnxruntime.IOBinding, "bind_ortvalue_output", _bind_output),
+    (onnxruntime.IOBinding, "clear_binding_outputs", lambda self: _notes(self).outputs.clear()),
     (onnxruntime.InferenceSession, "__init__", _open_model),
     # It makes the session again, from its file.
     (onnxruntime.InferenceSession, "set_providers", _open_model),
@@ -148,7 +163,9 @@ def recording() -> Iterator[None]:
     """Take notes for the length of a `with` block."""
     with ExitStack() as undo:
         for owner, name, note in _NOTED:
-            undo.enter_context(replaced(owner, name, _followed_by(getattr(owner, name), note)))
+            # An older onnxruntime has fewer ways to add weights.
+            if method := getattr(owner, name, None):
+                undo.enter_context(replaced(owner, name, _followed_by(method, note)))
         yield
 
 

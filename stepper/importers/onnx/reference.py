@@ -8,8 +8,10 @@ from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 from onnx import ModelProto, TypeProto, helper
 
+from stepper.errors import UnimplementedError
 from stepper.graph import Value
 from stepper.importers.onnx.types import dtype_of
 from stepper.values.dtypes import Array, DType, is_float, is_integer, is_text, widened
@@ -24,6 +26,11 @@ def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequen
     from onnx.reference import ReferenceEvaluator
 
     node = model.graph.node[0]
+    if node.op_type == "Attention" and onnx.__version__ == "1.19.0":
+        raise UnimplementedError(
+            "this onnxruntime cannot compute Attention, and onnx 1.19.0 gets grouped heads and "
+            "cached keys wrong. Install onnx 1.19.1, or inject its outputs to go on."
+        )
     names = [each.name for each in model.graph.input]
     types = [output.type for output in model.graph.output]
     attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -121,10 +122,13 @@ class Runtime:
         """A session on these providers. The model has no say in the options, which write files."""
         setting = os.environ.pop(_OPTIONS_FROM_MODEL, None)
         try:
-            return OwnSession(model, options, self._providers, enable_fallback=0)
+            session = OwnSession(model, options, self._providers, enable_fallback=0)
         finally:
             if setting is not None:
                 os.environ[_OPTIONS_FROM_MODEL] = setting
+        # Older versions ignore the keyword, and would move a failing run to the CPU.
+        session.disable_fallback()
+        return session
 
     def runner(self, model: ModelProto, *, has_state: bool = False) -> Runner:
         """Runs a model of one node, unoptimised. One that `has_state` stays in one session."""
@@ -202,6 +206,9 @@ def runner_of(session: Any) -> Runner:
     if any("complex" in name for name in types):
         raise TypeError("onnxruntime cannot exchange complex numbers with Python")
     if not any(map(is_raw, types)):
+        if any("seq" in each.type or each.name in names for each in _feedable(session)):
+            # Before 1.26, what is passed on as it came points into the feed, and is freed with it.
+            return lambda feeds: deepcopy(base.run(names, feeds))
         return partial(base.run, names)
     if not all(name.startswith("tensor") and "string" not in name for name in types):
         raise TypeError("onnxruntime cannot exchange these types with Python in one call")
@@ -211,6 +218,10 @@ def runner_of(session: Any) -> Runner:
         return [*map(from_ortvalue, base.run_with_ort_values(names, values))]
 
     return run
+
+
+def _feedable(session: Any) -> list[Any]:
+    return [*session.get_inputs(), *session.get_overridable_initializers()]
 
 
 @contextmanager

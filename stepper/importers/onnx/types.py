@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _FORMS: dict[str | None, Form] = {
     "map_type": "map",
     "optional_type": "optional",
 }
+_PACKED = re.compile(r"(?:float|u?int)([246])(?!\d)")
 
 
 def numpy_dtype(element_type: int) -> DType | None:
@@ -27,9 +29,15 @@ def numpy_dtype(element_type: int) -> DType | None:
     return np.dtype(helper.tensor_dtype_to_np_dtype(element_type)) if known else None
 
 
+def bits_of(dtype: DType) -> int:
+    """The bits in which ONNX stores one element."""
+    narrow = _PACKED.match(dtype.name)
+    return int(narrow[1]) if narrow else 8 * dtype.itemsize
+
+
 def is_packed(dtype: DType) -> bool:
     """Whether ONNX stores elements in less than a byte each."""
-    return dtype.name.startswith(("float4", "float6")) or dtype.name.endswith(("int2", "int4"))
+    return _PACKED.match(dtype.name) is not None
 
 
 def array_from_bytes(data: Array, element_type: int, shape: Sequence[int]) -> Array:
