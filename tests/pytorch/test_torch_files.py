@@ -160,6 +160,8 @@ REFUSED = [in_inputs, in_old_weights, in_a_weight, in_a_constant, in_a_size, in_
 
 @pytest.mark.parametrize("plant", [*REFUSED, in_a_guard, in_the_structure])
 def test_opening_a_file_runs_none_of_its_code(plant, saved, tmp_path, monkeypatch):
+    if plant in (in_a_weight, in_a_constant, in_a_guard) and torch.__version__ < "2.9":
+        pytest.skip("a file of torch 2.8 has no such part")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")

@@ -57,6 +57,8 @@ FORWARDS = {
 
 @pytest.mark.parametrize("name", FORWARDS)
 def test_steps_to_the_values_of_eager(name, module_of, assert_same, step_through):
+    if name == "vmap" and torch.__version__ < "2.9":
+        pytest.skip("torch 2.8 cannot export vmap")
     module, x = module_of(FORWARDS[name]), torch.randn(3, 4)
     session = st.load(module, x)
     assert_same(step_through(session), module(x))

@@ -3,10 +3,13 @@
 import inspect
 import pkgutil
 import re
+import warnings
 from pathlib import Path
 from unittest import mock
 
 import pytest
+
+import stepper as st
 
 torch = pytest.importorskip("torch")
 private = pytest.importorskip("stepper.importers.torch.private")
@@ -81,7 +84,7 @@ def test_modes():
 
 def test_transforms():
     traced = [private.is_tracing()]
-    with pytest.warns(DeprecationWarning, match="trace"):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         torch.jit.trace(lambda x: traced.append(private.is_tracing()) or -x, torch.ones(1))
     assert traced[:2] == [False, True]
     seen = [private.is_transforming()]
@@ -123,8 +126,15 @@ def test_modules_and_named_code():
     assert dict(private.own_buffers(module)).keys() == dict(module.named_buffers()).keys()
     assert private.own_modules(torch.nn.Sequential(module)) == {"0": module}
     assert callable(getattr(module, private.MODULE_CALL))
-    for name in (private.CHECKPOINT_GENERATOR, private.COMPILER, *private.MODE_MODULES):
+    for name in (private.CHECKPOINT_GENERATOR, private.COMPILER):
         assert pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("name", sorted(private.MODE_MODULES))
+def test_the_modules_that_set_modes(name):
+    if "predispatch" in name and torch.__version__ < "2.9":
+        pytest.skip("torch 2.8 has no such module")
+    assert pkgutil.resolve_name(name)
 
 
 def test_unpacking_a_sequence_goes_through_one_function():
@@ -166,3 +176,13 @@ def test_exported_programs(tmp_path):
     torch.export.save(program, tmp_path / "m.pt2")
     with private.Serde().archive_reader(str(tmp_path / "m.pt2")) as archive:
         assert "models/model.json" in archive.get_file_names()
+
+
+def test_a_files_numbers_that_depend_on_the_data_may_be_below_two(tmp_path, module_of):
+    # The op in place has the program traced again, which turns its bounds into assertions.
+    module = module_of(lambda self, x: x[x > 0].add_(x.min().item()))
+    torch.export.save(torch.export.export(module, (torch.ones(3),)), tmp_path / "m.pt2")
+    loaded, x = torch.export.load(tmp_path / "m.pt2"), torch.tensor([-1.0, 0, 3])
+    private.restore_bounds(loaded)
+    for session in (st.load(loaded, (x,)), st.load(tmp_path / "m.pt2")):
+        assert session.run(feed_dict={"x": x})[0].tolist() == [2]

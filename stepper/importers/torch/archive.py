@@ -62,14 +62,15 @@ def read_archive(path: Path) -> tuple[ExportedProgram, list[Any] | None]:
         if version != constants.ARCHIVE_VERSION_VALUE:
             raise StepperError(f"its archive version {version!r:.20} is not this torch's.")
         described = json.loads(reader.read_bytes(program_file), object_hook=_checked)
+        weights = _tensors(reader, constants.WEIGHTS_DIR, "weights", _serde.load_weights)
+        fixed = _tensors(reader, constants.CONSTANTS_DIR, "constants", _serde.load_constants)
         program = _serde.to_dataclass(schema.ExportedProgram, described)
-        weights = _tensors(reader, constants.WEIGHTS_CONFIG_FILENAME_FORMAT, _serde.load_weights)
-        fixed = _tensors(reader, constants.CONSTANTS_CONFIG_FILENAME_FORMAT, _serde.load_constants)
         saved_call = reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
     _flatten_call(program)
     program.guards_code = []
     # With no example inputs, torch generates no code to guard them.
     exported = serialize.ExportedProgramDeserializer().deserialize(program, weights, fixed)
+    private.restore_bounds(exported)
     examples = pytree.tree_leaves(_unpickle(saved_call)) if saved_call else None
     if examples is not None and len(examples) != exported.call_spec.in_spec.num_leaves:
         raise StepperError("its example inputs do not fit its program.")
@@ -88,21 +89,24 @@ def _unpickle(data: bytes) -> Any:
         raise _unsafe("a pickled object") from error
 
 
-def _tensors(reader: Any, index_format: str, load: Callable[[Any, str], Any]) -> dict[str, Any]:
-    index = index_format.format(_MODEL)
-    if index in reader.get_file_names():
-        for name, entry in _serde.load_index(reader, index).config.items():
-            raw = entry.path_name.startswith(
-                (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
-            )
-            if entry.use_pickle or not raw:
-                raise _unsafe(f"the pickled object {name!r:.60}")
-            _check_path(name)
-    tensors = load(reader, _MODEL)
-    # Older files keep all their tensors in one pickle.
-    if isinstance(tensors, bytes):
-        tensors = _unpickle(tensors) if tensors else {}
-    return dict(tensors)
+def _tensors(
+    reader: Any, folder: str, kind: str, load: Callable[[Any, str], Any] | None
+) -> dict[str, Any]:
+    # torch 2.8 keeps all the tensors in one pickle.
+    if (pickled := f"{folder}{_MODEL}.pt") in reader.get_file_names():
+        data = reader.read_bytes(pickled)
+        return dict(_unpickle(data)) if data else {}
+    if load is None:
+        raise StepperError(f"it was saved by a later torch than this, {torch.__version__}.")
+    index = _serde.load_index(reader, f"{folder}{_MODEL}_{kind}_config.json")
+    for name, entry in index.config.items():
+        raw = entry.path_name.startswith(
+            (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
+        )
+        if entry.use_pickle or not raw:
+            raise _unsafe(f"the pickled object {name!r:.60}")
+        _check_path(name)
+    return dict(load(reader, _MODEL))
 
 
 def _flatten_call(program: Any) -> None:

@@ -26,7 +26,10 @@ from stepper.sources import positional_names
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 VARIABLE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
-UPDATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+#: By name, since torch 2.8 has only the first.
+UPDATE_KINDS = [
+    kind for kind in OutputKind if kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION")
+]
 RESULT_KINDS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 GRADIENT_KINDS = (OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
 
@@ -181,7 +184,8 @@ class ExportedModel(Model):
         args, kwargs = call
         structure = exported.call_spec.in_spec
         # Any order of keywords will do, but the leaves follow that of the export.
-        order = [key for key in structure.child(1).context if key in kwargs]
+        _, keywords = structure.unflatten([...] * structure.num_leaves)
+        order = [key for key in keywords if key in kwargs]
         leaves, given = pytree.tree_flatten((args, dict.fromkeys(order) | kwargs))
         if given != structure:
             wanted, got = (spec.unflatten([...] * spec.num_leaves) for spec in (structure, given))

@@ -27,7 +27,9 @@ is_zero_tensor = methodcaller("_is_zerotensor")
 # Autocast
 without_autocast = _C._DisableAutocast
 is_autocasting = _C._is_any_autocast_enabled
-autocast_devices = _C._autocast_supported_devices
+#: torch 2.8 does not list them.
+_DEVICES_OF_2_8 = "cpu cuda hpu ipu maia mps mtia privateuseone xla xpu"
+autocast_devices = getattr(_C, "_autocast_supported_devices", _DEVICES_OF_2_8.split)
 
 # The dispatch modes of this thread
 push_mode = _C._push_on_torch_dispatch_stack
@@ -119,13 +121,23 @@ def shared_store() -> Any:
 
 def node_at_line(module: torch.fx.GraphModule, line: int) -> int | None:
     """The position of the node that a line of a graph's generated code stands for."""
-    return (module._lineno_map or {}).get(line - module._prologue_start)
+    first_line = module.code.count("\n", 0, module.code.index("def ")) + 1
+    return (module._lineno_map or {}).get(line - first_line)
 
 
 def size_bounds(size: torch.SymInt) -> Any:
     """The `lower` and `upper` bounds that a program was exported for."""
     ranges = importlib.import_module("torch.utils._sympy.value_ranges")
     return ranges.bound_sympy(size.node.expr, size.node.shape_env.var_to_range)
+
+
+def restore_bounds(exported: torch.export.ExportedProgram) -> None:
+    """torch 2.8 reads a file as if each number that depends on the data were at least 2."""
+    examples = [node.meta.get("val") for node in exported.graph.nodes]
+    sizes = getattr(torch._guards.detect_fake_mode(examples), "shape_env", None)
+    for symbol, bounds in exported.range_constraints.items():
+        if sizes is not None and symbol.name.startswith(("u", "zuf")):
+            sizes.var_to_range[symbol] = bounds
 
 
 class Serde:
@@ -140,6 +152,7 @@ class Serde:
         self.archive_reader: Any = _package.PT2ArchiveReader
         self.to_dataclass: Any = serialize._dict_to_dataclass
         self.size_ops = serialize._SYM_OPS
-        self.load_weights = _package._load_state_dict
-        self.load_constants = _package._load_constants
-        self.load_index = _package._load_payload_config
+        #: These read the tensors of a file from torch 2.9 or later. torch 2.8 has None for each.
+        self.load_weights: Any = getattr(_package, "_load_state_dict", None)
+        self.load_constants: Any = getattr(_package, "_load_constants", None)
+        self.load_index: Any = getattr(_package, "_load_payload_config", None)

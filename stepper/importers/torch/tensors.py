@@ -16,7 +16,7 @@ from stepper.errors import StepperError
 from stepper.graph import Shape, Value
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import Layout
-from stepper.values.dtypes import Array, DType, widened
+from stepper.values.dtypes import Array, DType, is_numpys_own, widened
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALARS: list[tuple[tuple[type, ...], DType]] = [
@@ -31,13 +31,17 @@ _SCALARS: list[tuple[tuple[type, ...], DType]] = [
 def numpy_dtype(dtype: torch.dtype) -> DType:
     """The dtype of the same name. One that neither numpy nor ml_dtypes has is shown as bits."""
     name = str(dtype).removeprefix("torch.")
-    found = getattr(np, name, None) or getattr(ml_dtypes, name, f"u{dtype.itemsize}")
-    return np.dtype(found)
+    # By its name, since numpy 1 has no `np.bool`.
+    known = name in np.sctypeDict
+    return np.dtype(name if known else getattr(ml_dtypes, name, f"u{dtype.itemsize}"))
 
 
+@cache
 def _crossing(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a tensor's bytes pass between torch and numpy."""
-    return dtype if hasattr(np, str(dtype).removeprefix("torch.")) else _BITS[dtype.itemsize]
+    ours = numpy_dtype(dtype)
+    is_shared = is_numpys_own(ours) and str(dtype) == f"torch.{ours.name}"
+    return dtype if is_shared else _BITS[dtype.itemsize]
 
 
 def to_numpy(value: Value) -> Value:

@@ -102,6 +102,8 @@ def _install(undo: ExitStack) -> None:
     around(torch, "compile", _compile)
     around(torch.linalg, "matrix_rank", _matrix_rank)
     around(*private.PAD_PACKED, _pad_packed)
+    if not hasattr(private.TorchDispatchMode, "supports_higher_order_operators"):
+        around(private.HigherOrderOperator, "dispatch", _higher_order_op)
     if private.COMPILER in sys.modules:
         _run_eagerly()
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
@@ -157,6 +159,16 @@ def _pad_packed(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any)
     with recorder.aside():
         numbers = lengths.tolist()
     return padded, torch.tensor(numbers, dtype=lengths.dtype, device=lengths.device)
+
+
+def _higher_order_op(
+    recorder: Recorder, original: Any, op: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """torch 2.8 hands an op such as `cond` only to the modes that the op has a rule for."""
+    if type(recorder) not in op.python_key_table:
+        rule = op.py_impl(type(recorder))
+        rule(lambda mode, /, *args, **kwargs: mode.__torch_dispatch__(op, (), args, kwargs))
+    return original(op, *args, **kwargs)
 
 
 def _run_eagerly() -> None:
