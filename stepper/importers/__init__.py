@@ -18,8 +18,17 @@ from stepper.engine.host import Host
 from stepper.errors import StepperError, import_extra
 from stepper.references import things_behind
 from stepper.values.files import protect
+from stepper.version import version_numbers
 
 _WEIGHTS_ONLY = (".pt", ".pth", ".safetensors", ".bin", ".ckpt")
+#: The oldest versions that setup.cfg allows. Without its extra, a framework may be older.
+OLDEST = {
+    "onnx": "1.19",
+    "onnxruntime": "1.20",
+    "torch": "2.8",
+    "tensorflow": "2.16",
+    "jax": "0.10.2",
+}
 
 
 class Framework(NamedTuple):
@@ -39,7 +48,12 @@ class Framework(NamedTuple):
 
     def module(self, name: str) -> Any:
         """One of the importer's modules, or an error that says what to install."""
-        return import_extra(f"{__name__}.{self.name}.{name}", extra=self.name)
+        # First, since it sees to how its framework starts up.
+        importer = import_extra(f"{__name__}.{self.name}", extra=self.name)
+        for package in self.packages:
+            if package in OLDEST:
+                _refuse_if_too_old(import_extra(package, extra=self.name))
+        return import_extra(f"{importer.__name__}.{name}", extra=self.name)
 
     @property
     def formats(self) -> Formats[Backend]:
@@ -61,6 +75,13 @@ FRAMEWORKS = (
     Framework("jax", ("jax", "jaxlib", "flax", "optax", "equinox"), "", traces=True),
     _KERAS,
 )
+
+
+def _refuse_if_too_old(package: ModuleType) -> None:
+    """An older one may give wrong values with no error, as onnx 1.17 does for bfloat16."""
+    name, found = package.__name__, str(package.__version__)
+    if version_numbers(found) < version_numbers(OLDEST[name]):
+        raise StepperError(f"stepper needs {name} {OLDEST[name]} or later, and this is {found}.")
 
 
 def framework_of(thing: object) -> Framework | None:
