@@ -23,3 +23,13 @@ def test_all_holds_under_another_back_end(back_end, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     done = python("-c", f"import sys, pytest; {hiding}sys.exit(pytest.main())", "-q", *tests)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_back_end_in_keras_json_is_the_users_choice(tmp_path, monkeypatch):
+    from stepper.importers.keras.startup import chosen_back_end
+
+    monkeypatch.delenv("KERAS_BACKEND", raising=False)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    assert chosen_back_end() == "tensorflow"
+    (tmp_path / "keras.json").write_text('{"backend": "torch"}')
+    assert chosen_back_end() == "torch"

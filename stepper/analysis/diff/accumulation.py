@@ -24,11 +24,11 @@ def wrong_accumulation(starts: Starts, gradients: list[Beside]) -> Report | None
         return None
     if (factor := _common_factor(starts, gradients)) is not None:
         report = Report(False, f"Every gradient is {factor:.4g} times the reference's.", "mismatch")
-        report.cause = "the runs split the batch otherwise, so see what each loss is divided by"
+        report.cause = "the runs split the batch differently, so see what each loss is divided by"
     else:
         report = Report(False, "The gradients differ.", "mismatch")
         report.cause = (
-            "the runs split the batch otherwise, so no node can be named. Compare them on one "
+            "the runs split the batch differently, so no node can be named. Compare them on one "
             "micro-batch. If they then agree, look at the losses' weights, or at a batch norm"
         )
     return report

@@ -108,7 +108,7 @@ def _first_with_data(stretch: Sequence[Node]) -> Node:
 def _cause(stretch: Sequence[Node], search: CutSearch, backend: Backend) -> str:
     if search.only_rounds(stretch):
         if any(map(backend.quantised_op, stretch)):
-            return "its codes are one step off at most, as when fused nodes round otherwise"
+            return "its codes are one step off at most, as when fused nodes round differently"
         return "the difference here is as small as rounding, and later nodes magnify it"
     if len(stretch) == 1:
         return "run alone on the stepped inputs, it gives another value"
