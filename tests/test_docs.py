@@ -40,7 +40,7 @@ def test_a_transcript(transcript, tmp_path):
         )
         printed = re.sub("(?m)^echo  true .*\n", "", done.stdout)
         # On a slow machine there may be lines of progress.
-        said = re.sub(r"(?m)^stepper: Run #\d+.*\n", "", done.stderr)
+        said = re.sub(r"(?m)^stepper: (Starting|Run #\d+).*\n", "", done.stderr)
         # TensorFlow has things to say of the processor.
         assert "Traceback" not in said if is_tensorflow else said == ""
         assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed

@@ -82,7 +82,8 @@ class _ScriptCheck:
         if self._concluding.locked() or self._ending.status is not None:
             return ""
         nodes = self._checker.nodes
-        return f"Run #{self._calls}" + (f", {counted(nodes, 'node')} run" if nodes else "")
+        where = f"Run #{self._calls}" if self._calls else "Starting"
+        return where + (f", {counted(nodes, 'node')} run" if nodes else "")
 
     @contextmanager
     def _listening(self) -> Iterator[None]:

@@ -224,6 +224,7 @@ def test_inference_on_unseeded_weights(write):
 def test_runs_that_are_both_nan_prove_nothing(write):
     report = diff(write(at_step_6="x = x * float('nan')"))
     assert report["status"] == 2 and "NaN or an Inf in call #6" in report["summary"]
+    assert report["agreeing_calls"] == 5
 
 
 @pytest.mark.parametrize("text", ["print(1)", "import torch\nx = torch.rand(3)"])

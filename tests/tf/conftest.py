@@ -28,7 +28,7 @@ class Script:
         """The report of `stepper check`. What the program printed is left in `printed`."""
         done = stepper("check", self.path, "--json", *options)
         # On a slow machine there may be lines of progress.
-        self.printed = re.sub(r"(?m)^stepper: Run #.*\n", "", done.err)
+        self.printed = re.sub(r"(?m)^stepper: (Starting|Run #).*\n", "", done.err)
         return json.loads(done.out)
 
     def prompt(self, *commands, options=()):

@@ -120,7 +120,7 @@ class _Lockstep:
         if summary.is_spoiled and theirs.summary.is_spoiled:
             reason = f"both sides have a NaN or an Inf {where}, which proves nothing."
             self._unseen.setdefault("spoiled", f"{reason} `stepper check` finds its cause.")
-        self._agreeing += ours.number is not None
+        self._agreeing += ours.number is not None and "spoiled" not in self._unseen
         self._has_trained |= summary.is_training
         self._has_evidence |= theirs.has_results and ours.has_results
         return None
