@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing import util
+from types import ModuleType
 
 import wrapt
 
 from stepper.engine.host import Host, Interest, OnCall, SessionHost
+from stepper.errors import StepperError
 from stepper.importers import FRAMEWORKS, Framework
+from stepper.sources import is_users
 
 
 @contextmanager
@@ -28,15 +31,24 @@ def watching(
     # Neither hook can be taken back, so they look here to see whether they still apply.
     handlers = [on_call]
     hosts: list[Host] = []
+    unwatched: dict[Framework, str] = {}
 
     def watch(framework: Framework, module: object) -> None:
-        if handlers:
+        if not handlers:
+            return
+        try:
             undo.enter_context(framework.host.watching(handle, interest))
+        except (StepperError, ImportError, AttributeError) as error:
+            # A version that stepper does not know may be one that some library merely imports.
+            unwatched[framework] = f"The calls of {framework.name} were not watched. {error}"
+        else:
             hosts.append(framework.host)
 
     def finish(error: BaseException | None) -> None:
         for host in hosts:
             host.finish(error)
+        for framework in filter(_is_imported_by_the_user, unwatched):
+            interest.note_unseen(unwatched[framework])
 
     def before_fork() -> None:
         if handlers and gc.isenabled():
@@ -60,6 +72,13 @@ def watching(
         if os.name == "posix":
             os.register_at_fork(before=before_fork, after_in_child=after_fork)
         yield finish
+
+
+def _is_imported_by_the_user(framework: Framework) -> bool:
+    modules = [each for each in [*sys.modules.values()] if type(each) is ModuleType]
+    own = (vars(each) for each in modules if is_users(vars(each).get("__file__") or "<frozen >"))
+    imported = (value for names in own for value in names.values() if isinstance(value, ModuleType))
+    return any(module.__name__.partition(".")[0] in framework.packages for module in imported)
 
 
 def at_end_of_child(finish: Callable[[BaseException | None], None]) -> None:

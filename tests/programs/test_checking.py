@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from stepper.importers import Framework
 from stepper.prompt.render import progress
 from tests.support import stepper
 
@@ -163,3 +164,12 @@ def test_an_interrupted_command_is_no_success(tmp_path, monkeypatch):
     assert stepper(tmp_path / "s.py", "-c", "cont root").status == 0
     monkeypatch.setattr("stepper.engine.frame.Frame.advance", interrupt)
     assert stepper(tmp_path / "s.py", "-c", "cont root").status == 1
+
+
+@pytest.mark.parametrize(("line", "status"), [("__import__('wave')", 0), ("import wave", 2)])
+def test_a_framework_that_cannot_be_watched_matters_if_the_script_uses_it(
+    check, monkeypatch, line, status
+):
+    monkeypatch.setattr("stepper.programs.hosts.FRAMEWORKS", [Framework("wave", ("wave",), "")])
+    done = check(f"{NATIVE}{line}\nsess.run(root, {{x: 1}})")
+    assert (done.status, "wave were not watched" in done.out) == (status, status == 2)
