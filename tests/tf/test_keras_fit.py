@@ -55,3 +55,15 @@ def test_a_fault_has_its_call_its_layer_and_its_line(script, case):
     report = program.check()
     assert (report["run"], report["op"], report["module"]) == (call, "SqrtGrad", "net/norm")
     assert program.is_marked(report) and report.get("at_any_scale") == (case == "scaled" or None)
+
+
+@pytest.mark.parametrize("call", ["evaluate(-x, x, verbose=0)", "predict(-x, verbose=0)"])
+def test_a_model_that_runs_eagerly_is_not_clean(script, call):
+    report = script(f"""
+        import keras
+        model, x = keras.Sequential([keras.layers.Lambda(keras.ops.log)]), np.ones((2, 1))
+        model.predict(x, verbose=0)
+        model.compile(loss="mse", run_eagerly=True)
+        model.{call}
+    """).check()
+    assert report["kind"] == "cannot_tell" and "run_eagerly" in report["summary"]

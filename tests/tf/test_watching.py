@@ -222,6 +222,56 @@ class TestCannotTell:
         told, *rest = program.printed.splitlines()
         assert "@tf.function" in told and rest == ["step 0", "step 1", "step 2"]
 
+    @pytest.mark.parametrize(
+        "read",
+        ["print(y)", "print([y])", "y.numpy()", "float(y)", "f'{y:.2f}'", "print(w)", "w.numpy()"],
+    )
+    @pytest.mark.parametrize("start", [1.0, -1.0])
+    def test_a_nan_that_eager_ops_made_is_not_clean(self, script, read, start):
+        program = script(f"""
+            w = tf.Variable({start}, name="w")
+            y = tf.math.log(tf.function(lambda: 2 * w, autograph=False)())
+            w.assign(y)
+            {read}
+        """)
+        report = program.check()
+        assert report["ok"] == (start > 0) and program.printed == program.plain()
+        assert report["ok"] or f"is read at {program.path}:6: {read}" in report["summary"]
+
+    def test_a_py_function_may_read_a_nan_that_is_masked(self, script):
+        body = "tf.py_function(lambda y: y.numpy()[:1], [tf.math.log(x)], tf.float32)"
+        assert script(calling(body, [1.0, -1.0])).check()["ok"]
+
+    def test_a_variable_is_in_the_module_that_its_name_gives(self, script):
+        report = script("""
+            w = tf.Variable(np.nan, name="block/w")
+            tf.function(lambda: 2 * w, autograph=False)()
+        """).check()
+        assert (report["node"], report["module"]) == ("block/w", "block")
+
+    def test_functions_that_run_eagerly_are_not_clean(self, script):
+        report = script("""
+            f = tf.function(lambda x: tf.argmax(tf.math.log(x)), autograph=False)
+            f(tf.ones(2))
+            tf.config.run_functions_eagerly(True)
+            f(-tf.ones(2))
+            tf.config.run_functions_eagerly(False)
+        """).check()
+        assert report["kind"] == "cannot_tell" and "run_functions_eagerly" in report["summary"]
+
+
+class TestDraws:
+    DRAW = "tf.random.categorical(tf.math.log(x), 4)"
+
+    @pytest.mark.parametrize("row", [[0.5, -0.5, 1.0], [0.0, 0.0, 0.0]])
+    def test_a_class_drawn_from_spoiled_logits_is_a_finding(self, script, row):
+        program = script(calling(self.DRAW, [[0.5, 0.5, 0.0]], [row]))
+        report = program.check()
+        assert (report["run"], report["op"], program.is_marked(report)) == (2, "Log", True)
+
+    def test_a_draw_that_is_left_out_is_harmless(self, script):
+        assert script(calling(f"{self.DRAW}[0]", [[0.5, 0.5, 0.0], [0.5, -0.5, 1.0]])).check()["ok"]
+
 
 class TestPrompt:
     def test_stepping_changes_nothing(self, script):

@@ -23,7 +23,8 @@ _RANDOM_ORDERS = 3
 
 def is_decision(frame: Frame, node: Node) -> bool:
     """Whether a node that has just run gave integers or booleans. Its inputs may be floats."""
-    if node.compute is None or node.role is not Role.OP or node in frame.schedule.idle:
+    can_decide = node.role is Role.OP or node.word == "categorical"
+    if node.compute is None or not can_decide or node in frame.schedule.idle:
         return False
     return bool(node.inputs) and any(_is_discrete(frame, node, t.slot) for t in node.outputs)
 
@@ -56,6 +57,8 @@ def decide_otherwise(frame: Frame, node: Node, masks: Sequence[Array] = ()) -> N
     outcome = {slot: np.asarray(backend.to_numpy(frame.results(node)[slot])) for slot in slots}
     if traits_of(node).compares or node.word == "cast":
         others = {0: _flipped(node, inputs, bad, outcome[0])}
+    elif node.word == "categorical":
+        others = {0: _other_classes(inputs[0], bad[0], outcome[0])}
     else:
         others = _reordered(frame, node, inputs, bad, outcome)
     for slot, other in others.items():
@@ -72,6 +75,13 @@ def _flipped(node: Node, inputs: Sequence[Array], bad: Sequence[Array], outcome:
         if len(inputs) == 2:
             is_open = is_open | (bad[0] & bad[1] & (widened(inputs[0]) == widened(inputs[1])))
     return np.where(is_open, outcome == 0, outcome).astype(outcome.dtype)
+
+
+def _other_classes(logits: Array, bad: Array, drawn: Array) -> Array:
+    """A draw cannot be made again. It is right at a -inf, unless that leaves no class to draw."""
+    is_never = where(np.isneginf, logits)
+    is_open = (bad & ~is_never).any(-1) | (bad.any(-1) & is_never.all(-1))
+    return np.where(np.expand_dims(is_open, -1), drawn == 0, drawn).astype(drawn.dtype)
 
 
 def _reordered(

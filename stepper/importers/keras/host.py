@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from importlib import import_module
+from typing import Any
 
 import keras
 
-from stepper.engine.host import Host, Interest, OnCall
+from stepper.engine.host import Host, Interest, OnCall, replaced
 from stepper.importers.keras.places import is_marked, marked
+
+_STEP_MAKERS = ("make_train_function", "make_test_function", "make_predict_function")
 
 
 @contextmanager
@@ -26,8 +30,26 @@ def described() -> Iterator[None]:
 class KerasHost(Host):
     """Keras makes no call of its own. Its steps are calls of TensorFlow, JAX or torch."""
 
-    def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
-        return described()
+    @contextmanager
+    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+        with described(), ExitStack() as undo:
+            for name in _STEP_MAKERS if keras.backend.backend() == "tensorflow" else ():
+                noting = _noting_eager(getattr(keras.Model, name), interest)
+                undo.enter_context(replaced(keras.Model, name, noting))
+            yield
+
+
+def _noting_eager(make_step: Callable[..., Any], interest: Interest) -> Callable[..., Any]:
+    @wraps(make_step)
+    def note_eager(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if model.run_eagerly:
+            interest.note_unseen(
+                "With run_eagerly=True, TensorFlow runs a model op by op, which stepper does not "
+                "see. Leave it out."
+            )
+        return make_step(model, *args, **kwargs)
+
+    return note_eager
 
 
 HOST = KerasHost()

@@ -72,11 +72,11 @@ def _users_lines(stack: Iterable[SourceLine]) -> list[SourceLine]:
     return lines
 
 
-def place_of(op: Operation, lines: Sequence[SourceLine]) -> dict[str, Any]:
-    """The fields of an op's node that say where it is, by the lines that made it."""
+def place_of(name: str, lines: Sequence[SourceLine]) -> dict[str, Any]:
+    """The fields of a node that say where it is, by its name and the lines that made it."""
     layer, lines = read_markers(line for line in lines if not forward_name_in([line]))
     outside = [line for line in lines if not belongs_to(line.file, "keras", "tf_keras")]
-    return {"trace": outside or lines, "module": layer or op.name.rpartition("/")[0]}
+    return {"trace": outside or lines, "module": layer or name.rpartition("/")[0]}
 
 
 def forward_of(op: Operation, lines: Sequence[SourceLine]) -> Operation | None:

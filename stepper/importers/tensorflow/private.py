@@ -31,6 +31,8 @@ from tensorflow.python.util import nest as nest
 
 #: Every call of a `tf.function` comes to this method of a concrete one, with flat tensors.
 ConcreteFunction, CALL_FLAT = concrete_function.ConcreteFunction, "_call_flat"
+#: The classes that have the Python methods of every eager tensor, and of every plain variable.
+EagerTensor, ResourceVariable = ops._EagerTensorBase, resource_variable_ops.BaseResourceVariable
 #: The places among a function graph's inputs of the resources that it only reads.
 only_read = auto_control_deps_utils.get_read_only_resource_input_indices_graph
 #: What a tape calls for the gradient of each op that it recorded.

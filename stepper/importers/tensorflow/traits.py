@@ -6,6 +6,7 @@ _MEANINGS = by_name(
     {
         "add": "AddN AddV2",
         "batch_norm": "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
+        "categorical": "Multinomial",
         "clip": "ClipByValue",
         "conv": "Conv2D Conv3D",
         "div": "RealDiv",

@@ -120,7 +120,7 @@ class Translator:
             self.graph.unique_name(name) if name in self.graph.nodes else name,
             op.type,
             attrs=labels.attributes(op),
-            **labels.place_of(op, self._lines_of(op)),
+            **labels.place_of(name, self._lines_of(op)),
             meaning=traits.meaning(op.type),
             computed_by=labels.COMPUTED_BY,
             rank=private.creation_rank(op),

@@ -16,6 +16,7 @@ from stepper.errors import BadCallError, StepperError
 from stepper.importers.tensorflow import gradients, private
 from stepper.importers.tensorflow.private import context, script_ops
 from stepper.importers.tensorflow.values import from_eager
+from stepper.importers.tensorflow.watching import eager
 from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
 from stepper.importers.tensorflow.watching.replay import Opener, Replay
 from stepper.values.arrays import arrays_in
@@ -64,6 +65,7 @@ class FunctionCalls:
         with gradients.noted(), ExitStack() as undo:
             for owner, name, hook in hooks:
                 undo.enter_context(replaced(owner, name, _through(hook, getattr(owner, name))))
+            undo.enter_context(eager.noticed(self._interest, lambda: self._thread.is_inside))
             yield
 
     def finish(self, error: BaseException | None) -> None:
@@ -98,9 +100,12 @@ class FunctionCalls:
             self._thread.next_call = None
 
     def _call_function(
-        self, original: Callable[..., Any], eager: Any, name: bytes, inputs: Any, count: int
+        self, original: Callable[..., Any], runtime: Any, name: bytes, inputs: Any, count: int
     ) -> Any:
-        next_call, natively = self._thread.next_call, partial(original, eager, name, inputs, count)
+        next_call, natively = (
+            self._thread.next_call,
+            partial(original, runtime, name, inputs, count),
+        )
         if self._thread.is_inside or next_call is None:
             return natively()
         if name != next_call[0].name:
