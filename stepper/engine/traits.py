@@ -97,6 +97,7 @@ _ROWS = {
     "label_loss": Traits(averages=1, looks_up=True),
     "matmul linear": replace(_SUMS, shows="all", mixes=True),
     "gemm conv": replace(_SUMS, mixes=True),
+    "cross_entropy": Traits(mixes=True),
     "too_few": Traits(nan="the variance of too few elements"),
     "cholesky": Traits(nan="the matrix is not positive definite"),
     "solve slogdet": Traits(nan=_SINGULAR, inf=_SINGULAR),

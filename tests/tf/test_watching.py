@@ -238,9 +238,27 @@ class TestCannotTell:
         assert report["ok"] == (start > 0) and program.printed == program.plain()
         assert report["ok"] or f"is read at {program.path}:6: {read}" in report["summary"]
 
-    def test_a_py_function_may_read_a_nan_that_is_masked(self, script):
-        body = "tf.py_function(lambda y: y.numpy()[:1], [tf.math.log(x)], tf.float32)"
-        assert script(calling(body, [1.0, -1.0])).check()["ok"]
+    @pytest.mark.parametrize(
+        ("body", "is_clean"),
+        [
+            ("tf.numpy_function(np.argmax, [tf.math.log(x)], tf.int64)", False),
+            ("tf.py_function(lambda y: y.numpy().max() > 0, [tf.math.log(x)], tf.bool)", False),
+            ("tf.py_function(lambda y: print(y), [tf.math.log(x)], []) and x", True),
+            (
+                "tf.numpy_function(np.argmax, [tf.where(x > 0, tf.math.log(x), -np.inf)], tf.int64)"
+                " + tf.cast(tf.tanh(1 / (0 * x)), tf.int64)",
+                True,
+            ),
+        ],
+    )
+    def test_what_python_makes_of_a_nan_is_not_seen(self, script, body, is_clean):
+        report = script(calling(body, [1.0, -1.0])).check()
+        assert report["ok"] if is_clean else "to Python code" in report["summary"]
+
+    @pytest.mark.parametrize("label", [0, 1])
+    def test_the_loss_of_a_masked_class_is_no_mask(self, script, label):
+        body = f"tf.nn.sparse_softmax_cross_entropy_with_logits([{label}], x + [[0, -np.inf]])"
+        assert script(calling(body, [[1.0, 2.0]])).check()["ok"] == (label == 0)
 
     def test_a_variable_is_in_the_module_that_its_name_gives(self, script):
         report = script("""

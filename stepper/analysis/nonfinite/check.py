@@ -70,6 +70,11 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
         report = explain_failure(run, original.error)
     elif original.spoiled:
         report = _report_deliberate(trials, original.spoiled)
+    elif trials.unrepeated is not None:
+        return Report.cannot_tell(
+            f"The node {trials.unrepeated.name} gives a NaN or an Inf to Python code, and stepper "
+            "cannot see what that does with it. Mask it before the call."
+        )
     elif focus is not None:
         report = Report(True, f"{focus.tensor.name} is finite, and no NaN or Inf affects it.")
     else:

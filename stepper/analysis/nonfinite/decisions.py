@@ -42,6 +42,11 @@ def dense_inputs(frame: Frame, node: Node) -> list[Array]:
     return [np.asarray(v if isinstance(v, np.ndarray | np.generic) else 0) for v in values]
 
 
+def count_bad_inputs(frame: Frame, node: Node) -> int:
+    """How many elements of a node's inputs are NaN or infinite."""
+    return sum(int(where(not_finite, array).sum()) for array in dense_inputs(frame, node))
+
+
 def decide_otherwise(frame: Frame, node: Node, masks: Sequence[Array] = ()) -> None:
     """Give a decision that has just run another outcome, wherever its inputs left it open.
 

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from stepper.analysis.nonfinite.decisions import is_decision
+from stepper.analysis.nonfinite.decisions import count_bad_inputs, is_decision
 from stepper.analysis.nonfinite.origins import (
     Places,
     holds,
@@ -62,6 +62,8 @@ class Survey:
         self.skipped: dict[Site, Array] = {}
         #: The nodes that decided something by a value that was not finite.
         self.decisions: set[Site] = set()
+        #: For each call of the program's Python that gives results, how many NaNs and Infs it took.
+        self.given_to_python: dict[Site, int] = {}
         #: Whether a maximum or a minimum was taken over values that were not finite.
         self.picks_among_bad = False
         for path, overrides in run.context.overrides.items():
@@ -86,6 +88,8 @@ class Survey:
                 self.decisions.add(site)
         if traits_of(node).picks_extreme and not all(map(all_finite, frame.arguments(node))):
             self.picks_among_bad = True
+        if node.word == "python" and node.outputs:
+            self.given_to_python[site] = count_bad_inputs(frame, node)
         if all(map(all_finite, results)):
             return
         self.unhealthy.add(node)

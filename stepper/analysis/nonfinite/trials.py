@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.nonfinite.decisions import decide_otherwise, dense_inputs
+from stepper.analysis.nonfinite.decisions import count_bad_inputs, decide_otherwise, dense_inputs
 from stepper.analysis.nonfinite.origins import holds, not_finite, result_tensors, where
 from stepper.analysis.nonfinite.repairs import Repairs
 from stepper.analysis.nonfinite.survey import Survey
@@ -70,6 +70,8 @@ class Trials:
         self.survey = Survey(run)
         #: The failure of a trial that gave a saved call's op inputs that it has no results for.
         self.blocked: OpError | None = None
+        #: A call of the program's Python whose inputs a repair changed. No trial makes it again.
+        self.unrepeated: Node | None = None
         self.original = self._outcome(run.trial(), self.survey, None)
         #: For each decision, the places in its inputs that are infinite with all origins repaired.
         self._masks: dict[Site, list[Array]] = {}
@@ -106,7 +108,7 @@ class Trials:
 
     def _repair_all(self, sample: float) -> Outcome:
         repairs = Repairs(self.run.backend, self.survey, sample)
-        outcome = self._run(repairs, self._note_masks)
+        outcome = self._run(repairs, self._note_repaired_inputs)
         if sample == _SAMPLES[0]:
             self._needing_repair = repairs.repaired
         return outcome
@@ -119,9 +121,13 @@ class Trials:
             Repairs(self.run.backend, self.survey, sample, set(left_alone), others), then
         )
 
-    def _note_masks(self, frame: Frame, node: Node) -> None:
+    def _note_repaired_inputs(self, frame: Frame, node: Node) -> None:
         if (site := Site(frame.path, node)) in self.survey.decisions:
             self._masks[site] = [where(not_finite, array) for array in dense_inputs(frame, node)]
+        if (count := self.survey.given_to_python.get(site)) and count != count_bad_inputs(
+            frame, node
+        ):
+            self.unrepeated = node
 
     def _decide_otherwise(self, frame: Frame, node: Node) -> None:
         if (site := Site(frame.path, node)) in self.survey.decisions:

@@ -9,6 +9,7 @@ _MEANINGS = by_name(
         "categorical": "Multinomial",
         "clip": "ClipByValue",
         "conv": "Conv2D Conv3D",
+        "cross_entropy": "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
         "div": "RealDiv",
         "eq": "Equal",
         "gather": "GatherV2 ResourceGather",
@@ -26,6 +27,7 @@ _MEANINGS = by_name(
         # TensorFlow's op of this name lists indices, and selects nothing.
         "nonzero": "Where",
         "print": "PrintV2",
+        "python": "EagerPyFunc PyFunc PyFuncStateless",
         "random": "RandomStandardNormal RandomUniform RandomUniformInt",
         "scatter_nd": "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
         "table_lookup": "LookupTableFind LookupTableFindV2",
