@@ -67,3 +67,21 @@ def test_a_model_that_runs_eagerly_is_not_clean(script, call):
         model.{call}
     """).check()
     assert report["kind"] == "cannot_tell" and "run_eagerly" in report["summary"]
+
+
+def test_a_scaled_step_that_takes_its_own_batch_is_clean(script):
+    """So does every step of `fit` in Keras 3.8. The first scale overflows, which is no fault."""
+    program = script("""
+        import keras
+        w = keras.Variable([1.0], name="w")
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**18)
+        optimizer.build([w])
+        @tf.function
+        def step(batches):
+            with tf.GradientTape() as tape:
+                product = tf.cast(w, tf.float16) * tf.cast(next(batches), tf.float16)
+                loss = optimizer.scale_loss(tf.reduce_sum(tf.cast(product, tf.float32)))
+            optimizer.apply(tape.gradient(loss, [w]), [w])
+        step(iter(tf.data.Dataset.from_tensors([1.0])))
+    """)
+    assert program.check()["summary"].startswith("Clean")

@@ -124,11 +124,21 @@ class _LoggedEffects(Effects):
         fire: Callable[[], Sequence[Value]],
     ) -> Sequence[Value]:
         key = path, node
-        if key not in self._given and self._logged.get(node):
-            self._given[key] = [*map(from_eager, self._logged[node].popleft())]
-        if key not in self._given or (self._can_repeat(node) and self._follows_injection(*key)):
+        if not self._recall(*key) or (self._can_repeat(node) and self._follows_injection(*key)):
             return super().once(path, node, inputs, fire)
         return super().once(path, node, inputs, lambda: self._given[key])
+
+    def latest(self, path: FramePath, node: Node) -> Sequence[Value]:
+        # A trial may come first, as the one with a lower loss scale does.
+        if (path, node) not in self._fired and self._recall(path, node):
+            return self._given[path, node]
+        return super().latest(path, node)
+
+    def _recall(self, path: FramePath, node: Node) -> bool:
+        """Take what the node gave in this pass from the log, and return whether it is known."""
+        if (path, node) not in self._given and self._logged.get(node):
+            self._given[path, node] = [*map(from_eager, self._logged[node].popleft())]
+        return (path, node) in self._given
 
     def _can_repeat(self, node: Node) -> bool:
         assert isinstance(node, kinds.TfNode)
