@@ -105,3 +105,12 @@ def test_torchs_truth_values_are_not_taken_for_bytes():
     with st.NodeStepper(st.record(lambda: torch.arange(2) > 0)) as stepping:
         stepping.cont()
         np.testing.assert_array_equal(stepping.get_tensor_value("gt"), [False, True], strict=True)
+
+
+def test_an_older_keras_opens_no_file(tmp_path, monkeypatch):
+    """What is harmless in a file is known only for the loader of 3.16."""
+    pytest.importorskip("tensorflow")
+    monkeypatch.setattr(pytest.importorskip("keras"), "__version__", "3.8.0")
+    (tmp_path / "m.keras").write_text("anything")
+    with pytest.raises(ValueError, match=r"only with Keras 3\.16 or later"):
+        st.load(tmp_path / "m.keras")

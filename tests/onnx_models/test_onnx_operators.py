@@ -249,14 +249,13 @@ def test_every_op_in_half_precision_is_its_float64_result_rounded(cases, half):
         if node.op_type == "QuantizeLinear" and np.isinf(feeds["x"].astype(np.float32)).any():
             # The reference gives an Inf the wrong sign. Saturation has a test of its own.
             continue
-        reduces = any(attribute.name == "reduction" for attribute in node.attribute)
-        if ARE_OLDEST and node.op_type.startswith("Scatter") and reduces:
-            # This onnxruntime opens the model, and then fails as it runs.
-            with pytest.raises(st.errors.InvalidArgumentError, match="16 data type is not supp"):
-                stepped(model, feeds)
+        try:
+            results = stepped(model, feeds)
+        except st.errors.InvalidArgumentError as error:
+            # That onnxruntime opens some such models, and then refuses as it runs.
+            assert ARE_OLDEST and "16 data type is not supported with Scatter" in error.reason
             continue
         ops.add(node.op_type)
-        results = stepped(model, feeds)
         try:
             for exact, result in zip(expected, results, strict=True):
                 assert_within_rounding(np.asarray(exact), np.asarray(result), half)

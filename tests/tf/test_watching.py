@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import stepper
 
-pytest.importorskip("tensorflow")
+tf = pytest.importorskip("tensorflow")
 
 # The batch of call 3 holds a 0.
 LOOP = """
@@ -138,6 +138,8 @@ class TestFindings:
         ],
     )
     def test_an_overflow_that_leaves_finite_results(self, script, body, options):
+        if options and body.startswith("tf.function") and tf.__version__.startswith("2.16."):
+            pytest.skip("this XLA computes sqrt(x * x) as abs(x), so nothing overflows")
         program = script(calling(body, 2, 1e30, options=options))
         report = program.check()
         assert (report["kind"], report["run"], program.is_marked(report)) == ("inf", 2, True)

@@ -13,9 +13,9 @@ import keras
 from stepper.engine.backend import Backend
 from stepper.errors import StepperError, import_extra
 from stepper.importers.keras.calls import Call, declared_inputs, zeros_for
-from stepper.importers.keras.files import read_model
 from stepper.importers.keras.host import described
 from stepper.importers.keras.startup import BACK_ENDS
+from stepper.version import version_numbers
 
 # Keras puts part of its messages in bold.
 _STYLES = re.compile(r"\x1b\[\d*m")
@@ -28,6 +28,13 @@ def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) 
 
 def load_file(path: Path, *, shapes: Mapping[str, Sequence[int]] | None = None) -> Backend:
     """A `.keras` file. Under JAX and torch a graph has fixed sizes, which `shapes` gives."""
+    if version_numbers(keras.__version__) < (3, 16):
+        raise StepperError(
+            f"Cannot open {path}: only with Keras 3.16 or later can stepper tell that it runs no "
+            "code. If you trust it, load it in Python and call st.debug(model, args) or st.check."
+        )
+    from stepper.importers.keras.files import read_model
+
     return _open(Call.of(read_model(path), None, None), shapes or {})
 
 
