@@ -1,7 +1,6 @@
 """What the oldest libraries that setup.cfg allows would get wrong without a word."""
 
 import configparser
-import gc
 import importlib
 import re
 
@@ -56,13 +55,13 @@ def test_adam_keeps_a_scalar_variables_dtype(sess, dtype):
 @pytest.mark.parametrize("op", ["SequenceInsert (s, x)", "SequenceErase (s)"])
 def test_a_sequences_items_outlive_the_sequence_that_they_came_from(model, op):
     """Before 1.26, onnxruntime hands out the memory of the items that it was fed."""
-    sess = st.load(model(f"g (seq(float[]) s, float[] x) => (seq(float[]) y) {{ y = {op} }}"))
-    with st.NodeStepper(sess, "y", {"s": [np.ones(4), np.ones(4)], "x": [2]}) as stepping:
-        first = stepping.cont()[0]
-    del stepping
-    gc.collect()
-    litter = [np.full(4, 7, np.float32) for _ in range(100)]
-    assert first.tolist() == [1, 1, 1, 1] != litter[0].tolist()
+    text = f"""g (float[N] x) => (float[N] y) {{
+        s = SequenceConstruct (x, x)  t = {op}
+        a = Neg (x)  b = Add (a, a)  c = Add (a, b)
+        first = SequenceAt (t, zero)  y = Sum (first, a, b, c)
+    }}"""
+    y = st.load(model(text, zero=np.int64(0))).run("y", {"x": np.ones(64)})
+    assert set(y.tolist()) == {1 - 1 - 2 - 3}
 
 
 @pytest.mark.parametrize(
