@@ -10,7 +10,8 @@ from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Element, Node, Value, node_of
-from stepper.prompt.patterns import names_of
+from stepper.prompt.lines import Variable
+from stepper.prompt.patterns import in_module, names_of
 from stepper.prompt.render.shortening import GAP, shortened
 from stepper.prompt.render.tables import columns
 from stepper.text import one_line
@@ -24,7 +25,7 @@ _NUMBER_EDGE = r"(?!(?<=\d)\d)"
 
 
 class AmbiguousNameError(StepperError):
-    """What was typed is part of several names."""
+    """What was typed may mean several things."""
 
 
 class Names:
@@ -53,7 +54,10 @@ class Names:
             return self._row(int(row[1]))
         for frame in reversed(frames):
             if (text, frame.closure) not in self._matches:
-                self._matches[text, frame.closure] = matches(text, frame.closure.order)
+                found = matches(text, frame.closure.order)
+                if len(found) == 1:
+                    self._refuse_a_variable(text, found[0])
+                self._matches[text, frame.closure] = found
         for frame in reversed(frames):
             if found := self._matches[text, frame.closure]:
                 return self._only(text, found)
@@ -61,7 +65,8 @@ class Names:
         if found := matches(text, [node for body in bodies for node in body.all_nodes()]):
             return self._only(text, found).name
         raise StepperError(
-            f"{text} is not in the transitive closure of this stepper instance.{self._near(text)}"
+            f"{text} is not in the transitive closure of this stepper instance."
+            + (self._as_module(text) or self._near(text) + self._as_variable(text))
         )
 
     def peek(self, text: str) -> Value:
@@ -84,8 +89,8 @@ class Names:
     def _only(self, text: str, found: Sequence[Element]) -> Element:
         if len(found) == 1:
             return found[0]
-        position, listed = self._rows().closure.position, found[:_MOST_LISTED]
-        rows = [str(position.get(node_of(each), -1) + 1 or "") for each in listed]
+        listed = found[:_MOST_LISTED]
+        rows = [self._row_of(each) for each in listed]
         names = shortened([one_line(each.name) for each in listed], 70)
         lines = [
             f"{text} matches {len(found):,} names. Give more of one, or its row number:",
@@ -93,11 +98,47 @@ class Names:
         ]
         if len(found) > len(listed):
             lines.append(f"  ... and {len(found) - len(listed):,} more. A * stands for any text.")
-        raise AmbiguousNameError("\n".join(lines))
+        raise AmbiguousNameError("\n".join(lines) + self._as_module(text))
+
+    def _row_of(self, element: Element) -> str:
+        return str(self._rows().closure.position.get(node_of(element), -1) + 1 or "")
+
+    def _nodes(self) -> list[Node]:
+        return [node for frame in self._stepper.run.frames for node in frame.closure.order]
+
+    def _refuse_a_variable(self, text: str, found: Element) -> None:
+        """Who types `out` may mean the program's `out`, and must not be given `dropout`."""
+        if not text.isidentifier() or text in re.split("[./:]", found.name):
+            return
+        variable = Variable(text, self._nodes())
+        if variable.is_set and {*variable.nodes} != {node_of(found)}:
+            raise AmbiguousNameError(
+                f"{text} is only a part of the name {one_line(found.name)}."
+                + self._as_variable(text)
+            )
+
+    def _as_variable(self, text: str) -> str:
+        name = re.split(r"[.\[]", text)[0]
+        variable = Variable(name, self._nodes())
+        if not variable.is_set:
+            return ""
+        lines = ["", f"stepper knows nodes, not Python variables such as {name}."]
+        rows = [
+            (self._row_of(node), one_line(node.name), one_line(place))
+            for node, place in variable.nodes.items()
+        ]
+        if not rows:
+            return "\n".join([*lines, "`list` shows the nodes that each line makes."])
+        table = columns(rows[:_MOST_LISTED], right=(0,), indent="  ")
+        return "\n".join([*lines, "The last node of each line that sets it, with its row:", *table])
+
+    def _as_module(self, text: str) -> str:
+        if text.strip("./") and any(in_module(node, text) for node in self._nodes()):
+            return f"\nIt is a module. To list its nodes: lt -m {as_typed(text)}"
+        return ""
 
     def _near(self, text: str) -> str:
-        nodes = (node for frame in self._stepper.run.frames for node in frame.closure.order)
-        names = {name for node in nodes for name in names_of(node)}
+        names = {name for node in self._nodes() for name in names_of(node)}
         depth = len(re.findall(r"[./]", text)) + 1
         ends = {"".join(re.split(r"([./])", name)[1 - 2 * depth :]) for name in names}
         return suggestion(text, names | ends)

@@ -208,4 +208,6 @@ class Prompt(Terminal):
             text = "(not computed yet)"
         except StepperError as error:
             text = f"({error})"
-        self.say(f"Watch {number}: {watch.text} = {text}")
+        # An array's rows line up only if it starts its own line.
+        gap = "\n" if "\n" in text else " "
+        self.say(f"Watch {number}: {watch.text} ={gap}{text}")

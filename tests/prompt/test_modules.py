@@ -239,3 +239,21 @@ def test_a_jax_step_does_not_count_its_optimizers_state():
     out = last(step, (params, optimizer.init(params), X), commands=["cont", "modules"])
     assert healths(out) == {"a": "vanished", "b": "dead", "(all)": "vanished"}
     assert [row["Params"] for row in rows(out).values()] == ["16", "16", "", "32"]
+
+
+def test_a_layer_that_is_made_but_never_called_is_not_ok():
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.unused = (torch.nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            return self.b(self.a(x))
+
+    def step(x):
+        Net()(x).sum().backward()
+
+    out = last(st.record(step, (torch.from_numpy(X),)), commands=["cont", "modules"])
+    assert healths(out) == {"a": "ok", "b": "ok", "(all)": "ok"}

@@ -40,6 +40,8 @@ class Flow:
         self._weighted = reach(weights, self._takers_of_numbers)
         sources = [n for n in self.nodes if n.role in (Role.PLACEHOLDER, Role.VARIABLE)]
         self._varying = reach([*sources, *weights], self._varying_with)
+        if gradients:
+            self._stored |= {*filter(self._is_unused_weight, self.nodes)}
 
     def is_forward(self, node: Node) -> bool:
         """Whether a node is neither part of a gradient nor of what is done with one."""
@@ -58,6 +60,11 @@ class Flow:
         """Whether it is a gradient, and not the zeros or ones that one is built from."""
         node = tensor.node
         return is_named_gradient(node) or (node in self.backward and node in self._varying)
+
+    def _is_unused_weight(self, node: Node) -> bool:
+        """Whether it names a weight that a script's first call only initializes."""
+        is_idle = not (node in self._varying or any(self._users_of(node)))
+        return is_idle and node.word == "identity" and not is_named_gradient(node)
 
     def _users_of(self, node: Node) -> Iterator[Node]:
         return (user for tensor in node.outputs for user in self.users.get(tensor, ()))

@@ -14,6 +14,7 @@ from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Role
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
+from stepper.prompt.lines import Place
 from stepper.prompt.names import AmbiguousNameError
 from stepper.prompt.patterns import names_of, node_filter
 from stepper.prompt.syntax import BY_MODULE, BY_OP, argument, command, positive
@@ -34,7 +35,10 @@ class Breaking(Commands):
 
     @command(
         argument(
-            "where", nargs="*", metavar="PATTERN | nan | inf | if EXPRESSION", help="see above"
+            "where",
+            nargs="*",
+            metavar="PATTERN | FILE:LINE | nan | inf | if EXPRESSION",
+            help="see above",
         ),
         BY_OP,
         BY_MODULE,
@@ -53,9 +57,10 @@ class Breaking(Commands):
     def do_break(self, args: Namespace) -> None:
         """Stop `cont` and `run` just after a node that matches.
 
-        PATTERN is a name, a regular expression or a glob, and #7 is row 7. `nan` and `inf` match an
-        output that holds one. After `if`, `value` is the node's output and `iteration` is the
-        pass; an array is true if any element is.
+        PATTERN is a name, a regular expression or a glob, and #7 is row 7. train.py:21 matches
+        each node that line 21 computes. `nan` and `inf` match an output that holds one. After `if`,
+        `value` is the node's output and `iteration` is the pass; an array is true if any element
+        is.
         """
         where, condition = list(args.where), None
         if "if" in where:
@@ -66,12 +71,18 @@ class Breaking(Commands):
             raise StepperError("Give one pattern, `nan`, -t OP, -m MODULE or `if`. See: help break")
         pattern = where[0] if where else None
         is_bad = _UNHEALTHY.get(pattern or "")
-        picks, note = self._picker(None if is_bad else pattern, args.op_type_filter, args.module)
+        place = Place.parse(pattern) if pattern and not self.stepper.knows(pattern) else None
+        name = None if is_bad or place else pattern
+        picks, note = self._picker(name, args.op_type_filter, args.module)
+        if place is not None:
+            note = self._note_on(place)
         description = self.repl.typed_arguments()
 
         def matches(frame: Frame, node: Node) -> bool:
             iteration = frame.path[-1].iteration if frame.path else None
             if not picks(node) or args.iteration not in (None, iteration):
+                return False
+            if place is not None and not place.made(node):
                 return False
             if is_bad is None and condition is None:
                 return True
@@ -96,12 +107,23 @@ class Breaking(Commands):
         self.stepper.breakpoints[number] = Breakpoint(description, matches)
         self.repl.say(f"Breakpoint {number} set: {description}", *note)
 
+    def _all_nodes(self) -> list[Node]:
+        graphs = self.stepper.run.closure.graph.with_bodies()
+        return [node for graph in graphs for node in graph.nodes.values()]
+
+    def _note_on(self, place: Place) -> list[str]:
+        nodes = self._all_nodes()
+        if not any(map(place.file_made, nodes)):
+            raise StepperError(f"No node of this call comes from {place.file}.")
+        if any(map(place.made, nodes)):
+            return []
+        return ["That line has no node of its own in this call. `list` shows those that do."]
+
     def _picker(
         self, pattern: str | None, op: str | None, module: str | None
     ) -> tuple[Callable[[Node], bool], list[str]]:
         """The test of a node, and a line about what it picks where that is not plain."""
-        graphs = self.stepper.run.closure.graph.with_bodies()
-        nodes = [node for graph in graphs for node in graph.nodes.values()]
+        nodes = self._all_nodes()
         names = {name for node in nodes for name in names_of(node)}
         typed = pattern
         if pattern and pattern not in names and not self._is_pattern(pattern, nodes):
@@ -165,6 +187,8 @@ class Breaking(Commands):
         breakpoints, watches = self.stepper.breakpoints, self.repl.watches
         for number in set(args.numbers) - breakpoints.keys() - watches.keys():
             raise StepperError(f"There is no breakpoint or watch {number}.")
+        if not (args.numbers or breakpoints):
+            self.repl.say("No breakpoints.")
         for number in dict.fromkeys(args.numbers or breakpoints):
             is_watch = watches.pop(number, None) is not None
             breakpoints.pop(number, None)

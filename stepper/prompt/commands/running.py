@@ -21,7 +21,7 @@ from stepper.values.arrays import leaves, read_only
 _TO_TRY = [
     ["run", "finish this call and stop at its end"],
     ["run -n", "finish it, and stop at the start of the next"],
-    ["run -t N", "stop at the end of the N-th call"],
+    ["run -t N", "stop at the end of the N-th call from here"],
     ["run -f has_inf_or_nan", "stop at the end of the first call with a NaN or an Inf"],
     ["check", "go to the first NaN, Inf or error that matters"],
     ["step, cont NAME", "go through this call node by node"],
@@ -36,7 +36,11 @@ class Running(Commands):
     @command(
         flag("-n", "--no_debug", help="stop at the start of the call after it"),
         argument(
-            "-t", "--times", type=positive, metavar="N", help="stop at the end of the N-th call"
+            "-t",
+            "--times",
+            type=positive,
+            metavar="N",
+            help="stop at the end of the N-th call from here",
         ),
         argument(
             "-f",
