@@ -77,10 +77,11 @@ for epoch in range(1 if "short" in flags else 2):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
     """The current folder. No temporary file and no process may be left behind."""
     monkeypatch.chdir(tmp_path)
-    (temporary := tmp_path / "temporary").mkdir()
+    # A data loader makes a socket in it, whose whole path may have only 107 bytes.
+    temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.setenv("TMPDIR", str(temporary))
     before = {*psutil.Process().children()}
