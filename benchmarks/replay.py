@@ -256,13 +256,14 @@ def rows():
         "all, ≥ 30",
         not faulty,
     )
-    outcomes = Counter(replay_outcome(call) for _, call in operator_calls(samples_each=4))
+    named = [(name, replay_outcome(call)) for name, call in operator_calls(samples_each=4)]
+    outcomes = Counter(outcome for _, outcome in named)
     against = f"{outcomes['same']:,} bit for bit, {outcomes['named']} named as not replayable"
     yield Row(
         "Calls from torch's operator database that replay wrongly in silence",
         str(outcomes["wrong"]),
         against,
-        "",
+        ", ".join(dict.fromkeys(name for name, outcome in named if outcome == "wrong")),
         "0",
         not outcomes["wrong"],
     )

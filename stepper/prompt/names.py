@@ -157,7 +157,10 @@ def matches(text: str, nodes: Sequence[Node]) -> list[Element]:
 
 def inside(text: str) -> Callable[[str], object]:
     """The widest reading, for completion: anywhere in a name, in either case."""
-    return _pattern(text, flags=re.IGNORECASE)
+    holds = _pattern(text, flags=re.IGNORECASE)
+    # A plain search for one piece rules out most names, and is several times as fast.
+    piece = max(re.split("[./]", _GAPS.sub("/", text)), key=len).lower()
+    return lambda name: piece in name.lower() and holds(name)
 
 
 def _readings(text: str) -> Iterator[Callable[[str], object]]:
