@@ -123,6 +123,30 @@ def test_a_print_happens_once_although_its_call_is_stepped(script):
     assert stepper("check", path).out.splitlines()[:-1] == ["seen -200.0", "seen 1.0"]
 
 
+@pytest.mark.parametrize(
+    "way",
+    [
+        'jax.debug.print("loss {}", y)',
+        "jax.debug.callback(lambda y: None, y)",
+        "jax.experimental.io_callback(lambda y: None, None, y)",
+    ],
+)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_nan_that_is_only_printed_or_logged_is_a_finding(script, way, is_masked):
+    status, report = check(
+        script(f"""
+        @jax.jit
+        def log(x):
+            y = jnp.log(x)  # here
+            y = jnp.where(x > 0, y, -jnp.inf) if {is_masked} else y
+            {way}
+        log(1.0), log(-1.0), jax.effects_barrier()
+    """)
+    )
+    assert status == (not is_masked)
+    assert is_masked or (report["run"], report["source"].endswith("# here")) == (2, True)
+
+
 def test_a_jitted_step_in_a_loop_outside_jit_is_seen(script):
     status, report = check(
         script("""

@@ -245,7 +245,6 @@ class TestCannotTell:
         [
             ("tf.numpy_function(np.argmax, [tf.math.log(x)], tf.int64)", False),
             ("tf.py_function(lambda y: y.numpy().max() > 0, [tf.math.log(x)], tf.bool)", False),
-            ("tf.py_function(lambda y: print(y), [tf.math.log(x)], []) and x", True),
             (
                 "tf.numpy_function(np.argmax, [tf.where(x > 0, tf.math.log(x), -np.inf)], tf.int64)"
                 " + tf.cast(tf.tanh(1 / (0 * x)), tf.int64)",
@@ -269,6 +268,14 @@ class TestCannotTell:
         """).check()
         assert (report["node"], report["module"]) == ("block/w", "block")
 
+    def test_a_bad_argument_is_not_placed_at_an_earlier_call(self, script):
+        program = script("""
+            f = tf.function(lambda x: 2 * x, autograph=False)  # FAULT
+            f(tf.constant(1.0))
+            f(tf.constant(np.nan))
+        """)
+        assert program.is_marked(program.check())
+
     def test_functions_that_run_eagerly_are_not_clean(self, script):
         report = script("""
             f = tf.function(lambda x: tf.argmax(tf.math.log(x)), autograph=False)
@@ -291,6 +298,55 @@ class TestDraws:
 
     def test_a_draw_that_is_left_out_is_harmless(self, script):
         assert script(calling(f"{self.DRAW}[0]", [[0.5, 0.5, 0.0], [0.5, -0.5, 1.0]])).check()["ok"]
+
+    @pytest.mark.parametrize(
+        "draw", ["tf.random.categorical({}, 1)", "tf.random.stateless_categorical({}, 1, [1, 2])"]
+    )
+    def test_a_wholly_masked_row_has_no_class(self, script, draw):
+        draw, rows = draw.format("tf.where(x > 0, x, -np.inf)"), [[1.0, 0.0], [0.0, 0.0]]
+        program = script(calling(draw, [[1.0, 0.0], [0.0, 1.0]], rows))
+        report = program.check()
+        assert (report["run"], report["op"].endswith("Multinomial")) == (2, True)
+        assert "wholly masked" in report["cause"] and program.is_marked(report)
+        assert script(calling(f"{draw}[0]", rows)).check()["ok"]
+
+
+class TestHandingOver:
+    PROGRAM = """
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        queue, total = tf.queue.FIFOQueue(9, tf.float32), tf.Variable(0.0, trainable=False)
+        @tf.function(autograph=False)
+        def f(x):
+            y = {value}  # FAULT
+            {way}
+        for x in [[1.0, 2.0], [1.0, -2.0]]:
+            f(tf.constant(x))
+    """
+    WAYS = (
+        "tf.print('loss', y)",
+        "tf.py_function(lambda y: None, [y], [])",
+        "table.insert(tf.constant([1, 2], tf.int64), y)",
+        "queue.enqueue(y)",
+        "tf.while_loop(lambda i: i < 2, lambda i: [tf.print(y), i + 1][1:], [0])",
+    )
+
+    @pytest.mark.parametrize("way", WAYS)
+    def test_a_nan_that_is_printed_or_stored_is_a_finding(self, script, way):
+        program = script(self.PROGRAM.format(value="tf.math.log(x)", way=way))
+        report = program.check()
+        assert (report["run"], report["op"], program.is_marked(report)) == (2, "Log", True)
+        assert report["handed_to"] and "changes" not in report
+
+    @pytest.mark.parametrize("way", WAYS)
+    def test_a_mask_and_what_it_leaves_out_are_not(self, script, way):
+        masked = "tf.where(x > 0, tf.math.log(x), -np.inf)"
+        assert script(self.PROGRAM.format(value=masked, way=way)).check()["ok"]
+
+    @pytest.mark.parametrize("way", ["total.assign_add(y)", "tf.print(y)"])
+    def test_the_sum_of_a_mask_is_no_mask(self, script, way):
+        summed = "tf.reduce_sum(tf.where(x > 0, x, np.inf))"
+        report = script(self.PROGRAM.format(value=summed, way=way)).check()
+        assert (report["run"], report["kind"]) == (2, "inf")
 
 
 class TestPrompt:

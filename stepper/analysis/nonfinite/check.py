@@ -13,7 +13,7 @@ from stepper.analysis.nonfinite.failures import explain_failure
 from stepper.analysis.nonfinite.origins import holds
 from stepper.analysis.nonfinite.screening import nodes_run_cleanly
 from stepper.analysis.nonfinite.trials import Focus, Harm, Trials
-from stepper.analysis.report import Report, Site, about, about_failure
+from stepper.analysis.report import Report, Site, about, about_failure, called
 from stepper.closure import needs, reach
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
@@ -70,6 +70,10 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
         report = explain_failure(run, original.error)
     elif original.spoiled:
         report = _report_deliberate(trials, original.spoiled)
+    elif (draw := trials.draws_from_nothing()) is not None:
+        report = Report.at(draw, "inf", f"Node {called(draw.node)} has no class to draw.")
+        report.cause = "a row is wholly masked: every element is -Inf"
+        _note_masks(report, trials, draw.node)
     elif trials.unrepeated is not None:
         return Report.cannot_tell(
             f"The node {trials.unrepeated.name} gives a NaN or an Inf to Python code, and stepper "
@@ -129,16 +133,15 @@ def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
     (site, harm), *others = sorted_out.harmful.items()
     survey, origin = trials.survey, trials.survey.origins[site]
     report = explain(trials.run, site, infinite=origin.is_infinite_weight and not origin.is_nan)
-    report.path = _path(trials, site, harm.changed)
+    report.path = _path(trials, site, harm.changed, harm.handed_to)
+    report.handed_to = harm.handed_to and about(harm.handed_to.node)
     after = reach([site.outermost], trials.run.closure.successors.__getitem__)
     if report.kind == "inf":
         turning = (s for s, each in survey.origins.items() if each.turns_an_inf and s != site)
         turned = next((s for s in turning if s.outermost in after), None)
         report.becomes_nan = turned and about(turned.node)
     elif origin.turns_an_inf:
-        masks = [s.node for s in _deliberate_before(trials, site.node)]
-        report.masks = [(node.outputs[0] if node.outputs else node).name for node in masks]
-        report.mask_sources = [*dict.fromkeys(str(node.source) for node in masks if node.source)]
+        _note_masks(report, trials, site.node)
     if trials.original.error is not None:
         report.later_failure = about_failure(trials.original.error)
     elif harm.by_decision:
@@ -160,7 +163,9 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
         return explain(trials.run, origins[0])
     if not sources:
         # It came out of a value that cannot be looked into, so all that is known is where it ends.
-        is_nan = holds(np.isnan, trials.run.backend.to_numpy(trials.original.values[spoiled[0]]))
+        handed_over = {tensor: value for (_, tensor), value in trials.original.handed_over.items()}
+        value = (handed_over | trials.original.values)[spoiled[0]]
+        is_nan = holds(np.isnan, trials.run.backend.to_numpy(value))
         summary = f"{spoiled[0].name} ends up not finite."
         return Report.at(Site((), spoiled[0].node), "nan" if is_nan else "inf", summary)
     first = bisect_left(
@@ -169,6 +174,12 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
     report = explain(trials.run, sources[first], infinite=True)
     report.path, report.reaches = _path(trials, sources[first], spoiled), spoiled[0].name
     return report
+
+
+def _note_masks(report: Report, trials: Trials, masked: Node) -> None:
+    masks = [site.node for site in _deliberate_before(trials, masked)]
+    report.masks = [(node.outputs[0] if node.outputs else node).name for node in masks]
+    report.mask_sources = [*dict.fromkeys(str(node.source) for node in masks if node.source)]
 
 
 def _deliberate_before(trials: Trials, node: Node) -> list[Site]:
@@ -180,12 +191,13 @@ def _deliberate_before(trials: Trials, node: Node) -> list[Site]:
     return [s for s in trials.survey.deliberate if any(t.name in names for t in s.node.outputs)]
 
 
-def _path(trials: Trials, site: Site, results: list[Tensor]) -> list[str]:
+def _path(trials: Trials, site: Site, results: list[Tensor], end: Site | None = None) -> list[str]:
     """From the site to a result, by nodes that are not finite where there is such a way."""
     import networkx as nx
 
     closure, start = trials.run.closure, site.outermost
     ends = {tensor.node for tensor in results} - {start}
+    ends |= {end.outermost} if end else set()
     ends |= {n for n in closure.stateful if any(s.tensor in results for s in n.updates)}
     lengths, ways = nx.dijkstra_predecessor_and_distance(
         nx.from_dict_of_lists({**closure.successors}, nx.DiGraph),

@@ -82,6 +82,11 @@ def _flipped(node: Node, inputs: Sequence[Array], bad: Sequence[Array], outcome:
     return np.where(is_open, outcome == 0, outcome).astype(outcome.dtype)
 
 
+def has_masked_row(logits: Array) -> bool:
+    """Whether every class of some row is -inf."""
+    return bool(where(np.isneginf, logits).all(-1).any())
+
+
 def _other_classes(logits: Array, bad: Array, drawn: Array) -> Array:
     """A draw cannot be made again. It is right at a -inf, unless that leaves no class to draw."""
     is_never = where(np.isneginf, logits)

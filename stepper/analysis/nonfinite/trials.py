@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.nonfinite.decisions import count_bad_inputs, decide_otherwise, dense_inputs
+from stepper.analysis.nonfinite.decisions import (
+    count_bad_inputs,
+    decide_otherwise,
+    dense_inputs,
+    has_masked_row,
+)
 from stepper.analysis.nonfinite.origins import holds, not_finite, result_tensors, where
 from stepper.analysis.nonfinite.repairs import Repairs
 from stepper.analysis.nonfinite.survey import Survey
@@ -35,8 +40,10 @@ class Outcome:
     values: dict[Tensor, Value] = field(default_factory=dict)
     error: OpError | None = None
     endless: bool = False
-    #: Those of the values that are not finite, masks that a result may hold aside.
+    #: The results that are not finite, masks that a result may hold aside.
     spoiled: list[Tensor] = field(default_factory=list)
+    #: What was printed, logged or stored, at the sites where the call itself has a NaN or an Inf.
+    handed_over: dict[tuple[Site, Tensor], Value] = field(default_factory=dict)
 
     @property
     def ending(self) -> object:
@@ -58,6 +65,8 @@ class Harm(NamedTuple):
     changed: list[Tensor]
     #: Whether that is so only if a decision goes the other way.
     by_decision: bool = False
+    #: The node that prints, logs or stores what they change, if they change no other result.
+    handed_to: Site | None = None
 
 
 class Trials:
@@ -93,13 +102,35 @@ class Trials:
         samples = _SAMPLES + _EXTREMES if self.survey.picks_among_bad else _SAMPLES
         for sample in samples if makes_nan else samples[:1]:
             left = self.original if everything else self._repaired(sample, sites)
-            if (changed := self._changed(left, self._all_repaired(sample))) is not None:
+            repaired = self._all_repaired(sample)
+            if (changed := self._changed(left, repaired)) is not None:
                 return Harm(changed)
+            for (site, tensor), value in left.handed_over.items():
+                mended = repaired.handed_over.get((site, tensor))
+                if mended is None or self._differs(tensor, value, mended):
+                    return Harm([], handed_to=site)
         if self.survey.decisions:
             other = self._repaired(sample, origins if everything else sites, self._decide_otherwise)
             if (changed := self._changed(left, other)) is not None:
                 return Harm(changed, by_decision=True)
         return None
+
+    def draws_from_nothing(self) -> Site | None:
+        """A draw from a wholly masked row, if a result depends on the class that it gave."""
+        draws = {site for site in self.survey.decisions if site.node.word == "categorical"}
+        opened: list[Site] = []
+
+        def draw_otherwise(frame: Frame, node: Node) -> None:
+            site = Site(frame.path, node)
+            if site in draws and has_masked_row(dense_inputs(frame, node)[0]):
+                decide_otherwise(frame, node)
+                opened.append(site)
+
+        if not draws:
+            return None
+        other = self._repaired(_SAMPLES[0], (), draw_otherwise)
+        matters = opened and self._changed(self._all_repaired(_SAMPLES[0]), other) is not None
+        return opened[0] if matters else None
 
     def spoils_without(self, tamed: Collection[Site]) -> bool:
         """Whether a result is not finite with all origins repaired, and these masks gone too."""
@@ -163,6 +194,10 @@ class Trials:
         def stop(frame: Frame, node: Node) -> bool:
             nonlocal count
             count += 1
+            if self.survey.handed_over and not focus:
+                site = Site(frame.path, node)
+                for tensor in self.survey.handed_over.get(site, ()):
+                    outcome.handed_over[site, tensor] = frame.value(tensor)
             if stops_early and focus and node is focus.tensor.node and frame.path == focus.path:
                 outcome.values[focus.tensor] = frame.value(focus.tensor)
             outcome.endless = most_nodes is not None and count > most_nodes
@@ -183,6 +218,11 @@ class Trials:
             self.blocked = error if isinstance(error, NotStoredError) else self.blocked
             return Outcome(error=error)
         outcome.spoiled = [t for t, value in outcome.values.items() if self._is_spoiled(t, value)]
+        outcome.spoiled += [
+            tensor
+            for (_, tensor), value in outcome.handed_over.items()
+            if tensor.node in self.survey.mixed and not self.run.backend.all_finite(value)
+        ]
         return outcome
 
     def _is_spoiled(self, tensor: Tensor, value: Value) -> bool:

@@ -85,6 +85,8 @@ def _check_notes(report: Fields) -> Iterator[str]:
         yield 'Node "{node}" ({op}) decides by it, and a result depends on that.'.format_map(
             report.decision
         )
+    if report.handed_to:
+        yield 'Node "{node}" ({op}) prints, logs or stores it.'.format_map(report.handed_to)
     if report.at_any_scale:
         yield "The loss scaler skips this step, but no scale would cure it."
     if report.later_failure:

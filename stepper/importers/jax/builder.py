@@ -24,7 +24,7 @@ class Builder:
     """Builds `graph`, in which `arguments` has a tensor for each of the function's."""
 
     def __init__(self, function: Function, *, prints: bool = True) -> None:
-        """Unless it `prints`, the ops of `jax.debug` are left out."""
+        """Unless it `prints`, the ops of `jax.debug` do nothing."""
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
         self._places: dict[Node, Place] = {}
@@ -78,12 +78,9 @@ class Builder:
         named = zip_longest(closed.consts, constant_names, fillvalue="")
         constants = dict(zip(jaxpr.constvars, named, strict=True))
         for equation in jaxpr.eqns:
-            if self._prints or not jaxprs.is_print(equation):
-                at = place.inside(equation)
-                outputs = self._add(
-                    graph, equation, [tensor_of(v, at) for v in equation.invars], at
-                )
-                tensors.update(zip(equation.outvars, outputs, strict=True))
+            at = place.inside(equation)
+            outputs = self._add(graph, equation, [tensor_of(v, at) for v in equation.invars], at)
+            tensors.update(zip(equation.outvars, outputs, strict=True))
         return [tensor_of(atom, place) for atom in jaxpr.outvars]
 
     def _add(
@@ -99,7 +96,8 @@ class Builder:
             node.bodies = self._bodies(node, equation, place)
             node.rule = partial(RULES[node.op], node)
         else:
-            node.compute = EquationKernel(equation)
+            is_silent = jaxprs.is_print(equation) and not self._prints
+            node.compute = (lambda *inputs: ()) if is_silent else EquationKernel(equation)
             node.role = Role.EFFECT if jaxprs.is_effect(equation) else Role.OP
         graph.add(node)
         if node.role is Role.EFFECT or any(body.targets for body in node.bodies):

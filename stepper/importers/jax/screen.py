@@ -59,9 +59,8 @@ class _Screen:
         jaxpr, constants = closed.jaxpr, [_arriving(c, holds_inf(c)) for c in closed.consts]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         for equation in jaxpr.eqns:
-            if not jaxprs.is_print(equation):
-                outputs = self._apply(equation, [*map(read, equation.invars)])
-                known.update(zip(equation.outvars, outputs, strict=True))
+            outputs = self._apply(equation, [*map(read, equation.invars)])
+            known.update(zip(equation.outvars, outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
 
     def leaving(self, results: Sequence[Traced], inputs: Sequence[Traced]) -> list[Any]:
@@ -91,6 +90,8 @@ class _Screen:
             frame = {"scan": self._scan, "while": self._while, "cond": self._cond}[name]
             return frame(params, inputs)
         self._look_for_hidden(equation, inputs)
+        if jaxprs.is_print(equation):
+            return []
         outputs = private.bind(equation, [each.value for each in inputs], params)
         if name == "is_finite":
             self._tests_for_finite[id(outputs[0])] = outputs[0]

@@ -26,6 +26,8 @@ _MEANINGS = by_name(
         "maxpool": "reduce_window_max",
         "mod": "rem",
         "nanmedian": "nanquantile",
+        "print": "debug_print",
+        "python": "debug_callback io_callback",
         "reducemax": "reduce_max",
         "reducemin": "reduce_min",
         "sigmoid": "logistic",

@@ -115,6 +115,8 @@ class ConcreteBackend(TensorFlowBackend):
         self._translator.take([op])
         tensor = self._translator.tensor(op.outputs[0])
         tensor.shape = static_shape(shape)
+        # Its lines are those of the call that traced the function, which may not be this one.
+        tensor.node.trace = ()
         self.graph.inputs.append(tensor)
         if given is not None:
             self.example_feeds[tensor] = from_eager(self._check_eager(op, given)).copy()

@@ -6,7 +6,7 @@ _MEANINGS = by_name(
     {
         "add": "AddN AddV2",
         "batch_norm": "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
-        "categorical": "Multinomial",
+        "categorical": "Multinomial StatelessMultinomial",
         "clip": "ClipByValue",
         "conv": "Conv2D Conv3D",
         "cross_entropy": "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
@@ -26,10 +26,12 @@ _MEANINGS = by_name(
         "ne": "NotEqual",
         # TensorFlow's op of this name lists indices, and selects nothing.
         "nonzero": "Where",
-        "print": "PrintV2",
+        "print": "Print PrintV2",
         "python": "EagerPyFunc PyFunc PyFuncStateless",
         "random": "RandomStandardNormal RandomUniform RandomUniformInt",
         "scatter_nd": "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
+        "store": "LookupTableImportV2 LookupTableInsertV2 QueueEnqueueManyV2 QueueEnqueueV2",
+        "summary": "WriteHistogramSummary WriteScalarSummary WriteSummary",
         "table_lookup": "LookupTableFind LookupTableFindV2",
         "unsqueeze": "ExpandDims",
         "where": "Select SelectV2",

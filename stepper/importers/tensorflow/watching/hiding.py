@@ -19,7 +19,8 @@ from stepper.importers.tensorflow.watching.definitions import Definition, NodeDe
 
 #: A sum shows cheaply that all is `finite`, or that there is `no_nan`. Where it could overflow,
 #: `each_finite` takes its place. A tensor is `moderate` if even its sum of squares is finite.
-Test: TypeAlias = Literal["finite", "each_finite", "no_nan", "moderate"]
+#: Logits have a `choice` if no row is all -inf.
+Test: TypeAlias = Literal["finite", "each_finite", "no_nan", "moderate", "choice"]
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -117,6 +118,8 @@ class Hiding:
         )
 
     def _watch_input(self, node: NodeDef, ref: Ref) -> None:
+        if node.op.endswith("Multinomial"):
+            self.tests.add((ref, "choice"))
         if node.op in _TAKES_MASKS:
             self._watch_masked(ref)
         elif node.op == "RealDiv" and (root := self._made_by(ref, "Sqrt")) is not None:
@@ -205,7 +208,7 @@ class Hiding:
             node = self._function.producer(ref)
             return inputs_of(node) if node is not None and node.op in _SHOWS else ()
 
-        tested = [ref for ref, test in self.tests if test != "no_nan"]
+        tested = [ref for ref, test in self.tests if test not in ("no_nan", "choice")]
         shown = reach((earlier for ref in tested for earlier in shown_by(ref)), shown_by)
         shown |= {ref for ref, test in self.tests if test == "moderate"}
         self.tests = {(r, test) for r, test in self.tests if r not in shown or test == "moderate"}

@@ -218,6 +218,8 @@ def passes(function: Definition, ref: Ref, test: Test) -> Ref:
         (ref,) = function.add("Cast", [ref], SrcT=dtype, DstT=tf.float32)
     if test == "moderate":
         return function.apply("IsFinite", function.apply("L2Loss", ref))
+    if test == "choice":
+        ref, test = function.apply("Max", ref, function.constant(-1)), "each_finite"
     flat, axis = function.apply("Reshape", ref, function.constant([-1])), function.constant(0)
     if test == "each_finite":
         return function.add("All", [function.apply("IsFinite", flat), axis])[0]
