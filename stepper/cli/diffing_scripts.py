@@ -8,12 +8,11 @@ from pathlib import Path
 
 from stepper.analysis.tolerance import Limits
 from stepper.cli.concluding import conclude
+from stepper.cli.opening import refuse_other_options
 from stepper.errors import StepperError
 from stepper.programs.diffing.lockstep import diff_scripts
 from stepper.programs.diffing.messages import Script
 from stepper.values.files import protect
-
-_FOR_MODELS = ("feed", "feeds", "dim", "signature", "provider", "custom_ops", "plot", "runtime")
 
 
 def are_scripts(options: Namespace) -> bool:
@@ -22,10 +21,7 @@ def are_scripts(options: Namespace) -> bool:
     scripts = [path for path in paths if path.suffix.lower() == ".py"]
     if scripts and scripts != paths:
         raise StepperError(f"{scripts[0]} is a script, and can only be compared with a script.")
-    for name in _FOR_MODELS if scripts else ("module", "arguments"):
-        if getattr(options, name):
-            option = "what follows --" if name == "arguments" else f"--{name.replace('_', '-')}"
-            raise StepperError(f"{option} does not apply to {'scripts' if scripts else 'models'}.")
+    refuse_other_options(options, script=bool(scripts))
     return bool(scripts)
 
 

@@ -14,27 +14,28 @@ from stepper.errors import StepperError
 from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
 from stepper.text import printable, wrapped
 
+_FOR_MODELS = (
+    *("feed", "feeds", "fetch", "dim", "signature", "backward"),
+    *("provider", "custom_ops", "plot", "runtime"),
+)
+_FOR_SCRIPTS = ("module", "arguments", "first_call")
+_SPELLED = {"arguments": "what follows --", "first_call": "--from"}
+
 
 def is_script(options: Namespace) -> bool:
     """Whether the file is a script. Options that do not apply to its kind are refused."""
     script: bool = options.file.suffix.lower() == ".py"
-    for_models = (
-        "feed",
-        "feeds",
-        "fetch",
-        "dim",
-        "signature",
-        "backward",
-        "provider",
-        "custom_ops",
-    )
-    for name in for_models if script else ("module", "arguments", "first_call"):
-        if getattr(options, name):
-            spelled = {"arguments": "what follows --", "first_call": "--from"}
-            option = spelled.get(name, f"--{name.replace('_', '-')}")
+    refuse_other_options(options, script=script)
+    return script
+
+
+def refuse_other_options(options: Namespace, *, script: bool) -> None:
+    """Refuse the options for model files if this is a script, and the other way round."""
+    for name in _FOR_MODELS if script else _FOR_SCRIPTS:
+        if getattr(options, name, None):
+            option = _SPELLED.get(name, f"--{name.replace('_', '-')}")
             kind = "a script, which makes its own calls" if script else "a model file"
             raise StepperError(f"{option} does not apply to {kind}.")
-    return script
 
 
 def open_file(path: Path, options: Namespace) -> Session:

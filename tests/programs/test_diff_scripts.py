@@ -504,7 +504,7 @@ def _is_alive(process):
     [
         ("a.py missing.py", "Cannot read missing.py"),
         ("a.py model.onnx", "can only be compared with a script"),
-        ("a.py --feed x=1", "--feed does not apply to scripts"),
+        ("a.py --feed x=1", "--feed does not apply to a script"),
         ("a.py --rtol 0.1", "bit for bit"),
         ("a.py --lr 0.1", "arguments go after --"),
         ("model.onnx -- 1", "what follows -- does not apply"),
