@@ -9,7 +9,7 @@ import cmd2
 from stepper.engine.frame import Frame
 from stepper.graph import Role
 from stepper.prompt.names import inside
-from stepper.prompt.patterns import names_of
+from stepper.prompt.patterns import modules_of, names_of
 from stepper.prompt.render.shortening import shortened, without_shared_start
 
 _MOST_COMPLETIONS = 500
@@ -29,12 +29,10 @@ def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
 
 
 def modules_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
-    """The paths that hold some text, of the nodes' modules and of those that they are in."""
+    """The modules' paths that hold some text."""
     holds = inside(text)
-    for path in dict.fromkeys(node.module for frame in frames for node in frame.closure.order):
-        ends = [index for index, character in enumerate(path) if character in "./"]
-        outer = (path[:end] for end in (*ends, len(path)))
-        yield from (each for each in outer if each and holds(each) and each.isprintable())
+    paths = modules_of(node for frame in frames for node in frame.closure.order)
+    return (path for path in paths if holds(path) and path.isprintable())
 
 
 def menu(

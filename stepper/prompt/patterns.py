@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TypeAlias
@@ -34,6 +34,13 @@ def matcher(pattern: str, texts: Collection[str]) -> Test:
 def in_module(node: Node, path: str) -> bool:
     """Whether the path, with dots or slashes, is some whole components of the node's module."""
     return f".{path.replace('/', '.').strip('.')}." in f".{node.module.replace('/', '.')}."
+
+
+def modules_of(nodes: Iterable[Node]) -> Iterator[str]:
+    """The paths of the nodes' modules, and of those that they are in."""
+    for path in dict.fromkeys(node.module for node in nodes if node.module):
+        yield from (path[:end] for end, character in enumerate(path) if end and character in "./")
+        yield path
 
 
 def node_filter(

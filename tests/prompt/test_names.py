@@ -135,6 +135,11 @@ def test_a_module_is_matched_by_whole_components(run, path):
     assert run("lt -m encoder.lay").startswith("No node is in a module encoder.lay.")
 
 
+@pytest.mark.parametrize("command", ["lt", "break"])
+def test_a_mistyped_module_is_suggested_though_it_has_no_node_of_its_own(run, command):
+    assert "Did you mean encoder?" in run(f"{command} -m encodr")
+
+
 def test_rows_fit_a_terminal_with_op_shape_and_value(run, monkeypatch):
     monkeypatch.setattr("stepper.prompt.terminal.Terminal.width", 69)
     rows = re.findall(r"(?m)^.* / \d+\).*", run("cont", "lt"))

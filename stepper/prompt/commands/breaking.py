@@ -16,7 +16,7 @@ from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
 from stepper.prompt.lines import Place
 from stepper.prompt.names import AmbiguousNameError
-from stepper.prompt.patterns import names_of, node_filter
+from stepper.prompt.patterns import modules_of, names_of, node_filter
 from stepper.prompt.syntax import BY_MODULE, BY_OP, argument, command, positive
 from stepper.text import one_line
 from stepper.values.arrays import read_only
@@ -138,11 +138,8 @@ class Breaking(Commands):
             return others(node) and (not is_name or pattern in names_of(node))
 
         if not (picked := [node.name for node in nodes if picks(node)]):
-            near = (
-                suggestion(pattern, names)
-                if pattern
-                else suggestion(op or module or "", {n.op if op else n.module for n in nodes})
-            )
+            known = names if pattern else {n.op for n in nodes} if op else set(modules_of(nodes))
+            near = suggestion(pattern or op or module or "", known)
             raise StepperError(f"No node matches {self.repl.typed_arguments()}.{near}")
         if typed is None or typed in names:
             return picks, []

@@ -17,7 +17,7 @@ from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Tensor
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.durations import duration_filter
-from stepper.prompt.patterns import in_module, node_filter, regex
+from stepper.prompt.patterns import in_module, modules_of, node_filter, regex
 from stepper.prompt.render import listings, modules, nodes
 from stepper.prompt.syntax import (
     BY_MODULE,
@@ -106,7 +106,7 @@ class Listing(Commands):
         current = repl.call.current.node if order and frame is repl.call.frame else None
         lines = listings.order_lines(self.stepper, frame, shown, len(chosen), repl.width, current)
         if args.module and not any(in_module(node, args.module) for node in order):
-            near = suggestion(args.module, {node.module for node in order})
+            near = suggestion(args.module, set(modules_of(order)))
             lines = [f"No node is in a module {args.module}.{near}"]
         repl.page(lines)
 
