@@ -34,7 +34,7 @@ class Traits:
     picks_extreme: bool = False
     #: It leaves out the NaNs of its first input on purpose.
     skips_nan: bool = False
-    #: What it takes leaves the graph, to be printed, logged or stored.
+    #: The numbers that it takes leave the graph, to be printed, logged or stored.
     hands_over: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
     adds: bool = False
@@ -119,7 +119,7 @@ _ROWS = {
     "full ones_like zeros_like new_ones new_zeros zero": Traits(fills=True),
     "random": Traits(random=True),
     "table_lookup": Traits(hides_keys=True),
-    "print stringformat store summary": Traits(hands_over=True),
+    "print stringformat asstring encodepng store summary": Traits(hands_over=True),
     "zipmap": Traits(labels=True),
 }
 TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}

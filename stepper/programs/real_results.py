@@ -74,6 +74,9 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
 
 def add_real_results(report: Report, run: Run, results: Any) -> None:
     """Say in a finding from stepping what the program's own run of that call gave."""
+    if report.handed_to:
+        # What the program's own run printed or stored is not among its results.
+        return
     report.real_results = health(results)
     if report.changes and report.in_float16:
         stepped = run.trial(muted=True)

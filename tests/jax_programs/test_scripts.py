@@ -127,6 +127,7 @@ def test_a_print_happens_once_although_its_call_is_stepped(script):
     "way",
     [
         'jax.debug.print("loss {}", y)',
+        'jax.debug.print("is good {}", y > 0)',
         "jax.debug.callback(lambda y: None, y)",
         "jax.experimental.io_callback(lambda y: None, None, y)",
     ],
@@ -145,6 +146,33 @@ def test_a_nan_that_is_only_printed_or_logged_is_a_finding(script, way, is_maske
     )
     assert status == (not is_masked)
     assert is_masked or (report["run"], report["source"].endswith("# here")) == (2, True)
+    assert "real_results" not in report
+
+
+def test_a_print_under_grad_outside_jit_is_seen(script):
+    path = script("""
+        def loss(w):
+            jax.debug.print("seen {}", jnp.log(w))  # here
+            return w * w
+        jax.grad(loss)(1.0), jax.grad(loss)(-1.0)
+    """)
+    done = stepper("check", path)
+    assert (done.status, done.out.count("seen 0.0"), done.out.count("seen nan")) == (1, 1, 1)
+    assert "# here" in done.out
+
+
+def test_a_step_that_logs_through_io_callback_keeps_its_compiled_results(script):
+    # Compiled, a product with a one-hot row passes over the -inf.
+    path = script("""
+        @jax.jit
+        def step(legal):
+            scores = jax.nn.log_softmax(jnp.where(legal, 0.0, -jnp.inf))
+            loss = -(jax.nn.one_hot(0, 3) * scores).sum()
+            jax.experimental.io_callback(lambda loss: print(f"logged {loss:.3f}"), None, loss)
+        step(jnp.array([True, True, False])), jax.effects_barrier()
+    """)
+    done = stepper("check", path)
+    assert (done.status, done.out.splitlines()[:-1]) == (0, ["logged 0.693"])
 
 
 def test_a_jitted_step_in_a_loop_outside_jit_is_seen(script):

@@ -268,6 +268,10 @@ class TestCannotTell:
         """).check()
         assert (report["node"], report["module"]) == ("block/w", "block")
 
+    def test_the_maximum_of_nothing_has_its_cause(self, script):
+        report = script(calling("tf.reduce_max(x[x > 0])", [1.0], [-1.0])).check()
+        assert report["cause"] == "the maximum or minimum of an empty tensor"
+
     def test_a_bad_argument_is_not_placed_at_an_earlier_call(self, script):
         program = script("""
             f = tf.function(lambda x: 2 * x, autograph=False)  # FAULT
@@ -327,6 +331,7 @@ class TestHandingOver:
         "tf.py_function(lambda y: None, [y], [])",
         "table.insert(tf.constant([1, 2], tf.int64), y)",
         "queue.enqueue(y)",
+        "tf.print(tf.strings.as_string(y))",
         "tf.while_loop(lambda i: i < 2, lambda i: [tf.print(y), i + 1][1:], [0])",
     )
 
@@ -341,6 +346,23 @@ class TestHandingOver:
     def test_a_mask_and_what_it_leaves_out_are_not(self, script, way):
         masked = "tf.where(x > 0, tf.math.log(x), -np.inf)"
         assert script(self.PROGRAM.format(value=masked, way=way)).check()["ok"]
+
+    @pytest.mark.parametrize(
+        "way",
+        [
+            "tf.print(tf.argmax(y))",
+            "queue.enqueue(tf.cast(y > 0, tf.float32))",
+            "tf.print(tf.random.categorical([y], 1))",
+        ],
+    )
+    def test_so_is_a_decision_by_a_nan(self, script, way):
+        program = script(self.PROGRAM.format(value="tf.math.log(x)", way=way))
+        report = program.check()
+        assert (report["run"], report["op"], program.is_marked(report)) == (2, "Log", True)
+
+    def test_a_printed_result_may_follow_a_harmless_overflow(self, script):
+        gate = "x / (1 + tf.exp(-50 * x))"
+        assert script(self.PROGRAM.format(value=gate, way="tf.print(y)")).check()["ok"]
 
     @pytest.mark.parametrize("way", ["total.assign_add(y)", "tf.print(y)"])
     def test_the_sum_of_a_mask_is_no_mask(self, script, way):

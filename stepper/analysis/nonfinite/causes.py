@@ -177,6 +177,8 @@ def _cause(
         return f"the plain number that it is given as `{named[0]}` is NaN"
     if is_nan and (too_few := _too_few(node, inputs, result.size)):
         return too_few
+    if traits.picks_extreme and any(not array.size for array in arrays_in(inputs[:1])):
+        return "the maximum or minimum of an empty tensor"
     if is_nan and _has_negative_variance(node, inputs):
         return "the stored variance is negative"
     dtype = result.dtype.name

@@ -23,7 +23,7 @@ from stepper.analysis.tolerance import Tolerance
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
-from stepper.graph import Node, Role, Tensor, Value
+from stepper.graph import Node, Role, Value
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array
 
@@ -62,8 +62,6 @@ class Survey:
         self.skipped: dict[Site, Array] = {}
         #: The nodes that decided something by a value that was not finite.
         self.decisions: set[Site] = set()
-        #: For each node that prints, logs or stores some NaN or Inf, the inputs that hold it.
-        self.handed_over: dict[Site, list[Tensor]] = {}
         #: For each call of the program's Python that gives results, how many NaNs and Infs it took.
         self.given_to_python: dict[Site, int] = {}
         #: Whether a maximum or a minimum was taken over values that were not finite.
@@ -92,8 +90,6 @@ class Survey:
             self.picks_among_bad = True
         if node.word == "python" and node.outputs:
             self.given_to_python[site] = count_bad_inputs(frame, node)
-        elif node.word == "python" or traits_of(node).hands_over:
-            self._note_handed_over(site, frame)
         if all(map(all_finite, results)):
             return
         self.unhealthy.add(node)
@@ -121,10 +117,6 @@ class Survey:
     def _note_skipped(self, site: Site, argument: Value) -> None:
         if (places := where(np.isnan, np.asarray(self._backend.to_numpy(argument)))).any():
             self.skipped[site] = places
-
-    def _note_handed_over(self, site: Site, frame: Frame) -> None:
-        if bad := [t for t in site.node.inputs if not self._backend.all_finite(frame.value(t))]:
-            self.handed_over[site] = bad
 
     def _note_deliberate(self, site: Site) -> None:
         self.deliberate.append(site)

@@ -23,9 +23,10 @@ from stepper.analysis.tolerance import EXACT, Tolerance, compare, scale_of
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
+from stepper.engine.traits import traits_of
 from stepper.errors import NotStoredError, OpError
 from stepper.graph import FramePath, Node, Role, Tensor, Value
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, is_text
 
 # Of both signs and unlike sizes, so that a maximum or a relu cannot hide them all.
 _SAMPLES = (0.75, -3.5, 1234.5)
@@ -42,7 +43,7 @@ class Outcome:
     endless: bool = False
     #: The results that are not finite, masks that a result may hold aside.
     spoiled: list[Tensor] = field(default_factory=list)
-    #: What was printed, logged or stored, at the sites where the call itself has a NaN or an Inf.
+    #: The numbers that were printed, logged or stored.
     handed_over: dict[tuple[Site, Tensor], Value] = field(default_factory=dict)
 
     @property
@@ -67,6 +68,16 @@ class Harm(NamedTuple):
     by_decision: bool = False
     #: The node that prints, logs or stores what they change, if they change no other result.
     handed_to: Site | None = None
+
+
+def _handed_over_by(node: Node) -> list[Tensor]:
+    """What a node prints, logs or stores. Python that returns nothing is taken to log.
+
+    Text has no tolerance, so it is judged earlier, by the numbers that are formatted.
+    """
+    if not (traits_of(node).hands_over or (node.word == "python" and not node.outputs)):
+        return []
+    return [t for t in node.inputs if t.dtype is not None and not is_text(t.dtype)]
 
 
 class Trials:
@@ -102,17 +113,12 @@ class Trials:
         samples = _SAMPLES + _EXTREMES if self.survey.picks_among_bad else _SAMPLES
         for sample in samples if makes_nan else samples[:1]:
             left = self.original if everything else self._repaired(sample, sites)
-            repaired = self._all_repaired(sample)
-            if (changed := self._changed(left, repaired)) is not None:
-                return Harm(changed)
-            for (site, tensor), value in left.handed_over.items():
-                mended = repaired.handed_over.get((site, tensor))
-                if mended is None or self._differs(tensor, value, mended):
-                    return Harm([], handed_to=site)
+            if (harm := self._between(left, self._all_repaired(sample))) is not None:
+                return harm
         if self.survey.decisions:
             other = self._repaired(sample, origins if everything else sites, self._decide_otherwise)
-            if (changed := self._changed(left, other)) is not None:
-                return Harm(changed, by_decision=True)
+            if (harm := self._between(left, other)) is not None:
+                return harm._replace(by_decision=True)
         return None
 
     def draws_from_nothing(self) -> Site | None:
@@ -129,7 +135,7 @@ class Trials:
         if not draws:
             return None
         other = self._repaired(_SAMPLES[0], (), draw_otherwise)
-        matters = opened and self._changed(self._all_repaired(_SAMPLES[0]), other) is not None
+        matters = opened and self._between(self._all_repaired(_SAMPLES[0]), other)
         return opened[0] if matters else None
 
     def spoils_without(self, tamed: Collection[Site]) -> bool:
@@ -194,10 +200,8 @@ class Trials:
         def stop(frame: Frame, node: Node) -> bool:
             nonlocal count
             count += 1
-            if self.survey.handed_over and not focus:
-                site = Site(frame.path, node)
-                for tensor in self.survey.handed_over.get(site, ()):
-                    outcome.handed_over[site, tensor] = frame.value(tensor)
+            for tensor in () if focus else _handed_over_by(node):
+                outcome.handed_over[Site(frame.path, node), tensor] = frame.value(tensor)
             if stops_early and focus and node is focus.tensor.node and frame.path == focus.path:
                 outcome.values[focus.tensor] = frame.value(focus.tensor)
             outcome.endless = most_nodes is not None and count > most_nodes
@@ -232,13 +236,24 @@ class Trials:
         is_mask = tensor.may_hold_mask and not self._focus and tensor.node not in self.survey.mixed
         return not is_mask or holds(np.isnan, backend.to_numpy(value))
 
-    def _changed(self, left: Outcome, right: Outcome) -> list[Tensor] | None:
+    def _between(self, left: Outcome, right: Outcome) -> Harm | None:
         if left.ending != right.ending:
-            return []
+            return Harm([])
         changed = [
             t for t, value in left.values.items() if self._differs(t, value, right.values.get(t))
         ]
-        return changed or None
+        if changed:
+            return Harm(changed)
+        ours, theirs = left.handed_over, right.handed_over
+        for key in ours | theirs:
+            site, tensor = key
+            if (
+                key not in ours
+                or key not in theirs
+                or self._differs(tensor, ours[key], theirs[key])
+            ):
+                return Harm([], handed_to=site)
+        return None
 
     def _differs(self, tensor: Tensor, value: Value, other: Value) -> bool:
         backend = self.run.backend

@@ -125,7 +125,7 @@ class Fields:
     mask_sources: list[str] = field(default_factory=list)
     #: A node that decides by the bad value, where only its other outcome would change a result.
     decision: dict[str, str] | None = None
-    #: A node that prints, logs or stores the bad value, where no other result shows it.
+    #: A node that prints, logs or stores what it changes, if it changes no other result.
     handed_to: dict[str, str] | None = None
     #: The later origins that matter too, and how many more were not tried.
     other_origins: list[dict[str, str]] = field(default_factory=list)

@@ -86,7 +86,9 @@ def _check_notes(report: Fields) -> Iterator[str]:
             report.decision
         )
     if report.handed_to:
-        yield 'Node "{node}" ({op}) prints, logs or stores it.'.format_map(report.handed_to)
+        yield 'It changes what node "{node}" ({op}) prints, logs or stores.'.format_map(
+            report.handed_to
+        )
     if report.at_any_scale:
         yield "The loss scaler skips this step, but no scale would cure it."
     if report.later_failure:

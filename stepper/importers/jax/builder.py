@@ -24,7 +24,7 @@ class Builder:
     """Builds `graph`, in which `arguments` has a tensor for each of the function's."""
 
     def __init__(self, function: Function, *, prints: bool = True) -> None:
-        """Unless it `prints`, the ops of `jax.debug` do nothing."""
+        """Unless it `prints`, effects that give nothing back are silent."""
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
         self._places: dict[Node, Place] = {}

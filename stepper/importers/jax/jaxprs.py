@@ -26,9 +26,8 @@ _CALLS = {
 # These functions of JAX's own write NaNs and Infs, and test for them, as a means to their end.
 # Taken apart they would look like the user's guards and masks, so each is one node.
 _KEPT_WHOLE = ("quantile", "nanquantile", "searchsorted", "slogdet")
-_PRINTS = ("debug_print", "debug_callback")
 #: The primitives that do something outside the program.
-EFFECTS = (*_PRINTS, "io_callback")
+EFFECTS = ("debug_print", "debug_callback", "io_callback")
 
 
 def op_of(equation: JaxprEqn) -> str:
@@ -61,8 +60,8 @@ def is_frame(equation: JaxprEqn) -> bool:
 
 
 def is_print(equation: JaxprEqn) -> bool:
-    """Whether it is one of `jax.debug`'s, which give nothing back."""
-    return equation.primitive.name in _PRINTS
+    """Whether it is an effect that gives nothing back, so that a replay can do without it."""
+    return is_effect(equation) and not equation.outvars
 
 
 def is_effect(equation: JaxprEqn) -> bool:

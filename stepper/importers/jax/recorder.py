@@ -104,6 +104,11 @@ class _Recorder(private.EvalTrace):  # type: ignore[misc]
         if primitive.name not in jaxprs.EFFECTS:
             outputs = [*map(self.note, results if primitive.multiple_results else [results])]
             self.equations.append(private.new_equation(primitive, inputs, outputs, params))
+        elif not results:
+            # Only what a print takes matters. Its callback would make each recording a new shape.
+            _, effects = primitive.abstract_eval(*(each.aval for each in inputs), **params)
+            equation = private.new_equation(primitive, inputs, [], {})
+            self.equations.append(equation.replace(effects=effects))
         return results
 
     def process_call(self, primitive: Any, function: Any, args: Any, params: Any, /) -> Any:
