@@ -22,7 +22,9 @@ def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
     yield from (
         a for a in (*graph.input_aliases, *graph.output_aliases) if holds(a) and a.isprintable()
     )
-    for node in (node for frame in reversed(frames) for node in frame.closure.order):
+    nodes = [node for frame in reversed(frames) for node in frame.closure.order]
+    by_output = {node for node in nodes for tensor in node.outputs if holds(tensor.name)}
+    for node in (node for node in nodes if node in by_output or holds(node.name)):
         names = [name for name in names_of(node) if holds(name) and name.isprintable()]
         redundant = len(node.outputs) == 1 and len(names) == 2 and names[1].startswith(names[0])
         yield from names[:1] if redundant or node.role is Role.CONSTANT else names
