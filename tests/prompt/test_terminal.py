@@ -1,11 +1,14 @@
 """The prompt in a real terminal, and in a notebook."""
 
+import io
 import os
 import re
 import sys
+import threading
 
 import pytest
 
+from stepper.prompt.render.progress import Ticker
 from tests.support import ROOT
 
 pexpect = pytest.importorskip("pexpect")
@@ -78,6 +81,23 @@ def test_ctrl_c_stops_a_long_run(tmp_path):
     child.expect(rf"Run #{number}: end")
     child.expect(rf"int32 \(\) {number}\b")
     assert leave(child) == 0
+
+
+def test_progress_is_not_drawn_on_a_line_that_the_program_has_just_begun(monkeypatch):
+    class Screen(io.TextIOWrapper):
+        def isatty(self):
+            return True
+
+    def text():
+        screen.write("half")
+        asked.set()
+        return "progress"
+
+    screen, asked = Screen(io.BytesIO()), threading.Event()
+    monkeypatch.setattr(sys, "stderr", screen)
+    with Ticker(text):
+        assert asked.wait(60)
+    assert screen.buffer.getvalue().replace(b"half", b"") == b""
 
 
 def test_progress_neither_shows_through_nor_cuts_into_a_programs_output(tmp_path):

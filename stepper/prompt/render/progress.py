@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 import threading
 import warnings
@@ -19,6 +20,13 @@ from stepper.text import printable
 # Seconds before a log gets its first line, and the most between two.
 _FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
 _ERASE_LINE = "\x1b[K"
+
+# The ticker and the program take turns at the terminal. A forked child must not find it taken.
+_writing = threading.RLock()
+if os.name == "posix":
+    os.register_at_fork(
+        before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+    )
 
 
 def bar(share: float, width: int = 20) -> str:
@@ -61,22 +69,27 @@ class Ticker:
             delay = 0.6
             while not self._stopped.wait(delay):
                 delay = 0.2
-                # A line that the program has not ended may be a progress bar of its own.
-                if not self._is_mid_line and (text := self._text()):
-                    print(f"{text} (Ctrl-C stops)\r", end="", file=self._stream, flush=True)
-                    self._is_drawn, self._is_mid_line = True, False
+                self._draw(self._text())
             print(end="", file=self._stream, flush=True)
+
+    def _draw(self, text: str) -> None:
+        with _writing:
+            # A line that the program has not ended may be a progress bar of its own.
+            if text and not self._is_mid_line:
+                print(f"{text} (Ctrl-C stops)\r", end="", file=self._stream, flush=True)
+                self._is_drawn, self._is_mid_line = True, False
 
     def _erasing(self, write: Callable[[str], int]) -> Callable[[str], int]:
         """A stream's `write` that takes the ticker's line away first."""
 
         def erase_and_write(text: str) -> int:
-            if self._is_drawn:
-                self._is_drawn = False
-                write(_ERASE_LINE)
-            if text:
-                self._is_mid_line = text[-1] != "\n"
-            return write(text)
+            with _writing:
+                if self._is_drawn:
+                    self._is_drawn = False
+                    write(_ERASE_LINE)
+                if text:
+                    self._is_mid_line = text[-1] != "\n"
+                return write(text)
 
         return erase_and_write
 
