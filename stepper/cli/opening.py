@@ -15,8 +15,16 @@ from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_
 from stepper.text import printable, wrapped
 
 _FOR_MODELS = (
-    *("feed", "feeds", "fetch", "dim", "signature", "backward"),
-    *("provider", "custom_ops", "plot", "runtime"),
+    "feed",
+    "feeds",
+    "fetch",
+    "dim",
+    "signature",
+    "backward",
+    "provider",
+    "custom_ops",
+    "plot",
+    "runtime",
 )
 _FOR_SCRIPTS = ("module", "arguments", "first_call")
 _SPELLED = {"arguments": "what follows --", "first_call": "--from"}

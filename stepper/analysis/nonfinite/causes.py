@@ -27,6 +27,8 @@ from stepper.sources import SourceLine
 from stepper.values.arrays import all_finite, arrays_in, describe
 from stepper.values.dtypes import Array, float_info, is_float, is_integer, is_text, widened
 
+WHOLLY_MASKED = "is wholly masked: every element is -Inf"
+
 
 def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
     """Run as far as the site once more, and say what it does there."""
@@ -185,7 +187,7 @@ def _cause(
     seen = [np.asarray(operands)] if operands else inputs
     if is_nan and holds(np.isinf, seen):
         is_high = holds(lambda array: array == np.inf, inputs[:1])
-        row = "holds +Inf" if is_high else "is wholly masked: every element is -Inf"
+        row = "holds +Inf" if is_high else WHOLLY_MASKED
         return traits.nan_of_inf.format(row=row) or None
     words = traits.nan if is_nan else traits.inf
     # Some frameworks keep a plain number among the attributes, so it is not an operand.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepper.analysis.nonfinite.causes import explain
+from stepper.analysis.nonfinite.causes import WHOLLY_MASKED, explain
 from stepper.analysis.nonfinite.failures import explain_failure
 from stepper.analysis.nonfinite.origins import holds
 from stepper.analysis.nonfinite.screening import nodes_run_cleanly
@@ -69,10 +69,10 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
     if original.error is not None:
         report = explain_failure(run, original.error)
     elif original.spoiled:
-        report = _report_deliberate(trials, original.spoiled)
+        report = _report_deliberate(trials, [*original.spoiled])
     elif (draw := trials.draws_from_nothing()) is not None:
         report = Report.at(draw, "inf", f"Node {called(draw.node)} has no class to draw.")
-        report.cause = "a row is wholly masked: every element is -Inf"
+        report.cause = f"a row {WHOLLY_MASKED}"
         _note_masks(report, trials, draw.node)
     elif trials.unrepeated is not None:
         return Report.cannot_tell(
@@ -163,9 +163,7 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
         return explain(trials.run, origins[0])
     if not sources:
         # It came out of a value that cannot be looked into, so all that is known is where it ends.
-        handed_over = {tensor: value for (_, tensor), value in trials.original.handed_over.items()}
-        value = (handed_over | trials.original.values)[spoiled[0]]
-        is_nan = holds(np.isnan, trials.run.backend.to_numpy(value))
+        is_nan = holds(np.isnan, trials.run.backend.to_numpy(trials.original.spoiled[spoiled[0]]))
         summary = f"{spoiled[0].name} ends up not finite."
         return Report.at(Site((), spoiled[0].node), "nan" if is_nan else "inf", summary)
     first = bisect_left(

@@ -42,7 +42,7 @@ class Outcome:
     error: OpError | None = None
     endless: bool = False
     #: The results that are not finite, masks that a result may hold aside.
-    spoiled: list[Tensor] = field(default_factory=list)
+    spoiled: dict[Tensor, Value] = field(default_factory=dict)
     #: The numbers that were printed, logged or stored.
     handed_over: dict[tuple[Site, Tensor], Value] = field(default_factory=dict)
 
@@ -221,12 +221,10 @@ class Trials:
         except OpError as error:
             self.blocked = error if isinstance(error, NotStoredError) else self.blocked
             return Outcome(error=error)
-        outcome.spoiled = [t for t, value in outcome.values.items() if self._is_spoiled(t, value)]
-        outcome.spoiled += [
-            tensor
-            for (_, tensor), value in outcome.handed_over.items()
-            if tensor.node in self.survey.mixed and not self.run.backend.all_finite(value)
-        ]
+        outcome.spoiled = {t: v for t, v in outcome.values.items() if self._is_spoiled(t, v)}
+        for (_, tensor), value in outcome.handed_over.items():
+            if tensor.node in self.survey.mixed and not self.run.backend.all_finite(value):
+                outcome.spoiled.setdefault(tensor, value)
         return outcome
 
     def _is_spoiled(self, tensor: Tensor, value: Value) -> bool:
