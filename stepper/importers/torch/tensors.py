@@ -59,8 +59,15 @@ def to_numpy(value: Value) -> Value:
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in a form that all of torch's arithmetic takes."""
     dense = tensor.detach()
-    dense = dense.to_padded_tensor(0.0) if dense.is_nested else dense.to_dense()
-    return dense.float() if dense.is_floating_point() and dense.itemsize == 1 else dense
+    return computable(dense.to_padded_tensor(0.0) if dense.is_nested else dense.to_dense())
+
+
+def computable(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor, as float32 if it has floats too narrow for torch's arithmetic."""
+    if not (tensor.is_floating_point() and tensor.itemsize == 1):
+        return tensor
+    # Packed float4 has no NaN and no Inf, and cannot be converted. Its bits stand for it.
+    return (tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor).float()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -100,6 +100,7 @@ class CallCutter(Recorder):
         if (tape := self.tape) is not None and tape.events:
             self._drop_piece(tape)
             tape.begins = None
+            tape.forget_step()
         if self.tape is not tape:
             self.scene = Scene()
 
@@ -117,7 +118,7 @@ class CallCutter(Recorder):
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         is_outermost = not self.calling if self._class is None else self._is_of_class(module)
         if not is_outermost or private.running_gradient() is not None or _is_traced():
-            return super().call_module(call, module, args, kwargs)
+            return self._call_in_step(call, module, args, kwargs)
         if self._is_clean:
             # The step that was not recorded has ended in an error, which the program has caught.
             self._steps_open = 0
@@ -130,12 +131,19 @@ class CallCutter(Recorder):
         # In a call that is only counted, the modules inside this one make no difference.
         self.ignores_modules = not self._gauges.is_on
         try:
-            result = super().call_module(call, module, args, kwargs)
+            result = self._call_in_step(call, module, args, kwargs)
         finally:
             self._is_in_class = self.ignores_modules = False
         if not (self._is_training or self._steps_open or self._is_in_one_call):
             self._after_module(module, (args, kwargs), result)
         return result
+
+    def _call_in_step(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
+        if self.tape is not None:
+            self.tape.begin_step()
+            if buffers := private.own_buffers(module):
+                self.scene.note_bindings(buffers)
+        return super().call_module(call, module, args, kwargs)
 
     def _is_of_class(self, module: Module) -> bool:
         return type(module).__name__ == self._class and not self._is_in_class
@@ -209,6 +217,13 @@ class CallCutter(Recorder):
             self._measure(self._gauges.on_scale, scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        if self.tape is not None and not self._program.has_optimizer:
+            # A module that has run was only tried out, and a checkpoint may yet be loaded.
+            self.tape.forget_step()
+            self.scene.bindings.clear()
+        self._note_optimizer(optimizer)
+
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
         self._program.has_optimizer = True
         self._program.parts.add_optimizer(optimizer)
 
@@ -224,6 +239,9 @@ class CallCutter(Recorder):
             with self.aside():
                 self._is_clean = self._ends_clean(tape, optimizer, weights)
             self.switch(not self._is_clean)
+        if tape is not None and not self._is_clean:
+            tape.begin_step()
+            self.scene.note_bindings(optimizer.state, *optimizer.state.values())
 
     def _ends_clean(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
         """Whether a call is sure to, with only this step to come. It takes one wait to tell."""
@@ -263,7 +281,7 @@ class CallCutter(Recorder):
     def _count_step(self, optimizer: Optimizer) -> None:
         if not (steps := self._program.steps.get(optimizer, 0)):
             # It may have been made before torch was watched, or unpickled.
-            self.on_new_optimizer(optimizer)
+            self._note_optimizer(optimizer)
         self._program.steps[optimizer] = steps + 1
         self._is_training = self._has_stepped = True
 
@@ -370,7 +388,7 @@ class CallCutter(Recorder):
                     )
                     if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
                         carried = tape
-                        tape.forget_lent_memory()
+                        tape.carry_over()
                 may_be_needed = len(self._program.steps) > 1 or self._steps_before == 0
                 events = tape.events if may_be_needed else []
                 self._handover.earlier_ops = [event for event in events if type(event) is tuple]

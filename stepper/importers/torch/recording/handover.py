@@ -20,6 +20,7 @@ from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.parts import Parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.refusals import Refusal
+from stepper.importers.torch.recording.rollback import roll_back
 from stepper.importers.torch.recording.tape import Entry, Tape
 from stepper.importers.torch.recording.witness import TapeWitness, WitnessedTape
 
@@ -99,7 +100,7 @@ class Handover:
             return self._program.on_call(call)
         except SystemExit:
             # The program is being ended, and its clean-up may yet save the model.
-            tape.undo()
+            roll_back(tape, scene)
             raise
 
     def _takes_excused(self, tape: Tape) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.recording.tape import Arrival, Key, Ref, Tape, layout_in, refs_in
+from stepper.importers.torch.tensors import computable
 
 
 class Leftovers:
@@ -33,7 +34,7 @@ class Leftovers:
         while self._asked:
             screen, tensors = self._asked.pop()
             if not screen.is_finite:
-                self._faulty += [ref for ref, tensor in tensors.items() if _is_faulty(tensor)]
+                self._faulty += [ref for ref, t in tensors.items() if faulty_places(t).any()]
             del screen, tensors
         self._faulty = [ref for ref in self._faulty if ref[0]() is not None]
         return bool(self._faulty)
@@ -53,8 +54,9 @@ class Leftovers:
                     yield from [ref] if ref[1].is_floating_point else ()
 
 
-def _is_faulty(tensor: torch.Tensor) -> bool:
-    return not ((tensor.float() if tensor.itemsize == 1 else tensor) < torch.inf).all()
+def faulty_places(tensor: torch.Tensor) -> torch.Tensor:
+    """Where a dense tensor of floats has a NaN or a +Inf."""
+    return ~(computable(tensor) < torch.inf)
 
 
 def current(ref: Ref) -> torch.Tensor | None:

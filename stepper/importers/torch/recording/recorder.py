@@ -60,6 +60,14 @@ class Scene:
     gradients: dict[int, torch.Tensor | None] = dataclasses.field(default_factory=dict)
     #: Whether a loss scaler has scaled a loss, and has not taken a step since.
     is_scaled: bool = False
+    #: By their ids, the dicts of buffers and of optimizer state, each with what it first held.
+    bindings: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+
+    def note_bindings(self, *mappings: Any) -> None:
+        """Note what these dicts hold, as a step may put new tensors in them."""
+        for mapping in mappings:
+            if id(mapping) not in self.bindings and isinstance(mapping, dict):
+                self.bindings[id(mapping)] = mapping, dict(mapping)
 
     def continued(self) -> Scene:
         """The scene that the next call starts with, if it is recorded on the same tape."""

@@ -12,6 +12,7 @@ import torch
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import is_dense
 from stepper.importers.torch.recording.readings import Reading
+from stepper.importers.torch.tensors import computable
 
 _WIDE = (torch.float32, torch.float64)
 _kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
@@ -136,7 +137,7 @@ def real_numbers(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse_coo().coalesce().values()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
-    return tensor.float() if tensor.itemsize == 1 else tensor.resolve_neg()
+    return computable(tensor.resolve_neg())
 
 
 def plain_parts(value: Any) -> list[torch.Tensor]:
@@ -154,7 +155,7 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_meta or tensor.is_quantized:
         return None
     is_real = tensor.is_floating_point() or not tensor.is_complex()
-    numbers = tensor if is_real and is_dense(tensor) else real_numbers(tensor)
+    numbers = computable(tensor) if is_real and is_dense(tensor) else real_numbers(tensor)
     numbers = numbers if numbers.dtype is torch.float64 else numbers.float()
     # Masks would swamp the rest.
     numbers = numbers.nan_to_num(1.0, 2.0, 3.0).clamp_(-1e9, 1e9)

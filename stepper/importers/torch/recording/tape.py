@@ -115,6 +115,12 @@ class Tape:
         self.events: list[Any] = []
         #: Where the call proper begins. What came before counts only as far as the call uses it.
         self.begins: int | None = None
+        #: Where the last call's events begin, if the tape has been carried over from another.
+        self.call_begins = 0
+        #: Once that call's step has begun: the memory that is older than the step, and what each
+        #: part of such memory held before the step overwrote it.
+        self.older: set[Key] | None = None
+        self.before_step: dict[Ref, Tensor] = {}
         #: Where the last step of an optimizer ended, in a function that went on after it.
         self.stepped = sys.maxsize
         #: The arrival of each storage that is known, or None for one that the tape made.
@@ -153,8 +159,20 @@ class Tape:
             if size <= _COPIED_IF_LENT and not (storage.resizable() or is_received):
                 arrival.saved[ref] = tensor.clone()
 
-    def forget_lent_memory(self) -> None:
-        """Have numpy's memory arrive again when it is next taken, as it may hold another batch."""
+    def begin_step(self) -> None:
+        """From here on, keep what is overwritten for a rollback, unless that has begun already."""
+        if self.older is None:
+            self.older = set(self.known)
+
+    def forget_step(self) -> None:
+        """Let all that has been written so far stand, whatever a later step does."""
+        self.older, self.before_step = None, {}
+
+    def carry_over(self) -> None:
+        """Go on into the next call."""
+        self.forget_step()
+        self.call_begins = len(self.events)
+        # numpy's memory arrives again when it is next taken, as it may hold another batch.
         for key, arrival in [*self.known.items()]:
             if arrival and arrival.storage is not None and not arrival.storage.resizable():
                 del self.known[key]
@@ -308,20 +326,30 @@ class Tape:
         if type(noted) is list:
             for pair in zip(value, noted, strict=True):
                 self._save(*pair)
-        elif noted is not None and (arrival := self.known[noted[0]]) is not None:
-            arrival.is_written = True
-            if noted not in arrival.saved:
-                arrival.saved[noted] = copy = value.clone()
-                self.held_bytes += copy.nbytes if len(noted) > 1 else 0
+        elif noted is not None:
+            arrival, older, copy = self.known[noted[0]], self.older, None
+            if arrival is not None:
+                arrival.is_written = True
+                if noted not in arrival.saved:
+                    arrival.saved[noted] = copy = value.clone()
+                    self.held_bytes += copy.nbytes if len(noted) > 1 else 0
+            predates_step = older is not None and (arrival is not None or noted[0] in older)
+            if predates_step and noted not in self.before_step:
+                self.before_step[noted] = value.clone() if copy is None else copy
 
     def undo(self) -> None:
         """Put back all that the tape's ops wrote to the program's memory, and its generators."""
         with torch.inference_mode():
-            for event in reversed(self.events):
-                if isinstance(event, Arrival) and event.is_written:
-                    event.restore(event.storage)
-                elif type(event) is tuple and (draw := Entry(*event).draw) is not None:
-                    draw[0].write(draw[1])
+            for arrival in reversed(self.arrivals):
+                if arrival.is_written:
+                    arrival.restore(arrival.storage)
+            self.rewind_generators(0)
+
+    def rewind_generators(self, position: int) -> None:
+        """Undo the random draws from this event on."""
+        for event in reversed(self.events[position:]):
+            if type(event) is tuple and (draw := Entry(*event).draw) is not None:
+                draw[0].write(draw[1])
 
 
 def ref_of(tensor: Tensor) -> Ref:

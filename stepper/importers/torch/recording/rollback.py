@@ -1,0 +1,63 @@
+"""Puts a program's state back to where the faulty step found it, since clean-up code may save it.
+
+A tape begins where the call before it ended. So it also holds what the program did between the two
+steps, such as loading a checkpoint or storing a result, and that stays done.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.parameter import Parameter, is_lazy
+
+from stepper.importers.torch.layouts import is_dense, write
+from stepper.importers.torch.recording.leftovers import current, faulty_places, written_parts
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.recording.tape import Key, Tape, layout_in, ref_of
+
+
+def roll_back(tape: Tape, scene: Scene) -> None:
+    """Undo the tape's step, and any earlier write that left a NaN or a +Inf."""
+    for mapping, contents in scene.bindings.values():
+        mapping.clear()
+        mapping.update(contents)
+    _restore_data(tape)
+    weights = [each.tensor for each in tape.arrivals if isinstance(each.tensor, Parameter)]
+    held = [tensor for tensor, _ in scene.variables()]
+    owned = (t for t in (*weights, *held, *tape.leaves.values()) if not is_lazy(t))
+    variables = {ref_of(part)[0] for tensor in owned for part in plain_parts(tensor)}
+    with torch.inference_mode():
+        for ref, before in reversed(tape.before_step.items()):
+            now = ref[0]() if layout_in(ref) is None else current(ref)
+            if isinstance(now, torch.Tensor) and (ref[0] in variables or not _is_shared(ref[0])):
+                write(now, before)
+        _undo_spoiling_writes(tape, variables)
+        tape.rewind_generators(tape.call_begins)
+
+
+def _restore_data(tape: Tape) -> None:
+    """Give back their memory to the weights that the step has updated by assigning to `.data`."""
+    for arrival in reversed(tape.arrivals) if tape.older is not None else ():
+        weight, key = arrival.tensor, ref_of(arrival.tensor)[0]
+        is_replaced = key != arrival.ref[0] and key not in (tape.older or ()) and tape.made(weight)
+        if is_replaced and (data := current(arrival.ref)) is not None:
+            weight.data = data
+
+
+def _undo_spoiling_writes(tape: Tape, variables: set[Key]) -> None:
+    """The fault may lie between two steps, as in a moving average, or in a program with none."""
+    for arrival in reversed(tape.arrivals):
+        is_variable = arrival.ref[0] in variables
+        if not is_variable and _is_shared(arrival.ref[0]):
+            continue
+        for ref, now in reversed([*written_parts(arrival)]):
+            before = arrival.saved[ref]
+            if not (is_dense(now) and now.is_floating_point()):
+                continue
+            if (spoiled := faulty_places(now) & ~faulty_places(before)).any():
+                write(now, before if is_variable else before.where(spoiled, now))
+
+
+def _is_shared(key: Key) -> bool:
+    """Whether numpy, a mapped file or another process has this memory too."""
+    return isinstance(storage := key(), torch.UntypedStorage) and not storage.resizable()
