@@ -32,8 +32,12 @@ class Traits:
     compares: bool = False
     #: It picks the largest or the smallest, and a kernel may pass over a NaN there.
     picks_extreme: bool = False
-    #: It leaves out the NaNs of its first input on purpose.
+    #: It leaves out the NaNs of its inputs on purpose.
     skips_nan: bool = False
+    #: It gives the numbers of an input in another dtype.
+    converts: bool = False
+    #: It divides its first input by the root of a sum of that input's squares.
+    normalises: bool = False
     #: The numbers that it takes leave the graph, to be printed, logged or stored.
     hands_over: bool = False
     #: It adds, so large terms can cancel and leave nothing but rounding.
@@ -66,6 +70,9 @@ class Traits:
     #: Its gradient divides by a number that is 0 where its input is.
     steep_at_zero: bool = False
 
+
+#: The squares of 16 million numbers of this size still add up to a finite float32.
+SAFE_TO_SQUARE = 4e15
 
 _EACH = Traits(elementwise=True)
 _GROWS = Traits(elementwise=True, overflows=True)
@@ -104,13 +111,17 @@ _ROWS = {
     "cholesky": Traits(nan="the matrix is not positive definite"),
     "solve slogdet": Traits(nan=_SINGULAR, inf=_SINGULAR),
     "softmax logsoftmax": Traits(nan_of_inf="a row {row}"),
-    "cast": replace(_GROWS, layout=True),
+    "layer_norm group_norm instance_norm batch_norm rms_norm": Traits(normalises=True),
+    "native_group_norm cudnn_batch_norm lpnormalization": Traits(normalises=True),
+    "rmsnormalization simplifiedlayernormalization": Traits(normalises=True),
+    "cast": replace(_GROWS, layout=True, converts=True),
+    "castlike copy": Traits(converts=True),
     "reshape transpose": Traits(layout=True, shows="first"),
     "identity squeeze unsqueeze expand dequantize": Traits(layout=True),
     "concat concatv2 cat": Traits(joins=True),
     "slice select split split_with_sizes unbind stack view": Traits(selects=True),
     "isnan isinf isposinf isneginf isfinite nan_to_num": Traits(guard=True),
-    "nansum nanmedian": Traits(skips_nan=True),
+    "nansum nanmean nanmedian nanquantile fmax fmin": Traits(skips_nan=True),
     "lt le gt ge eq ne": Traits(compares=True),
     "max min reducemax reducemin maxpool globalmaxpool": Traits(picks_extreme=True),
     "gather scatter": Traits(looks_up=True),
@@ -151,6 +162,8 @@ _SETTINGS = by_name(
 #: kind. An update names its optimizer, beside that one's settings. A draw has a generator's digest.
 OWNER, KIND, OPTIMIZER, GENERATOR = "of", "holds", "optimizer", "generator_state"
 GRADIENT = "grad"
+#: These mark a buffer that the recording itself has made, and a weight that its optimizer holds.
+BUFFER, STEPPED = "is_buffer", "in_optimizer"
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "batch_norm": {"epsilon": 1e-5},
     "conv": {"auto_pad": "NOTSET"},

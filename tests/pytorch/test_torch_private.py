@@ -54,6 +54,15 @@ def test_kinds_of_tensor():
     assert private.pytree.tree_leaves({"a": [1, 2]}) == [1, 2]
 
 
+def test_transforms():
+    def look(row):
+        with private.without_transforms():
+            assert not private.is_transforming() and private.unwrapped(row).tolist() == [1, 2]
+        return row
+
+    torch.func.vmap(torch.func.grad(look))(torch.tensor([1.0, 2.0]))
+
+
 def test_autocast():
     assert "cpu" in private.autocast_devices()
     with torch.autocast("cpu"):

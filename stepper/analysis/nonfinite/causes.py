@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -13,9 +14,11 @@ from stepper.analysis.nonfinite.origins import (
     holds,
     in_float64,
     made_here,
+    nan_attributes,
     operands_for,
     result_tensors,
 )
+from stepper.analysis.nonfinite.overflows import HiddenOverflow, hidden_overflow
 from stepper.analysis.report import Report, Site, called
 from stepper.analysis.statistics import chunks
 from stepper.engine.frame import Frame
@@ -30,12 +33,12 @@ from stepper.values.dtypes import Array, float_info, is_float, is_integer, is_te
 WHOLLY_MASKED = "is wholly masked: every element is -Inf"
 
 
-def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
-    """Run as far as the site once more, and say what it does there."""
+def explain(run: Run, site: Site, *, infinite: bool = False, path: Sequence[str] = ()) -> Report:
+    """Run as far as the site once more, and say what it does there. `path` leads on to a result."""
     node, to_numpy = site.node, run.backend.to_numpy
     injected = run.context.overrides.get(site.path, {})
     for tensor in filter(injected.__contains__, node.outputs):
-        report = _held(site, tensor, to_numpy(injected[tensor]), "injected value", infinite)
+        report = _held(site, tensor, to_numpy(injected[tensor]), "injected value", infinite, path)
         if report is not None:
             return report
     found: list[Report] = []
@@ -49,7 +52,11 @@ def explain(run: Run, site: Site, *, infinite: bool = False) -> Report:
             if node.role is Role.CONSTANT and np.shape(results[0]) == ():
                 what = "constant"
             held = zip(node.outputs, results, strict=False)
-            found.extend(r for t, v in held if (r := _held(site, t, v, what, infinite)) is not None)
+            reports = (_held(site, t, v, what, infinite, path) for t, v in held)
+            found.extend(report for report in reports if report is not None)
+            return True
+        if (overflow := hidden_overflow(frame, node)) is not None:
+            found.append(_overflowed(site, overflow))
             return True
         slot, masks = min(made_here(frame, node).items())
         array, mask = next(
@@ -89,7 +96,16 @@ def _is_too_big(frame: Frame, node: Node, slot: int, array: Array, index: tuple[
     )
 
 
-def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -> Report | None:
+def _overflowed(site: Site, overflow: HiddenOverflow) -> Report:
+    summary = f"Node {called(site.node)} overflows, and gives a wrong number in place of an Inf."
+    report = Report.at(site, "inf", summary, site.node.outputs[0])
+    report.index, report.cause = list(first_place(overflow.places)), overflow.cause
+    return report
+
+
+def _held(
+    site: Site, tensor: Tensor, value: Value, what: str, infinite: bool, path: Sequence[str]
+) -> Report | None:
     for array in arrays_in(value):
         if is_float(array.dtype) and (mask := (np.isinf if infinite else np.isnan)(array)).any():
             word = "Inf" if infinite else "NaN"
@@ -100,15 +116,15 @@ def _held(site: Site, tensor: Tensor, value: Value, what: str, infinite: bool) -
             if site.node.role is Role.CONSTANT and not infinite:
                 report.cause = traits_of(site.node).nan or report.cause
             report.index = list(first_place(mask))
-            if report.source is None and (line := _first_use(tensor)) is not None:
+            if report.source is None and (line := _first_use(tensor, path)) is not None:
                 report.source, report.cause = str(line), f"{report.cause} when this line takes it"
             return report
     return None
 
 
-def _first_use(tensor: Tensor) -> SourceLine | None:
+def _first_use(tensor: Tensor, path: Sequence[str]) -> SourceLine | None:
     """Data from outside a recorded program has no line, and often no name, of its own."""
-    users = sorted(tensor.consumers, key=lambda node: node.rank)
+    users = sorted(tensor.consumers, key=lambda node: (node.name not in path, node.rank))
     return next((node.source for node in users if node.source), None)
 
 
@@ -175,7 +191,7 @@ def _cause(
     node: Node, operands: list[float], inputs: list[Value], is_nan: bool, result: Array
 ) -> str | None:
     traits = traits_of(node)
-    if is_nan and (named := [k for k, v in node.attrs.items() if type(v) is float and v != v]):
+    if is_nan and (named := nan_attributes(node)):
         return f"the plain number that it is given as `{named[0]}` is NaN"
     if is_nan and (too_few := _too_few(node, inputs, result.size)):
         return too_few

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -132,11 +133,15 @@ class _Sorting:
 def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
     (site, harm), *others = sorted_out.harmful.items()
     survey, origin = trials.survey, trials.survey.origins[site]
-    report = explain(trials.run, site, infinite=origin.is_infinite_weight and not origin.is_nan)
-    report.path = _path(trials, site, harm.changed, harm.handed_to)
+    path = _path(trials, site, harm.changed, harm.handed_to)
+    infinite = origin.is_infinite_weight and not origin.is_nan
+    report = explain(trials.run, site, infinite=infinite, path=path)
+    report.path = path
+    if report.kind == "nan":
+        _note_unmasking(report, [node for node in survey.unmasking if node.name in path[1:]])
     report.handed_to = harm.handed_to and about(harm.handed_to.node)
     after = reach([site.outermost], trials.run.closure.successors.__getitem__)
-    if report.kind == "inf":
+    if report.kind == "inf" and site not in survey.hidden:
         turning = (s for s, each in survey.origins.items() if each.turns_an_inf and s != site)
         turned = next((s for s in turning if s.outermost in after), None)
         report.becomes_nan = turned and about(turned.node)
@@ -172,6 +177,15 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
     report = explain(trials.run, sources[first], infinite=True)
     report.path, report.reaches = _path(trials, sources[first], spoiled), spoiled[0].name
     return report
+
+
+def _note_unmasking(report: Report, products: Sequence[Node]) -> None:
+    """A NaN that a mask keeps from the loss still gets into the gradients."""
+    if products and (forward := products[0].forward) is not None:
+        line = forward.source
+        place = f" at {Path(line.file).name}:{line.line}" if line else ""
+        note = f"a mask does not stop it in the gradient of {forward.name}{place}: 0 * NaN is NaN"
+        report.cause = "; ".join(filter(None, [report.cause, note]))
 
 
 def _note_masks(report: Report, trials: Trials, masked: Node) -> None:

@@ -45,6 +45,21 @@ def is_source(frame: Frame, node: Node) -> bool:
     return node.role in (Role.CONSTANT, Role.VARIABLE)
 
 
+def marks_unfilled(node: Node) -> bool:
+    """Whether a node's NaNs were written out or stored earlier, rather than computed or fed."""
+    if node.role in (Role.CONSTANT, Role.VARIABLE):
+        return not node.outputs[0].trainable
+    # Such as `ones(4) * nan`.
+    is_literal = all(t.node.role is Role.OP and not t.node.inputs for t in node.inputs)
+    is_written = is_literal and bool(nan_attributes(node))
+    return is_written or traits_of(node).fills or node.word == "empty"
+
+
+def nan_attributes(node: Node) -> list[str]:
+    """The names of a node's attributes that are NaN."""
+    return [name for name, value in node.attrs.items() if type(value) is float and value != value]
+
+
 def where(is_bad: Change, array: Array) -> Array:
     """The elements that are NaN, say, in an array of any dtype."""
     found = is_bad(widened(array)) if is_float(array.dtype) else np.zeros(array.shape, bool)

@@ -17,6 +17,7 @@ from stepper.analysis.nonfinite.origins import (
     rewrite,
     where,
 )
+from stepper.analysis.nonfinite.overflows import hidden_overflow
 from stepper.analysis.nonfinite.survey import Survey
 from stepper.analysis.report import Site
 from stepper.engine.backend import Backend
@@ -91,6 +92,9 @@ class Repairs:
                 self.repaired.add(site)
             if made or takes_wide:
                 self._repair(frame, node, made)
+            if site in self._survey.hidden and (overflow := hidden_overflow(frame, node)):
+                self.repaired.add(site)
+                self._replace(frame, node, 0, overflow.repaired)
         for tensor in node.inputs if self._wide else ():
             if frame.closure.last_user.get(tensor) is node:
                 self._wide.pop(tensor, None)
@@ -140,17 +144,23 @@ class Repairs:
 
     def _keep_skipping(self, frame: Frame, site: Site) -> None:
         """A sum that leaves NaNs out does not take in the numbers that have replaced them."""
-        node, places = site.node, self._survey.skipped[site]
-        first, *rest = frame.arguments(node)
-
-        def restore(array: Array) -> Array:
-            fits = array.shape == places.shape
-            return np.where(places, np.nan, array).astype(array.dtype) if fits else array
-
+        backend, node, arguments = self._backend, site.node, [*frame.arguments(site.node)]
+        for position, places in enumerate(self._survey.skipped[site]):
+            array = backend.to_numpy(arguments[position])
+            if places.any() and array.shape == places.shape:
+                restored = np.where(places, np.nan, widened(array)).astype(array.dtype)
+                tensor = node.inputs[position]
+                arguments[position] = backend.from_numpy(restored, tensor, arguments[position])
         assert node.compute is not None
-        results = node.compute(rewrite(self._backend, node.inputs[0], first, restore), *rest)
-        for slot, result in enumerate(results):
-            frame.substitute(node, slot, result)
+        repaired = [*map(backend.to_numpy, frame.results(node))]
+        for slot, result in enumerate(map(backend.to_numpy, node.compute(*arguments))):
+            # Where it had nothing but NaNs it passes one on, and there the repair stands.
+            kept = np.where(where(np.isnan, result), repaired[slot], result)
+            self._replace(frame, node, slot, kept)
+
+    def _replace(self, frame: Frame, node: Node, slot: int, array: Array) -> None:
+        value = self._backend.from_numpy(array, node.outputs[slot], frame.results(node)[slot])
+        frame.substitute(node, slot, value)
 
     def _repair(self, frame: Frame, node: Node, made: Places) -> None:
         backend, results, tensors = self._backend, frame.results(node), result_tensors(node)

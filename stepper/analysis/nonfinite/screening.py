@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepper.analysis.nonfinite.overflows import hidden_overflow
 from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
@@ -20,7 +21,7 @@ def _carried(schedule: Schedule) -> set[Tensor]:
 
 
 def nodes_run_cleanly(run: Run, watch: Stop | None) -> int | None:
-    """How many nodes ran, if none failed and no value at all had a NaN or an Inf."""
+    """How many nodes ran, if none failed or overflowed, and no value had a NaN or an Inf."""
     if any(run.context.overrides.values()):
         return None
     all_finite, carried, count = run.backend.all_finite, _carried(run.root.plan), 0
@@ -33,7 +34,7 @@ def nodes_run_cleanly(run: Run, watch: Stop | None) -> int | None:
         held, updates = frame.handles.held, () if node in frame.schedule.idle else node.updates
         values = [held.get(tensor) for tensor in node.outputs if tensor not in carried]
         values += [frame.journal.after(s, node) for s in updates if s.is_variable]
-        return not all(map(all_finite, values))
+        return not all(map(all_finite, values)) or hidden_overflow(frame, node) is not None
 
     try:
         return None if run.trial().advance(is_spoiled) else count

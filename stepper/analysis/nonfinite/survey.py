@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from stepper.analysis.nonfinite.decisions import count_bad_inputs, is_decision
+from stepper.analysis.nonfinite.decisions import count_bad_inputs, dense_inputs, is_decision
 from stepper.analysis.nonfinite.origins import (
     Places,
     holds,
@@ -18,6 +18,7 @@ from stepper.analysis.nonfinite.origins import (
     not_finite,
     where,
 )
+from stepper.analysis.nonfinite.overflows import hidden_overflow
 from stepper.analysis.report import Site
 from stepper.analysis.tolerance import Tolerance
 from stepper.engine.frame import Frame
@@ -58,8 +59,12 @@ class Survey:
         self.mixed: set[Node] = set()
         #: For each test for NaN or Inf that met some: their flat places, and its answers there.
         self.answers: dict[Site, tuple[Array, Array]] = {}
-        #: For each node that leaves NaNs out on purpose and met some, where they were.
-        self.skipped: dict[Site, Array] = {}
+        #: For each node that leaves NaNs out on purpose and met some, where each input had them.
+        self.skipped: dict[Site, list[Array]] = {}
+        #: The origins whose overflow left no Inf.
+        self.hidden: set[Site] = set()
+        #: The gradient nodes that multiplied NaNs by nothing but zeros, as they do under a mask.
+        self.unmasking: list[Node] = []
         #: The nodes that decided something by a value that was not finite.
         self.decisions: set[Site] = set()
         #: For each call of the program's Python that gives results, how many NaNs and Infs it took.
@@ -79,7 +84,7 @@ class Survey:
         )
         is_guard = self._is_guard(node)
         if traits_of(node).skips_nan:
-            self._note_skipped(site, frame.arguments(node)[0])
+            self._note_skipped(site, dense_inputs(frame, node))
         may_decide = not (is_guard or site in self.skipped) and is_decision(frame, node)
         if (is_guard or may_decide) and not all(map(all_finite, frame.arguments(node))):
             if is_guard:
@@ -90,9 +95,14 @@ class Survey:
             self.picks_among_bad = True
         if node.word == "python" and node.outputs:
             self.given_to_python[site] = count_bad_inputs(frame, node)
+        if (overflow := hidden_overflow(frame, node)) is not None:
+            self.hidden.add(site)
+            self.origins[site] = Origin(False, Tolerance.of([overflow.repaired]))
         if all(map(all_finite, results)):
             return
         self.unhealthy.add(node)
+        if node.forward is not None and node.word == "mul" and _has_nan_times_zero(frame, node):
+            self.unmasking.append(node)
         if traits_of(node).mixes or any(tensor.node in self.mixed for tensor in node.inputs):
             self.mixed.add(node)
             self.mixed.update(s.tensor.node for s in node.updates if s.tensor is not None)
@@ -109,13 +119,17 @@ class Survey:
         traits = traits_of(node)
         if not traits.compares:
             return traits.guard
+        if node.forward is not None and traits_of(node.forward).skips_nan:
+            # The gradient asks which elements its op took.
+            return True
         written = (t for t in node.inputs if t.node.role is Role.CONSTANT or t.shape == ())
         is_reflexive = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
         is_written = not self._writing.isdisjoint(tensor.node for tensor in written)
         return is_reflexive or is_written or bool(infinite_attributes(node))
 
-    def _note_skipped(self, site: Site, argument: Value) -> None:
-        if (places := where(np.isnan, np.asarray(self._backend.to_numpy(argument)))).any():
+    def _note_skipped(self, site: Site, inputs: Sequence[Array]) -> None:
+        places = [where(np.isnan, array) for array in inputs]
+        if any(each.any() for each in places):
             self.skipped[site] = places
 
     def _note_deliberate(self, site: Site) -> None:
@@ -149,3 +163,12 @@ class Survey:
         bad = reduce(np.logical_or, (where(not_finite, array) for array in tested))
         places = np.flatnonzero(np.broadcast_to(bad, answer.shape)) if answer.ndim else np.arange(1)
         self.answers[site] = places, answer.reshape(-1)[places]
+
+
+def _has_nan_times_zero(frame: Frame, node: Node) -> bool:
+    """Whether one factor of a product has NaNs, and the other is 0 at each of them."""
+    factors = dense_inputs(frame, node)
+    return len(factors) == 2 and any(
+        (nans := where(np.isnan, first)).any() and not (nans & (second != 0)).any()
+        for first, second in (factors, factors[::-1])
+    )

@@ -15,7 +15,13 @@ from stepper.analysis.nonfinite.decisions import (
     dense_inputs,
     has_masked_row,
 )
-from stepper.analysis.nonfinite.origins import holds, not_finite, result_tensors, where
+from stepper.analysis.nonfinite.origins import (
+    holds,
+    marks_unfilled,
+    not_finite,
+    result_tensors,
+    where,
+)
 from stepper.analysis.nonfinite.repairs import Repairs
 from stepper.analysis.nonfinite.survey import Survey
 from stepper.analysis.report import Site
@@ -23,7 +29,7 @@ from stepper.analysis.tolerance import EXACT, Tolerance, compare, scale_of
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
-from stepper.engine.traits import traits_of
+from stepper.engine.traits import BUFFER, traits_of
 from stepper.errors import NotStoredError, OpError
 from stepper.graph import FramePath, Node, Role, Tensor, Value
 from stepper.values.dtypes import Array, is_text
@@ -80,6 +86,12 @@ def _handed_over_by(node: Node) -> list[Tensor]:
     return [t for t in node.inputs if t.dtype is not None and not is_text(t.dtype)]
 
 
+def _is_buffer(tensor: Tensor) -> bool:
+    """Whether it is a variable that is not trained. A script's first call may have made it."""
+    node = tensor.node
+    return not tensor.trainable and (node.role is Role.VARIABLE or BUFFER in node.attrs)
+
+
 class Trials:
     """One call's trials. The survey, and so the call as it is, runs on making one."""
 
@@ -92,7 +104,12 @@ class Trials:
         self.blocked: OpError | None = None
         #: A call of the program's Python whose inputs a repair changed. No trial makes it again.
         self.unrepeated: Node | None = None
+        #: The places of each buffer that have yet to be filled. No outcome shows them.
+        self._unfilled: dict[Tensor, Array] = {}
         self.original = self._outcome(run.trial(), self.survey, None)
+        if focus is None:
+            self._unfilled = self._find_unfilled()
+            self._judge(self.original)
         #: For each decision, the places in its inputs that are infinite with all origins repaired.
         self._masks: dict[Site, list[Array]] = {}
         self._needing_repair: set[Site] = set()
@@ -142,6 +159,22 @@ class Trials:
         """Whether a result is not finite with all origins repaired, and these masks gone too."""
         repairs = Repairs(self.run.backend, self.survey, _SAMPLES[0], tamed=set(tamed))
         return bool(self._run(repairs, None).spoiled)
+
+    def _find_unfilled(self) -> dict[Tensor, Array]:
+        """Where a buffer only keeps a NaN that was written out, and so would keep any number."""
+        backend, origins = self.run.backend, self.survey.origins
+        markers = {site for site in origins if marks_unfilled(site.node)}
+        values = {t: backend.to_numpy(v) for t, v in self.original.spoiled.items() if _is_buffer(t)}
+        found = {t: where(np.isnan, v) for t, v in values.items() if isinstance(v, np.ndarray)}
+        if not (markers and found):
+            return {}
+        for sample in _SAMPLES[:2]:
+            repairs = Repairs(backend, self.survey, sample, origins.keys() - markers, markers)
+            repaired = self._run(repairs, None).values
+            for tensor, places in found.items():
+                kept = backend.to_numpy(repaired.get(tensor))
+                found[tensor] = places & (np.shape(kept) == places.shape and kept == sample)
+        return found
 
     def _repair_all(self, sample: float) -> Outcome:
         repairs = Repairs(self.run.backend, self.survey, sample)
@@ -221,11 +254,21 @@ class Trials:
         except OpError as error:
             self.blocked = error if isinstance(error, NotStoredError) else self.blocked
             return Outcome(error=error)
+        self._judge(outcome)
+        return outcome
+
+    def _judge(self, outcome: Outcome) -> None:
+        """Find which of an outcome's results are spoiled."""
+        backend = self.run.backend
+        for tensor in self._unfilled.keys() & outcome.values.keys():
+            array, places = backend.to_numpy(outcome.values[tensor]), self._unfilled[tensor]
+            if array.shape == places.shape:
+                filled = np.where(places, np.zeros_like(array), array)
+                outcome.values[tensor] = backend.from_numpy(filled, tensor, outcome.values[tensor])
         outcome.spoiled = {t: v for t, v in outcome.values.items() if self._is_spoiled(t, v)}
         for (_, tensor), value in outcome.handed_over.items():
-            if tensor.node in self.survey.mixed and not self.run.backend.all_finite(value):
+            if tensor.node in self.survey.mixed and not backend.all_finite(value):
                 outcome.spoiled.setdefault(tensor, value)
-        return outcome
 
     def _is_spoiled(self, tensor: Tensor, value: Value) -> bool:
         backend = self.run.backend

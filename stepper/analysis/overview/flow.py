@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from stepper.analysis.modules import module_tree, with_inner_nodes
 from stepper.closure import Closure, reach
-from stepper.engine.traits import GRADIENT, KIND, traits_of
+from stepper.engine.traits import GRADIENT, KIND, OWNER, STEPPED, traits_of
 from stepper.graph import Node, Role, Tensor
 
 
@@ -60,6 +60,17 @@ class Flow:
         """Whether it is a gradient, and not the zeros or ones that one is built from."""
         node = tensor.node
         return is_named_gradient(node) or (node in self.backward and node in self._varying)
+
+    def weights_without_gradient(self) -> set[Tensor]:
+        """In a call that trains, the weights that it should train and has no gradient for."""
+        variables = [node for node in self.nodes if node.role is Role.VARIABLE]
+        # The others may be another optimizer's, as a generator's are in its critic's step.
+        variables = [node for node in variables if STEPPED in node.attrs] or variables
+        weights = {t for node in variables for t in node.outputs if t.trainable}
+        if owners := {node.attrs[OWNER] for node in self.nodes if is_named_gradient(node)}:
+            return {weight for weight in weights if weight.name not in owners}
+        updated = {state.tensor for node in self.nodes for state in node.updates}
+        return weights - updated if self.backward and weights & updated else set()
 
     def _is_unused_weight(self, node: Node) -> bool:
         """Whether it names a weight that a script's first call only initializes."""

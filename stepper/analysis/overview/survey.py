@@ -32,6 +32,7 @@ class Fault(Enum):
     NAN_GRADIENT = "NaN in gradients"
     INF_GRADIENT = "Inf in gradients"
     DEAD = "dead"
+    NO_GRADIENT = "no gradient"
     ZERO_GRADIENT = "zero gradient"
     TINY_GRADIENT = "tiny gradient"
 
@@ -63,7 +64,11 @@ class Survey:
         self._floats: dict[Tensor, Extent] = {}
         self._integers: dict[Tensor, Extent] = {}
         self._opaque: set[Tensor] = set()
+        self._owners = {weight: module for module in flow.tree.walk() for weight in module.weights}
+        #: For each tensor that is all zeros because some weights are, those weights' modules.
+        self._zeroed_by: dict[Tensor, set[Module]] = {}
         self._pending = self._measure_all(run)
+        self._without_gradient = set() if self._pending else flow.weights_without_gradient()
         whole = self._extent(self._borders[flow.tree].of_weights)
         #: A gradient with no element as large as this has vanished.
         self.least_gradient = max(
@@ -89,6 +94,7 @@ class Survey:
             for tensor in node.outputs:
                 if tensor not in frame.overrides:
                     self._measure(frame, tensor)
+                    self._follow_zeros(frame, tensor)
 
         revisit(run, visit, opened.__contains__)
         pending: list[Node] = []
@@ -107,6 +113,23 @@ class Survey:
             has_floats = any(is_float(array.dtype) for array in arrays_in(value))
             known = self._floats if has_floats else self._integers
             known[tensor] = known.get(tensor, Extent()) + extent(value)
+
+    def _follow_zeros(self, frame: Frame, tensor: Tensor) -> None:
+        modules = {module for t in tensor.node.inputs for module in self._zeroed_by.get(t, ())}
+        modules |= {self._owners[tensor]} if tensor in self._owners else set()
+        if modules and frame.has_value(tensor):
+            value = frame.context.backend.to_numpy(frame.value(tensor))
+            if not any(array.any() for array in arrays_in(value)):
+                self._zeroed_by[tensor] = modules
+
+    def _waits_for_another(self, gradients: list[Tensor]) -> bool:
+        """Whether these are 0 only until a layer that starts at zero, as in LoRA, has learnt."""
+
+        def learns(module: Module) -> bool:
+            found = self._extent(self._borders[module].of_weights)
+            return found is not None and not found.is_all_zero
+
+        return all(any(map(learns, self._zeroed_by.get(t, ()))) for t in gradients)
 
     def _extent(self, tensors: list[Tensor]) -> Extent | None:
         """Of the floats or, if there are none, of the rest. Sizes and indices go with most."""
@@ -147,6 +170,11 @@ class Survey:
         activations = self._activations(border.outputs)
         # Nothing is dead, and nothing has vanished, while more of it is still to come.
         are_all_in = not self._is_pending(border.gradients)
+        is_stuck = (
+            gradients is not None
+            and gradients.is_all_zero
+            and not self._waits_for_another(border.gradients)
+        )
         found = {
             Fault.NAN_OUTPUT: outputs and outputs.nans,
             Fault.INF_OUTPUT: outputs and outputs.infs and not self._is_mask(border.outputs),
@@ -158,8 +186,9 @@ class Survey:
             and outputs.elements > 1
             and not self._floats.keys().isdisjoint(activations)
             and not self._is_pending(activations)
-            and (gradients is None or gradients.is_all_zero),
-            Fault.ZERO_GRADIENT: are_all_in and gradients and gradients.is_all_zero,
+            and (gradients is None or is_stuck),
+            Fault.NO_GRADIENT: not self._without_gradient.isdisjoint(module.weights),
+            Fault.ZERO_GRADIENT: are_all_in and is_stuck,
             Fault.TINY_GRADIENT: are_all_in
             and border.of_weights
             and gradients

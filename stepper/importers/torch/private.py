@@ -8,6 +8,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch._ops import HigherOrderOperator as HigherOrderOperator, OpOverload as OpOverload
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -39,6 +40,7 @@ mode_at = _C._get_dispatch_stack_at
 without_modes = _C._DisableTorchDispatch
 no_dispatch_override = _C._disabled_torch_dispatch_impl
 is_transforming = _C._are_functorch_transforms_active
+without_transforms = pyfunctorch.temporarily_clear_interpreter_stack
 is_tracing = _C._is_tracing
 
 # Autograd numbers each op just before it runs, and gives its gradient's node the same number.
@@ -71,6 +73,13 @@ def has_other_step_hooks(optimizer: Any) -> bool:
     return bool(
         shared > 2 or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     )
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that the ops really run on, where `vmap` or `grad` has wrapped one."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -20,6 +20,7 @@ _WORDS = {
     Fault.NAN_GRADIENT: ("NaN", "NaN in gradients"),
     Fault.INF_GRADIENT: ("Inf", "Inf in gradients"),
     Fault.DEAD: ("dead", "Dead, every output is 0"),
+    Fault.NO_GRADIENT: ("no grad", "Trainable, but has no gradient"),
     Fault.ZERO_GRADIENT: ("vanished", "Vanished, every gradient is 0"),
     Fault.TINY_GRADIENT: ("vanished", "Vanished, every gradient is under {least:.0e}"),
 }

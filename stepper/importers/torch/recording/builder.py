@@ -22,7 +22,7 @@ from stepper.importers.torch.recording.descriptions import (
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.memory import Memory
 from stepper.importers.torch.recording.refusals import Refusal
-from stepper.importers.torch.recording.results import excuse, kept_for_later, tested_by
+from stepper.importers.torch.recording.results import as_used, excuse, kept_for_later, tested_by
 from stepper.importers.torch.recording.tape import (
     Arrival,
     Entry,
@@ -52,6 +52,7 @@ class GraphBuilder:
         self.failed: Node | None = None
         self._recording = recording
         self._outputs: list[Tensor] = []
+        self._gradients: list[Tensor] = []
         self._arguments: dict[Tensor, str] = {}
         self._last_draws: dict[State, Node] = {}
         self._last_read: Node | None = None
@@ -81,6 +82,7 @@ class GraphBuilder:
             self._add_refusal(self._recording.refusal)
         if self.failed is None:
             self.values.add_updates()
+        self.values.results += as_used(self._gradients, self.values.nodes)
         if not self._recording.has_own_outputs:
             # What the call itself has made may yet be masked, just after it ends.
             self.values.results += kept_for_later(self.values, self.values.nodes[:first_node])
@@ -104,6 +106,10 @@ class GraphBuilder:
                 self.graph.loss_scale = tensor
         elif mark.kind == "read":
             self._add_read(mark.name, mark.name, [tensor], None, mark.fingerprint)
+            left_out = mark.nans.places if mark.nans and mark.nans.are_left_out else None
+            self.values.results.append(self.values.zeroed(tensor, left_out, "not_nan"))
+        elif mark.kind == "gradient":
+            self._gradients.append(tensor)
         else:
             if mark.name:
                 tensor = self.values.named_copy(tensor, mark.name, tensor.node.module)
@@ -123,17 +129,14 @@ class GraphBuilder:
         )
         node.compute = kernels.Read(node, reader, recorded, refuses)
         # A number that the program has tested for NaN is as good as read.
-        self.values.results += [
-            *inputs,
-            *(tensor for tensor in tested_by(node) if tensor.shape == ()),
-        ]
+        self.values.results += [tensor for tensor in tested_by(node) if tensor.shape == ()]
         if not is_torchs:
             node.control_inputs = [self._last_read] if self._last_read else []
             self._last_read = node
 
     def _add_entry(self, entry: Entry) -> None:
         facts = entry.facts
-        self.values.where = self._places.of(entry)
+        self.values.where = self._places.enter(entry)
         if facts.relocates and entry.error is None:
             if facts.name.startswith("resize"):
                 self.values.memories[entry.args[0][0]].has_grown = True
@@ -150,6 +153,7 @@ class GraphBuilder:
             numbers = [*kernels.flat(entry.result)]
             reader = kernels.Replay.of(entry, range(len(numbers)))
             self._add_read("item", ops.full_name(facts.op), inputs, reader, numbers)
+            self.values.results += inputs
         else:
             self._add_op(entry, inputs)
 

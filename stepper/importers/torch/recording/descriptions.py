@@ -22,6 +22,7 @@ from stepper.importers.torch.recording.tape import (
 from stepper.sources import belongs_to, read_markers
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_MOST_LEVELS = 8
 
 
 class Places:
@@ -30,14 +31,26 @@ class Places:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._forward: dict[int, Node] = {}
+        self._last: Entry | None = None
+        #: Autograd's numbers for the op that is being read.
+        self._numbers = range(0)
+
+    def enter(self, entry: Entry) -> dict[str, Any]:
+        """Go on to the next op. Returns the fields of its node that say where it is."""
+        first, last = entry.number - 1, self._last
+        # Each level of `torch.func.grad` takes a number. Those after a write may be that write's.
+        if last and not last.facts.writes and entry.number - last.number <= _MOST_LEVELS:
+            first = min(first, last.number)
+        self._last, self._numbers = entry, range(first, entry.number)
+        return self._of(entry)
 
     def note(self, entry: Entry, node: Node) -> None:
         """Take in an op's node, whose gradient may follow."""
-        if node.forward is None and (entry.gradient_of is None or entry.has_grad_enabled):
-            self._forward.setdefault(entry.number - 1, node)
+        for number in self._numbers if entry.gradient_of is None or entry.has_grad_enabled else ():
+            # The gradient of a gradient belongs to the same forward op.
+            self._forward.setdefault(number, node.forward or node)
 
-    def of(self, entry: Entry) -> dict[str, Any]:
-        """The fields of an op's node that say where it is."""
+    def _of(self, entry: Entry) -> dict[str, Any]:
         trace, module = self._recording.locate(entry.place)
         if module is None:
             layer, _ = read_markers(trace)
@@ -58,7 +71,7 @@ class Places:
             if (entry := self._recording.earlier_ops.get(earlier)) is not None:
                 name, where = (
                     entry.facts.name.strip("_"),
-                    self.of(entry._replace(gradient_of=None)),
+                    self._of(entry._replace(gradient_of=None)),
                 )
                 meaning = traits.meaning(entry.facts.name)
                 return Node(
@@ -85,9 +98,12 @@ def meaning_of(entry: Entry) -> str:
     """An op's shared word. On a CPU, dropout draws its mask with a plain `bernoulli_`."""
     word = traits.meaning(entry.facts.name)
     # The place of an exported program's op is its metadata, and no stack.
-    if word != "bernoulli" or isinstance(entry.place, Mapping):
+    if word not in ("bernoulli", "sort") or isinstance(entry.place, Mapping):
         return word
     called = called_in(entry.place)
+    if word == "sort":
+        # It puts the NaNs last, where the ops that follow leave them.
+        return "nanquantile" if called == "nanquantile" else word
     return "dropout" if "dropout" in called or "attention" in called else word
 
 

@@ -119,7 +119,12 @@ def _backward(recorder: Recorder, original: Any, /, tensors: Any, *args: Any, **
 
 
 def _grad(recorder: Recorder, original: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    return recorder.differentiate(partial(original, outputs, *args, **kwargs), outputs)
+    def backward() -> Any:
+        gradients = original(outputs, *args, **kwargs)
+        recorder.on_gradients(gradients)
+        return gradients
+
+    return recorder.differentiate(backward, outputs)
 
 
 def _new_optimizer(

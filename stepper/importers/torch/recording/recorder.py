@@ -16,7 +16,9 @@ from torch.optim import Optimizer
 
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
+from stepper.importers.torch.recording.numpy_reads import follow
 from stepper.importers.torch.recording.schemas import OpFacts, describe
+from stepper.importers.torch.recording.screen import plain_parts
 from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
 from stepper.sources import positional_names
@@ -252,9 +254,20 @@ class Recorder(private.TorchDispatchMode):
 
     def on_read(self, tensor: torch.Tensor, method: str, caller: FrameType) -> None:
         """Python is about to take a tensor's values, by a way that is no op."""
-        if self.tape is not None and not private.is_transforming():
+        if (tape := self.tape) is not None and not private.is_transforming():
             with self.aside():
-                self.tape.mark("read", tensor, method, self.tape.locate(caller))
+                known = len(tape.nans_read)
+                tape.mark("read", tensor, method, tape.locate(caller))
+                if len(tape.nans_read) > known:
+                    follow(tape.nans_read, caller, lambda: self.tape is tape and self.is_on)
+
+    def on_gradients(self, gradients: Any) -> None:
+        """A backward pass has returned these, rather than adding them to the weights' own."""
+        if (tape := self.tape) is not None and private.running_gradient() is None:
+            with self.aside(), private.without_transforms():
+                for _, gradient in named_tensors("", gradients):
+                    for part in filter(tape.made, plain_parts(private.unwrapped(gradient))):
+                        tape.mark("gradient", part)
 
     def on_scale(self, scale: torch.Tensor) -> None:
         """A loss scaler has multiplied a loss by this."""

@@ -14,6 +14,8 @@ from stepper.importers.torch.recording.leftovers import current
 from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.recording.values import Values
 
+_MASKING = ("nan_to_num", "where", "masked_fill", "gather", "scatter")
+
 
 def tested_by(read: Node) -> list[Tensor]:
     """The floats that the truth value which Python read is a test of, such as `isfinite`."""
@@ -32,6 +34,25 @@ def tested_by(read: Node) -> list[Tensor]:
             tested += node.inputs[:1] if is_test else ()
             waiting += [earlier for earlier in node.inputs if earlier.dtype == bool]
     return tested
+
+
+def as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
+    """The gradients that a program was handed or, if it masks one, what it makes of that one."""
+    if not gradients:
+        return []
+    # Each gradient, by itself and by its forms in other shapes and dtypes.
+    forms = {gradient: gradient for gradient in gradients}
+    masked: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        for tensor in filter(forms.__contains__, node.inputs):
+            if node.word in _MASKING or traits_of(node).skips_nan:
+                masked[forms[tensor]] = node.outputs[0]
+            elif traits_of(node).layout or traits_of(node).selects:
+                forms |= dict.fromkeys(node.outputs, forms[tensor])
+    used = [masked.get(gradient, gradient) for gradient in gradients]
+    for tensor in used:
+        tensor.may_hold_mask = False
+    return used
 
 
 def kept_for_later(values: Values, nodes: Sequence[Node]) -> list[Tensor]:

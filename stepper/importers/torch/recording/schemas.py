@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from stepper.engine.traits import TRAITS, Traits
 from stepper.importers.torch import ops, private, traits
 
 #: An argument's position, and its name in case it is given by keyword.
@@ -42,6 +43,8 @@ class OpFacts:
     hides: tuple[Place, ...] = ()
     #: Whether it hides them only when it gives integers or booleans.
     converts: bool = False
+    #: Whether a sum of squares can overflow inside it, and leave its results finite.
+    normalises: bool = False
     is_random: bool = False
     is_collective: bool = False
     #: Whether a collective's first argument is only a place for its result.
@@ -65,6 +68,7 @@ class OpFacts:
             self.writes,
             self.hides,
             self.converts,
+            self.normalises,
             self.is_random,
             self.is_collective,
             self.is_read,
@@ -123,6 +127,7 @@ def describe(op: Any) -> OpFacts:
         training=training,
         hides=tuple(places[each] for each in hides),
         converts=plain in ("_to_copy", "to", "copy"),
+        normalises=TRAITS.get(traits.meaning(name), Traits()).normalises,
         # An op from outside torch need not say that it draws numbers.
         is_random=torch.Tag.nondeterministic_seeded in op.tags
         or not (op.namespace in ("aten", "prims") or is_collective),

@@ -34,6 +34,7 @@ class Screen:
         #: What has been asked of the device: ends of ranges, and norms with their tensors.
         self._ends: list[Reading] = []
         self._norms: list[tuple[Reading, list[torch.Tensor]]] = []
+        self._bounded: list[tuple[float, Reading, float]] = []
 
     def look(self, tensor: torch.Tensor) -> None:
         """Take in one tensor, as it is now. Integers and booleans are passed over."""
@@ -52,6 +53,12 @@ class Screen:
         if numbers.numel() and not numbers.is_meta:
             # A NaN comes out as both ends of the range.
             self._waiting += torch.aminmax(numbers)
+
+    def look_between(self, low: float, tensor: torch.Tensor, high: float) -> None:
+        """Take in a tensor of floats in which a number at or beyond a bound counts as an Inf."""
+        numbers = real_numbers(tensor)
+        if numbers.numel() and not numbers.is_meta:
+            self._bounded.append((low, Reading(torch.aminmax(numbers)), high))
 
     def look_at_all(self, tensors: Sequence[torch.Tensor]) -> None:
         """Take in many tensors that nothing changes before `is_finite` is asked."""
@@ -92,6 +99,9 @@ class Screen:
             self._worst += sum(
                 abs(end) for end in self._ends.pop().values if not math.isfinite(end)
             )
+        while self._bounded:
+            low, ends, high = self._bounded.pop()
+            self._worst += 0 if all(low < end < high for end in ends.values) else math.inf
         return self._worst
 
 

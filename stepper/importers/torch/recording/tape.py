@@ -6,6 +6,7 @@ that the tape did not make is held, and what an op is about to overwrite there i
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from stepper.engine.traits import SAFE_TO_SQUARE
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import Layout, is_dense, write
+from stepper.importers.torch.recording.numpy_reads import NansRead, nans_in
 from stepper.importers.torch.recording.places import current_stack
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, fingerprint, plain_parts
@@ -97,12 +100,14 @@ class Entry(NamedTuple):
 class Mark(NamedTuple):
     """Something that Python did with a tensor, at this point of the tape."""
 
-    kind: Literal["argument", "output", "loss", "differentiated", "read", "scale"]
+    kind: Literal["argument", "output", "loss", "differentiated", "gradient", "read", "scale"]
     ref: Ref
     #: An argument's name, or the method that read the tensor.
     name: str = ""
     place: Any = ()
     fingerprint: Tensor | None = None
+    #: The NaNs that a read has handed to Python as plain numbers.
+    nans: NansRead | None = None
 
 
 class Tape:
@@ -136,6 +141,8 @@ class Tape:
         #: The results that may hold a mask, and those that must be finite.
         self.results = Screen()
         self.strict_results = Screen()
+        #: These NaNs are results too, unless numpy is seen to leave them out.
+        self.nans_read: list[NansRead] = []
 
     def ref(self, tensor: Tensor) -> Ref:
         """The reference to a tensor that an op takes."""
@@ -182,6 +189,11 @@ class Tape:
         entries = (Entry(*event) for event in self.events if type(event) is tuple)
         return error is not None and any(is_cause(entry.error, error) for entry in entries)
 
+    @property
+    def has_read_a_nan(self) -> bool:
+        """Whether Python has taken a NaN as a plain number, and has not left it out."""
+        return not all(read.are_left_out for read in self.nans_read)
+
     def made(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory was made by one of the tape's ops."""
         return self.known.get(ref_of(tensor)[0], tensor) is None
@@ -190,11 +202,17 @@ class Tape:
         """Note that Python did something with a tensor. All but an argument is a result."""
         # Inside `vmap` and its like, a tensor is only a wrapper for the one that the ops run on.
         for part in () if private.is_transforming() else plain_parts(tensor):
-            mark = Mark(
-                kind, self.ref(part), name, place, fingerprint(part) if kind == "read" else None
-            )
-            self.events.append(mark)
-            if kind not in ("argument", "scale"):
+            is_read = kind == "read"
+            nans = nans_in(part) if is_read and name in ("numpy", "tolist") else None
+            values = fingerprint(part) if is_read else None
+            self.events.append(Mark(kind, self.ref(part), name, place, values, nans))
+            if nans is not None:
+                self.nans_read.append(nans)
+                self.results.look(part.masked_fill(nans.places, 0))
+            elif kind == "gradient":
+                # The program may yet replace its NaNs.
+                self.hidden.look(part)
+            elif kind not in ("argument", "scale"):
                 (self.strict_results if kind == "loss" else self.results).look(part)
 
     def run(
@@ -288,7 +306,12 @@ class Tape:
         result: Any,
     ) -> None:
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
-            self.hidden.look(args[bool(facts.writes)])
+            self._look_at_cast(args[bool(facts.writes)], result.dtype)
+        elif facts.normalises and type(result) is tuple and result[2].numel():
+            # The third result has one over each standard deviation, and is quick to look at.
+            self.hidden.look_between(0, result[2], math.inf)
+        elif facts.normalises and type(result) is not tuple:
+            self.hidden.look_between(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
         if not (facts.resizes or facts.is_collective or self.is_exact):
             self.events.append(tuple(entry))
             return
@@ -307,6 +330,13 @@ class Tape:
             received = {ref_of(tensor)[0]: tensor for tensor in (*written, *tensors_in(result))}
             for tensor in received.values():
                 self.arrive(tensor, is_received=True)
+
+    def _look_at_cast(self, source: Any, dtype: torch.dtype) -> None:
+        if dtype is not torch.bool and source.is_floating_point():
+            limits = torch.iinfo(dtype)
+            self.hidden.look_between(limits.min - 1, source, limits.max + 1)
+        else:
+            self.hidden.look(source)
 
     def _noted(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepper.engine.traits import BUFFER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
 from stepper.importers.torch.kernels import Fixed, identity, replace_variable
 from stepper.importers.torch.layouts import Layout
@@ -143,6 +144,8 @@ class Values:
             isinstance(named.tensor, torch.nn.Parameter) and named.tensor.requires_grad
         )
         tensor.may_hold_mask = not named.tensor.requires_grad
+        if named.name in self._recording.names.settings:
+            node.attrs = {**attrs, STEPPED: True}
         state = State(named.name, tensor)
         node.role, node.reads, node.compute = Role.VARIABLE, (state,), identity
         self.variables[state] = named, value
@@ -153,7 +156,7 @@ class Values:
         if named.kind != "gradient" and named.name in self.starts:
             return
         tensor = self.named_copy(self.value(ref), named.name, named.module)
-        tensor.node.attrs = named.attrs
+        tensor.node.attrs = {BUFFER: True} if named.kind == "buffer" else named.attrs
         tensor.may_hold_mask = named.kind in ("buffer", "state")
         self.memories[ref[0]].write(layout_in(ref), tensor)
         self.results.append(tensor)
@@ -192,20 +195,20 @@ class Values:
             arrival = memory.arrival
             if arrival is not None and key not in self.named_by_key:
                 self.results += [
-                    self._written(ref, stale_places(arrival.saved[ref], now))
+                    self.zeroed(self.value(ref), stale_places(arrival.saved[ref], now), "written")
                     for ref, now in written_parts(arrival)
                 ]
 
-    def _written(self, ref: Ref, stale: torch.Tensor | None) -> Tensor:
-        value = self.value(ref)
-        if stale is None:
+    def zeroed(self, value: Tensor, places: torch.Tensor | None, name: str) -> Tensor:
+        """A value with zeros in the places that are no part of a result."""
+        if places is None:
             return value
         return self.node(
-            "written",
+            name,
             "identity",
             [self.examples[value]],
             inputs=[value],
-            compute=kernels.Zeroing(stale),
+            compute=kernels.Zeroing(places),
             trace=value.node.trace,
         ).outputs[0]
 
