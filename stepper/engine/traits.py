@@ -50,6 +50,7 @@ class Traits:
     looks_up: bool = False
     #: Each row of its indices is one place in the table, with a number for each axis.
     by_coordinates: bool = False
+    #: It draws random numbers, and takes no more of its inputs than a shape.
     random: bool = False
     #: It takes only the shape of its first input.
     fills: bool = False
@@ -128,7 +129,7 @@ _ROWS = {
     "gather_nd scatter_nd": Traits(looks_up=True, by_coordinates=True),
     "empty": Traits(nan=_GARBAGE, inf=_GARBAGE),
     "full ones_like zeros_like new_ones new_zeros zero": Traits(fills=True),
-    "random": Traits(random=True),
+    "random_normal random_uniform": Traits(random=True),
     "table_lookup": Traits(hides_keys=True),
     "print stringformat asstring encodepng store summary": Traits(hands_over=True),
     "zipmap": Traits(labels=True),

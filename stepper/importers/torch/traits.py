@@ -28,6 +28,8 @@ _MEANINGS = by_name(
         "mul": "multiply",
         "ne": "not_equal",
         "neg": "negative",
+        "random_normal": "randn randn_like",
+        "random_uniform": "rand rand_like",
         "reshape": "view _unsafe_view flatten unflatten",
         "scatter": "index_put index_add index_copy index_fill scatter_add scatter_reduce",
         "softmax": "_softmax _safe_softmax special_softmax",
