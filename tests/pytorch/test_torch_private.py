@@ -54,7 +54,7 @@ def test_kinds_of_tensor():
     assert private.pytree.tree_leaves({"a": [1, 2]}) == [1, 2]
 
 
-def test_transforms():
+def test_unwrapping():
     def look(row):
         with private.without_transforms():
             assert not private.is_transforming() and private.unwrapped(row).tolist() == [1, 2]
