@@ -18,6 +18,7 @@ from stepper.cli.narrowing import precision_command
 from stepper.cli.options import parse
 from stepper.cli.stepping import step_command
 from stepper.errors import StepperError
+from stepper.internal_errors import InternalError, describe
 from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.ending import Ending
 from stepper.programs.scripts import ScriptError
@@ -71,6 +72,8 @@ def _run(arguments: Sequence[str]) -> int:
         return _COMMANDS[options.verb](options)
     except ScriptError:
         return 1
+    except InternalError as error:
+        reason = str(error).partition("\n")[0]
     except StepperError as error:
         reason = str(error)
         print(
@@ -81,6 +84,9 @@ def _run(arguments: Sequence[str]) -> int:
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}."
         print(printable(f"ERROR: {reason}"), file=sys.stderr)
-    if options.json:
+    except Exception as error:
+        print(f"ERROR: {describe(error)}", file=sys.stderr)
+        reason = describe(error).partition("\n")[0]
+    if options.json and not getattr(options, "has_printed_json", False):
         print(json.dumps(Report.cannot_tell(reason).to_dict() | {"error": reason}))
     return 2

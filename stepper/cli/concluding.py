@@ -60,6 +60,7 @@ def conclude(
         raise StepperError(f"Cannot run the node {report.node}: {report.cause}")
     if options.json:
         print(json.dumps(report.to_dict()), file=json_to, flush=True)
+        options.has_printed_json = True
     elif not (opens or transcript):
         print(wrapped(str(report)), flush=True)
     is_elsewhere = run is None and report.process is not None

@@ -20,6 +20,7 @@ from stepper.engine.schedule import Schedule
 from stepper.errors import InvalidArgumentError, OpError, StepperError
 from stepper.graph import Element, FramePath, Node, Pass, Place, Role, State, Tensor, Value
 from stepper.handles import Handles
+from stepper.internal_errors import is_bug_in_kernel, is_from_a_signal
 from stepper.interrupts import despite_interrupts
 from stepper.values.arrays import describe, size_of
 
@@ -262,6 +263,9 @@ class Frame:
 
     def failure(self, node: Node, arguments: Sequence[Value], cause: Exception) -> OpError:
         """The error to raise for a node that failed, with its place and its inputs' types."""
+        if is_bug_in_kernel(cause) or is_from_a_signal(cause):
+            # The node is not at fault.
+            raise cause
         values = map(self.context.backend.to_numpy, arguments)
         inputs = [(t.name, describe(value)) for t, value in zip(node.inputs, values, strict=False)]
         kind = type(cause) if isinstance(cause, OpError) else InvalidArgumentError

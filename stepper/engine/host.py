@@ -14,6 +14,7 @@ from stepper.engine.session import RunMetadata, Session
 from stepper.engine.summary import Witness
 from stepper.engine.vitals import Vitals
 from stepper.errors import OpError
+from stepper.internal_errors import forward
 
 
 @dataclass
@@ -51,12 +52,12 @@ class PendingCall:
 
     def unwatched(self) -> Any:
         """Make the call as if there were no debugger."""
-        return self.natively() if self.natively else self.finish(self.start(keep=False))
+        return forward(self.natively or (lambda: self.finish(self.start(keep=False))))
 
     def complete(self, run: Run) -> Any:
         """The program's results, from a run that has had no injection."""
         if self.natively is not None and self.prefers_native:
-            return self.natively()
+            return self.unwatched()
         return self.finish(run)
 
     def finish(self, run: Run) -> Any:
@@ -94,6 +95,8 @@ class RecordedCall(PendingCall):
     is_clean: bool = False
     #: Whether its real results held one that no mask accounts for.
     is_spoiled: bool = False
+    #: False if it is known to have raised no error, so that one in a replay is stepper's.
+    has_error: bool = True
     #: What saw its real values, if `Interest.checksums` asked for that.
     witness: Witness | None = None
     #: More fields for a report on it.

@@ -16,6 +16,7 @@ from stepper.engine.host import PendingCall, RecordedCall
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError, UnimplementedError
 from stepper.graph import Node
+from stepper.internal_errors import is_from_a_signal, raise_in_program
 from stepper.programs.ledger import Ledger
 from stepper.programs.real_results import (
     add_real_results,
@@ -70,23 +71,34 @@ class CallChecker:
         self._engine = threading.RLock()
         self._thread = threading.local()
 
-    def __call__(self, pending: PendingCall) -> Any:  # noqa: RET503
+    def __call__(self, pending: PendingCall) -> Any:
         if getattr(self._thread, "is_stepping", False):
             # stepper's own use of a framework is no call of the program's.
             return pending.unwatched()
         if isinstance(pending, RecordedCall):
             return self._check_recorded(pending)
-        if self.skips_next() or _looks_clean(pending):
-            if not pending.only_sets_up:
-                self._count()
-            return pending.unwatched()
+        try:
+            is_clean = self.skips_next() or pending.looks_clean()
+        except Exception as error:
+            if not is_from_a_signal(error):
+                # Stepping shows whether that was the program's error, and where.
+                self._step(pending)
+            raise
+        if not is_clean:
+            return self._step(pending)
+        if not pending.only_sets_up:
+            self._count()
+        return pending.unwatched()
+
+    def _step(self, pending: PendingCall) -> Any:  # noqa: RET503
         number = None
         try:
             try:
                 with self._stepping():
                     run = pending.start(keep=False, memory_limit=self._ledger.watch.memory_limit)
             except Exception as refusal:
-                # Whatever keeps stepper from opening a call is no fault of the program's.
+                if is_from_a_signal(refusal):
+                    raise
                 number = self._count()
                 return self._make_unstepped(pending, number, refusal)
             initializes = not self.calls and pending.takes_results and only_initializes(run)
@@ -126,6 +138,8 @@ class CallChecker:
                 run, report = None, Report.cannot_tell(str(error))
             if call.is_routine(report.error):
                 report = _up_to_end_of_data(report)
+            elif report.kind == "error" and not call.has_error:
+                report = Report.cannot_tell(_fails_only_when_stepped(report))
             if report.ok and call.is_spoiled:
                 report = spoiled_only_for_real()
             elif report.kind == "cannot_tell" or isinstance(report.error, UnimplementedError):
@@ -190,7 +204,8 @@ class CallChecker:
                 with self._stepping(may_wait=has_effects):
                     return pending.finish(run)
             except OpError as error:
-                raise pending.exception_for(error) from None
+                failure = pending.exception_for(error)
+            raise_in_program(failure)
         returned = pending.unwatched()
         if pending.takes_results:
             with self._stepping():
@@ -209,10 +224,12 @@ class CallChecker:
         """Set a finding beside the program's own run, which has the last word on a failure."""
         try:
             returned = pending.unwatched()
-        except Exception:
+        except Exception as error:
+            if is_from_a_signal(error):
+                raise
             raise _Found(report, run) from None
         if report.kind == "error":
-            reason = f"Only when it is stepped does the node {report.node} fail: {report.cause}"
+            reason = _fails_only_when_stepped(report)
             return self._screen_unstepped(pending, number, reason, returned)
         with self._stepping():
             add_real_results(report, run, pending.real_results(returned))
@@ -220,7 +237,8 @@ class CallChecker:
 
     def _make_unstepped(self, pending: PendingCall, number: int | None, why: Exception) -> Any:
         """Have the framework make a call that stepper cannot. A later one may yet be a finding."""
-        if self._ledger.watch.save is not None and not isinstance(why, BadCallError):
+        is_refusal = isinstance(why, StepperError)
+        if self._ledger.watch.save is not None and is_refusal and not isinstance(why, BadCallError):
             # Now, and not when a fault has turned up hours later.
             reason = f"--save needs calls that can be stepped, so leave it out. {why}"
             raise _Found(Report.cannot_tell(reason), None)
@@ -233,6 +251,9 @@ class CallChecker:
                 raise _Found(report, None) from None
             self._note_unseen(number, str(why))
             raise
+        if not is_refusal:
+            # The program's arguments were good, so this is a bug of stepper's.
+            raise why
         return self._screen_unstepped(pending, number, str(why), returned)
 
     def _screen_unstepped(
@@ -259,12 +280,8 @@ def _up_to_end_of_data(report: Report) -> Report:
     )
 
 
-def _looks_clean(pending: PendingCall) -> bool:
-    try:
-        return pending.looks_clean()
-    except Exception:
-        # Stepping shows whether that was the program's error, and where.
-        return False
+def _fails_only_when_stepped(report: Report) -> str:
+    return f"Only when it is stepped does the node {report.node} fail: {report.cause}"
 
 
 def _sets_a_bound(report: Report, number: int | None) -> bool:

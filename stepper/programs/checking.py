@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from stepper.analysis.report import Report
 from stepper.engine.host import Interest, RecordedCall
 from stepper.engine.run import Run
+from stepper.internal_errors import describe, is_from_a_signal
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.ending import Quit
 from stepper.programs.ledger import Watch
@@ -54,22 +54,22 @@ class _ScriptCheck:
         self._closed_pipe: BrokenPipeError | None = None
 
     def run(self) -> int:
-        with Ticker(self._progress), self._listening():
+        with Ticker(self._progress):
             interest = Interest(
                 skips_next=self._checker.skips_next,
                 note_unseen=self._ledger.note_unseen,
                 stops_at_errors=bool(self._on_failure),
             )
-            failure = self._program.run(self._checker, interest)
+            failure = self._program.run(self._checker, interest, self._poll)
         left = self._ending.still_running() if self._ending.status is None else []
         self._take_finding()
         # A daemon thread may be at the prompt, and none may find anything from here on.
         self._concluding.acquire()
+        self._program.raise_internal_error()
         if self._ending.status is None and self._has_failed:
             return 1
         if self._ending.status is None:
             return self._conclude(self._verdict(failure, left), None, "")
-        self._ending.descendants.kill()
         if self._closed_pipe is not None:
             raise self._closed_pipe
         return self._ending.status
@@ -85,22 +85,10 @@ class _ScriptCheck:
         where = f"Run #{self._calls}" if self._calls else "Starting"
         return where + (f", {counted(nodes, 'node')} run" if nodes else "")
 
-    @contextmanager
-    def _listening(self) -> Iterator[None]:
+    def _poll(self) -> None:
         """Look out for a finding in another process."""
-        done = threading.Event()
-
-        def listen() -> None:
-            while not done.wait(0.1):
-                if self._ledger.transcript is not None:
-                    self._take_finding()
-                    break
-
-        threading.Thread(target=listen, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+        if self._ending.status is None and self._ledger.transcript is not None:
+            self._take_finding()
 
     def _take_finding(self) -> None:
         if (report := self._ledger.finding) is not None and report.process is not None:
@@ -138,6 +126,11 @@ class _ScriptCheck:
                 shown()
             except BrokenPipeError as error:
                 self._closed_pipe = error
+            except Exception as error:
+                if is_from_a_signal(error):
+                    raise
+                # Before the program is stopped, after which it may end at once.
+                self._ledger.note_internal_error(describe(error))
             finally:
                 self._ending.stop(report.status)
 

@@ -18,9 +18,10 @@ import psutil  # type: ignore[import-untyped]
 from stepper.analysis.report import Report
 from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall
 from stepper.engine.run import Run
+from stepper.internal_errors import describe
 from stepper.programs.call_checker import CallChecker
 from stepper.programs.debugger import open_at_finding
-from stepper.programs.ending import exit_at_once
+from stepper.programs.ending import Quit, is_unwinding
 from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.ledger import Ledger
@@ -35,7 +36,8 @@ def watch_this_process(folder: str) -> None:
     interest = Interest(note_unseen=ledger.note_unseen)
     handler = partial(child_handler, ledger, interest)
     _for_life.enter_context(passing_on(ledger))
-    at_end_of_child(_for_life.enter_context(watching(handler(), interest, handler)))
+    watch = watching(handler(), interest, handler, partial(fail_in_child, ledger))
+    at_end_of_child(_for_life.enter_context(watch))
 
 
 def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
@@ -46,12 +48,31 @@ def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
             ledger.count_call()
         return pending.unwatched()
 
+    def handle(pending: PendingCall) -> Any:
+        if not ledger.is_ending:
+            return checker(pending) if ledger.watch.checks else let_by(pending)
+        if is_part_of_clean_up or is_unwinding() or is_piece(pending):
+            return pending.unwatched()
+        raise Quit
+
+    is_part_of_clean_up = ledger.is_ending
     checker = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
     interest.module_class = ledger.watch.module_class
     interest.is_stepped = interest.stops_at_errors = False
     interest.checksums = None
     interest.skips_next = checker.skips_next if ledger.watch.checks else lambda: True
-    return checker if ledger.watch.checks else let_by
+    return handle
+
+
+def is_piece(pending: PendingCall) -> bool:
+    """Whether it is a stretch of ops between calls, such as those that copy weights to save."""
+    return isinstance(pending, RecordedCall) and pending.extent == "piece"
+
+
+def fail_in_child(ledger: Ledger, error: Exception) -> NoReturn:
+    """Have the main process report an error of stepper's, and end the program."""
+    ledger.note_internal_error(describe(error))
+    _quit_with_the_program(ledger)
 
 
 def _hand_over(
@@ -73,11 +94,16 @@ def _hand_over(
             if watch.commands and run is not None and report.site is not None:
                 with redirect_stdout(printed):
                     open_at_finding(report, run, watch.commands, False, watch.memory_limit)
+        except Exception as error:
+            # Before the finding is handed over, after which the main process may end at once.
+            ledger.note_internal_error(describe(error))
         finally:
             ledger.hand_over(printed.getvalue())
-    # The main process ends this one. To leave first would look to the program like a crash.
-    try:
-        while ledger.folder.exists() and psutil.pid_exists(ledger.main_pid):
-            time.sleep(0.1)
-    finally:
-        exit_at_once(1)
+    _quit_with_the_program(ledger)
+
+
+def _quit_with_the_program(ledger: Ledger) -> NoReturn:
+    """To leave before the main process does would look to the program like a crash."""
+    while not ledger.is_ending and ledger.folder.exists() and psutil.pid_exists(ledger.main_pid):
+        time.sleep(0.1)
+    raise Quit

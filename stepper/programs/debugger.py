@@ -26,6 +26,7 @@ from stepper.engine.node_stepper import NodeStepper
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError
 from stepper.graph import FramePath, Node, Role, Tensor
+from stepper.internal_errors import is_from_a_signal, raise_in_program
 from stepper.programs.ending import Quit as Quit
 from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
@@ -157,7 +158,7 @@ class Debugger:
                 raise
             if self.next_stop is not None:
                 self.repl.error(f"Run #{self.number} cannot be stepped. {error}")
-            return pending.natively()
+            return pending.unwatched()
         except Quit:
             # The program's own clean-up may make more calls.
             self.next_stop = None
@@ -224,9 +225,9 @@ class Debugger:
         """Leave the call to its framework. If it fails there, step it to the failing node."""
         assert pending.natively is not None
         try:
-            return pending.natively()
+            return pending.unwatched()
         except Exception as error:
-            if next_stop is None or pending.is_end_of_data(error):
+            if next_stop is None or pending.is_end_of_data(error) or is_from_a_signal(error):
                 raise
             self.repl.say(f"Run #{self.number} failed: {type(error).__name__}: {error!s:.400}")
             run = _replayable(pending, self._limits)
@@ -262,7 +263,7 @@ class Debugger:
         recording.callback(self.board.end)
         return recording
 
-    def _fail(self, pending: PendingCall, trouble: BaseException) -> Any:
+    def _fail(self, pending: PendingCall, trouble: BaseException) -> Any:  # noqa: RET503
         """Give the program what it would have got without the debugger."""
         if not isinstance(trouble, OpError):
             raise trouble
@@ -270,8 +271,8 @@ class Debugger:
         # A missing feed is found by the engine, but the program expects its framework's error.
         is_unfed = trouble.op is not None and trouble.op.role is Role.PLACEHOLDER
         if pending.natively is not None and (pending.prefers_native or is_unfed):
-            return pending.natively()
-        raise exception
+            return pending.unwatched()
+        raise_in_program(exception)
 
     # Calls that stop
 
@@ -402,7 +403,7 @@ class Debugger:
                     "The program does not take this call's results, so no injection lasts."
                 )
             stepper.run.retract()
-            return pending.natively()
+            return pending.unwatched()
         return pending.answer(stepper.run, stepper.finalize(keep_overrides=True))
 
     def _reach_end(self, call: StoppedCall, watchers: Sequence[Stop] = (), *, breaks: bool) -> bool:

@@ -1,23 +1,32 @@
-"""Ends a program: as Python would, or early and whether it likes it or not."""
+"""Ends a program: as Python would, or early. Its saves are waited for, and what hangs is not."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import ClassVar, NoReturn
 
+import psutil  # type: ignore[import-untyped]
+
 from stepper.engine.host import replaced
-from stepper.programs import private
+from stepper.programs import private, saves
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import Descendants
+from stepper.sources import is_users
 
-# Seconds that a stopped program has to end its own processes, and for the rest of its clean-up.
-_GRACE_FOR_PROCESSES, _GRACE_FOR_CLEAN_UP = 1.0, 10.0
+# Seconds for something that is about to happen anyway, such as a new thread opening its file.
+_MOMENT = 1.0
+# Seconds after which a file that has not changed no longer holds up a program that could go on.
+_STALL = 3.0
+# A program's clean-up may be what closes a file, so it is put off for no more seconds than this.
+_LONGEST_DELAY = 60.0
 
 
 class Quit(SystemExit):
@@ -29,32 +38,49 @@ class Quit(SystemExit):
         self.status = status
 
 
+def is_unwinding() -> bool:
+    """Whether this thread is in a `finally` or an `except` block on its way out."""
+    error = sys.exception()
+    while error is not None and not isinstance(error, Quit | KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
 class Ending:
     """How one run of a script ends. Any thread may `stop` it."""
 
     #: Whether this process exists only for the command. If not, it is never shut down from here.
     owns_process: ClassVar[bool] = False
+    _saves: saves.Saves
+    _threads_at_stop: list[threading.Thread]
 
     def __init__(self, ledger: Ledger) -> None:
         #: The exit status, once the program has been stopped.
         self.status: int | None = None
-        self.descendants = Descendants(ledger)
+        self._descendants = Descendants(ledger)
         self._ledger = ledger
         self._thread = threading.current_thread()
-        self._earlier_threads = set(threading.enumerate())
+        self._other_threads: set[threading.Thread] = set()
         self._told: set[threading.Thread] = set()
-        self._interruptible = False
-        self._in_exit_handlers = False
-        self._unwound = threading.Event()
+        self._depth = 0
+        self._interruptible = self._has_returned = self._is_overdue = self._is_hurried = False
+        self._closed = threading.Event()
         self._signals = os.name == "posix" and self._thread is threading.main_thread()
+
+    def begin(self) -> None:
+        """Say that the script starts now, so the threads and frames so far are not its own."""
+        self._other_threads |= set(threading.enumerate())
+        self._depth = len(traceback.extract_stack()) - 1
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """A stretch of the program that `stop` breaks off, even if it is waiting for something."""
 
         def on_signal(*_: object) -> None:
-            if self._interruptible and self.status is not None and self._thread not in self._told:
-                raise self.quit()
+            is_due = self._is_overdue or not (self._has_returned or self._thread in self._told)
+            if self._interruptible and self.status is not None and is_due:
+                self._told.add(self._thread)
+                raise Quit(self.status)
 
         def on_thread_error(error: threading.ExceptHookArgs) -> None:
             if self.status is None:
@@ -73,73 +99,126 @@ class Ending:
                 self._interruptible = False
 
     def stop(self, status: int) -> None:
-        """Begin to end the program. Its clean-up may run, but not for long."""
+        """Begin to end the program. Its clean-up runs, unless it hangs."""
         if self.status is not None:
             return
-        # Noted now, since a process is lost from sight when its parent ends.
-        self.descendants.living()
+        # This also notes the descendants, which are lost from sight when their parents end.
+        self._saves = saves.Saves(lambda: [psutil.Process(), *self._descendants.living()])
+        self._threads_at_stop = threading.enumerate()
         self.status = status
         if self.owns_process:
             # What is cut off halfway, such as a pool, complains when it is collected.
             sys.unraisablehook = lambda error: None
-        threading.Thread(target=self._enforce, daemon=True).start()
-        if self._signals and threading.current_thread() is not self._thread:
-            signal.pthread_kill(self._thread.ident or 0, signal.SIGURG)
+        self._other_threads.add(enforcer := threading.Thread(target=self._enforce, daemon=True))
+        enforcer.start()
 
     def quit(self) -> Quit:
-        """What unwinds this thread of a stopped program. If it has caught one before, exit."""
-        if threading.current_thread() in self._told and self.owns_process:
+        """What unwinds this thread of a stopped program. The main one can catch it only once."""
+        thread = threading.current_thread()
+        if thread not in self._told:
+            self._told.add(thread)
+            # Unwinding may end a pool that is saving, or write to the same file.
+            self._saves.wait(_STALL, at_most=_LONGEST_DELAY)
+        elif thread is self._thread and self.owns_process:
+            self._wait_for_threads()
             self._force()
-        self._told.add(threading.current_thread())
+        else:
+            # It may be a loop that catches everything.
+            time.sleep(0.01)
         return Quit(self.status or 0)
 
+    def has_told_this_thread(self) -> bool:
+        """Whether this thread has been given its `Quit`."""
+        return threading.current_thread() in self._told
+
     def is_cleaning_up(self) -> bool:
-        """Whether this thread is on its way out: in a `finally`, an `except` or an exit handler."""
-        error = sys.exception()
-        while error is not None and not isinstance(error, Quit | KeyboardInterrupt):
-            error = error.__context__
-        is_main = threading.current_thread() is self._thread
-        return error is not None or (is_main and self._in_exit_handlers)
+        """Whether this thread of a stopped program is on its way out, or was started by that."""
+        thread = threading.current_thread()
+        in_exit_handlers = thread is self._thread and self._has_returned
+        return is_unwinding() or in_exit_handlers or thread not in self._threads_at_stop
 
     def finish(self) -> None:
         """Do what Python does once a script's last line has run."""
+        self._has_returned = True
+        self._wait_for_threads()
         if self.owns_process:
             with self.interruptible():
-                if self.status is None:
-                    private.join_threads()
-            self._in_exit_handlers = True
-            private.run_exit_handlers()
-        if self.status is not None:
-            self.descendants.kill()
+                private.run_exit_handlers()
+
+    def break_off(self, status: int) -> None:
+        """End a program that Ctrl-C or a closed pipe has unwound. If it was ending, hurry."""
+        if self.status is None:
+            self.stop(status)
+            with suppress(KeyboardInterrupt):
+                self.finish()
+                return
+        self._is_hurried = True
 
     def close(self) -> None:
-        """Say that the program has had its turn, so that nothing of it need be waited for."""
-        self._unwound.set()
+        """Say that the program has had its turn. If it was stopped, see its processes out."""
+        try:
+            waits = self.status is not None and self.owns_process and not self._is_hurried
+            while waits and self._descendants.living():
+                time.sleep(0.05)
+        finally:
+            if self.status is not None:
+                self._descendants.kill()
+            self._closed.set()
 
     def still_running(self) -> list[str]:
         """The threads and processes that outlive the program, and so may make calls unseen."""
-        deadline = time.monotonic() + _GRACE_FOR_PROCESSES
-        while (pythons := self.descendants.pythons()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _MOMENT
+        while (pythons := self._descendants.pythons()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        threads = set(threading.enumerate()) - self._earlier_threads
-        return [
-            *(f"the thread {thread.name}" for thread in threads if not thread.daemon),
-            *(f"the Python process {process.pid}" for process in pythons),
-        ]
+        return [*self._awaited_threads(), *(f"the Python process {each.pid}" for each in pythons)]
+
+    def _threads(self) -> set[threading.Thread]:
+        return set(threading.enumerate()) - self._other_threads
+
+    def _awaited_threads(self) -> list[str]:
+        return sorted(f"the thread {each.name}" for each in self._threads() if not each.daemon)
+
+    def _wait_for_threads(self) -> None:
+        if self.owns_process:
+            with self.interruptible():
+                private.join_threads()
+        if self.status is not None and (self._threads() or self._descendants.living()):
+            # Python does not wait for daemons, but their saves had no reason to expect the end.
+            self._saves.wait(_STALL, at_least=_MOMENT * self.owns_process)
 
     def _enforce(self) -> None:
-        if not self._unwound.wait(_GRACE_FOR_PROCESSES):
-            self.descendants.kill()
-        if self.owns_process:
-            if self._unwound.wait(_GRACE_FOR_CLEAN_UP):
+        # The main thread may be the one that is saving.
+        self._saves.wait(_STALL if self._thread in self._told else saves.PATIENCE)
+        self._interrupt()
+        self._ledger.end()
+        # What follows a part that hangs, such as the exit handlers, gets a turn of its own.
+        for _ in range(2):
+            if self._saves.allow_to_end(self._closed.wait, saves.PATIENCE):
                 # Python now exits by itself, unless a thread holds it up.
-                time.sleep(_GRACE_FOR_PROCESSES)
+                time.sleep(_MOMENT)
+                break
+            processes = map(saves.name_of, self._descendants.living())
+            saves.tell_cut_off([*self._main_line(), *self._awaited_threads(), *processes])
+            self._is_overdue = True
+            self._interrupt()
+            self._descendants.kill()
+        if self.owns_process:
             self._force()
+
+    def _interrupt(self) -> None:
+        if self._signals and not self._closed.is_set():
+            signal.pthread_kill(self._thread.ident or 0, signal.SIGURG)
+
+    def _main_line(self) -> list[str]:
+        """Where the main thread stands in the user's code, if it does."""
+        stack = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
+        own = [line for line in stack[self._depth :] if is_users(line.filename)]
+        return [f"the code at {line.filename}:{line.lineno}" for line in own[-1:]]
 
     def _force(self) -> NoReturn:
         try:
-            self.descendants.kill()
-            self._ledger.remove()
+            self._descendants.kill()
+            shutil.rmtree(self._ledger.folder, ignore_errors=True)
         finally:
             exit_at_once(self.status or 0)
 

@@ -6,22 +6,27 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import util
 from types import ModuleType
+from typing import Any, NoReturn
 
 import wrapt
 
-from stepper.engine.host import Host, Interest, OnCall, SessionHost
+from stepper.engine.host import Host, Interest, OnCall, PendingCall, SessionHost
 from stepper.errors import StepperError
 from stepper.importers import FRAMEWORKS, Framework
+from stepper.internal_errors import guard, handled_by
 from stepper.sources import is_users
 
 
 @contextmanager
 def watching(
-    on_call: OnCall, interest: Interest, in_fork: Callable[[], OnCall]
+    on_call: OnCall,
+    interest: Interest,
+    in_fork: Callable[[], OnCall],
+    on_internal_error: Callable[[Exception], NoReturn],
 ) -> Iterator[Callable[[BaseException | None], None]]:
     """Hand each framework's calls to `on_call`, from now or from when it is imported.
 
@@ -36,19 +41,25 @@ def watching(
     def watch(framework: Framework, module: object) -> None:
         if not handlers:
             return
-        try:
-            undo.enter_context(framework.host.watching(handle, interest))
-        except (StepperError, ImportError, AttributeError) as error:
-            # A version that stepper does not know may be one that some library merely imports.
-            unwatched[framework] = f"The calls of {framework.name} were not watched. {error}"
-        else:
-            hosts.append(framework.host)
+        with guard:
+            try:
+                undo.enter_context(framework.host.watching(handle, interest))
+            except (StepperError, ImportError, AttributeError) as error:
+                # A version that stepper does not know may be one that some library merely imports.
+                unwatched[framework] = f"The calls of {framework.name} were not watched. {error}"
+            else:
+                hosts.append(framework.host)
+
+    def handle(call: PendingCall) -> Any:
+        with guard:
+            return handlers[0](call) if handlers else call.unwatched()
 
     def finish(error: BaseException | None) -> None:
-        for host in hosts:
-            host.finish(error)
-        for framework in filter(_is_imported_by_the_user, unwatched):
-            interest.note_unseen(unwatched[framework])
+        with guard:
+            for host in hosts:
+                host.finish(error)
+            for framework in filter(_is_imported_by_the_user, unwatched):
+                interest.note_unseen(unwatched[framework])
 
     def before_fork() -> None:
         if handlers and gc.isenabled():
@@ -60,12 +71,13 @@ def watching(
             # Watching leaves sessions in reference cycles. To free one here would wait for ever
             # for its threads, which only the parent has.
             gc.freeze()
-            handlers[0] = in_fork()
-            at_end_of_child(finish)
+            with guard:
+                handlers[0] = in_fork()
+                at_end_of_child(finish)
 
-    handle: OnCall = lambda call: handlers[0](call) if handlers else call.unwatched()  # noqa: E731
     with ExitStack() as undo:
         undo.callback(handlers.clear)
+        undo.enter_context(handled_by(on_internal_error))
         undo.enter_context(SessionHost().watching(handle, interest))
         for framework in FRAMEWORKS:
             wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
@@ -84,8 +96,13 @@ def _is_imported_by_the_user(framework: Framework) -> bool:
 def at_end_of_child(finish: Callable[[BaseException | None], None]) -> None:
     """Call `finish` as this process ends. One of multiprocessing's runs no `atexit` handler."""
 
+    def end() -> None:
+        # The process is leaving already, and its other finalizers are still to run.
+        with suppress(SystemExit):
+            finish(sys.exception())
+
     def register(owner: object) -> None:
-        util.Finalize(None, lambda: finish(sys.exception()), exitpriority=100)
+        util.Finalize(None, end, exitpriority=100)
 
     # multiprocessing forgets its finalizers as a process starts, and then calls these.
     register(None)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -48,9 +46,8 @@ class Ledger:
         self.main_pid: int = settings["main_pid"]
 
     @classmethod
-    def create(cls, watch: Watch) -> Ledger:
+    def create(cls, folder: Path, watch: Watch) -> Ledger:
         """A new ledger, for a program that is about to run in this process."""
-        folder = tempfile.mkdtemp(prefix="stepper-")
         settings = {
             "watch": asdict(watch),
             "main_pid": os.getpid(),
@@ -58,12 +55,26 @@ class Ledger:
             "packages": ["stepper", *(framework.packages[0] for framework in FRAMEWORKS)],
             "stepper_path": str(Path(__file__).parents[2]),
         }
-        Path(folder, "settings.json").write_text(json.dumps(settings))
-        return cls(folder)
+        (folder / "settings.json").write_text(json.dumps(settings))
+        return cls(str(folder))
 
-    def remove(self) -> None:
-        """Delete the folder."""
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def end(self) -> None:
+        """Tell the program's other processes that it is being ended."""
+        self._append("ending", "")
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether `end` has been called."""
+        return (self.folder / "ending").exists()
+
+    def note_internal_error(self, text: str) -> None:
+        """Enter what the user is to be told of an error of stepper's, if it is the first."""
+        self._write_once("internal_error", text)
+
+    @property
+    def internal_error(self) -> str | None:
+        """What was entered of the first error of stepper's."""
+        return self._read("internal_error")
 
     def count_call(self) -> None:
         """Count a call of a process other than the main one."""

@@ -5,23 +5,28 @@ from __future__ import annotations
 import os
 import select
 import sys
+import threading
 import traceback
 import types
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall, replaced
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
+from stepper.internal_errors import InternalError, describe, guard
 from stepper.programs.call_checker import only_initializes
-from stepper.programs.children import child_handler
+from stepper.programs.children import child_handler, fail_in_child, is_piece
 from stepper.programs.ending import Ending, Quit, exit_at_once
 from stepper.programs.hosts import watching
 from stepper.programs.ledger import Ledger, Watch
 from stepper.programs.processes import passing_on
+from stepper.programs.saves import tell
+from stepper.programs.scratch import ScratchFolder
 from stepper.sources import belongs_to
 from stepper.text import counted, printable
 from stepper.values.files import protect
@@ -36,23 +41,31 @@ class Program:
 
     def __init__(self, path: Path, arguments: Sequence[str], watch: Watch) -> None:
         self.path = path
-        self.ledger = Ledger.create(watch)
+        self._scratch = ScratchFolder()
+        self.ledger = Ledger.create(self._scratch.path, watch)
         self.ending = Ending(self.ledger)
-        #: Why stepper could not open a call. If the script dies of it, that is not its fault.
-        self.refusal: StepperError | None = None
         self._arguments = arguments
+        self._internal_error: str | None = None
+        self._telling = threading.Lock()
+        # The script may send its own elsewhere.
+        self._stderr = sys.stderr
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.ledger.remove()
-        self.ending.close()
+        try:
+            self.ending.close()
+        finally:
+            self._scratch.remove()
 
-    def run(self, on_call: OnCall, interest: Interest) -> BaseException | None:
+    def run(
+        self, on_call: OnCall, interest: Interest, poll: Callable[[], None] = lambda: None
+    ) -> BaseException | None:
         """Run to the end, or until `ending` is stopped. Returns what the script failed with, if so.
 
-        That is a `ScriptError`, a `SystemExit` with a status, or the `refusal`.
+        That is a `ScriptError`, or a `SystemExit` with a status. If stepper fails, this raises
+        `InternalError`. Another thread calls `poll` now and then, to look at the ledger.
         """
         path, ledger = self.path, self.ledger
         try:
@@ -63,27 +76,35 @@ class Program:
         main = types.ModuleType("__main__")
         main.__file__ = str(path.absolute())
         handle, in_fork = partial(self._handle, on_call), partial(child_handler, ledger, interest)
-        interest.module_class, interest.tell = ledger.watch.module_class, _tell
+        interest.module_class, interest.tell = ledger.watch.module_class, tell
         with ExitStack() as undo:
-            finish = undo.enter_context(watching(handle, interest, in_fork))
+            undo.enter_context(self._polling(poll))
+            finish = undo.enter_context(watching(handle, interest, in_fork, self._fail))
             undo.enter_context(passing_on(ledger))
             undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
             undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
             undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = main
+            self.ending.begin()
             try:
                 failure = self._execute(source, main, finish)
                 self.ending.finish()
             except (KeyboardInterrupt, BrokenPipeError) as error:
                 failure = error
                 if os.getpid() == ledger.main_pid:
-                    self.ending.stop(130 if isinstance(error, KeyboardInterrupt) else 141)
-                    self.ending.finish()
+                    self.ending.break_off(130 if isinstance(error, KeyboardInterrupt) else 141)
                     raise
             if os.getpid() != ledger.main_pid:
                 # A fork that ran to the script's end has no verdict of its own to give.
                 exit_at_once(_exit_status(failure))
+        self.raise_internal_error()
         return failure
+
+    def raise_internal_error(self) -> None:
+        """Raise `InternalError` if stepper has failed in any of the program's processes."""
+        self._take_internal_error()
+        if self._internal_error is not None:
+            raise InternalError(self._internal_error)
 
     def why_no_call(self) -> str:
         """What to tell the user of a script that made no call."""
@@ -100,10 +121,45 @@ class Program:
             try:
                 return on_call(pending)
             except Quit as quit:
+                if self.ending.has_told_this_thread():
+                    raise
                 self.ending.stop(quit.status)
-        elif self.ending.is_cleaning_up():
+        elif self.ending.is_cleaning_up() or is_piece(pending):
             return pending.unwatched()
         raise self.ending.quit()
+
+    @contextmanager
+    def _polling(self, poll: Callable[[], None]) -> Iterator[None]:
+        """Look out for what the program's other processes enter in the ledger."""
+        done = threading.Event()
+
+        def listen() -> None:
+            while not done.wait(0.1):
+                with guard:
+                    poll()
+                self._take_internal_error()
+
+        threading.Thread(target=listen, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if os.getpid() != self.ledger.main_pid:
+            fail_in_child(self.ledger, error)
+        self.ledger.note_internal_error(describe(error))
+        self._take_internal_error()
+        raise self.ending.quit()
+
+    def _take_internal_error(self) -> None:
+        with self._telling:
+            if self._internal_error is None and (text := self.ledger.internal_error) is not None:
+                self._internal_error = text
+                self.ending.stop(2)
+                # Whatever the program was being ended for
+                self.ending.status = 2
+                print(f"ERROR: {text}", file=self._stderr, flush=True)
 
     def _execute(
         self, source: bytes, main: types.ModuleType, finish: Callable[[BaseException | None], None]
@@ -120,7 +176,7 @@ class Program:
         except SystemExit as end:
             return end if end.code else None
         except Exception as error:
-            if self.ending.status is not None or error is self.refusal:
+            if self.ending.status is not None:
                 return error
             if isinstance(error, BrokenPipeError) and _has_no_reader():
                 raise
@@ -142,7 +198,7 @@ def run_script(
 ) -> None:
     """Run a script for the prompt, which gets the main process's calls from the first real one."""
     with Program(path, arguments, watch) as program:
-        calls = _FromFirstRealCall(program, on_call)
+        calls = _FromFirstRealCall(on_call)
         interest = Interest(skips_next=skips_next, is_stepped=True, stops_at_errors=True)
         failure, elsewhere = program.run(calls, interest), program.ledger.calls
     if program.ending.status is not None:
@@ -164,31 +220,32 @@ def run_script(
 class _FromFirstRealCall:
     """An `OnCall` that lets the calls that only initialize go by, until one does more."""
 
-    def __init__(self, program: Program, on_call: OnCall) -> None:
-        self._program = program
+    def __init__(self, on_call: OnCall) -> None:
         self._on_call = on_call
         self.began = False
 
     def __call__(self, pending: PendingCall) -> Any:
-        if pending.natively is not None:
-            pending.start = partial(self._start, pending.start)
         if isinstance(pending, RecordedCall):
             is_leftover = pending.extent == "rest" and self.began and pending.is_clean
             if pending.extent == "piece" or is_leftover:
                 return None
-        elif not self.began and pending.takes_results:
+        else:
+            pending = replace(pending, start=partial(_start, pending))
             with suppress(BadCallError):
-                if only_initializes(pending.start()):
+                if not self.began and pending.takes_results and only_initializes(pending.start()):
                     return pending.unwatched()
         self.began = True
         return self._on_call(pending)
 
-    def _start(self, start: Callable[..., Run], **how: Any) -> Run:
-        try:
-            return start(**how)
-        except StepperError as error:
-            self._program.refusal = error
-            raise
+
+def _start(pending: PendingCall, **how: Any) -> Run:
+    """Open a call. If it is the program's arguments that are wrong, it gets its own error."""
+    try:
+        return pending.start(**how)
+    except Exception as error:
+        if not (isinstance(error, StepperError) and pending.natively):
+            pending.unwatched()
+        raise
 
 
 def _own_traceback(error: Exception) -> str:
@@ -211,7 +268,3 @@ def _has_no_reader() -> bool:
     for descriptor in (1, 2):
         poll.register(descriptor, select.POLLERR)
     return bool(poll.poll(0))
-
-
-def _tell(line: str) -> None:
-    print(f"stepper: {line}", file=sys.stderr)

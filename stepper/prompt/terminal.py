@@ -18,6 +18,7 @@ from cmd2.parsing import StatementParser
 from rich.text import Text
 
 from stepper.errors import StepperError
+from stepper.internal_errors import describe, is_from_a_signal
 from stepper.prompt.render.tensors import MARK, UNMARK
 from stepper.prompt.settings import Settings
 from stepper.text import printable, wrapped
@@ -173,6 +174,12 @@ class Terminal(cmd2.Cmd):
         self.say(prefix + message)
 
     def pexcept(self, exception: BaseException, **kwargs: Any) -> None:
-        if isinstance(exception, BrokenPipeError):
+        if isinstance(exception, BrokenPipeError) or not isinstance(exception, Exception):
             raise exception
-        self.error(f"{type(exception).__name__}: {exception}")
+        if isinstance(exception, OSError | StepperError):
+            self.error(f"{type(exception).__name__}: {exception}")
+        elif self.interactive and not is_from_a_signal(exception):
+            # The user may have waited long to get to this call, and has other commands to try.
+            self.error(describe(exception))
+        else:
+            raise exception

@@ -61,7 +61,7 @@ def test_the_program_goes_on_after_a_call_that_cannot_be_stepped(check):
     [
         (f"{FOREIGN}call(1.0)\ncall(1.0, refuse)", "call #2 could not be checked. It is too odd."),
         (f"{FOREIGN}call(1.0, lambda **how: sess.start(root, **how))", "Only when it is stepped"),
-        (f"{FOREIGN}call(1.0, lambda **how: open('gone'))", "call #1 could not be checked."),
+        (f"{FOREIGN}call(1.0, lambda **how: open('gone'))", "stepper itself failed"),
         (NATIVE, "never ran a graph"),
         (f"{NATIVE}sess.run(root, {{x: 1}})\nsys.exit(3)", "exited with 3 after 1 call"),
         (f"{NATIVE}sess.run(root, {{x: 1}})\n1 / 0", "ZeroDivisionError"),

@@ -19,6 +19,7 @@ from stepper.engine.host import Interest, PendingCall, RecordedCall
 from stepper.engine.run import Run
 from stepper.engine.summary import Witness
 from stepper.errors import StepperError
+from stepper.internal_errors import InternalError
 from stepper.programs.call_checker import only_initializes
 from stepper.programs.diffing.garbage import Sweeper
 from stepper.programs.diffing.messages import Call, End, Order, Script
@@ -44,7 +45,10 @@ def serve(descriptor: int) -> None:
             # A loader's workers share the second, and would else each leave their own if killed.
             parent.send([program.ledger.folder, Path(util.get_temp_dir())])
             parent.recv()
-            end = _Calls(script, program, parent).run()
+            try:
+                end: End | InternalError = _Calls(script, program, parent).run()
+            except InternalError as error:
+                end = error
         parent.send(end)
 
 
@@ -97,6 +101,8 @@ class _Calls:
             except Exception as refusal:
                 # If the program is at fault, it now gets its own error.
                 returned = pending.unwatched()
+                if not isinstance(refusal, StepperError):
+                    raise
                 self._program.ledger.note_unseen(f"a call could not be compared. {refusal}")
                 return returned
             is_call = self._count or not (pending.takes_results and only_initializes(run))
@@ -144,8 +150,7 @@ class _Calls:
                 else:
                     before_saving()
                     answer = self._save(start())
-            except Exception as error:
-                # It is stepper's, and must not reach the program.
+            except StepperError as error:
                 answer = StepperError(str(error))
 
     def _exchange(self, message: object) -> Order:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 from stepper.errors import StepperError
+from stepper.internal_errors import InternalError
 from stepper.programs.diffing.messages import Call, End, Order, Script
 from stepper.programs.diffing.outline import Outline
 from stepper.text import one_line
@@ -168,7 +169,7 @@ class ProgramProcess:
         except (EOFError, OSError):
             raise _GoneError(f"{self.name} has ended.") from None
         self._is_running = False
-        if isinstance(answer, StepperError):
+        if isinstance(answer, StepperError | InternalError):
             raise answer
         return answer
 

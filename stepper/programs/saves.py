@@ -1,0 +1,108 @@
+"""Tells whether a program that is being ended is in the middle of saving a file."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import psutil  # type: ignore[import-untyped]
+
+from stepper.text import abridged, printable
+
+#: Seconds that a program has for its clean-up, apart from the time that its saves take.
+PATIENCE = 10.0
+# Seconds between two files of one checkpoint.
+_GAP = 1.5
+# Seconds that a slow disk may keep a file from changing, and that all saves together may take.
+_LONGEST_STALL, _LONGEST_WAIT = 60.0, 1800.0
+# A file that grows by more bytes than this while the program ends is no log.
+_MOST_LOGGED = 1 << 20
+
+
+def tell(line: str) -> None:
+    """Print one line of stepper's among the program's, if anyone is still reading."""
+    with suppress(OSError):
+        print(printable(f"stepper: {line}"), file=sys.stderr, flush=True)
+
+
+class Saves:
+    """The files that some processes are writing, apart from logs. Make it as the ending begins.
+
+    A log is opened for appending, or holds text and was open from the start.
+    """
+
+    def __init__(self, processes: Callable[[], Iterable[psutil.Process]]) -> None:
+        self._processes = processes
+        self._began = time.monotonic()
+        self._last_seen: float | None = None
+        self._first_sizes: dict[str, int] = {}
+        self._open_at_first = {file.path for file, _ in self._open_files()}
+
+    def are_under_way(self, stall: float = _LONGEST_STALL) -> bool:
+        """Whether a file is open that has changed in the last `stall` seconds, or just was."""
+        paths = {
+            file.path
+            for file, status in self._open_files()
+            if time.time() - status.st_mtime < stall and not self._is_log(file, status.st_size)
+        }
+        now = time.monotonic()
+        if paths and now < self._began + _LONGEST_WAIT:
+            is_first, self._last_seen = self._last_seen is None, now
+            if is_first:
+                names = abridged(sorted(map(os.path.basename, paths)))
+                tell(f"Waiting for the program to finish writing {names}. Ctrl-C ends it now.")
+        return self._last_seen is not None and now < self._last_seen + _GAP
+
+    def wait(self, stall: float, *, at_least: float = 0.0, at_most: float = _LONGEST_WAIT) -> None:
+        """Wait until none is under way."""
+        began = time.monotonic()
+        while time.monotonic() < began + (at_most if self.are_under_way(stall) else at_least):
+            time.sleep(0.05)
+
+    def allow_to_end(self, ends_within: Callable[[float], bool], patience: float) -> bool:
+        """Wait `patience` seconds for something to end, and then for saves. False if it has not."""
+        deadline = time.monotonic() + patience
+        while not ends_within(0.05):
+            if not self.are_under_way() and time.monotonic() > deadline:
+                return False
+        return True
+
+    def _open_files(self) -> Iterator[tuple[Any, os.stat_result]]:
+        for process in self._processes():
+            with suppress(psutil.Error):
+                # Only Linux says how a file was opened.
+                for file in (f for f in process.open_files() if getattr(f, "mode", "") != "r"):
+                    with suppress(OSError):
+                        status = os.stat(file.path)
+                        self._first_sizes.setdefault(file.path, status.st_size)
+                        yield file, status
+
+    def _is_log(self, file: Any, size: int) -> bool:
+        if size > self._first_sizes[file.path] + _MOST_LOGGED:
+            return False
+        is_appended = getattr(file, "mode", "").startswith("a")
+        return is_appended or (file.path in self._open_at_first and _holds_lines(file.path))
+
+
+def _holds_lines(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        start = file.read(4096)
+        return not start or (b"\0" not in start and (b"\n" in start or b"\r" in start))
+    return False
+
+
+def name_of(process: psutil.Process) -> str:
+    """A process as the user can recognize it."""
+    with suppress(psutil.Error):
+        return f"the process {process.pid} ({process.name()})"
+    return f"the process {process.pid}"
+
+
+def tell_cut_off(names: Iterable[str]) -> None:
+    """Name the parts of a program that are ended by force, if there are any."""
+    if listed := list(names):
+        tell(f"Cut off {abridged(listed)}, which did not end within {PATIENCE:g} seconds.")
