@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
 
@@ -166,7 +165,7 @@ def test_a_node_has_its_linen_modules_path():
     assert dots == {"Net/Dense_0", "Net/head/Dense_0"}
 
 
-def test_an_nnx_module_has_paths_and_is_left_as_it_was():
+def test_an_nnx_module_has_paths_and_is_left_as_it_was(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     sess = st.load(model, (X,))

@@ -27,6 +27,14 @@ def saved(function, args, folder):
     return folder
 
 
+def edit_graph(folder, old, new):
+    graph, manifest = folder / "graph.json", folder / "call.json"
+    graph.write_text(graph.read_text().replace(old, new))
+    listing = json.loads(manifest.read_text())
+    listing["files"]["graph.json"] = digest_of(graph)
+    manifest.write_text(json.dumps(listing))
+
+
 def test_a_training_step_gives_the_same_values(tmp_path):
     def step(params, ids, key):
         return jax.value_and_grad(Net().apply)(params, ids, rngs={"dropout": key})
@@ -52,11 +60,7 @@ def test_a_callback_gives_its_stored_result(tmp_path):
 @pytest.mark.parametrize("op", ["ffi_call", "pure_callback", "debug_print"])
 def test_a_folder_can_name_only_what_computes(tmp_path, op):
     folder = saved(lambda x: jnp.sin(x), (jnp.ones(2),), tmp_path / "call")
-    graph, manifest = folder / "graph.json", folder / "call.json"
-    graph.write_text(graph.read_text().replace('"op": "sin"', f'"op": "{op}"'))
-    listing = json.loads(manifest.read_text())
-    listing["files"]["graph.json"] = digest_of(graph)
-    manifest.write_text(json.dumps(listing))
+    edit_graph(folder, '"op": "sin"', f'"op": "{op}"')
     with pytest.raises(st.errors.StepperError, match=f"'{op}' is not a primitive"):
         st.load(folder)
 
@@ -69,6 +73,22 @@ def test_float64_is_not_narrowed_in_silence(tmp_path):
         st.load(folder)
 
 
-def test_a_call_saved_in_version_1_opens():
-    done = stepper("check", ROOT / "tests/cases/saved_call_version_1/jax")
-    assert (done.status, "slope of sqrt is infinite at 0" in done.out) == (1, True)
+@pytest.mark.parametrize(
+    ("name", "cause"), [("jax", "slope of sqrt is infinite at 0"), ("jax_0_12", "log of 0")]
+)
+def test_a_call_that_another_version_of_jax_saved_opens(name, cause):
+    """The first was saved with JAX 0.10. The second has primitives and parameters of 0.12."""
+    folder = ROOT / "tests/cases/saved_call_version_1" / name
+    done = stepper("check", folder)
+    assert (done.status, cause in done.out, "When it was saved" in done.out) == (1, True, False)
+    sess, actual = st.load(folder), np.load(folder / "actual.npz")
+    for tensor in actual:
+        np.testing.assert_allclose(sess.run(tensor), actual[tensor], 1e-5)
+
+
+def test_a_parameter_that_this_jax_lacks_is_no_finding(tmp_path):
+    folder = saved(lambda x: jnp.sin(x), (jnp.ones(2),), tmp_path / "call")
+    edit_graph(folder, '"accuracy"', '"unheard_of"')
+    done = stepper("check", folder)
+    assert done.status == 2
+    assert f"stepper cannot compute it with JAX {jax.__version__}" in done.out + done.err

@@ -85,7 +85,9 @@ def check(path, *options):
 
 
 @pytest.mark.parametrize("text", [LINEN, NNX, EAGER], ids=["linen", "nnx", "eager"])
-def test_a_training_loop(script, text):
+def test_a_training_loop(script, text, request):
+    if text is NNX:
+        request.getfixturevalue("nnx")
     status, report = check(script(text, bad=3))
     assert (status, report["run"], report["source"].endswith("# here")) == (1, 3, True)
     assert report.get("module") == (None if text is EAGER else "Net")

@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from stepper.graph import Graph, Node, Role, Tensor
-from stepper.importers.jax import jaxprs, traits
+from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.gradients import link_gradients
 from stepper.importers.jax.kernels import EquationKernel
 from stepper.importers.jax.places import Place
@@ -131,9 +131,8 @@ class Builder:
                 body(f"branch_{n}", each, outer[1:]) for n, each in enumerate(params["branches"])
             ]
         if node.op == "scan":
-            return [
-                body("body", params["jaxpr"], outer[: params["num_consts"]], params["num_carry"])
-            ]
+            shared, carried = private.scan_sizes(params)
+            return [body("body", params["jaxpr"], outer[:shared], carried)]
         for_test, for_body = params["cond_nconsts"], params["body_nconsts"]
         carried = len(node.outputs)
         return [

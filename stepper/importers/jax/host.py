@@ -76,7 +76,7 @@ class _Watcher:
             if maker.co_name == "<module>" and not is_users(maker.co_filename):
                 return jitted
             self._jitted_names.add(private.name_of(jitted))
-            return _Watched(self._jitted, jitted)
+            return _Jitted(self._jitted, jitted)
 
         return watched_jit
 
@@ -167,6 +167,16 @@ class _Watched:
 
     def __repr__(self) -> str:
         return repr(self._function)
+
+
+class _Jitted(_Watched):
+    """From Python 3.12, `isinstance(f, jax.stages.Wrapped)` looks for these in the class."""
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function.trace(*args, **kwargs)
 
 
 def _transforming(make_call: Callable[..., Any], transform: Any) -> Callable[..., Any]:

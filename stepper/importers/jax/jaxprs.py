@@ -13,16 +13,11 @@ from stepper.errors import StepperError
 from stepper.importers.jax import private
 from stepper.sources import belongs_to
 
-# These only wrap a function, which is in the parameter of this name.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
+# These only wrap a function, which is their one parameter that is a jaxpr.
+_CALLS = (
+    *("jit", "remat2", "call", "closed_call", "eval_jaxpr", "xla_metadata_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+)
 # These functions of JAX's own write NaNs and Infs, and test for them, as a means to their end.
 # Taken apart they would look like the user's guards and masks, so each is one node.
 _KEPT_WHOLE = ("quantile", "nanquantile", "searchsorted", "slogdet")
@@ -49,7 +44,7 @@ def called_by(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The function inside a nested `jit`, a `remat` or a custom derivative."""
     if op_of(equation) not in _CALLS:
         return None
-    inner = equation.params[_CALLS[equation.primitive.name]]
+    (inner,) = (p for p in equation.params.values() if isinstance(p, ClosedJaxpr | Jaxpr))
     return inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from stepper.errors import UnimplementedError
 from stepper.graph import Value
 from stepper.importers.jax import private
 
@@ -22,7 +23,12 @@ class EquationKernel:
     equation: JaxprEqn
 
     def __call__(self, *inputs: Value) -> Sequence[Value]:
-        outputs = private.bind(self.equation, inputs, self.equation.params)
+        try:
+            outputs = private.bind(self.equation, inputs, self.equation.params)
+        except (TypeError, LookupError, AttributeError, AssertionError) as error:
+            # JAX accepted this equation when it traced the program, so the program is not at fault.
+            reason = f"stepper cannot compute it with JAX {jax.__version__}: {error!r}"
+            raise UnimplementedError(reason) from error
         # JAX computes in the background, so an error or a time would be laid on a later node.
         jax.block_until_ready(outputs)
         if self.equation.effects:

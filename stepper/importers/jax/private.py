@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+import jax
 from jax._src import api, array, core, pjit, source_info_util, traceback_util, util
 from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import lax
@@ -144,4 +145,13 @@ def is_generator(param: Any) -> bool:
 
 def is_partitionable(equation: JaxprEqn) -> bool:
     """What the option `jax_threefry_partitionable` was when an equation was made."""
-    return bool(equation.ctx.threefry_partitionable)
+    with equation.ctx.manager:
+        return bool(jax.config.jax_threefry_partitionable)
+
+
+def scan_sizes(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's inputs are the same in every pass, and how many are carried."""
+    if jax.__version_info__ < (0, 11):
+        return params["num_consts"], params["num_carry"]
+    shared, carried, _ = params["ft_in"].unpack()
+    return len(shared), len(carried)

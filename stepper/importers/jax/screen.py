@@ -123,7 +123,7 @@ class _Screen:
         return [each.value for each in values]
 
     def _scan(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
-        sizes = params["num_consts"], params["num_carry"]
+        sizes = private.scan_sizes(params)
         shared, first, sequences = parts(self.crossing(inputs), *sizes)
         body = _Body(params["jaxpr"], inputs, parts(inputs, *sizes)[1])
 

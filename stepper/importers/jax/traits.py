@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from stepper.engine.traits import by_name
+from stepper.importers.jax import private
 from stepper.importers.jax.jaxprs import op_of
 
 _MEANINGS = by_name(
@@ -17,11 +18,12 @@ _MEANINGS = by_name(
         "cast": "convert_element_type",
         "concat": "concatenate",
         "conv": "conv_general_dilated",
-        "exp": "exp2",
+        "exp": "exp2 exp2m1",
         "expand": "broadcast_in_dim",
         "gather_nd": "gather",
         "identity": "copy copy_p device_put name reshard sharding_constraint stop_gradient",
         "isfinite": "is_finite",
+        "log1p": "log2p1",
         "matmul": "dot_general",
         "maxpool": "reduce_window_max",
         "mod": "rem",
@@ -32,6 +34,7 @@ _MEANINGS = by_name(
         "reducemin": "reduce_min",
         "sigmoid": "logistic",
         "solve": "custom_linear_solve triangular_solve",
+        "square": "one_minus_square",
         "sum": "reduce_sum",
         "where": "select_n",
     }
@@ -52,7 +55,7 @@ MOVING = _names("""
 PASSING_ON = MOVING | _names("""
     add add_any sub mul neg abs square sin cos tan floor ceil round conj complex fft dot_general
     conv_general_dilated reduce_sum reduce_window_sum cumsum scatter-add select_and_scatter_add
-    is_finite
+    is_finite one_minus_square
     """)
 #: These pass a NaN on. An overflow they may hide, but give the right result for it: float32
 #: overflows so far out that they are flat there. Narrower types do not.
@@ -61,7 +64,7 @@ SATURATING = _names("""
     reduce_window_min convert_element_type
     """)
 #: These pass a NaN on, and can make an overflow look like any other number.
-SHRINKING = _names("div log log1p sqrt rsqrt cbrt integer_pow")
+SHRINKING = _names("div log log1p log2 sqrt rsqrt cbrt integer_pow")
 #: An Inf that is a mask stays one through these, element by element.
 KEEPING_MASKS = _names("add sub mul div neg abs convert_element_type")
 
@@ -85,6 +88,8 @@ def attributes(equation: JaxprEqn) -> dict[str, Any]:
     }
     if equation.primitive.name == "gather":
         attrs["axes"] = [*equation.params["dimension_numbers"].start_index_map]
+    if equation.primitive.name == "scan":
+        attrs["num_consts"], attrs["num_carry"] = private.scan_sizes(equation.params)
     return attrs
 
 

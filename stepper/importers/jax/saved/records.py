@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from enum import Enum
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
@@ -43,6 +44,24 @@ _CLASSES = {
         lax.ScatterDimensionNumbers,
     )
 }
+# The parameters that came after JAX 0.10: the version, the primitives, and the value that keeps
+# their old meaning. A record leaves that value out, so that it is the same under every version.
+_LATER_PARAMS = (
+    ((0, 11, 0), "top_k", "is_stable", True),
+    ((0, 11, 1), "reduce_max reduce_min", "out_sharding", None),
+    ((0, 12, 0), "erfc", "accuracy", None),
+    ((0, 12, 1), "gather scatter " + " ".join(_SCATTERS), "out_sharding", None),
+    ((0, 12, 1), "random_bits random_gamma random_split", "out_sharding", None),
+    ((0, 12, 1), "random_bits", "num_streams", 1),
+)
+# The primitives that came after JAX 0.10 and that jax.numpy uses, for a version that lacks them.
+_LATER_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "log2": jnp.log2,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": lambda x, *factors: reduce(lambda total, f: total * x + f, reversed(factors)),
+    "sinpi": lambda x: jnp.sin(jnp.pi * x),
+    "cospi": lambda x: jnp.cos(jnp.pi * x),
+}
 
 
 class KernelRecord(Record):
@@ -65,7 +84,14 @@ def record_of(equation: JaxprEqn) -> KernelRecord:
         refuse(equation.primitive)
     implied = ("update_jaxpr", "update_consts") if name in _SCATTERS else ()
     params = {k: to_literal(v, _literal) for k, v in equation.params.items() if k not in implied}
+    for _, param, usual in _later_params(name):
+        if param in params and params[param] == usual:
+            del params[param]
     return KernelRecord("primitive", params, private.is_partitionable(equation))
+
+
+def _later_params(op: str) -> list[tuple[tuple[int, ...], str, Any]]:
+    return [(since, name, usual) for since, ops, name, usual in _LATER_PARAMS if op in ops.split()]
 
 
 def _literal(value: Any) -> Any:
@@ -91,13 +117,16 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def equation_of(op: str, record: KernelRecord, inputs: Iterable[Any]) -> JaxprEqn:
-    """The equation that a record stands for, given the types of its inputs."""
+    """The equation that a record stands for under this JAX, given the types of its inputs."""
+    if op not in _PRIMITIVES and op in _LATER_PRIMITIVES:
+        return jax.make_jaxpr(private.jit(_LATER_PRIMITIVES[op]))(*inputs).eqns[-1]
     if op not in _PRIMITIVES:
         raise StepperError(
             f"{op!r:.80} is not a primitive of JAX {jax.__version__} that only computes"
         )
     params = {name: from_literal(value, _READERS) for name, value in record.params.items()}
+    added = {key: usual for since, key, usual in _later_params(op) if since <= jax.__version_info__}
     with jax.threefry_partitionable(record.is_partitionable):
         if op in _SCATTERS:
             return jax.make_jaxpr(partial(_SCATTERS[op], **params))(*inputs).eqns[-1]
-        return private.new_equation(_PRIMITIVES[op], (), (), params)
+        return private.new_equation(_PRIMITIVES[op], (), (), added | params)
