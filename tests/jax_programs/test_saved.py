@@ -82,7 +82,8 @@ def test_a_call_that_another_version_of_jax_saved_opens(name, cause):
     done = stepper("check", folder)
     assert (done.status, cause in done.out, "When it was saved" in done.out) == (1, True, False)
     sess, actual = st.load(folder), np.load(folder / "actual.npz")
-    assert (in_outer_graph := actual.keys() & sess.graph.tensors.keys())
+    in_outer_graph = actual.keys() & sess.graph.tensors.keys()
+    assert in_outer_graph
     for tensor in in_outer_graph:
         np.testing.assert_allclose(sess.run(tensor), actual[tensor], 1e-5)
 
