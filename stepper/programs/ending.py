@@ -109,7 +109,9 @@ class Ending:
         if self.owns_process:
             # What is cut off halfway, such as a pool, complains when it is collected.
             sys.unraisablehook = lambda error: None
-        self._other_threads.add(enforcer := threading.Thread(target=self._enforce, daemon=True))
+        is_elsewhere = threading.current_thread() is not self._thread
+        enforcer = threading.Thread(target=self._enforce, args=[is_elsewhere], daemon=True)
+        self._other_threads.add(enforcer)
         enforcer.start()
 
     def quit(self) -> Quit:
@@ -186,10 +188,11 @@ class Ending:
             # Python does not wait for daemons, but their saves had no reason to expect the end.
             self._saves.wait(_STALL, at_least=_MOMENT * self.owns_process)
 
-    def _enforce(self) -> None:
-        # The main thread may be the one that is saving.
-        self._saves.wait(_STALL if self._thread in self._told else saves.PATIENCE)
-        self._interrupt()
+    def _enforce(self, was_stopped_elsewhere: bool) -> None:
+        if was_stopped_elsewhere:
+            # The main thread may be the one that is saving.
+            self._saves.wait(saves.PATIENCE)
+            self._interrupt()
         self._ledger.end()
         # What follows a part that hangs, such as the exit handlers, gets a turn of its own.
         for _ in range(2):

@@ -156,10 +156,11 @@ class Program:
         with self._telling:
             if self._internal_error is None and (text := self.ledger.internal_error) is not None:
                 self._internal_error = text
+                with suppress(OSError):
+                    print(f"ERROR: {text}", file=self._stderr, flush=True)
                 self.ending.stop(2)
                 # Whatever the program was being ended for
                 self.ending.status = 2
-                print(f"ERROR: {text}", file=self._stderr, flush=True)
 
     def _execute(
         self, source: bytes, main: types.ModuleType, finish: Callable[[BaseException | None], None]
