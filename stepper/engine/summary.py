@@ -20,6 +20,8 @@ class Summary:
     updates: list[int] = field(default_factory=list)
     #: The values that Python read.
     reads: list[int] = field(default_factory=list)
+    #: The objects that it returned and that could not be looked into.
+    opaque: list[str] = field(default_factory=list)
     is_training: bool = False
     #: Whether its results hold a NaN that no mask or loss scaler accounts for.
     is_spoiled: bool = False

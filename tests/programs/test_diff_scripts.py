@@ -401,6 +401,101 @@ def test_buffers_a_hidden_state_and_a_checkpoint_carry_rounding(write):
     has(diff(write(text=STATEFUL), "-- -- rounds forgets"), status=1, run=4)
 
 
+REFACTORS = """
+import copy, sys, torch
+from torch import nn
+flags = set(sys.argv[1:])
+torch.manual_seed(0)
+
+def build():
+    net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    return net, torch.optim.Adagrad(net.parameters(), 0.1)
+
+rows, labels = torch.randn(3, 8, 8), torch.randint(4, (3, 8))
+net, optimizer = build()
+scaler = torch.amp.GradScaler("cpu", enabled="scales" in flags)
+sizes = [6, 2] if "uneven" in flags else [4, 4] if "halves" in flags else [8]
+history, smooth = torch.zeros(3), torch.zeros(())
+for step in range(3):
+    if step == 2 and "resumes" in flags:
+        weights, state = copy.deepcopy([net.state_dict(), optimizer.state_dict()])
+        net, optimizer = build()
+        net.load_state_dict(weights)
+        if "forgets" not in flags:
+            optimizer.load_state_dict(state)
+    optimizer.zero_grad()
+    total = 0.0
+    for x, y in zip(rows[step].split(sizes), labels[step].split(sizes)):
+        with torch.autocast("cpu", enabled="bfloat16" in flags):
+            logits = net(x)
+        loss = nn.functional.cross_entropy(logits.float(), y)  # loss
+        loss = loss / len(sizes) if "averages" in flags else loss * len(x) / 8
+        scaler.scale(loss).backward()
+        total += loss.item()
+    scaler.step(optimizer)
+    scaler.update()
+    history[step] = total * (1.2 if "inflates" in flags else 1)  # log
+    smooth = 0.9 * smooth + total
+print(history.mean().exp(), smooth)
+"""
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        "-- -- halves",
+        "-- halves -- uneven",
+        "-- -- scales bfloat16",
+        "-- -- halves bfloat16",
+        "-- -- resumes",
+        "-- resumes -- bfloat16",
+    ],
+)
+def test_the_same_training_in_another_form_agrees(write, sides):
+    has(diff(write(text=REFACTORS), sides), status=0, agreeing_calls=3)
+
+
+def test_micro_batches_of_unequal_sizes_that_weigh_the_same(write):
+    report = diff(write(text=REFACTORS), "-- -- uneven averages")
+    has(report, status=1, run=1, summary="The gradients differ.")
+    assert "labels: 6, 2" in report["cause"] and report["source"].endswith("# loss")
+
+
+def test_rounding_hides_no_wrong_logged_number(write):
+    report = diff(write(text=REFACTORS), "-- -- bfloat16 inflates")
+    assert report["status"] == 1 and report["source"].endswith("# log"), report
+
+
+def test_a_resumed_optimizer_that_has_lost_its_state(write):
+    report = diff(write(text=REFACTORS), "-- -- resumes forgets")
+    has(report, status=1, run=3, summary="The candidate's optimizer has lost its state.")
+    report = diff(write(text=REFACTORS), "-- resumes forgets -- bfloat16")
+    has(report, status=1, run=3, summary="The reference's optimizer has lost its state.")
+
+
+POLICY = """
+import sys, torch
+torch.manual_seed(0)
+
+class Policy(torch.nn.Linear):
+    def forward(self, x):
+        mean = super().forward(x)
+        spread = mean.sigmoid() if "sigmoid" in sys.argv else mean.exp()  # spread
+        spread = spread / 3 * 3 if "rounds" in sys.argv else spread
+        lazy = (row for row in x) if "lazy" in sys.argv else None
+        return mean, torch.distributions.Normal(mean, spread, validate_args=False), lazy
+
+Policy(4, 4)(torch.randn(8, 4))
+"""
+
+
+def test_the_objects_that_a_module_returns(write):
+    has(diff(write(text=POLICY), "-- -- rounds"), status=0)
+    has(diff(write(text=POLICY), "-- -- sigmoid"), status=1, node="sigmoid")
+    report = diff(write(text=POLICY), "-- lazy")
+    assert report["status"] == 2 and "result[2] (generator)" in report["summary"]
+
+
 # Sessions
 
 ONNX = """

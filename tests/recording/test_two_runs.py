@@ -327,13 +327,6 @@ def test_all_that_a_function_returns_is_compared(right, wrong):
     assert st.diff(reference, st.record(lambda: wrong(X.exp()))).kind == "mismatch"
 
 
-def test_a_returned_object_that_is_not_compared_is_named(tmp_path):
-    call = st.record(lambda: (X.exp(), None, [], torch.distributions.Normal(X, 1)))
-    save_call(call.start(), tmp_path / "call")
-    for side in (call, st.load(tmp_path / "call")):
-        assert "Cannot tell whether result[3] (Normal) agrees" in str(st.diff(side, side))
-
-
 def test_a_batch_norm_that_is_folded_into_the_weights_agrees():
     net = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU())
     net(X[0] * 3)
@@ -397,3 +390,115 @@ def test_micro_batches_whose_losses_are_weighted_wrongly():
     assert report.summary == "Every gradient is 3 times the reference's.", report
     report = st.diff(whole, small_step((2, 1), 2))
     assert (report.summary, report.node) == ("The gradients differ.", None), report
+
+
+def classifier_step(parts=1, by_labels=True, dropout=0.0, scaler=False, weight=1.0):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Dropout(dropout), nn.Linear(16, 8), nn.Dropout(dropout))
+    optimizer, scaler = (
+        torch.optim.Adam(net.parameters()),
+        torch.amp.GradScaler("cpu", 8.0, enabled=scaler),
+    )
+    labels = torch.tensor([1, -100, -100, -100, 2, 3, 4, -100])
+
+    def step():
+        for x, y in zip(X.flatten(0, 1)[:8].chunk(parts), labels.chunk(parts), strict=True):
+            share = (y >= 0).sum() / 4 if by_labels else 1 / parts
+            loss = F.cross_entropy(net(x * weight), y) * share
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+
+    return st.record(step)
+
+
+def test_a_mean_of_means_is_named_only_if_it_is_the_whole_cause():
+    whole = classifier_step()
+    assert st.diff(whole, classifier_step(2)).ok
+    report = st.diff(whole, classifier_step(2, by_labels=False))
+    assert "unequal numbers of labels: 1, 3" in report.cause and "cross_entropy" in report.source
+    report = st.diff(whole, classifier_step(2, by_labels=False, weight=2.0))
+    assert report.status == 1 and "labels" not in report.cause, report
+
+
+def test_micro_batches_with_other_dropout_masks_prove_nothing():
+    assert st.diff(classifier_step(dropout=0.5), classifier_step(2, dropout=0.5)).status == 2
+
+
+def test_a_loss_scaler_changes_nothing_and_hides_nothing():
+    assert st.diff(classifier_step(), classifier_step(scaler=True)).ok
+    report = st.diff(classifier_step(), classifier_step(scaler=True, weight=2.0))
+    assert "x * weight" in report.source, report
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.parametrize("kind", ["SparseAdam", "Adagrad", "SGD"])
+def test_sparse_gradients(kind):
+    def record(passes=1, lr=0.1, square=torch.square):
+        torch.manual_seed(0)
+        table = nn.Embedding(20, 4, sparse=True)
+        optimizer = getattr(torch.optim, kind)(table.parameters(), lr)
+        weights = torch.ones(4, 1)
+
+        def step(ids):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                (square(table(ids)) * weights / passes).sum().backward()
+            optimizer.step()
+
+        step(ids := torch.tensor([1, 2, 2, 5]))
+        # SparseAdam's momentum moves a row whose gradient is there but 0.
+        weights[3] = 0
+        return st.record(step, ids)
+
+    reference = record()
+    for candidate in (record(), record(passes=2), record(square=lambda x: x * x * 3 / 3)):
+        for report in (st.diff(reference, candidate), st.diff(candidate, reference)):
+            assert report.ok, report
+    assert st.diff(reference, record(lr=0.2)).status == 1
+
+
+def written_in_parts(first, second, fills):
+    def step(x):
+        h = x.exp()
+        h[0, :, first].fill_(0) if fills else h[0, :, first].mul_(0.5)  # first
+        h[1, :, second].fill_(0) if fills else h[1, :, second].mul_(0.5)  # second
+        return h.tanh().sum(1)
+
+    return st.record(step, X)
+
+
+@pytest.mark.parametrize("fills", [False, True])
+@pytest.mark.parametrize("wrong", [slice(4), slice(2), slice(1, 4)], ids=str)
+def test_a_write_to_another_slice_is_named_at_its_line(wrong, fills):
+    right = slice(3)
+    reference = written_in_parts(right, right, fills)
+    for parts, line in (((wrong, right), "# first"), ((right, wrong), "# second")):
+        report = st.diff(reference, written_in_parts(*parts, fills))
+        assert report.source.endswith(line) and "padding" not in (report.cause or ""), report
+
+
+def test_what_python_reads_pairs_by_its_line():
+    def record(is_talkative, power=2):
+        def evaluate():
+            y = X.exp()
+            if is_talkative:
+                y.max().item()
+            y.pow(power).mean().item()
+            return y
+
+        return st.record(evaluate)
+
+    assert st.diff(record(False), record(True)).ok
+    assert st.diff(record(False), record(True, power=3)).node == "pow"
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.2, False)])
+def test_a_tensor_of_logged_losses_has_their_rounding(factor, agrees):
+    net = Net()
+
+    def evaluate(is_narrow, factor):
+        with torch.autocast("cpu", enabled=is_narrow):
+            losses = [net(x[None]).float().square().mean().item() * factor for x in X]
+        return torch.tensor(losses).mean()
+
+    assert st.diff(lambda: evaluate(False, 1), lambda: evaluate(True, factor)).ok == agrees

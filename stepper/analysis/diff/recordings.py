@@ -11,12 +11,14 @@ from stepper.analysis.diff.accumulation import wrong_accumulation
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.gaps import gap_of
 from stepper.analysis.diff.gradients import cut_gradient
+from stepper.analysis.diff.logged import LoggedNumbers
 from stepper.analysis.diff.results import OWN, Recorded
-from stepper.analysis.diff.returned import wrong_return
+from stepper.analysis.diff.returned import attributes_of, wrong_return
 from stepper.analysis.diff.sides import first_use, made_from, with_feeds
 from stepper.analysis.diff.stages import Stage, Stages
 from stepper.analysis.diff.starts import Starts
-from stepper.analysis.diff.updates import Settings, lone_update
+from stepper.analysis.diff.updates import Settings, lone_update, lost_state
+from stepper.analysis.diff.writes import at_the_write
 from stepper.analysis.report import Report, Site, about, called, gap_text
 from stepper.analysis.tolerance import EXACT, Limits
 from stepper.closure import reach
@@ -63,18 +65,17 @@ class _Verdict:
     def report(self) -> Report:
         """A node is only to blame if it is wrong on what the reference began with."""
         starts = self._starts
-        report = shared = self._compare(starts.feeds([*starts.rounded, *starts.differing]))
+        rounded = [*starts.rounded, *LoggedNumbers().rounded(starts, self._stages.results, ())]
+        report = shared = self._compare(starts.feeds([*rounded, *starts.differing]))
         differing = [*dict.fromkeys([*(link.ours for link in starts.differing), *starts.one_sided])]
         if differing:
-            own = self._compare(starts.feeds(starts.rounded), locates=False)
+            own = self._compare(starts.feeds(rounded), locates=False)
             # Other weights can make up for other nodes, as when a batch norm is folded into them.
             if own.ok or not self._names_a_node_for_sure(shared):
                 report = self._blame_start(differing[0], own, shared) if own.status == 1 else own
         graphs = starts.reference.graph, starts.candidate.graph
         if report.ok and (returned := wrong_return(*graphs, self._limits)) is not None:
             report = returned
-        if report.status != 1:
-            report.opaque = [*dict.fromkeys(way for graph in graphs for way in graph.opaque)]
         report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
         report.differing_weights = [tensor.name for tensor in differing if not _is_input(tensor)]
         return report
@@ -88,11 +89,11 @@ class _Verdict:
             if cut is not None:
                 cut.output_gap = first.output_gap
                 return cut
-        if first.stretch and stages.uncompared and self._is_at_gradient(first):
+        is_pinned = first.local_gap and not first.stretch
+        if stages.is_split and not is_pinned and self._is_at_gradient(first):
             accumulated = wrong_accumulation(starts, stages.gradients)
-            if accumulated is not None:
-                accumulated.output_gap = first.output_gap
-                return accumulated
+            accumulated.output_gap = first.output_gap
+            return accumulated
         if first.status == 1:
             return first
         settings = Settings(starts)
@@ -141,6 +142,7 @@ class _Verdict:
             scales=stage.scales,
             locates=locates,
         ).report
+        report = at_the_write(report, self._starts.reference.graph)
         if gap := report.output_gap:
             gap["tensor"] = stage.labels.get(gap["tensor"], gap["tensor"])
         return report
@@ -172,8 +174,9 @@ class _Verdict:
         else:
             report = Report(True, f"The models agree on {stages}.")
         report.uncompared, report.extra_outputs = stages.uncompared, first.extra_outputs
-        theirs, ours = self._starts.reference.graph.returned, self._starts.candidate.graph.returned
-        report.uncompared = [*report.uncompared, *sorted(theirs.keys() ^ ours.keys())]
+        graphs = self._starts.reference.graph, self._starts.candidate.graph
+        theirs, ours = (attributes_of(graph) | graph.returned for graph in graphs)
+        report.uncompared = [*report.uncompared, *(key for key in ours if key not in theirs)]
         report.paired = (first.paired or 0) + (second.paired or 0)
         report.unpaired = (first.unpaired or 0) + (second.unpaired or 0)
         return report
@@ -192,6 +195,9 @@ class _Verdict:
     def _blame_start(self, start: Tensor, own: Report, shared: Report) -> Report:
         """The finding that an input or a variable differs, at the line that first uses it."""
         starts, user, is_input = self._starts, first_use(start), _is_input(start)
+        if (lost := lost_state(starts, start)) is not None:
+            lost.output_gap = own.output_gap
+            return lost
         what = "input" if is_input else "weight"
         summary = (
             f"The outputs differ, and so do the {'inputs' if is_input else 'starting weights'}."

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
-from stepper.analysis.diff.sides import Side, made_from
+from stepper.analysis.diff.sides import Side, made_from, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.diff.windows import Window
 from stepper.analysis.tolerance import scale_of
@@ -65,7 +66,10 @@ class Recorded(Side):
         for node in self.closure.stateful:
             if node.updates_a_variable and (updated := of_start.get(node.inputs[0])):
                 updated.end, updated.settings = node.inputs[1], dict(node.attrs)
-        named = {*self.outputs, *(k.end for kinds in self.kept.values() for k in kinds.values())}
+        ends = (kept.end for kinds in self.kept.values() for kept in kinds.values())
+        named = {*self.outputs, *graph.output_aliases.values(), *ends}
+        #: The scalars that a backward pass starts from, one for each micro-batch.
+        self.losses = [node.inputs[0] for node in self.closure.order if _seeds_gradient(node)]
         # What a loss scaler has scaled says nothing beside a run that has none.
         scaled = reach(filter(None, [graph.loss_scale]), made_from)
         #: The losses, what the program's own code read, and the unnamed tensors that it wrote to.
@@ -86,6 +90,12 @@ class Recorded(Side):
 
         self.run.advance(in_turn(release, watch))
 
+    def with_values(self, values: Mapping[Tensor, Value]) -> Recorded:
+        """The same call, run again with these stored values in place of its own."""
+        other = Recorded(with_feeds(self.call, values))
+        other.advance(None)
+        return other
+
     def gradient(self, owner: Tensor) -> Tensor | None:
         """The gradient that the call gives an input or a variable."""
         return self.kept[owner].get(GRADIENT, Kept()).end
@@ -98,6 +108,16 @@ class Recorded(Side):
             if (end := self.gradient(owner)) and (array := self.array(end)) is not None:
                 scales[owner.node.module] = max(scales[owner.node.module], scale_of(array))
         return scales
+
+
+def was_read(tensor: Tensor) -> bool:
+    """Whether Python took its value."""
+    return any(node.word == "read" for node in tensor.consumers)
+
+
+def _seeds_gradient(node: Node) -> bool:
+    """Whether it makes the 1 that autograd takes as the gradient of a loss."""
+    return node.word == "ones_like" and any(n.forward for n in node.outputs[0].consumers)
 
 
 def _is_a_librarys(tensor: Tensor) -> bool:

@@ -1,25 +1,57 @@
-"""Compares what two recorded functions returned besides tensors: numbers, arrays and text.
+"""Compares what two recorded functions returned besides their outputs.
 
-Python made these, so no node stands for them and no replay changes them.
+Python made the numbers, arrays and text, so no node stands for them and no replay changes them.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stepper.analysis.diff.gaps import gap_from
 from stepper.analysis.report import Report
-from stepper.analysis.tolerance import Limits, Tolerance, compare
-from stepper.graph import Graph
+from stepper.analysis.tolerance import EXACT, Limits, Tolerance, compare
+from stepper.graph import Graph, Tensor
+from stepper.text import abridged
+
+
+def narrowest_tolerance(*graphs: Graph) -> Tolerance:
+    """Python's floats are wide, but no more precise than the tensors that they were read from."""
+    dtypes = {tensor.dtype for graph in graphs for tensor in graph.tensors.values()}
+    return max((Tolerance.of_dtype(d) for d in dtypes if d is not None), default=EXACT)
+
+
+def attributes_of(graph: Graph) -> dict[str, Tensor]:
+    """The tensors within the objects that a recorded call returned, by their paths."""
+    aliases = graph.output_aliases.items() if graph.is_recording else ()
+    return {path: tensor for path, tensor in aliases if tensor not in graph.outputs}
+
+
+def unless_unseen(report: Report, reference: Graph, candidate: Graph) -> Report:
+    """The report, or "cannot tell" if it is agreement and something returned was not compared."""
+    if report.status == 1:
+        return report
+    report.opaque = [*dict.fromkeys([*reference.opaque, *candidate.opaque])]
+    theirs, ours = (attributes_of(graph) | graph.returned for graph in (reference, candidate))
+    lacking = [path for path in theirs if path not in ours]
+    if report.opaque:
+        reason = f"stepper cannot look into {abridged(report.opaque)}."
+    elif lacking and (candidate.is_recording or report.extra_outputs):
+        reason = f"nothing that the candidate returns pairs with {abridged(lacking)}."
+    else:
+        # An export leaves out a cache on purpose.
+        report.uncompared += [path for path in lacking if path not in reference.returned]
+        return report
+    summary = f"Cannot tell: {reason} Return the tensors to compare. {report.summary}"
+    return replace(report, ok=False, kind="cannot_tell", summary=summary) if report.ok else report
 
 
 def wrong_return(reference: Graph, candidate: Graph, limits: Limits) -> Report | None:
     """The finding that two calls whose tensors agree return something else under one key."""
-    # Python's floats are wide, but no more precise than the tensors that they were read from.
-    dtypes = {t.dtype for graph in (reference, candidate) for t in graph.tensors.values()}
-    inherited = [Tolerance.of_dtype(dtype) for dtype in dtypes if dtype is not None]
+    inherited = narrowest_tolerance(reference, candidate)
     for key, expected in reference.returned.items():
         if (actual := candidate.returned.get(key)) is None:
             continue
-        tolerance = limits.over(max([Tolerance.of([expected, actual]), *inherited]))
+        tolerance = limits.over(max(Tolerance.of([expected, actual]), inherited))
         if (difference := compare(expected, actual, tolerance)).excess > 1:
             gap = gap_from(key, expected, actual, difference)
             report = Report(False, "The functions return other values.", "mismatch", output_gap=gap)

@@ -6,11 +6,14 @@ the reference's gradients: Adam makes a whole step of a gradient that is only ro
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 
+from stepper.analysis.diff.accumulation import splits_otherwise
 from stepper.analysis.diff.reference import Scales
-from stepper.analysis.diff.results import View
+from stepper.analysis.diff.results import Recorded, View, was_read
 from stepper.analysis.diff.sides import made_from
 from stepper.analysis.diff.starts import Beside, Link, Starts
 from stepper.closure import reach
@@ -61,6 +64,11 @@ class Stages:
         self.lone = [each for each in changed if not each.ends]
         #: The losses and the values that Python read, if they could not be paired.
         self.uncompared: list[str] = []
+        #: The paired outputs, losses and values that Python read.
+        self.results: list[Link] = []
+        #: Whether the sides have other micro-batches, so that only sums over those correspond.
+        self.is_split = splits_otherwise(self._reference, self._candidate)
+        self._other_losses = _other_losses(self._reference, self._candidate, self.is_split)
         # What is computed from a gradient comes in the second stage, with the updates.
         ends = (each.theirs.end for each in self.gradients)
         self._late = reach((t for end in ends if end for t in made_from(end)), made_from)
@@ -78,30 +86,48 @@ class Stages:
         return f"{', '.join(most)} and {last}" if most else last
 
     def _pair_outputs(self) -> None:
-        """By their keys, or else in order."""
+        """By their keys, or else in order. Losses are left out if they do not correspond."""
         theirs, ours = self._reference.graph, self._candidate.graph
         keys = [key for key in theirs.output_aliases if key in ours.output_aliases]
-        pairs = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
-        pairs = pairs or [*zip(ours.outputs, theirs.outputs, strict=False)]
-        self._add_all(pairs, "output")
-        our_paired, their_paired = ({pair[side] for pair in pairs} for side in (0, 1))
-        self.first.our_spare = [t for t in ours.outputs if t not in our_paired]
-        self.first.their_spare = [t for t in theirs.outputs if t not in their_paired]
+        named = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
+        has_keys = any(tensor in theirs.outputs for _, tensor in named)
+        pairs = named if has_keys else [*zip(ours.outputs, theirs.outputs, strict=False), *named]
+        losses = self._other_losses
+        self._add_all([pair for pair in pairs if not losses.issuperset(pair)], "output")
+        settled = losses.union(*pairs)
+        self.first.our_spare = [t for t in ours.outputs if t not in settled]
+        self.first.their_spare = [t for t in theirs.outputs if t not in settled]
 
     def _pair_others(self, has_results: bool) -> None:
-        """In order, if the two have the same. Beside real results, a count may rightly differ."""
-        theirs, ours = (
-            [t for t in side.others if not has_results or t.dtype is None or is_float(t.dtype)]
-            for side in (self._reference, self._candidate)
-        )
-        if [t.shape for t in ours] == [t.shape for t in theirs]:
-            self._add_all([*zip(ours, theirs, strict=True)], "other result")
-        else:
-            self.uncompared = [tensor.name for tensor in max(theirs, ours, key=len)]
+        """In order, within each group of which the two sides have the same.
+
+        The groups are what each line reads, then all else that is read, and then the rest.
+        """
+        sides = [self._comparable(side, has_results) for side in (self._reference, self._candidate)]
+        for group_of in (_reading_line, was_read):
+            their_groups, our_groups = (_grouped(side, group_of) for side in sides)
+            for key, theirs in their_groups.items():
+                ours = our_groups[key]
+                if key is not None and [t.shape for t in ours] == [t.shape for t in theirs]:
+                    self._add_all([*zip(ours, theirs, strict=True)], "other result")
+                    paired = {*theirs, *ours}
+                    sides = [[t for t in side if t not in paired] for side in sides]
+        self.uncompared = [*dict.fromkeys([*self.uncompared, *(t.name for s in sides for t in s)])]
+
+    def _comparable(self, side: Recorded, has_results: bool) -> list[Tensor]:
+        """Beside real results, a count may rightly differ. So may what a micro-batch gives."""
+        others = [t for t in side.others if not has_results or t.dtype is None or is_float(t.dtype)]
+        if not self.is_split:
+            return [tensor for tensor in others if tensor not in self._other_losses]
+        weights = (tensor for tensor in side.kept if tensor.trainable)
+        forward = reach(weights, made_from) - side.backward
+        self.uncompared += [t.name for t in others if t in forward and t not in side.losses]
+        return [tensor for tensor in others if tensor not in forward]
 
     def _add_all(self, pairs: list[tuple[Tensor, Tensor]], kind: str) -> None:
-        for ours, theirs in pairs:
-            (self.second if theirs in self._late else self.first).add(Link(ours, theirs))
+        for link in starmap(Link, pairs):
+            (self.second if link.theirs in self._late else self.first).add(link)
+            self.results.append(link)
             self._counts[kind] += 1
 
     def _pair_kept(self, each: Beside) -> None:
@@ -116,6 +142,32 @@ class Stages:
             part = base if base is None or view == View() else view.as_tensor(base)
             bases[self.second.add(ends, each.ours.name)] = part
         self._counts["gradient" if each.kind == GRADIENT else "update"] += 1
+
+
+def _reading_line(tensor: Tensor) -> str | None:
+    """The text of the line on which Python first read a tensor, if it did."""
+    lines = (node.source for node in tensor.consumers if node.word == "read")
+    return next((line.code for line in lines if line and line.code), None)
+
+
+def _grouped(tensors: list[Tensor], key: Callable[[Tensor], object]) -> dict[object, list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[key(tensor)].append(tensor)
+    return groups
+
+
+def _other_losses(first: Recorded, second: Recorded, is_split: bool) -> set[Tensor]:
+    """The losses of two calls if they differ in number, in batch, or by a loss scaler's factor."""
+    scales = [[_scale_of(side, loss) for loss in side.losses] for side in (first, second)]
+    differ = all(scales) and (is_split or scales[0] != scales[1])
+    return {*first.losses, *second.losses} if differ else set()
+
+
+def _scale_of(side: Recorded, loss: Tensor) -> float:
+    """The value of a scalar tensor that a loss was last multiplied by, if the model has no part."""
+    factors = loss.node.inputs[1:] if loss.node.word == "mul" else ()
+    return next((float(side.value(t)) for t in factors if t in side.tables and t.shape == ()), 1.0)
 
 
 def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:

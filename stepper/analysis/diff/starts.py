@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import distance
+from stepper.analysis.diff.layouts import distance, numbers
 from stepper.analysis.diff.results import Kept, Recorded, View
 from stepper.analysis.diff.windows import shape_of, window_at
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
 from stepper.engine.session import value_for
 from stepper.graph import Role, Tensor, Value
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, widened
 
 _GLANCE = 8
 
@@ -111,6 +111,15 @@ class Starts:
         """The reference's value and the candidate's, in the link's views."""
         theirs, ours = self.reference.value(link.theirs), self.candidate.value(link.ours)
         return link.their_view.of(theirs), link.our_view.of(ours)
+
+    def gap(self, link: Link) -> tuple[float, float]:
+        """The norm of the difference between two values, and that of the reference's."""
+        theirs, ours = map(numbers, self.values(link))
+        if theirs is None or ours is None or theirs.shape != ours.shape:
+            return math.inf, 0.0
+        with np.errstate(all="ignore"):
+            theirs, ours = (np.nan_to_num(widened(each)) * 1.0 for each in (theirs, ours))
+            return float(np.linalg.norm(ours - theirs)), float(np.linalg.norm(theirs))
 
     def _sort_out(self, link: Link) -> None:
         values = self.values(link)

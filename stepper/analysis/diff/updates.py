@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepper.analysis.diff.results import OWN
+from stepper.analysis.diff.results import OWN, Kept, Recorded
 from stepper.analysis.diff.sides import first_use
 from stepper.analysis.diff.starts import Beside, Starts
-from stepper.analysis.report import Report
+from stepper.analysis.report import Report, Site
 from stepper.analysis.tolerance import EXACT, compare
 from stepper.engine.traits import GRADIENT, OPTIMIZER
+from stepper.graph import Tensor
+from stepper.text import abridged
 
 
 class Settings(dict[str, tuple[Any, Any]]):
@@ -34,6 +36,41 @@ class Settings(dict[str, tuple[Any, Any]]):
             f"the optimizer is {text}" if name == OPTIMIZER else f"the optimizer's {name} is {text}"
             for name, text in self.texts().items()
         )
+
+
+def lost_state(starts: Starts, start: Tensor) -> Report | None:
+    """The finding, if a differing start is optimizer state that one side begins afresh."""
+    states = [each for each in starts.kept() if each.kind not in (OWN, GRADIENT) and each.ends]
+    first = next((each for each in states if start in (each.ours.start, each.theirs.start)), None)
+    if first is None:
+        return None
+
+    def fresh_side(state: Beside) -> str | None:
+        ours = _is_fresh(starts.candidate, state.ours)
+        is_alike = ours == _is_fresh(starts.reference, state.theirs)
+        return None if is_alike else "candidate" if ours else "reference"
+
+    if (who := fresh_side(first)) is None:
+        return None
+    lost = [each for each in states if fresh_side(each) == who]
+    kinds = ", ".join(dict.fromkeys(each.kind for each in lost))
+    owners = abridged([*dict.fromkeys(each.owners.ours.name for each in lost)])
+    assert first.ends is not None
+    summary = f"The {who}'s optimizer has lost its state."
+    report = Report.at(Site((), first.ends.ours.node), "mismatch", summary)
+    report.cause = (
+        f"it starts afresh for {owners}, where the other side's has {kinds} from earlier steps. "
+        "An optimizer that is made anew needs load_state_dict"
+    )
+    return report
+
+
+def _is_fresh(side: Recorded, state: Kept) -> bool:
+    """Whether the optimizer makes this state within the call, or finds it all 0."""
+    if state.start is None:
+        return True
+    array = side.array(state.start)
+    return array is not None and not array.astype(bool).any()
 
 
 def lone_update(starts: Starts, lone: list[Beside]) -> Report | None:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TypeAlias
 
-import numpy as np
-
+from stepper.analysis.diff.logged import LoggedNumbers
 from stepper.analysis.diff.results import OWN, Recorded, View
 from stepper.analysis.diff.sides import with_feeds
+from stepper.analysis.diff.stages import Stages
 from stepper.analysis.diff.starts import Link, Starts
 from stepper.analysis.report import Drift
 from stepper.engine.run import Run
 from stepper.errors import OpError
 from stepper.graph import Role, Shape, Tensor
 from stepper.programs.diffing.outline import Outline
-from stepper.values.dtypes import widened
 
 # Between two calls, the same code on both sides may widen a gap by this factor.
 _WIDENING = 2
@@ -31,6 +29,7 @@ class DriftTracker:
         #: The weight that is furthest apart as the latest call begins.
         self.furthest: Drift | None = None
         self._widest: dict[str, float] = {}
+        self._logged = LoggedNumbers()
         #: The variables that stand for each other. Once they drift, their values no longer say.
         self._links: dict[tuple[_Form, _Form], tuple[View, View]] = {}
 
@@ -47,13 +46,14 @@ class DriftTracker:
         def has_drifted(link: Link) -> bool:
             widest = self._widest.get(link.our_view.label(_variable_of(link.ours).name))
             if widest is not None:
-                return _gap(starts, link)[0] <= _WIDENING * widest
+                return starts.gap(link)[0] <= _WIDENING * widest
             origins = ours.rows[link.ours.name].origin, theirs.rows[link.theirs.name].origin
             return all(origin.is_carried for origin in origins)
 
         drifted = [*filter(has_drifted, starts.differing)]
         self._note(starts, drifted)
-        return with_feeds(candidate, starts.feeds(drifted))
+        logged = self._logged.rounded(starts, Stages(starts).results, drifted)
+        return with_feeds(candidate, starts.feeds([*drifted, *logged]))
 
     def _known_links(self, reference: Recorded, candidate: Recorded) -> list[Link]:
         ours, theirs = ({_form(t): t for t in side.kept} for side in (candidate, reference))
@@ -66,7 +66,7 @@ class DriftTracker:
     def _note(self, starts: Starts, drifted: list[Link]) -> None:
         shares = {}
         for link in drifted:
-            gap, norm = _gap(starts, link)
+            gap, norm = starts.gap(link)
             if link.ours.trainable and norm:
                 shares[link.our_view.label(link.ours.name)] = gap / norm
         if shares:
@@ -78,7 +78,7 @@ class DriftTracker:
             if ours.end and theirs.end:
                 ends = link.carried_to(ours.end, theirs.end)
                 name = ends.our_view.label(ours.name)
-                self._widest[name] = max(self._widest.get(name, 0.0), _gap(starts, ends)[0])
+                self._widest[name] = max(self._widest.get(name, 0.0), starts.gap(ends)[0])
 
 
 def _form(tensor: Tensor) -> _Form:
@@ -89,11 +89,3 @@ def _variable_of(tensor: Tensor) -> Tensor:
     """A variable itself, or the one that an input is copied into, as a checkpoint is."""
     copies = (node for node in tensor.consumers if node.word == "copy")
     return next((n.inputs[0] for n in copies if n.inputs[0].node.role is Role.VARIABLE), tensor)
-
-
-def _gap(starts: Starts, link: Link) -> tuple[float, float]:
-    """The norm of the difference between two values, and that of the reference's."""
-    with suppress(TypeError, ValueError, AttributeError), np.errstate(all="ignore"):
-        theirs, ours = (np.nan_to_num(widened(each)) * 1.0 for each in starts.values(link))
-        return float(np.linalg.norm(ours - theirs)), float(np.linalg.norm(theirs))
-    return np.inf, 0.0

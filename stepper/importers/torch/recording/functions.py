@@ -22,11 +22,8 @@ from stepper.importers.torch.recording.hooks import recording_with
 from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.recorder import Recorder
 from stepper.importers.torch.recording.refusals import refusal_in
-from stepper.importers.torch.recording.structures import (
-    named_tensors,
-    opaque_values,
-    plain_values,
-)
+from stepper.importers.torch.recording.returned import Returned
+from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
 from stepper.sources import positional_names
 
@@ -55,9 +52,8 @@ def record(
             except Exception as raised:
                 error, result = raised, None
             with recorder.aside():
-                outputs = [*named_tensors("", result)]
-                for _, tensor in outputs:
-                    tape.mark("output", tensor)
+                returned = Returned(result, recorder.scene)
+                returned.mark_on(tape, computed_only=False)
         with recorder.aside():
             # A NaN is the likelier cause of any error, and would be reported first.
             is_clean = tape.hidden.is_finite and tape.results.is_finite
@@ -75,11 +71,10 @@ def record(
                 has_own_outputs=True,
             )
             backend = RecordedBackend(recording, name)
-    backend.graph.returned = plain_values("result", result)
-    backend.graph.opaque = opaque_values("result", result)
+    backend.graph.returned, backend.graph.opaque = returned.plain_values(), returned.opaque
     if isinstance(result, Mapping):
-        keys = (key for key, _ in outputs)
-        backend.graph.output_aliases = dict(zip(keys, backend.graph.outputs, strict=False))
+        keys = (key for key, _ in returned.outputs)
+        backend.graph.output_aliases |= dict(zip(keys, backend.graph.outputs, strict=False))
     if not backend.graph.nodes and error is None:
         raise StepperError(f"{name} ran no PyTorch op, and returned no tensor.")
     return Recorded(backend, None if backend.failed else error)

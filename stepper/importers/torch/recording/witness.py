@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from stepper.engine.run import Run
 from stepper.engine.summary import Origin, Summary
@@ -24,7 +25,16 @@ from stepper.importers.torch.recording.places import Stack, current_stack, lines
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import plain_parts, real_numbers
-from stepper.importers.torch.recording.tape import Arrival, Entry, Ref, Tape, ref_of, tensors_in
+from stepper.importers.torch.recording.structures import named_tensors
+from stepper.importers.torch.recording.tape import (
+    Arrival,
+    Entry,
+    Key,
+    Ref,
+    Tape,
+    ref_of,
+    tensors_in,
+)
 from stepper.sources import belongs_to
 
 _CHUNK = 1 << 20
@@ -58,9 +68,16 @@ class WitnessedTape(Tape):
         super().__init__(is_exact=True)
         self._checks_ops = checks_ops
         self._modules: set[int] = set()
+        self._optimizers: set[int] = set()
+        #: The ids of the variables that were made before the call began, until it uses them.
+        self._new: set[int] = set()
+        #: The memory in which a loss scaler keeps its scale, which is no result.
+        self.scales: set[Key] = set()
         self._buffers: dict[int, torch.Tensor] = {}
         self.outputs: list[int] = []
         self.reads: list[int] = []
+        #: The returned objects that could not be looked into.
+        self.opaque: list[str] = []
         self.makings: dict[Arrival, _Making] = {}
         #: By the id of an entry's `args`, which the events keep alive: the checksum of the state of
         #: the generator that it drew from, and those of its results.
@@ -84,8 +101,12 @@ class WitnessedTape(Tape):
     def ref(self, tensor: torch.Tensor) -> Ref:
         # In the first call too, the model's variables are given, however they were set up.
         is_variable = type(tensor) is Parameter or id(tensor) in self._buffers
-        if is_variable and self.begins is not None and self.made(tensor):
-            self.arrive(tensor)
+        if is_variable and self.begins is None and self.made(tensor):
+            self._new.add(id(tensor))
+        elif is_variable and self.begins is not None:
+            if self.made(tensor) or (id(tensor) in self._new and self._is_set_up(tensor)):
+                self.arrive(tensor)
+            self._new.discard(id(tensor))
         return super().ref(tensor)
 
     def arrive(
@@ -98,6 +119,19 @@ class WitnessedTape(Tape):
             making = _Making(None, current_stack(sys._getframe()))
             _note([tensor], making)
         self.makings[arrival] = making
+
+    def take_as_given(self, optimizer: Optimizer) -> None:
+        """Make an optimizer's state a variable of the call, even if the tape has seen it loaded."""
+        if id(optimizer) not in self._optimizers:
+            self._optimizers.add(id(optimizer))
+            for _, tensor in named_tensors("", [*optimizer.state.values()]):
+                if self._is_set_up(tensor):
+                    self.arrive(tensor)
+
+    def _is_set_up(self, tensor: torch.Tensor) -> bool:
+        """Whether the tape has made a tensor or written to it."""
+        arrival = self.known.get(ref_of(tensor)[0])
+        return self.made(tensor) if arrival is None else arrival.is_written
 
     def mark(self, kind: Any, tensor: torch.Tensor, name: str = "", place: Any = ()) -> None:
         super().mark(kind, tensor, name, place)
@@ -127,6 +161,8 @@ class WitnessedTape(Tape):
             taken = tensors_in([*args, *kwargs.values()])
             written = tensors_in([given(p, args, kwargs) for p in facts.written(args, kwargs)])
             made = [*tensors_in(result), *written]
+            if facts.name.startswith("_amp_update_scale"):
+                self.scales.update(ref_of(tensor)[0] for tensor in written)
             _note(made, _making(noted, taken, self._note_draw(noted)))
             if self._checks_ops:
                 self.op_checksums[id(noted.args)] = {ref_of(t): checksum(t) for t in made}
@@ -195,7 +231,8 @@ class TapeWitness:
     def summary(self) -> Summary:
         tape = self.tape
         changed = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
-        changed += [now for arrival in tape.arrivals for _, now in written_parts(arrival)]
+        arrivals = (arrival for arrival in tape.arrivals if arrival.ref[0] not in tape.scales)
+        changed += [now for arrival in arrivals for _, now in written_parts(arrival)]
         # Such as an optimizer's first state. A weight that no call has touched is no result.
         changed += [
             tensor
@@ -207,6 +244,7 @@ class TapeWitness:
             tape.outputs,
             sorted(map(checksum, updates)),
             tape.reads,
+            opaque=tape.opaque,
             is_training=bool(tape.leaves or self.scene.optimizers),
             is_cut_short=self.error is not None,
             has_failed_op=tape.has_failed_with(self.error),

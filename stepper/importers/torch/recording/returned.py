@@ -1,0 +1,155 @@
+"""Sorts what a function or a module returned: its tensors, its plain values, and the rest."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import PurePath
+from types import BuiltinFunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.recording.structures import items_of, named_tensors
+from stepper.importers.torch.recording.tape import Entry, Key, Tape, ref_of, refs_in
+from stepper.importers.torch.recording.witness import WitnessedTape
+from stepper.values.dtypes import Array
+
+_PLAIN = (int, float, complex, str, bytes, np.ndarray, np.generic)
+# These are compared by their text.
+_WRITTEN = (Enum, PurePath, range, slice, type)
+# These hold nothing, or only describe tensors that are compared themselves.
+_EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
+# An object can lead to all of the program, and each call of a script pays for the walk.
+_MOST_DEPTH, _MOST_VISITS = 32, 5000
+
+
+class Returned:
+    """One result, taken apart. Each piece is named by its path, such as `result[1].loc`."""
+
+    def __init__(self, result: Any, scene: Scene) -> None:
+        #: The tensors in lists, tuples, mappings and dataclasses, which are the graph's outputs.
+        self.outputs = named_tensors("", result)
+        #: The tensors within other objects, such as a cache or a distribution.
+        self.attributes: dict[str, torch.Tensor] = {}
+        #: What could not be looked into, each with its class.
+        self.opaque: list[str] = []
+        self._plain: dict[str, Any] = {}
+        self._scene, self._visits = scene, 0
+        self._output_ids = {id(tensor) for _, tensor in self.outputs}
+        self._visit("result", result, (), in_object=False)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The outputs, and then the attributes."""
+        return [*(tensor for _, tensor in self.outputs), *self.attributes.values()]
+
+    def plain_values(self) -> dict[str, Array]:
+        """The numbers, texts and numpy arrays."""
+        arrays = {path: np.array(value) for path, value in self._plain.items()}
+        # An integer of more than 64 bits has no dtype.
+        return {path: a.astype(str) if a.dtype == object else a for path, a in arrays.items()}
+
+    def mark_on(self, tape: Tape, *, computed_only: bool) -> None:
+        """Note the tensors as a call's results.
+
+        With `computed_only`, leave out the attributes that no op gave, such as a data set.
+        """
+        for _, tensor in self.outputs:
+            tape.mark("output", tensor)
+        computed = _computed_on(tape) if computed_only and self.attributes else None
+        for path, tensor in self.attributes.items():
+            if computed is None or ref_of(tensor)[0] in computed:
+                tape.mark("attribute", tensor, path)
+        if isinstance(tape, WitnessedTape):
+            tape.opaque += self.opaque
+
+    def _visit(self, path: str, value: Any, parents: tuple[int, ...], in_object: bool) -> None:
+        if isinstance(value, _EMPTY) or id(value) in parents or self._took_part(value):
+            return
+        if parts := plain_parts(value):
+            for number, part in enumerate(parts):
+                if in_object or id(part) not in self._output_ids:
+                    self.attributes[f"{path}[{number}]" if number else path] = part
+        elif isinstance(value, _WRITTEN):
+            self._plain[path] = str(value)
+        elif _is_plain(value):
+            self._plain[path] = sorted(value) if isinstance(value, set | frozenset) else value
+        elif len(parents) >= _MOST_DEPTH or not self._visit_inside(path, value, parents, in_object):
+            self.opaque.append(f"{path} ({type(value).__name__})")
+
+    def _visit_inside(
+        self, path: str, value: Any, parents: tuple[int, ...], in_object: bool
+    ) -> bool:
+        """Visit what a container or an object holds. Returns whether all of that was reached."""
+        items = enumerate(value) if isinstance(value, deque) else items_of(value)
+        children: Iterable[tuple[str, Any]]
+        if items is not None:
+            children = ((f"{path}[{_key(key, at)}]", item) for at, (key, item) in enumerate(items))
+        elif (attributes := _attributes_of(value)) is not None:
+            # A Normal and a Laplace have the same attributes.
+            self._plain[f"type({path})"], in_object = type(value).__name__, True
+            children = ((f"{path}.{name}", item) for name, item in attributes.items())
+        else:
+            return False
+        for inner, item in children:
+            self._visits += in_object
+            if in_object and self._visits > _MOST_VISITS:
+                return False
+            self._visit(inner, item, (*parents, id(value)), in_object)
+        return True
+
+    def _took_part(self, value: Any) -> bool:
+        """Whether it is a module or an optimizer of the call, whose tensors are its variables."""
+        if isinstance(value, Module):
+            return any(id(module) in self._scene.modules for module in value.modules())
+        return id(value) in self._scene.optimizers
+
+
+def _computed_on(tape: Tape) -> set[Key]:
+    """The storages of the results of a call's ops, leaving out those that only set it up."""
+    entries = (Entry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
+    return {ref[0] for entry in entries for ref in refs_in(entry.result)}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether numpy can hold a value as one array of numbers or of text."""
+    if isinstance(value, list | set | frozenset):
+        return any(all(isinstance(each, kind) for each in value) for kind in (int | float, str))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OMm" and not value.dtype.names
+    return isinstance(value, _PLAIN)
+
+
+def _key(key: Any, position: int) -> str:
+    """A key as a path has it. The text of a tensor or of an object differs from run to run."""
+    parts = key if isinstance(key, tuple) else (key,)
+    is_stable = all(part is None or isinstance(part, (*_PLAIN, *_WRITTEN)) for part in parts)
+    return repr(key if is_stable else position)
+
+
+def _attributes_of(value: Any) -> dict[str, Any] | None:
+    """An object's attributes and slots, or None if they may not be all that it holds.
+
+    No property is read, since that would run the program's code.
+    """
+    kinds = type(value).__mro__[:-1]
+    is_native = any(isinstance(vars(kind).get("__new__"), BuiltinFunctionType) for kind in kinds)
+    has_attributes = any("__dict__" in vars(kind) or "__slots__" in vars(kind) for kind in kinds)
+    if is_native or not has_attributes or isinstance(value, Module | Optimizer):
+        return None
+    state: Any = object.__getstate__(value)
+    found = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+    # A Categorical has its logits or its probs again as `_param`.
+    public = {id(item) for name, item in found.items() if not name.startswith("_")}
+    return {
+        name: item
+        for name, item in found.items()
+        if not (name.startswith("_") and isinstance(item, torch.Tensor) and id(item) in public)
+    }
