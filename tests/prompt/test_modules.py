@@ -257,3 +257,36 @@ def test_a_layer_that_is_made_but_never_called_is_not_ok():
 
     out = last(st.record(step, (torch.from_numpy(X),)), commands=["cont", "modules"])
     assert healths(out) == {"a": "ok", "b": "ok", "(all)": "ok"}
+
+
+def test_a_layer_before_one_that_starts_at_zero_has_not_vanished(trained):
+    def model(bias):
+        return lambda x: layer("b", layer("a", x), bias=bias, weights=0 * W)
+
+    assert healths(trained(model(1), "cont", "modules")) == {"a": "ok", "b": "ok", "(all)": "ok"}
+    # Behind this relu, b is never going to learn.
+    assert healths(trained(model(-1), "cont", "modules"))["a"] == "vanished"
+
+
+def test_a_layer_that_is_cut_off_has_no_gradient(trained):
+    out = trained(lambda x: layer("b", st.stop_gradient(layer("a", x))), "cont", "modules")
+    assert healths(out) == {"a": "no grad", "b": "ok", "(all)": "has no grad"}
+
+
+@pytest.mark.parametrize(
+    ("frozen", "stepped", "health"),
+    [(False, True, "no grad"), (True, True, "ok"), (False, False, "ok")],
+)
+def test_no_gradient_is_a_fault_only_in_a_weight_that_the_step_trains(frozen, stepped, health):
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    net[0].requires_grad_(not frozen)
+    net[0].register_forward_hook(lambda module, args, result: result.detach())
+    optimizer = torch.optim.SGD((net if stepped else net[1]).parameters())
+
+    def step(x):
+        net(x).sum().backward()
+        optimizer.step()
+
+    out = last(st.record(step, (torch.from_numpy(X),)), commands=["cont", "modules"])
+    assert [*healths(out).values()][:2] == [health, "ok"]

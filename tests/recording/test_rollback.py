@@ -33,6 +33,7 @@ def save(path):
 try:
     for step in range(4):
         with torch.no_grad():
+            nn.Tanh()(torch.ones(1))
             for mean, weight in zip(average.parameters(), net.parameters()):
                 mean.lerp_(weight, 0.5)
         if step == BAD and sys.argv[1:]:
@@ -98,3 +99,21 @@ def test_a_write_between_steps_is_undone_only_where_it_left_a_nan(script):
         """
     done = stepper("check", script(text).path)
     assert (done.status, "totals [3.0, 2.0]" in done.out) == (1, True), done
+
+
+def test_what_the_faulty_step_has_stored_stays_and_what_it_has_counted_does_not(script):
+    text = """
+        net, losses, count = nn.Linear(1, 1), torch.zeros(4), torch.zeros(())
+        optimizer = torch.optim.SGD(net.parameters())
+        try:
+            for batch in range(4):
+                net(torch.ones(1) / (batch != 3)).sum().backward()
+                losses[batch] = batch + 1
+                count += 1
+                if batch % 2:
+                    optimizer.step()
+        finally:
+            print("kept", losses.tolist(), int(count))
+        """
+    done = stepper("check", script(text).path)
+    assert (done.status, "kept [1.0, 2.0, 3.0, 4.0] 2" in done.out) == (1, True), done

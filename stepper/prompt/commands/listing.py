@@ -149,8 +149,9 @@ class Listing(Commands):
         Outputs are the floats that leave it. |Grad| is the largest element of its weights'
         gradients or, if it trains none, of its inputs'. Zero is the share of zeros in each.
         It is dead if it gives only zeros and no gradient gets through. Its gradient has vanished if
-        it is 0. That of its weights has also if it is under 1e-12, or under both 1e-6 and a
-        millionth of the call's largest.
+        it is 0, unless that is the doing of a layer that starts at zero and is learning. That of
+        its weights has also if it is under 1e-12, or under both 1e-6 and a millionth of the call's
+        largest. It has no grad if the call trains, and leaves one of its trainable weights out.
         Only what has run counts, and nothing more is run.
         """
         flow = self.repl.call.flow

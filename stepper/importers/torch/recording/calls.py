@@ -139,10 +139,12 @@ class CallCutter(Recorder):
         return result
 
     def _call_in_step(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
-        if self.tape is not None:
-            self.tape.begin_step()
+        if (tape := self.tape) is not None:
             if buffers := private.own_buffers(module):
                 self.scene.note_bindings(buffers)
+            # A module with no state, such as a transform of the data, may run between two steps.
+            if tape.older is None and (buffers or _has_weights(module)):
+                tape.begin_step()
         return super().call_module(call, module, args, kwargs)
 
     def _is_of_class(self, module: Module) -> bool:

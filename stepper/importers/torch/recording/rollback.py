@@ -13,7 +13,8 @@ from stepper.importers.torch.layouts import is_dense, write
 from stepper.importers.torch.recording.leftovers import current, faulty_places, written_parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.screen import plain_parts
-from stepper.importers.torch.recording.tape import Key, Tape, layout_in, ref_of
+from stepper.importers.torch.recording.tape import Entry, Key, Tape, layout_in, ref_of, refs_in
+from stepper.importers.torch.traits import meaning
 
 
 def roll_back(tape: Tape, scene: Scene) -> None:
@@ -26,13 +27,22 @@ def roll_back(tape: Tape, scene: Scene) -> None:
     held = [tensor for tensor, _ in scene.variables()]
     owned = (t for t in (*weights, *held, *tape.leaves.values()) if not is_lazy(t))
     variables = {ref_of(part)[0] for tensor in owned for part in plain_parts(tensor)}
+    stored = _stored_to(tape)
     with torch.inference_mode():
         for ref, before in reversed(tape.before_step.items()):
             now = ref[0]() if layout_in(ref) is None else current(ref)
-            if isinstance(now, torch.Tensor) and (ref[0] in variables or not _is_shared(ref[0])):
+            is_result = ref[0] not in variables and (ref[0] in stored or _is_shared(ref[0]))
+            if isinstance(now, torch.Tensor) and not is_result:
                 write(now, before)
         _undo_spoiling_writes(tape, variables)
         tape.rewind_generators(tape.call_begins)
+
+
+def _stored_to(tape: Tape) -> set[Key]:
+    """The memory that the program has assigned to, as in `losses[step] = loss`."""
+    entries = (Entry(*event) for event in tape.events if type(event) is tuple)
+    stores = (each for each in entries if meaning(each.facts.name) in ("copy", "scatter", "full"))
+    return {ref[0] for each in stores if each.facts.writes for ref in refs_in(each.args[:1])}
 
 
 def _restore_data(tape: Tape) -> None:
