@@ -19,6 +19,7 @@ from stepper.importers.torch.tensors import (
     from_numpy,
     is_finite,
     largest_difference,
+    sharing,
     tensor_like,
     to_numpy,
 )
@@ -56,7 +57,7 @@ class TorchValues(NumpyBackend):
         return from_numpy(array, example)
 
     def with_elements(self, value: Value, array: Array) -> Value:
-        elements = torch.from_numpy(array)
+        elements = sharing(array, value.dtype)
         if value.layout is not torch.strided:
             return elements.to(value.device).to_sparse(layout=value.layout)
         if elements.stride() == value.stride() and value.is_cpu and not value.storage_offset():
