@@ -15,6 +15,7 @@ from stepper.importers.torch.recording.calls import CallCutter
 from stepper.importers.torch.recording.handover import Program
 from stepper.importers.torch.recording.hooks import hooked
 from stepper.importers.torch.recording.recorder import this_thread
+from stepper.internal_errors import guard
 
 
 class TorchHost(Host):
@@ -33,12 +34,13 @@ class TorchHost(Host):
             run = thread.run
 
             def run_recorded() -> None:
-                adopt()
+                with guard:
+                    adopt()
                 try:
                     run()
                 finally:
                     # The program may have been ended meanwhile, and this thread ends anyway.
-                    with suppress(SystemExit):
+                    with suppress(SystemExit), guard:
                         self.finish(sys.exception())
                     _release()
 

@@ -87,6 +87,7 @@ class Handover:
             extent=extent,
             continues=self.continues,
             is_clean=is_clean,
+            has_error=error is not None,
             is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
             and (tape.results.has_nan or tape.has_read_a_nan or not tape.strict_results.is_finite),
             witness=TapeWitness(tape, scene, error) if isinstance(tape, WitnessedTape) else None,

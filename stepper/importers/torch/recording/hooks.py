@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.recording.recorder import Recorder, this_thread
+from stepper.internal_errors import forward, guard
 from stepper.sources import belongs_to
 
 _READS = ("tolist", "numpy", "__repr__", "__dlpack__", "__reduce_ex__")
@@ -68,8 +69,10 @@ def through_recorder(original: Callable[..., Any], hook: Callable[..., Any]) -> 
         recorder = None if torch.compiler.is_compiling() else this_thread.recorder
         if recorder is None:
             return original(*args, **kwargs)
-        return hook(recorder, original, *args, **kwargs)
+        with guard:
+            return hook(recorder, forwarded, *args, **kwargs)
 
+    forwarded = partial(forward, original)
     return wrapper
 
 
@@ -78,13 +81,15 @@ def _install(undo: ExitStack) -> None:
         undo.enter_context(replaced(owner, name, through_recorder(getattr(owner, name), hook)))
 
     module_call = torch.nn.Module.__call__
+    forwarded = partial(forward, module_call)
 
     # torch's global hooks see no keyword arguments, and turn its fast paths off.
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = None if torch.compiler.is_compiling() else this_thread.recorder
         if recorder is None or recorder.ignores_modules:
             return module_call(module, *args, **kwargs)
-        return recorder.call_module(module_call, module, args, kwargs)
+        with guard:
+            return recorder.call_module(forwarded, module, args, kwargs)
 
     undo.enter_context(replaced(torch.nn.Module, "__call__", call_module))
     around(torch.autograd, "backward", _backward)
@@ -222,9 +227,11 @@ def _leave_inference_mode(recorder: Recorder, original: Any, /, *args: Any) -> N
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if this_thread.recorder is not None:
-        this_thread.recorder.before_step(optimizer, len(args) > 1 or bool(kwargs))
+        with guard:
+            this_thread.recorder.before_step(optimizer, len(args) > 1 or bool(kwargs))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
     if this_thread.recorder is not None:
-        this_thread.recorder.after_step(optimizer)
+        with guard:
+            this_thread.recorder.after_step(optimizer)

@@ -21,6 +21,7 @@ from stepper.importers.torch.recording.schemas import OpFacts, describe
 from stepper.importers.torch.recording.screen import plain_parts
 from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
+from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
 from stepper.sources import positional_names
 
 _facts: dict[int, OpFacts] = {}
@@ -142,17 +143,20 @@ class Recorder(private.TorchDispatchMode):
         ):
             # The subclass comes first, and the ops that it runs on plain tensors come back here.
             return NotImplemented
-        if (facts := _facts.get(id(op))) is None:
-            facts = _facts[id(op)] = describe(op)
-        if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
-            return facts.kernel(*args, **kwargs)
-        try:
-            result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)
-        except Exception as error:
-            return self.on_failure(error, facts, args, kwargs)
-        if len(tape.events) > tape.most_events or tape.held_bytes > tape.most_bytes:
-            self.on_long_tape()
-        return result
+        with guard:
+            if (facts := _facts.get(id(op))) is None:
+                facts = _facts[id(op)] = describe(op)
+            if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
+                return forward(facts.kernel, *args, **kwargs)
+            try:
+                result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)
+            except Exception as error:
+                if is_from_a_signal(error) or not is_for_the_program(error):
+                    raise
+                return self.on_failure(error, facts, args, kwargs)
+            if len(tape.events) > tape.most_events or tape.held_bytes > tape.most_bytes:
+                self.on_long_tape()
+            return result
 
     # Switching
 

@@ -25,6 +25,7 @@ from stepper.importers.torch.recording.places import current_stack
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Screen, fingerprint, plain_parts
 from stepper.importers.torch.stores import GeneratorStore
+from stepper.internal_errors import forward, is_from_a_signal
 
 #: A weak reference to a storage, or to a tensor that is not dense. It is never reused for another.
 Key: TypeAlias = Any
@@ -249,9 +250,10 @@ class Tape:
             draw,
         ]
         try:
-            result = facts.kernel(*args, **kwargs)
+            result = forward(facts.kernel, *args, **kwargs)
         except Exception as error:
-            self.events.append((*entry, None, None, None, error))
+            if not is_from_a_signal(error):
+                self.events.append((*entry, None, None, None, error))
             raise
         if type(result) is Tensor:
             entry[3] = ref = ref_of(result)
