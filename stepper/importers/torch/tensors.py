@@ -116,6 +116,20 @@ def from_numpy(array: Array, example: Any) -> Value:
     return laid_out.copy_(tensor)
 
 
+def sparse_like(array: Array, like: torch.Tensor) -> torch.Tensor:
+    """An array as a sparse tensor that the ops which were recorded on `like` can take.
+
+    It has the same dense axes and the same flag for being coalesced. It also keeps the entries
+    that are now 0, since a sparse optimizer updates those and no others.
+    """
+    dense = sharing(array.astype(numpy_dtype(like.dtype)), like.dtype).to(like.device)
+    entries = (dense.to_sparse(like.sparse_dim()) + like.detach()).coalesce()
+    indices, is_coalesced = entries.indices(), like.is_coalesced()
+    return torch.sparse_coo_tensor(
+        indices, dense[*indices], dense.shape, is_coalesced=is_coalesced, check_invariants=False
+    )
+
+
 def typical_layout(example: torch.Tensor) -> Layout:
     """The layout of a dense tensor, real or fake, with some number for each free size."""
     shape, strides = (tuple(map(_typical, each)) for each in (example.shape, example.stride()))

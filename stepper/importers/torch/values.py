@@ -20,6 +20,7 @@ from stepper.importers.torch.tensors import (
     is_finite,
     largest_difference,
     sharing,
+    sparse_like,
     tensor_like,
     to_numpy,
 )
@@ -45,6 +46,8 @@ class TorchValues(NumpyBackend):
         plain = map_nested(lambda v: to_numpy(v) if isinstance(v, torch.Tensor) else v, value)
         # A tensor that an analysis made has no example, so the value that it replaces is one.
         array, example = super().from_numpy(plain, tensor), self.examples.get(tensor, like)
+        if isinstance(like, torch.Tensor) and like.is_sparse and like.shape == array.shape:
+            return sparse_like(array, like)
         if example is None:
             # Its op failed, so nothing says what it would have been but its inputs.
             example = (

@@ -34,6 +34,7 @@ from stepper.importers.torch.recording.tape import (
 from stepper.importers.torch.recording.values import Values, last_writes
 from stepper.importers.torch.stores import GeneratorStore
 from stepper.sources import belongs_to
+from stepper.text import unique
 
 
 class GraphBuilder:
@@ -104,6 +105,11 @@ class GraphBuilder:
         elif mark.kind == "scale":
             if self._recording.is_scaled and self.graph.loss_scale is None:
                 self.graph.loss_scale = tensor
+        elif mark.kind == "attribute":
+            path = unique(mark.name, {*self.graph.output_aliases})
+            tensor = self.values.named_copy(tensor, path, tensor.node.module)
+            self.graph.output_aliases[path] = tensor
+            self.values.results.append(tensor)
         elif mark.kind == "read":
             self._add_read(mark.name, mark.name, [tensor], None, mark.fingerprint)
             left_out = mark.nans.places if mark.nans and mark.nans.are_left_out else None

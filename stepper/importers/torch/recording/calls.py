@@ -21,6 +21,7 @@ from stepper.importers.torch.recording.leftovers import Leftovers
 from stepper.importers.torch.recording.outcome import has_clean_outcome
 from stepper.importers.torch.recording.recorder import Recorder, Scene
 from stepper.importers.torch.recording.refusals import refusal_in
+from stepper.importers.torch.recording.returned import Returned
 from stepper.importers.torch.recording.safe_step import bounds_of
 from stepper.importers.torch.recording.schemas import OpFacts, given
 from stepper.importers.torch.recording.screen import Norms, Screen
@@ -167,7 +168,8 @@ class CallCutter(Recorder):
         if program.has_optimizer and type(result) is torch.Tensor and result.requires_grad:
             self._is_training = True
             return
-        outputs = [tensor for _, tensor in named_tensors("", result)]
+        returned = Returned(result, self.scene)
+        outputs = returned.tensors()
         if program.has_optimizer and self._class is None and not _has_weights(module):
             # Between the steps of a training program, this is a transform of its data, or a loss.
             self._is_training = any(tensor.requires_grad for tensor in outputs)
@@ -182,16 +184,15 @@ class CallCutter(Recorder):
             ):
                 self._is_training = True
                 if not program.has_optimizer:
-                    self._mark_outputs(outputs)
+                    self._mark_outputs(returned)
                 return
-        self._mark_outputs(outputs)
+        self._mark_outputs(returned)
         self._end("whole")
 
-    def _mark_outputs(self, outputs: Sequence[torch.Tensor]) -> None:
+    def _mark_outputs(self, returned: Returned) -> None:
         if self.tape is not None:
             with self.aside():
-                for tensor in outputs:
-                    self.tape.mark("output", tensor)
+                returned.mark_on(self.tape, computed_only=True)
 
     def _are_finite(self, value: Any) -> bool:
         screen = Screen()
@@ -231,6 +232,9 @@ class CallCutter(Recorder):
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         super().before_step(optimizer, has_closure)
+        if isinstance(self.tape, WitnessedTape):
+            with self.aside():
+                self.tape.take_as_given(optimizer)
         is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
         self._steps_open += 1
         if not self._gauges.is_on:

@@ -101,9 +101,11 @@ class Entry(NamedTuple):
 class Mark(NamedTuple):
     """Something that Python did with a tensor, at this point of the tape."""
 
-    kind: Literal["argument", "output", "loss", "differentiated", "gradient", "read", "scale"]
+    kind: Literal[
+        "argument", "output", "attribute", "loss", "differentiated", "gradient", "read", "scale"
+    ]
     ref: Ref
-    #: An argument's name, or the method that read the tensor.
+    #: An argument's name, a returned attribute's path, or the method that read the tensor.
     name: str = ""
     place: Any = ()
     fingerprint: Tensor | None = None

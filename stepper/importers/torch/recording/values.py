@@ -86,6 +86,9 @@ class Values:
                 node = self.node(
                     "view", "view", [layout], inputs=inputs, compute=compute, meaning="view"
                 )
+                if len(pieces) > 1:
+                    # Writes of the same values to other elements make another node.
+                    node.attrs = {"places": [[p.offset, *p.strides] for p, _ in pieces if p]}
                 node.forward = inputs[-1].node.forward if inputs else None
                 if layout.covers(layout._replace(shape=(1,), strides=(1,))) and len(pieces) > 1:
                     memory.write(layout, node.outputs[0])
