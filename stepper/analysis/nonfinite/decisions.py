@@ -7,7 +7,6 @@ decision its other outcome, and see whether a result changes.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import reduce
 
 import numpy as np
@@ -109,14 +108,16 @@ def _reordered(
         for position, tensor in enumerate(node.inputs):
             if bad[position].any():
                 tried[position] = backend.from_numpy(arrays[position], tensor, arguments[position])
-        # An op may refuse a stand-in, and then that order shows nothing.
-        with suppress(Exception):
+        try:
             results = node.compute(*tried)  # type: ignore[misc]
-            for slot, original in outcome.items():
-                other = np.asarray(backend.to_numpy(results[slot]))
-                if other.shape != original.shape:
-                    return {slot: other}
-                others[slot] = np.where(other != original, other, others[slot])
+        except Exception:
+            # An op may refuse a stand-in, and then that order shows nothing.
+            continue
+        for slot, original in outcome.items():
+            other = np.asarray(backend.to_numpy(results[slot]))
+            if other.shape != original.shape:
+                return {slot: other}
+            others[slot] = np.where(other != original, other, others[slot])
     return others
 
 

@@ -18,6 +18,7 @@ import torch
 
 from stepper.importers.torch.layouts import is_dense
 from stepper.importers.torch.recording.screen import Screen
+from stepper.internal_errors import guard
 from stepper.sources import belongs_to
 
 
@@ -49,7 +50,8 @@ def follow(reads: Sequence[NansRead], caller: FrameType, is_wanted: Callable[[],
 
     def on_event(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and _skips_nans(frame):
-            given = _nan_pattern(frame.f_locals[frame.f_code.co_varnames[0]])
+            with guard:
+                given = _nan_pattern(frame.f_locals[frame.f_code.co_varnames[0]])
             for read, places in [*waiting.items()]:
                 # By their pattern, since the numbers may have been scaled or stacked on the way.
                 if places.tobytes() in given and not all(given):
