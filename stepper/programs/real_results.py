@@ -74,8 +74,8 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
 
 def add_real_results(report: Report, run: Run, results: Any) -> None:
     """Say in a finding from stepping what the program's own run of that call gave."""
-    if report.handed_to:
-        # What the program's own run printed or stored is not among its results.
+    if report.handed_to or report.at_any_scale:
+        # What the program's own run printed, stored or skipped is not among its results.
         return
     report.real_results = health(results)
     if report.changes and report.in_float16:

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import runpy
+import sys
 import textwrap
 from contextlib import redirect_stdout
 
@@ -289,10 +290,98 @@ def test_a_skipped_step_is_a_finding_if_no_loss_scale_would_cure_it(script):
     assert (status, report["run"], report["at_any_scale"]) == (1, 4, True)
 
 
+BY_HAND = """
+    def loss(w, x, factor):
+        return SCALING(jnp.sqrt(w.astype(jnp.float16) * x).astype(jnp.float32))  # here
+    def slope_at_once(w, x, factor):
+        return jax.grad(loss)(w, x, factor)
+    def slope_in_parts(w, x, factor):
+        return jax.lax.map(lambda x: slope_at_once(w, x, factor), x).sum(0)
+    @jax.jit
+    def step(w, x, factor):
+        slope = SLOPE(w, x, factor)
+        is_finite = jnp.isfinite(slope).all()
+        return jnp.where(is_finite, w - 1e-6 * slope, w), is_finite
+    for number in range(1, 3):
+        _, is_finite = step(jnp.ones(2), jnp.full((2, 2), number != BAD, jnp.float16), 2.0**20)
+        assert not is_finite
+"""
+
+
+@pytest.mark.parametrize(
+    ("scaling", "slope"),
+    [
+        ("terms.sum() * factor", "slope_at_once"),
+        ("(terms * factor).mean()", "slope_at_once"),
+        ("0.5 * terms.sum() * 2 ** jnp.log2(factor)", "slope_at_once"),
+        ("terms.sum() * 1e6", "slope_at_once"),
+        ("terms.sum() * factor / 2", "slope_in_parts"),
+    ],
+)
+def test_a_loss_scale_is_known_by_what_it_does(script, scaling, slope):
+    text = BY_HAND.replace("SCALING", f"(lambda terms: {scaling})").replace("SLOPE", slope)
+    assert check(script(text))[0] == 0
+    status, report = check(script(text, bad=2))
+    assert (status, report["run"], report["at_any_scale"]) == (1, 2, True)
+    assert "real_results" not in report
+
+
+def test_a_skipped_float16_step_without_a_scale_is_a_finding(script):
+    text = BY_HAND.replace("SCALING", "jnp.sum").replace("SLOPE", "slope_at_once")
+    status, report = check(script(text, bad=1))
+    assert (status, report["source"].endswith("# here")) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "print(value)",
+        "import logging; logging.getLogger('any').error('loss %s', value)",
+        "jax.device_get({'loss': value})",
+        "np.mean([value])",
+        *(["np.asarray(value)"] if sys.version_info >= (3, 12) else []),
+    ],
+)
+@pytest.mark.parametrize(("number", "status"), [(1.0, 0), (0.0, 2), (-1.0, 2)])
+def test_reading_what_an_op_outside_jit_has_spoiled(script, read, number, status):
+    found, report = check(script(f"value = jnp.log(jax.jit(jnp.sin)({number}))\n{read}"))
+    assert found == status
+    assert not status or f"train.py:4: {read}" in report["summary"]
+
+
+def test_reading_a_mask_or_computing_with_a_nan_is_clean(script):
+    path = script("""
+        x = jax.jit(jnp.sin)(jnp.array([1.0, -1.0]))
+        print(jnp.where(x > 0, jnp.log(x), -jnp.inf))
+    """)
+    assert check(path)[0] == 0
+
+
+@pytest.mark.parametrize(("name", "number"), [("step", 2), ("helper", None)])
+def test_a_function_that_a_package_jits_on_import_is_seen(
+    script, tmp_path, monkeypatch, name, number
+):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / f"with_{name}.py").write_text(
+        "import jax, jax.numpy as jnp\n"
+        "helper = jax.jit(lambda x: jnp.sqrt(x))\n"
+        "step = jax.jit(jax.grad(lambda x: jnp.sqrt(x)))\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    status, report = check(
+        script(f"from with_{name} import *\nhelper(1.0), step(1.0), helper(1.0), {name}(-1.0)")
+    )
+    assert (status, report.get("run"), report["op"]) == (1, number, "sqrt")
+
+
+def test_a_watched_function_can_be_exported():
+    with HOST.watching(lambda pending: pending.unwatched(), Interest()):
+        assert jax.export.export(jax.jit(jnp.sin))(jnp.ones(2)).fun_name == "sin"
+
+
 @pytest.mark.parametrize(
     ("text", "status"),
     [
-        ("print(jnp.log(-jax.jit(jnp.exp)(1.0)))", 2),
         ("jax.lax.scan(lambda x, _: (jnp.log(x), None), 2.0, length=4)", 1),
         ("jax.jit(lambda params: jnp.tanh(params['w']))({'w': jnp.array([np.inf, 1])})", 1),
         ("jax.jit(lambda x: jnp.where(x > 0, x, -np.inf).mean())(jnp.arange(2.0))", 1),

@@ -42,7 +42,8 @@ class Builder:
         for weight in (t for t in self.arguments if t.node.role is Role.VARIABLE):
             weight.node.module = next((user.module for user in weight.consumers if user.module), "")
         link_gradients(self._places)
-        note_tested_gradients(graph)
+        backward = [node for node, at in self._places.items() if "transpose" in at.transforms]
+        note_tested_gradients(graph, backward)
 
     def _argument(self, argument: Argument, kind: Any) -> Tensor:
         node = _placeholder(self.graph.unique_name(argument.name), kind)

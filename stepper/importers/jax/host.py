@@ -18,13 +18,14 @@ from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.calls import EagerCall, JittedCall
 from stepper.importers.jax.recorder import Recording, record
 from stepper.importers.jax.tracing import noting_places
-from stepper.sources import SourceLine, is_users
+from stepper.importers.reads import READ_METHODS, ReadWatcher
+from stepper.sources import belongs_to, is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
 _DERIVATIVES = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "pmap")
 # These run a function, and have a number only if that is jitted or takes a gradient.
 _LOOPS = ("scan", "while_loop", "fori_loop", "map", "cond", "switch")
-_READS = ("__float__", "__format__", "__repr__", "__str__", "item", "tolist")
+_READS = (*READ_METHODS, "item", "tolist")
 
 
 class JaxHost(Host):
@@ -39,13 +40,15 @@ class JaxHost(Host):
     @contextmanager
     def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
         watcher = _Watcher(on_call, interest)
+        reads = ReadWatcher("jax", "jax.jit", values.floats_in, interest.note_unseen)
         changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
             (jax, "jit", watcher.watching_jit),
             *((jax, name, partial(_transforming, watcher.always)) for name in _DERIVATIVES),
             (jax, "vmap", partial(_transforming, watcher.mapped)),
             (jax, "jvp", partial(_Watched, watcher.always)),
             *((jax.lax, name, partial(_Watched, watcher.loop)) for name in _LOOPS),
-            *((private.ARRAY, name, watcher.watching_reads) for name in _READS),
+            *((private.ARRAY, name, reads.wrap) for name in _READS),
+            (jax, "device_get", reads.wrap),
             (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
         ]
         with ExitStack() as undo:
@@ -64,7 +67,6 @@ class _Watcher:
         self._on_call = on_call
         self._interest = interest
         self._jitted_names: set[str] = set()
-        self._has_read_a_nan = False
 
     def watching_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(jit)
@@ -72,18 +74,24 @@ class _Watcher:
             if not function:
                 return partial(watched_jit, **options)
             jitted, maker = jit(*function, **options), sys._getframe(1).f_code
-            # What a library compiles as it is imported is a helper, like JAX's own.
-            if maker.co_name == "<module>" and not is_users(maker.co_filename):
+            if belongs_to(maker.co_filename, "jax"):
                 return jitted
+            if maker.co_name == "<module>" and not is_users(maker.co_filename):
+                return _Jitted(partial(self._jitted, is_librarys=True), jitted)
             self._jitted_names.add(private.name_of(jitted))
             return _Jitted(self._jitted, jitted)
 
         return watched_jit
 
-    def _jitted(self, jitted: Any, args: Any, kwargs: Any) -> Any:
+    def _jitted(self, jitted: Any, args: Any, kwargs: Any, is_librarys: bool = False) -> Any:
         if jax.config.jax_disable_jit:
-            return self.always(jitted, args, kwargs)
-        return self._hand_over(JittedCall(jitted, args, kwargs, self._interest).pending())
+            return (self.loop if is_librarys else self.always)(jitted, args, kwargs)
+        call = JittedCall(jitted, args, kwargs, self._interest)
+        pending = call.pending()
+        # What a library compiles as it is imported is mostly a helper, and not a step.
+        if is_librarys and call.screening is not None and not call.screening.takes_gradient:
+            pending.only_sets_up = True
+        return self._hand_over(pending)
 
     def always(self, function: Any, args: Any, kwargs: Any) -> Any:
         return self._hand_over(EagerCall(_record(function, args, kwargs), self._interest).pending())
@@ -107,23 +115,6 @@ class _Watcher:
             or (equation.primitive.name == "jit" and equation.params["name"] in self._jitted_names)
             for equation in jaxprs.equations_in(recording.function.jaxpr.jaxpr)
         )
-
-    def watching_reads(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        """No call gives the program a NaN, so one that it prints was made by an op outside any."""
-
-        def watched_read(array: Any, /, *args: Any) -> Any:
-            frame = sys._getframe(1)
-            is_first = not self._has_read_a_nan and is_users(frame.f_code.co_filename)
-            if is_first and values.holds_nan(array):
-                self._has_read_a_nan = True
-                line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
-                self._interest.note_unseen(
-                    f"A NaN was made outside jax.jit, where ops are not watched, and is read at "
-                    f"{line}\nPut the code that computes it in a jitted function."
-                )
-            return read(array, *args)
-
-        return watched_read
 
     def precompiled(self, call: Any, args: Any, kwargs: Any) -> Any:
         return self._on_call(

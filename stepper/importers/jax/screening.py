@@ -51,6 +51,12 @@ class Screening:
         """Whether the function makes its results of nothing but random keys."""
         return jaxprs.only_sets_up(self._jaxpr)
 
+    @cached_property
+    def takes_gradient(self) -> bool:
+        """Whether the function differentiates anything."""
+        equations = jaxprs.equations_in(self._jaxpr.jaxpr)
+        return any("jvp" in private.transforms_of(equation) for equation in equations)
+
     def run(self, arguments: Sequence[Any]) -> list[Any] | None:
         """A call's results, or None if a NaN or an Inf may have mattered."""
         if self._masks is None:

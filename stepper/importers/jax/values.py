@@ -75,10 +75,10 @@ def holds_inf(value: Any) -> bool:
     return is_float(jax.typeof(value)) and bool(np.isinf(np.asarray(value)).any())
 
 
-def holds_nan(value: jax.Array) -> bool:
-    """Whether an array that this process can read has a NaN."""
-    can_be_read = is_alive(value) and value.is_fully_addressable
-    return can_be_read and is_float(value) and bool(np.isnan(np.asarray(value)).any())
+def floats_in(tree: Any) -> list[Array]:
+    """The float arrays of a pytree that this process can read, in numpy form."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, private.ARRAY))
+    return [np.asarray(a) for a in arrays if is_alive(a) and a.is_fully_addressable and is_float(a)]
 
 
 def is_alive(value: Value) -> bool:

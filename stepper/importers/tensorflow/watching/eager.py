@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from stepper.engine.host import Interest, replaced
+from stepper.importers.reads import READ_METHODS, ReadWatcher
 from stepper.importers.tensorflow import private
-from stepper.sources import SourceLine, is_users
-from stepper.values.dtypes import widened
-
-# The ways in which a program prints a tensor or a variable, or takes its numbers.
-_READS = {
-    private.EagerTensor: ("numpy", "__float__", "__format__", "__repr__", "__str__"),
-    private.ResourceVariable: ("numpy", "__float__", "__repr__"),
-}
+from stepper.values.dtypes import Array
 
 
 @contextmanager
 def noticed(interest: Interest, is_in_a_call: Callable[[], bool]) -> Iterator[None]:
     """Within a `with` block, note a NaN that the program reads, and functions that run eagerly."""
-    run_functions_eagerly, has_read_a_nan = tf.config.run_functions_eagerly, False
+    run_functions_eagerly = tf.config.run_functions_eagerly
 
     @wraps(run_functions_eagerly)
     def watched_switch(run_eagerly: bool) -> None:
@@ -37,33 +30,28 @@ def noticed(interest: Interest, is_in_a_call: Callable[[], bool]) -> Iterator[No
             )
         run_functions_eagerly(run_eagerly)
 
-    def watching(read: Callable[..., Any]) -> Callable[..., Any]:
-        # A call that gives a NaN is a finding, so this one was made outside any.
-        @wraps(read)
-        def watched_read(value: Any, /, *args: Any) -> Any:
-            nonlocal has_read_a_nan
-            frame = sys._getframe(1)
-            is_watched = is_users(frame.f_code.co_filename) and not is_in_a_call()
-            if is_watched and not has_read_a_nan and _holds_nan(value):
-                has_read_a_nan = True
-                interest.note_unseen(
-                    "A NaN was made outside any tf.function, where ops are not watched, and is "
-                    f"read at {SourceLine(frame.f_code.co_filename, frame.f_lineno)}\n"
-                    "Put the code that computes it in a tf.function, or use Keras's predict."
-                )
-            return read(value, *args)
+    def floats_in(arguments: Any) -> list[Array]:
+        return [] if is_in_a_call() or not tf.executing_eagerly() else _floats_in(arguments)
 
-        return watched_read
-
+    reads = ReadWatcher("tensorflow", "tf.function", floats_in, interest.note_unseen)
+    changes: list[tuple[Any, tuple[str, ...], Callable[..., Any]]] = [
+        (tf, ("print",), reads.wrap),
+        (private.EagerTensor, ("numpy", *READ_METHODS), reads.wrap),
+        (
+            private.ResourceVariable,
+            ("numpy", "__array__", "__float__", "__repr__"),
+            partial(reads.wrap, may_be_bound=True),
+        ),
+    ]
     with ExitStack() as undo:
         undo.enter_context(replaced(tf.config, "run_functions_eagerly", watched_switch))
-        for owner, names in _READS.items():
+        for owner, names, wrap in changes:
             for name in names:
-                undo.enter_context(replaced(owner, name, watching(getattr(owner, name))))
+                undo.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
         yield
 
 
-def _holds_nan(value: Any) -> bool:
-    if not ((value.dtype.is_floating or value.dtype.is_complex) and tf.executing_eagerly()):
-        return False
-    return bool(np.isnan(widened(np.asarray(value.numpy()))).any())
+def _floats_in(structure: Any) -> list[Array]:
+    kinds = private.EagerTensor | private.ResourceVariable
+    tensors = (each for each in tf.nest.flatten(structure) if isinstance(each, kinds))
+    return [np.asarray(t.numpy()) for t in tensors if t.dtype.is_floating or t.dtype.is_complex]
