@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from stepper.internal_errors import guard
 from stepper.sources import SourceLine, belongs_to, is_users
 from stepper.values.arrays import all_finite
 from stepper.values.dtypes import Array, widened
@@ -43,9 +44,10 @@ class ReadWatcher:
 
         @wraps(read)
         def watched_read(*args: Any, **kwargs: Any) -> Any:
-            if not self._has_noted and (line := self._users_line(sys._getframe(1))):
-                for array in self.floats_in(args):
-                    self._look(array, line, may_be_bound)
+            with guard:
+                if not self._has_noted and (line := self._users_line(sys._getframe(1))):
+                    for array in self.floats_in(args):
+                        self._look(array, line, may_be_bound)
             return read(*args, **kwargs)
 
         return watched_read

@@ -93,14 +93,95 @@ def test_a_training_loop(script, text, request):
     assert (status, report["run"], report["source"].endswith("# here")) == (1, 3, True)
     assert report.get("module") == (None if text is EAGER else "Net")
     done = stepper("check", path := script(text))
-    with redirect_stdout(io.StringIO()) as plain:
-        runpy.run_path(str(path))
-    assert done.out == f"{plain.getvalue()}Clean: no NaN or Inf matters in 7 calls.\n"
+    assert done.out == f"{plain_output(path)}Clean: no NaN or Inf matters in 7 calls.\n"
 
 
 def test_donated_arguments_can_be_looked_at_after_a_finding(script):
     done = stepper("check", script(LINEN, bad=2), "-c", "pt state.0.count")
     assert done.out.endswith("\n1\n")
+
+
+DONATING = """
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(w, kept, x):
+        return w + jnp.log(x) / (1 + jnp.exp(-x * GATE)), kept
+    w, kept = jnp.zeros(2), jnp.ones(2)
+    try:
+        for number in range(1, 8):
+            before = w, kept
+            w, kept = step(w, kept, -1.0 if number == BAD else 2.0)
+            print([each.is_deleted() for each in before], w, kept)
+    finally:
+        print("finally", w, kept)
+"""
+
+
+def plain_output(path):
+    with redirect_stdout(io.StringIO()) as plain:
+        runpy.run_path(str(path))
+    return plain.getvalue()
+
+
+@pytest.mark.parametrize("gate", ["1", "-100"], ids=["screened", "stepped"])
+def test_donated_arguments_are_deleted_as_without_stepper(script, gate):
+    path = script(DONATING.replace("GATE", gate))
+    assert "[True, True]" in (plain := plain_output(path))
+    assert stepper("check", path).out == f"{plain}Clean: no NaN or Inf matters in 7 calls.\n"
+
+
+def test_finally_sees_the_donated_state_from_before_the_faulty_step(script):
+    path = script(DONATING.replace("GATE", "1"), bad=3)
+    after_two_steps = plain_output(path).splitlines()[1].removeprefix("[True, True] ")
+    done = stepper("check", path)
+    assert (done.status, done.out.splitlines()[-1]) == (1, f"finally {after_two_steps}")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "jax.jit(lambda w: w + draw(w), donate_argnums=0)",
+        "jax.jit(lambda w: w + jax.lax.map(lambda _: draw(0.0), jnp.ones(3)).prod())",
+        "jax.jit(lambda w: w + draw(w) + 1 / (1 + jnp.exp(200 + w)))",
+        "jax.grad(lambda w: w * draw(jax.lax.stop_gradient(w)))",
+    ],
+    ids=["donated", "in a loop", "stepped", "outside jit"],
+)
+def test_a_callback_with_state_is_called_as_without_stepper(script, step):
+    path = script(f"""
+        rng = np.random.default_rng(0)
+        def draw(w):
+            return jax.pure_callback(lambda w: np.float32(rng.normal()), jnp.float32(0), w)
+        step, w = {step}, jnp.float32(0)
+        for _ in range(6):
+            print(float(w := step(w)).hex())
+        print(rng.normal())
+    """)
+    done = stepper("check", path)
+    assert (done.status, done.out.splitlines()[:-1]) == (0, plain_output(path).splitlines())
+
+
+def test_the_nan_of_a_callback_with_state_is_found(script):
+    path = script("""
+        numbers = iter([1, -1, 1, 1, 1, 1])
+        def draw(x):
+            return jax.pure_callback(lambda x: np.float32(next(numbers)), x, x)
+        jax.jit(lambda xs: jax.lax.map(lambda x: jnp.log(draw(x)), xs))(jnp.ones(3))
+    """)
+    assert check(path)[1]["cause"] == "log of a negative number"
+
+
+@pytest.mark.parametrize("function", ["traits.meaning", "jaxprs.is_frame", "private.name_of"])
+def test_an_error_of_steppers_is_neither_swallowed_nor_the_programs(script, function, monkeypatch):
+    monkeypatch.setattr(f"stepper.importers.jax.{function}", lambda *_: {}["planted"])
+    path = script("""
+        try:
+            jax.jit(lambda x: 1 / (1 + jnp.exp(x)))(200.0)
+        except Exception:
+            print("caught")
+    """)
+    done = stepper("check", path)
+    assert (done.status, "caught" in done.out) == (2, False)
+    assert "stepper itself failed, with KeyError: 'planted'" in done.out + done.err
 
 
 def test_an_injection_reaches_the_program(script):
@@ -367,7 +448,7 @@ def test_a_function_that_a_package_jits_on_import_is_seen(
         "helper = jax.jit(lambda x: jnp.sqrt(x))\n"
         "step = jax.jit(jax.grad(lambda x: jnp.sqrt(x)))\n"
     )
-    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(folder)])
     status, report = check(
         script(f"from with_{name} import *\nhelper(1.0), step(1.0), helper(1.0), {name}(-1.0)")
     )

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from stepper.engine.host import Interest, PendingCall
+from stepper.engine.host import Interest, OnCall, PendingCall
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
-from stepper.importers.jax import private, values
+from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.backend import JaxBackend
 from stepper.importers.jax.builder import Builder
-from stepper.importers.jax.recorder import Recording, is_result
+from stepper.importers.jax.callbacks import CallbackLog
+from stepper.importers.jax.recorder import is_result, record
 from stepper.importers.jax.screening import Screening
 from stepper.importers.jax.signatures import Function, of_jitted
 from stepper.importers.jax.tracing import noting_places
+from stepper.internal_errors import forward
 
 # So many functions, each with one set of shapes, keep their graphs and their screened forms.
 _MOST_KEPT = 64
@@ -31,23 +34,34 @@ class Call(ABC):
     """One call. It is screened or stepped only if that is asked for."""
 
     function: Function
-    #: None if the function cannot be stepped.
-    screening: Screening | None
 
     def __init__(self, interest: Interest) -> None:
         self._interest = interest
+        self._callbacks = CallbackLog()
 
-    def pending(self) -> PendingCall:
-        """The call, for an `OnCall`."""
-        return PendingCall(
+    def hand_over(self, on_call: OnCall, only_sets_up: bool | None = None) -> Any:
+        """What the program gets. Unless `only_sets_up` is given, the jaxpr decides that."""
+        if only_sets_up is None:
+            only_sets_up = self.screening is not None and self.screening.only_sets_up
+        # The prompt opens at the first call that does more than set up.
+        if only_sets_up and self._interest.is_stepped:
+            return self._returned
+        pending = PendingCall(
             self._start,
             lambda: self._returned,
             prefers_native=self._is_repeatable,
             deliver=self._deliver,
             real_results=lambda returned: [*map(values.to_numpy, self._flatten(returned))],
             looks_clean=self._looks_clean,
-            only_sets_up=self.screening is not None and self.screening.only_sets_up,
+            only_sets_up=only_sets_up,
         )
+        with self._callbacks.reading():
+            return on_call(pending)
+
+    @property
+    @abstractmethod
+    def screening(self) -> Screening | None:
+        """None if the function cannot be stepped."""
 
     @property
     def _is_repeatable(self) -> bool:
@@ -63,7 +77,11 @@ class Call(ABC):
     def _looks_clean(self) -> bool:
         if self.screening is None or not self.screening.is_repeatable:
             return False
-        results = self.screening.run(self._screened_arguments)
+        try:
+            results = self.screening.run(self._screened_arguments)
+        except jax.errors.JaxRuntimeError:
+            # It needs more memory than the program's own form, and stepping can do with less.
+            return False
         return results is not None and self._is_borne_out(self.screening, results)
 
     def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
@@ -103,26 +121,51 @@ class JittedCall(Call):
         self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], interest: Interest
     ) -> None:
         super().__init__(interest)
-        self._call: Callable[[], Any] = lambda: jitted(*args, **kwargs)
+        self._jitted, self._args, self._kwargs = jitted, args, kwargs
         with noting_places():
             self._staged = private.stage(jitted, args, kwargs)
-        self.function, self.screening = _prepared(self._staged.jaxpr)
+        self.function, self._screening = _prepared(self._staged.jaxpr)
+        self._donated = [*compress(self._staged.arguments, self._staged.donated)]
+        self._calls_back = self.screening is not None and self.screening.calls_back
+        self._is_open = False
+
+    @property
+    def screening(self) -> Screening | None:
+        return self._screening
+
+    def hand_over(self, on_call: OnCall, only_sets_up: bool | None = None) -> Any:
+        returned = super().hand_over(on_call, only_sets_up)
+        # Not before, so that after a finding the program still has the state that it began with.
+        for array in compress(self._donated, self.screening.deletes if self.screening else ()):
+            if isinstance(array, jax.Array):
+                array.delete()
+        return returned
 
     def _make(self) -> Any:
-        return self._call()
+        args, kwargs, donated = self._args, self._kwargs, self._donated
+        if donated and (self._is_open or self._calls_back):
+            copies = {id(each): values.copy_of(each) for each in donated}
+            args, kwargs = jax.tree.map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
+            donated = [copies[id(each)] for each in donated]
+        with self._callbacks.writing():
+            returned = forward(self._jitted, *args, **kwargs)
+            if self._calls_back:
+                forward(jax.block_until_ready, returned)
+        if self.screening is not None:
+            self.screening.deletes = [not values.is_alive(each) for each in donated]
+        return returned
+
+    def _looks_clean(self) -> bool:
+        if self._calls_back and self._is_repeatable:
+            # The program's own run goes first, since it is the one to fill the log.
+            _ = self._returned
+        return super()._looks_clean()
 
     def _open(self) -> JaxBackend:
-        staged = self._staged
-        # The program's own run deletes what it is donated.
-        arguments = [
-            jax.device_put(value, may_alias=False)
-            if is_donated and values.is_alive(value)
-            else value
-            for value, is_donated in zip(staged.arguments, staged.donated, strict=True)
-        ]
+        self._is_open, staged = True, self._staged
         # Under `check` the program's own run does the printing, if there can be such a run.
         prints = self._interest.is_stepped or not self._is_repeatable
-        return JaxBackend(self.function, arguments, _built(staged.jaxpr, prints))
+        return JaxBackend(self.function, staged.arguments, _built(staged.jaxpr, prints))
 
     def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
         if screening.stands_in:
@@ -151,17 +194,24 @@ class JittedCall(Call):
 class EagerCall(Call):
     """A call outside any `jit`, which has run and was recorded."""
 
-    def __init__(self, recording: Recording, interest: Interest) -> None:
+    def __init__(self, function: Any, args: Any, kwargs: Any, interest: Interest) -> None:
         super().__init__(interest)
-        self._recording, self.function = recording, recording.function
-        self.screening = _screening_like(_Shaped(recording.shape, recording.function))
+        with noting_places(), self._callbacks.writing():
+            self.recording = record(function, args, kwargs)
+            self.function = self.recording.function
+            if jaxprs.calls_back(self.function.jaxpr.jaxpr):
+                forward(jax.block_until_ready, self.recording.returned)
+
+    @cached_property
+    def screening(self) -> Screening | None:
+        return _screening_like(_Shaped(self.recording.shape, self.function))
 
     def _make(self) -> Any:
-        return self._recording.returned
+        return self.recording.returned
 
     def _open(self) -> JaxBackend:
         built = Builder(self.function, prints=False)
-        return JaxBackend(self.function, self._recording.arguments, built)
+        return JaxBackend(self.function, self.recording.arguments, built)
 
     @property
     def _is_repeatable(self) -> bool:
@@ -169,7 +219,7 @@ class EagerCall(Call):
 
     @property
     def _screened_arguments(self) -> Sequence[Any]:
-        return [*self.function.jaxpr.consts, *self._recording.arguments]
+        return [*self.function.jaxpr.consts, *self.recording.arguments]
 
     def _flatten(self, returned: Any) -> Sequence[Any]:
         return [*filter(is_result, jax.tree.leaves(returned))]

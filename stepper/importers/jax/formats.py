@@ -25,6 +25,7 @@ from stepper.importers.jax.signatures import (
     results_at,
 )
 from stepper.importers.jax.tracing import noting_places
+from stepper.internal_errors import is_for_the_program
 
 
 def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> JaxBackend:
@@ -70,6 +71,8 @@ def _traced(
         with noting_places():
             staged = private.stage(private.jit(call), (arrays,), {})
     except Exception as error:
+        if not is_for_the_program(error):
+            raise
         raise StepperError(f"JAX cannot trace {name}: {type(error).__name__}: {error}") from error
     known = closed_over(model)
     constants = [known.get(id(value), "") for value in staged.jaxpr.consts]

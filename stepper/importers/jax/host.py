@@ -15,10 +15,11 @@ import jax
 from stepper.engine.host import Host, Interest, OnCall, PendingCall, replaced
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
+from stepper.importers.jax.callbacks import through_logs
 from stepper.importers.jax.calls import EagerCall, JittedCall
-from stepper.importers.jax.recorder import Recording, record
-from stepper.importers.jax.tracing import noting_places
+from stepper.importers.jax.recorder import Recording
 from stepper.importers.reads import READ_METHODS, ReadWatcher
+from stepper.internal_errors import guard
 from stepper.sources import belongs_to, is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
@@ -49,6 +50,7 @@ class JaxHost(Host):
             *((jax.lax, name, partial(_Watched, watcher.loop)) for name in _LOOPS),
             *((private.ARRAY, name, reads.wrap) for name in _READS),
             (jax, "device_get", reads.wrap),
+            (private.CALLBACKS, "pure_callback_impl", through_logs),
             (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
         ]
         with ExitStack() as undo:
@@ -78,7 +80,8 @@ class _Watcher:
                 return jitted
             if maker.co_name == "<module>" and not is_users(maker.co_filename):
                 return _Jitted(partial(self._jitted, is_librarys=True), jitted)
-            self._jitted_names.add(private.name_of(jitted))
+            with guard:
+                self._jitted_names.add(private.name_of(jitted))
             return _Jitted(self._jitted, jitted)
 
         return watched_jit
@@ -87,27 +90,23 @@ class _Watcher:
         if jax.config.jax_disable_jit:
             return (self.loop if is_librarys else self.always)(jitted, args, kwargs)
         call = JittedCall(jitted, args, kwargs, self._interest)
-        pending = call.pending()
         # What a library compiles as it is imported is mostly a helper, and not a step.
-        if is_librarys and call.screening is not None and not call.screening.takes_gradient:
-            pending.only_sets_up = True
-        return self._hand_over(pending)
+        is_helper = is_librarys and call.screening is not None and not call.screening.takes_gradient
+        return call.hand_over(self._on_call, only_sets_up=True if is_helper else None)
 
     def always(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return self._hand_over(EagerCall(_record(function, args, kwargs), self._interest).pending())
+        return EagerCall(function, args, kwargs, self._interest).hand_over(self._on_call)
 
     def mapped(self, function: Any, args: Any, kwargs: Any) -> Any:
-        recording = _record(function, args, kwargs)
-        if not self._holds_a_call(recording):
-            return recording.returned
-        return self._hand_over(EagerCall(recording, self._interest).pending())
+        call = EagerCall(function, args, kwargs, self._interest)
+        if not self._holds_a_call(call.recording):
+            return call.recording.returned
+        return call.hand_over(self._on_call)
 
     def loop(self, function: Any, args: Any, kwargs: Any) -> Any:
-        recording = _record(function, args, kwargs)
-        pending = EagerCall(recording, self._interest).pending()
+        call = EagerCall(function, args, kwargs, self._interest)
         # JAX programs make their data with loops too.
-        pending.only_sets_up = not self._holds_a_call(recording)
-        return self._hand_over(pending)
+        return call.hand_over(self._on_call, only_sets_up=not self._holds_a_call(call.recording))
 
     def _holds_a_call(self, recording: Recording) -> bool:
         return any(
@@ -125,11 +124,6 @@ class _Watcher:
             )
         )
 
-    def _hand_over(self, pending: PendingCall) -> Any:
-        # The prompt opens at the first call that does more than set up.
-        is_passed_over = pending.only_sets_up and self._interest.is_stepped
-        return pending.unwatched() if is_passed_over else self._on_call(pending)
-
 
 class _Watched:
     """Stands in for a transformed function, with all its attributes, such as `lower`."""
@@ -140,7 +134,8 @@ class _Watched:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if private.is_outermost():
-            return self._make_call(self._function, args, kwargs)
+            with guard:
+                return self._make_call(self._function, args, kwargs)
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -176,11 +171,6 @@ def _transforming(make_call: Callable[..., Any], transform: Any) -> Callable[...
         return _Watched(make_call, transform(*args, **kwargs))
 
     return watched_transform
-
-
-def _record(function: Any, args: Any, kwargs: Any) -> Recording:
-    with noting_places():
-        return record(function, args, kwargs)
 
 
 def _refuse_precompiled(**how: Any) -> NoReturn:

@@ -64,6 +64,11 @@ def is_effect(equation: JaxprEqn) -> bool:
     return equation.primitive.name in EFFECTS
 
 
+def calls_back(jaxpr: Jaxpr) -> bool:
+    """Whether it holds a `pure_callback`."""
+    return any(equation.primitive.name == "pure_callback" for equation in equations_in(jaxpr))
+
+
 def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Its own equations and those of every function in it. One that is called twice counts once."""
     waiting, seen = [jaxpr], {jaxpr}

@@ -7,13 +7,15 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import api, array, core, pjit, source_info_util, traceback_util, util
+from jax._src import api, array, callback, core, pjit, source_info_util, traceback_util, util
 from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import xla_client
 from jax._src.random import prng
 from jax._src.source_info_util import Scope, Transform
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from stepper.internal_errors import forward
 
 #: `jax.jit` as it is before a host has taken it over.
 jit: Callable[..., Any] = api.jit
@@ -25,6 +27,8 @@ EvalTrace = core.EvalTrace
 SOURCE_INFO = source_info_util
 #: The module whose `try_constant_folding` casts a plain number at once.
 FOLDING = partial_eval
+#: The module whose `pure_callback_impl` calls the Python function of a `pure_callback`.
+CALLBACKS = callback
 #: The kinds of random keys by name, and primitives that only compute and that JAX does not list.
 GENERATORS = prng.prngs
 MORE_PRIMITIVES = (prng.random_wrap_p, prng.random_unwrap_p, lax.stack_p, lax.unstack_p)
@@ -44,7 +48,9 @@ class Staged(NamedTuple):
 @traceback_util.api_boundary  # type: ignore[untyped-decorator]
 def stage(jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Staged:
     """Trace a call. The call itself uses the same cache, so the Python code runs only once."""
-    found, arguments = pjit._infer_params(jitted._fun, jitted._jit_info, args, dict(kwargs))
+    found, arguments = forward(
+        pjit._infer_params, jitted._fun, jitted._jit_info, args, dict(kwargs)
+    )
     return Staged(found.params["jaxpr"], arguments, found.params["donated_invars"], found.out_tree)
 
 

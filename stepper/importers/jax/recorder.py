@@ -23,6 +23,7 @@ from stepper.importers.jax.signatures import (
     renaming,
     results_at,
 )
+from stepper.internal_errors import forward, guard
 
 
 class Recording(NamedTuple):
@@ -52,7 +53,7 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
     recorder = _Recorder()
     inputs = {recorder.note(value): value for value in given.values()}
     with set_current_trace(recorder):
-        returned = function(*args, **kwargs)
+        returned = forward(function, *args, **kwargs)
     results = {keystr(p): v for p, v in jax.tree.leaves_with_path(returned) if is_result(v)}
     outputs = [*map(recorder.variable_of, results.values())]
     numbers = {variable: v for variable, v in recorder.taken.items() if not variable.aval.ndim}
@@ -98,8 +99,13 @@ class _Recorder(private.EvalTrace):  # type: ignore[misc]
         return variable
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        inputs = [*map(self.variable_of, args)]
         results = super().process_primitive(primitive, args, params)
+        with guard:
+            self._note_equation(primitive, args, params, results)
+        return results
+
+    def _note_equation(self, primitive: Any, args: Any, params: Any, results: Any) -> None:
+        inputs = [*map(self.variable_of, args)]
         # What an effect gave is taken like any value from outside, so that it never runs again.
         if primitive.name not in jaxprs.EFFECTS:
             outputs = [*map(self.note, results if primitive.multiple_results else [results])]
@@ -109,7 +115,6 @@ class _Recorder(private.EvalTrace):  # type: ignore[misc]
             _, effects = primitive.abstract_eval(*(each.aval for each in inputs), **params)
             equation = private.new_equation(primitive, inputs, [], {})
             self.equations.append(equation.replace(effects=effects))
-        return results
 
     def process_call(self, primitive: Any, function: Any, args: Any, params: Any, /) -> Any:
         with set_current_trace(self):

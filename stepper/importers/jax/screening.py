@@ -44,7 +44,10 @@ class Screening:
         effects = [*filter(jaxprs.is_effect, jaxprs.equations_in(self._jaxpr.jaxpr))]
         #: Whether a call can be made a second time, if it then prints nothing.
         self.is_repeatable = all(map(jaxprs.is_print, effects))
-        self._gives_same_bits = not effects
+        self.calls_back = jaxprs.calls_back(self._jaxpr.jaxpr)
+        self._gives_same_bits = not (effects or self.calls_back)
+        #: For each donated argument, whether the program's own run was seen to delete it.
+        self.deletes: Sequence[bool] = ()
 
     @cached_property
     def only_sets_up(self) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 from stepper.engine.host import replaced
 from stepper.importers.jax import private
 from stepper.importers.jax.values import holds_inf
+from stepper.internal_errors import guard
 from stepper.sources import is_users
 
 
@@ -64,10 +65,11 @@ def _with_own_line(current: Callable[[], Any]) -> Callable[[], Any]:
 
     def source_info() -> Any:
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not private.is_interpreter(frame.f_code):
-            if is_users(frame.f_code.co_filename):
-                return private.with_this_stack(current())
-            frame = frame.f_back
+        with guard:
+            while frame is not None and not private.is_interpreter(frame.f_code):
+                if is_users(frame.f_code.co_filename):
+                    return private.with_this_stack(current())
+                frame = frame.f_back
         return current()
 
     return source_info
@@ -79,9 +81,9 @@ def _keeping_overflows(fold: Callable[..., Any]) -> Callable[..., Any]:
     def fold_if_it_fits(primitive: Any, tracers: Sequence[Any], *rest: Any) -> Any:
         with np.errstate(over="ignore"):
             folded = fold(primitive, tracers, *rest)
-        overflows = (
-            folded and holds_inf(folded[0]) and not holds_inf(private.known_value(tracers[0]))
-        )
+        with guard:
+            is_inf = folded and holds_inf(folded[0])
+            overflows = is_inf and not holds_inf(private.known_value(tracers[0]))
         return None if overflows else folded
 
     return fold_if_it_fits

@@ -86,6 +86,12 @@ def is_alive(value: Value) -> bool:
     return not (isinstance(value, jax.Array) and value.is_deleted())
 
 
+def copy_of(value: Value) -> Value:
+    """An argument that can be donated in this one's place."""
+    is_array = isinstance(value, jax.Array) and is_alive(value)
+    return jax.device_put(value, may_alias=False) if is_array else value
+
+
 def stacked(rows: Sequence[Value], tensor: Tensor) -> Value:
     """A loop's results as one array. JAX would compile an op with an input for each row."""
     if not rows:

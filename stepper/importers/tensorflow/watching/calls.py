@@ -19,6 +19,7 @@ from stepper.importers.tensorflow.values import from_eager
 from stepper.importers.tensorflow.watching import eager
 from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
 from stepper.importers.tensorflow.watching.replay import Opener, Replay
+from stepper.internal_errors import forward, guard, raise_in_program
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import is_float, widened
 
@@ -133,7 +134,7 @@ class FunctionCalls:
             call = function.execute(inputs, is_skipped=interest.skips_next())
             self._hand_over(concrete, function, call, Replay(function, call, start))
         if call.error is not None:
-            raise call.error
+            raise_in_program(call.error)
         return call.outputs
 
     def _hand_over(
@@ -149,6 +150,7 @@ class FunctionCalls:
             prefers_native=True,
             extent="whole" if is_whole else "failed",
             is_clean=call.is_clean,
+            has_error=call.error is not None,
             is_spoiled=is_whole
             and call.before is not None
             and not call.is_clean
@@ -188,8 +190,10 @@ class FunctionCalls:
 def _through(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
+        with guard:
+            return hook(forwarded, *args, **kwargs)
 
+    forwarded = partial(forward, original)
     return method
 
 

@@ -19,6 +19,7 @@ from stepper.importers.tensorflow.kernels import read_resource
 from stepper.importers.tensorflow.values import from_eager
 from stepper.importers.tensorflow.watching.rewriting import Rewritten, with_original_names
 from stepper.importers.tensorflow.watching.variables import Updated, run
+from stepper.internal_errors import forward, is_for_the_program, is_from_a_signal
 from stepper.values.arrays import all_finite
 
 # A test can keep TensorFlow from fusing two ops, and so change the last bit of a result. This many
@@ -77,8 +78,10 @@ class WatchedFunction:
             if screens or self.copy.effects:
                 self._run_copy(call)
             else:
-                call.outputs = run(self.name, inputs, self._count)
+                call.outputs = forward(run, self.name, inputs, self._count)
         except Exception as error:
+            if is_from_a_signal(error) or not is_for_the_program(error):
+                raise
             if isinstance(error, tf.errors.OpError):
                 private.reword(error, with_original_names(error.message))
             call.error, call.is_clean = error, is_skipped
@@ -93,7 +96,7 @@ class WatchedFunction:
 
     def _run_copy(self, call: Execution) -> None:
         more = sum(len(dtypes) for _, dtypes in self.copy.returned)
-        results = deque(run(self.copy.name.encode(), call.inputs, self._count + 1 + more))
+        results = deque(forward(run, self.copy.name.encode(), call.inputs, self._count + 1 + more))
         call.outputs = [results.popleft() for _ in range(self._count)]
         call.is_clean = bool(results.popleft())
         for site, dtypes in self.copy.returned:

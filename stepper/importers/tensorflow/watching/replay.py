@@ -11,7 +11,7 @@ from stepper.engine.context import Context
 from stepper.engine.effects import Effects
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import BadCallError
+from stepper.errors import BadCallError, StepperError
 from stepper.graph import FramePath, Graph, Node, Role, Value
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.concrete import ConcreteBackend
@@ -72,8 +72,7 @@ class Replay:
         updated.write(call.inputs, call.before)
         try:
             run = self._start(**how)
-        except Exception as refusal:
-            # Whatever keeps stepper from opening a call is no fault of the program's.
+        except StepperError as refusal:
             raise BadCallError(str(refusal)) from refusal
         assert isinstance(run.backend, ConcreteBackend)
         sites = dict(_effects_in(run.closure.graph, run.backend.within))
