@@ -496,6 +496,37 @@ def test_the_objects_that_a_module_returns(write):
     assert report["status"] == 2 and "result[2] (generator)" in report["summary"]
 
 
+CACHE = """
+import sys, torch
+torch.manual_seed(0)
+
+class Cache:
+    def __init__(self, rows):
+        self.rows = rows
+
+class Decoder(torch.nn.Linear):
+    def forward(self, x, cache):
+        y = super().forward(x) + cache.rows[1:].sum(0)
+        rows = y.tanh()
+        for row in map(int, sys.argv[1:]):
+            rows[row] *= 2  # spoils
+        return y, Cache(rows)
+
+model, cache = Decoder(4, 4), Cache(torch.zeros(3, 4))
+with torch.no_grad():
+    for x in torch.randn(3, 3, 4):
+        _, cache = model(x, cache)
+"""
+
+
+def test_a_cache_that_differs_is_judged_by_the_calls_that_take_it(write):
+    # No call reads row 0.
+    has(diff(write(text=CACHE), "-- -- 0"), status=0, agreeing_calls=3)
+    report = diff(write(text=CACHE), "-- -- 1")
+    has(report, status=1, run=1, agreeing_calls=0)
+    assert report["source"].endswith("# spoils")
+
+
 # Sessions
 
 ONNX = """

@@ -61,7 +61,7 @@ def wrong_accumulation(starts: Starts, gradients: list[Beside]) -> Report:
     else:
         report.cause = (
             f"{_SPLIT}, so no node can be named. Compare them on one micro-batch. "
-            "If they then agree, look at the losses' weights, or at a batch norm"
+            "If they then agree, look at the losses' weights, a batch norm, or where zero_grad() is"
         )
     report.module, report.source = about(place).get("module"), about(place).get("source")
     return report

@@ -234,7 +234,7 @@ class PartSearch(FaultSearch):
             larger, smaller = ("candidate", "reference")[:: 1 if self._is_swapped else -1]
             return (
                 f"in the {larger} it depends on elements that the {smaller} does not have, "
-                "such as padding or later positions that no mask leaves out"
+                "such as padding, later positions or other samples"
             )
         # Sizes and switches may rightly differ with the shapes.
         changes = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TypeAlias
 
 from stepper.analysis.diff.logged import LoggedNumbers
@@ -33,8 +34,13 @@ class DriftTracker:
         #: The variables that stand for each other. Once they drift, their values no longer say.
         self._links: dict[tuple[_Form, _Form], tuple[View, View]] = {}
 
-    def level(self, reference: Run, candidate: Run, theirs: Outline, ours: Outline) -> Run:
-        """The candidate's call, begun with the reference's values wherever those have drifted."""
+    def level(
+        self, reference: Run, candidate: Run, theirs: Outline, ours: Outline, faulty: Container[str]
+    ) -> Run:
+        """The candidate's call, begun with the reference's values wherever those have drifted.
+
+        The `faulty` inputs are known to differ by more than rounding, and so stay as they are.
+        """
         sides = Recorded(reference), Recorded(candidate)
         try:
             for side in sides:
@@ -48,7 +54,7 @@ class DriftTracker:
             if widest is not None:
                 return starts.gap(link)[0] <= _WIDENING * widest
             origins = ours.rows[link.ours.name].origin, theirs.rows[link.theirs.name].origin
-            return all(origin.is_carried for origin in origins)
+            return all(origin.is_carried for origin in origins) and link.ours.name not in faulty
 
         drifted = [*filter(has_drifted, starts.differing)]
         self._note(starts, drifted)

@@ -7,6 +7,7 @@ import warnings
 from typing import NamedTuple
 
 from stepper.analysis.diff.calls import compare_calls
+from stepper.analysis.diff.returned import attributes_of
 from stepper.analysis.report import Against, Report, Site
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
@@ -16,6 +17,7 @@ from stepper.programs.diffing.causes import Causes
 from stepper.programs.diffing.drift import DriftTracker
 from stepper.programs.diffing.garbage import Sweeper
 from stepper.programs.diffing.messages import Call
+from stepper.programs.diffing.objects import DifferingObjects, without_objects
 from stepper.programs.diffing.process import ProgramProcess
 from stepper.programs.diffing.repeats import Repeat
 from stepper.programs.diffing.sessions import updated_otherwise
@@ -29,6 +31,8 @@ class Verdict(NamedTuple):
 
     report: Report
     run: Run | None = None
+    #: Whether the calls agree but for the objects that they return.
+    is_only_in_objects: bool = False
 
 
 class Judge:
@@ -42,6 +46,7 @@ class Judge:
         wants_calls: bool,
     ) -> None:
         self.drift = DriftTracker()
+        self.objects = DifferingObjects()
         #: How many nodes have been run, which shows progress within a call.
         self.nodes = 0
         self._programs = reference, candidate
@@ -79,16 +84,25 @@ class Judge:
         return self._verdict(report, theirs, ours)
 
     def _compare_replays(self, causes: Causes) -> Verdict:
-        theirs, ours = self._fetch()
-        ours = self.drift.level(theirs, ours, causes.reference, causes.candidate)
-        report = compare_calls(theirs, ours, self._limits, self._count_node)
+        theirs, own = self._fetch()
+        taken = self.objects.taken_by(causes.candidate)
+        ours = self.drift.level(theirs, own, causes.reference, causes.candidate, taken)
+        report = rest = compare_calls(theirs, ours, self._limits, self._count_node)
+        if not report.ok and attributes_of(theirs.closure.graph):
+            with without_objects(theirs, ours):
+                rest = compare_calls(theirs, ours, self._limits, self._count_node)
+        self.objects.are_harmless |= rest.ok and bool(
+            taken or self.objects.taken_by(causes.reference)
+        )
+        if is_only_in_objects := rest.ok and not report.ok:
+            self.objects.note(theirs, own)
         report = Tracer(causes, theirs, ours).improve(report)
         if report.ok and (variable := updated_otherwise(theirs, ours)):
             report = Report.cannot_tell(
                 f"the outputs agree, but {variable} is not updated to the same bits. diff tells "
                 "rounding from a fault only in the updates of PyTorch's calls."
             )
-        return self._verdict(report, theirs, ours)
+        return self._verdict(report, theirs, ours)._replace(is_only_in_objects=is_only_in_objects)
 
     def _verdict(self, report: Report, theirs: Run, ours: Run) -> Verdict:
         node = ours.closure.graph.nodes.get(report.node or "")
