@@ -20,7 +20,7 @@ _CALLS = (
 )
 # These functions of JAX's own write NaNs and Infs, and test for them, as a means to their end.
 # Taken apart they would look like the user's guards and masks, so each is one node.
-_KEPT_WHOLE = ("quantile", "nanquantile", "searchsorted", "slogdet")
+_KEPT_WHOLE = ("quantile", "nanquantile", "searchsorted", "slogdet", "fmax", "fmin")
 #: The primitives that do something outside the program.
 EFFECTS = ("debug_print", "debug_callback", "io_callback")
 

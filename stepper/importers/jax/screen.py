@@ -109,6 +109,11 @@ class _Screen:
         elif name in traits.SATURATING and is_float(equation.outvars[0].aval):
             for each in filter(_is_narrow, inputs):
                 self._look(each, only_for_inf=True)
+        elif name == "convert_element_type" and _is_truncation(equation):
+            limits, value = jnp.iinfo(equation.outvars[0].aval.dtype), inputs[0].value
+            value = jnp.astype(value, jnp.float32) if _is_narrow(inputs[0]) else value
+            fits = (value > float(limits.min - 1)) & (value < float(limits.max + 1))
+            self._answers.append(jnp.all(fits))
         elif not _is_guard(equation, inputs):
             for each in inputs:
                 self._look(each)
@@ -187,6 +192,11 @@ class _Body:
 def _is_narrow(traced: Traced) -> bool:
     kind = jax.typeof(traced.value)
     return is_float(kind) and jnp.finfo(kind.dtype).maxexp < 128
+
+
+def _is_truncation(cast: JaxprEqn) -> bool:
+    given, made = cast.invars[0].aval.dtype, cast.outvars[0].aval.dtype
+    return bool(jnp.issubdtype(given, jnp.floating) and jnp.issubdtype(made, jnp.integer))
 
 
 def _is_guard(equation: JaxprEqn, inputs: Sequence[Traced]) -> bool:

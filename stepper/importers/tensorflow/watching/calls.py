@@ -154,7 +154,7 @@ class FunctionCalls:
             is_spoiled=is_whole
             and call.before is not None
             and not call.is_clean
-            and _has_nan([*call.outputs, *function.updated.read(call.inputs)]),
+            and _has_new_nan(call.outputs, call.before, function.updated.read(call.inputs)),
             is_end_of_data=_is_end_of_data,
             write_back=partial(replay.take, dtypes=[t.dtype for t in concrete.graph.outputs]),
         )
@@ -206,6 +206,12 @@ def _arrays(returned: Any) -> list[Any]:
     return [from_eager(tensor) for tensor in flat if isinstance(tensor, tf.Tensor)]
 
 
-def _has_nan(tensors: Sequence[Any]) -> bool:
+def _has_new_nan(outputs: Sequence[Any], before: Sequence[Any], after: Sequence[Any]) -> bool:
+    """Whether a call gave a NaN, or added one to a variable, which may be unfilled in part."""
+    changes = zip(map(_count_nans, before), map(_count_nans, after), strict=True)
+    return bool(_count_nans(outputs)) or any(old < new for old, new in changes)
+
+
+def _count_nans(tensors: Any) -> int:
     arrays = arrays_in(_arrays(tensors))
-    return any(is_float(array.dtype) and np.isnan(widened(array)).any() for array in arrays)
+    return sum(int(np.isnan(widened(array)).sum()) for array in arrays if is_float(array.dtype))

@@ -19,8 +19,8 @@ from stepper.importers.tensorflow.watching.definitions import Definition, NodeDe
 
 #: A sum shows cheaply that all is `finite`, or that there is `no_nan`. Where it could overflow,
 #: `each_finite` takes its place. A tensor is `moderate` if even its sum of squares is finite.
-#: Logits have a `choice` if no row is all -inf.
-Test: TypeAlias = Literal["finite", "each_finite", "no_nan", "moderate", "choice"]
+#: Logits have a `choice` if no row is all -inf. Of a cast to an integer it is asked if all `fits`.
+Test: TypeAlias = Literal["finite", "each_finite", "no_nan", "moderate", "choice", "fits"]
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -120,6 +120,10 @@ class Hiding:
     def _watch_input(self, node: NodeDef, ref: Ref) -> None:
         if node.op.endswith("Multinomial"):
             self.tests.add((ref, "choice"))
+        elif node.op == "Cast" and tf.as_dtype(node.attr["DstT"].type).is_integer:
+            self.tests.add((f"{node.name}:y:0", "fits"))
+        elif node.op.startswith("FusedBatchNormV") and ref == node.input[0] and _trains(node):
+            self.tests.add((ref, "moderate"))
         if node.op in _TAKES_MASKS:
             self._watch_masked(ref)
         elif node.op == "RealDiv" and (root := self._made_by(ref, "Sqrt")) is not None:
@@ -208,10 +212,14 @@ class Hiding:
             node = self._function.producer(ref)
             return inputs_of(node) if node is not None and node.op in _SHOWS else ()
 
-        tested = [ref for ref, test in self.tests if test not in ("no_nan", "choice")]
+        tested = [ref for ref, test in self.tests if test not in ("no_nan", "choice", "fits")]
         shown = reach((earlier for ref in tested for earlier in shown_by(ref)), shown_by)
         shown |= {ref for ref, test in self.tests if test == "moderate"}
         self.tests = {(r, test) for r, test in self.tests if r not in shown or test == "moderate"}
+
+
+def _trains(batch_norm: NodeDef) -> bool:
+    return "is_training" not in batch_norm.attr or bool(batch_norm.attr["is_training"].b)
 
 
 def _constant(node: NodeDef) -> np.ndarray:

@@ -212,6 +212,8 @@ class Rewritten:
 def passes(function: Definition, ref: Ref, test: Test) -> Ref:
     """A new boolean, which is true if a tensor passes a test."""
     dtype = function.dtypes[ref]
+    if test == "fits":
+        return _fits(function, ref)
     if dtype.is_complex:
         ref = function.apply("ComplexAbs", ref, Tout=dtype.real_dtype)
     elif dtype.size < 4:
@@ -227,6 +229,20 @@ def passes(function: Definition, ref: Ref, test: Test) -> Ref:
     if test == "finite":
         return function.apply("IsFinite", total)
     return function.add("LogicalNot", [function.apply("IsNan", total)])[0]
+
+
+def _fits(function: Definition, integers: Ref) -> Ref:
+    """A new boolean, which is true if a cast was given no number outside the range of its type."""
+    cast, dtype = function.producer(integers), function.dtypes[integers]
+    assert cast is not None
+    (given,) = function.add(
+        "Cast", cast.input[:1], SrcT=function.dtypes[cast.input[0]], DstT=tf.float32
+    )
+    flat = function.apply("Reshape", given, function.constant([-1]))
+    above = function.apply("Greater", flat, function.constant(float(dtype.min - 1)))
+    below = function.apply("Less", flat, function.constant(float(dtype.max + 1)))
+    (within,) = function.add("LogicalAnd", [above, below])
+    return function.add("All", [within, function.constant(0)])[0]
 
 
 def all_of(function: Definition, answers: Sequence[Ref]) -> Ref:
