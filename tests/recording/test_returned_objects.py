@@ -173,6 +173,10 @@ def test_an_export_need_not_return_the_objects():
     report = st.diff(Net(), st.load(Exported(), X), X)
     assert report.ok and report.uncompared == ["result[1].cache"], report
     assert st.diff(Net(), st.load(Exported().eval(), X), X).status == 2
+    loaded = st.load(Net(), X)
+    assert st.diff(loaded, st.load(Exported(), X)).ok
+    report = st.diff(loaded, loaded)
+    assert report.status == 2 and "the Box that st.load leaves out" in report.summary, report
 
 
 POLICY = """

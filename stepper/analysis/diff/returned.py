@@ -30,16 +30,18 @@ def unless_unseen(report: Report, reference: Graph, candidate: Graph) -> Report:
     """The report, or "cannot tell" if it is agreement and something returned was not compared."""
     if report.status == 1:
         return report
-    report.opaque = [*dict.fromkeys([*reference.opaque, *candidate.opaque])]
-    theirs, ours = (attributes_of(graph) | graph.returned for graph in (reference, candidate))
-    lacking = [path for path in theirs if path not in ours]
-    if report.opaque:
-        reason = f"stepper cannot look into {abridged(report.opaque)}."
-    elif lacking and (candidate.is_recording or report.extra_outputs):
+    graphs = reference, candidate
+    opaque = [*dict.fromkeys(path for graph in graphs for path in graph.opaque)]
+    if not (report.extra_outputs or all(graph.is_recording or graph.opaque for graph in graphs)):
+        # A model file has only tensors, and leaves out an object such as a cache on purpose.
+        report.uncompared += [*attributes_of(reference), *attributes_of(candidate), *opaque]
+        return report
+    theirs, ours = (attributes_of(graph) | graph.returned for graph in graphs)
+    if opaque:
+        report.opaque, reason = opaque, f"stepper cannot look into {abridged(opaque)}."
+    elif lacking := [path for path in theirs if path not in ours]:
         reason = f"nothing that the candidate returns pairs with {abridged(lacking)}."
     else:
-        # An export leaves out a cache on purpose.
-        report.uncompared += [path for path in lacking if path not in reference.returned]
         return report
     summary = f"Cannot tell: {reason} Return the tensors to compare. {report.summary}"
     return replace(report, ok=False, kind="cannot_tell", summary=summary) if report.ok else report
