@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from stepper.analysis.diff.named_values import (
 )
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import feed_both, stored_feeds
+from stepper.analysis.diff.sizes import with_second_size
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus
@@ -293,12 +294,21 @@ def diff(
         return AgainstNamedValues(run, saved[0], limits, None, is_archive(reference)).report()
     theirs = start(reference)
     given = stored_feeds(theirs.backend, feed_dict or {})
-    if candidate is None:
-        return against_whole_run(with_feeds(theirs, given), limits, runner=runner)
+
+    def compare(calls: Sequence[Run]) -> Report:
+        if candidate is None:
+            return against_whole_run(calls[0], limits, runner=runner)
+        by_kind = partial(compare_models, min_snr=min_snr)
+        return compare_calls(calls[0], calls[1], limits, compare=by_kind)
+
     # The example that was saved in a file is not the user's choice of arguments.
-    keeps_own = isinstance(candidate, BaseSession | node_stepper.NodeStepper)
-    calls = feed_both(theirs, start(candidate), given, keeps_own=keeps_own)
-    return compare_calls(*calls, limits, compare=partial(compare_models, min_snr=min_snr))
+    are_open = [isinstance(side, BaseSession | node_stepper.NodeStepper) for side in sides]
+    if candidate is None:
+        calls: Sequence[Run] = [with_feeds(theirs, given)]
+    else:
+        calls = feed_both(theirs, start(candidate), given, keeps_own=are_open[1])
+    report = compare(calls)
+    return report if any(are_open) else with_second_size(report, calls, compare, given)
 
 
 def precision(

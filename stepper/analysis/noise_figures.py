@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from stepper.text import abridged, counted, one_line
 
@@ -18,7 +18,7 @@ class OutputNoise(TypedDict):
     """How near one output is to the reference's."""
 
     tensor: str
-    #: The lower of the whole tensor's signal-to-noise ratio and that of its small channels.
+    #: The lowest of its signal-to-noise ratios: the whole tensor's, or one of those below.
     snr_db: float
     whole_db: NotRequired[float]
     cosine: NotRequired[float]
@@ -27,6 +27,8 @@ class OutputNoise(TypedDict):
     #: The channels that `snr_db` is that of, if they are worse than the whole.
     axis: NotRequired[int]
     channels: NotRequired[list[int]]
+    #: What else `snr_db` is that of: each row less its mean, or each row's best class as a label.
+    measured_on: NotRequired[Literal["centred rows", "choices"]]
 
 
 class LayerNoise(TypedDict):
@@ -35,6 +37,8 @@ class LayerNoise(TypedDict):
     node: str
     #: The float model's node.
     reference: str
+    #: That node's module, if the model says.
+    module: NotRequired[str]
     #: The outputs' signal-to-noise ratio if nothing else were quantised.
     output_db: float
     #: That of the layer's own result: on the reference's inputs, and in the candidate's whole run.
@@ -74,6 +78,17 @@ def wrapped(text: str, indent: str = "") -> list[str]:
     )
 
 
+def worst_respect(output: OutputNoise) -> str:
+    """Where an output's ratio is lower than its whole tensor's, in words that follow the ratio."""
+    if "channels" in output:
+        channels = abridged([*map(str, output["channels"])])
+        return f"in its small channels ({channels} of axis {output['axis']})"
+    return {
+        "centred rows": "without the offset that all of a row shares",
+        "choices": "in its best classes, most of which change",
+    }.get(output.get("measured_on", ""), "")
+
+
 def output_lines(outputs: Sequence[OutputNoise]) -> Iterator[str]:
     """A line for each of the worst outputs."""
     for output in sorted(outputs, key=lambda each: each["snr_db"])[:_ROWS_SHOWN]:
@@ -85,12 +100,17 @@ def output_lines(outputs: Sequence[OutputNoise]) -> Iterator[str]:
         if "top1" in output:
             facts.append(f"{'top-1 agreement' if facts else 'the same in'} {output['top1']:.1%}")
         yield from wrapped(f"{one_line(output['tensor'])}: {', '.join(facts) or 'of another form'}")
-        if "channels" in output:
-            channels = abridged([*map(str, output["channels"])])
-            where = f"its small channels ({channels} of axis {output['axis']})"
-            yield from wrapped(f"but {decibels(output['snr_db'])} dB in {where}", "  ")
+        if respect := worst_respect(output):
+            yield from wrapped(f"but {decibels(output['snr_db'])} dB {respect}", "  ")
     if len(outputs) > _ROWS_SHOWN:
         yield f"{counted(len(outputs) - _ROWS_SHOWN, 'better output')} not shown."
+
+
+def layer_name(row: LayerNoise) -> str:
+    """A layer by the float model's node, and by its module unless the node's name shows that."""
+    name, module = row["reference"], row.get("module", "")
+    is_shown = all(part in name for part in module.split("."))
+    return one_line(name if is_shown else f"{name} in {module}")
 
 
 def ranking_lines(ranking: Sequence[LayerNoise]) -> Iterator[str]:
@@ -99,7 +119,7 @@ def ranking_lines(ranking: Sequence[LayerNoise]) -> Iterator[str]:
     def cells(row: LayerNoise) -> list[str]:
         ratios = row["output_db"], row["local_db"], row["total_db"]
         shares = row["weight_share"], row["activation_share"]
-        return [one_line(row["reference"]), *map(decibels, ratios), *(f"{s:.0%}" for s in shares)]
+        return [layer_name(row), *map(decibels, ratios), *(f"{s:.0%}" for s in shares)]
 
     heads = ["layer", "output", "local", "total", "weight", "activ."]
     rows = [heads, *map(cells, ranking[:_ROWS_SHOWN])]

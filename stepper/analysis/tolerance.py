@@ -1,15 +1,20 @@
-"""When two values are the same but for rounding."""
+"""When two values are the same but for rounding, and what an error is measured against.
+
+`compare` judges any two values at the scale of their larger elements. A model's output may carry
+its information elsewhere too, so `diff`, quantisation and `precision` judge it by its `Signal`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from stepper.graph import Value
+from stepper.engine.traits import settings_of, traits_of
+from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, arrays_in
 from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
 
@@ -17,15 +22,33 @@ from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, w
 SHARE_OF_SCALE = 0.02
 #: In a deep model, rounding can take this share of an output up to this many times the tolerance.
 TAIL_SHARE, TAIL_SIZE = 0.01, 3
+#: A dtype's own rounding is about this share of its `rtol`.
+ROUNDING_SHARE = 0.1
+# Channels are of another scale if a gap this wide sets them apart, and chance would seldom make it.
+_GAP, _ODDS = 8, 300
+# With this many elements a channel's scale is known, and this far below the largest needs no gap.
+_MANY, _FAR_BELOW = 16, 16
+# Channels this far below the largest are dead: float32 could not add them to it.
+_DEAD = 1e-7
+# An offset is taken off if it makes a row this many times stronger. Merely positive rows reach 4.
+_OFFSET_POWER = 5
+# A class is clearly the best if it leads by this share of its row's spread.
+_CLEAR_LEAD = 0.01
+# In fewer rows than this, a few near ties could change most choices.
+_FEWEST_CHOICES = 8
 _SAMPLE = 4096
 _CHUNK = 1 << 20
 
 
 class Tolerance(NamedTuple):
-    """Elements agree if `|a - b| <= atol + rtol * (|a| + scale)`. The looser compares greater."""
+    """Elements agree if `|a - b| <= atol + rtol * max(|a|, scale)`. The looser is greater."""
 
     rtol: float
     atol: float
+
+    def allowed(self, expected: Array, scale: float | Array) -> Array:
+        """The largest error that each of these elements may have."""
+        return np.asarray(self.atol + self.rtol * np.maximum(np.abs(expected), scale))
 
     @staticmethod
     def of(values: Iterable[Value]) -> Tolerance:
@@ -65,14 +88,22 @@ class Limits(NamedTuple):
         )
 
 
+def is_ordinary(array: Array) -> Array:
+    """Which elements of a widened array are neither masks, NaNs nor Infs."""
+    finite = np.isfinite(array)
+    if array.dtype.kind != "f" or not finite.any():
+        return np.asarray(finite)
+    # A mask is a huge negative number, far from the largest element.
+    largest = float(array.max(where=finite, initial=-np.inf))
+    bound = max(1e3, 100 * largest, min(-100 * largest, 1e9))
+    return np.asarray(finite & (array > np.float64(-bound)))
+
+
 def scale_of(array: Array) -> float:
     """The size of a tensor's larger elements, leaving out zeros, outliers and masks."""
     # An odd stride does not fall in step with the usual sizes of axes.
     sample = widened(array.flat[:: array.size // _SAMPLE | 1])
-    sample = sample[np.isfinite(sample) & (sample != 0)]
-    if sample.size and sample.dtype.kind == "f":
-        # A mask is a huge negative number, with nothing like it on the positive side.
-        sample = sample[sample > np.float64(-max(1e3, 100 * float(sample.max())))]
+    sample = sample[is_ordinary(sample) & (sample != 0)]
     if not sample.size:
         return 0.0
     return float(np.sort(np.abs(sample))[math.ceil(0.9 * (sample.size - 1))])
@@ -102,7 +133,7 @@ def compare_arrays(expected: Array, actual: Array, tolerance: Tolerance) -> Diff
     left, right = expected.reshape(-1), actual.reshape(-1)
     if is_text(left.dtype):
         left, right = (np.array([*map(_as_bytes, side)], object) for side in (left, right))
-    floor = None
+    scale = None
     worst, where, elements = 0.0, 0, 0
     for start in range(0, left.size, _CHUNK):
         a, b = left[start : start + _CHUNK], right[start : start + _CHUNK]
@@ -115,9 +146,9 @@ def compare_arrays(expected: Array, actual: Array, tolerance: Tolerance) -> Diff
             if exact:
                 excess = np.where(same, 0.0, np.inf)
             else:
-                floor = floor or tolerance.atol + tolerance.rtol * scale_of(expected)
+                scale = scale_of(expected) if scale is None else scale
                 a = a.astype(np.result_type(a, b, np.float32), copy=False)
-                excess = np.abs(a - b) / (floor + tolerance.rtol * np.abs(a))
+                excess = np.abs(a - b) / tolerance.allowed(a, scale)
                 excess = np.where(same, 0.0, np.where(np.isnan(excess), np.inf, excess))
         elements += int(np.count_nonzero(excess > 1))
         if excess.max() > worst:
@@ -160,3 +191,264 @@ def _parts(value: Value) -> tuple[list[object], list[Array]]:
         parts = [*map(_parts, value)]
         return [x for labels, _ in parts for x in labels], [a for _, each in parts for a in each]
     return [], list(arrays_in(value))
+
+
+# What an output's errors are measured against
+
+
+class Channels(NamedTuple):
+    """Some places along one axis."""
+
+    axis: int
+    indices: Array
+
+    @property
+    def key(self) -> tuple[slice | Array, ...]:
+        """What picks them out of an array."""
+        return (*[slice(None)] * self.axis, self.indices)
+
+
+class Errors(NamedTuple):
+    """How far each element of an array is off, and how far it may be."""
+
+    sizes: Array
+    allowed: Array
+
+    @classmethod
+    def between(cls, expected: Array, actual: Array, allowed: Array) -> Errors:
+        """NaN equals NaN. Any other error that is no number is infinite."""
+        with np.errstate(all="ignore"):
+            same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+            sizes = np.where(same, 0, np.abs(expected - actual))
+        sizes[np.isnan(sizes)] = np.inf
+        return cls(sizes, np.where(np.isfinite(allowed), allowed, 0))
+
+    @property
+    def excess(self) -> Array:
+        """Each error as a multiple of what is allowed."""
+        with np.errstate(all="ignore"):
+            return np.where(self.sizes == 0, 0, self.sizes / self.allowed)
+
+    def difference(self) -> Difference:
+        """The worst element, and how many are further off than is allowed."""
+        excess = self.excess
+        where = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+        return Difference(float(excess[where]), where, int(np.count_nonzero(excess > 1)))
+
+
+class Signal:
+    """What carries the information in an output. Another value must be near in each respect:
+
+    - as a whole;
+    - in each group of `small_channels`, such as scores beside pixel boxes, at the group's scale;
+    - without the offset that all of a row shares, if that is most of it, as in GPT-2's logits;
+    - in its choices: where rows are scores for classes, most must keep their best class.
+    """
+
+    def __init__(
+        self,
+        expected: Value,
+        *,
+        has_channels: bool = True,
+        has_rows: bool = True,
+        class_axis: int | None = None,
+        joined: Sequence[Value] = (),
+    ) -> None:
+        """Unless it `has_channels` or `has_rows`, no small channel or offset is looked for.
+
+        `joined` has the values that were concatenated to make it, if any were.
+        """
+        self.expected = np.asarray(expected) if isinstance(expected, np.generic) else expected
+        self.class_axis = class_axis
+        self.small_channels: list[Channels] = []
+        #: The axis along which elements share an offset that is over twice their spread.
+        self.offset_axis: int | None = None
+        #: The value in a dtype that numpy computes with, if it is an array of real floats.
+        self.floats = floats = _real_floats(self.expected)
+        if floats is None:
+            return
+        self._ordinary = is_ordinary(floats)
+        # Less than this share of an element may be the reference's own rounding.
+        self._resolution = max(1e-5, 2 * float(float_info(self.expected.dtype).eps))
+        if has_channels:
+            values = np.where(self._ordinary, floats, 0)
+            self.small_channels = [*_small_channels(values), *_small_pieces(values, joined)]
+        # The rows of an image are no scores, and a flat one is all offset.
+        axis = -1 if class_axis is None and has_rows and 0 < floats.ndim < 4 else class_axis
+        if axis is not None:
+            spread = _mean_square(self._centred(floats, axis)[self._ordinary])
+            whole = _mean_square(floats[self._ordinary])
+            if self._resolution**2 * whole < spread < whole / _OFFSET_POWER:
+                self.offset_axis = axis
+
+    @classmethod
+    def of(
+        cls, output: Tensor, value_of: Callable[[Tensor], Value], expected: Value = None
+    ) -> Signal:
+        """That of a graph's output, whose `pieces_of` have the values that `value_of` gives.
+
+        So has the output itself, unless another value is `expected`.
+        """
+        expected = value_of(output) if expected is None else expected
+        joined = [*map(value_of, pieces_of(output))]
+        shape = expected.shape if isinstance(expected, np.ndarray) else ()
+        return cls(expected, class_axis=_class_axis(output.node, shape), joined=joined)
+
+    def like(self, actual: Value) -> Array | None:
+        """Another value as `floats` is, if both are such arrays and have one shape."""
+        floats = _real_floats(actual)
+        is_alike = self.floats is not None and np.shape(floats) == self.floats.shape
+        return floats if is_alike else None
+
+    def without_offset(self, array: Array) -> Array:
+        """An array of the output's shape, with each row's mean taken off."""
+        assert self.offset_axis is not None
+        return self._centred(array, self.offset_axis)
+
+    def _centred(self, array: Array, axis: int) -> Array:
+        with np.errstate(all="ignore"):
+            total = array.sum(axis, np.float64, keepdims=True, where=self._ordinary)
+            means = total / np.maximum(self._ordinary.sum(axis, keepdims=True), 1)
+            return np.where(self._ordinary, array - means.astype(array.dtype), 0)
+
+    def lost_choices(self, actual: Array) -> Array | None:
+        """Which elements were clearly their row's best and no longer are, if that is most rows."""
+        floats, axis = self.floats, self.class_axis
+        if floats is None or axis is None:
+            return None
+        best = floats.argmax(axis, keepdims=True)
+        is_changed = best != actual.argmax(axis, keepdims=True)
+        if 2 * np.count_nonzero(is_changed) <= _FEWEST_CHOICES:
+            return None
+        ranked = np.partition(floats, -2, axis)
+        first, second = ranked.take([-1], axis), ranked.take([-2], axis)
+        with np.errstate(all="ignore"):
+            spread = self._centred(floats, axis).std(axis, keepdims=True)
+            is_clear = first - second > _CLEAR_LEAD * spread + self._resolution * np.abs(first)
+        if 2 * np.count_nonzero(is_changed & is_clear) <= max(is_clear.size, _FEWEST_CHOICES):
+            return None
+        lost = np.zeros(floats.shape, bool)
+        np.put_along_axis(lost, best, is_changed & is_clear, axis)
+        return lost
+
+    def errors(self, actual: Array, tolerance: Tolerance, *, offset_share: float = 0) -> Errors:
+        """Each element's error, in the respect in which it is furthest off.
+
+        `offset_share` is the share of a row's offset that still counts towards the row's scale.
+        """
+        floats = self.floats
+        assert floats is not None
+        with np.errstate(all="ignore"):
+            errors = Errors.between(floats, actual, tolerance.allowed(floats, scale_of(floats)))
+            for channels in self.small_channels:
+                values = floats[channels.key]
+                own = tolerance.allowed(values, scale_of(values))
+                errors.allowed[channels.key] = np.fmin(errors.allowed[channels.key], own)
+            if self.offset_axis is not None:
+                values = self.without_offset(floats)
+                scale = np.fmax(scale_of(values), offset_share * np.abs(floats - values))
+                allowed = tolerance.allowed(values, scale)
+                centred = Errors.between(values, self.without_offset(actual), allowed)
+                is_worse = centred.excess > errors.excess
+                errors = Errors(
+                    *(np.where(is_worse, *each) for each in zip(centred, errors, strict=True))
+                )
+        if (lost := self.lost_choices(actual)) is not None:
+            errors.sizes[lost] = np.inf
+        return errors
+
+    def compare(self, actual: Value, tolerance: Tolerance) -> Difference:
+        """How far another value is off, in the respect in which it is furthest.
+
+        A large offset costs a row some of its digits in any dtype, which is allowed for.
+        """
+        is_plain = not self.small_channels and self.offset_axis is None
+        floats = self.like(actual)
+        if floats is None or (is_plain and self.lost_choices(floats) is None):
+            return compare(self.expected, actual, tolerance)
+        return self.errors(floats, tolerance, offset_share=ROUNDING_SHARE).difference()
+
+
+def pieces_of(output: Tensor) -> Sequence[Tensor]:
+    """The tensors that are concatenated to make an output, such as boxes and their scores."""
+    node = output.node
+    while node.word in ("identity", "cast") and node.inputs:
+        node = node.inputs[0].node
+    return node.inputs if traits_of(node).joins else ()
+
+
+def _real_floats(value: Value) -> Array | None:
+    if not (isinstance(value, np.ndarray | np.generic) and is_float(value.dtype) and value.size):
+        return None
+    floats = widened(np.asarray(value))
+    return floats if floats.dtype.kind == "f" else None
+
+
+def _mean_square(array: Array) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.square(array, dtype=np.float64).sum()) / max(array.size, 1)
+
+
+def _small_channels(values: Array) -> Iterator[Channels]:
+    """Along each axis, each group of channels that is of one scale and far below the largest."""
+    with np.errstate(all="ignore"):
+        squares = np.square(values / max(np.abs(values).max(), np.finfo(values.dtype).tiny))
+    for axis in (axis for axis, size in enumerate(values.shape) if size > 1):
+        others = tuple(other for other in range(values.ndim) if other != axis)
+        counts = np.count_nonzero(values, others) if others else (values != 0).astype(int)
+        sizes = np.sqrt(squares.sum(others, np.float64) / np.maximum(counts, 1))
+        is_probability = (values.min(others) >= 0) & (values.max(others) <= 1)
+        left = np.argsort(-sizes)[: np.count_nonzero(sizes > _DEAD * sizes.max())]
+        groups = []
+        while left.size:
+            # Probabilities share the scale of 1, however small some of them are.
+            is_one_scale = is_probability[left].all()
+            end = left.size if is_one_scale else _end_of_scale(sizes[left], counts[left])
+            groups.append(Channels(axis, np.sort(left[:end])))
+            left = left[end:]
+        yield from groups[1:]
+
+
+def _end_of_scale(sizes: Array, counts: Array) -> int:
+    """How many of these channels, largest first, are of the first one's scale."""
+    gaps = sizes[:-1] / sizes[1:]
+    elements_below = np.cumsum(counts[::-1])[::-1][1:]
+    is_apart = (gaps >= _GAP) & (elements_below * np.log(gaps) >= np.log(_ODDS))
+    is_far = (sizes[1:] * _FAR_BELOW <= sizes[0]) & (counts[1:] >= _MANY)
+    ends = np.flatnonzero(is_apart | is_far)
+    return int(ends[0]) + 1 if ends.size else sizes.size
+
+
+def _small_pieces(values: Array, joined: Sequence[Value]) -> Iterator[Channels]:
+    """The concatenated pieces that are far below the whole. One element is enough for that."""
+    shapes = [np.shape(piece) for piece in joined if np.ndim(piece) == values.ndim]
+    axes = (a for a, size in enumerate(values.shape) if sum(s[a] for s in shapes) == size)
+    if (axis := next(axes, None)) is not None:
+        ends = np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int)
+        pieces = [Channels(axis, each) for each in np.split(np.arange(values.shape[axis]), ends)]
+        sizes = [math.sqrt(_mean_square(values[piece.key])) for piece in pieces]
+        largest = max(sizes)
+        for piece, size in zip(pieces, sizes, strict=True):
+            if _DEAD * largest < size <= largest / _GAP:
+                yield piece
+
+
+def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
+    """The axis of the classes, if this node's output looks like scores for some."""
+    node = _before_reshapes(node)
+    terms = [_before_reshapes(tensor.node) for tensor in node.inputs]
+    is_bias = node.word == "add" and any(t.role in (Role.CONSTANT, Role.VARIABLE) for t in terms)
+    is_linear = any(n.word in ("gemm", "linear", "matmul") for n in (terms if is_bias else [node]))
+    if node.word in ("softmax", "logsoftmax"):
+        axis = int(settings_of(node).get("axis", -1))
+    elif len(shape) == 2 or (len(shape) in (1, 3) and is_linear):
+        axis = -1
+    else:
+        return None
+    return axis if -len(shape) <= axis < len(shape) and shape[axis] > 1 else None
+
+
+def _before_reshapes(node: Node) -> Node:
+    while traits_of(node).layout and node.word != "transpose" and node.inputs:
+        node = node.inputs[0].node
+    return node

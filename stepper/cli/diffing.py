@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
 from stepper.analysis.diff.signatures import start_beside
+from stepper.analysis.diff.sizes import with_second_size
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
 from stepper.analysis.report import Against, Report
@@ -90,23 +91,37 @@ def _compare(models: Models, model: Model, counter: Stop | None) -> tuple[Report
     candidate = models.sessions[1] if options.candidate else None
     limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
 
-    def attempt(guess: Guess) -> Attempt:
-        theirs = ours = model.start(guess, **how)
+    latest: Attempt
+
+    def compare(calls: Sequence[Run]) -> Report:
+        nonlocal latest
         if candidate is None:
-            return Attempt(against_whole_run(ours, limits, counter, options.runtime), ours)
-        if model.sess is reference:
-            ours = start_beside(candidate, theirs, **how)
+            latest = Attempt(
+                against_whole_run(calls[0], limits, counter, options.runtime), calls[0]
+            )
         else:
-            theirs = start_beside(reference, ours, **how)
+            comparison = compare_models(calls[0], calls[1], limits, counter, options.min_snr)
+            latest = Attempt(comparison.report, calls[1], comparison, calls[0])
+        return latest.report
+
+    def attempt(guess: Guess) -> Attempt:
+        calls = [model.start(guess, **how)]
+        if candidate is not None and model.sess is reference:
+            calls.append(start_beside(candidate, calls[0], **how))
+        elif candidate is not None:
+            calls.insert(0, start_beside(reference, calls[0], **how))
         try:
-            comparison = compare_models(theirs, ours, limits, counter, options.min_snr)
+            compare(calls)
         except ReferenceFailsError as failure:
             if not model.made_up or isinstance(failure.__cause__, UnimplementedError):
                 raise
-            return Attempt(inconclusive(Report(False, str(failure))), ours, None, theirs)
-        return Attempt(comparison.report, ours, comparison, theirs)
+            return Attempt(inconclusive(Report(False, str(failure))), calls[1], None, calls[0])
+        return latest
 
-    report, run, comparison, theirs = _most_telling(model, attempt)
+    first = _most_telling(model, attempt)
+    calls = [call for call in (first.reference, first.run) if call is not None]
+    report = with_second_size(first.report, calls, compare, {*model.given, *dict(options.dim)})
+    _, run, comparison, theirs = first if report is first.report else latest
     if options.plot is not None and report.quantised:
         save_ranking(options.plot, report)
     elif options.plot is not None and comparison is not None:

@@ -23,11 +23,25 @@ def is_data_set(path: Path | None) -> bool:
 
 def feeds_in(folder: Path) -> list[Path]:
     """The .npz files of a data set, and its folders of ONNX test data, in order."""
-    # Names that begin with a dot are the litter of file managers.
-    paths = [p for p in folder.glob("[!.]*") if p.suffix.lower() == ".npz" or _is_test_data(p)]
+    paths = [path for path in _entries(folder) if _is_feed(path)]
     if not paths:
         raise StepperError(f"{folder} has no .npz files, and no test_data_set_N folders.")
-    return sorted(paths)
+    return paths
+
+
+def passed_over(folder: Path) -> list[str]:
+    """The names of a data set's other files and folders, apart from a model."""
+    others = (path for path in _entries(folder) if not _is_feed(path))
+    return [f"{p.name}/" if p.is_dir() else p.name for p in others if p.suffix.lower() != ".onnx"]
+
+
+def _entries(folder: Path) -> list[Path]:
+    # Names that begin with a dot are the litter of file managers.
+    return sorted(folder.glob("[!.]*"))
+
+
+def _is_feed(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" or _is_test_data(path)
 
 
 def _is_test_data(path: Path) -> bool:

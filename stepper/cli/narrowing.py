@@ -16,7 +16,7 @@ from stepper.cli.concluding import conclude
 from stepper.cli.data_sets.files import DataSet
 from stepper.cli.data_sets.models import Models, Unread
 from stepper.cli.feeding import feed
-from stepper.cli.feeds import is_data_set
+from stepper.cli.feeds import is_data_set, passed_over
 from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.prompt.render.progress import Ticker
@@ -46,6 +46,7 @@ def precision_command(options: Namespace) -> int:
         except Interrupted as interrupted:
             report, status = interrupted.report, 130
     report.made_up = list(made_up)
+    report.passed_over = passed_over(options.feeds) if is_data_set(options.feeds) else []
     if run is None and options.page and report.ok:
         # The page takes the modules from it, which any of the calls has.
         run = next(iter(calls.starts.values()))()

@@ -111,8 +111,11 @@ def test_ctrl_c_keeps_the_failures(folder, monkeypatch):
 
 
 def test_the_feed_that_is_nearest_the_tolerance_is_named(folder):
+    # The two feeds have rows in common, which could make them tie.
+    np.savez("feeds/a.npz", x=X**3)
     alone = {
         name: json.loads(precision("--feeds", f"feeds/{name}", "--json").out)["tolerance_used"]
         for name in ("a.npz", "b.npz")
     }
+    assert alone["a.npz"] != alone["b.npz"]
     assert f"tolerance, on {max(alone, key=alone.get)}." in precision("--feeds", "feeds").out

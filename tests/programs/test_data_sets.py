@@ -211,3 +211,26 @@ def test_a_scheduler_that_is_not_there(monkeypatch):
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         done = stepper(*CHECK, "in puts", "--scheduler", address)
     assert (done.status, done.err) == (2, f"ERROR: Cannot reach a Dask scheduler at {address}.\n")
+
+
+def test_what_a_folder_holds_besides_feeds_is_named():
+    Path("in puts/torn.NPZ").unlink()
+    Path("in puts/more").mkdir()
+    np.savez("in puts/more/f.npz", x=[-1])
+    np.save("in puts/g.npy", [-1])
+    done = stepper("diff", "abs.onnx", "abs.onnx", "--feed", "k=k.npy", "--feeds", "in puts")
+    assert "Not read, as they are not .npz files: g.npy, more/." in done.out
+
+
+def test_a_folder_that_passes_has_the_figures_of_its_noisiest_file():
+    signature, x = "g (float[4] x) => (float[4] y)", np.float32([1.3, -2.2, 0.4, 3.1])
+    coded = "{ q = QuantizeLinear (x, step, zero)  y = DequantizeLinear (q, step, zero) }"
+    onnx.save(model(signature + "{ y = Identity (x) }"), "f.onnx")
+    onnx.save(model(signature + coded, step=np.float32(0.5), zero=np.int8(0)), "q.onnx")
+    Path("feeds").mkdir()
+    for name, size in {"a": 9, "b": 2, "c": 7}.items():
+        np.savez(f"feeds/{name}.npz", x=size * x)
+    done = stepper("diff", "f.onnx", "q.onnx", "--feeds", "feeds", "--json")
+    report, noise = json.loads(done.out), 2 * x - np.rint(4 * x) / 2
+    assert (done.status, report["worst"], len(report["ranking"])) == (0, "b.npz", 1)
+    assert report["snr_db"] == pytest.approx(10 * np.log10(4 * x @ x / (noise @ noise)), abs=0.01)

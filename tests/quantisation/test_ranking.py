@@ -168,3 +168,19 @@ def test_minilm_against_its_published_int8_file(minilm):
     # Six products in each of six layers, and three tables.
     assert len(report.ranking) == 39 and not report.faults
     assert report.ranking[0]["reference"] == "/encoder/layer.0/output/dense/MatMul"
+
+
+def test_rows_name_the_module_where_the_nodes_name_does_not():
+    text = "g (float[4, 8] x) => (float[4, 8] y) { %s  [node_7] y = MatMul (h, w) }"
+    weight = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
+    original = model(text % "h = Relu (x)", w=weight)
+    original.graph.node[1].metadata_props.add(
+        key="pkg.torch.onnx.name_scopes", value="['', 'down', 'linear']"
+    )
+    copy = model(
+        text % "h = Relu (x)  w = DequantizeLinear (codes, step)",
+        codes=np.rint(weight * 32).astype(np.int8),
+        step=np.float32(1 / 32),
+    )
+    report = st.diff(original, copy, {"x": np.ones((4, 8))})
+    assert report.ranking[0]["module"] == "down" and "node_7 in down" in str(report)

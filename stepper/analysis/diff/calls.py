@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.recordings import compare_recordings, is_whole_recording
+from stepper.analysis.diff.returned import unless_unseen
 from stepper.analysis.diff.signatures import differing_inputs, share_inputs
 from stepper.analysis.report import Report, Site, about
 from stepper.analysis.tolerance import Limits
@@ -23,8 +24,9 @@ def compare_calls(
     compare: Callable[[Run, Run, Limits, Stop | None], Comparison] = Comparison,
 ) -> Report:
     """Where two calls part, which may have been given different inputs. Neither is changed."""
+    graphs = reference.closure.graph, candidate.closure.graph
     if is_whole_recording(reference) and is_whole_recording(candidate):
-        return compare_recordings(reference, candidate, limits, watch)
+        return unless_unseen(compare_recordings(reference, candidate, limits, watch), *graphs)
     inputs = differing_inputs(reference, candidate)
     report = compare(reference, candidate, limits, watch).report
     if inputs and report.status == 1:
@@ -38,4 +40,8 @@ def compare_calls(
             report.cause = "on the same inputs the models agree" if same.report.ok else None
             report = same.report if same.report.status == 1 else report
     report.differing_inputs = [tensor.name for tensor in inputs]
-    return report
+    # A side that was given other fetches is not asked about all that it returned.
+    is_whole = all(
+        is_whole_recording(c) for c in (reference, candidate) if c.closure.graph.is_recording
+    )
+    return unless_unseen(report, *graphs) if is_whole else report

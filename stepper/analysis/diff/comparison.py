@@ -1,7 +1,7 @@
 """The steps of a comparison, from two calls to the report.
 
-1. Run both models, and compare their outputs: large elements at the tensor's scale, and small ones
-   at their own (`rounding`). Outputs that agree must be able to show a fault (`evidence`).
+1. Run both models, and compare their outputs: by their signal (`tolerance`), and small elements at
+   their own size (`rounding`). Outputs that agree must be able to show a fault (`evidence`).
 2. Run the candidate again, and find its tensors among the reference's (`pairing`).
 3. Find the smallest stretch that is wrong on the reference's own inputs (`search`), also within
    loops (`unrolling`) and fused nodes (`fused`). Two recordings may work on other shapes
@@ -13,12 +13,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import align, data_inputs, is_same_op
+from stepper.analysis.diff.alignment import align
 from stepper.analysis.diff.causes import Cause, cause_of, stretch_of, with_neighbours
+from stepper.analysis.diff.draws import is_random, left_to_chance, shared_draws
 from stepper.analysis.diff.drift import Drift, drift_of
 from stepper.analysis.diff.evidence import agreement
 from stepper.analysis.diff.faint import Replacements, faded_fault, faint_fault
@@ -30,8 +31,9 @@ from stepper.analysis.diff.part_search import fault_in_parts
 from stepper.analysis.diff.reference import Reference, Scales
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.search import Fault, FaultSearch
-from stepper.analysis.diff.sides import on_outputs, share_of_memory, with_feeds
+from stepper.analysis.diff.sides import behind, on_outputs, share_of_memory, with_feeds
 from stepper.analysis.diff.signatures import (
+    missing_inputs,
     outputs_of,
     pair_outputs,
     without_labels,
@@ -49,7 +51,7 @@ from stepper.analysis.report import (
     called,
     report_error,
 )
-from stepper.analysis.tolerance import TAIL_SHARE, TAIL_SIZE, Limits, Tolerance, compare
+from stepper.analysis.tolerance import Limits, Signal, Tolerance
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
@@ -94,9 +96,14 @@ class Comparison:
             self._reference = Reference(reference, watch, scales)
         except OpError as error:
             raise ReferenceFailsError(f"The reference cannot run. {error}") from error
+        self._are_recordings = all(c.closure.graph.is_recording for c in (reference, candidate))
         self._places = align(reference.closure, candidate.closure)
+        self._forced: dict[Tensor, Array] = {}
+        self._signal = cache(self._signal_of)
         self._candidate = self._with_the_same_draws(candidate)
+        self._missing = [] if outputs is not None else missing_inputs(reference, candidate)
         self.report = self._conclude()
+        self.report.missing_inputs = [tensor.name for tensor in self._missing]
 
     def _conclude(self) -> Report:
         report = self._judge()
@@ -116,22 +123,25 @@ class Comparison:
     # Running the candidate
 
     def _with_the_same_draws(self, candidate: Run) -> Run:
-        """Random nodes that are alike differ only by chance, so one takes the other's numbers."""
-        draws = {
-            ours: candidate.backend.from_numpy(self._reference.value(theirs), ours)
-            for ours, theirs in self._places.items()
-            if traits_of(ours.node).random
-            and is_same_op(ours.node, theirs.node)
-            and data_inputs(ours.node) == list(ours.node.inputs)
-        }
+        """Two recordings keep their own draws: that they differ there is a finding."""
+        draws = {} if self._are_recordings else shared_draws(self._reference.call, candidate)
         overrides = candidate.context.overrides
         return candidate.trial(overrides={**overrides, (): draws | overrides.get((), {})})
 
-    def _pair(self, forced: Mapping[Tensor, Array] | None = None) -> Pairing:
+    def _pair(self) -> Pairing:
         pairing = Pairing(
             self._reference, self._candidate, self._places, self._outputs, self._limits
         )
-        return pairing.advance(self._watch, forced)
+        return pairing.advance(self._watch, self._forced)
+
+    def _force(self, fault: Fault) -> bool:
+        """Pair again with the reference's value in a tensor's place. False if it is no array."""
+        array = numbers(fault.expected)
+        if array is None or self._pairing.array(fault.ours) is None:
+            return False
+        self._forced[fault.ours] = array
+        self._pairing = self._pair()
+        return True
 
     def _run(self, replaced: Replacements | None = None) -> Run:
         """The candidate's own run, or one in which some tensors take the values that these give."""
@@ -170,9 +180,7 @@ class Comparison:
             return Report(False, "The outputs differ.", "mismatch", output_gap=gap)
         if gaps:
             finding = self._behind(gaps, lambda run: not self._compare_outputs(run)[0])
-            if finding is None and (
-                self._is_at_kinks(gaps) or self._is_tail_of_rounding(plain, gaps)
-            ):
+            if finding is None and (self._is_at_kinks(gaps) or self._only_rounds(plain, gaps)):
                 return self._agreement()
             finding = self._error_growth() if finding is None else finding
             ours, finding.output_gap = next(iter(gaps.items()))
@@ -189,14 +197,20 @@ class Comparison:
         finding.output_gap = gap_from(ours.name, expected, _value(plain, ours), difference)
         return finding
 
+    def _signal_of(self, theirs: Tensor) -> Signal:
+        reference = self._reference
+        if reference.is_of_training(theirs):
+            return Signal(reference.value(theirs), has_channels=False, has_rows=False)
+        return Signal.of(theirs, reference.value)
+
     def _compare_outputs(self, run: Run) -> tuple[dict[Tensor, Gap], dict[Tensor, Outliers]]:
-        """The outputs that are wrong at their whole scale, and the small elements that may be."""
+        """The outputs that are past the tolerance, and the small elements that may be."""
         gaps, outliers, pairing = {}, {}, self._pairing
         for ours, theirs in self._outputs.items():
             if pairing.is_identical(theirs, run.root.value(ours)):
                 continue
             expected, actual = self._reference.value(theirs), _value(run, ours)
-            difference = compare(expected, actual, pairing.tolerance(theirs, ours))
+            difference = self._signal(theirs).compare(actual, pairing.tolerance(theirs, ours))
             # By the output's own dtype: a narrower one on one way to it must not excuse the rest.
             own = self._reference.fitted(Tolerance.of([expected, actual]), theirs)
             if difference.excess > 1:
@@ -218,16 +232,13 @@ class Comparison:
         replaced = {tensor: partial(pairing.stored, tensor) for tensor in kinks}
         return bool(kinks) and not self._compare_outputs(self._run(replaced))[0]
 
-    def _is_tail_of_rounding(self, run: Run, gaps: Mapping[Tensor, Gap]) -> bool:
-        """Whether a few elements are just past the default tolerance, and rounding explains it."""
+    def _only_rounds(self, run: Run, gaps: Collection[Tensor]) -> bool:
+        """Whether these outputs are only a little past the tolerance, and rounding explains it."""
         outliers = {}
-        for ours, gap in gaps.items():
+        for ours in gaps:
             theirs = self._outputs[ours]
-            values = self._reference.value(theirs), _value(run, ours)
-            tolerance = self._pairing.tolerance(theirs, ours)
-            is_near = self._limits == Limits() and compare(*values, tolerance).excess <= TAIL_SIZE
-            is_few = is_near and gap["elements"] <= TAIL_SHARE * gap["of"]
-            if not is_few or (found := Outliers.of(theirs, *values, tolerance)) is None:
+            values = self._signal(theirs), _value(run, ours), self._pairing.tolerance(theirs, ours)
+            if (found := Outliers.near_misses(theirs, *values, self._limits)) is None:
                 return False
             outliers[ours] = found
         return not beyond_rounding(outliers, self._pairing, self._reference, self._watch)
@@ -251,7 +262,7 @@ class Comparison:
     def _behind(self, wrong: Collection[Tensor], is_right: Callable[[Run], bool]) -> Report | None:
         """The report on the node that is wrong, if one is. `is_right` judges a run's outputs."""
         reference, candidate = self._reference, self._candidate
-        if not (reference.closure.graph.is_recording and candidate.closure.graph.is_recording):
+        if not self._are_recordings:
             return self._find(is_right)
         table = narrow_table(self._pairing, wrong)
         if table is not None and table.is_certain:
@@ -262,16 +273,14 @@ class Comparison:
         return table.report if report is None and table is not None else report
 
     def _find(self, is_right: Callable[[Run], bool]) -> Report | None:
-        pairing = self._pairing
-        if pairing.error is not None:
-            return report_error(pairing.error)
-
         def is_mended_by(replaced: Replacements) -> bool:
             with suppress(OpError):
                 return is_right(self._run(replaced))
             return False
 
-        if wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}:
+        while (pairing := self._pairing).error is None and (
+            wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}
+        ):
             # Where the forward pass is wrong, the gradients have nothing to add.
             wrong = {ours: t for ours, t in wrong.items() if not pairing.is_backward(ours)} or wrong
             found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
@@ -282,7 +291,11 @@ class Comparison:
             is_same = is_same_node(pairing, found.ours.node, found.theirs.node)
             if not (is_same and pairing.backend.all_finite(pairing.stored(found.ours))):
                 return self._blame(found)
-            return None
+            # It may hide a fault further on, so the search goes on from the reference's value.
+            if found.ours in self._forced or not self._force(found):
+                return None
+        if pairing.error is not None:
+            return report_error(pairing.error)
         if (fault := faint_fault(pairing, is_mended_by, self._watch)) is not None:
             return self._blame(fault)
         # The search took a pair back.
@@ -305,7 +318,13 @@ class Comparison:
 
     def _blame(self, fault: Fault) -> Report:
         cause = cause_of(self._pairing, fault)
-        if cause is None and (part := wrong_part(self._pairing, fault)):
+        drawing = [[*filter(is_random, nodes)] for nodes in (fault.nodes, fault.counterparts)]
+        if cause is None and all(drawing) and not self._are_recordings:
+            return left_to_chance(drawing[0][0])
+        if not (cause and cause.is_pinned) and (lost := self._lost_input(fault)):
+            text = f"the reference uses its input {lost.name} here, which the candidate lacks"
+            report = self._report(fault, stretch_of(fault)._replace(text=text))
+        elif cause is None and (part := wrong_part(self._pairing, fault)):
             text = f"it is unlike the same step inside {part.theirs.node.name}"
             report = self._report(part, Cause(part.ours.node, part.theirs.node, text))
         else:
@@ -314,10 +333,14 @@ class Comparison:
             # A trip count or a direction that differs shows within the passes only by its effects.
             report = report if cause and cause.is_about_passes else inner
         # With the fault put right, the tensors after it pair too, which the plot needs.
-        array = numbers(fault.expected)
-        if array is not None and self._pairing.array(fault.ours) is not None:
-            self._pairing = self._pair({fault.ours: array})
+        self._force(fault)
         return report
+
+    def _lost_input(self, fault: Fault) -> Tensor | None:
+        """A missing input that the reference's stretch takes by no tensor that both models have."""
+        unshared = self._reference.closure.tensors - self._pairing.found if self._missing else set()
+        taken = behind([fault.theirs], unshared)
+        return next((tensor for tensor in self._missing if tensor in taken), None)
 
     def _report(self, fault: Fault, cause: Cause) -> Report:
         tensor = fault.ours if cause.node is fault.ours.node else None

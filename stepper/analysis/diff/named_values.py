@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.evidence import agreement, why_blank
-from stepper.analysis.diff.gaps import gap_from, gap_of
+from stepper.analysis.diff.gaps import gap_from
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import Side, first_use, on_outputs, stand_in, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
-from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
+from stepper.analysis.diff.wrong_output import WrongOutput, wrong_outputs
 from stepper.analysis.report import Compared, Gap, Report, Site, called, report_error
-from stepper.analysis.tolerance import EXACT, Difference, Limits, Tolerance, compare
+from stepper.analysis.tolerance import EXACT, Difference, Limits, Signal, Tolerance, compare
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
@@ -112,9 +112,13 @@ class AgainstNamedValues:
         # With an output missing, any tensor's error may be one that reaches it.
         judged = computed if missing else outputs
         for tensor in judged:
-            others = {tensor: self._saved(tensor)}
-            if wrong := first_wrong_output(side, others, self.limits, self.watch):
-                return self._blame(wrong)
+            for wrong in wrong_outputs(
+                side, {tensor: self._saved(tensor)}, self.limits, self.watch
+            ):
+                report = self._blame(wrong)
+                is_wrong_itself = report.local_gap and len(report.stretch) <= 1
+                if is_wrong_itself or not wrong.only_rounds(self.watch):
+                    return report
         if not missing:
             return agreement(f"The model and {label}", side.run, outputs)
         return Report.cannot_tell(
@@ -222,9 +226,9 @@ def between_named_values(reference: NamedValues, candidate: NamedValues, limits:
     for name in shared:
         expected, actual = reference.values[name], candidate.values[name]
         tolerance = limits.over(Tolerance.of([expected, actual]))
-        if compare(expected, actual, tolerance).excess > 1:
+        if (difference := Signal(expected).compare(actual, tolerance)).excess > 1:
             report = Report(False, f"{subject} first differ in {name}.", "mismatch", tensor=name)
-            report.output_gap = gap_of(name, expected, actual, tolerance)
+            report.output_gap = gap_from(name, expected, actual, difference)
             report.compared = Compared(report.output_gap, expected, actual)
             break
         blank += why_blank(expected) is not None

@@ -1,9 +1,8 @@
-"""Tells small elements that are wrong from those that rounding explains.
+"""Tells elements that are wrong from those that rounding explains.
 
-A tensor's tolerance follows its larger elements, which is too loose for scores beside pixel boxes.
-A tolerance that followed each element would be too strict where large terms cancel. So elements
-that lie between the two are put to the test: the models run again with a little noise on every
-tensor, and an element may be off by as much as that moves it.
+A tolerance that follows a tensor's scale is too loose for its small elements, and too strict where
+a model magnifies rounding. So doubtful elements are put to the test: the models run again with a
+little noise on every tensor, and an element may be off by as much as that moves it.
 """
 
 from __future__ import annotations
@@ -17,7 +16,18 @@ import numpy as np
 from stepper.analysis.diff.alignment import is_weight
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import Side, on_outputs, own_tolerance, share_of_memory, stand_in
-from stepper.analysis.tolerance import EXACT, Difference, Tolerance, scale_of
+from stepper.analysis.tolerance import (
+    EXACT,
+    ROUNDING_SHARE,
+    TAIL_SHARE,
+    TAIL_SIZE,
+    Difference,
+    Limits,
+    Signal,
+    Tolerance,
+    compare,
+    scale_of,
+)
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.errors import StepperError
 from stepper.graph import Tensor, Value
@@ -29,6 +39,8 @@ _NOISE = 0.25
 _PATIENCE = 5
 # In a single row, a small element may be a value near zero. This share of the scale is let pass.
 _NEAR_ZERO = 2e-6
+# Magnified rounding may take an output this many times past `rtol`, but not past this `rtol`.
+_MOST_MAGNIFIED, _LOOSEST_RTOL = 100, 1e-2
 _CHUNK = 1 << 20
 _MOST_ELEMENTS = 1 << 16
 
@@ -67,6 +79,30 @@ class Outliers:
             found.append((start + at, a[at], errors[at], allowed[at]))
         outliers = cls(theirs, *map(np.concatenate, zip(*found, strict=True)))
         return outliers if outliers.places.size else None
+
+    @classmethod
+    def near_misses(
+        cls,
+        theirs: Tensor | None,
+        signal: Signal,
+        actual: Value,
+        tolerance: Tolerance,
+        limits: Limits,
+    ) -> Outliers | None:
+        """An output's elements that are past the tolerance, unless it is too far off to excuse."""
+        floats, is_default = signal.like(actual), limits == Limits()
+        if floats is None or signal.floats is None:
+            return None
+        rtol = min(_MOST_MAGNIFIED * tolerance.rtol, _LOOSEST_RTOL) * is_default
+        whole = compare(signal.expected, actual, max(tolerance, tolerance._replace(rtol=rtol)))
+        is_tail = whole.excess <= TAIL_SIZE and whole.elements <= TAIL_SHARE * floats.size
+        if whole.excess > 1 and not (is_default and is_tail):
+            return None
+        errors = signal.errors(floats, tolerance, offset_share=ROUNDING_SHARE)
+        excess = errors.excess.reshape(-1)
+        places = np.flatnonzero(excess > 1)
+        places = places[np.argsort(-excess[places])[:_MOST_ELEMENTS]]
+        return cls(theirs, places, *(each.flat[places] for each in (signal.floats, *errors)))
 
     def are_mended_in(self, value: Array) -> bool:
         """Whether another value of the tensor has lost most of the error of nearly all of them."""

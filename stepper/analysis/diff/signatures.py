@@ -50,6 +50,12 @@ def pair_inputs(reference: Graph, candidate: Graph) -> dict[Tensor, Tensor]:
     return pair_up(reference, reference.placeholders(), candidate, candidate.placeholders())
 
 
+def missing_inputs(reference: Run, candidate: Run) -> list[Tensor]:
+    """The inputs that the reference's outputs depend on, and that the candidate does not have."""
+    paired = set(pair_inputs(reference.closure.graph, candidate.closure.graph).values())
+    return [tensor for tensor in reference.closure.placeholders() if tensor not in paired]
+
+
 def outputs_of(call: Run) -> list[Tensor]:
     """The tensors that a call fetches."""
     return [*dict.fromkeys(fetch for fetch in leaves(call.fetches) if isinstance(fetch, Tensor))]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.alignment import is_same_op, is_weight, weight_behind
-from stepper.analysis.diff.gaps import gap_of
+from stepper.analysis.diff.gaps import gap_from
 from stepper.analysis.diff.layouts import closest_layout, layouts
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.sides import Side
 from stepper.analysis.report import gap_text
-from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays
+from stepper.analysis.tolerance import EXACT, Difference, Signal, Tolerance, compare_arrays
 from stepper.engine.traits import setting_name, settings_of
 from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array, is_float
@@ -54,9 +54,16 @@ class Change(NamedTuple):
 
     def is_none(self) -> bool:
         """Whether the two are equal, in some layout."""
-        actual = self.ours.array
-        options = layouts(self.theirs.array, actual.shape)
-        return any(compare_arrays(o, actual, self.tolerance).excess <= 1 for o in options)
+        options = layouts(self.theirs.array, self.ours.array.shape)
+        return any(self.difference_from(option).excess <= 1 for option in options)
+
+    def difference_from(self, expected: Array) -> Difference:
+        """How far the candidate's value is from the reference's in one layout."""
+        actual, tolerance = self.ours.array, self.tolerance
+        whole = compare_arrays(expected, actual, tolerance)
+        if whole.excess > 1 or not whole.excess:
+            return whole
+        return Signal(expected, has_rows=False).compare(actual, tolerance)
 
     def is_plausible(self) -> bool:
         """Whether one can take the other's place. An integer weight is an axis or a shape."""
@@ -74,7 +81,7 @@ class Change(NamedTuple):
         elif np.mean(expected != actual) > 0.5 and np.isin(actual, expected).all():
             change = "differs, and is laid out in another order"
         else:
-            change = gap_text(gap_of(ours.name, expected, actual, self.tolerance))
+            change = gap_text(gap_from(ours.name, expected, actual, self.difference_from(expected)))
         if not ours.is_weight:
             return f"its attribute {ours.name} {change}"
         role = "" if theirs.is_weight else f", which is the reference's {theirs.name}"
@@ -120,9 +127,7 @@ def is_same_node(pairing: Pairing, node: Node, other: Node) -> bool:
     if places[0] != places[1] or not sum(places[0]) == len(ours) == len(theirs):
         return False
     changes = map(Change, ours, theirs)
-    return all(
-        compare_arrays(c.theirs.array, c.ours.array, c.tolerance).excess <= 1 for c in changes
-    )
+    return all(change.difference_from(change.theirs.array).excess <= 1 for change in changes)
 
 
 def own_name(node: Node, shared: str) -> str:

@@ -12,13 +12,15 @@ import numpy as np
 
 from stepper.analysis.diff.alignment import is_weight
 from stepper.analysis.diff.cuts import CutSearch
+from stepper.analysis.diff.draws import draws_of, is_random, left_to_chance
 from stepper.analysis.diff.evidence import agreement
 from stepper.analysis.diff.gaps import gap_from
-from stepper.analysis.diff.sides import Side
-from stepper.analysis.diff.wrong_output import WrongOutput, first_wrong_output
+from stepper.analysis.diff.sides import Side, with_feeds
+from stepper.analysis.diff.wrong_output import WrongOutput, wrong_outputs
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Compared, Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits
+from stepper.closure import reach
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
@@ -33,6 +35,8 @@ def against_whole_run(
     """Whether stepping a model gives what a runtime gives when it runs the model whole."""
     if runner is not None:
         run = run.trial(backend=run.backend.run_by(runner))
+    if run.backend.runs_cuts:
+        run = with_feeds(run, draws_of(run))
     backend, side = run.backend, Side(run, muted=run.context.muted)
     outputs = backend.graph.outputs
     try:
@@ -45,26 +49,31 @@ def against_whole_run(
     except RunnerError as error:
         return _report_refusal(side, error)
     results = dict(zip(outputs, whole, strict=True))
-    wrong = first_wrong_output(side, results, limits, watch)
-    if wrong is None:
-        return agreement(f"Stepping and {backend.whole_run_name}", side.run, outputs)
-    report = _report_mismatch(wrong, results, watch)
-    report.draws_random = not all(state.is_variable for state in run.closure.states) or None
-    stepped = side.value(wrong.tensor)
-    report.whole_run_gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
-    report.compared = Compared(report.whole_run_gap, wrong.other, stepped)
-    return report
+    for wrong in wrong_outputs(side, results, limits, watch):
+        if (report := _report_mismatch(wrong, results, watch)) is not None:
+            stepped = side.value(wrong.tensor)
+            gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
+            report.whole_run_gap, report.compared = gap, Compared(gap, wrong.other, stepped)
+            return report
+    return agreement(f"Stepping and {backend.whole_run_name}", side.run, outputs)
 
 
 def _report_mismatch(
     wrong: WrongOutput, whole: Mapping[Tensor, Value], watch: Stop | None
-) -> Report:
+) -> Report | None:
+    """None if no node is wrong, and rounding explains the difference."""
+
     def spoils_the_output(result: Mapping[Tensor, Value] | StepperError) -> bool:
         return not isinstance(result, StepperError) and wrong.is_caused_by(result, watch)
 
     side, search = wrong.side, CutSearch(wrong.side, spoils_the_output)
     search.check_order(whole)
     stretch = search.smallest() if side.backend.runs_cuts else []
+    if (not stretch or search.only_rounds(stretch)) and wrong.only_rounds(watch):
+        return None
+    suspects = stretch or side.closure.sorted(_computed_for(wrong.tensor, side))
+    if (drawing := next(filter(is_random, suspects), None)) is not None:
+        return left_to_chance(drawing)
     # A NaN or Inf that only stepping makes shows where fusing changes the arithmetic.
     origin = check(side.call, watch=watch)
     if origin.site and stretch and origin.site.outermost not in stretch:
@@ -85,6 +94,13 @@ def _report_mismatch(
     if search.refusal is not None and len(stretch) != 1:
         report.cut_refused = str(search.refusal)
     return report
+
+
+def _computed_for(output: Tensor, side: Side) -> set[Node]:
+    """The nodes that an output comes from, as far back as the tensors that are fed."""
+    given = side.run.root.given
+    tensors = reach([output], lambda tensor: [t for t in tensor.node.inputs if t not in given])
+    return {tensor.node for tensor in tensors}
 
 
 def _report_refusal(side: Side, error: RunnerError) -> Report:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from stepper.analysis.diff.rounding import Outliers, beyond_rounding
 from stepper.analysis.diff.sides import Side, share_of_memory, with_feeds
-from stepper.analysis.tolerance import Difference, Limits, Tolerance, compare
+from stepper.analysis.tolerance import Difference, Limits, Signal, Tolerance
 from stepper.engine.frame import Stop
 from stepper.errors import OpError
 from stepper.graph import Tensor, Value
@@ -31,6 +32,18 @@ class WrongOutput:
     tolerance: Tolerance
     #: The small elements, if only they are wrong.
     small: Outliers | None = None
+    #: The elements that are past the tolerance, if they are near enough for rounding to excuse.
+    near_misses: Outliers | None = None
+
+    def only_rounds(self, watch: Stop | None) -> bool:
+        """Whether the model magnifies rounding enough to explain it."""
+        if self.near_misses is None:
+            return False
+        return not beyond_rounding({self.tensor: self.near_misses}, self.side, None, watch)
+
+    @cached_property
+    def _stepped(self) -> Signal:
+        return Signal.of(self.tensor, self.side.value)
 
     def is_caused_by(self, values: Mapping[Tensor, Value], watch: Stop | None) -> bool:
         """Whether stepping on from these stored values makes this output wrong too."""
@@ -40,28 +53,29 @@ class WrongOutput:
             trial.advance(watch)
         except OpError:
             return True
-        stepped = self.side.value(self.tensor)
         result = self.side.backend.to_numpy(trial.root.value(self.tensor))
-        excess = compare(stepped, result, self.tolerance).excess
+        excess = self._stepped.compare(result, self.tolerance).excess
         if self.small is None or excess > 1:
             # Beside a large error, one that is just past the tolerance is not the cause.
             return excess > min(math.sqrt(max(self.difference.excess, 1)), _PLAINLY_WRONG)
-        as_stepped = replace(self.small, expected=stepped.flat[self.small.places])
+        as_stepped = replace(self.small, expected=self._stepped.expected.flat[self.small.places])
         return not as_stepped.are_mended_in(result)
 
 
-def first_wrong_output(
+def wrong_outputs(
     side: Side, others: Mapping[Tensor, Value], limits: Limits, watch: Stop | None
-) -> WrongOutput | None:
-    """The first output that is further from its value in `others` than rounding explains."""
+) -> Iterator[WrongOutput]:
+    """The outputs that differ from their values in `others`, as a whole or in small elements."""
     for tensor, other in others.items():
         tolerance = limits.over(max(side.precision[tensor], Tolerance.of([other])))
         stepped = side.value(tensor)
-        difference = compare(other, stepped, tolerance)
+        signal = Signal.of(tensor, side.value, other)
+        difference = signal.compare(stepped, tolerance)
         if difference.excess > 1:
-            return WrongOutput(side, tensor, other, difference, tolerance)
+            misses = Outliers.near_misses(None, signal, stepped, tolerance, limits)
+            yield WrongOutput(side, tensor, other, difference, tolerance, near_misses=misses)
+            continue
         small = Outliers.of(None, other, stepped, tolerance)
         if small is not None and beyond_rounding({tensor: small}, side, None, watch):
             difference = small.difference(np.shape(other))
-            return WrongOutput(side, tensor, other, difference, tolerance, small)
-    return None
+            yield WrongOutput(side, tensor, other, difference, tolerance, small)

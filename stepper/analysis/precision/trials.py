@@ -11,11 +11,11 @@ import numpy as np
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.precision.choices import Plan
-from stepper.analysis.precision.judging import Expected, Outcome, parts_of
+from stepper.analysis.precision.judging import Expected, Outcome
 from stepper.analysis.precision.simulation import Evaluation, Rounding, Simulation
 from stepper.analysis.precision.survey import is_weight
 from stepper.analysis.report import called
-from stepper.analysis.tolerance import Limits
+from stepper.analysis.tolerance import Limits, Signal, pieces_of
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.errors import OpError
@@ -48,13 +48,13 @@ class Reference(NamedTuple):
             if not (frame.path or is_weight(node)):
                 size += sum(map(frame.size_of, node.outputs))
 
-        parts = {output: parts_of(output) for output in outputs_of(call)}
-        targets = [*parts, *(part for each in parts.values() for part in each)]
+        outputs = outputs_of(call)
+        targets = [*outputs, *(piece for output in outputs for piece in pieces_of(output))]
         run = with_feeds(call, {}, targets).trial(muted=True)
         run.advance(in_turn(count, watch))
-        values, expected = _values(run, [*parts]), {}
-        for (output, joined), value in zip(parts.items(), values, strict=True):
-            expected[output] = Expected(output.name, value, _values(run, joined), dtype, limits)
+        value_of = dict(zip(targets, _values(run, targets), strict=True)).__getitem__
+        expected = {t: Expected(t.name, Signal.of(t, value_of), dtype, limits) for t in outputs}
+        values = [*map(value_of, outputs)]
         return cls(call, expected, values, steps, size)
 
     def judge(self, values: Sequence[Value]) -> Outcome:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepper.analysis.diff.draws import is_random, shared_draws
+from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.precision.choices import Choices, Plan
 from stepper.analysis.precision.feeds import Feeds, PortablePlan
 from stepper.analysis.precision.judging import Outcome
@@ -112,7 +114,8 @@ class _Check:
         """What is wrong node by node or in a whole run, and whether there was such a run."""
         call, runs_whole = reference.call, self.portable.dtype.name == "float16"
         inputs = {tensor.name: value for tensor, value in call.context.feeds.items()}
-        run = written.start(None, inputs, memory_limit=call.context.memory_limit).trial()
+        run = written.start(None, inputs, memory_limit=call.context.memory_limit)
+        run = with_feeds(run, shared_draws(call, run)).trial()
         outcome = reference.judge_run(run)
         if outcome.excess <= 1 and runs_whole:
             try:
@@ -124,7 +127,7 @@ class _Check:
                 runs_whole = False
         if outcome.excess <= 1:
             return None, runs_whole
-        if any(not state.is_variable for state in call.closure.states):
+        if any(is_random(node) for node in run.closure.order if node not in run.closure.cut):
             text = "it draws other random numbers, so it cannot be checked"
             return Fault("cannot_tell", text), runs_whole
         return Fault("mismatch", _what(outcome), outcome.excess), runs_whole

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from stepper.analysis.diff.comparison import Comparison
@@ -29,7 +30,7 @@ from stepper.analysis.quantisation.ranking import Ranked, rank
 from stepper.analysis.quantisation.step import Step
 from stepper.analysis.quantisation.steps import Steps
 from stepper.analysis.report import Report, Site, about, called, report_error
-from stepper.analysis.tolerance import Limits
+from stepper.analysis.tolerance import Limits, Signal
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
 from stepper.errors import OpError, StepperError
@@ -103,9 +104,9 @@ class QuantisedComparison(Comparison):
             plain = self._run()
         except OpError as error:
             return report_error(error)
+        value_of = partial(their_codes.real_value, reference.run.root)
         expected = {
-            ours: Output(theirs, their_codes.real_value(reference.run.root, theirs))
-            for ours, theirs in self._outputs.items()
+            ours: Output(Signal.of(theirs, value_of)) for ours, theirs in self._outputs.items()
         }
         self._expected, self._wanted = Outputs(expected, self._codes), [*expected.values()]
         actual = {ours: self._codes.real_value(plain.root, ours) for ours in expected}

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_weight
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.noise_figures import EXACT_DB, OutputNoise
-from stepper.analysis.quantisation.channels import Channels, small_channels
 from stepper.analysis.quantisation.codes import Codes
 from stepper.analysis.quantisation.noise import Powers, is_signal, powers
-from stepper.analysis.tolerance import EXACT, compare
+from stepper.analysis.tolerance import EXACT, Signal, compare
 from stepper.closure import upstream
-from stepper.engine.traits import settings_of, traits_of
-from stepper.graph import Node, Tensor, Value
+from stepper.graph import Tensor, Value
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array, is_float, widened
-
-_LINEAR = ("gemm", "linear", "matmul")
 
 
 class Output:
     """One of the reference's outputs, to hold others against."""
 
-    def __init__(self, theirs: Tensor, expected: Value) -> None:
-        self._theirs, self._expected = theirs, expected
-        self._floats = _floats_in(expected)
+    def __init__(self, signal: Signal) -> None:
+        self._expected, self._floats = signal.expected, _floats_in(signal.expected)
         #: Whether it has no floats, but labels or indices, which are either right or wrong.
         self.is_labels = self._floats is None
-        self._small = [] if self._floats is None else [*small_channels(self._floats)]
+        self._signal = signal if signal.floats is not None else Signal(self._floats, has_rows=False)
 
     def snr_db(self, actual: Value) -> float:
-        """The worst ratio of any part. For labels, one wrong in a hundred counts as 20 dB."""
-        return min(self._parts(actual).values())
+        """The worst ratio in any respect. For labels, one wrong in a hundred counts as 20 dB."""
+        return min(figures["snr_db"] for figures in self._ratios("", actual))
 
     def has_nan_unlike(self, actual: Value) -> bool:
         """Whether the reference has a NaN, and so cannot say what another value should be."""
@@ -43,33 +37,40 @@ class Output:
 
     def figures(self, name: str, actual: Value) -> OutputNoise:
         """All that a report says of the candidate's output of this name."""
-        parts = self._parts(actual)
-        worst = min(parts, key=parts.__getitem__)
-        figures = OutputNoise(tensor=name, snr_db=parts[worst])
+        ratios = [*self._ratios(name, actual)]
+        figures, whole_db = min(ratios, key=lambda each: each["snr_db"]), ratios[0]["snr_db"]
         expected, floats = self._floats, _floats_in(actual)
         if expected is None:
-            return figures | {"top1": 1 - self._labels(actual).ratio} if parts[0] >= 0 else figures
+            return figures | {"top1": 1 - self._labels(actual).ratio} if whole_db >= 0 else figures
         if floats is None or floats.shape != expected.shape:
             return figures
-        figures["whole_db"] = parts[0]
+        figures["whole_db"] = whole_db
         if (cosine := _cosine(expected, floats)) is not None:
             figures["cosine"] = cosine
-        if expected.size and (axis := _class_axis(self._theirs.node, expected)) is not None:
+        if expected.size and (axis := self._signal.class_axis) is not None:
             figures["top1"] = float(np.mean(expected.argmax(axis) == floats.argmax(axis)))
-        if worst:
-            small: Channels = self._small[worst - 1]
-            figures["axis"], figures["channels"] = small.axis, small.indices.tolist()
         return figures
 
-    def _parts(self, actual: Value) -> dict[int, float]:
-        """The ratio of the whole, numbered 0, and of each group of small channels."""
-        if self._floats is None:
-            return {0: self._labels(actual).db}
-        floats = _floats_in(actual)
-        if floats is None or floats.shape != self._floats.shape:
-            return {0: -EXACT_DB}
-        small = (powers(part.of(self._floats), part.of(floats)) for part in self._small)
-        return {at: each.db for at, each in enumerate((powers(self._floats, floats), *small))}
+    def _ratios(self, name: str, actual: Value) -> Iterator[OutputNoise]:
+        """The ratio of the whole, and then the ratio in each other respect that its signal has."""
+        signal, expected, floats = self._signal, self._floats, _floats_in(actual)
+        if expected is None or floats is None:
+            db = self._labels(actual).db if expected is None else -EXACT_DB
+            yield OutputNoise(tensor=name, snr_db=db)
+            return
+        yield OutputNoise(tensor=name, snr_db=powers(expected, floats).db)
+        if signal.like(floats) is None:
+            return
+        for small in signal.small_channels:
+            db = powers(expected[small.key], floats[small.key]).db
+            channels = small.indices.tolist()
+            yield OutputNoise(tensor=name, snr_db=db, axis=small.axis, channels=channels)
+        if signal.offset_axis is not None:
+            db = powers(signal.without_offset(expected), signal.without_offset(floats)).db
+            yield OutputNoise(tensor=name, snr_db=db, measured_on="centred rows")
+        if signal.class_axis is not None and (lost := signal.lost_choices(floats)) is not None:
+            db = Powers(lost.size // lost.shape[signal.class_axis], int(lost.sum())).db
+            yield OutputNoise(tensor=name, snr_db=db, measured_on="choices")
 
     def _labels(self, actual: Value) -> Powers:
         difference = compare(self._expected, actual, EXACT)
@@ -113,18 +114,3 @@ def _cosine(expected: Array, actual: Array) -> float | None:
     with np.errstate(all="ignore"):
         cosine = a @ b / np.sqrt((a @ a) * (b @ b))
     return float(np.clip(cosine, -1, 1)) if np.isfinite(cosine) else None
-
-
-def _class_axis(node: Node, scores: Array) -> int | None:
-    """The axis of the classes, if the output of this node looks like scores for some."""
-    while traits_of(node).layout and node.word != "transpose" and node.inputs:
-        node = node.inputs[0].node
-    is_bias = node.word == "add" and any(map(is_weight, node.inputs))
-    words = [t.node.word for t in node.inputs] if is_bias else [node.word]
-    if node.word in ("softmax", "logsoftmax"):
-        axis = int(settings_of(node).get("axis", -1))
-    elif scores.ndim == 2 or (scores.ndim in (1, 3) and any(word in _LINEAR for word in words)):
-        axis = -1
-    else:
-        return None
-    return axis if -scores.ndim <= axis < scores.ndim and scores.shape[axis] > 1 else None

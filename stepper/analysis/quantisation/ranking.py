@@ -60,9 +60,10 @@ def rank(
         elif layer.end is layer.step.end and steps.codes.keeps_the_grid(layer.step.core):
             # Rows from a table of codes: their grid is the weight's.
             activation = 0.0
+        theirs = layers.their_core(layer.step)
         row = LayerNoise(
             node=layer.step.core.name,
-            reference=layers.their_core(layer.step).name,
+            reference=theirs.name,
             output_db=_cost(steps, outputs, layer.end, result, watch),
             local_db=noise.local.db,
             total_db=totals.get(layer.end, -EXACT_DB),
@@ -70,6 +71,8 @@ def rank(
             activation_share=activation,
             clipped_share=noise.share(noise.of_clipping),
         )
+        if theirs.module:
+            row["module"] = theirs.module
         ranked.append(Ranked(layer, noise, row))
     return sorted(ranked, key=lambda each: (each.row["output_db"], each.row["local_db"]))
 

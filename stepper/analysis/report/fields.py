@@ -150,13 +150,19 @@ class Fields:
     #: The node's error on the reference's own inputs, and an output's in the end.
     local_gap: Gap | None = None
     output_gap: Gap | None = None
-    #: With one model: a stepped output against the whole run's, and whether it draws numbers.
+    #: With one model: a stepped output against the whole run's.
     whole_run_gap: Gap | None = None
+    #: Whether the two sides draw random numbers that could not be shared.
     draws_random: bool | None = None
     #: Whether nodes after the stretch differ too, and why a cut of the model could not be run.
     differs_later: bool | None = None
     cut_refused: str | None = None
     extra_outputs: list[str] = field(default_factory=list)
+    #: The inputs that the reference uses and the candidate does not have.
+    missing_inputs: list[str] = field(default_factory=list)
+    #: The inputs' shapes at a second size of their dynamic axes, or whether none could be tried.
+    second_size: dict[str, list[int]] = field(default_factory=dict)
+    only_one_size: bool | None = None
     #: The outputs that prove nothing, and the inputs that the two sides have other values for.
     blank_outputs: list[str] = field(default_factory=list)
     differing_inputs: list[str] = field(default_factory=list)
@@ -238,6 +244,8 @@ class Fields:
     #: The failures by node, and the file that the rest of the report is about.
     groups: list[FailureGroup] = field(default_factory=list)
     worst: str | None = None
+    #: What else the folder holds, which was not read.
+    passed_over: list[str] = field(default_factory=list)
     #: What ended the work early, and how many files it had not come to.
     stopped_by: str | None = None
     not_reached: int | None = None

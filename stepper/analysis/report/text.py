@@ -129,14 +129,10 @@ def _diff_notes(report: Fields) -> Iterator[str]:
         yield f"The sides began with different values of {abridged(report.differing_weights)}."
     if report.uncompared:
         yield f"Only one side has {abridged(report.uncompared)}, so that was not compared."
-    if report.opaque:
-        yield f"Cannot tell whether {abridged(report.opaque)} agrees. Return its tensors instead."
     if gap := report.local_gap:
         yield f"On the reference's own inputs, {gap['tensor']} {gap_text(gap)}."
     if gap := report.output_gap:
         yield f"In the end, {gap['tensor']} {gap_text(gap)}."
-    if report.draws_random:
-        yield "The model draws random numbers, which may be all that differs."
     if gap := report.whole_run_gap:
         yield f"Stepped, the output {gap['tensor']} {gap_text(gap)} as in the whole run."
     is_refusal = report.kind in ("error", "cannot_tell") and not report.reference
@@ -149,6 +145,17 @@ def _diff_notes(report: Fields) -> Iterator[str]:
         yield f"The search could not go further. {report.cut_refused}"
     if report.extra_outputs:
         yield f"The reference has nothing to set beside {', '.join(report.extra_outputs)}."
+    if report.missing_inputs:
+        names = abridged(report.missing_inputs)
+        yield f"The candidate has no input {names}, which the reference uses."
+    if report.second_size:
+        shapes = abridged([f"{name} {tuple(shape)}" for name, shape in report.second_size.items()])
+        verdict = (
+            "They agree at a second size too" if report.ok else "They differ only at a second size"
+        )
+        yield f"{verdict}: {shapes}."
+    if report.only_one_size:
+        yield "Only one size was tried: the reference failed on others. Give one with --feeds."
     if report.paired is not None:
         unpaired = f"; {report.unpaired:,} could not be paired" if report.unpaired else ""
         yield f"Paired {counted(report.paired, 'tensor')} of the candidate{unpaired}."
@@ -222,6 +229,10 @@ def _folder_notes(report: Fields) -> Iterator[str]:
     if report.failures:
         share = f"{len(report.failures):,} of {counted(report.checked or 0, 'file')} fail:"
         yield f"In float32, {share}" if report.to else f"That is {report.worst}. {share}"
+    elif report.worst and report.quantised:
+        yield f"Those figures are of {report.worst}, the noisiest file."
+    if report.passed_over:
+        yield f"Not read, as they are not .npz files: {abridged(report.passed_over)}."
     groups = [
         f"  {len(g['files']):,} at "
         + (f'"{g["node"]}" ({g["op"]})' if g["node"] else "no one node")

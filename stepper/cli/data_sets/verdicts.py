@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from stepper.analysis.report import Report, by_node
 from stepper.cli.concluding import conclude
 from stepper.cli.data_sets.files import DataSet
 from stepper.cli.data_sets.models import Models, Unread
+from stepper.cli.feeds import passed_over
 from stepper.engine.run import Run
 from stepper.errors import UnimplementedError
 from stepper.prompt.render.progress import Ticker, bar
@@ -45,7 +46,9 @@ def judge_folder(models: Models, judge: Judge, all_is_well: str) -> int:
     needs_call = options.interactive or options.command or options.save or options.page
     if tally.worst and needs_call and status is None:
         report, run = judge(models, tally.worst)
-    concluded = conclude(options, tally.summed_up(report, all_is_well), run)
+    report = tally.summed_up(report, all_is_well)
+    report.passed_over = passed_over(options.feeds)
+    concluded = conclude(options, report, run)
     return status or concluded
 
 
@@ -71,7 +74,7 @@ def _badness(report: Report) -> float:
 
 @dataclass
 class _Tally:
-    """What the files so far have shown. Of one that passes it keeps nothing."""
+    """What the files so far have shown. Of those that pass it keeps only the noisiest."""
 
     total: int
     done: int = 0
@@ -89,12 +92,14 @@ class _Tally:
             self.unread[file.name] = result.reason
         elif result.kind == "cannot_tell":
             self.unread[file.name] = result.summary
-        elif not result.ok:
-            self.badness[file.name] = _badness(result)
-            if self.worst is None or self.badness[file.name] > self.badness[self.worst.name]:
+        elif not result.ok or result.snr_db is not None:
+            self.badness[file.name] = badness = _badness(result)
+            worst = self.worst_report
+            if worst is None or (not result.ok, badness) > (not worst.ok, _badness(worst)):
                 self.worst, self.worst_report = file, result
-            self.places[file.name] = result.node or "", result.op or ""
-            self.failures[file.name] = result.summary
+            if not result.ok:
+                self.places[file.name] = result.node or "", result.op or ""
+                self.failures[file.name] = result.summary
         if isinstance(result, Report):
             self.made_up |= dict.fromkeys(result.made_up)
         self.done += 1
@@ -105,18 +110,20 @@ class _Tally:
             f"{bar(self.done / self.total)} {self.done:,} of {counted(self.total, 'file')}{failing}"
         )
 
-    def summed_up(self, finding: Report | None, all_is_well: str) -> Report:
+    def summed_up(self, worst: Report | None, all_is_well: str) -> Report:
         checked = self.done - len(self.unread)
-        if finding is not None:
-            report = finding
+        if worst is not None and not worst.ok:
+            report = worst
         elif checked == self.total:
-            report = Report(True, all_is_well.format(counted(checked, "file")))
+            summary = all_is_well.format(counted(checked, "file"))
+            report = Report(True, summary) if worst is None else replace(worst, summary=summary)
         else:
             missed = f"{self.total - checked:,} of {counted(self.total, 'file')}"
             rest = " Nothing was found in the rest." * bool(checked)
             report = Report.cannot_tell(f"{missed} could not be checked.{rest}")
         report.checked, report.failures, report.read_errors = checked, self.failures, self.unread
-        report.made_up, report.worst = [*self.made_up], self.worst.name if self.worst else None
+        report.made_up = [*self.made_up]
+        report.worst = self.worst.name if self.worst and report.status != 2 else None
         report.groups = by_node(self.places)
         for group in report.groups:
             group["files"].sort(key=lambda file: -self.badness[file])

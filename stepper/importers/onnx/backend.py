@@ -75,7 +75,7 @@ class OnnxBackend(NumpyBackend):
         return admitted
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
-        if self.other_runtime is None:
+        if self.other_runtime is None and all(t.node not in self.reader.protos for t in feeds):
             return self._run_optimised({t.name: value for t, value in feeds.items()})
         closure = Closure(self.graph, self.graph.outputs, feeds)
         nodes = [node for node in closure.order if node not in closure.cut]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.drift import Drift
-from stepper.analysis.noise_figures import EXACT_DB, decibels
+from stepper.analysis.noise_figures import EXACT_DB, decibels, layer_name
 from stepper.analysis.report import Report
 from stepper.analysis.statistics import Statistics, histogram
 from stepper.errors import StepperError, import_extra
@@ -174,7 +174,7 @@ def save_drift(path: Path, drifts: Sequence[Drift], blamed: str | None) -> None:
 def save_ranking(path: Path, report: Report) -> None:
     """Draw the signal-to-noise ratios of a quantised model's worst layers, or else its outputs'."""
     rows = report.ranking[:_LAYERS_DRAWN]
-    bars = [(row["reference"], row["output_db"]) for row in rows]
+    bars = [(layer_name(row), row["output_db"]) for row in rows]
     bars = bars or [(output["tensor"], output["snr_db"]) for output in report.outputs]
     names, ratios = zip(*bars[:_LAYERS_DRAWN], strict=True)
     count = f"{len(rows)} costliest of {len(report.ranking)} " * (rows != report.ranking)
