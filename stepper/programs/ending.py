@@ -186,7 +186,8 @@ class Ending:
                 private.join_threads()
         if self.status is not None and (self._threads() or self._descendants.living()):
             # Python does not wait for daemons, but their saves had no reason to expect the end.
-            self._saves.wait(_STALL, at_least=_MOMENT * self.owns_process)
+            may_begin = self.owns_process and not self._is_overdue
+            self._saves.wait(_STALL, at_least=_MOMENT if may_begin else 0.0)
 
     def _enforce(self, was_stopped_elsewhere: bool) -> None:
         if was_stopped_elsewhere:

@@ -35,8 +35,10 @@ class Saves:
     A log is opened for appending, or holds text and was open from the start.
     """
 
-    def __init__(self, processes: Callable[[], Iterable[psutil.Process]]) -> None:
-        self._processes = processes
+    def __init__(
+        self, processes: Callable[[], Iterable[psutil.Process]], *, quiet: bool = False
+    ) -> None:
+        self._processes, self._is_quiet = processes, quiet
         self._began = time.monotonic()
         self._last_seen: float | None = None
         self._first_sizes: dict[str, int] = {}
@@ -52,7 +54,7 @@ class Saves:
         now = time.monotonic()
         if paths and now < self._began + _LONGEST_WAIT:
             is_first, self._last_seen = self._last_seen is None, now
-            if is_first:
+            if is_first and not self._is_quiet:
                 names = abridged(sorted(map(os.path.basename, paths)))
                 tell(f"Waiting for the program to finish writing {names}. Ctrl-C ends it now.")
         return self._last_seen is not None and now < self._last_seen + _GAP
@@ -64,10 +66,12 @@ class Saves:
             time.sleep(0.05)
 
     def allow_to_end(self, ends_within: Callable[[float], bool], patience: float) -> bool:
-        """Wait `patience` seconds for something to end, and then for saves. False if it has not."""
-        deadline = time.monotonic() + patience
+        """Whether something ends in `patience` seconds. The time that saves take is not counted."""
+        last = time.monotonic()
         while not ends_within(0.05):
-            if not self.are_under_way() and time.monotonic() > deadline:
+            is_saving, now = self.are_under_way(), time.monotonic()
+            patience, last = patience - (0 if is_saving else now - last), now
+            if patience < 0:
                 return False
         return True
 
