@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from stepper.cli.options import parse
 from stepper.cli.stepping import step_command
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError, describe
+from stepper.programs.diffing.signals import Signalled
 from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.ending import Ending
 from stepper.programs.scripts import ScriptError
@@ -45,9 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(sys.argv[1:] if arguments is None else arguments)
         finally:
             sys.stdout.flush()
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as error:
+        number = error.signal if isinstance(error, Signalled) else signal.SIGINT
+        cause = "" if number == signal.SIGINT else f" by {number.name}"
+        print(f"Interrupted{cause}.", file=sys.stderr)
+        return 128 + number
     except BrokenPipeError:
         # Python would complain again as it flushes at exit.
         for stream in (sys.stdout, sys.stderr):

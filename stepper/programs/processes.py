@@ -112,7 +112,7 @@ class Descendants:
                 process = psutil.Process(pid)
                 if process.environ().get("STEPPER_LEDGER") == str(self._ledger.folder):
                     self._known.add(process)
-        return [process for process in list(self._known) if _works_for_the_program(process)]
+        return [process for process in list(self._known) if works_for_the_program(process)]
 
     def pythons(self) -> list[psutil.Process]:
         """Those that could still make a call."""
@@ -130,7 +130,8 @@ class Descendants:
                 process.kill()
 
 
-def _works_for_the_program(process: psutil.Process) -> bool:
+def works_for_the_program(process: psutil.Process) -> bool:
+    """Whether a process still runs, and is no server of this one's `multiprocessing`."""
     with suppress(psutil.Error):
         if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             # A fork server's workers have its command line too.

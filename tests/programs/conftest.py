@@ -1,4 +1,5 @@
 import atexit
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -29,14 +30,15 @@ class Fork:
         return self._process.exitcode
 
     @staticmethod
-    def _serve(connection, stdout, stderr):
+    def _serve(connections, stdout, stderr):
         os.setsid()
         for name, descriptor, source in (("stdout", 1, stdout), ("stderr", 2, stderr)):
             os.dup2(source, descriptor)
             setattr(sys, name, open(descriptor, "w", buffering=1, closefd=False))  # noqa: SIM115
         # The other ends of the connections must close when the parent closes them.
-        os.dup2(connection, 3)
-        os.closerange(4, 1024)
+        for number, copy in enumerate([fcntl.fcntl(c, fcntl.F_DUPFD, 5) for c in connections], 3):
+            os.dup2(copy, number)
+        os.closerange(5, 1024)
         atexit._clear()
         gc.freeze()
         multiprocessing.current_process()._config.pop("tempdir", None)
@@ -45,7 +47,7 @@ class Fork:
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
             torch.seed()
-        serve(3)
+        serve(3, 4)
         os._exit(0)
 
 

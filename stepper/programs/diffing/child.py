@@ -21,10 +21,12 @@ from stepper.engine.summary import Witness
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
 from stepper.programs.call_checker import only_initializes
+from stepper.programs.diffing.files import Announcer
 from stepper.programs.diffing.garbage import Sweeper
-from stepper.programs.diffing.messages import Call, End, Order, Script
+from stepper.programs.diffing.messages import RUNS_ON, Call, End, Order, Script
 from stepper.programs.diffing.outline import Outline
 from stepper.programs.diffing.sessions import SessionCalls, check_replay
+from stepper.programs.diffing.signals import deferred
 from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.ending import Ending, Quit
 from stepper.programs.ledger import Watch
@@ -33,18 +35,21 @@ from stepper.saving.writing import save_call
 from stepper.text import counted
 
 
-def serve(descriptor: int) -> None:
-    """Run the script that comes through this connection, until it ends or the connection does."""
+def serve(descriptor: int, for_files: int) -> None:
+    """Run the script that comes through the first connection, until either of the two ends."""
     Ending.owns_process = True
     imports_are_done()
     os.set_inheritable(descriptor, False)
+    os.set_inheritable(for_files, False)
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), Connection(descriptor) as parent:
-        script: Script = parent.recv()
+        script, began = parent.recv()
         with Program(script.path, script.arguments, Watch(script.module_class)) as program:
-            threading.Thread(target=_end_with_parent, args=[program.ending], daemon=True).start()
+            watch = partial(_end_with_parent, os.getppid(), program.ending)
+            threading.Thread(target=watch, daemon=True).start()
             # A loader's workers share the second, and would else each leave their own if killed.
             parent.send([program.ledger.folder, Path(util.get_temp_dir())])
             parent.recv()
+            Announcer(Connection(for_files), began, program.ledger.folder).install()
             try:
                 end: End | InternalError = _Calls(script, program, parent).run()
             except InternalError as error:
@@ -52,9 +57,8 @@ def serve(descriptor: int) -> None:
         parent.send(end)
 
 
-def _end_with_parent(ending: Ending) -> None:
+def _end_with_parent(parent: int, ending: Ending) -> None:
     """A parent that is killed would else be missed only at the next call, which may never come."""
-    parent = os.getppid()
     while os.getppid() == parent:
         time.sleep(0.5)
     ending.stop(1)
@@ -90,8 +94,8 @@ class _Calls:
         return end
 
     def __call__(self, pending: PendingCall) -> Any:
-        if getattr(self._thread, "is_stepping", False):
-            # stepper's own use of a framework is no call of the program's.
+        # stepper's own use of a framework is no call of the program's.
+        if getattr(self._thread, "is_stepping", False) or self._runs_on():
             return pending.unwatched()
         if isinstance(pending, RecordedCall):
             return self._take_recorded(pending)
@@ -153,12 +157,18 @@ class _Calls:
             except StepperError as error:
                 answer = StepperError(str(error))
 
+    def _runs_on(self) -> bool:
+        return (self._program.ledger.folder / RUNS_ON).exists()
+
     def _exchange(self, message: object) -> Order:
         try:
-            self._parent.send(message)
-            order: Order = self._parent.recv()
-        except (EOFError, OSError):
-            raise Quit from None
+            with deferred():
+                self._parent.send(message)
+                order: Order = self._parent.recv()
+        except (EOFError, ConnectionError):
+            if not self._runs_on():
+                raise Quit from None
+            return Order.GO_ON
         return order
 
     def _save(self, run: Run) -> Path:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from typing import TextIO
 
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
+from stepper.programs.diffing.files import CANDIDATE, REFERENCE, Files
 from stepper.programs.diffing.judging import Judge, Verdict
 from stepper.programs.diffing.messages import Call, End, Script
 from stepper.programs.diffing.process import ProgramProcess
+from stepper.programs.diffing.signals import Signalled, Signals
 from stepper.prompt.render.progress import Ticker
-from stepper.text import counted
+from stepper.text import abridged, counted
 
 
 def diff_scripts(
@@ -23,17 +26,26 @@ def diff_scripts(
     With `wants_calls`, a finding comes with both sides' calls even if it was made without them.
     """
     names = _names(reference, candidate)
+    signals = Signals()
     with (
-        ProgramProcess(names[0], reference, stdout) as theirs,
-        ProgramProcess(names[1], candidate, stdout) as ours,
+        closing(Files()) as files,
+        ProgramProcess(CANDIDATE, names[1], candidate, stdout, files, signals) as ours,
+        ProgramProcess(REFERENCE, names[0], reference, stdout, files, signals) as theirs,
     ):
         judge = Judge(theirs, ours, limits, wants_calls)
-        try:
-            with Ticker(lambda: _progress(ours.calls, judge.nodes)):
+
+        def send(number: int) -> None:
+            theirs.send_signal(number)
+            ours.send_signal(number)
+
+        with signals.passed_to(send), Ticker(lambda: _progress(ours.calls, judge.nodes)):
+            try:
                 return _Lockstep(theirs, ours, judge, candidate.is_repeated).run()
-        finally:
-            # As at every call, the candidate is the last to write.
-            theirs.close()
+            except Signalled:
+                # The one whose turn it is has begun to handle the signal.
+                for program in (theirs, ours) if files.turn == REFERENCE else (ours, theirs):
+                    program.run_on()
+                raise
 
 
 def _progress(calls: int, nodes: int) -> str:
@@ -65,8 +77,17 @@ class _Lockstep:
         self._uncompared: list[str] = []
         #: The first reason of each kind why the programs cannot be said to agree.
         self._unseen: dict[str, str] = {}
+        #: The first verdict on calls that differ only in the objects that they return.
+        self._on_objects: Verdict | None = None
 
     def run(self) -> Verdict:
+        last, first = self._take_turns(), self._on_objects
+        if first is None or self._judge.objects.are_harmless:
+            return last
+        # A finding says more than an earlier "cannot tell".
+        return last if (first.report.status, last.report.status) == (2, 1) else first
+
+    def _take_turns(self) -> Verdict:
         reference, candidate = self._reference, self._candidate
         theirs, ours = reference.next(), candidate.next()
         while True:
@@ -110,13 +131,19 @@ class _Lockstep:
         where = "after the last call" if ours.number is None else f"in call #{ours.number}"
         if summary.is_cut_short or not ours.has_results_of(theirs):
             verdict = self._judge.compare(ours)
-            if not verdict.report.ok:
-                return verdict._replace(report=_placed(verdict.report, theirs, ours))
+            verdict = verdict._replace(report=_placed(verdict.report, theirs, ours))
+            if verdict.is_only_in_objects:
+                self._on_objects = self._on_objects or self._with_history(verdict)
+            elif not verdict.report.ok:
+                return verdict
             self._rounds_since = self._rounds_since or self._candidate.calls
             self._uncompared = self._uncompared or verdict.report.uncompared
             if theirs.dropped_reads or ours.dropped_reads:
                 reason = f"what the programs read {where} differs, in a stretch too long to keep."
                 self._unseen.setdefault("dropped", reason)
+        if opaque := [*dict.fromkeys([*theirs.summary.opaque, *summary.opaque])]:
+            reason = f"stepper cannot look into {abridged(opaque)}, which is returned {where}."
+            self._unseen.setdefault("opaque", f"{reason} Return its tensors instead.")
         if summary.is_spoiled and theirs.summary.is_spoiled:
             reason = f"both sides have a NaN or an Inf {where}, which proves nothing."
             self._unseen.setdefault("spoiled", f"{reason} `stepper check` finds its cause.")

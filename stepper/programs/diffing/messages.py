@@ -23,6 +23,10 @@ class Script:
     memory_limit: int | None = None
 
 
+#: A file of this name in a program's ledger has it run on alone when the connection closes.
+RUNS_ON = "runs_on"
+
+
 class Order(Enum):
     """What a process that waits is to do. It ends when the connection closes."""
 

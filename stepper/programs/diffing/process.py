@@ -7,36 +7,41 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+import psutil  # type: ignore[import-untyped]
+
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
-from stepper.programs.diffing.messages import Call, End, Order, Script
+from stepper.programs import saves
+from stepper.programs.diffing.files import Files
+from stepper.programs.diffing.messages import RUNS_ON, Call, End, Order, Script
 from stepper.programs.diffing.outline import Outline
+from stepper.programs.diffing.signals import Signalled, Signals
+from stepper.programs.processes import works_for_the_program
+from stepper.programs.saves import Saves
 from stepper.text import one_line
 
 # The first place on the path is the current folder, which the script's own is going to replace.
 _MAIN = (
     "import sys; sys.path[0] = sys.argv[1]; "
-    "from stepper.programs.diffing.child import serve; serve(int(sys.argv[2]))"
+    "from stepper.programs.diffing.child import serve; serve(*map(int, sys.argv[2:]))"
 )
-# Seconds that a program has to end, once it is told to. It gives its own clean-up ten.
-_GRACE = 12.0
 _LONGEST_LINE = 1 << 16
 
 
-def launch(connection: int, stdout: int, stderr: int) -> subprocess.Popen[bytes]:
-    """Start a Python that serves a connection. It leads a group, which Ctrl-C does not reach."""
+def launch(connections: Sequence[int], stdout: int, stderr: int) -> subprocess.Popen[bytes]:
+    """Start a Python that serves the connections. It leads a session, so it gets no Ctrl-C."""
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", _MAIN, str(Path(__file__).parents[3]), str(connection)],
+        [sys.executable, "-u", "-c", _MAIN, str(Path(__file__).parents[3]), *map(str, connections)],
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
-        pass_fds=[connection],
+        pass_fds=connections,
         start_new_session=True,
     )
 
@@ -92,8 +97,11 @@ def _as_last_drawn(line: bytes) -> bytes:
 class ProgramProcess:
     """One side of a comparison. Use it in a `with` block, which leaves nothing of it behind."""
 
-    def __init__(self, name: str, script: Script, stdout: TextIO) -> None:
-        self.name = name
+    def __init__(
+        self, side: int, name: str, script: Script, stdout: TextIO, files: Files, signals: Signals
+    ) -> None:
+        self.side, self.name = side, name
+        self._files, self._signals = files, signals
         #: How many calls it has made to their end.
         self.calls = 0
         self.script = script
@@ -102,8 +110,10 @@ class ProgramProcess:
         self._folders: list[Path] = []
         self._is_running = self._is_closed = False
         self._connection, theirs = Pipe()
-        with theirs:
-            self._process = launch(theirs.fileno(), *(relay.sink for relay in self._relays))
+        self._announcements, announcer = Pipe()
+        with theirs, announcer:
+            connections = [theirs.fileno(), announcer.fileno()]
+            self._process = launch(connections, *(relay.sink for relay in self._relays))
         for relay in self._relays:
             os.close(relay.sink)
 
@@ -116,11 +126,14 @@ class ProgramProcess:
     def next(self) -> Call | End:
         """Let the program run until it has made its next call, or has ended."""
         try:
-            self._folders = self._folders or self._ask(self.script)
+            self._folders = self._folders or self._ask((self.script, self._files.began))
             event: Call | End = self._ask(Order.GO_ON)
         except _GoneError:
             return End(self._how_it_went())
-        if isinstance(event, Call) and event.number and not event.summary.is_cut_short:
+        if isinstance(event, End):
+            # What it has left running may be writing its files, so this is still its turn.
+            self.close()
+        elif event.number and not event.summary.is_cut_short:
             self.calls = event.number
         return event
 
@@ -134,27 +147,80 @@ class ProgramProcess:
         folder: Path = self._ask(Order.SAVE)
         return folder
 
+    def send_signal(self, number: int) -> None:
+        """Signal the program. Ctrl-C and SIGKILL go to its group, as the first does in a shell."""
+        with suppress(ProcessLookupError, PermissionError):
+            if number in (signal.SIGINT, signal.SIGKILL) and not self._is_closed:
+                os.killpg(self._process.pid, number)
+            elif not self._is_closed:
+                os.kill(self._process.pid, number)
+
+    def run_on(self) -> None:
+        """Let the program run to its end with nothing compared, if it has begun."""
+        if self._folders and not self._connection.closed:
+            self._take_turn()
+            with suppress(FileNotFoundError):
+                (self._folders[0] / RUNS_ON).touch()
+            self._connection.close()
+            while not self._ends_within(0.05):
+                pass
+        self.close()
+
     def close(self) -> None:
-        """End the program, if it has not ended. Its clean-up runs, until a second Ctrl-C."""
+        """End the program, if it has not ended. Its clean-up and its saves are waited for."""
         if self._is_closed:
             return
-        self._is_closed = True
         try:
+            self._take_turn()
             self._connection.close()
-            if self._is_running:
-                self._signal(signal.SIGINT)
-            deadline = time.monotonic() + _GRACE
-            while self._process.poll() is None and time.monotonic() < deadline:
-                self._wait(0.02)
-        finally:
-            self._signal(signal.SIGKILL)
-            self._process.wait()
-            for folder in self._folders:
-                shutil.rmtree(folder, ignore_errors=True)
-            for relay in self._relays:
-                relay.close()
+            if self._is_running and self._process.poll() is None:
+                self.send_signal(signal.SIGINT)
+            # It sees to its own ending, and says what it waits for, unless it is stuck.
+            Saves(self._session, quiet=True).allow_to_end(self._ends_within, 3 * saves.PATIENCE)
+            if not Saves(self._session).allow_to_end(self._all_end_within, saves.PATIENCE):
+                saves.tell_cut_off(map(saves.name_of, self._session()))
+        except Signalled:
+            # It has got the signal too, and is closed again after that.
+            raise
+        except BaseException:
+            self._dispose()
+            raise
+        self._dispose()
+
+    def _dispose(self) -> None:
+        self.send_signal(signal.SIGKILL)
+        self._is_closed = True
+        self._process.wait()
+        self._announcements.close()
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        for relay in self._relays:
+            relay.close()
+
+    def _session(self) -> list[psutil.Process]:
+        """The program's processes that still run, whatever became of their parents."""
+        found = []
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self._process.pid:
+                    found += filter(works_for_the_program, [psutil.Process(pid)])
+        return found
+
+    def _ends_within(self, seconds: float) -> bool:
+        # Whoever read the output may have gone, which is no reason to cut a save short.
+        with suppress(BrokenPipeError):
+            self._wait(seconds)
+        return self._process.poll() is not None
+
+    def _all_end_within(self, seconds: float) -> bool:
+        return not self._session() or (self._ends_within(seconds) and not self._session())
+
+    def _take_turn(self) -> None:
+        with self._signals.held():
+            self._files.give_turn(self.side)
 
     def _ask(self, question: object) -> Any:
+        self._take_turn()
         try:
             self._is_running = True
             self._connection.send(question)
@@ -174,12 +240,30 @@ class ProgramProcess:
         return answer
 
     def _wait(self, seconds: float, *connections: Connection) -> bool:
-        """Pass on the program's output for a moment. Returns whether a message has come."""
+        """Serve the program for a moment. Returns whether a message has come."""
         relays = [relay for relay in self._relays if relay.is_open]
-        ready = wait([*connections, *(relay.source for relay in relays)], seconds)
-        for relay in relays:
-            relay.pass_on()
+        announcements = [] if self._announcements.closed else [self._announcements]
+        with self._signals.held():
+            ready = wait([*connections, *announcements, *(each.source for each in relays)], seconds)
+            if self._announcements in ready:
+                self._prepare_file()
+            for relay in relays:
+                relay.pass_on()
         return any(connection in ready for connection in connections)
+
+    def _prepare_file(self) -> None:
+        try:
+            path, use = self._announcements.recv()
+        except (EOFError, ConnectionError):
+            self._announcements.close()
+            return
+        try:
+            # If the program may not write there, it is about to get its own error.
+            with suppress(PermissionError, NotADirectoryError):
+                self._files.prepare(path, use)
+        finally:
+            with suppress(ConnectionError):
+                self._announcements.send_bytes(b"")
 
     def _how_it_went(self) -> str:
         self._is_running = False
@@ -188,10 +272,6 @@ class ProgramProcess:
         if status < 0:
             return f"is killed ({signal.strsignal(-status)})"
         return f"exits at once, with {status}"
-
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
 
 
 class _GoneError(StepperError):
