@@ -1,8 +1,10 @@
 """Scripts that call fit, evaluate and predict."""
 
+import io
 import json
 import runpy
 import textwrap
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -207,3 +209,34 @@ def test_a_functional_model_that_is_called_on_numpy_arrays_is_checked(script):
     """)
     )
     assert report["run"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "faulty", "steps"),
+    [
+        ("", "x[0]", 0),
+        ("", "x[8]", 2),
+        ("", "held_out[0]", 3),
+        ("steps_per_execution=2", "x[8]", 2),
+    ],
+)
+def test_clean_up_sees_the_state_from_before_the_faulty_step(script, options, faulty, steps):
+    program = f"""
+        model = keras.Sequential([keras.Input((3,)), layers.BatchNormalization(), layers.Dense(1)])
+        model.compile("adam", "mse", {options})
+        model.optimizer.build(model.trainable_variables)
+        held_out = x.copy()
+        {faulty} = np.nan
+        try:
+            TRAIN
+        finally:
+            variables = [*model.weights, *model.optimizer.variables]
+            print([ops.convert_to_numpy(each).tolist() for each in variables])
+    """
+    fit = "model.fit(x[:{0}], y[:{0}], 4, shuffle=False, verbose=0, validation_data={1})"
+    done = stepper("check", script(program.replace("TRAIN", fit.format(12, "(held_out, y)"))))
+    sound_steps = script(program.replace("TRAIN", fit.format(4 * steps, None) if steps else "pass"))
+    with redirect_stdout(io.StringIO()) as expected:
+        runpy.run_path(str(sound_steps))
+    assert done.status == 1
+    assert done.out.splitlines()[-1] == expected.getvalue().strip()

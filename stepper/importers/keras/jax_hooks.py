@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import jax
 import keras
 
+from stepper.importers.jax import values
 from stepper.importers.jax.host import HOST
 from stepper.importers.jax.signatures import Argument, Function, renaming
 from stepper.importers.keras import private
@@ -21,10 +22,7 @@ from stepper.importers.keras.calls import DATA, paths_of
 def hooked() -> Iterator[None]:
     """Keep the hooks in place for a `with` block."""
     with ExitStack() as undo:
-        if not keras.config.is_nnx_enabled():
-            # Keras may have been imported before JAX was watched, or while it was last time.
-            undo.enter_context(patch(private.JIT, _jit))
-        make = _with_eager_steps(getattr(keras.Model, private.MAKE_FUNCTION))
+        make = _with_watched_steps(getattr(keras.Model, private.MAKE_FUNCTION))
         undo.enter_context(patch.object(keras.Model, private.MAKE_FUNCTION, make))
         for kind in ("train", "test", "predict"):
             name = f"make_{kind}_function"
@@ -98,16 +96,34 @@ def _naming(make: Callable[..., Any], kind: str) -> Callable[..., Any]:
     return make_named
 
 
-def _with_eager_steps(make: Callable[..., Any]) -> Callable[..., Any]:
+def _with_watched_steps(make: Callable[..., Any]) -> Callable[..., Any]:
     """A step is one call also where Keras does not compile it."""
 
     @wraps(make)
     def make_function(model: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_eager = model.run_eagerly or not model.jit_compile
-        return make(model, HOST.as_one_call(step) if is_eager else step, *args, **kwargs)
+        def jit(function: Any, **options: Any) -> Any:
+            # Keras may have been imported before JAX was watched, or while it was last time.
+            jitted = jax.jit(function, **options)
+            return _keeping_state(model, jitted) if "donate_argnums" in options else jitted
+
+        if model.run_eagerly or not model.jit_compile:
+            step = _keeping_state(model, HOST.as_one_call(step))
+        with nullcontext() if keras.config.is_nnx_enabled() else patch(private.JIT, jit):
+            return make(model, step, *args, **kwargs)
 
     return make_function
 
 
-def _jit(*args: Any, **kwargs: Any) -> Any:
-    return jax.jit(*args, **kwargs)
+def _keeping_state(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras empties a model's variables for a step, so one that never returns would lose them."""
+
+    @wraps(step, updated=())
+    def call(state: Any, *data: Any) -> Any:
+        try:
+            return step(state, *data)
+        except SystemExit:
+            if all(map(values.is_alive, jax.tree.leaves(state))):
+                private.put_back(model, state)
+            raise
+
+    return call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -30,6 +31,14 @@ functional_of = attrgetter("_functional")
 def build_for(model: Any, batch: Any) -> None:
     """Make the variables of a model, its loss, its metrics and its optimizer, as `fit` does."""
     model._symbolic_build(data_batch=batch)
+
+
+def put_back(model: Any, state: Sequence[Any]) -> None:
+    """Give a model under JAX the values that it has handed to a step of training or any other."""
+    kinds = ["trainable", "non_trainable", *["optimizer"] * (len(state) == 4), "metrics"]
+    model._jax_state = {f"{kind}_variables": part for kind, part in zip(kinds, state, strict=False)}
+    model._jax_state_synced = False
+    model.state_sync()
 
 
 def layers_in(layer: Any) -> list[Any]:
