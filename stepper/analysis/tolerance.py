@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _GAP, _ODDS = 8, 300
 _MANY, _FAR_BELOW = 16, 16
 # Channels this far below the largest are dead: float32 could not add them to it.
 _DEAD = 1e-7
+# An axis that is longer than this runs over time or samples, and has no channels.
+_MOST_CHANNELS = 1 << 20
 # An offset is taken off if it makes a row this many times stronger. Merely positive rows reach 4.
 _OFFSET_POWER = 5
 # A class is clearly the best if it leads by this share of its row's spread.
@@ -227,7 +229,8 @@ class Errors(NamedTuple):
     def excess(self) -> Array:
         """Each error as a multiple of what is allowed."""
         with np.errstate(all="ignore"):
-            return np.where(self.sizes == 0, 0, self.sizes / self.allowed)
+            zeros = np.zeros_like(self.sizes)
+            return np.asarray(np.divide(self.sizes, self.allowed, zeros, where=self.sizes != 0))
 
     def difference(self) -> Difference:
         """The worst element, and how many are further off than is allowed."""
@@ -275,11 +278,14 @@ class Signal:
             self.small_channels = [*_small_channels(values), *_small_pieces(values, joined)]
         # The rows of an image are no scores, and a flat one is all offset.
         axis = -1 if class_axis is None and has_rows and 0 < floats.ndim < 4 else class_axis
-        if axis is not None:
-            spread = _mean_square(self._centred(floats, axis)[self._ordinary])
-            whole = _mean_square(floats[self._ordinary])
-            if self._resolution**2 * whole < spread < whole / _OFFSET_POWER:
-                self.offset_axis = axis
+        if axis is None:
+            return
+        sample = next(_blocks(floats.shape, axis))
+        values, ordinary = floats[sample], self._ordinary[sample]
+        centred = _centred(values, ordinary, axis)
+        spread, whole = _mean_square(centred[ordinary]), _mean_square(values[ordinary])
+        if self._resolution**2 * whole < spread < whole / _OFFSET_POWER:
+            self.offset_axis, self._centred_scale = axis, scale_of(centred)
 
     @classmethod
     def of(
@@ -297,19 +303,14 @@ class Signal:
     def like(self, actual: Value) -> Array | None:
         """Another value as `floats` is, if both are such arrays and have one shape."""
         floats = _real_floats(actual)
-        is_alike = self.floats is not None and np.shape(floats) == self.floats.shape
-        return floats if is_alike else None
+        if floats is None or self.floats is None or floats.shape != self.floats.shape:
+            return None
+        return floats
 
     def without_offset(self, array: Array) -> Array:
         """An array of the output's shape, with each row's mean taken off."""
         assert self.offset_axis is not None
-        return self._centred(array, self.offset_axis)
-
-    def _centred(self, array: Array, axis: int) -> Array:
-        with np.errstate(all="ignore"):
-            total = array.sum(axis, np.float64, keepdims=True, where=self._ordinary)
-            means = total / np.maximum(self._ordinary.sum(axis, keepdims=True), 1)
-            return np.where(self._ordinary, array - means.astype(array.dtype), 0)
+        return _centred(array, self._ordinary, self.offset_axis)
 
     def lost_choices(self, actual: Array) -> Array | None:
         """Which elements were clearly their row's best and no longer are, if that is most rows."""
@@ -323,7 +324,7 @@ class Signal:
         ranked = np.partition(floats, -2, axis)
         first, second = ranked.take([-1], axis), ranked.take([-2], axis)
         with np.errstate(all="ignore"):
-            spread = self._centred(floats, axis).std(axis, keepdims=True)
+            spread = _centred(floats, self._ordinary, axis).std(axis, keepdims=True)
             is_clear = first - second > _CLEAR_LEAD * spread + self._resolution * np.abs(first)
         if 2 * np.count_nonzero(is_changed & is_clear) <= max(is_clear.size, _FEWEST_CHOICES):
             return None
@@ -338,24 +339,30 @@ class Signal:
         """
         floats = self.floats
         assert floats is not None
-        with np.errstate(all="ignore"):
-            errors = Errors.between(floats, actual, tolerance.allowed(floats, scale_of(floats)))
-            for channels in self.small_channels:
-                values = floats[channels.key]
-                own = tolerance.allowed(values, scale_of(values))
-                errors.allowed[channels.key] = np.fmin(errors.allowed[channels.key], own)
-            if self.offset_axis is not None:
-                values = self.without_offset(floats)
-                scale = np.fmax(scale_of(values), offset_share * np.abs(floats - values))
-                allowed = tolerance.allowed(values, scale)
-                centred = Errors.between(values, self.without_offset(actual), allowed)
-                is_worse = centred.excess > errors.excess
-                errors = Errors(
-                    *(np.where(is_worse, *each) for each in zip(centred, errors, strict=True))
-                )
+        errors = Errors(np.empty_like(floats, np.result_type(floats, actual)), self._scales())
+        for block in _blocks(floats.shape, self.offset_axis):
+            a, b, ordinary = floats[block], actual[block], self._ordinary[block]
+            worst = Errors.between(a, b, tolerance.allowed(a, errors.allowed[block]))
+            if (axis := self.offset_axis) is not None:
+                rows = _centred(a, ordinary, axis), _centred(b, ordinary, axis)
+                with np.errstate(all="ignore"):
+                    scale = np.fmax(self._centred_scale, offset_share * np.abs(a - rows[0]))
+                centred = Errors.between(*rows, tolerance.allowed(rows[0], scale))
+                is_worse = centred.excess > worst.excess
+                worst = Errors(*map(partial(np.where, is_worse), centred, worst))
+            errors.sizes[block], errors.allowed[block] = worst
         if (lost := self.lost_choices(actual)) is not None:
             errors.sizes[lost] = np.inf
         return errors
+
+    def _scales(self) -> Array:
+        """The scale of each element: the tensor's, or that of its small channels."""
+        floats = self.floats
+        assert floats is not None
+        scales = np.full_like(floats, scale_of(floats))
+        for channels in self.small_channels:
+            scales[channels.key] = np.minimum(scales[channels.key], scale_of(floats[channels.key]))
+        return scales
 
     def compare(self, actual: Value, tolerance: Tolerance) -> Difference:
         """How far another value is off, in the respect in which it is furthest.
@@ -384,6 +391,25 @@ def _real_floats(value: Value) -> Array | None:
     return floats if floats.dtype.kind == "f" else None
 
 
+def _blocks(shape: tuple[int, ...], whole_axis: int | None) -> Iterator[Any]:
+    """Keys that cut a large array into even samples of itself, and leave one axis uncut."""
+    axes = [a for a in range(len(shape)) if whole_axis is None or a != whole_axis % len(shape)]
+    if not axes:
+        yield ...
+        return
+    axis = max(axes, key=shape.__getitem__)
+    count = min(shape[axis], math.ceil(math.prod(shape) / _CHUNK))
+    yield from ((*[slice(None)] * axis, slice(first, None, count)) for first in range(count))
+
+
+def _centred(array: Array, ordinary: Array, axis: int) -> Array:
+    """Each row less the mean of its ordinary elements, and with 0 for the others."""
+    with np.errstate(all="ignore"):
+        total = array.sum(axis, np.float64, keepdims=True, where=ordinary)
+        means = total / np.maximum(ordinary.sum(axis, keepdims=True), 1)
+        return np.where(ordinary, array - means.astype(array.dtype), 0)
+
+
 def _mean_square(array: Array) -> float:
     with np.errstate(all="ignore"):
         return float(np.square(array, dtype=np.float64).sum()) / max(array.size, 1)
@@ -391,12 +417,12 @@ def _mean_square(array: Array) -> float:
 
 def _small_channels(values: Array) -> Iterator[Channels]:
     """Along each axis, each group of channels that is of one scale and far below the largest."""
-    with np.errstate(all="ignore"):
-        squares = np.square(values / max(np.abs(values).max(), np.finfo(values.dtype).tiny))
-    for axis in (axis for axis, size in enumerate(values.shape) if size > 1):
+    for axis in (axis for axis, size in enumerate(values.shape) if 1 < size <= _MOST_CHANNELS):
         others = tuple(other for other in range(values.ndim) if other != axis)
         counts = np.count_nonzero(values, others) if others else (values != 0).astype(int)
-        sizes = np.sqrt(squares.sum(others, np.float64) / np.maximum(counts, 1))
+        axes = range(values.ndim)
+        squares = np.einsum(values, axes, values, axes, [axis], dtype=np.float64)
+        sizes = np.sqrt(squares / np.maximum(counts, 1))
         is_probability = (values.min(others) >= 0) & (values.max(others) <= 1)
         left = np.argsort(-sizes)[: np.count_nonzero(sizes > _DEAD * sizes.max())]
         groups = []

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stepper as st
+from stepper.analysis.tolerance import Signal, Tolerance
 from tests.onnx_support import model, natively
 
 
@@ -162,3 +163,19 @@ def test_a_fault_is_found_behind_a_node_that_only_magnifies_rounding():
     assert st.diff(attending(np.float32, 1, 2), attending(np.float16, 10, 2), feeds).ok
     report = st.diff(attending(np.float32, 1, 2), attending(np.float16, 10, 3), feeds)
     assert (report.node, report.weight) == ("g_node", "gain"), report
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_any_array_agrees_with_its_neighbouring_numbers_and_not_with_its_negative(dtype):
+    random, tolerance = np.random.default_rng(0), Tolerance.of_dtype(np.dtype(dtype))
+    odd = [np.nan, np.inf, -np.inf, np.finfo(dtype).min / 2, 0]
+    for _ in range(300):
+        shape = random.choice([1, 2, 3, 17], random.integers(5))
+        sizes = 10.0 ** random.integers(-2, 3, shape[-1:])
+        array = np.array(random.choice([0, 50]) + sizes * random.normal(size=shape), dtype)
+        array[random.random(shape) < random.choice([0, 0.2, 1])] = random.choice(odd)
+        signal, is_finite = Signal(array), np.isfinite(array)
+        near = np.where(is_finite, np.nextafter(array, dtype(0)), array)
+        assert signal.compare(near, tolerance).excess <= 1
+        assert signal.compare(-array, tolerance).excess > 1 or not (np.abs(array) > 0.01).any()

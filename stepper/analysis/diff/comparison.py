@@ -70,6 +70,8 @@ class ReferenceFailsError(StepperError):
 class Comparison:
     """Compares two calls that have the same inputs. Neither is changed."""
 
+    _pairing: Pairing
+
     def __init__(
         self,
         reference: Run,
