@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -349,7 +349,8 @@ class Signal:
                     scale = np.fmax(self._centred_scale, offset_share * np.abs(a - rows[0]))
                 centred = Errors.between(*rows, tolerance.allowed(rows[0], scale))
                 is_worse = centred.excess > worst.excess
-                worst = Errors(*map(partial(np.where, is_worse), centred, worst))
+                pairs = zip(centred, worst, strict=True)
+                worst = Errors(*(np.where(is_worse, *pair) for pair in pairs))
             errors.sizes[block], errors.allowed[block] = worst
         if (lost := self.lost_choices(actual)) is not None:
             errors.sizes[lost] = np.inf
