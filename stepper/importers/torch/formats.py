@@ -50,4 +50,5 @@ def _open(model: Model, backward: bool) -> TorchBackend:
         else:
             with recording_origins(model.module_paths):
                 built = Builder(model, functional_program(model)).built
+    built.graph.opaque = sorted(model.left_out)
     return TorchBackend(model, built, backward)

@@ -54,6 +54,8 @@ class Model(ABC):
         self.variables = list(first.values())
         #: The path of each submodule, by its id.
         self.module_paths: dict[int, str] = {}
+        #: The objects that it returns and that are no part of its results, such as a cache.
+        self.left_out: set[str] = set()
         self._autocast = {
             device: torch.get_autocast_dtype(device)
             for device in private.autocast_devices()
@@ -126,7 +128,7 @@ class ModuleModel(Model):
         return tensor
 
     def export(self) -> ExportedProgram:
-        with self._module.register_forward_hook(lambda module, args, output: _results(output)):
+        with self._module.register_forward_hook(lambda module, args, output: self._results(output)):
             return torch.export.export(self._module, *self._arguments(self.inputs.values()))
 
     def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
@@ -140,7 +142,19 @@ class ModuleModel(Model):
         }
         output = torch.func.functional_call(self._module, swapped, args, kwargs)
         variables.update({name: swapped[name] for name in variables})
-        return _results(output)
+        return self._results(output)
+
+    def _results(self, output: Any) -> list[Value]:
+        """The tensors and numbers in what the module returns. Other objects are left out."""
+        results = []
+        for leaf in pytree.tree_leaves(output):
+            if isinstance(leaf, _RESULTS):
+                results.append(leaf)
+            elif dataclasses.is_dataclass(leaf):
+                results += self._results([getattr(leaf, f.name) for f in dataclasses.fields(leaf)])
+            elif leaf is not None:
+                self.left_out.add(f"the {type(leaf).__name__} that st.load leaves out")
+        return results
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -245,14 +259,3 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     if tensor.layout is not torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _results(output: Any) -> list[Value]:
-    """The tensors and numbers in what a module returns. Caches and other objects are left out."""
-    results = []
-    for leaf in pytree.tree_leaves(output):
-        if isinstance(leaf, _RESULTS):
-            results.append(leaf)
-        elif dataclasses.is_dataclass(leaf):
-            results += _results([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
-    return results
