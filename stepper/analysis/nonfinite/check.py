@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from stepper.analysis.nonfinite.causes import WHOLLY_MASKED, explain
 from stepper.analysis.nonfinite.failures import explain_failure
 from stepper.analysis.nonfinite.origins import holds
+from stepper.analysis.nonfinite.rewrites import is_rewritten
 from stepper.analysis.nonfinite.screening import nodes_run_cleanly
 from stepper.analysis.nonfinite.trials import Focus, Harm, Trials
 from stepper.analysis.report import Report, Site, about, about_failure, called
@@ -26,17 +27,23 @@ from stepper.text import counted
 _MOST_FOUND = 12
 # A loss scaler halves its scale until the gradients fit, also to below 1.
 _LOWER_SCALES = (1.0, 2.0**-16)
+_NONE: Set[Tensor] = frozenset()
 
 
-def check(run: Run, focus: Focus | None = None, watch: Stop | None = None) -> Report:
-    """What spoils a call's fetches and updates, or just one tensor. The run is left as it is."""
+def check(
+    run: Run, focus: Focus | None = None, watch: Stop | None = None, finite: Set[Tensor] = _NONE
+) -> Report:
+    """What spoils a call's fetches and updates, or just one tensor. The run is left as it is.
+
+    `finite` has the results that are known to be finite in the framework's own run of the call.
+    """
     scale = run.closure.graph.loss_scale
     if focus is not None or scale not in run.closure.tensors or scale is None:
-        return _check(run, focus, watch)
+        return _check(run, focus, watch, finite)
     # The scaler skips a step that overflows, so only a fault that no scale cures matters.
     findings = []
     for lower in _LOWER_SCALES:
-        if (report := _check(unscaled(run, lower), None, watch)).ok:
+        if (report := _check(unscaled(run, lower), None, watch, finite)).ok:
             return report
         findings.append(report)
     findings[0].at_any_scale = True
@@ -53,12 +60,12 @@ def unscaled(run: Run, lower: float = _LOWER_SCALES[0]) -> Run:
     return run.trial(overrides=overrides, muted=True)
 
 
-def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
+def _check(run: Run, focus: Focus | None, watch: Stop | None, finite: Set[Tensor]) -> Report:
     if focus is None and (count := nodes_run_cleanly(run, watch)) is not None:
         return _with_harmless(_clean(count), ())
     with np.errstate(all="ignore"):
         trials = Trials(run, focus, watch)
-        original, sorted_out = trials.original, _Sorting(trials)
+        original, sorted_out = trials.original, _Sorting(trials, finite)
     is_plain = original.spoiled and len(trials.independent) == 1
     if trials.blocked and not isinstance(original.error, NotStoredError) and not is_plain:
         return Report.cannot_tell(
@@ -69,8 +76,8 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None) -> Report:
         return _report_origins(trials, sorted_out)
     if original.error is not None:
         report = explain_failure(run, original.error)
-    elif original.spoiled:
-        report = _report_deliberate(trials, [*original.spoiled])
+    elif spoiled := [t for t in original.spoiled if not (sorted_out.rewritten and t in finite)]:
+        report = _report_deliberate(trials, spoiled)
     elif (draw := trials.draws_from_nothing()) is not None:
         report = Report.at(draw, "inf", f"Node {called(draw.node)} has no class to draw.")
         report.cause = f"a row {WHOLLY_MASKED}"
@@ -96,35 +103,44 @@ class _Sorting:
     """Sorts the first origin of each chain into harmful and harmless, by halving the list."""
 
     trials: Trials
+    finite: Set[Tensor]
     harmful: dict[Site, Harm] = field(default_factory=dict)
     harmless: list[Site] = field(default_factory=list)
+    #: Those that do harm only node by node, since the framework compiles them away.
+    rewritten: list[Site] = field(default_factory=list)
     untried: int = 0
 
     def __post_init__(self) -> None:
         origins, independent = self.trials.survey.origins, self.trials.independent
         if independent:
             self._sort(independent, [])
+        if self.rewritten and self.harmless:
+            self.trials.note_rewritten(self.rewritten)
+            doubtful, self.harmless = self.harmless, []
+            self._sort(doubtful, [])
         for site in independent:
             if origins[site].is_infinite_weight and site not in self.harmful:
                 self.harmful = {site: Harm([])} | self.harmful
-        self.harmless = [site for site in self.harmless if site not in self.harmful]
+        self.harmless = [s for s in self.harmless + self.rewritten if s not in self.harmful]
 
     def _sort(self, sites: list[Site], beside: list[Site]) -> None:
         if len(self.harmful) >= _MOST_FOUND:
             self.untried += len(sites)
         elif (harm := self.trials.harm([*sites, *beside])) is None:
             self.harmless += sites
+        elif len(sites) == 1 and is_rewritten(self.trials, sites[0], harm, self.finite):
+            self.rewritten += sites
         elif len(sites) == 1:
             self.harmful[sites[0]] = harm
         else:
             found, first, second = (
-                len(self.harmful),
+                len(self.harmful) + len(self.rewritten),
                 sites[: len(sites) // 2],
                 sites[len(sites) // 2 :],
             )
             self._sort(first, beside)
             self._sort(second, beside)
-            if len(self.harmful) == found:
+            if len(self.harmful) + len(self.rewritten) == found:
                 # Neither half does harm alone, so each needs the other.
                 del self.harmless[-len(sites) :]
                 self._sort(first, beside + second)

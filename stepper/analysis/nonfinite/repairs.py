@@ -172,6 +172,7 @@ class Repairs:
         true = in_float64(backend, node, arguments, known) if known or overflows else []
         # Only the elements that the true inputs change are taken, so that no rounding moves.
         plain = in_float64(backend, node, arguments, {}) if known and true else true
+        huge = 1.0 if Site(frame.path, node) in self._survey.rewritten else _HUGE
         for slot, (tensor, stored) in enumerate(zip(tensors, results, strict=True)):
             array = backend.to_numpy(stored)
             if tensor is None:
@@ -180,7 +181,7 @@ class Repairs:
                 own = made[slot][0] if slot in made else np.False_
                 changed = own | ((true[slot] != plain[slot]) & ~where(np.isnan, plain[slot]))
                 if changed.any():
-                    value = np.where(own, filled(self._sample, _HUGE)(true[slot]), true[slot])
+                    value = np.where(own, filled(self._sample, huge)(true[slot]), true[slot])
                     self._store(
                         frame, node, slot, np.where(changed, value, widened(np.asarray(array)))
                     )

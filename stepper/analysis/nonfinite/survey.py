@@ -50,6 +50,8 @@ class Survey:
         self.nodes_run = 0
         #: In the order of the run.
         self.origins: dict[Site, Origin] = {}
+        #: Those that have turned out not to be in the framework's own run.
+        self.rewritten: set[Site] = set()
         #: Where infinities are written on purpose.
         self.deliberate: list[Site] = []
         self._writing: set[Node] = set()

@@ -74,6 +74,8 @@ class Harm(NamedTuple):
     by_decision: bool = False
     #: The node that prints, logs or stores what they change, if they change no other result.
     handed_to: Site | None = None
+    #: Whether they leave a NaN or an Inf in each of the results that they change.
+    spoils_all: bool = False
 
 
 def _handed_over_by(node: Node) -> list[Tensor]:
@@ -137,6 +139,11 @@ class Trials:
             if (harm := self._between(left, other)) is not None:
                 return harm._replace(by_decision=True)
         return None
+
+    def note_rewritten(self, sites: Collection[Site]) -> None:
+        """From now on repair these origins with small numbers, which drown no other's harm."""
+        self.survey.rewritten.update(sites)
+        self._all_repaired.cache_clear()
 
     def draws_from_nothing(self) -> Site | None:
         """A draw from a wholly masked row, if a result depends on the class that it gave."""
@@ -284,7 +291,7 @@ class Trials:
             t for t, value in left.values.items() if self._differs(t, value, right.values.get(t))
         ]
         if changed:
-            return Harm(changed)
+            return Harm(changed, spoils_all=left.spoiled.keys() >= set(changed))
         ours, theirs = left.handed_over, right.handed_over
         for key in ours | theirs:
             site, tensor = key

@@ -31,6 +31,8 @@ _MEANINGS = by_name(
         "random_normal": "RandomStandardNormal",
         "random_uniform": "RandomUniform",
         "scatter_nd": "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
+        "slice": "StridedSlice",
+        "stack": "Pack",
         "store": "LookupTableImportV2 LookupTableInsertV2 QueueEnqueueManyV2 QueueEnqueueV2",
         "summary": "WriteHistogramSummary WriteScalarSummary WriteSummary",
         "table_lookup": "LookupTableFind LookupTableFindV2",
