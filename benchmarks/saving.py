@@ -24,7 +24,7 @@ def parts_of_minilm(every=1):
     nodes, right = [node for node in first.closure.order if node.role is Role.OP][::every], 0
     for node in nodes:
         with tempfile.TemporaryDirectory() as folder:
-            extract(first.root, [node], Path(folder))
+            extract(first, first.root, [node], Path(folder))
             part = onnxruntime.InferenceSession(f"{folder}/model.onnx")
             feeds = {
                 i.name: second.root.value(sess.graph.tensors[i.name]) for i in part.get_inputs()

@@ -14,6 +14,7 @@ from stepper.build.scopes import graph_elements
 from stepper.build.tensor import Operation, Tensor
 from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader, GraphWriter, Record
 from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start
+from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Kernel, Node, Role
 from stepper.kernels.arrays import IDENTITY, Span
@@ -70,11 +71,13 @@ def write(part: Part, folder: Path) -> Sequence[Node]:
         if not isinstance(node, Operation) or node.definition is not _op_of(node):
             raise StepperError(f"{node.name} cannot be saved: {node.op} is not an op of stepper's.")
         fixed = {} if node.definition is None else _printing_nowhere_else(node, node.attrs)
+        fixed = part.wording.within(fixed) if traits_of(node).hands_over else fixed
         return KernelRecord(_literals(fixed), _literals(node.computed_attrs))
 
     write_json(folder / GRAPH, GraphWriter(part, record, lambda tensor: None).file())
-    if constants := [node for node in part.nodes if node.role is Role.CONSTANT]:
-        save_archive(folder / STORED, ((node.name, node.attrs["value"]) for node in constants))
+    constants = (node for node in part.nodes if node.role is Role.CONSTANT)
+    if values := [(node.name, node.compute()[0]) for node in constants if node.compute]:
+        save_archive(folder / STORED, values)
     return ()
 
 

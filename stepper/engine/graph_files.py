@@ -114,7 +114,8 @@ class GraphWriter(Generic[K, T]):
         inputs = [*dict.fromkeys([*own, *fed])]
         self._add(part.graph, part.nodes, cut, inputs, part.outputs, part.targets)
         absent = [self._label(node) for node in self._absent]
-        lines = [(line.file, line.line, line.function, line.code) for line in self._lines]
+        worded = map(part.wording.line, self._lines)
+        lines = [(line.file, line.line, line.function, line.code) for line in worded]
         return GraphFile(self._graphs, lines, absent)
 
     def _add(
@@ -130,7 +131,7 @@ class GraphWriter(Generic[K, T]):
         tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
         targets = [t for t in dict.fromkeys(targets) if t not in shown]
         record = GraphRecord(
-            graph.name,
+            self._part.wording.within(graph.name),
             [*map(self._placeholder, cut), *(self._node(node, inside) for node in nodes)],
             _names(inputs),
             _names(outputs),
@@ -175,7 +176,11 @@ class GraphWriter(Generic[K, T]):
         record.updates = tuple(states[state] for state in node.updates)
         record.bodies = tuple(map(self._body, node.bodies))
         if node.role is not Role.CONSTANT:
-            record.attrs = {name: to_literal(value, str) for name, value in node.attrs.items()}
+            within = self._part.wording.within
+            record.attrs = {
+                name: to_literal(within(value), lambda other: within(str(other)))
+                for name, value in node.attrs.items()
+            }
         if node.role is not Role.VARIABLE and (node.compute or node.rule):
             record.kernel = self._kernel(node)
         if node.forward in inside:

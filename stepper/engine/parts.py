@@ -6,16 +6,45 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stepper.engine.backend import Backend
 from stepper.engine.effects import Effects
 from stepper.engine.numpy_backend import NumpyBackend
-from stepper.graph import Element, Graph, Node, State, Tensor, Value
+from stepper.graph import Element, Graph, Kernel, Node, State, Tensor, Value
+from stepper.sources import SourceLine
+from stepper.values.dtypes import Array
 from stepper.values.folders import Folder
 
 #: The archive for the values that a graph holds: constants, and results that cannot be computed.
 STORED = "stored.npz"
+
+
+class Wording:
+    """How the text in a graph is written. This class leaves it as it is."""
+
+    def line(self, line: SourceLine) -> SourceLine:
+        """A line of a node's trace."""
+        return line
+
+    def message(self, text: str) -> str:
+        """An error's message."""
+        return text
+
+    def within(self, value: Any) -> Any:
+        """Any other text, or a list, tuple or dict with text in it."""
+        return value
+
+
+@dataclass(eq=False, slots=True)
+class Blanked:
+    """The kernel of an op that gives uninitialized memory, with `blank` to wipe that."""
+
+    compute: Kernel
+    blank: Callable[[Value], Value]
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        return [*map(self.blank, self.compute(*values))]
 
 
 @dataclass
@@ -36,6 +65,9 @@ class Part:
     analyse: Callable[[], object] = lambda: None
     #: The outputs' values by name, as far as they are at hand.
     results: Mapping[str, Value] = field(default_factory=dict)
+    wording: Wording = field(default_factory=Wording)
+    #: For each input or constant that has zeros where it is never read, a mask of the rest.
+    masks: Mapping[Tensor, Array] = field(default_factory=dict)
 
     @cached_property
     def all_nodes(self) -> list[Node]:

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from stepper.analysis.report import Report, Site, text as words
+from stepper.analysis.report import Report, text as words
 from stepper.engine.run import Run
 from stepper.graph import Node
 from stepper.page.charts import Chart, charts_of
 from stepper.page.drawing import Drawing, draw
-from stepper.page.excerpts import Excerpt, excerpt_of
 from stepper.page.heat_map import HeatMap, map_of_differences
 from stepper.page.replay import Replay
 from stepper.page.tree import Row, rows_of
+from stepper.sharing.calls import trimmed
+from stepper.sharing.text import Redactor
 
 #: A table has so many rows at most, and so many nodes are marked in the tree.
 MOST_IN_A_TABLE = 200
 _COSTLIEST = 3
+_SOURCE = re.compile(r"(.+?):(\d+): (.+)")
+
+
+class Excerpt(NamedTuple):
+    """A line that the report names."""
+
+    file: str
+    line: str
+    code: str
 
 
 @dataclass
@@ -35,8 +47,8 @@ class Contents:
     tree: Row | None = None
 
 
-def contents_of(report: Report, run: Run | None) -> Contents:
-    """Gather the parts. If the report names a node, the call is replayed once."""
+def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents:
+    """Gather the parts. If the report names a node, the call is replayed."""
     # These have tables of their own.
     notes = [*replace(report, ranking=[], outputs=[]).notes, *words.caveats_of(report)]
     contents = Contents([], notes)
@@ -48,8 +60,9 @@ def contents_of(report: Report, run: Run | None) -> Contents:
         run, other = other, run
     site, unhealthy = report.site, set()
     if site is not None and run is not None and site.outermost in run.closure.position:
-        contents.drawing = drawing = draw(report, site, run.closure)
-        replay = Replay(report, site, run, [box.element for box in drawing.boxes])
+        with trimmed([run], report, redactor) as (call,):
+            contents.drawing = drawing = draw(report, site, call.run.closure)
+            replay = Replay(report, site, call, [box.element for box in drawing.boxes])
         drawing.label(replay.readings)
         contents.heat_map, unhealthy = replay.heat_map, replay.unhealthy
     gaps = report.local_gap, report.output_gap, report.whole_run_gap
@@ -59,9 +72,9 @@ def contents_of(report: Report, run: Run | None) -> Contents:
         contents.heat_map = map_of_differences(report.compared, subject)
     if run is not None:
         contents.tree = _tree(report, run, unhealthy)
-    contents.excerpts = _excerpts(report, site, other)
+    contents.excerpts = _excerpts(report)
     # The drawing has the path, and an excerpt its line.
-    shown = {str(each.source) for each in contents.excerpts.values()}
+    shown = {"{}:{}: {}".format(*each) for each in contents.excerpts.values()}
     contents.facts = [
         (label, text)
         for label, text in words.rows_of(report)
@@ -70,14 +83,10 @@ def contents_of(report: Report, run: Run | None) -> Contents:
     return contents
 
 
-def _excerpts(report: Report, site: Site | None, reference: Run | None) -> dict[str, Excerpt]:
-    theirs = report.reference or {}
-    counterpart = reference.closure.graph.nodes.get(theirs.get("node", "")) if reference else None
-    found = {
-        "": excerpt_of(report.source, site.node if site else None),
-        "reference": excerpt_of(theirs.get("source"), counterpart),
-    }
-    return {whose: excerpt for whose, excerpt in found.items() if excerpt is not None}
+def _excerpts(report: Report) -> dict[str, Excerpt]:
+    sources = {"": report.source, "reference": (report.reference or {}).get("source")}
+    found = {whose: _SOURCE.fullmatch(source or "") for whose, source in sources.items()}
+    return {whose: Excerpt(*match.groups()) for whose, match in found.items() if match}
 
 
 def _tree(report: Report, run: Run, unhealthy: set[Node]) -> Row | None:

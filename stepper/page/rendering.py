@@ -10,6 +10,7 @@ from stepper.analysis.report import Report
 from stepper.engine.run import Run
 from stepper.page import charts, drawing
 from stepper.page.contents import MOST_IN_A_TABLE, contents_of
+from stepper.sharing.calls import redactor_for
 from stepper.text import counted, printable
 from stepper.version import __version__
 
@@ -38,8 +39,11 @@ def page_of(report: Report, run: Run | None, title: str) -> str:
         "CHART": (charts.WIDTH, charts.HEIGHT),
         "MOST": MOST_IN_A_TABLE,
     }
+    reference = report.against and report.against.reference
+    redactor = redactor_for([each for each in (run, reference) if each], report)
+    report = redactor.report(report)
     return templates.get_template("page.html").render(
-        report=report, page=contents_of(report, run), title=title, version=__version__
+        report=report, page=contents_of(report, run, redactor), title=title, version=__version__
     )
 
 

@@ -9,21 +9,26 @@ from stepper.analysis.nonfinite.check import unscaled
 from stepper.analysis.nonfinite.origins import argument_tensors, result_tensors
 from stepper.analysis.report import Report, Site
 from stepper.engine.frame import Frame
-from stepper.engine.run import Run
 from stepper.errors import OpError, StepperError
 from stepper.graph import Element, Node, Value
 from stepper.page.heat_map import HeatMap, map_of_nonfinite
 from stepper.page.readings import Reading, read
+from stepper.sharing.calls import Trimmed
 
 
 class Replay:
     """What some elements held, in the pass that the report is about. The run is left as it is."""
 
-    def __init__(self, report: Report, site: Site, run: Run, wanted: Collection[Element]) -> None:
+    def __init__(
+        self, report: Report, site: Site, call: Trimmed, wanted: Collection[Element]
+    ) -> None:
         self.readings: dict[Element, Reading] = {}
         #: The nodes that gave a NaN or an Inf, in any pass.
         self.unhealthy: set[Node] = set()
         self.heat_map: HeatMap | None = None
+        run = call.run
+        #: The range of these would be that of the zeros that stand for what is not read.
+        self._partial = {*call.masks, *(tensor.node for tensor in call.masks)}
         self._report, self._site, self._backend = report, site, run.backend
         self._wanted = set(wanted)
         trial = (unscaled(run) if report.at_any_scale else run).trial(muted=True)
@@ -55,7 +60,9 @@ class Replay:
 
     def _note(self, element: Element | None, value: Value) -> None:
         if element is not None and element in self._wanted:
-            self.readings[element] = read(self._backend.to_numpy(value))
+            reading = read(self._backend.to_numpy(value))
+            has_no_range = element in self._partial and not reading.health
+            self.readings[element] = Reading(reading.kind) if has_no_range else reading
 
     def _note_arguments(self, frame: Frame, node: Node) -> None:
         """A variable may have been updated since its own node ran."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stepper.analysis.report import Report
 from stepper.engine.run import Run
 from stepper.errors import StepperError
+from stepper.internal_errors import describe
 from stepper.prompt.render.progress import Ticker
 from stepper.saving.writing import save_and_tell
 from stepper.text import printable
@@ -58,9 +59,8 @@ def save_finding(
         else:
             with Ticker(lambda: "Saving the call"):
                 text = save_and_tell(run, folder, report, name)
-    except StepperError as error:
-        print(printable(f"ERROR: {error}"), file=sys.stderr, flush=True)
-        return False
+    except Exception as error:
+        return _failed(f"save the call in {name or folder}", error)
     tell(text)
     return True
 
@@ -77,8 +77,14 @@ def write_page(
             page = page_of(report, run, file.title)
         with replacing(Path(file.path)) as stream:
             stream.write(page.encode())
-    except StepperError as error:
-        print(printable(f"ERROR: {error}"), file=sys.stderr, flush=True)
-        return False
+    except Exception as error:
+        return _failed(f"write {file.name}", error)
     tell(printable(f"Wrote {file.name}."))
     return True
+
+
+def _failed(task: str, error: Exception) -> bool:
+    """Tell why a file was not written. The verdict is printed already, and stands."""
+    lead = "" if isinstance(error, StepperError) else f"Cannot {task}: "
+    print(printable(f"ERROR: {lead}{describe(error)}"), file=sys.stderr, flush=True)
+    return False

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from stepper.closure import needs, reach
 from stepper.engine.frame import Frame
 from stepper.engine.parts import Part
+from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
+from stepper.internal_errors import is_bug_in_kernel
 from stepper.saving.manifest import INPUTS, saver_of
 from stepper.saving.writing import write_part
+from stepper.sharing.calls import masked, redactor_for, values_without_garbage, without_garbage
+from stepper.sharing.elements import ReadTracker
+from stepper.values.dtypes import Array
 from stepper.values.files import filling
 
 
@@ -35,20 +39,50 @@ def inputs_of(nodes: list[Node]) -> list[Tensor]:
     return [*dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside)]
 
 
-def extract(frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
+def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
     """Save nodes whose inputs are computed. Returns the files of the inputs and the graph."""
-    backend = frame.context.backend
-    feeds = {tensor: frame.value(tensor) for tensor in inputs_of(nodes)}
-    if (saver := saver_of(backend.saved_as)).HAS_WEIGHTS:
-        feeds = {
-            t: v for t, v in feeds.items() if t.node.role is not Role.CONSTANT or t in frame.given
-        }
-    with filling(folder) as scratch:
-        write_part(_part(frame, nodes, feeds), scratch)
+    saver = saver_of(run.backend.saved_as)
+    tensors = dict.fromkeys(t for node in nodes for t in (*node.inputs, *node.outputs))
+    values = {tensor: frame.value(tensor) for tensor in tensors if frame.has_value(tensor)}
+    values |= values_without_garbage(run, values)
+    fed = [
+        tensor
+        for tensor in inputs_of(nodes)
+        if not saver.HAS_WEIGHTS or tensor.node.role is not Role.CONSTANT or tensor in frame.given
+    ]
+    masks = _elements_read(frame, nodes, fed, values)
+    values |= {t: masked(run.backend, t, values[t], mask) for t, mask in masks.items()}
+    part = _part(frame, nodes, fed, values)
+    part.masks, part.wording = masks, redactor_for([run], None, nodes)
+    with filling(folder) as scratch, without_garbage(run):
+        write_part(part, scratch)
     return [folder / INPUTS, folder / saver.GRAPH_FILE]
 
 
-def _part(frame: Frame, nodes: list[Node], feeds: Mapping[Tensor, Value]) -> Part:
+def _elements_read(
+    frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
+) -> dict[Tensor, Array]:
+    tracker = ReadTracker(frame.context.backend)
+    for tensor in fed:
+        if tensor.node.role is not Role.VARIABLE:
+            tracker.follow(tensor, values[tensor])
+    for node in nodes:
+        if node in frame.done and not any(tensor in frame.given for tensor in node.outputs):
+            results = [values[tensor] for tensor in node.outputs]
+            tracker.note(node, _arguments(frame, node, values), results, True)
+        else:
+            tracker.note_not_run(node, [*map(values.get, node.inputs)])
+    tracker.read_whole(map(values.get, nodes[-1].outputs))
+    return tracker.masks()
+
+
+def _arguments(frame: Frame, node: Node, values: Mapping[Tensor, Value]) -> list[Value]:
+    return [*(values[t] for t in node.inputs), *frame.arguments(node)[len(node.inputs) :]]
+
+
+def _part(
+    frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
+) -> Part:
     backend, last = frame.context.backend, nodes[-1]
     # What follows a node that fails cannot run.
     ready = [node for node in nodes if all(map(frame.has_value, node.inputs))]
@@ -59,10 +93,15 @@ def _part(frame: Frame, nodes: list[Node], feeds: Mapping[Tensor, Value]) -> Par
     def replay() -> None:
         for node in ready:
             if node.compute is not None and node.role is Role.OP:
-                with suppress(Exception):
-                    node.compute(*frame.arguments(node))
+                arguments = _arguments(frame, node, values)
+                try:
+                    node.compute(*arguments)
+                except Exception as error:
+                    if is_bug_in_kernel(error):
+                        raise
 
-    results = {t.name: backend.to_numpy(frame.value(t)) for t in last.outputs if frame.has_value(t)}
+    feeds = {tensor: values[tensor] for tensor in fed}
+    results = {t.name: backend.to_numpy(values[t]) for t in last.outputs if t in values}
     graph, effects = frame.closure.graph, frame.context.effects
     return Part(
         backend, graph, nodes, feeds, states, last.outputs, nodes, effects, replay, results=results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
 from msgspec import Meta, Struct
@@ -10,11 +11,14 @@ from stepper.build import saved as native
 from stepper.engine.parts import Saver
 from stepper.errors import StepperError
 from stepper.importers import FRAMEWORKS
+from stepper.text import abridged
 
-VERSION = 1
+VERSION = 2
 
 MANIFEST, REPORT = "call.json", "report.json"
 INPUTS, VARIABLES = "inputs.npz", "variables.npz"
+#: For an input of which `inputs.npz` has only some rows, a flag for each row of the whole.
+ROWS = "rows.npz"
 ACTUAL, EXPECTED = "actual.npz", "expected.npz"
 #: The folder, within that of a comparison, that is the other side's saved call.
 REFERENCE = "reference"
@@ -35,10 +39,17 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
     files: dict[str, str]
     #: The nodes that give the results that they had, since their ops cannot travel.
     stored: list[str]
+    #: The inputs and constants that have zeros wherever the call does not read them.
+    partial: tuple[str, ...] = ()
     #: What the report answers, if there is one. `whole_run` is `diff` of one model.
     question: Literal["check", "diff", "whole_run"] | None = None
     rtol: Limit = None
     atol: Limit = None
+
+
+def partial_note(names: Sequence[str]) -> str:
+    """What to tell whoever saves or opens a call that has such inputs."""
+    return f"It has only the elements of {abridged(names)} that the call reads. The rest are 0."
 
 
 def saver_of(framework: str) -> Saver:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import msgspec
+import numpy as np
 
 from stepper.analysis.history import is_sound
 from stepper.analysis.report import Report
@@ -17,9 +18,10 @@ from stepper.engine.backend import Backend
 from stepper.engine.parts import Start
 from stepper.engine.session import Session
 from stepper.errors import StepperError
+from stepper.graph import Value
 from stepper.importers import FRAMEWORKS, open_model
 from stepper.saving import manifest
-from stepper.saving.manifest import Manifest
+from stepper.saving.manifest import Manifest, partial_note
 from stepper.saving.verdicts import CHECKED
 from stepper.text import abridged, one_line
 from stepper.values.folders import DamagedError, Folder
@@ -70,7 +72,7 @@ def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedC
         listing = _manifest(folder)
         folder.verify(listing.files)
         whole = folder.arrays(manifest.EXPECTED) if listing.question == "whole_run" else {}
-        start = Start(folder.arrays(manifest.INPUTS), folder.arrays(manifest.VARIABLES), whole)
+        start = Start(_inputs(folder), folder.arrays(manifest.VARIABLES), whole)
         read = manifest.saver_of(listing.framework).read
         for option in options.keys() - inspect.signature(read).parameters.keys():
             raise StepperError(f"the option {option} does not apply to this kind of call")
@@ -81,6 +83,8 @@ def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedC
         CHECKED[backend] = report
     if listing.stored and not options.get("custom_ops"):
         notes = [*notes, f"These nodes give their stored results: {abridged(listing.stored)}."]
+    if listing.partial:
+        notes = [*notes, partial_note(listing.partial)]
     for note in notes:
         tell(one_line(f"{path}: {note}"))
     return SavedCall(backend, listing, report)
@@ -113,6 +117,15 @@ def _manifest(folder: Folder) -> Manifest:
             "Upgrade stepper"
         )
     return folder.json(manifest.MANIFEST, Manifest)
+
+
+def _inputs(folder: Folder) -> dict[str, Value]:
+    inputs = folder.arrays(manifest.INPUTS)
+    for name, is_saved in folder.arrays(manifest.ROWS).items():
+        rows = inputs[name]
+        inputs[name] = np.zeros((len(is_saved), *rows.shape[1:]), rows.dtype)
+        inputs[name][is_saved] = rows
+    return inputs
 
 
 def _report(folder: Folder) -> Report:

@@ -6,7 +6,7 @@ import platform
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,19 @@ from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site
 from stepper.engine.frame import Frame
-from stepper.engine.parts import Part
+from stepper.engine.parts import Part, Wording
 from stepper.engine.run import Run
 from stepper.errors import OpError, RecordedPathWarning, StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers import FRAMEWORKS
 from stepper.saving import manifest
+from stepper.sharing.calls import Trimmed, redactor_for, trimmed
+from stepper.sharing.text import Redactor
 from stepper.sources import package_of
 from stepper.text import abridged, printable
 from stepper.values.archives import save_archive
 from stepper.values.arrays import is_opaque, leaves
+from stepper.values.dtypes import Array, is_text
 from stepper.values.files import filling
 from stepper.values.folders import digest_of, write_json
 from stepper.version import __version__
@@ -35,15 +38,43 @@ from stepper.version import __version__
 _SOURCES = (Role.PLACEHOLDER, Role.CONSTANT, Role.VARIABLE)
 
 
-def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]:
-    """Save a call as it began, without injections, in a new or empty folder.
+def save_call(run: Run, folder: Path) -> None:
+    """Save a call whole, for another process of stepper's to open. It is not fit to be sent on.
 
-    With no `report`, the call does not run at all unless it has an op that cannot travel.
-    Returns the names of such ops' nodes, whose results are stored.
+    The call does not run at all unless it has an op that cannot travel.
     """
-    against = None if report is None else report.against
     ours = as_it_began(run)
-    theirs = as_it_began(against.reference) if against and against.reference else None
+    with filling(folder) as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RecordedPathWarning)
+        write_part(_whole(Trimmed(ours, {}), lambda: check(ours), Wording()), scratch)
+
+
+def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = None) -> str:
+    """Save a call as it began, with its report, for someone else to open.
+
+    Returns what to tell the user, who knows the folder by `name`.
+    """
+    reference = report.against and report.against.reference
+    runs = [as_it_began(each) for each in (run, reference) if each]
+    redactor = redactor_for(runs, report)
+    with filling(folder.expanduser()) as scratch, trimmed(runs, report, redactor) as calls:
+        listings = _write_calls(calls, report, redactor, scratch)
+    verb = "check" if report.against is None else "diff"
+    lines = [
+        f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(name or folder))}"
+    ]
+    if stored := [node for listing in listings for node in listing.stored]:
+        lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
+    if partial := [*dict.fromkeys(name for listing in listings for name in listing.partial)]:
+        lines += [manifest.partial_note(partial)]
+    return printable("\n".join(lines))
+
+
+def _write_calls(
+    calls: Sequence[Trimmed], report: Report, redactor: Redactor, folder: Path
+) -> list[manifest.Manifest]:
+    """Write a call and, from `diff` of two, the reference's, which comes second."""
+    against, ours, theirs = report.against, calls[0].run, calls[1].run if calls[1:] else None
 
     def analyse() -> None:
         if against and theirs:
@@ -52,50 +83,54 @@ def save_call(run: Run, folder: Path, report: Report | None = None) -> list[str]
         else:
             check(ours)
 
-    with filling(folder.expanduser()) as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore", RecordedPathWarning)
-        part, stored, more = _whole(ours, analyse), [], dict[str, Any]()
-        if report is not None:
-            write_json(scratch / manifest.REPORT, report.to_dict(), indent=1)
-            part.results, more["question"] = _values_at(ours, report.site), "check"
-        if report is not None and against is not None:
-            more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
-            _save_values(scratch / manifest.EXPECTED, _expected(ours, theirs, report))
-        if theirs is not None:
-            (scratch / manifest.REFERENCE).mkdir()
-            stored = write_part(_whole(theirs, analyse), scratch / manifest.REFERENCE)
-        return write_part(part, scratch, **more) + stored
+    write_json(folder / manifest.REPORT, redactor.report(report).to_dict(), indent=1)
+    part, *others = (_whole(call, analyse, redactor) for call in calls)
+    part.results = _values_at(ours, report.site, {tensor.name for tensor in part.masks})
+    more: dict[str, Any] = {"question": "check"}
+    if against is not None:
+        more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
+        _save_values(folder / manifest.EXPECTED, _expected(calls, report))
+    listings = []
+    for other in others:
+        (folder / manifest.REFERENCE).mkdir()
+        listings.append(write_part(other, folder / manifest.REFERENCE))
+    return [write_part(part, folder, **more), *listings]
 
 
-def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = None) -> str:
-    """Save a call with its report, and return what to tell the user, who knows it by `name`."""
-    stored = save_call(run, folder, report)
-    verb = "check" if report.against is None else "diff"
-    lines = [
-        f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(name or folder))}"
-    ]
-    if stored:
-        lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
-    return printable("\n".join(lines))
-
-
-def write_part(part: Part, folder: Path, **more: Any) -> list[str]:
-    """Fill a folder with a part and, last, its manifest. Returns the stored nodes' names."""
-    backend = part.backend
-    stored = [node.name for node in manifest.saver_of(backend.saved_as).write(part, folder)]
+def write_part(part: Part, folder: Path, **more: Any) -> manifest.Manifest:
+    """Fill a folder with a part and, last, its manifest."""
+    backend, saver = part.backend, manifest.saver_of(part.backend.saved_as)
+    stored = [node.name for node in saver.write(part, folder)]
+    # An ONNX model runs on its inputs as they are in the file.
+    rows = {} if saver.HAS_WEIGHTS else _rows_read(part)
     inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in part.feeds.items())
-    save_archive(folder / manifest.INPUTS, inputs)
+    save_archive(folder / manifest.INPUTS, ((n, v[rows[n]] if n in rows else v) for n, v in inputs))
+    _save_values(folder / manifest.ROWS, rows)
     states = {part.state_names[s]: backend.to_numpy(value) for s, value in part.states.items()}
     arrays = {name: v for name, v in states.items() if isinstance(v, np.ndarray | np.generic)}
     _save_values(folder / manifest.VARIABLES, arrays)
     _save_values(folder / manifest.ACTUAL, part.results)
     files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != manifest.REPORT]
     digests = {file.name: digest_of(file) for file in files}
+    partial = tuple(t.name for t in part.masks if t in part.feeds or t.node.role is Role.CONSTANT)
     listing = manifest.Manifest(
-        manifest.VERSION, backend.saved_as, _libraries(part), digests, stored, **more
+        manifest.VERSION, backend.saved_as, _libraries(part), digests, stored, partial, **more
     )
     write_json(folder / manifest.MANIFEST, listing, indent=1)
-    return stored
+    return listing
+
+
+def _rows_read(part: Part) -> dict[str, Array]:
+    """For each input of numbers that is mostly left out, which of its rows hold anything."""
+    rows = {}
+    for tensor, mask in part.masks.items():
+        if tensor in part.feeds and tensor.dtype is not None and not is_text(tensor.dtype):
+            array, others = part.backend.to_numpy(part.feeds[tensor]), (*range(1, mask.ndim),)
+            # Those that are not read may have the NaN that the report is about.
+            flags = mask.any(others) | (array != 0).any(others)
+            if 2 * flags.sum() <= len(flags):
+                rows[tensor.name] = flags
+    return rows
 
 
 def _save_values(path: Path, values: Mapping[str, Value]) -> None:
@@ -108,7 +143,8 @@ def as_it_began(run: Run) -> Run:
     return run.trial(overrides={}, muted=True)
 
 
-def _whole(run: Run, analyse: Callable[[], None]) -> Part:
+def _whole(call: Trimmed, analyse: Callable[[], object], wording: Wording) -> Part:
+    run = call.run
     closure, feeds = run.closure, run.context.feeds
     # A variable stays one although it is fed, since its updates apply to the stored value.
     nodes = [n for n in closure.order if n not in closure.cut or n.role in _SOURCES]
@@ -130,17 +166,19 @@ def _whole(run: Run, analyse: Callable[[], None]) -> Part:
         run.context.effects,
         lambda: _values_at(run, None),
         analyse,
+        wording=wording,
+        masks=call.masks,
     )
 
 
-def _values_at(run: Run, site: Site | None) -> dict[str, Value]:
+def _values_at(run: Run, site: Site | None, left_out: Container[str] = ()) -> dict[str, Value]:
     """A call's outputs and what one node took and gave, as far as the call gets."""
     values, outputs, trial = {}, set(outputs_of(run)), run.trial()
 
     def note(frame: Frame, node: Node) -> None:
         is_site = Site(frame.path, node) == site
         for tensor in (*node.inputs, *node.outputs) if is_site else node.outputs:
-            if is_site or tensor in outputs:
+            if tensor in outputs or (is_site and not _is_workspace(tensor)):
                 values[tensor.name] = run.backend.to_numpy(frame.value(tensor))
 
     try:
@@ -148,15 +186,25 @@ def _values_at(run: Run, site: Site | None) -> dict[str, Value]:
     except OpError as error:
         frame = trial.frames[-1]
         for tensor in filter(frame.has_value, error.op.inputs):
-            values[tensor.name] = run.backend.to_numpy(frame.value(tensor))
-    return values
+            if not _is_workspace(tensor):
+                values[tensor.name] = run.backend.to_numpy(frame.value(tensor))
+    # A table is among the inputs or the constants already, where it may take less room.
+    return {name: value for name, value in values.items() if name not in left_out}
 
 
-def _expected(ours: Run, theirs: Run | None, report: Report) -> Mapping[str, Value]:
-    if theirs is not None:
+def _is_workspace(tensor: Tensor) -> bool:
+    """Whether it is what an op keeps for its gradient, which a kernel may fill only in part."""
+    node = tensor.node
+    is_extra = tensor.slot > 0 and node.forward is None
+    return is_extra and all(user.forward is node for user in tensor.consumers)
+
+
+def _expected(calls: Sequence[Trimmed], report: Report) -> Mapping[str, Value]:
+    ours = calls[0].run
+    for theirs, masks in calls[1:]:
         name = (report.reference or {}).get("node", "")
         node = theirs.closure.graph.nodes.get(name)
-        return _values_at(theirs, Site((), node) if node else None)
+        return _values_at(theirs, Site((), node) if node else None, {t.name for t in masks})
     with suppress(StepperError):
         whole = map(ours.backend.to_numpy, ours.backend.run_whole(ours.context.feeds))
         return {t.name: value for t, value in zip(ours.backend.graph.outputs, whole, strict=True)}

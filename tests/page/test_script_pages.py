@@ -21,12 +21,12 @@ os.chdir("elsewhere")
 """
 
 
-def test_the_page_is_where_it_was_asked_for_and_has_only_the_near_lines(run, monkeypatch):
+def test_the_page_is_where_it_was_asked_for_and_has_only_the_guilty_line(run, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "kept out of the page")
     Path("job.py").write_text(NATIVE + "work()\n")
     done = run("check", Path("job.py").absolute())
     (source,) = having(done.page, "code")
-    assert [text(each) for each in source.iter("i")] == ["4", "5", "6", "7"]
+    assert [text(each) for each in source.iter("i")] == ["6"]
     assert text(having(source, "named")[0]) == '6 y = st.log(x, name="y")'
     assert "kept out" not in done.path.read_text("utf-8")
 

@@ -180,6 +180,7 @@ def test_a_custom_op_has_its_results_stored():
 def test_a_script_of_a_native_graph():
     first = verdict("check", EXAMPLES / "nan_training.py", "--save", "bug")
     assert first[0] == 1 and first[1]["run"] > 1
+    first[1]["source"] = first[1]["source"].removeprefix(f"{EXAMPLES}/")
     assert verdict("check", "bug") == first
 
 

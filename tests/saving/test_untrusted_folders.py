@@ -48,8 +48,8 @@ def test_version_1_opens(kind):
 
 
 def test_a_newer_version_is_refused():
-    (copy_of("native") / "call.json").write_text('{"version": 2, "all else": "has changed"}')
-    assert "version 2" in refusal() and "Upgrade stepper" in refusal()
+    (copy_of("native") / "call.json").write_text('{"version": 3, "all else": "has changed"}')
+    assert "version 3" in refusal() and "Upgrade stepper" in refusal()
 
 
 def test_windows_line_ends_do_no_harm():

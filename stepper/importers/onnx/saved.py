@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import onnx
 
 from stepper.engine.graph_files import Record
-from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start
+from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start, Wording
 from stepper.engine.stand_ins import SLACK, SLACK_IF_MOVED, Case, Lookup, Rehearsal
 from stepper.graph import Node
 from stepper.importers.onnx.backend import OnnxBackend
@@ -18,7 +19,7 @@ from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.runtime import Provider, Runtime
 from stepper.importers.onnx.weights import Weights
-from stepper.sources import SavedLine
+from stepper.sources import SavedLine, SourceLine
 from stepper.values.archives import save_archive
 from stepper.values.folders import Folder, write_json
 from stepper.values.literals import from_literal, to_literal
@@ -27,6 +28,8 @@ GRAPH_FILE = "model.onnx"
 HAS_WEIGHTS = True
 _RUNTIME = "runtime.json"
 _OWN_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
+_SCOPES, _STACK = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
+_STACK_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?')
 
 
 class RuntimeRecord(Record):
@@ -47,6 +50,9 @@ def write(part: Part, folder: Path) -> Sequence[Node]:
     assert isinstance(part.backend, OnnxBackend)
     reader = part.backend.reader
     write_model(reader, part, folder / GRAPH_FILE)
+    model = onnx.load_model(folder / GRAPH_FILE, load_external_data=False)
+    _strip_notes(model, part.wording)
+    (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
     draws = {state.name: to_literal(value) for state, value in part.states.items() if value}
     if (record := RuntimeRecord(reader.runtime.accelerators, draws)) != RuntimeRecord():
         write_json(folder / _RUNTIME, record)
@@ -86,6 +92,38 @@ def read(
     then, now = (", ".join(each) or "the CPU" for each in (record.providers, runtime.accelerators))
     note = f"It was saved on {then}, and runs here on {now}, which rounds differently."
     return Reopened(backend, [note] if is_moved else [])
+
+
+def _strip_notes(message: Any, wording: Wording) -> None:
+    """Exporters leave paths and source all over a model. Keep each node's module and lines."""
+    # By the descriptor, since to list a message's own fields would copy its weights.
+    for field in message.DESCRIPTOR.fields:
+        if field.name == "doc_string":
+            message.ClearField(field.name)
+        elif field.name == "metadata_props":
+            notes = {entry.key: entry.value for entry in message.metadata_props}
+            message.ClearField(field.name)
+            if _SCOPES in notes:
+                message.metadata_props.add(key=_SCOPES, value=notes[_SCOPES])
+            if _STACK in notes:
+                message.metadata_props.add(key=_STACK, value=_reworded(notes[_STACK], wording))
+        elif field.message_type is not None:
+            inner = getattr(message, field.name)
+            if hasattr(inner, "DESCRIPTOR"):
+                inner = [inner] if message.HasField(field.name) else []
+            for each in inner:
+                _strip_notes(each, wording)
+    if isinstance(message, onnx.GraphProto):
+        message.name = wording.within(message.name)
+
+
+def _reworded(stack: str, wording: Wording) -> str:
+    found = _STACK_ENTRY.findall(stack)
+    lines = (wording.line(SourceLine(file, int(line), *rest)) for file, line, *rest in found)
+    return "\n".join(
+        f'File "{line.file}", line {line.line}, in {line.function}\n    {line.code}'
+        for line in lines
+    )
 
 
 def _is_custom(node: Node, proto: onnx.NodeProto | None) -> bool:

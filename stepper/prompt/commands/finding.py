@@ -166,4 +166,5 @@ class Finding(Commands):
                 for tensor in inputs_of(nodes):
                     if not frame.has_value(tensor):
                         stepper.run_for(frame, tensor.node)
-        self.repl.say(*(f"Saved {path}" for path in extract(frame, nodes, args.write.expanduser())))
+        files = extract(stepper.run, frame, nodes, args.write.expanduser())
+        self.repl.say(*(f"Saved {path}" for path in files))

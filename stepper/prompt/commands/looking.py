@@ -10,14 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from stepper.analysis.statistics import statistics
+from stepper.engine.frame import Frame
 from stepper.errors import StepperError
-from stepper.graph import Value
+from stepper.graph import Tensor, Value
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
 from stepper.prompt.patterns import node_filter
 from stepper.prompt.render import pictures
 from stepper.prompt.render.tensors import Ranges, statistics_lines, tensor_lines, value_text
 from stepper.prompt.syntax import argument, command, flag, from_zero, positive
+from stepper.saving.manifest import partial_note
+from stepper.sharing.calls import elements_read_so_far, masked, values_without_garbage
 from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
@@ -187,7 +190,10 @@ class Looking(Commands):
         example="dump values.npz",
     )
     def do_dump(self, args: Namespace) -> None:
-        """Save the feeds and the tensors computed so far. `--feeds` reads the file back."""
+        """Save the feeds and the tensors computed so far. `--feeds` reads the file back.
+
+        Without a pattern, a table that the call only picks from has zeros where it is not read.
+        """
         stepper, frames = self.stepper, self.stepper.run.frames
         given = [(frame, tensor) for frame in frames for tensor in frame.given]
         at_hand = {tensor.name: (frame, tensor) for frame, tensor in (*given, *stepper.computed())}
@@ -195,7 +201,17 @@ class Looking(Commands):
         chosen = {n: (f, t) for n, (f, t) in at_hand.items() if picks(t.node) and t.feedable}
         if not chosen:
             raise StepperError("No tensor with a value matches, so nothing was written.")
-        count = save_archive(
-            args.file, ((name, stepper.stored(*at)) for name, at in chosen.items())
-        )
+        run, tensors = stepper.run, [tensor for _, tensor in chosen.values()]
+        masks = {} if args.pattern else elements_read_so_far(run)
+        clean = values_without_garbage(run, tensors)
+
+        def shared(frame: Frame, tensor: Tensor) -> Value:
+            if tensor not in clean and tensor not in masks:
+                return stepper.stored(frame, tensor)
+            value = clean[tensor] if tensor in clean else frame.value(tensor)
+            return run.backend.to_numpy(masked(run.backend, tensor, value, masks.get(tensor, True)))
+
+        count = save_archive(args.file, ((name, shared(*at)) for name, at in chosen.items()))
         self.repl.say(f"Saved {counted(count, 'tensor')} to {args.file}")
+        if partial := [tensor.name for tensor in tensors if tensor in masks]:
+            self.repl.say(partial_note(partial), "To save one whole, give a pattern that names it.")

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from msgspec.structs import replace
 
+from stepper.engine.effects import digest
 from stepper.engine.graph_files import GRAPH, GraphWriter
 from stepper.engine.parts import STORED, Part
 from stepper.engine.stand_ins import Rehearsal
@@ -48,7 +50,9 @@ class _Writer:
         """A node's record. Any values that it needs are kept."""
         if isinstance(backend := self._part.backend, SavedBackend):
             record = backend.records[node]
-            if record.entry:
+            if record.entry and record.kind == "constant" and node.compute:
+                record = replace(record, entry=self._keep(_without_handles(node.compute())))
+            elif record.entry:
                 record = replace(record, entry=self._keep(backend.stored[record.entry]))
         else:
             record = self._wrapped(node, node.compute or node.rule)
@@ -65,11 +69,16 @@ class _Writer:
             cases = [[*map(_without_handles, case)] for case in self._cases[node]]
             return KernelRecord("stored", entry=self._keep(cases))
         if node.role is Role.EFFECT:
+            # Constants tell no firing from another, and one that names a file has been reworded.
+            is_fixed = all(tensor.node.role is Role.CONSTANT for tensor in node.inputs)
+            once = is_fixed or kinds.is_fired_once(node)
             passes = [
-                [[digest.hex(), _without_handles(results)] for digest, results in fired.items()]
+                [
+                    [(digest(()) if once else key).hex(), _without_handles(results)]
+                    for key, results in fired.items()
+                ]
                 for fired in self._part.effects.firings(node)
             ]
-            once = kinds.is_fired_once(node)
             return KernelRecord("effect", entry=self._keep(passes), fires_once=once)
         if isinstance(kernel, wrapping.Reading):
             inner, sources = self._wrapped(node, kernel.kernel), {**kernel.sources}
@@ -94,7 +103,15 @@ class _Writer:
             return KernelRecord("handle")
         definition, inputs = kernels.definition_of(node.definition)
         variables = {place: dtype.as_datatype_enum for place, dtype in node.variable_types.items()}
-        return KernelRecord("op", definition, tuple(t.as_datatype_enum for t in inputs), variables)
+        types = tuple(dtype.as_datatype_enum for dtype in inputs)
+        return KernelRecord("op", self._reworded(definition), types, variables)
+
+    def _reworded(self, definition: bytes) -> bytes:
+        """A `NodeDef` in which the text of a print or a check is fit to be saved."""
+        node_def = tf.compat.v1.NodeDef.FromString(definition)
+        for name in {"message", "template"}.intersection(node_def.attr):
+            node_def.attr[name].s = self._part.wording.within(node_def.attr[name].s)
+        return bytes(node_def.SerializeToString(deterministic=True))
 
 
 def _only_names_a_resource(node: TfNode) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from torch import fx
 
 from stepper.engine import stand_ins
 from stepper.engine.graph_files import GRAPH, GraphWriter
-from stepper.engine.parts import STORED, Part
+from stepper.engine.parts import STORED, Blanked, Part
 from stepper.errors import StepperError, UnimplementedError
-from stepper.graph import Graph, Kernel, Node, Value
+from stepper.graph import Graph, Kernel, Node, Role, Value
 from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.layouts import Layout
@@ -106,6 +107,12 @@ class _Writer:
     def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
         keep = self._keeper.keep
         match kernel:
+            case Blanked(recorded.Replay(garbage=torch.Tensor() as garbage) as replay, blank):
+                kept = blank(garbage)
+                is_zero = self._part.backend.all_finite(kept)
+                return self._kernel(node, replace(replay, garbage=None if is_zero else kept))
+            case Blanked(compute) | moved.Moved(compute):
+                return self._kernel(node, compute)
             case kernels.identity | kernels.replace_variable | kernels.copy_to_variable:
                 does: Any = kernel.__name__
                 return records.Simple(does)
@@ -119,15 +126,17 @@ class _Writer:
             case recorded.Read(_, op, value, refuses):
                 return records.Read(_call_record(op) if op else None, keep(value), refuses)
             case recorded.Failure(error):
-                return _fails(error)
+                return self._fails(error)
             case stand_ins.Lookup(cases):
                 self._stored.append(node)
                 return self._cases(cases)
             case moved.Masking(mask, scale):
                 return records.Dropout(self._keeper.dense(mask), scale)
-            case moved.Moved(compute):
-                return self._kernel(node, compute)
+            case _ if node.role is Role.CONSTANT and kernel is not None:
+                return records.Given([*map(keep, kernel())])
         record = self._op(kernel)
+        if "assert" in record.op:
+            record.args = self._part.wording.within(record.args)
         if node in self._rehearsal.cases:
             record.elsewhere = self._stand_in(node)
         return record
@@ -171,12 +180,16 @@ class _Writer:
     def _results(self, node: Node) -> records.Stored | records.Fails:
         cases, error = self._rehearsal.cases.get(node, []), self._rehearsal.errors.get(node)
         if error is not None and not cases:
-            return _fails(error)
+            return self._fails(error)
         try:
             return self._cases(cases)
         except NotALiteralError as error:
             refusal = recorded.refusing(f"it takes or gives a {error}, which is not saved")
-            return _fails(refusal.error)
+            return self._fails(refusal.error)
+
+    def _fails(self, error: Exception) -> records.Fails:
+        reason = self._part.wording.message(str(error).strip() or type(error).__name__)
+        return records.Fails(reason, isinstance(error, UnimplementedError))
 
     def _cases(self, cases: Sequence[stand_ins.Case]) -> records.Stored:
         keep = self._keeper.keep
@@ -188,11 +201,6 @@ def _widens(node: Node) -> bool:
     if "input_dtype" in node.attrs:
         return bool(node.attrs["input_dtype"] != dtype_name(node.inputs[0].dtype))
     return bool(node.attrs.get("half_to_float"))
-
-
-def _fails(error: Exception) -> records.Fails:
-    reason = str(error).strip() or type(error).__name__
-    return records.Fails(reason, isinstance(error, UnimplementedError))
 
 
 def _call_in(kernel: Kernel | None) -> recorded.Replay | kernels.Call | None:

@@ -1,0 +1,319 @@
+"""Trims a call to what someone else may see: the elements that it reads, and no freed memory."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from stepper.analysis.report import Report
+from stepper.closure import Closure, reach
+from stepper.engine.backend import Backend
+from stepper.engine.frame import Frame
+from stepper.engine.host import replaced
+from stepper.engine.parts import Blanked
+from stepper.engine.run import Run
+from stepper.engine.schedule import Schedule
+from stepper.engine.traits import traits_of
+from stepper.errors import OpError, RecordedPathWarning
+from stepper.graph import Element, Graph, Node, Role, Tensor, Value
+from stepper.sharing.elements import elements_read, picks
+from stepper.sharing.text import Redactor
+from stepper.sources import SourceLine
+from stepper.values.arrays import largest_difference, leaves
+from stepper.values.dtypes import Array, is_float, is_text, widened
+
+T = TypeVar("T")
+
+#: A constant of no more elements is a shape or a setting, which other inputs may need the rest of.
+_LARGEST_SETTING = 16
+
+
+class Trimmed(NamedTuple):
+    """A call that computes what the original did, with zeros for what it never reads."""
+
+    run: Run
+    #: For each tensor that is only partly there, a mask of the elements that are.
+    masks: Mapping[Tensor, Array]
+
+
+@contextmanager
+def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator[list[Trimmed]]:
+    """A call, or both sides of a comparison, trimmed for the length of a `with` block."""
+    blamed = _blamed(report)
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RecordedPathWarning)
+        for run in runs:
+            undo.enter_context(without_garbage(run, blamed))
+        runs = [undo.enter_context(_from_its_batch(run, blamed)) for run in runs]
+        sources = [_sources(run) for run in runs]
+        masks = [elements_read(run, each) for run, each in zip(runs, sources, strict=True)]
+        if len(runs) == 2:
+            _keep_what_either_reads(runs, sources, masks)
+        calls = []
+        for run, values, read in zip(runs, sources, masks, strict=True):
+            new = {
+                tensor: masked(run.backend, tensor, value, read[tensor], tensor.node.name in blamed)
+                for tensor, value in values.items()
+                if tensor in read
+            }
+            new |= _redacted_messages(run, redactor)
+            for tensor in new.keys() - run.context.feeds.keys():
+                undo.enter_context(replaced(tensor.node, "compute", partial(tuple, [new[tensor]])))
+            feeds = {t: new.get(t, value) for t, value in run.context.feeds.items()}
+            calls.append(Trimmed(run.trial(feeds=feeds), read))
+        yield calls
+
+
+def masked(
+    backend: Backend, tensor: Tensor, value: Value, mask: Array | bool, keeps_faults: bool = False
+) -> Value:
+    """A stored value with zeros outside a mask, but for NaNs and Infs if it `keeps_faults`."""
+    array = np.asarray(backend.to_numpy(value))
+    if is_text(array.dtype):
+        kept = np.full(array.shape, array.flat[0][:0] if array.size else "", array.dtype)
+    else:
+        kept = np.zeros(array.shape, array.dtype)
+    if keeps_faults and is_float(array.dtype):
+        numbers = widened(array)
+        np.copyto(kept, array, where=np.isinf(numbers))
+        # A NaN's own bits can hold anything.
+        kept[np.isnan(numbers)] = np.nan
+    np.copyto(kept, array, where=mask)
+    result = backend.with_elements(value, kept)
+    if largest_difference(backend.to_numpy(result), kept):
+        # Its elements share memory, as sliding windows do, so a zero fell on one that is read.
+        return backend.from_numpy(kept, tensor, value)
+    return result
+
+
+def _blamed(report: Report) -> set[str]:
+    """The names of the nodes that a report holds responsible."""
+
+    def nodes_in(value: Any) -> Iterator[str]:
+        if isinstance(value, dict):
+            yield from [value["node"]] if isinstance(value.get("node"), str) else ()
+            value = [*value.values()]
+        for item in value if isinstance(value, list) else ():
+            yield from nodes_in(item)
+
+    return {*nodes_in(report.to_dict()), *report.masks, *report.stretch, *report.reference_stretch}
+
+
+def _downstream(nodes: Iterable[Node]) -> set[Node]:
+    return reach(nodes, lambda node: [user for t in node.outputs for user in t.consumers])
+
+
+def _all_nodes(run: Run) -> list[Node]:
+    order = run.closure.order
+    bodies = dict.fromkeys(body for node in order for body in node.bodies)
+    return [*order, *dict.fromkeys(node for body in bodies for node in body.all_nodes())]
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(size for size in tensor.shape or () if isinstance(size, int))
+
+
+# Uninitialized memory
+
+
+@contextmanager
+def without_garbage(run: Run, blamed: Collection[str] = ()) -> Iterator[None]:
+    """Have the ops that give uninitialized memory give zeros, and any NaN that is blamed."""
+    with ExitStack() as undo:
+        for node in _all_nodes(run):
+            if node.word == "empty" and node.compute is not None:
+                blank = partial(
+                    masked,
+                    run.backend,
+                    node.outputs[0],
+                    mask=False,
+                    keeps_faults=node.name in blamed,
+                )
+                undo.enter_context(replaced(node, "compute", Blanked(node.compute, blank)))
+        yield
+
+
+def values_without_garbage(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, Value]:
+    """Those of these computed tensors that follow from uninitialized memory, had it held zeros."""
+    after = _downstream(node for node in run.root.done if node.word == "empty")
+    wanted = {t for t in tensors if t.node in after and t not in run.root.given}
+    values: dict[Tensor, Value] = {}
+
+    def collect(frame: Frame, node: Node) -> bool:
+        values.update((t, frame.value(t)) for t in node.outputs if t in wanted)
+        return len(values) == len(wanted)
+
+    if wanted:
+        with without_garbage(run), warnings.catch_warnings(), suppress(OpError):
+            warnings.simplefilter("ignore", RecordedPathWarning)
+            trial = run.trial(muted=True)
+            for tensor in wanted:
+                trial.advance(collect, tensor.node)
+    lost = wanted - values.keys()
+    return values | {t: masked(run.backend, t, run.root.value(t), False) for t in lost}
+
+
+# Data
+
+
+def _setup(graph: Graph) -> set[Node]:
+    """The ops that a recording ran before its call began, such as those that made the batch."""
+    own = {target for target in graph.targets if isinstance(target, Node)}
+    ops = (node for node in graph.nodes.values() if node.role in (Role.OP, Role.EFFECT))
+    return set(ops) - own if graph.is_recording else set()
+
+
+@contextmanager
+def _from_its_batch(run: Run, blamed: Collection[str]) -> Iterator[Run]:
+    """A recording that starts from its batch, and not from the data that the batch was made of."""
+    closure, graph = run.closure, run.closure.graph
+    guilty = _downstream(node for node in closure.order if node.name in blamed)
+    setup = _setup(graph).intersection(closure.order) - guilty - closure.cut
+    # A weight that was made there has a node of its own name, and is kept whole.
+    setup = {node for node in setup if node.op != "identity"}
+    if not setup:
+        yield run
+        return
+    # What the program printed or kept as it set up is no part of the call.
+    inputs = (tensor for tensor in run.context.feeds if tensor.node not in guilty)
+    dropped = {*inputs, *(t for node in setup for t in node.outputs)} - {*leaves(run.fetches)}
+    with ExitStack() as undo:
+        undo.enter_context(replaced(graph, "targets", _without(graph.targets, dropped)))
+        for node in closure.order:
+            if not setup.isdisjoint(node.control_inputs):
+                undo.enter_context(
+                    replaced(node, "control_inputs", _without(node.control_inputs, setup))
+                )
+        targets = _without(closure.targets, dropped)
+        feeds = {**run.context.feeds, **_batch(run, setup, targets)}
+        needed = Closure(graph, targets, feeds).tensors
+        feeds = {tensor: value for tensor, value in feeds.items() if tensor in needed}
+        plan = Schedule(Closure(graph, targets, feeds))
+        yield Run(replace(run.context, feeds=feeds), plan, run.fetches, run.root.journal.start)
+
+
+def _batch(run: Run, setup: set[Node], targets: Sequence[Element]) -> dict[Tensor, Value]:
+    """The last values of a setup that come from something larger, or that the call picks from."""
+
+    def narrows(node: Node) -> bool:
+        return any(_size(t) < max(map(_size, node.inputs), default=0) for t in node.outputs)
+
+    def collect(frame: Frame, node: Node) -> None:
+        values.update((tensor, frame.value(tensor)) for tensor in node.outputs if tensor in wanted)
+
+    after, values = _downstream(filter(narrows, setup)), dict[Tensor, Value]()
+    made = (tensor for node in setup for tensor in node.outputs)
+    wanted = {
+        tensor for tensor in made if tensor.node in after or any(map(picks, tensor.consumers))
+    }
+    wanted &= Closure(run.closure.graph, targets, run.closure.fed | wanted).tensors
+    if wanted:
+        with suppress(OpError):
+            run.trial(muted=True).advance(collect)
+    return values
+
+
+def _without(items: Iterable[T], left_out: Container[object]) -> list[T]:
+    return [item for item in items if item not in left_out]
+
+
+def _sources(run: Run) -> dict[Tensor, Value]:
+    """A call's inputs and large constants. Variables are weights, as ONNX's constants are."""
+    constants = {
+        node.outputs[0]: node.compute()[0]
+        for node in ([] if run.backend.saved_as == "onnx" else _all_nodes(run))
+        if node.role is Role.CONSTANT and node.compute and _size(node.outputs[0]) > _LARGEST_SETTING
+    }
+    feeds = run.context.feeds.items()
+    return constants | {t: value for t, value in feeds if t.node.role is not Role.VARIABLE}
+
+
+def _keep_what_either_reads(
+    runs: Sequence[Run],
+    sources: Sequence[dict[Tensor, Value]],
+    masks: Sequence[dict[Tensor, Array]],
+) -> None:
+    """Two sides that were given the same table must still have the same one."""
+    for ours, theirs in ((0, 1), (1, 0)):
+        partly_read = [tensor for tensor in sources[ours] if tensor in masks[ours]]
+        for tensor, (other, value) in product(partly_read, sources[theirs].items()):
+            mask = masks[ours].get(tensor)
+            if mask is None or runs[theirs].backend.shape_of(value) != mask.shape:
+                continue
+            array = runs[ours].backend.to_numpy(sources[ours][tensor])
+            is_same = not largest_difference(array, runs[theirs].backend.to_numpy(value))
+            if is_same or tensor.name == other.name:
+                masks[ours][tensor] = mask | masks[theirs].get(other, True)
+                if masks[ours][tensor].all():
+                    del masks[ours][tensor]
+
+
+def elements_read_so_far(run: Run) -> dict[Tensor, Array]:
+    """For a call that is stopped part way, masks for the tensors that it reads only in part."""
+    sources = _sources(run)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RecordedPathWarning)
+        masks = elements_read(run, sources)
+    # A body has its own tensor for a table that it is handed.
+    by_id = {id(sources[tensor]): masks[tensor] for tensor in masks.keys() & sources.keys()}
+    handed = (item for frame in run.frames[1:] for item in frame.feeds.items())
+    return masks | {tensor: by_id[id(value)] for tensor, value in handed if id(value) in by_id}
+
+
+# Text
+
+
+def redactor_for(
+    runs: Sequence[Run], report: Report | None, named: Iterable[Node] = ()
+) -> Redactor:
+    """What words a report, its calls, and some `named` nodes of those, for someone else."""
+    blamed = {node.name for node in named} | (set() if report is None else _blamed(report))
+    nodes = [node for run in runs for node in _all_nodes(run)]
+    shown = {line for run in runs for line in _lines_shown(run, blamed)}
+    names = [text for node in nodes for text in (node.name, node.op, node.module)]
+    names += [tensor.name for node in nodes for tensor in node.outputs]
+    return Redactor({line for node in nodes for line in node.trace}, shown, names)
+
+
+def _lines_shown(run: Run, blamed: Collection[str]) -> Iterator[SourceLine]:
+    """The lines of the model and of the fault. Those that only made an input are not among them."""
+    graph, nodes = run.closure.graph, _all_nodes(run)
+    guilty = _downstream(node for node in nodes if node.name in blamed and node.role is Role.OP)
+    if graph.is_recording:
+        # Any tensor that an eager program has made is an input of the recording.
+        starts = [node for node in nodes if node.role is Role.VARIABLE or node.module]
+    else:
+        starts = [node for node in nodes if node.role not in (Role.OP, Role.CONSTANT)]
+    for node in guilty | (_downstream(starts) - _setup(graph)):
+        # What only hands a function's results back has the line that called the function.
+        only_returns = node.word in ("identity", "noop") and node.name not in blamed
+        if node.role is Role.OP and not only_returns:
+            yield from (each.source for each in (node, node.forward) if each and each.source)
+
+
+def _redacted_messages(run: Run, redactor: Redactor) -> dict[Tensor, Value]:
+    """New values for the constants whose text no result depends on, such as an assertion's."""
+
+    def only_quotes(node: Node) -> bool:
+        is_stored = node.role is Role.EFFECT and all(
+            tensor.node.role is Role.CONSTANT for tensor in node.inputs
+        )
+        return is_stored or traits_of(node).hands_over or not (node.outputs or node.updates)
+
+    new = {}
+    for node in _all_nodes(run):
+        for tensor in node.outputs if node.role is Role.CONSTANT and node.compute else ():
+            is_quoted = tensor.consumers and all(map(only_quotes, tensor.consumers))
+            if is_quoted and tensor.dtype is not None and is_text(tensor.dtype):
+                assert node.compute is not None
+                texts = np.asarray(run.backend.to_numpy(node.compute()[0]), object).tolist()
+                new[tensor] = run.backend.from_numpy(redactor.within(texts), tensor)
+    return new

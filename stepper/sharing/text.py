@@ -1,0 +1,144 @@
+"""Rewords text so that it has no absolute path, script argument or environment variable."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path, PurePath, PureWindowsPath
+from typing import Any
+
+from stepper.analysis.report import Report
+from stepper.engine.parts import Wording
+from stepper.sources import SavedLine, SourceLine, belongs_to, package_of
+
+HIDDEN = "[hidden]"
+
+_SHORTEST_SECRET, _SHORTEST_PART_OF_A_WORD = 4, 8
+#: Such a value may be in a report by chance, so it is hidden only in an error's message.
+_ORDINARY = re.compile(r"[a-z]{1,10}|[A-Z]{1,5}|True|False|[-+.\de]{1,6}|(b?float|u?int|cuda:)\d+")
+_STEP = r"""[/\\][^\s/\\'"`<>:,;()\[\]]+"""
+_PATH = re.compile(rf"(?:(?<![\w.)\]/\\])|(?<=://))(?:[A-Za-z]:|~|\\)?(?:{_STEP}){{2,}}")
+_SPACED = re.compile(r"""(?<![\w/])/[^\n'"]{1,200} [^\n'"]{0,200}/""")
+#: A line of source as a report quotes it, and as a traceback does.
+_QUOTED_LINE = re.compile(r"(?P<place>(?P<file>\S*(?:\.py|>)):(?P<line>\d+)): (?P<code>.*)")
+_TRACEBACK_LINE = re.compile(
+    r'(?P<place>File "(?P<file>.*)", line (?P<line>\d+), in .*)\n +(?!File )(?P<code>\S.*)'
+)
+# What a script dies with can hold anything, in any form, so only the error's type is kept.
+_SCRIPT_ERROR = re.compile(r"(\b(?:fail(?:s|ed)|died)\b[^\n]*? with [\w.<>]+): .*", re.DOTALL)
+_SCRIPT_EXIT = re.compile(r"(\bexit(?:s|ed) with )(?!-?\d+\b).*", re.DOTALL)
+
+
+class Redactor(Wording):
+    """Of the `lines` in a graph, the user's keep their code only if they are `shown`.
+
+    `names` are the graph's own words. They stay, although an ONNX node's looks like a path.
+    """
+
+    def __init__(
+        self, lines: Collection[SourceLine], shown: Iterable[SourceLine], names: Iterable[str]
+    ) -> None:
+        self._shown = {(line.line, line.code) for line in shown if line.code}
+        folders = {os.path.abspath(folder) for folder in ("", *map(str, sys.path))}
+        self._roots = sorted((f for f in folders if Path(f).parent != Path(f)), key=len)[::-1]
+        files = sorted({line.file for line in lines}, key=len, reverse=True)
+        self._files = {file: short for file in files if (short := self._short(file)) != file}
+        self._names = "\n".join({*names, *map(self._short, files)})
+        secrets = {s for s in _secrets() if len(s) >= _SHORTEST_SECRET and s not in self._names}
+        self._in_messages = _any_of(secrets)
+        self._anywhere = _any_of(s for s in secrets if not _ORDINARY.fullmatch(s))
+
+    def line(self, line: SourceLine) -> SourceLine:
+        is_shown = package_of(line.file) or (line.line, line.code) in self._shown
+        code = self._plain(line.code, self._anywhere) if is_shown else ""
+        return SavedLine(self._short(line.file), line.line, line.function, code)
+
+    def message(self, text: str) -> str:
+        return self._plain(self._without_code(text), self._in_messages)
+
+    def within(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._plain(self._without_code(value), self._anywhere)
+        if isinstance(value, bytes):
+            text = self.within(value.decode(errors="surrogateescape"))
+            return text.encode(errors="surrogateescape")
+        if type(value) is dict:
+            return {self.within(key): self.within(item) for key, item in value.items()}
+        return type(value)(map(self.within, value)) if type(value) in (list, tuple) else value
+
+    def report(self, report: Report) -> Report:
+        """The same report, reworded."""
+        values = {f.name: getattr(report, f.name) for f in fields(report) if f.repr}
+        values["summary"], *values["unseen"] = map(_without_exit, [report.summary, *report.unseen])
+        if report.kind == "error" and report.cause:
+            values["cause"] = self.message(report.cause)
+        if failure := report.later_failure:
+            values["later_failure"] = failure | {"reason": self.message(failure["reason"])}
+        return replace(report, **{name: self.within(value) for name, value in values.items()})
+
+    def _without_code(self, text: str) -> str:
+        def quoted(found: re.Match[str]) -> str:
+            number, rest = int(found["line"]), found["code"]
+            is_shown = any(number == line and rest.startswith(code) for line, code in self._shown)
+            return found[0] if is_shown or package_of(found["file"]) else found["place"]
+
+        return _TRACEBACK_LINE.sub(quoted, _QUOTED_LINE.sub(quoted, text))
+
+    def _plain(self, text: str, secrets: re.Pattern[str]) -> str:
+        for file, short in self._files.items() if "/" in text or "\\" in text else ():
+            text = text.replace(file, short)
+        return _PATH.sub(self._shorten, _SPACED.sub(_joined, secrets.sub(HIDDEN, text)))
+
+    def _shorten(self, found: re.Match[str]) -> str:
+        text = found[0]
+        top = "/".join(text.split("/")[:2])
+        is_path = text[0] != "/" or os.path.isdir(top) or re.search(r"\.[a-z]\w{0,10}\.?$", text)
+        return self._short(text) if is_path and text.rstrip(".") not in self._names else text
+
+    def _short(self, file: str) -> str:
+        """A file's path from where Python would import it, or else its name alone."""
+        if package_of(file):
+            return re.sub(r".*[/\\](?=(?:site|dist)-packages[/\\])", "", file)
+        path = PureWindowsPath(file)
+        if not (path.anchor or file.startswith(("~", ".."))):
+            return file
+        roots = (root for root in self._roots if PurePath(file).is_relative_to(root))
+        root = next(roots, None)
+        return path.name if root is None else PurePath(file).relative_to(root).as_posix()
+
+
+def _joined(found: re.Match[str]) -> str:
+    """Text that may begin with a folder of this machine, with no space left in that one's path."""
+    text = found[0]
+    ends = (end for end in range(len(text) - 1, -1, -1) if text[end] == "/")
+    end = next((end for end in ends if os.path.isdir(text[:end])), 0) + 1
+    return text[:end].replace(" ", "_") + _SPACED.sub(_joined, text[end:])
+
+
+def _without_exit(text: str) -> str:
+    return _SCRIPT_EXIT.sub(r"\1a message.", _SCRIPT_ERROR.sub(r"\1.", text))
+
+
+def _secrets() -> Iterator[str]:
+    """The environment's values and the script's arguments. A path is shortened like any other."""
+    yield from (value for value in os.environ.values() if not os.path.isabs(value))
+    program = sys.argv[0] if sys.argv else ""
+    is_stepper = Path(program).stem == "stepper" or belongs_to(program, "stepper")
+    arguments = [] if is_stepper else sys.argv[1:]
+    for words in (sys.argv, sys.orig_argv):
+        arguments += words[words.index("--") + 1 :] if "--" in words else []
+    for argument in arguments:
+        yield from (argument, argument.partition("=")[2])
+
+
+def _any_of(secrets: Iterable[str]) -> re.Pattern[str]:
+    patterns = (
+        re.escape(each)
+        if len(each) >= _SHORTEST_PART_OF_A_WORD
+        else rf"(?<!\w){re.escape(each)}(?!\w)"
+        for each in sorted(secrets, key=len, reverse=True)
+    )
+    return re.compile("|".join(patterns) or "(?!)")
