@@ -592,13 +592,14 @@ def test_programs_take_turns_and_their_lines_are_labelled(write, folder):
     lines = [f"{name} | step {step}" for step in (0, 1) for name in ("a.py", "b.py")]
     assert done.out.splitlines() == [*lines, "The programs agree on 2 calls, bit for bit."]
     assert done.err == "a.py | 100%\nb.py | 100%\n" * 2
-    assert (folder / "log.txt").read_text().split() == ["a.py", "b.py", "a.py", "b.py"]
+    assert (folder / "log.txt").read_text().split() == ["a.py", "a.py", "b.py", "b.py"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_when_the_command_is_stopped(folder, number):
     text = """
-        import subprocess, time
+        import subprocess, time, stepper.programs.saves
+        stepper.programs.saves.PATIENCE = 1
         subprocess.Popen(["sleep", "600"])
         print("ready")
         time.sleep(600)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.alignment import is_same_op, is_weight
+from stepper.analysis.diff.draws import is_random
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.pairing import Pairing
 from stepper.analysis.diff.search import Fault
@@ -80,8 +81,7 @@ def _corresponding(pairing: Pairing, fault: Fault) -> list[tuple[Node, Node]]:
 def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
     def sign_of_training(nodes: list[Node], owner: str) -> tuple[Node, str] | None:
         for node in nodes:
-            draws = not all(state.is_variable for state in node.updates) and not node.bodies
-            draws |= GENERATOR in node.attrs
+            draws = is_random(node) and not node.bodies
             mode = f"the {owner} is in training mode: {node.name}"
             if draws and ("dropout" in node.word or settings_of(node).get("dropout")):
                 return node, f"{mode} drops elements at random"
@@ -94,8 +94,7 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
     ours = sign_of_training(fault.nodes, "candidate")
     theirs = sign_of_training(fault.counterparts, "reference")
     if ours and theirs:
-        is_random = "random" in ours[1]
-        return _other_draws(pairing, ours[0], theirs[0]) if is_random else None
+        return _other_draws(pairing, ours[0], theirs[0])
     if ours:
         return Cause(ours[0], fault.theirs.node, ours[1])
     return theirs and stretch_of(fault)._replace(counterpart=theirs[0], text=theirs[1])
@@ -103,7 +102,7 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
 
 def _other_draws(pairing: Pairing, node: Node, other: Node) -> Cause | None:
     if GENERATOR not in node.attrs or GENERATOR not in other.attrs:
-        return Cause(node, other, "it draws random numbers")
+        return None
     if node.attrs[GENERATOR] == other.attrs[GENERATOR]:
         return None
     starts = {

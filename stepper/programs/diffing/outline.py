@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stepper.analysis.diff.draws import is_random
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.report import Report, Site
 from stepper.closure import reach
 from stepper.engine.run import Run
 from stepper.engine.summary import Origin, Witness
-from stepper.engine.traits import GENERATOR, traits_of
+from stepper.engine.traits import GENERATOR
 from stepper.graph import Node, Role, Tensor
 from stepper.values.checksums import checksum
 
@@ -78,7 +79,7 @@ class Outline:
                 {name: f"{attr!r:.200}" for name, attr in node.attrs.items() if name != GENERATOR},
                 checksum(value) if is_given else checksums.get(tensor),
                 origin,
-                not is_given and (traits_of(node).random or origin.draw is not None),
+                not is_given and (is_random(node) or origin.draw is not None),
                 node.word == "empty",
             )
 
