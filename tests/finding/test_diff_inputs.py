@@ -29,6 +29,14 @@ def test_both_sides_get_the_same_draws(draw):
     assert st.diff(noisy(draw), noisy(draw, "Sigmoid"), X).node == "y_node"
 
 
+def test_a_draw_whose_shape_comes_from_an_earlier_draw():
+    proto = model("""g (float[64] x) => (float[?] y) {
+        n = RandomNormalLike (x)  is_kept = Greater (n, x)  kept = Compress (x, is_kept)
+        m = RandomNormalLike (kept)  y = Add (kept, m)
+    }""")
+    assert all(st.diff(proto, proto, X).ok for _ in range(3))
+
+
 def test_noise_hides_no_fault_of_another_runtime():
     def careless(proto, feeds):
         for node in proto.graph.node:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 
 import numpy as np
 
-from stepper.analysis.diff.sides import with_feeds
+from stepper.analysis.diff.sides import on_outputs, with_feeds
 from stepper.analysis.report import Report, called
+from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.engine.traits import GENERATOR, traits_of
 from stepper.errors import OpError
@@ -24,7 +26,7 @@ def is_random(node: Node) -> bool:
     return has_stream or GENERATOR in node.attrs or traits_of(node).random
 
 
-def draws_of(call: Run) -> dict[Tensor, Value]:
+def draws_of(call: Run, after_each: Stop | None = None) -> dict[Tensor, Value]:
     """The stored values of a call's draws that depend on nothing but a shape, in order.
 
     Only those can be handed to another run. Dropout's result would hide an error in its input.
@@ -34,31 +36,35 @@ def draws_of(call: Run) -> dict[Tensor, Value]:
     if not tensors:
         return {}
     run = with_feeds(call, {}, tensors).trial(muted=True)
-    try:
-        run.advance()
-    except OpError:
-        # The comparison will meet the same error, and report it.
-        return {}
-    return {tensor: run.root.value(tensor) for tensor in tensors}
+    # The comparison will meet any error too, and report it.
+    with suppress(OpError):
+        run.advance(after_each)
+        return {tensor: run.root.value(tensor) for tensor in tensors}
+    return {}
 
 
 def shared_draws(reference: Run, candidate: Run) -> dict[Tensor, Value]:
     """For each draw of the candidate, the reference's next one of that distribution and shape."""
-
-    def kind(tensor: Tensor, value: Value) -> Hashable:
-        node = tensor.node
-        parameters = (node.attrs.get(*parameter) for parameter in _PARAMETERS.items())
-        return node.word, np.shape(value), *parameters
-
-    waiting = defaultdict(list)
+    waiting, shared, backend = defaultdict(list), {}, candidate.backend
     for tensor, stored in draws_of(reference).items():
         value = reference.backend.to_numpy(stored)
-        waiting[kind(tensor, value)].append(value)
-    shared, backend = {}, candidate.backend
-    for tensor, stored in draws_of(candidate).items() if waiting else ():
-        if values := waiting[kind(tensor, backend.to_numpy(stored))]:
-            shared[tensor] = backend.from_numpy(values.pop(0), tensor, stored)
+        waiting[_distribution(tensor.node), np.shape(value)].append(value)
+
+    def share(frame: Frame, tensor: Tensor) -> None:
+        # One draw can decide the shape of the next, as durations do in speech.
+        if traits_of(tensor.node).random:
+            own = frame.value(tensor)
+            if values := waiting[_distribution(tensor.node), np.shape(backend.to_numpy(own))]:
+                shared[tensor] = backend.from_numpy(values.pop(0), tensor, own)
+                frame.substitute(tensor.node, tensor.slot, shared[tensor])
+
+    if waiting:
+        draws_of(candidate, on_outputs(share))
     return shared
+
+
+def _distribution(node: Node) -> Hashable:
+    return node.word, *(node.attrs.get(*parameter) for parameter in _PARAMETERS.items())
 
 
 def left_to_chance(node: Node) -> Report:
