@@ -46,15 +46,11 @@ from stepper.build.arrays import (
     stop_gradient as stop_gradient,
     transpose as transpose,
     unstack as unstack,
+    with_dependencies as with_dependencies,
     zeros as zeros,
     zeros_like as zeros_like,
 )
 from stepper.build.backprop import gradients as gradients
-from stepper.build.control import (
-    group as group,
-    no_op as no_op,
-    with_dependencies as with_dependencies,
-)
 from stepper.build.dtypes import (
     as_dtype as as_dtype,
     bool as bool,
@@ -133,12 +129,15 @@ from stepper.build.math import (
     tanh as tanh,
     where as where,
 )
+from stepper.build.nodes import (
+    group as group,
+    no_op as no_op,
+)
 from stepper.build.operands import (
     constant as constant,
     convert_to_tensor as convert_to_tensor,
     placeholder as placeholder,
 )
-from stepper.build.printing import print as print
 from stepper.build.random import (
     normal as random_normal,  # noqa: F401
     set_random_seed as set_random_seed,
@@ -155,6 +154,7 @@ from stepper.build.sparse import (
     sparse_placeholder as sparse_placeholder,
     sparse_tensor_to_dense as sparse_tensor_to_dense,
 )
+from stepper.build.strings import print as print
 from stepper.build.tensor import (
     Operation as Operation,
     Tensor as Tensor,

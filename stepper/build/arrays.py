@@ -11,16 +11,16 @@ from stepper.build import dtypes
 from stepper.build.math import cast
 from stepper.build.nodes import add_node, check_kind, emit
 from stepper.build.operands import (
+    aliased,
     apply,
     constant,
     convert_to_tensor,
-    either,
     integer,
     integers,
     unify,
     unify_list,
 )
-from stepper.build.scopes import graph_elements, op_scope
+from stepper.build.scopes import control_dependencies, graph_elements, op_scope
 from stepper.build.tensor import Operand, Tensor
 from stepper.errors import StepperError
 from stepper.kernels import arrays
@@ -33,6 +33,17 @@ newaxis = None
 def identity(input: Any, name: str | None = None) -> Tensor:
     """A node that passes its input on unchanged."""
     return apply(arrays.IDENTITY, name, {"input": input})
+
+
+def with_dependencies(
+    dependencies: Sequence[Any], output_tensor: Any, name: str | None = None
+) -> Tensor:
+    """The value of `output_tensor`, once the dependencies have run."""
+    with (
+        op_scope(name, "control_dependency", [dependencies, output_tensor]) as scope,
+        control_dependencies(dependencies),
+    ):
+        return identity(output_tensor, scope)
 
 
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
@@ -141,7 +152,7 @@ def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
 
 def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
     """The tensor with a new axis of size 1."""
-    axis = integer(either(axis=axis, dim=dim), "axis")
+    axis = integer(aliased(axis=axis, dim=dim), "axis")
     return apply(arrays.EXPAND_DIMS, name, {"input": input}, axis=axis)
 
 
@@ -149,7 +160,7 @@ def squeeze(
     input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
 ) -> Tensor:
     """The tensor without the given axes of size 1, or without all of them."""
-    axis = either(axis=axis, squeeze_dims=squeeze_dims)
+    axis = aliased(axis=axis, squeeze_dims=squeeze_dims)
     axes = None if axis is None else integers(axis, "axis")
     return apply(arrays.SQUEEZE, name, {"input": input}, axis=None if axes == () else axes)
 

@@ -10,14 +10,14 @@ from typing import Any
 from stepper.build.arrays import ones_like, zeros_like
 from stepper.build.math import add_n
 from stepper.build.nodes import add_node, check_kind, emit
-from stepper.build.operands import constant, convert_to_tensor, like
+from stepper.build.operands import constant, convert_like, convert_to_tensor
 from stepper.build.scopes import builder_for, graph_elements, op_scope
 from stepper.build.tensor import Operation, Tensor
 from stepper.build.variables import Variable
 from stepper.closure import reach
 from stepper.errors import StepperError
+from stepper.kernels.math import BROADCAST_LIKE, SUM_LIKE
 from stepper.kernels.op import FLOATS, INEXACT, Forward, Op
-from stepper.kernels.reductions import BROADCAST_LIKE, SUM_LIKE
 from stepper.values.dtypes import kind_of
 
 
@@ -33,12 +33,12 @@ def gradients(
         seeds = [None] * len(targets) if grad_ys is None else _listed(grad_ys)
         if len(seeds) != len(targets):
             raise StepperError(f"There are {len(targets)} ys, but {len(seeds)} grad_ys.")
-        nodes, live = _between(sources, targets, stops)
+        nodes, live = _differentiable_path(sources, targets, stops)
         terms: dict[Tensor, list[Tensor]] = defaultdict(list)
         for y, seed in zip(targets, seeds, strict=True):
             if y in live:
                 with builder.using(forward=y.node):
-                    terms[y].append(_start(y, seed))
+                    terms[y].append(_initial_gradient(y, seed))
 
         def total(tensor: Tensor) -> Tensor | None:
             if len(terms[tensor]) > 1:
@@ -68,13 +68,13 @@ def _source(x: Any) -> Tensor:
     return x
 
 
-def _start(y: Tensor, seed: Any) -> Tensor:
+def _initial_gradient(y: Tensor, seed: Any) -> Tensor:
     if seed is None:
         return ones_like(y, name="grad_ys")
-    return emit(BROADCAST_LIKE, like(y, seed, "seed"), y, name="grad_ys")
+    return emit(BROADCAST_LIKE, convert_like(y, seed, "seed"), y, name="grad_ys")
 
 
-def _between(
+def _differentiable_path(
     sources: Iterable[Tensor], targets: Iterable[Tensor], stops: set[Tensor]
 ) -> tuple[list[Operation], set[Tensor]]:
     """The nodes that lead from sources to targets, in order, and the tensors with a gradient."""

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from stepper.build import dtypes
 from stepper.build.nodes import emit
 from stepper.build.operands import (
+    aliased,
     apply,
     convert_to_tensor,
-    either,
     integer,
     integers,
     unify,
@@ -18,7 +18,7 @@ from stepper.build.operands import (
 )
 from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor
-from stepper.kernels import arithmetic, logic, reductions
+from stepper.kernels import math as kernels
 from stepper.kernels.op import INTEGERS, Op
 from stepper.values.dtypes import kind_of
 
@@ -66,58 +66,58 @@ def _reduction(op: Op) -> Reduction:
         reduction_indices: Any = None,
         keep_dims: bool | None = None,
     ) -> Tensor:
-        axis = either(axis=axis, reduction_indices=reduction_indices)
+        axis = aliased(axis=axis, reduction_indices=reduction_indices)
         axes = None if axis is None else integers(axis, "axis")
-        keep = bool(either(keepdims=keepdims, keep_dims=keep_dims))
+        keep = bool(aliased(keepdims=keepdims, keep_dims=keep_dims))
         return apply(op, name, {"input": input_tensor}, axis=axes, keepdims=keep)
 
     return reduce
 
 
-add = _binary(arithmetic.ADD)
-subtract = _binary(arithmetic.SUB)
-multiply = _binary(arithmetic.MUL)
-floordiv = _binary(arithmetic.FLOOR_DIV, "floordiv")
-mod = _binary(arithmetic.FLOOR_MOD)
-pow = _binary(arithmetic.POW)
-maximum = _binary(arithmetic.MAXIMUM)
-minimum = _binary(arithmetic.MINIMUM)
+add = _binary(kernels.ADD)
+subtract = _binary(kernels.SUB)
+multiply = _binary(kernels.MUL)
+floordiv = _binary(kernels.FLOOR_DIV, "floordiv")
+mod = _binary(kernels.FLOOR_MOD)
+pow = _binary(kernels.POW)
+maximum = _binary(kernels.MAXIMUM)
+minimum = _binary(kernels.MINIMUM)
 
-negative = _unary(arithmetic.NEG)
-sign = _unary(arithmetic.SIGN)
-floor = _unary(arithmetic.FLOOR)
-ceil = _unary(arithmetic.CEIL)
-abs = _unary(arithmetic.ABS)
-square = _unary(arithmetic.SQUARE)
-sqrt = _unary(arithmetic.SQRT)
-rsqrt = _unary(arithmetic.RSQRT)
-exp = _unary(arithmetic.EXP)
-log = _unary(arithmetic.LOG)
-sin = _unary(arithmetic.SIN)
-cos = _unary(arithmetic.COS)
-tanh = _unary(arithmetic.TANH)
-sigmoid = _unary(arithmetic.SIGMOID)
+negative = _unary(kernels.NEG)
+sign = _unary(kernels.SIGN)
+floor = _unary(kernels.FLOOR)
+ceil = _unary(kernels.CEIL)
+abs = _unary(kernels.ABS)
+square = _unary(kernels.SQUARE)
+sqrt = _unary(kernels.SQRT)
+rsqrt = _unary(kernels.RSQRT)
+exp = _unary(kernels.EXP)
+log = _unary(kernels.LOG)
+sin = _unary(kernels.SIN)
+cos = _unary(kernels.COS)
+tanh = _unary(kernels.TANH)
+sigmoid = _unary(kernels.SIGMOID)
 
-equal = _binary(logic.EQUAL)
-not_equal = _binary(logic.NOT_EQUAL)
-less = _binary(logic.LESS)
-less_equal = _binary(logic.LESS_EQUAL)
-greater = _binary(logic.GREATER)
-greater_equal = _binary(logic.GREATER_EQUAL)
-logical_and = _binary(logic.LOGICAL_AND)
-logical_or = _binary(logic.LOGICAL_OR)
-logical_xor = _binary(logic.LOGICAL_XOR)
-logical_not = _unary(logic.LOGICAL_NOT)
-is_nan = _unary(logic.IS_NAN)
-is_inf = _unary(logic.IS_INF)
-is_finite = _unary(logic.IS_FINITE)
+equal = _binary(kernels.EQUAL)
+not_equal = _binary(kernels.NOT_EQUAL)
+less = _binary(kernels.LESS)
+less_equal = _binary(kernels.LESS_EQUAL)
+greater = _binary(kernels.GREATER)
+greater_equal = _binary(kernels.GREATER_EQUAL)
+logical_and = _binary(kernels.LOGICAL_AND)
+logical_or = _binary(kernels.LOGICAL_OR)
+logical_xor = _binary(kernels.LOGICAL_XOR)
+logical_not = _unary(kernels.LOGICAL_NOT)
+is_nan = _unary(kernels.IS_NAN)
+is_inf = _unary(kernels.IS_INF)
+is_finite = _unary(kernels.IS_FINITE)
 
-reduce_sum = _reduction(reductions.SUM)
-reduce_mean = _reduction(reductions.MEAN)
-reduce_max = _reduction(reductions.MAX)
-reduce_min = _reduction(reductions.MIN)
-reduce_all = _reduction(reductions.ALL)
-reduce_any = _reduction(reductions.ANY)
+reduce_sum = _reduction(kernels.SUM)
+reduce_mean = _reduction(kernels.MEAN)
+reduce_max = _reduction(kernels.MAX)
+reduce_min = _reduction(kernels.MIN)
+reduce_all = _reduction(kernels.ALL)
+reduce_any = _reduction(kernels.ANY)
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
@@ -127,7 +127,7 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
         raise dtypes.DTypeError("cast does not make strings. Use strings.format.")
     if isinstance(x, Tensor) and x.dtype == dtype and name is None:
         return x
-    return apply(arithmetic.CAST, name, {"x": x}, dtype=dtype)
+    return apply(kernels.CAST, name, {"x": x}, dtype=dtype)
 
 
 def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
@@ -137,7 +137,7 @@ def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
         if kind_of(x.dtype) in INTEGERS:
             wide = dtypes.float32 if x.dtype.itemsize <= 2 else dtypes.float64
             x, y = cast(x, wide), cast(y, wide)
-        return emit(arithmetic.REAL_DIV, x, y, name=scope)
+        return emit(kernels.REAL_DIV, x, y, name=scope)
 
 
 def div(x: Any, y: Any, name: str | None = None) -> Tensor:
@@ -150,7 +150,7 @@ def div(x: Any, y: Any, name: str | None = None) -> Tensor:
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
     """The sum of a list of tensors."""
     with op_scope(name, "AddN", [inputs]) as scope:
-        return emit(arithmetic.ADD_N, *unify_list(inputs), name=scope)
+        return emit(kernels.ADD_N, *unify_list(inputs), name=scope)
 
 
 def clip_by_value(
@@ -158,7 +158,7 @@ def clip_by_value(
 ) -> Tensor:
     """The tensor with each element brought within the two bounds."""
     operands = {"t": t, "min": clip_value_min, "max": clip_value_max}
-    return apply(arithmetic.CLIP, name or "clip_by_value", operands)
+    return apply(kernels.CLIP, name or "clip_by_value", operands)
 
 
 def matmul(
@@ -166,21 +166,21 @@ def matmul(
 ) -> Tensor:
     """The matrix product over the last two axes, with either side transposed first if asked."""
     flips = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
-    return apply(arithmetic.MATMUL, name, {"a": a, "b": b}, **flips)
+    return apply(kernels.MATMUL, name, {"a": a, "b": b}, **flips)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
     """`x` where the condition holds and `y` elsewhere. Alone, the indices where it holds."""
     if x is None and y is None:
-        return apply(logic.WHERE, name, {"condition": condition})
+        return apply(kernels.WHERE, name, {"condition": condition})
     if x is None or y is None:
         raise dtypes.DTypeError("where takes both x and y, or neither.")
     with op_scope(name, "Select", [condition, x, y]) as scope:
         condition = convert_to_tensor(condition, name="condition")
-        return emit(logic.SELECT, condition, *unify(t=x, e=y), name=scope)
+        return emit(kernels.SELECT, condition, *unify(t=x, e=y), name=scope)
 
 
-def _position(op: Op, input: Any, axis: Any, name: str | None, output_type: Any) -> Tensor:
+def _arg_extremum(op: Op, input: Any, axis: Any, name: str | None, output_type: Any) -> Tensor:
     axis = integer(0 if axis is None else axis, "axis")
     return apply(op, name, {"input": input}, axis=axis, dtype=dtypes.as_index_dtype(output_type))
 
@@ -193,8 +193,8 @@ def argmax(
     output_type: Any = dtypes.int64,
 ) -> Tensor:
     """The index of the largest element along an axis, by default the first."""
-    axis = either(axis=axis, dimension=dimension)
-    return _position(reductions.ARG_MAX, input, axis, name, output_type)
+    axis = aliased(axis=axis, dimension=dimension)
+    return _arg_extremum(kernels.ARG_MAX, input, axis, name, output_type)
 
 
 def argmin(
@@ -205,5 +205,5 @@ def argmin(
     output_type: Any = dtypes.int64,
 ) -> Tensor:
     """The index of the smallest element along an axis, by default the first."""
-    axis = either(axis=axis, dimension=dimension)
-    return _position(reductions.ARG_MIN, input, axis, name, output_type)
+    axis = aliased(axis=axis, dimension=dimension)
+    return _arg_extremum(kernels.ARG_MIN, input, axis, name, output_type)

@@ -7,14 +7,14 @@ from typing import Any
 from stepper.build import arrays, math
 from stepper.build.math import sigmoid as sigmoid, tanh as tanh
 from stepper.build.nodes import check_kind, emit
-from stepper.build.operands import apply, convert_to_tensor, either, integer, like, unify
+from stepper.build.operands import aliased, apply, convert_like, convert_to_tensor, integer, unify
 from stepper.build.random import draw
 from stepper.build.scopes import op_scope
 from stepper.build.tensor import Operand, Tensor
 from stepper.errors import StepperError
 from stepper.kernels import nn as kernels
 from stepper.kernels.op import FLOATS, INTEGERS
-from stepper.kernels.random import RANDOM_UNIFORM
+from stepper.kernels.state import RANDOM_UNIFORM
 
 
 def relu(features: Any, name: str | None = None) -> Tensor:
@@ -39,7 +39,7 @@ def l2_loss(t: Any, name: str | None = None) -> Tensor:
 
 
 def _class_axis(axis: Any, dim: Any) -> Any:
-    axis = either(axis=axis, dim=dim)
+    axis = aliased(axis=axis, dim=dim)
     return -1 if axis is None else integer(axis, "axis")
 
 
@@ -101,7 +101,7 @@ def dropout(
     rate: Any = None,
 ) -> Tensor:
     """Zeroes a share `rate` of the elements, and scales up the rest to keep the expected sum."""
-    if either(keep_prob=keep_prob, rate=rate) is None:
+    if aliased(keep_prob=keep_prob, rate=rate) is None:
         raise StepperError("dropout needs a rate or a keep_prob.")
     with op_scope(name, "dropout", [x, keep_prob, noise_shape, rate]) as scope:
         x = convert_to_tensor(x, name="x")
@@ -111,4 +111,4 @@ def dropout(
             raise StepperError(f"The dropout rate, 1 - keep_prob, must be in [0, 1), not {rate}.")
         shape = arrays.shape(x) if noise_shape is None else noise_shape
         noise = draw(RANDOM_UNIFORM, shape, x.dtype, seed)
-        return emit(kernels.DROPOUT, x, noise, like(x, rate, "rate"), name=scope)
+        return emit(kernels.DROPOUT, x, noise, convert_like(x, rate, "rate"), name=scope)

@@ -1,4 +1,4 @@
-"""Adding a node to a graph."""
+"""Adding a node to a graph, and the nodes that only order others: `no_op` and `group`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,19 @@ from functools import partial
 from typing import Any
 
 from stepper.build.dtypes import DTypeError
-from stepper.build.scopes import Builder, builder_for, graph_elements
+from stepper.build.scopes import (
+    NativeBuilder,
+    builder_for,
+    control_dependencies,
+    graph_elements,
+    op_scope,
+)
 from stepper.build.tensor import Operation, Tensor, TensorShape
 from stepper.errors import StepperError
 from stepper.graph import Form, Kernel, Role
 from stepper.kernels.op import Op
 from stepper.kernels.shapes import Sizes
-from stepper.values.arrays import map_nested
+from stepper.values.arrays import leaves, map_nested
 from stepper.values.dtypes import Array, DType, dtype_name, kind_of
 
 _KIND_NAMES = {
@@ -26,7 +32,7 @@ _KIND_NAMES = {
 }
 
 
-def new_node(builder: Builder, type: str, name: str | None, **fields: Any) -> Operation:
+def new_node(builder: NativeBuilder, type: str, name: str | None, **fields: Any) -> Operation:
     """A node in the current scopes, with no outputs yet and not yet in its graph."""
     return Operation(
         builder.node_name(type if name is None else name),
@@ -35,7 +41,7 @@ def new_node(builder: Builder, type: str, name: str | None, **fields: Any) -> Op
         control_inputs=builder.control_inputs,
         module=(builder.forward or builder).module,
         forward=builder.forward,
-        trace=builder.traces.capture(),
+        trace=builder.stacks.capture(),
         **fields,
     )
 
@@ -82,7 +88,7 @@ def add_node(
         meaning=op.meaning,
         **fields,
     )
-    shapes = _infer(op, inputs, fixed, computed)
+    shapes = _infer_shapes(op, inputs, fixed, computed)
     if not isinstance(shapes, list):
         shapes = [shapes] * attrs.get("num", 1)
     for shape in shapes:
@@ -96,7 +102,7 @@ def binder(
 ) -> Callable[[DType], Kernel]:
     """What makes a node's kernel for a dtype. The tensors in `computed` follow its own inputs."""
     if computed:
-        return partial(_late_bound, op, fixed, computed, own_inputs)
+        return partial(_kernel_with_computed_attrs, op, fixed, computed, own_inputs)
     return partial(op.bind, fixed)
 
 
@@ -119,14 +125,14 @@ def _check_inputs(op: Op, inputs: Sequence[Tensor]) -> None:
         check_kind(op.type, inputs[0], op.takes)
 
 
-def _late_bound(
+def _kernel_with_computed_attrs(
     op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], start: int, dtype: DType
 ) -> Kernel:
     """A kernel whose arguments, from `start` on, first give the tensors in `computed`."""
     end = start + len([*graph_elements(computed.values())])
 
     def compute(*arguments: Any) -> Sequence[Any]:
-        values = map(_plain, arguments[start:end])
+        values = map(_python_integers, arguments[start:end])
         attrs = map_nested(
             lambda leaf: next(values) if isinstance(leaf, Tensor) else leaf, computed
         )
@@ -135,11 +141,11 @@ def _late_bound(
     return compute
 
 
-def _plain(integers: Array) -> Any:
+def _python_integers(integers: Array) -> Any:
     return tuple(integers.tolist()) if integers.ndim else int(integers)
 
 
-def _infer(
+def _infer_shapes(
     op: Op, inputs: Sequence[Tensor], fixed: Mapping[str, Any], computed: dict[str, Any]
 ) -> Any:
     if computed.keys() - {"shape"}:
@@ -150,3 +156,17 @@ def _infer(
         return op.shape(*(tensor.shape for tensor in inputs), **fixed, **partly)
     except ValueError:
         return None
+
+
+def no_op(name: str | None = None) -> Operation:
+    """A node that does nothing but wait for its control dependencies."""
+    builder = builder_for()
+    node = new_node(builder, "NoOp", name, compute=lambda: ())
+    builder.graph.add(node)
+    return node
+
+
+def group(*inputs: Any, name: str | None = None) -> Operation:
+    """A node that has run once all of these have."""
+    with op_scope(name, "group_deps", inputs) as scope, control_dependencies(leaves(inputs)):
+        return no_op(scope)

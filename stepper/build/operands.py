@@ -106,23 +106,25 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
         return convert_to_tensor(emit(PACK, *unify_list(value), name=scope, axis=0), dtype)
 
 
-def like(lead: Operand, value: Any, name: str = "value") -> Tensor:
-    """A tensor of `lead`'s dtype. A plain value takes that dtype if it fits."""
+def convert_like(reference: Operand, value: Any, name: str = "value") -> Tensor:
+    """A tensor of `reference`'s dtype. A plain value takes that dtype if it fits."""
     if not [*graph_elements([value])]:
-        return _constant_like(value, lead.dtype, name, lead.name)
+        return _constant_like(value, reference.dtype, name, reference.name)
     tensor = convert_to_tensor(value, name=name)
-    if tensor.dtype != lead.dtype:
-        raise _mixed(lead.name, lead.dtype, getattr(value, "name", tensor.name), tensor.dtype)
+    if tensor.dtype != reference.dtype:
+        raise _dtype_mismatch(
+            reference.name, reference.dtype, getattr(value, "name", tensor.name), tensor.dtype
+        )
     return tensor
 
 
 def unify(**operands: Any) -> list[Tensor]:
     """Tensors of one dtype: that of the first operand that has one of its own."""
-    lead = next(graph_elements(operands.values()), None)
-    if isinstance(lead, Operation):
-        raise DTypeError(f"{lead.name} is a node, not a tensor.")
-    if lead is not None:
-        return [like(lead, value, name) for name, value in operands.items()]
+    reference = next(graph_elements(operands.values()), None)
+    if isinstance(reference, Operation):
+        raise DTypeError(f"{reference.name} is a node, not a tensor.")
+    if reference is not None:
+        return [convert_like(reference, value, name) for name, value in operands.items()]
     dtype = _common_dtype([*operands.values()])
     return [_constant_like(value, dtype, name, "an operand") for name, value in operands.items()]
 
@@ -140,20 +142,22 @@ def _common_dtype(values: Sequence[Any]) -> DType:
     return max(dtypes, key=lambda dtype: (kind_of(dtype) in "fc", dtype.itemsize))
 
 
-def _constant_like(value: Any, dtype: DType, name: str, lead: str) -> Tensor:
+def _constant_like(value: Any, dtype: DType, name: str, reference: str) -> Tensor:
     natural = natural_dtype(value)
     try:
         array = convert(value, dtype, bytes)
     except StepperError as error:
         if natural == dtype:
-            raise DTypeError(f"{error}, the dtype of {lead}.") from error
-        raise _mixed(lead, dtype, f"{value!r:.40}", natural, f" ({error})") from error
+            raise DTypeError(f"{error}, the dtype of {reference}.") from error
+        raise _dtype_mismatch(reference, dtype, f"{value!r:.40}", natural, f" ({error})") from error
     if array.size and (kind_of(natural) == "b") != (kind_of(dtype) == "b"):
-        raise _mixed(lead, dtype, f"{value!r:.40}", natural)
+        raise _dtype_mismatch(reference, dtype, f"{value!r:.40}", natural)
     return add_constant(array, dtype, array.shape, name)
 
 
-def _mixed(first: str, dtype: DType, second: str, other: DType, why: str = "") -> DTypeError:
+def _dtype_mismatch(
+    first: str, dtype: DType, second: str, other: DType, why: str = ""
+) -> DTypeError:
     return DTypeError(
         f"The dtypes differ: {first} is {dtype_name(dtype)}, "
         f"but {second} is {dtype_name(other)}{why}. Use cast."
@@ -188,7 +192,7 @@ def integers(value: Any, what: str) -> Any:
     return tuple(integer(item, what) for item in (value if many else [value]))
 
 
-def either(**aliases: Any) -> Any:
+def aliased(**aliases: Any) -> Any:
     """The value of an argument that has several names, or None."""
     given = {name: value for name, value in aliases.items() if value is not None}
     if len(given) > 1:

@@ -10,12 +10,12 @@ from typing import Any
 from stepper.build import dtypes
 from stepper.build.arrays import zeros, zeros_like
 from stepper.build.backprop import gradients
-from stepper.build.control import group
 from stepper.build.math import cast
-from stepper.build.operands import constant, convert_to_tensor, like
+from stepper.build.nodes import group
+from stepper.build.operands import constant, convert_like, convert_to_tensor
 from stepper.build.scopes import builder_for, control_dependencies, op_scope
 from stepper.build.tensor import Operand, Operation, Tensor
-from stepper.build.variables import Variable, add_update, as_variable, assign_add, change
+from stepper.build.variables import Variable, add_update, as_variable, assign_add, compound_assign
 from stepper.errors import StepperError
 from stepper.graph import Graph
 from stepper.kernels import state as kernels
@@ -98,7 +98,10 @@ class Optimizer(ABC):
         if variable not in self._slots:
             self._slots[variable] = [self._new_slot(variable) for _ in self._slot_names]
         with op_scope(f"update_{variable.node.name}"):
-            updated, inputs = [variable, *self._slots[variable]], [*scalars, like(variable, g)]
+            updated, inputs = (
+                [variable, *self._slots[variable]],
+                [*scalars, convert_like(variable, g)],
+            )
             return add_update(self._op, updated, inputs, None, **self._attrs)
 
     def _new_slot(self, variable: Variable) -> Variable:
@@ -200,7 +203,7 @@ class AdamOptimizer(Optimizer):
 
     def _finish(self, first: Variable) -> Sequence[Tensor]:
         return [
-            change(kernels.ASSIGN_MUL, power, _scalar(self._betas[key], power.dtype, key))
+            compound_assign(kernels.ASSIGN_MUL, power, _scalar(self._betas[key], power.dtype, key))
             for key, power in self._powers[first.graph].items()
         ]
 

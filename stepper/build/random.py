@@ -16,17 +16,17 @@ from stepper.build.scopes import builder_for, op_scope
 from stepper.build.tensor import Tensor
 from stepper.errors import StepperError
 from stepper.graph import State
-from stepper.kernels import random as kernels
+from stepper.kernels import state as kernels
 from stepper.kernels.op import FLOATS, INTEGERS, Op
 from stepper.values.dtypes import DType, dtype_name, kind_of
 
 
 def set_random_seed(seed: int | None) -> None:
     """Seed the random ops that are added to the default graph from now on."""
-    get_default_graph().seed = _checked(seed)
+    get_default_graph().seed = _checked_seed(seed)
 
 
-def _checked(seed: Any) -> int | None:
+def _checked_seed(seed: Any) -> int | None:
     if seed is not None and not isinstance(seed, int | np.integer):
         raise StepperError(f"A seed is an integer or None, not {seed!r:.60}.")
     return None if seed is None else int(seed) % 2**64
@@ -37,7 +37,7 @@ def draw(
 ) -> Tensor:
     """Add a random op, with the hidden state that counts its draws."""
     builder = builder_for()
-    graph_seed, seed = _checked(builder.graph.seed), _checked(seed)
+    graph_seed, seed = _checked_seed(builder.graph.seed), _checked_seed(seed)
     if seed is not None:
         key = (graph_seed or 0, 0, seed)
     else:

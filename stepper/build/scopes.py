@@ -1,21 +1,48 @@
-"""What surrounds a new node: its graph, its name scope and its control dependencies."""
+"""What a new node takes from its surroundings: graph, name scope, dependencies and call stack."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import Any
 
 from stepper.build.graphs import Graph, get_default_graph
 from stepper.build.tensor import Operand, Operation
-from stepper.build.trace import Traces
 from stepper.errors import StepperError
 from stepper.graph import Node
+from stepper.sources import SourceLine, is_plumbing
+
+
+class StackCache:
+    """Nodes made from the same place share one trace."""
+
+    def __init__(self) -> None:
+        # Code is slow to hash, so its id is the key. Keeping the code keeps that id its own.
+        self._known: dict[tuple[int, ...], tuple[tuple[SourceLine, ...], list[CodeType]]] = {}
+
+    def capture(self) -> tuple[SourceLine, ...]:
+        """The lines that led to this call, outermost first, without stepper's own."""
+        frames, places = [], list[int]()
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and is_plumbing(frame.f_code.co_filename):
+            frame = frame.f_back
+        while frame is not None:
+            frames.append(frame)
+            places += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        key = tuple(places)
+        if key not in self._known:
+            users = (f for f in reversed(frames) if not is_plumbing(f.f_code.co_filename))
+            trace = (SourceLine(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in users)
+            self._known[key] = tuple(trace), [each.f_code for each in frames]
+        return self._known[key][0]
 
 
 @dataclass
-class Builder:
+class NativeBuilder:
     """What is kept for each graph while it is built."""
 
     graph: Graph
@@ -28,7 +55,7 @@ class Builder:
     #: The `Variable` that each variable's node stands for.
     variables: dict[Node, Any] = field(default_factory=dict)
     random_ops: int = 0
-    traces: Traces = field(default_factory=Traces)
+    stacks: StackCache = field(default_factory=StackCache)
 
     def claim(self, name: str) -> str:
         """A full name that nothing else has. One that ends in `/` is a scope's, claimed already."""
@@ -70,7 +97,7 @@ def graph_elements(values: Iterable[Any]) -> Iterator[Operand | Operation]:
             yield from graph_elements(value.values())
 
 
-def builder_for(*values: Any) -> Builder:
+def builder_for(*values: Any) -> NativeBuilder:
     """The builder of the graph that these values are in, or else of the default graph."""
     first = None
     for element in graph_elements(values):
@@ -79,7 +106,7 @@ def builder_for(*values: Any) -> Builder:
         elif element.graph is not first.graph:
             raise StepperError(f"{first.name} and {element.name} are in different graphs.")
     graph = get_default_graph() if first is None else first.graph
-    builder = graph.builder = graph.builder or Builder(graph)
+    builder = graph.builder = graph.builder or NativeBuilder(graph)
     return builder
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepper.build import dtypes
 from stepper.build.nodes import emit
-from stepper.build.operands import add_placeholder, convert_to_tensor, either, like, unify
+from stepper.build.operands import add_placeholder, aliased, convert_like, convert_to_tensor, unify
 from stepper.build.scopes import op_scope
 from stepper.build.tensor import Tensor, TensorShape
 from stepper.errors import StepperError
@@ -53,7 +53,7 @@ def sparse_add(
         a, b = unify(a=_operand(a), b=_operand(b))
         forms = {a.form, b.form}
         if forms == {"sparse"}:
-            least = either(threshold=threshold, thresh=thresh) or 0
+            least = aliased(threshold=threshold, thresh=thresh) or 0
             return emit(kernels.SPARSE_ADD, a, b, name=scope, threshold=least)
         if forms != {"sparse", "dense"}:
             raise StepperError("sparse_add takes a sparse tensor, and a sparse or dense one.")
@@ -69,7 +69,7 @@ def sparse_tensor_to_dense(
         if not _is_sparse(sp_input):
             raise StepperError(f"{sp_input!r:.60} is not a sparse tensor.")
         default = zero_of(sp_input.dtype) if default_value is None else default_value
-        return emit(kernels.SPARSE_TO_DENSE, sp_input, like(sp_input, default), name=scope)
+        return emit(kernels.SPARSE_TO_DENSE, sp_input, convert_like(sp_input, default), name=scope)
 
 
 def component(tensor: Tensor, field: str) -> Tensor:

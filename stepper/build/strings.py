@@ -1,18 +1,23 @@
-"""String tensors."""
+"""Ops that turn tensors into text: `st.strings.format` and `st.print`."""
 
 from __future__ import annotations
 
+import pprint
+import re
+import sys
 from typing import Any
 
-from stepper.build.nodes import emit
+from stepper.build.nodes import add_node, emit
 from stepper.build.operands import convert_to_tensor
 from stepper.build.scopes import op_scope
-from stepper.build.tensor import Tensor
+from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.errors import StepperError
-from stepper.kernels.text import STRING_FORMAT
+from stepper.graph import Role
+from stepper.kernels.text import FILE_PREFIX, PRINT, STRING_FORMAT
+from stepper.values.arrays import map_nested
 
 
-def checked_summarize(summarize: int | None) -> int:
+def _checked_summarize(summarize: int | None) -> int:
     """The `summarize` argument of a print, or its default, once it is known to be valid."""
     if summarize is None:
         return 3
@@ -37,5 +42,77 @@ def format(
             f"The template has {len(pieces) - 1} of {placeholder}, for {len(inputs)} inputs."
         )
     with op_scope(name, "StringFormat", inputs) as scope:
-        tensors, summarize = [*map(convert_to_tensor, inputs)], checked_summarize(summarize)
+        tensors, summarize = [*map(convert_to_tensor, inputs)], _checked_summarize(summarize)
         return emit(STRING_FORMAT, *tensors, name=scope, pieces=pieces, summarize=summarize)
+
+
+_CURRENT_STDERR = object()
+_LOGGING_FUNCTIONS = {"debug", "info", "warn", "warning", "error", "critical", "fatal"}
+# No repr of the user's text holds a bare NUL, so nothing of theirs is taken for a gap.
+_MARKER = re.compile(r"\0(\d+)\0")
+
+
+class _TensorMarker:
+    """Stands for a tensor while pprint lays out the list or dict around it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __repr__(self) -> str:
+        return f"\0{self.number:02}\0"
+
+
+def _stream(stream: Any) -> Any:
+    if stream is _CURRENT_STDERR or stream is sys.stderr or stream is sys.__stderr__:
+        return "stderr"
+    if stream is sys.stdout or stream is sys.__stdout__:
+        return "stdout"
+    if isinstance(stream, str) and stream.startswith(FILE_PREFIX) and stream != FILE_PREFIX:
+        return stream
+    module = getattr(stream, "__module__", None) or ""
+    if module.endswith("logging") and getattr(stream, "__name__", "") in _LOGGING_FUNCTIONS:
+        return stream
+    raise StepperError(
+        f"Unsupported output stream {stream!r:.60}. "
+        f'Use sys.stdout, sys.stderr, a logging function or "{FILE_PREFIX}PATH".'
+    )
+
+
+def _template(inputs: tuple[Any, ...], sep: str) -> tuple[list[str], list[Tensor]]:
+    """The tensors in the order that they are shown, and the text around them."""
+    found: list[Operand] = []
+
+    def mark(leaf: Any) -> Any:
+        if isinstance(leaf, Operation):
+            raise StepperError(f"{leaf.name} is a node, so it has no value to print.")
+        if not isinstance(leaf, Operand):
+            return leaf
+        found.append(leaf)
+        return _TensorMarker(len(found) - 1)
+
+    pieces, tensors = [""], []
+    for position, item in enumerate(inputs):
+        laid_out = pprint.pformat(map_nested(mark, item))
+        first, *rest = [item] if isinstance(item, str) else _MARKER.split(laid_out)
+        pieces[-1] += sep + first if position else first
+        tensors += [convert_to_tensor(found[int(number)]) for number in rest[::2]]
+        pieces += rest[1::2]
+    return pieces, tensors
+
+
+def print(
+    *inputs: Any,
+    output_stream: Any = _CURRENT_STDERR,
+    summarize: int | None = 3,
+    sep: str = " ",
+    end: str = "\n",
+    name: str | None = None,
+) -> Operation:
+    """A node that writes its inputs when it runs. They may nest in lists, tuples and dicts."""
+    if not (isinstance(sep, str) and isinstance(end, str)):
+        raise StepperError("sep and end must be text.")
+    attrs = {"output_stream": _stream(output_stream), "summarize": _checked_summarize(summarize)}
+    with op_scope(name, "PrintV2", inputs) as scope:
+        pieces, tensors = _template(inputs, sep)
+        attrs |= {"pieces": tuple(pieces), "end": end}
+        return add_node(PRINT, tensors, attrs, scope, role=Role.EFFECT)

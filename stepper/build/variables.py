@@ -7,9 +7,8 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from stepper.build.control import group
-from stepper.build.nodes import add_node, add_output, new_node
-from stepper.build.operands import convert_to_tensor, like, static_shape
+from stepper.build.nodes import add_node, add_output, group, new_node
+from stepper.build.operands import convert_like, convert_to_tensor, static_shape
 from stepper.build.scopes import builder_for, op_scope
 from stepper.build.tensor import Operand, Operation, Tensor
 from stepper.closure import needs, reach
@@ -125,26 +124,26 @@ def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | Non
     """Set a variable when the result runs. The result is the new value."""
     variable = as_variable(ref)
     with op_scope(name, "Assign", [variable, value]) as scope:
-        inputs = [variable.as_element(), like(variable, value)]
+        inputs = [variable.as_element(), convert_like(variable, value)]
         attrs = {"fits": variable.shape if validate_shape else None}
         return add_node(kernels.ASSIGN, inputs, attrs, scope, updates=(variable.state,)).outputs[0]
 
 
-def change(op: Op, ref: Any, value: Any, name: str | None = None) -> Tensor:
+def compound_assign(op: Op, ref: Any, value: Any, name: str | None = None) -> Tensor:
     """Add an op that combines a variable with one value of its dtype, and stores the result."""
     variable = as_variable(ref)
     with op_scope(name, op.type, [variable, value]) as scope:
-        return add_update(op, [variable], [like(variable, value)], scope)
+        return add_update(op, [variable], [convert_like(variable, value)], scope)
 
 
 def assign_add(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
     """Add to a variable when the result runs. The result is the new value."""
-    return change(kernels.ASSIGN_ADD, ref, value, name)
+    return compound_assign(kernels.ASSIGN_ADD, ref, value, name)
 
 
 def assign_sub(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
     """Subtract from a variable when the result runs. The result is the new value."""
-    return change(kernels.ASSIGN_SUB, ref, value, name)
+    return compound_assign(kernels.ASSIGN_SUB, ref, value, name)
 
 
 def global_variables() -> list[Variable]:
@@ -166,10 +165,10 @@ def variables_initializer(var_list: Iterable[Any], name: str = "init") -> Operat
     """Initializes each variable after those of the list that its initial value is made from."""
     variables = [*map(as_variable, var_list)]
     with op_scope(name, values=variables) as scope:
-        return group(_in_order({v.state: v.initializer for v in variables}), name=scope)
+        return group(_ordered_initializers({v.state: v.initializer for v in variables}), name=scope)
 
 
-def _in_order(initializers: dict[State, Operation]) -> list[Operation]:
+def _ordered_initializers(initializers: dict[State, Operation]) -> list[Operation]:
     """The initializers, with copies in place of those that use another one's variable.
 
     A read sees a variable as the run began unless an edge says otherwise, and a node's edges

@@ -50,7 +50,7 @@ class Inspector:
         if found is not None:
             return found
         name = key if isinstance(key, str) else self.run.backend.resolve(key).name
-        if self._in_a_body(name):
+        if self._body_nodes_named(name):
             raise StepperError(f"{name} is inside a body that is not open. Try: cont {name}")
         known = (node.name for frame in self.run.frames for node in frame.closure.order)
         raise StepperError(
@@ -77,7 +77,7 @@ class Inspector:
                     return frame, element
         return None
 
-    def _in_a_body(self, name: str) -> set[Node]:
+    def _body_nodes_named(self, name: str) -> set[Node]:
         bodies = [body for node in self.run.closure.order for body in node.bodies]
         found = (graph.find(name) for body in bodies for graph in body.with_bodies())
         return {node_of(element) for element in found if element is not None}
@@ -85,7 +85,7 @@ class Inspector:
     def locate_tensor(self, key: Any) -> tuple[Frame, Tensor]:
         """As `locate`, but a node stands for its one output."""
         frame, element = self.locate(key)
-        return frame, only_tensor(as_used(frame, element))
+        return frame, only_tensor(sole_used_output(frame, element))
 
     def locate_node(self, key: Any) -> Position:
         """As `locate`, but a name that is both a node's and a tensor's gives the node."""
@@ -211,7 +211,7 @@ class Inspector:
         return [tensor.name for frame in self.run.frames for tensor in frame.overrides]
 
 
-def as_used(frame: Frame, element: Element) -> Element:
+def sole_used_output(frame: Frame, element: Element) -> Element:
     """A node with just one output in the closure stands for that tensor."""
     if isinstance(element, Tensor):
         return element

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from stepper.engine.frame import Frame, Stop
-from stepper.engine.inspector import Inspector, Position, as_used
+from stepper.engine.inspector import Inspector, Position, sole_used_output
 from stepper.engine.run import Run
 from stepper.engine.session import value_for
 from stepper.errors import StepperError
@@ -45,7 +45,7 @@ class NodeStepper(Inspector):
         #: The nodes that the last `back` undid, in the order that it did.
         self.undone: list[Node] = []
         self._restore_on_exit = restore_on_exit
-        self._hand_out = copy_out if copies else read_only
+        self._export = copy_out if copies else read_only
         self._finalized = self._closed = False
         self._rebased = False
         self._feed_types: dict[str, str] = {}
@@ -115,7 +115,7 @@ class NodeStepper(Inspector):
             nonlocal times
             if counts(frame, node):
                 times -= 1
-                _ask(frame, node)
+                _add_handle(frame, node)
             return not times
 
         self._move(self.run.root, self.run.root.pending(), stop)
@@ -134,7 +134,7 @@ class NodeStepper(Inspector):
         """
         inner_nodes: set[Node] = set()
         if isinstance(target, str) and self._find(target) is None:
-            inner_nodes = self._in_a_body(target)
+            inner_nodes = self._body_nodes_named(target)
         if target is not None and not inner_nodes:
             self.locate(target)
         if restore_variable_values:
@@ -161,9 +161,9 @@ class NodeStepper(Inspector):
         if target is None:
             return self._cont_to_end()
         if inner_nodes or self._find(target) is None:
-            return self._cont_into_body(target, inner_nodes or self._in_a_body(target))
+            return self._cont_into_body(target, inner_nodes or self._body_nodes_named(target))
         frame, element = self.locate(target)
-        wanted, node = as_used(frame, element), node_of(element)
+        wanted, node = sole_used_output(frame, element), node_of(element)
         if isinstance(wanted, Tensor) and (wanted in frame.given or node in frame.done):
             reused = self._feed_type(frame, wanted)
             self._move(frame, [])
@@ -173,7 +173,7 @@ class NodeStepper(Inspector):
             if node not in frame.done:
                 return None
         self.reached = Position(frame, node)
-        _ask(frame, wanted)
+        _add_handle(frame, wanted)
         return self._value_of(frame, wanted)
 
     def _cont_to_end(self) -> Any:
@@ -182,7 +182,7 @@ class NodeStepper(Inspector):
         if not self.at_end:
             return None
         for target in root.closure.targets:
-            _ask(root, target)
+            _add_handle(root, target)
         return self.run.results()
 
     def _cont_into_body(self, name: str, nodes: set[Node]) -> Value:
@@ -191,7 +191,7 @@ class NodeStepper(Inspector):
             raise StepperError(f"{name} does not run again before the end. `restart` goes back.")
         if self.reached is None or self.reached.node not in nodes:
             return None
-        _ask(*self.reached)
+        _add_handle(*self.reached)
         return self._value_of(*self.locate(name))
 
     def go_to(self, path: FramePath, node: Node) -> None:
@@ -206,7 +206,7 @@ class NodeStepper(Inspector):
         nodes = root.pending_for(node) if skipped else root.pending()
         self._move(root, nodes, there, breaks=False)
         if self.reached is not None:
-            _ask(*self.reached)
+            _add_handle(*self.reached)
 
     def run_for(self, frame: Frame, node: Node) -> None:
         """Run what one node needs, heeding no breakpoint."""
@@ -230,7 +230,7 @@ class NodeStepper(Inspector):
             for number, breakpoint in breakpoints:
                 if breakpoint.matches(frame, node):
                     self.hit = number
-                    _ask(frame, node)
+                    _add_handle(frame, node)
                     return True
             return stop is not None and bool(stop(frame, node))
 
@@ -263,8 +263,8 @@ class NodeStepper(Inspector):
             self.run.publish()
 
     def _value_of(self, frame: Frame, element: Element) -> Value:
-        used = as_used(frame, element)
-        return self._hand_out(self.stored(frame, used)) if isinstance(used, Tensor) else None
+        used = sole_used_output(frame, element)
+        return self._export(self.stored(frame, used)) if isinstance(used, Tensor) else None
 
     def back(self, times: int = 1) -> None:
         """Undo the last nodes that ran, their updates included."""
@@ -294,10 +294,10 @@ class NodeStepper(Inspector):
                 self.drop_overrides()
             self.run_to_end()
         results = self.run.results()
-        despite_interrupts(self._let_stand)
+        despite_interrupts(self._commit)
         return results
 
-    def _let_stand(self) -> None:
+    def _commit(self) -> None:
         self.run.publish(for_good=True)
         self._finalized = True
 
@@ -361,7 +361,7 @@ class NodeStepper(Inspector):
         return None if self._updated is None else set(self._updated)
 
 
-def _ask(frame: Frame, element: Element) -> None:
+def _add_handle(frame: Frame, element: Element) -> None:
     """Give a target's value a handle."""
     tensors = [element] if isinstance(element, Tensor) else element.outputs
     wanted = (t for t in tensors if t is element or t in frame.closure.tensors)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
-from stepper.kernels.logic import SELECT
+from stepper.kernels.math import SELECT
 from stepper.kernels.op import BOOLS, INTEGERS, NUMBERS, REALS, Forward, Op, Symbol, no_gradient
 from stepper.values.dtypes import Array, DType
 
@@ -18,7 +18,7 @@ IDENTITY = Op("Identity", lambda x: (x,), lambda n, g: [g], packed=True, any_for
 STOP_GRADIENT = Op("StopGradient", lambda x: (x,), no_gradient, packed=True, meaning="identity")
 
 
-# Making
+# Creating
 
 
 def _check_scalars(**values: Array) -> None:
@@ -116,7 +116,7 @@ TRANSPOSE_GRAD: Op = Op(
 )
 
 
-# Joining and parting
+# Joining and splitting
 
 
 def _cut(x: Array, sizes: Sequence[int], axis: int) -> tuple[Array, ...]:
@@ -179,7 +179,7 @@ UNPACK: Op = Op(
 )
 
 
-# Picking
+# Indexing
 
 
 class Span(NamedTuple):

@@ -9,10 +9,9 @@ import numpy as np
 
 from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
-from stepper.kernels.arithmetic import EXP, SIGMOID
 from stepper.kernels.arrays import EXPAND_DIMS, check_indices
+from stepper.kernels.math import EXP, SIGMOID, SUM
 from stepper.kernels.op import FLOATS, REALS, Forward, Op, Symbol, elementwise, no_gradient
-from stepper.kernels.reductions import SUM
 from stepper.values.dtypes import Array, widened
 
 RELU = Op("Relu", lambda x: np.maximum(x, 0), lambda n, g: [n.emit(RELU_GRAD, g, n.x)], takes=REALS)
@@ -60,9 +59,11 @@ def _check_labels(logits: Array, labels: Array) -> None:
 
 def _cross_entropy(logits: Array, labels: Array, *, axis: int) -> Any:
     _check_labels(logits, labels)
-    surprise = -_log_softmax(logits, axis=axis)
+    negative_log_probs = -_log_softmax(logits, axis=axis)
     # A class that is masked out and has no weight adds nothing, where 0 * inf would be NaN.
-    return np.where((labels == 0) & (surprise == np.inf), 0, labels * surprise).sum(axis)
+    return np.where(
+        (labels == 0) & (negative_log_probs == np.inf), 0, labels * negative_log_probs
+    ).sum(axis)
 
 
 def _cross_entropy_gradient(n: Forward, g: Symbol) -> Sequence[Symbol]:

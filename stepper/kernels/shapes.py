@@ -71,7 +71,7 @@ def of_attribute(*inputs: object, shape: Sizes | None, **attrs: Any) -> Sizes | 
     return None if shape is None else tuple(None if size == -1 else size for size in shape)
 
 
-def _agreed(sizes: Iterable[Size]) -> Size:
+def _common_size(sizes: Iterable[Size]) -> Size:
     known = {size for size in sizes if size is not None}
     if len(known) > 1:
         raise ValueError("the sizes differ")
@@ -96,7 +96,7 @@ def _inserted(shape: Sizes, axis: int, size: Size) -> Sizes:
 @needs_ranks
 def same(*inputs: Sizes) -> Sizes:
     """The inputs and the result all have one shape."""
-    return tuple(map(_agreed, zip(*inputs, strict=True)))
+    return tuple(map(_common_size, zip(*inputs, strict=True)))
 
 
 @needs_ranks
@@ -104,7 +104,7 @@ def broadcast(*inputs: Sizes) -> Sizes:
     """The inputs are broadcast against each other, as in numpy."""
     columns = zip_longest(*map(reversed, inputs), fillvalue=1)
     stretched = [[size for size in column if size != 1] for column in columns]
-    return tuple(_agreed(sizes) if sizes else 1 for sizes in reversed(stretched))
+    return tuple(_common_size(sizes) if sizes else 1 for sizes in reversed(stretched))
 
 
 def reduced(
@@ -122,7 +122,7 @@ def product(a: Sizes, b: Sizes, *, transpose_a: bool, transpose_b: bool) -> Size
     """The shape of a matrix product, whose leading axes are broadcast."""
     rows, inner_a = a[:-3:-1] if transpose_a else a[-2:]
     inner_b, columns = b[:-3:-1] if transpose_b else b[-2:]
-    _agreed([inner_a, inner_b])
+    _common_size([inner_a, inner_b])
     return (*broadcast(a[:-2], b[:-2]), rows, columns)
 
 
@@ -154,7 +154,7 @@ def squeezed(x: Sizes, *, axis: Axes) -> Sizes | None:
     """The given axes of size 1 go, or else all of them."""
     if axis is None:
         return None if None in x else tuple(size for size in x if size != 1)
-    _agreed([1, *(x[each] for each in axes_of(axis, len(x)))])
+    _common_size([1, *(x[each] for each in axes_of(axis, len(x)))])
     return reduced(x, axis=axis)
 
 

@@ -1,7 +1,8 @@
-"""Reads and updates of variables.
+"""Ops with state: reads and updates of variables, and random draws.
 
-Each takes its variables' tensors as inputs, which gives the graph its edges, but computes from
-the values that the engine adds after the inputs: those are the ones that the node is to see.
+A read or an update takes its variables' tensors as inputs, which gives the graph its edges. It
+computes from the values that the engine passes after the inputs, which are the current ones.
+A random op's state is its number of earlier draws, and its result depends only on that and a seed.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ import numpy as np
 from stepper.errors import InvalidArgumentError, uninitialized
 from stepper.graph import Shape
 from stepper.kernels import shapes
-from stepper.kernels.op import FLOATS, NUMBERS, Op, no_gradient
+from stepper.kernels.op import FLOATS, INTEGERS, NUMBERS, Op, no_gradient
 from stepper.values.conversion import check_shape
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, DType, float_info
+
+# Variables
 
 
 def _read(ref: object, value: Array | None, *, variable: str) -> Sequence[Array]:
@@ -88,3 +91,45 @@ ASSIGN_MUL = _update("AssignMul", lambda x, change: [np.multiply(x, change)], NU
 APPLY_GRADIENT_DESCENT = _update("ApplyGradientDescent", lambda x, rate, g: [x - rate * g], FLOATS)
 APPLY_MOMENTUM = _update("ApplyMomentum", _momentum, FLOATS)
 APPLY_ADAM = _update("ApplyAdam", _adam, FLOATS)
+
+
+# Random numbers
+
+
+def _random(type: str, sample: Callable[..., Any], **fields: Any) -> Op:
+    def kernel(*values: Any, shape: Sequence[int], dtype: DType, seed: Sequence[int]) -> Any:
+        *inputs, draws = values
+        draws = np.int64(draws or 0)
+        generator = np.random.default_rng([*seed, int(draws)])
+        return np.asarray(sample(generator, shape, dtype, *inputs), dtype), draws + 1
+
+    return Op(type, kernel, shape=shapes.of_attribute, packed=True, **fields)
+
+
+def _uniform(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
+    # Every point of this grid is exact in `dtype`, so none is rounded up to 1.
+    points = 2 ** (float_info(dtype).nmant + 1)
+    return generator.integers(points, size=shape) / points
+
+
+def _integers(
+    generator: np.random.Generator, shape: Sequence[int], dtype: DType, low: Array, high: Array
+) -> Any:
+    return generator.integers(low, high, shape, dtype)
+
+
+def _normal(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
+    return generator.standard_normal(shape)
+
+
+def _truncated_normal(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
+    numbers = generator.standard_normal(shape)
+    while (far := np.abs(numbers) > 2).any():
+        numbers[far] = generator.standard_normal(far.sum())
+    return numbers
+
+
+RANDOM_UNIFORM = _random("RandomUniform", _uniform)
+RANDOM_UNIFORM_INT = _random("RandomUniformInt", _integers, takes=INTEGERS)
+RANDOM_NORMAL = _random("RandomStandardNormal", _normal)
+TRUNCATED_NORMAL = _random("TruncatedNormal", _truncated_normal)

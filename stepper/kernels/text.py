@@ -40,7 +40,7 @@ def _element(item: Any, quote: str = '"') -> str:
     return str(int(item))
 
 
-def _ends(count: int, summarize: int, show: Callable[[int], str]) -> list[str]:
+def _first_and_last(count: int, summarize: int, show: Callable[[int], str]) -> list[str]:
     if summarize == -1 or count <= 2 * summarize:
         return [*map(show, range(count))]
     return [*map(show, range(summarize)), "...", *map(show, range(count - summarize, count))]
@@ -50,7 +50,9 @@ def _dense(array: Array, summarize: int, depth: int = 1) -> str:
     if not array.ndim:
         return _element(array[()])
     gap = " " if array.ndim == 1 else "\n" * (array.ndim - 1) + " " * depth
-    rows = _ends(len(array), summarize, lambda i: _dense(array[i, ...], summarize, depth + 1))
+    rows = _first_and_last(
+        len(array), summarize, lambda i: _dense(array[i, ...], summarize, depth + 1)
+    )
     return f"[{gap.join(rows)}]"
 
 
@@ -64,7 +66,7 @@ def _ragged(value: Array | RaggedTensorValue, rows: range, summarize: int) -> st
             return _ragged(item, range(len(item)), summarize)
         return str(item).lower() if isinstance(item, np.bool_) else _element(item, "'")
 
-    return f"[{', '.join(_ends(len(rows), summarize, row))}]"
+    return f"[{', '.join(_first_and_last(len(rows), summarize, row))}]"
 
 
 def _text(value: Value, summarize: int) -> str:

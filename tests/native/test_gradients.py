@@ -7,7 +7,7 @@ import pytest
 
 import stepper as st
 from stepper.errors import StepperError
-from stepper.kernels import arithmetic, arrays, logic, nn, reductions
+from stepper.kernels import arrays, math, nn
 from stepper.kernels.op import Op, no_gradient
 from tests.support import assert_strictly_close
 
@@ -131,11 +131,7 @@ def test_every_op_with_a_gradient_has_a_case(sess):
         output, feeds = build(case)
         st.gradients(st.gradients(output, list(feeds)), list(feeds))
     differentiated = {node.forward.type for node in sess.graph.get_operations() if node.forward}
-    rows = [
-        row
-        for family in (arithmetic, arrays, logic, nn, reductions)
-        for row in vars(family).values()
-    ]
+    rows = [row for family in (arrays, math, nn) for row in vars(family).values()]
     wanted = {
         row.type for row in rows if isinstance(row, Op) and row.gradient not in (None, no_gradient)
     }
