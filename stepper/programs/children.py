@@ -24,6 +24,7 @@ from stepper.programs.debugger import open_at_finding
 from stepper.programs.ending import Quit, is_unwinding
 from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
+from stepper.programs.interrupts import shield_worker
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import passing_on
 
@@ -55,6 +56,8 @@ def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
             return pending.unwatched()
         raise Quit
 
+    if ledger.watch.has_prompt:
+        shield_worker()
     is_part_of_clean_up = ledger.is_ending
     checker = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
     interest.module_class = ledger.watch.module_class

@@ -102,8 +102,9 @@ class Ending:
         """Begin to end the program. Its clean-up runs, unless it hangs."""
         if self.status is not None:
             return
+        own = [psutil.Process()] if self.owns_process else []
         # This also notes the descendants, which are lost from sight when their parents end.
-        self._saves = saves.Saves(lambda: [psutil.Process(), *self._descendants.living()])
+        self._saves = saves.Saves(lambda: [*own, *self._descendants.living()])
         self._threads_at_stop = threading.enumerate()
         self.status = status
         if self.owns_process:

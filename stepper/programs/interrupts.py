@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import signal
 import sys
 import threading
@@ -47,6 +48,20 @@ class LongRun:
             raise KeyboardInterrupt
         self.interrupted = True
         print("\nStopping at the next call. Ctrl-C again ends the program.", file=sys.stderr)
+
+
+def shield_worker() -> None:
+    """Keep the Ctrl-C that stops at the prompt from ending a worker, such as a data loader's."""
+
+    def on_interrupt(*_: object) -> None:
+        # In a spawned process, this is not known until the modules have been imported.
+        if not multiprocessing.current_process().daemon:
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    is_inherited = isinstance(getattr(handler, "__self__", None), LongRun)
+    if _in_main_thread() and (handler is signal.default_int_handler or is_inherited):
+        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _in_main_thread() -> bool:

@@ -30,6 +30,8 @@ class Watch:
     save: str | None = None
     #: The fields of the `PageFile` to write for a finding.
     page: Sequence[str] | None = None
+    #: Whether the main process stops at the prompt, where Ctrl-C is the debugger's.
+    has_prompt: bool = False
 
 
 class Ledger:

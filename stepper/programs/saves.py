@@ -41,7 +41,7 @@ class Saves:
         self._processes, self._is_quiet = processes, quiet
         self._began = time.monotonic()
         self._last_seen: float | None = None
-        self._first_sizes: dict[str, int] = {}
+        self._first_seen: dict[str, os.stat_result] = {}
         self._open_at_first = {file.path for file, _ in self._open_files()}
 
     def are_under_way(self, stall: float = _LONGEST_STALL) -> bool:
@@ -49,7 +49,7 @@ class Saves:
         paths = {
             file.path
             for file, status in self._open_files()
-            if time.time() - status.st_mtime < stall and not self._is_log(file, status.st_size)
+            if time.time() - status.st_mtime < stall and self._is_save(file, status)
         }
         now = time.monotonic()
         if paths and now < self._began + _LONGEST_WAIT:
@@ -82,14 +82,18 @@ class Saves:
                 for file in (f for f in process.open_files() if getattr(f, "mode", "") != "r"):
                     with suppress(OSError):
                         status = os.stat(file.path)
-                        self._first_sizes.setdefault(file.path, status.st_size)
+                        self._first_seen.setdefault(file.path, status)
                         yield file, status
 
-    def _is_log(self, file: Any, size: int) -> bool:
-        if size > self._first_sizes[file.path] + _MOST_LOGGED:
-            return False
-        is_appended = getattr(file, "mode", "").startswith("a")
-        return is_appended or (file.path in self._open_at_first and _holds_lines(file.path))
+    def _is_save(self, file: Any, status: os.stat_result) -> bool:
+        first, mode = self._first_seen[file.path], getattr(file, "mode", "r+")
+        if status.st_size > first.st_size + _MOST_LOGGED:
+            return True
+        if file.path not in self._open_at_first:
+            return not mode.startswith("a")
+        # One that is open for reading too, and stays as it is, may be a library's database.
+        is_written = mode == "w" or (mode == "r+" and status.st_mtime > first.st_mtime)
+        return is_written and not _holds_lines(file.path)
 
 
 def _holds_lines(path: str) -> bool:

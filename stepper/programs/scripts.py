@@ -198,7 +198,7 @@ def run_script(
     skips_next: Callable[[], bool],
 ) -> None:
     """Run a script for the prompt, which gets the main process's calls from the first real one."""
-    with Program(path, arguments, watch) as program:
+    with Program(path, arguments, replace(watch, has_prompt=True)) as program:
         calls = _FromFirstRealCall(on_call)
         interest = Interest(skips_next=skips_next, is_stepped=True, stops_at_errors=True)
         failure, elsewhere = program.run(calls, interest), program.ledger.calls

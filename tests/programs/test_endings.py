@@ -105,6 +105,7 @@ def test_what_hangs_is_named_and_a_log_is_no_save(start):
         def log(file):
             while True: print("alive", file=file, flush=True), time.sleep(0.05)
         threading.Thread(target=log, args=[open("log", "w")], name="heartbeat").start()
+        (database := open("database", "w+b", buffering=0)).write(bytes(8))
         print(subprocess.Popen(["sleep", "600"]).pid)
         try: root(-1)
         finally: time.sleep(600)
@@ -163,3 +164,19 @@ def test_a_signal_reaches_the_program(start, tmp_path, words, number, saves, sta
     assert (running.returncode, (tmp_path / "saved").read_text()) == (status, "saved " * saves)
     assert not any(process.is_running() for process in family)
     assert soon(lambda: not os.listdir(tmp_path / "tmp"))
+
+
+def test_the_ctrl_c_that_stops_at_the_prompt_spares_the_programs_workers(start):
+    text = """
+        (worker := fork.Process(target=time.sleep, args=[600], daemon=True)).start()
+        try:
+            for step in range(10**6):
+                root(1), time.sleep(0.01)
+                if step == 20: print("ready", flush=True)
+        finally: worker.join(0.3), print("alive:", worker.is_alive())
+    """
+    running = start(text, *PROMPT)
+    assert any("ready" in line for line in running.stdout)
+    os.killpg(running.pid, signal.SIGINT)
+    assert running.stdout.read().endswith("alive: True\n")
+    running.communicate(timeout=120)
