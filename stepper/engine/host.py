@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -14,6 +14,7 @@ from stepper.engine.session import RunMetadata, Session
 from stepper.engine.summary import Witness
 from stepper.engine.vitals import Vitals
 from stepper.errors import OpError
+from stepper.graph import Tensor
 from stepper.internal_errors import forward
 
 
@@ -95,6 +96,8 @@ class RecordedCall(PendingCall):
     is_clean: bool = False
     #: Whether its real results held one that no mask accounts for.
     is_spoiled: bool = False
+    #: Of the results of its replay, those that were finite in the call itself.
+    finite_results: Callable[[Run], Set[Tensor]] = lambda run: frozenset()
     #: False if it is known to have raised no error, so that one in a replay is stepper's.
     has_error: bool = True
     #: What saw its real values, if `Interest.checksums` asked for that.

@@ -19,9 +19,9 @@ from stepper.graph import Node
 from stepper.internal_errors import is_from_a_signal, raise_in_program
 from stepper.programs.ledger import Ledger
 from stepper.programs.real_results import (
-    add_real_results,
     screen,
     screen_unstepped,
+    settle,
     spoiled_only_for_real,
 )
 
@@ -133,7 +133,7 @@ class CallChecker:
         with self._stepping():
             try:
                 run = call.start(keep=False, memory_limit=self._ledger.watch.memory_limit)
-                report = check(run, watch=self._count_node)
+                report = check(run, None, self._count_node, call.finite_results(run))
             except StepperError as error:
                 run, report = None, Report.cannot_tell(str(error))
             if call.is_routine(report.error):
@@ -232,8 +232,10 @@ class CallChecker:
             reason = _fails_only_when_stepped(report)
             return self._screen_unstepped(pending, number, reason, returned)
         with self._stepping():
-            add_real_results(report, run, pending.real_results(returned))
-        raise _Found(report, run)
+            finding = settle(report, run, pending.real_results(returned))
+        if finding is not None:
+            raise _Found(finding, run)
+        return returned
 
     def _make_unstepped(self, pending: PendingCall, number: int | None, why: Exception) -> Any:
         """Have the framework make a call that stepper cannot. A later one may yet be a finding."""

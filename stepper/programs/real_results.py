@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Tolerance, compare
 from stepper.engine.run import Run
+from stepper.errors import OpError
 from stepper.graph import Tensor, Value
 from stepper.values.arrays import all_finite, arrays_in
 from stepper.values.dtypes import is_float
@@ -70,6 +72,29 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
             yield from _side_by_side(*row)
     else:
         yield fetches, real, stepped
+
+
+def settle(report: Report, run: Run, results: Any) -> Report | None:
+    """What remains of a finding from stepping, given the program's own results of that call."""
+    if report.kind in ("nan", "inf") and (trial := _ended(run)) is not None:
+        rows = [*_side_by_side(run.fetches, results, trial.results())]
+        finite = {t for t, real, _ in rows if isinstance(t, Tensor) and all_finite(real)}
+        if any(t in finite and not all_finite(v) for t, _, v in rows if isinstance(t, Tensor)):
+            report = check(run, finite=finite)
+    if report.ok:
+        return screen(run, results)
+    add_real_results(report, run, results)
+    return report
+
+
+def _ended(run: Run) -> Run | None:
+    """A copy of a run that has been stepped to its end, unless a node fails."""
+    trial = run.trial(muted=True)
+    try:
+        trial.advance()
+    except OpError:
+        return None
+    return trial
 
 
 def add_real_results(report: Report, run: Run, results: Any) -> None:
