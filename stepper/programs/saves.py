@@ -42,6 +42,7 @@ class Saves:
         self._began = time.monotonic()
         self._last_seen: float | None = None
         self._first_seen: dict[str, os.stat_result] = {}
+        self._last_changes: dict[str, tuple[object, float]] = {}
         self._open_at_first = {file.path for file, _ in self._open_files()}
 
     def are_under_way(self, stall: float = _LONGEST_STALL) -> bool:
@@ -49,7 +50,7 @@ class Saves:
         paths = {
             file.path
             for file, status in self._open_files()
-            if time.time() - status.st_mtime < stall and self._is_save(file, status)
+            if self._seconds_unchanged(file.path, status) < stall and self._is_save(file, status)
         }
         now = time.monotonic()
         if paths and now < self._began + _LONGEST_WAIT:
@@ -84,6 +85,14 @@ class Saves:
                         status = os.stat(file.path)
                         self._first_seen.setdefault(file.path, status)
                         yield file, status
+
+    def _seconds_unchanged(self, path: str, status: os.stat_result) -> float:
+        """By this machine's clock as far as possible, since that of a network disk may be off."""
+        now, version = time.monotonic(), (status.st_mtime, status.st_size)
+        at_first = version, now - max(time.time() - status.st_mtime, 0.0)
+        if self._last_changes.setdefault(path, at_first)[0] != version:
+            self._last_changes[path] = version, now
+        return now - self._last_changes[path][1]
 
     def _is_save(self, file: Any, status: os.stat_result) -> bool:
         first, mode = self._first_seen[file.path], getattr(file, "mode", "r+")
