@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 import runpy
 import sys
@@ -477,3 +478,33 @@ def test_what_the_results_alone_do_not_settle(script, text, status):
 def test_a_large_number_as_a_float16_mask_needs_no_stepping():
     attend = lambda x: jax.nn.softmax(jnp.where(x > 1, x, -1e9))  # noqa: E731
     assert looks_clean(attend, jnp.arange(4, dtype=jnp.float16)) == [True]
+
+
+ONE_HOT = """
+    def loss(w, label):
+        scores = jax.nn.log_softmax(jnp.where(jnp.arange(3) < 2, w, -jnp.inf))
+        return -(jax.nn.one_hot(label, 3) * scores).sum()
+    @jax.jit
+    def step(w, labels, big):
+        total, slope = jax.value_and_grad(lambda w: LOSS)(w)
+        return total + 1 / (1 + jnp.exp(big)) + MORE, slope  # here
+    print(step(jnp.ones(3), jnp.array([0, 1]), 1e30)[0])
+"""
+
+
+@pytest.mark.parametrize(
+    "loss", ["loss(w, labels[0])", "jax.lax.map(partial(loss, w), labels).mean()"]
+)
+def test_a_nan_that_the_compiler_removes_is_no_finding(script, loss):
+    done = stepper("check", script(ONE_HOT.replace("LOSS", loss).replace("MORE", "0")))
+    assert (done.status, float(done.out.split()[0])) == (0, pytest.approx(math.log(2)))
+
+
+@pytest.mark.parametrize(
+    ("more", "op"), [("jnp.log(-big)", "log"), ("big / jnp.sqrt(big * big + 1)", "mul")]
+)
+def test_a_fault_beside_a_nan_that_the_compiler_removes_is_found(script, more, op):
+    text = ONE_HOT.replace("LOSS", "loss(w, labels[0])").replace("slope  # here", "MORE  # here")
+    status, report = check(script(text.replace("+ MORE", "").replace("MORE", more)))
+    assert (status, report["op"], report["source"].endswith("# here")) == (1, op, True)
+    assert not report.get("other_origins")

@@ -1,5 +1,7 @@
 """`stepper check` and the prompt on scripts that call a `tf.function`."""
 
+import sys
+
 import pytest
 
 from tests.support import stepper
@@ -411,3 +413,81 @@ class TestPrompt:
         """)
         commands = ["run"] * (not options) + ["inject place 1", "run --keep", "run"]
         assert "gave 2.0" in program.prompt(*commands, options=options).out
+
+
+class TestTheProgramsOwnRun:
+    LOG_OF_SOFTMAX = """
+        total = tf.Variable(0.0)
+        @tf.function(autograph=False)
+        def f(logits):
+            loss = -tf.reduce_mean(tf.math.log(tf.nn.softmax(logits))[:, 1])
+            total.assign_add(loss)
+            return loss + MORE, 1 / (1 + tf.exp(logits))  # FAULT
+        for top in (0.0, 0.0, 0.0, 0.0, 200.0):
+            print(f(tf.constant([[top, 0.0]]))[0].numpy())
+    """
+
+    def test_an_inf_that_tensorflow_rewrites_away_is_no_finding(self, script):
+        program = script(self.LOG_OF_SOFTMAX.replace("MORE", "0"))
+        assert program.check()["ok"]
+        assert (program.printed, program.printed.split()[-1]) == (program.plain(), "200.0")
+
+    def test_a_hidden_overflow_beside_it_is_found(self, script):
+        more = "(big := logits[0, 0] * 1e30) / tf.sqrt(big * big + 1)"
+        program = script(self.LOG_OF_SOFTMAX.replace("MORE", more))
+        report = program.check()
+        assert (report["run"], report["op"], program.is_marked(report)) == (5, "Mul", True)
+
+    def test_a_nan_that_a_fused_relu_may_lose_is_found(self, script):
+        body = "tf.nn.relu(tf.nn.bias_add(tf.math.log(x) @ tf.ones((2, 2)), tf.ones(2)))"
+        assert script(calling(body, [[-1.0, 1.0]])).check()["op"] == "Log"
+
+    @pytest.mark.parametrize(
+        "read",
+        [
+            "import logging; logging.getLogger('any').error('loss %s', value)",
+            "tf.print({'loss': value})",
+            "np.mean([value])",
+            *(["np.asarray(value)"] if sys.version_info >= (3, 12) else []),
+        ],
+    )
+    @pytest.mark.parametrize("number", [1.0, 0.0, -1.0])
+    def test_reading_what_an_eager_op_has_spoiled(self, script, read, number):
+        report = script(f"value = tf.math.log(tf.function(tf.sin)({number}))\n{read}").check()
+        assert report["ok"] if number > 0 else f"program.py:3: {read}" in report["summary"]
+
+    def test_a_variable_may_be_read_while_it_is_an_infinite_bound(self, script):
+        text = "best = tf.Variable(np.inf)\nprint(tf.function(tf.sin)(1.0).numpy() < best.numpy())"
+        assert script(text).check()["ok"]
+
+
+@pytest.mark.parametrize("step", [1, 3, 6])
+@pytest.mark.parametrize("options", ["", "jit_compile=True"])
+def test_finally_sees_the_state_from_before_the_faulty_step(script, step, options):
+    program = script(f"""
+        w, optimizer = tf.Variable([4.0, 4.0]), tf.keras.optimizers.SGD(1.0, momentum=0.5)
+        @tf.function(autograph=False, {options})
+        def train(x):
+            optimizer.apply([tf.sqrt(x) * tf.ones(2)], [w])
+        def state():
+            return [each.numpy().tolist() for each in (w, *optimizer.variables)]
+        try:
+            for number in range(1, 8):
+                before = state()
+                train(tf.constant(-1.0 if number == {step} else 1.0))
+        finally:
+            now = state()
+            print("kept", now[: len(before)] == before and now[len(before) :] in ([], [[0, 0]]))
+    """)
+    assert (program.check()["run"], program.printed) == (step, "kept True\n")
+
+
+def test_a_failure_of_the_screened_copy_alone_is_not_the_programs(script, monkeypatch):
+    def fails(function, ref, test):
+        function.add("Assert", [function.constant(False), ref], T=[function.dtypes[ref]])
+        return function.constant(True, function.waiting_for_last())
+
+    monkeypatch.setattr("stepper.importers.tensorflow.watching.rewriting.passes", fails)
+    done = stepper("check", script(calling("1 / x", 2.0)).path)
+    assert done.status == 2
+    assert "stepper itself failed, with RuntimeError: the function runs" in done.out + done.err

@@ -16,6 +16,7 @@ import tensorflow as tf
 from stepper.engine.host import replaced
 from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.private import execute, ops, pywrap_tfe
+from stepper.internal_errors import guard
 from stepper.sources import SourceLine
 
 _FRAME = re.compile(r"<gradient of (.*)>")
@@ -47,9 +48,10 @@ def forward_name_in(stack: Iterable[SourceLine]) -> str:
 
 
 def _record(op_type: str, inputs: Any, attrs: Any, outputs: Sequence[Any]) -> None:
-    scope = _Scope(ops.get_name_scope())
-    if outputs and tf.is_symbolic_tensor(outputs[0]):
-        scope.op_name = outputs[0].op.name
+    with guard:
+        scope = _Scope(ops.get_name_scope())
+        if outputs and tf.is_symbolic_tensor(outputs[0]):
+            scope.op_name = outputs[0].op.name
     pywrap_tfe.TFE_Py_RecordGradient(op_type, inputs, attrs, outputs, scope)
 
 

@@ -155,6 +155,7 @@ class FunctionCalls:
             and call.before is not None
             and not call.is_clean
             and _has_new_nan(call.outputs, call.before, function.updated.read(call.inputs)),
+            finite_results=replay.finite_results,
             is_end_of_data=_is_end_of_data,
             write_back=partial(replay.take, dtypes=[t.dtype for t in concrete.graph.outputs]),
         )

@@ -64,7 +64,8 @@ class WatchedFunction:
         # Python may change a variable part way, which a second run would not.
         runs_python = any("PyFunc" in log.op for log in self.copy.logs.values())
         can_compare = self.copy.is_screened and not (self.copy.draws_in_xla or runs_python)
-        self._to_compare = _COMPARED_CALLS if self.copy.has_tests and can_compare else 0
+        self._may_differ = self.copy.has_tests and can_compare
+        self._to_compare = _COMPARED_CALLS if self._may_differ else 0
         self._copy_differs = self._is_ready = False
 
     def execute(self, inputs: Sequence[Any], *, is_skipped: bool = False) -> Execution:
@@ -87,10 +88,17 @@ class WatchedFunction:
             call.error, call.is_clean = error, is_skipped
         finally:
             self._empty_logs(call)
+        can_repeat = screens and call.before is not None and not self.copy.effects
+        if can_repeat and call.error is not None and self._run_again(call, call.before or ()):
+            raise RuntimeError("the function runs, but its screened copy fails") from call.error
         if screens and call.error is None:
-            if call.before is not None and (self._to_compare or self._copy_differs):
+            is_compared = self._to_compare or self._copy_differs
+            if call.before is not None and is_compared:
                 self._run_original(call, call.before)
             call.is_clean &= self.copy.is_screened and self.updated.are_finite(inputs)
+            if call.before is not None and self._may_differ and not (call.is_clean or is_compared):
+                # A test can keep TensorFlow from rewriting an op into one that makes no Inf.
+                self._run_again(call, call.before)
             call.is_clean &= self._weights_are_finite()
         return call
 
@@ -115,7 +123,8 @@ class WatchedFunction:
             self._run_again(call, before)
             self._copy_differs, self._to_compare = self._digest(call) == original, 0
 
-    def _run_again(self, call: Execution, before: Sequence[Any]) -> None:
+    def _run_again(self, call: Execution, before: Sequence[Any]) -> bool:
+        """Make the call with no tests, from the same state. Returns whether that succeeds."""
         after = self.updated.read(call.inputs)
         try:
             self.updated.write(call.inputs, before)
@@ -131,9 +140,11 @@ class WatchedFunction:
             self.updated.write(call.inputs, after)
             if not isinstance(error, tf.errors.OpError):
                 raise
+            return False
         finally:
             for log in self.copy.logs.values():
                 log.take_all()
+        return True
 
     @cached_property
     def _without_effects(self) -> Rewritten:

@@ -12,12 +12,13 @@ from stepper.engine.effects import Effects
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import BadCallError, StepperError
-from stepper.graph import FramePath, Graph, Node, Role, Value
+from stepper.graph import FramePath, Graph, Node, Role, Tensor, Value
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.concrete import ConcreteBackend
 from stepper.importers.tensorflow.functions import Site
 from stepper.importers.tensorflow.values import from_eager, to_eager
 from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
+from stepper.values.arrays import all_finite
 
 
 class Opener:
@@ -79,6 +80,14 @@ class Replay:
         logged = {sites[site]: fired for site, fired in call.effects.items() if site in sites}
         run.context.effects = _LoggedEffects(run, logged)
         return run
+
+    def finite_results(self, run: Run) -> set[Tensor]:
+        """The outputs that were finite in TensorFlow, and the variables if all of them were."""
+        outputs = zip(run.fetches, self._call.outputs, strict=False)
+        finite = {tensor for tensor, value in outputs if all_finite(from_eager(value))}
+        if self._call.error is None and all_finite([*map(from_eager, self._after or ())]):
+            finite.update(filter(None, (state.tensor for state in run.closure.updated_variables)))
+        return finite
 
     def let_stand(self) -> None:
         """Leave the call as TensorFlow made it, and raise its error if it had one."""
