@@ -5,7 +5,7 @@ from __future__ import annotations
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stepper.analysis.noise_figures import decibels
+from stepper.analysis.noise_figures import decibels, worst_respect
 from stepper.analysis.report import Report
 from stepper.engine.run import Run
 from stepper.page import charts, drawing
@@ -31,6 +31,7 @@ def page_of(report: Report, run: Run | None, title: str) -> str:
         "short": _short,
         "counted": counted,
         "decibels": decibels,
+        "worst_respect": worst_respect,
         "commas": "{:,}".format,
         "percent": "{:.0%}".format,
     }

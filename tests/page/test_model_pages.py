@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stepper.analysis.report import Report
+from stepper.page.rendering import page_of
 from tests.onnx_support import LOOP
-from tests.page.reading import LOG, boxes, feeds, having, numbers, part, save, text
+from tests.page.reading import LOG, boxes, feeds, having, numbers, parsed, part, save, text
 from tests.support import python, stepper
 
 BAD, GOOD = [0.5, 4, -1, 50], [1, 2, 3, 4]
@@ -116,6 +118,17 @@ def test_a_quantised_model_has_its_ranking(run):
     rows = [text(row).split()[:2] for row in part(done.page, "ranking").iter("tr")][1:]
     ranking = json.loads(done.out)["ranking"]
     assert rows == [[row["reference"], f"{row['output_db']:.1f}"] for row in ranking] != []
+
+
+def test_the_tables_give_a_layers_module_and_where_an_output_is_worst():
+    figures = dict.fromkeys(("output_db", "local_db", "total_db"), 9.0)
+    shares = dict.fromkeys(("weight_share", "activation_share"), 0.5)
+    report = Report(False, "Too noisy.", "mismatch", quantised="candidate")
+    report.ranking = [{"node": "q", "reference": "mm", "module": "h.0.mlp", **figures, **shares}]
+    report.outputs = [{"tensor": "y", "snr_db": 3.0, "measured_on": "centred rows"}]
+    page = parsed(page_of(report, None, "title"))
+    assert "mm h.0.mlp" in text(part(page, "ranking"))
+    assert "y 3.0 dB without the offset that all of a row shares" in text(part(page, "outputs"))
 
 
 @pytest.mark.parametrize(
