@@ -49,7 +49,7 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
 
 def partial_note(names: Sequence[str]) -> str:
     """What to tell whoever saves or opens a call that has such inputs."""
-    return f"It has only the elements of {abridged(names)} that the call reads. The rest are 0."
+    return f"It has only the elements of {abridged([*names])} that the call reads. The rest are 0."
 
 
 def saver_of(framework: str) -> Saver:

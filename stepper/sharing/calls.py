@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 #: A constant of no more elements is a shape or a setting, which other inputs may need the rest of.
 _LARGEST_SETTING = 16
+#: A table with fewer rows is not taken for a data set.
+_FEWEST_EXAMPLES = 50
 
 
 class Trimmed(NamedTuple):
@@ -166,9 +168,27 @@ def values_without_garbage(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, 
 
 def _setup(graph: Graph) -> set[Node]:
     """The ops that a recording ran before its call began, such as those that made the batch."""
-    own = {target for target in graph.targets if isinstance(target, Node)}
-    ops = (node for node in graph.nodes.values() if node.role in (Role.OP, Role.EFFECT))
-    return set(ops) - own if graph.is_recording else set()
+    if not graph.is_recording:
+        return set()
+    ops = [node for node in graph.nodes.values() if node.role in (Role.OP, Role.EFFECT)]
+    setup = set(ops).difference(graph.targets)
+    # A program with no modules shows where its call begins only by taking the first batch.
+    for position, node in enumerate(ops):
+        if node.module or any(tensor.node.role is Role.VARIABLE for tensor in node.inputs):
+            break
+        if _takes_a_batch(node):
+            return setup.union(ops[:position])
+    return setup
+
+
+def _takes_a_batch(node: Node) -> bool:
+    """Whether a node takes a few rows of a long table."""
+    if not (picks(node) and node.inputs and node.outputs):
+        return False
+    table, batch = node.inputs[0], node.outputs[0]
+    (rows, *row), taken = table.shape or (0,), [*(batch.shape or ())]
+    is_long = isinstance(rows, int) and rows >= _FEWEST_EXAMPLES
+    return is_long and row in (taken, taken[1:]) and 2 * _size(batch) <= _size(table)
 
 
 @contextmanager
@@ -184,7 +204,8 @@ def _from_its_batch(run: Run, blamed: Collection[str]) -> Iterator[Run]:
         return
     # What the program printed or kept as it set up is no part of the call.
     inputs = (tensor for tensor in run.context.feeds if tensor.node not in guilty)
-    dropped = {*inputs, *(t for node in setup for t in node.outputs)} - {*leaves(run.fetches)}
+    made = (tensor for node in setup for tensor in node.outputs)
+    dropped = {*inputs, *setup, *made} - {*leaves(run.fetches)}
     with ExitStack() as undo:
         undo.enter_context(replaced(graph, "targets", _without(graph.targets, dropped)))
         for node in closure.order:

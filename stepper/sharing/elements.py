@@ -1,6 +1,6 @@
 """Finds which elements of its inputs and constants a call reads.
 
-A value that ops only index, slice or reshape is followed until some op computes with the result.
+A value that ops only index, slice, reshape or scale is followed until some op computes with the result.
 To see where an op took its elements from, its own kernel is run on a table of their positions. So
 no op's indexing rules are repeated here, and one that does more than move elements is found out.
 """
@@ -29,8 +29,13 @@ _PICKING = {
     *("as_strided", "chunk", "compress", "diagonal", "dynamic_slice", "masked_select", "narrow"),
     *("splitv", "stridedslice", "take_along_dim", "tensor_split", "unfold", "unpack", "unstack"),
 }
-_REARRANGING = {"copy", "dynamic_update_slice", "flip", "rev", "roll", "slice_scatter"}
+_REARRANGING = {
+    *("copy", "dynamic_update_slice", "flip", "moveaxis", "movedim", "mT", "numpy_T", "ravel"),
+    *("reshape_as", "rev", "reversev2", "roll", "slice_scatter", "swapaxes", "view_as"),
+}
 _IGNORING = {"empty", "normal", "oneslike", "shape", "size", "sym_size", "uniform", "zeroslike"}
+# Each element of the result needs only the same one of a table, and a zero there does no harm.
+_SCALING = {"add", "cast", "div", "mul", "sub"}
 _NOT_DENSE = ("is_meta", "is_mkldnn", "is_quantized", "is_sparse", "is_sparse_csr")
 
 
@@ -43,9 +48,9 @@ def picks(node: Node) -> bool:
 
 
 def moves(node: Node) -> bool:
-    """Whether a node's op may pass on the elements of a table, or ignore them, and do no more."""
+    """Whether a node's op may just pass on the elements of a table, scale them, or ignore them."""
     traits = traits_of(node)
-    is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING
+    is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING | _SCALING
     return node.role is Role.OP and not node.bodies and (is_known or picks(node))
 
 
@@ -71,6 +76,7 @@ class _Table:
     value: Value
     #: How many elements that input or constant has.
     source_size: int
+    is_scaled: bool = False
     moves: list[_Move] = field(default_factory=list)
     #: A mask of the elements that are read, or True for all of them and False for none.
     read: Array | bool = False
@@ -104,14 +110,15 @@ class ReadTracker:
 
     def note_result(self, value: Value) -> None:
         """Note a value that the program keeps. To write into a buffer is not to read the rest."""
-        if (table := self._by_id.get(id(value))) and self._size(value) < table.source_size:
+        table = self._by_id.get(id(value))
+        if table and (table.is_scaled or self._size(value) < table.source_size):
             table.read = True
 
     def note(
         self, node: Node, arguments: Sequence[Value], results: Sequence[Value], is_outermost: bool
     ) -> None:
         """Note a node that has run, and that has no bodies."""
-        slot = self._slot(node, arguments)
+        slot = self._slot(node, arguments, results)
         self.read_whole(value for place, value in enumerate(arguments) if place != slot)
         table = None if slot is None else self._by_id.get(id(arguments[slot]))
         if slot is None or table is None or table.read is True:
@@ -119,6 +126,7 @@ class ReadTracker:
         made = []
         for tensor, value in zip(node.outputs, results, strict=False):
             result = self._by_id.get(id(value)) or self._add(tensor, value, table.source_size)
+            result.is_scaled |= result is not table and (table.is_scaled or node.word in _SCALING)
             if is_outermost:
                 self._by_tensor[tensor] = result
             made.append(result)
@@ -154,10 +162,15 @@ class ReadTracker:
             self._tables.append(table)
         return table
 
-    def _slot(self, node: Node, arguments: Sequence[Value]) -> int | None:
+    def _slot(
+        self, node: Node, arguments: Sequence[Value], results: Sequence[Value] = ()
+    ) -> int | None:
         """Which of a node's arguments is the table, if its op only moves elements."""
         if not (moves(node) and node.inputs and arguments):
             return None
+        if node.word in _SCALING:
+            shapes = [self._backend.shape_of(value) for value in (arguments[0], *results)]
+            return 0 if shapes[1:] == shapes[:1] else None
         if not traits_of(node).selects:
             return 0
         return max(range(len(node.inputs)), key=lambda slot: self._size(arguments[slot]))
@@ -166,13 +179,15 @@ class ReadTracker:
         used = [move for move in table.moves if any(r.read is not False for r in move.results)]
         if not used:
             return False
-        if any(traits_of(move.node).layout and move.results[0].read is True for move in used):
+        scaled = [move for move in used if move.node.word in _SCALING]
+        keeping_all = [*scaled, *(move for move in used if traits_of(move.node).layout)]
+        if any(move.results[0].read is True for move in keeping_all):
             return True
         array = self._backend.to_numpy(table.value)
         read = np.zeros(array.shape, bool)
-        for cast in (move for move in used if move.node.word == "cast"):
-            read |= cast.results[0].read
-        if probed := [move for move in used if move.node.word != "cast"]:
+        for move in scaled:
+            read |= move.results[0].read
+        if probed := [move for move in used if move.node.word not in _SCALING]:
             with np.errstate(all="ignore"):
                 positions = _positions_read(self._backend, table, array, probed)
             if positions is None:
@@ -231,7 +246,7 @@ def _positions_read(
 def _base(dtype: DType) -> int:
     """So many whole numbers, from 0 on, are sure to fit a dtype."""
     if is_float(dtype):
-        return 2 ** min(float_info(dtype).nmant + 1, 24)
+        return 1 << min(int(float_info(dtype).nmant) + 1, 24)
     if dtype.kind in "iu":
         return min(int(np.iinfo(dtype).max) + 1, 2**24)
     return 2**24 if is_text(dtype) else 2

@@ -105,9 +105,9 @@ class Redactor(Wording):
         path = PureWindowsPath(file)
         if not (path.anchor or file.startswith(("~", ".."))):
             return file
-        roots = (root for root in self._roots if PurePath(file).is_relative_to(root))
-        root = next(roots, None)
-        return path.name if root is None else PurePath(file).relative_to(root).as_posix()
+        whole = PurePath(os.path.normpath(file))
+        root = next(filter(whole.is_relative_to, self._roots), None)
+        return path.name if root is None else whole.relative_to(root).as_posix()
 
 
 def _joined(found: re.Match[str]) -> str:

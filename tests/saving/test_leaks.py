@@ -160,6 +160,7 @@ def save(function, *args):
         lambda x: x.gather(0, x.new_ones(1, 4).long()),
         lambda x: x.double()[[1, 8]].float(),
         lambda x: x.flip(0)[:2],
+        lambda x: (x / 1 - 0)[[4, 6]],
     ],
 )
 def test_each_way_of_picking(torch, pick):
@@ -333,6 +334,23 @@ def test_a_script_saves_its_batch_and_not_its_data_set(torch, setup, batches, st
     assert max(map(len, contents("bug/inputs.npz"))) < marked(60, 4).nbytes
     again = stepper("check", "bug", "--json")
     assert (again.status, json.loads(again.out)) == (1, json.loads(first.out))
+
+
+@pytest.mark.parametrize("has_nan", [False, True])
+def test_a_script_with_no_module_saves_its_batch(torch, has_nan):
+    data = marked(60, 4)
+    data[2, 1] = np.nan if has_nan else data[2, 1]
+    np.save("data.npy", data)
+    shift = "1 - 1" if has_nan else "data.mean(0) * 0"
+    lines = ["import numpy, torch", "data = torch.from_numpy(numpy.load('data.npy'))"]
+    lines += [f"data = data * 1 - ({shift})", "print((-data[:5]).sqrt().sum().item())"]
+    Path("job.py").write_text("\n".join(lines))
+    first = stepper("check", "job.py", "--json", "--save", "bug")
+    assert marks_in("bug") == set(range(20)) - ({9} if has_nan else set())
+    then, now = json.loads(first.out), json.loads(stepper("check", "bug", "--json").out)
+    assert [now[key] for key in ("node", "cause", "path")] == [
+        then[key] for key in ("node", "cause", "path")
+    ]
 
 
 def test_two_scripts_save_their_batches(torch):
