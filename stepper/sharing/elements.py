@@ -1,6 +1,6 @@
 """Finds which elements of its inputs and constants a call reads.
 
-A value that ops only index, slice, reshape or scale is followed until some op computes with the result.
+A value that ops only index, slice, reshape or scale is followed until another op takes the result.
 To see where an op took its elements from, its own kernel is run on a table of their positions. So
 no op's indexing rules are repeated here, and one that does more than move elements is found out.
 """

@@ -1,7 +1,6 @@
 """What is written for someone else holds the elements that the call read, and no others."""
 
 import json
-import os
 import random
 from pathlib import Path
 
@@ -121,7 +120,7 @@ def tensorflow(table, steps, is_input):
 
 
 @pytest.mark.parametrize("framework", [native, onnx, recorded, exported, jax, tensorflow])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STEPPER_SEEDS", "6"))))
+@pytest.mark.parametrize("seed", range(10))
 def test_exactly_the_elements_that_were_read_are_written(framework, seed):
     table, steps, batch = chain(seed)
     call = framework(table, steps, is_input=seed % 2)

@@ -190,10 +190,7 @@ class Looking(Commands):
         example="dump values.npz",
     )
     def do_dump(self, args: Namespace) -> None:
-        """Save the feeds and the tensors computed so far. `--feeds` reads the file back.
-
-        Without a pattern, a table that the call only picks from has zeros where it is not read.
-        """
+        """Save the feeds and the tensors computed so far. `--feeds` reads the file back."""
         stepper, frames = self.stepper, self.stepper.run.frames
         given = [(frame, tensor) for frame in frames for tensor in frame.given]
         at_hand = {tensor.name: (frame, tensor) for frame, tensor in (*given, *stepper.computed())}
