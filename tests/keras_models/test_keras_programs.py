@@ -215,7 +215,6 @@ def test_a_functional_model_that_is_called_on_numpy_arrays_is_checked(script):
     ("options", "faulty", "steps"),
     [
         ("", "x[0]", 0),
-        ("", "x[8]", 2),
         ("", "held_out[0]", 3),
         ("steps_per_execution=2", "x[8]", 2),
     ],

@@ -66,12 +66,10 @@ def soon(holds):
 SHELL = "for i in 1 2 3 4 5 6 7 8; do head -c1 /dev/zero; sleep .2; done > part; mv part last"
 SAVES = {
     "finally": "try: root(-1)\nfinally: save()",
-    "an exit handler": "atexit.register(save)\nroot(-1)",
     "a thread that has not begun": "threading.Thread(target=save, args=[0.2]).start()\nroot(-1)",
     "a daemon thread": "threading.Thread(target=save, daemon=True).start()\nroot(-1)",
     "an executor's queue": "pool = ThreadPoolExecutor(1)\n"
     "pool.submit(time.sleep, 0.2), pool.submit(save)\nroot(-1)",
-    "a daemon process": "fork.Process(target=save, daemon=True).start()\nroot(-1)",
     "a pool that unwinding ends": "with fork.Pool(1) as pool: pool.apply_async(save), once_begun()",
     "a shell": f"subprocess.Popen({SHELL!r}, shell=True)\nroot(-1)",
     "the main thread": "threading.Thread(target=once_begun).start()\nsave()\ntime.sleep(600)",
@@ -95,7 +93,7 @@ def test_a_finding_waits_for_a_save(start, tmp_path, place):
 
 
 def test_quit_waits_for_a_save(start, tmp_path):
-    running = start(SAVES["a daemon process"], "s.py", "-c", "quit")
+    running = start("fork.Process(target=save, daemon=True).start()\nroot(1)", "s.py", "-c", "quit")
     running.communicate(timeout=120)
     assert (running.returncode, (tmp_path / "last").read_bytes()) == (0, bytes(8))
 

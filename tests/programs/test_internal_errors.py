@@ -86,7 +86,6 @@ def assert_stepper_failed(status, out, err):
     ("framework", "part"),
     [
         ("stepper", ANALYSIS),
-        ("stepper", "programs.findings.save_and_tell"),
         ("torch", "importers.torch.recording.tape.Tape._number_of"),
         ("torch", "importers.torch.recording.recorder.Recorder.on_outermost"),
         ("torch", "importers.torch.recording.calls.CallCutter.after_step"),
@@ -128,6 +127,13 @@ def test_wherever_it_is_raised(script, plant, text):
     plant(ANALYSIS)
     done = stepper("check", script(text))
     assert_stepper_failed(done.status, done.out, done.err)
+
+
+def test_a_finding_stands_if_it_is_the_saver_that_fails(script, plant):
+    plant("programs.findings.save_and_tell")
+    done = stepper("check", script(), "--save", "folder")
+    assert (done.status, "caught" in done.out) == (1, False)
+    assert "stepper itself failed, with RuntimeError: planted" in done.err
 
 
 def test_in_a_spawned_process(script):
