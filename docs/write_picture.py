@@ -13,7 +13,7 @@ from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 #: The page is cut off under its heat map.
-WIDTH, HEIGHT = 900, 672
+WIDTH, HEIGHT = 900, 590
 
 
 def chromium(page: Path, *flags: str) -> subprocess.CompletedProcess[str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from io import BytesIO
 from typing import Annotated, Any, Generic, TypeVar
 
+import numpy as np
 from msgspec import Meta, Struct
 from numpy.lib.format import read_array, write_array
 
@@ -17,7 +18,7 @@ from stepper.engine.frame import MAX_DEPTH
 from stepper.engine.parts import Part
 from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
 from stepper.sources import SavedLine, SourceLine
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, is_text
 from stepper.values.folders import DamagedError
 from stepper.values.literals import dtype_named, from_literal, to_literal
 
@@ -127,11 +128,11 @@ class GraphWriter(Generic[K, T]):
         outputs: Sequence[Tensor],
         targets: Sequence[Element],
     ) -> int:
-        inside, shown = set(nodes), set(outputs)
+        inside, shown, within = set(nodes), set(outputs), self._part.wording.within
         tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
         targets = [t for t in dict.fromkeys(targets) if t not in shown]
         record = GraphRecord(
-            self._part.wording.within(graph.name),
+            within(graph.name),
             [*map(self._placeholder, cut), *(self._node(node, inside) for node in nodes)],
             _names(inputs),
             _names(outputs),
@@ -142,8 +143,8 @@ class GraphWriter(Generic[K, T]):
             graph.sources_float,
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
-            {key: _as_npy(array) for key, array in graph.returned.items()},
-            tuple(graph.opaque),
+            {within(key): _as_npy(array, within) for key, array in graph.returned.items()},
+            within(tuple(graph.opaque)),
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -203,7 +204,9 @@ class GraphWriter(Generic[K, T]):
         )
 
 
-def _as_npy(array: Array) -> bytes:
+def _as_npy(array: Array, reword: Callable[[Any], Any]) -> bytes:
+    if is_text(array.dtype):
+        array = np.array(reword(array.tolist()))
     write_array(file := BytesIO(), array, allow_pickle=False)
     return file.getvalue()
 

@@ -41,7 +41,8 @@ class Redactor(Wording):
     def __init__(
         self, lines: Collection[SourceLine], shown: Iterable[SourceLine], names: Iterable[str]
     ) -> None:
-        self._shown = {(line.line, line.code) for line in shown if line.code}
+        self._shown = {line[:2] for line in shown}
+        self._places = {(PureWindowsPath(file).name, str(number)) for file, number in self._shown}
         folders = {os.path.abspath(folder) for folder in ("", *map(str, sys.path))}
         self._roots = sorted((f for f in folders if Path(f).parent != Path(f)), key=len)[::-1]
         files = sorted({line.file for line in lines}, key=len, reverse=True)
@@ -52,7 +53,7 @@ class Redactor(Wording):
         self._anywhere = _any_of(s for s in secrets if not _ORDINARY.fullmatch(s))
 
     def line(self, line: SourceLine) -> SourceLine:
-        is_shown = package_of(line.file) or (line.line, line.code) in self._shown
+        is_shown = package_of(line.file) or line[:2] in self._shown
         code = self._plain(line.code, self._anywhere) if is_shown else ""
         return SavedLine(self._short(line.file), line.line, line.function, code)
 
@@ -81,8 +82,7 @@ class Redactor(Wording):
 
     def _without_code(self, text: str) -> str:
         def quoted(found: re.Match[str]) -> str:
-            number, rest = int(found["line"]), found["code"]
-            is_shown = any(number == line and rest.startswith(code) for line, code in self._shown)
+            is_shown = (PureWindowsPath(found["file"]).name, found["line"]) in self._places
             return found[0] if is_shown or package_of(found["file"]) else found["place"]
 
         return _TRACEBACK_LINE.sub(quoted, _QUOTED_LINE.sub(quoted, text))

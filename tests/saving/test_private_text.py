@@ -3,6 +3,7 @@
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,6 +135,15 @@ def test_an_ops_error_keeps_the_rest_of_its_message(run):
     assert done.status == 1 and said in text(done.page) and said in stepper("check", "bug").out
 
 
+def test_text_that_a_function_returns_is_reworded(monkeypatch, tmp_path):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("API_KEY", "key-123456")
+    config = SimpleNamespace(folder=str(tmp_path / "checkpoint"), token="key-123456", size=3)
+    st.debug(lambda x: (x.log(), config), (torch.ones(2),), commands=["save call"])
+    assert not holds(tmp_path, "call") and not holds("key-123456", "call")
+    assert holds("checkpoint", "call")
+
+
 def test_an_onnx_model_loses_its_exporters_notes():
     from tests.onnx_support import LOOP, model, onnx
 
@@ -167,6 +177,7 @@ def test_an_onnx_model_loses_its_exporters_notes():
         ("file:///tmp/someone/log", "file://log"),
         ("/venv/site-packages/lib/a.py:3: f(x)", "site-packages/lib/a.py:3: f(x)"),
         ("made at /x y/net.py:7: x.log()", "made at net.py:7: x.log()"),
+        ("at net.py:7: 0 * NaN is NaN", None),
         ("made at /x y/net.py:8: load(key)", "made at net.py:8"),
         ('File "/z/a.py", line 2, in f\n    g(key)\nOops', 'File "a.py", line 2, in f\nOops'),
         ("gave 1234-5678 and hunter2", "gave [hidden] and [hidden]"),
