@@ -101,27 +101,30 @@ def _opened(thing: Any, args: Any, kwargs: Any, *, checks: bool = False) -> Sess
 
 
 def _call(
-    thing: Any, fetches: Any, feed_dict: Any, call: Mapping[str, Any], *, checks: bool = False
+    thing: Any, fetches: Any, feed_dict: Any, args: Any, kwargs: Any, *, checks: bool = False
 ) -> tuple[Session, Any, Any]:
-    """After a module or a function come its arguments, where a session has fetches and feeds."""
+    """The session, fetches and feeds that the arguments of `debug` or `check` stand for.
+
+    For a module or a function, `fetches` and `feed_dict` are its `args` and `kwargs`.
+    """
     if callable(thing):
-        return (
-            _opened(
-                thing,
-                call["args"] if fetches is None else fetches,
-                call["kwargs"] or feed_dict,
-                checks=checks,
-            ),
-            None,
-            None,
-        )
-    _refuse_arguments(call)
+        args = args if fetches is None else fetches
+        return _opened(thing, args, kwargs or feed_dict, checks=checks), None, None
+    _refuse_arguments(args, kwargs)
     sess = _session(thing)
     return sess, _default_fetches(sess) if fetches is None else fetches, feed_dict
 
 
-def _refuse_arguments(call: Mapping[str, Any]) -> None:
-    if any(value is not None for value in call.values()):
+def _session_and_feeds(thing: Any, feed_dict: Any, args: Any, kwargs: Any) -> tuple[Session, Any]:
+    """The session and feeds to use. For a module or a function, `feed_dict` is its `args`."""
+    if callable(thing):
+        return _opened(thing, args if feed_dict is None else feed_dict, kwargs), None
+    _refuse_arguments(args, kwargs)
+    return _session(thing), feed_dict
+
+
+def _refuse_arguments(args: Any, kwargs: Any) -> None:
+    if args is not None or kwargs is not None:
         raise StepperError("args and kwargs are for a module or a function. Give a feed_dict.")
 
 
@@ -178,7 +181,7 @@ def debug(
         converse = partial(Debugger.borrow, stepper=sess)
     else:
         is_model = callable(sess)
-        sess, fetches, feed_dict = _call(sess, fetches, feed_dict, {"args": args, "kwargs": kwargs})
+        sess, fetches, feed_dict = _call(sess, fetches, feed_dict, args, kwargs)
         start = partial(sess.start, fetches, feed_dict)
         # The program will call its module itself, so even `run` must leave it as it was.
         pending = PendingCall.beside(start) if is_model else PendingCall(start)
@@ -208,9 +211,7 @@ def check(
     """
     if isinstance(sess, node_stepper.NodeStepper):
         return with_saved_check(sess.run, checking.check(sess.run))
-    sess, fetches, feed_dict = _call(
-        sess, fetches, feed_dict, {"args": args, "kwargs": kwargs}, checks=True
-    )
+    sess, fetches, feed_dict = _call(sess, fetches, feed_dict, args, kwargs, checks=True)
     run = sess.start(fetches, feed_dict)
     return with_saved_check(run, checking.check(run))
 
@@ -227,11 +228,7 @@ def why(
     if isinstance(sess, node_stepper.NodeStepper):
         frame, found = sess.locate_tensor(tensor)
         return checking.check(sess.run, Focus(frame.path, found))
-    if callable(sess):
-        sess, feed_dict = _opened(sess, args if feed_dict is None else feed_dict, kwargs), None
-    else:
-        _refuse_arguments({"args": args, "kwargs": kwargs})
-    sess = _session(sess)
+    sess, feed_dict = _session_and_feeds(sess, feed_dict, args, kwargs)
     found = only_tensor(sess.backend.resolve(tensor))
     return checking.check(sess.start(found, feed_dict), Focus((), found))
 
@@ -273,7 +270,7 @@ def diff(
             for each in (reference, candidate)
         )
     else:
-        _refuse_arguments({"args": args, "kwargs": kwargs})
+        _refuse_arguments(args, kwargs)
 
     def start(thing: Any) -> Run:
         if not isinstance(thing, node_stepper.NodeStepper):
@@ -332,11 +329,7 @@ def precision(
     from stepper.analysis.precision.feeds import Calls
     from stepper.analysis.precision.planning import plan_precision
 
-    if callable(model):
-        sess, feed_dict = _opened(model, args if feed_dict is None else feed_dict, kwargs), None
-    else:
-        _refuse_arguments({"args": args, "kwargs": kwargs})
-        sess = _session(model)
+    sess, feed_dict = _session_and_feeds(model, feed_dict, args, kwargs)
     start = partial(sess.start, _default_fetches(sess), memory_limit=memory_limit)
     if feed_dict is None or isinstance(feed_dict, Mapping):
         calls = {"": partial(Run.trial, start(feed_dict))}

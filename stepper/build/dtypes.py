@@ -13,12 +13,8 @@ from stepper.values.literals import dtype_named
 
 float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 half, double = float16, float64
-int8, int16, int32, int64 = (
-    np.dtype("int8"),
-    np.dtype("int16"),
-    np.dtype("int32"),
-    np.dtype("int64"),
-)
+int8, int16 = np.dtype("int8"), np.dtype("int16")
+int32, int64 = np.dtype("int32"), np.dtype("int64")
 uint8, uint16 = np.dtype("uint8"), np.dtype("uint16")
 uint32, uint64 = np.dtype("uint32"), np.dtype("uint64")
 complex64, complex128 = np.dtype("complex64"), np.dtype("complex128")

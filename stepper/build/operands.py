@@ -74,9 +74,10 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
 
 def add_placeholder(dtype: Any, shape: Any, name: str | None, form: Form) -> Tensor:
     """Add a placeholder for a dense or a sparse value."""
-    builder, attrs = builder_for(), {"dtype": as_dtype(dtype), "shape": static_shape(shape)}
+    builder, dtype, shape = builder_for(), as_dtype(dtype), static_shape(shape)
+    attrs = {"dtype": dtype, "shape": shape}
     node = new_node(builder, "Placeholder", name, role=Role.PLACEHOLDER, attrs=attrs)
-    tensor = add_output(node, as_dtype(dtype), static_shape(shape), form)
+    tensor = add_output(node, dtype, shape, form)
     builder.graph.add(node)
     return tensor
 

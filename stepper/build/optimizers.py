@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -23,21 +22,21 @@ from stepper.kernels.op import Op
 from stepper.values.dtypes import DType, is_numpys_own
 
 
-class Optimizer(ABC):
+class Optimizer:
     """Adds the nodes that move variables against their gradients."""
 
     _slot_names: Sequence[str] = ()
 
-    def __init__(self, op: Op, name: str, **attrs: Any) -> None:
-        self._op, self._name, self._attrs = op, name, attrs
+    def __init__(self, op: Op, name: str, hyperparameters: dict[str, Any], **attrs: Any) -> None:
+        self._op, self._name, self._hyperparameters, self._attrs = op, name, hyperparameters, attrs
         self._slots: dict[Variable, list[Variable]] = {}
 
-    @abstractmethod
     def _scalars(self, first: Variable) -> dict[str, Any]:
-        """The inputs of each step, before its gradient, for a list of variables with this first."""
+        """The scalar inputs of each update op. `first` is the first variable to be updated."""
+        return self._hyperparameters
 
     def _finish(self, first: Variable) -> Sequence[Tensor]:
-        """The updates that follow the steps."""
+        """The optimizer's updates of its own state, which run after those of the variables."""
         return ()
 
     def minimize(
@@ -138,11 +137,7 @@ class GradientDescentOptimizer(Optimizer):
     """Subtracts the gradient times the learning rate."""
 
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
-        super().__init__(kernels.APPLY_GRADIENT_DESCENT, name)
-        self._learning_rate = learning_rate
-
-    def _scalars(self, first: Variable) -> dict[str, Any]:
-        return {"learning_rate": self._learning_rate}
+        super().__init__(kernels.APPLY_GRADIENT_DESCENT, name, {"learning_rate": learning_rate})
 
 
 class MomentumOptimizer(Optimizer):
@@ -158,11 +153,8 @@ class MomentumOptimizer(Optimizer):
         name: str = "Momentum",
         use_nesterov: bool = False,
     ) -> None:
-        super().__init__(kernels.APPLY_MOMENTUM, name, use_nesterov=use_nesterov)
-        self._rates = {"learning_rate": learning_rate, "momentum": momentum}
-
-    def _scalars(self, first: Variable) -> dict[str, Any]:
-        return self._rates
+        hyperparameters = {"learning_rate": learning_rate, "momentum": momentum}
+        super().__init__(kernels.APPLY_MOMENTUM, name, hyperparameters, use_nesterov=use_nesterov)
 
 
 class AdamOptimizer(Optimizer):
@@ -179,9 +171,9 @@ class AdamOptimizer(Optimizer):
         *,
         name: str = "Adam",
     ) -> None:
-        super().__init__(kernels.APPLY_ADAM, name)
-        self._learning_rate, self._epsilon = learning_rate, epsilon
         self._betas = {"beta1": beta1, "beta2": beta2}
+        hyperparameters = {"learning_rate": learning_rate, **self._betas, "epsilon": epsilon}
+        super().__init__(kernels.APPLY_ADAM, name, hyperparameters)
         #: For each graph, each beta raised to the number of the next step.
         self._powers: dict[Graph, dict[str, Variable]] = {}
 
@@ -198,8 +190,7 @@ class AdamOptimizer(Optimizer):
                     for key, beta in self._betas.items()
                 }
         powers = {power.node.name: power for power in self._powers[first.graph].values()}
-        rate = self._learning_rate
-        return {**powers, "learning_rate": rate, **self._betas, "epsilon": self._epsilon}
+        return powers | self._hyperparameters
 
     def _finish(self, first: Variable) -> Sequence[Tensor]:
         return [

@@ -135,7 +135,7 @@ def op_scope(
         yield prefix
 
 
-def as_node(value: Any) -> Node:
+def _as_node(value: Any) -> Node:
     """A node itself, or the node of a tensor or a variable."""
     if isinstance(value, Operation):
         return value
@@ -149,7 +149,7 @@ def control_dependencies(control_inputs: Iterable[Any] | None) -> Iterator[None]
     """Have new nodes wait for these. None drops the dependencies of the blocks around it."""
     if isinstance(control_inputs, Operand | Operation):
         raise StepperError(f"control_dependencies takes a list: [{control_inputs.name}].")
-    nodes = [] if control_inputs is None else [*map(as_node, control_inputs)]
+    nodes = [] if control_inputs is None else [*map(_as_node, control_inputs)]
     builder = builder_for(nodes)
     outer = () if control_inputs is None else builder.control_inputs
     with builder.using(control_inputs=tuple(dict.fromkeys([*outer, *nodes]))):

@@ -78,9 +78,8 @@ class Variable(Operand):
     def _read(self, op: Op, name: str, *others: Tensor) -> Tensor:
         with op_scope(f"{self.node.name}/", values=[self]):
             attrs = {"variable": self.node.name}
-            return add_node(op, [self._tensor, *others], attrs, name, reads=(self.state,)).outputs[
-                0
-            ]
+            node = add_node(op, [self._tensor, *others], attrs, name, reads=(self.state,))
+            return node.outputs[0]
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
         """A tensor that, when it runs, sets the variable to `value`."""

@@ -10,8 +10,18 @@ import numpy as np
 
 from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
-from stepper.kernels.math import SELECT
-from stepper.kernels.op import BOOLS, INTEGERS, NUMBERS, REALS, Forward, Op, Symbol, no_gradient
+from stepper.kernels.math import split_gradient
+from stepper.kernels.op import (
+    BOOLS,
+    INTEGERS,
+    NUMBERS,
+    REALS,
+    Forward,
+    Op,
+    Symbol,
+    linear,
+    no_gradient,
+)
 from stepper.values.dtypes import Array, DType
 
 IDENTITY = Op("Identity", lambda x: (x,), lambda n, g: [g], packed=True, any_form=True, form=None)
@@ -53,25 +63,20 @@ def _one_hot(indices: Array, on: Array, off: Array, *, depth: int, axis: int) ->
     return np.moveaxis(np.where(indices[..., None] == np.arange(depth), on, off), -1, axis)
 
 
-def _one_hot_gradient(n: Forward, g: Symbol) -> Sequence[Symbol]:
-    hot = n.emit(ONE_HOT, n.x, 1, 0, **n.attrs) > 0
-    return None, n.emit(SELECT, hot, g, 0), n.emit(SELECT, hot, 0, g)
-
-
 SHAPE = Op(
     "Shape", lambda x, dtype: x.shape, shape=lambda x, dtype: (None if x is None else len(x),)
 )
-SIZE = Op("Size", lambda x, dtype: x.size, shape=shapes.scalar)
+SIZE = Op("Size", lambda x, dtype: x.size, shape=shapes.always(()))
 ZEROS_LIKE = Op("ZerosLike", lambda x, dtype: np.full(x.shape, zero_of(dtype), dtype), no_gradient)
 ONES_LIKE = Op(
     "OnesLike", lambda x, dtype: np.ones(x.shape, dtype), no_gradient, takes=BOOLS + NUMBERS
 )
 FILL = Op("Fill", _fill, lambda n, g: [g], shape=shapes.of_attribute, broadcasts=True)
-RANGE = Op("Range", _range, no_gradient, shape=shapes.vector, takes=REALS)
-ONE_HOT = Op(
+RANGE = Op("Range", _range, no_gradient, shape=shapes.always((None,)), takes=REALS)
+ONE_HOT: Op = Op(
     "OneHot",
     _one_hot,
-    _one_hot_gradient,
+    lambda n, g: (None, *split_gradient(n, g, n.emit(ONE_HOT, n.x, 1, 0, **n.attrs) > 0)),
     shape=shapes.one_hot,
     takes=INTEGERS,
     gives=1,
@@ -92,7 +97,7 @@ def _reshape_back(n: Forward, g: Symbol) -> Sequence[Symbol]:
     return [n.emit(RESHAPE_LIKE, g, n.x)]
 
 
-def _untranspose(g: Array, *, perm: tuple[int, ...] | None) -> Array:
+def _untranspose(g: Array, x: Array, *, perm: tuple[int, ...] | None) -> Array:
     return g.T if perm is None else g.transpose(np.argsort(shapes.axes_of(perm, g.ndim)))
 
 
@@ -102,17 +107,8 @@ RESHAPE_LIKE = Op(
 )
 EXPAND_DIMS = Op("ExpandDims", np.expand_dims, _reshape_back, shape=shapes.expanded)
 SQUEEZE = Op("Squeeze", np.squeeze, _reshape_back, shape=shapes.squeezed)
-TRANSPOSE: Op = Op(
-    "Transpose",
-    lambda x, perm: np.transpose(x, perm),
-    lambda n, g: [n.emit(TRANSPOSE_GRAD, g, n.x, **n.attrs)],
-    shape=shapes.transposed,
-)
-TRANSPOSE_GRAD: Op = Op(
-    "TransposeGrad",
-    lambda g, x, perm: _untranspose(g, perm=perm),
-    lambda n, g: [n.emit(TRANSPOSE, g, **n.attrs)],
-    shape=shapes.of_second,
+TRANSPOSE, TRANSPOSE_GRAD = linear(
+    "Transpose", lambda x, perm: np.transpose(x, perm), _untranspose, shape=shapes.transposed
 )
 
 
@@ -199,6 +195,10 @@ def _subscript(index: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(slice(*part) if isinstance(part, Span) else part for part in index)
 
 
+def _slice(x: Array, *, index: tuple[Any, ...]) -> Any:
+    return x[_subscript(index)]
+
+
 def _unslice(g: Array, x: Array, *, index: tuple[Any, ...]) -> Array:
     whole = np.zeros(x.shape, g.dtype)
     whole[_subscript(index)] = g
@@ -221,35 +221,17 @@ def _along(params: Array, indices: Array, axis: int) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, indices)
 
 
+def _gather(params: Array, indices: Array, *, axis: int) -> Any:
+    return params[_along(params, indices, axis)]
+
+
 def _scatter(g: Array, params: Array, indices: Array, *, axis: int) -> Array:
     whole = np.zeros(params.shape, g.dtype)
     np.add.at(whole, _along(params, indices, axis), g)
     return whole
 
 
-STRIDED_SLICE: Op = Op(
-    "StridedSlice",
-    lambda x, index: x[_subscript(index)],
-    lambda n, g: [n.emit(STRIDED_SLICE_GRAD, g, n.x, **n.attrs)],
-    shape=shapes.sliced,
-    meaning="slice",
+STRIDED_SLICE, STRIDED_SLICE_GRAD = linear(
+    "StridedSlice", _slice, _unslice, shape=shapes.sliced, meaning="slice"
 )
-STRIDED_SLICE_GRAD: Op = Op(
-    "StridedSliceGrad",
-    _unslice,
-    lambda n, g: [n.emit(STRIDED_SLICE, g, **n.attrs)],
-    shape=shapes.of_second,
-)
-GATHER: Op = Op(
-    "GatherV2",
-    lambda params, indices, axis: params[_along(params, indices, axis)],
-    lambda n, g: [n.emit(GATHER_GRAD, g, *n.inputs, **n.attrs)],
-    shape=shapes.gathered,
-    meaning="gather",
-)
-GATHER_GRAD: Op = Op(
-    "GatherGrad",
-    _scatter,
-    lambda n, g: [n.emit(GATHER, g, n.inputs[2], **n.attrs)],
-    shape=shapes.of_second,
-)
+GATHER, GATHER_GRAD = linear("GatherV2", _gather, _scatter, shape=shapes.gathered, meaning="gather")

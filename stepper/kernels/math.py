@@ -22,6 +22,7 @@ from stepper.kernels.op import (
     Op,
     Symbol,
     elementwise,
+    linear,
     no_gradient,
 )
 from stepper.kernels.shapes import Axes, axes_of
@@ -50,6 +51,11 @@ IS_INF = Op("IsInf", np.isinf, takes=FLOATS, gives=_BOOL)
 IS_FINITE = Op("IsFinite", np.isfinite, takes=FLOATS, gives=_BOOL)
 
 
+def split_gradient(n: Forward, g: Symbol, mask: Symbol) -> Sequence[Symbol]:
+    """The gradient `g` as two: the part where `mask` is true, and the rest."""
+    return n.emit(SELECT, mask, g, 0), n.emit(SELECT, mask, 0, g)
+
+
 def _picks_rows(condition: shapes.Sizes, values: shapes.Sizes) -> bool:
     """Whether the condition is a vector with one entry for each row, as TensorFlow 1 reads it."""
     return len(condition) == 1 and len(values) > 1 and condition[0] == values[0]
@@ -72,7 +78,7 @@ def _selected(condition: shapes.Sizes, x: shapes.Sizes, y: shapes.Sizes) -> Any:
 SELECT: Op = Op(
     "Select",
     _select,
-    lambda n, g: (None, n.emit(SELECT, n.x, g, 0), n.emit(SELECT, n.x, 0, g)),
+    lambda n, g: (None, *split_gradient(n, g, n.x)),
     shape=_selected,
     takes=BOOLS,
     gives=1,
@@ -112,14 +118,10 @@ def _quotient_gradient(n: Forward, g: Symbol) -> Sequence[Symbol]:
     return scaled, -(scaled * n.out)
 
 
-def _split_gradient(n: Forward, g: Symbol, to_first: Symbol) -> Sequence[Symbol]:
-    return n.emit(SELECT, to_first, g, 0), n.emit(SELECT, to_first, 0, g)
-
-
 def _clip_gradient(n: Forward, g: Symbol) -> Sequence[Symbol]:
     x, low, high = n.inputs
-    below_high, to_low = _split_gradient(n, g, n.emit(MINIMUM, x, high) >= low)
-    to_x, to_high = _split_gradient(n, below_high, x <= high)
+    below_high, to_low = split_gradient(n, g, n.emit(MINIMUM, x, high) >= low)
+    to_x, to_high = split_gradient(n, below_high, x <= high)
     return to_x, to_low, to_high
 
 
@@ -149,14 +151,14 @@ ADD_N = Op(
 MAXIMUM = elementwise(
     "Maximum",
     np.maximum,
-    lambda n, g: _split_gradient(n, g, n.x >= n.y),
+    lambda n, g: split_gradient(n, g, n.x >= n.y),
     takes=REALS,
     meaning="max",
 )
 MINIMUM = elementwise(
     "Minimum",
     np.minimum,
-    lambda n, g: _split_gradient(n, g, n.x <= n.y),
+    lambda n, g: split_gradient(n, g, n.x <= n.y),
     takes=REALS,
     meaning="min",
 )
@@ -302,26 +304,8 @@ def _spread_evenly(g: Array, x: Array, *, axis: Axes, keepdims: bool) -> Array:
     return _spread(widened(g) / _count(x, axis), x, axis=axis, keepdims=keepdims)
 
 
-SUM: Op = Op(
-    "Sum",
-    _sum,
-    lambda n, g: [n.emit(SUM_GRAD, g, n.x, **n.attrs)],
-    shape=shapes.reduced,
-    takes=NUMBERS,
-)
-SUM_GRAD: Op = Op(
-    "SumGrad", _spread, lambda n, g: [n.emit(SUM, g, **n.attrs)], shape=shapes.of_second
-)
-MEAN: Op = Op(
-    "Mean",
-    _mean,
-    lambda n, g: [n.emit(MEAN_GRAD, g, n.x, **n.attrs)],
-    shape=shapes.reduced,
-    takes=NUMBERS,
-)
-MEAN_GRAD: Op = Op(
-    "MeanGrad", _spread_evenly, lambda n, g: [n.emit(MEAN, g, **n.attrs)], shape=shapes.of_second
-)
+SUM, SUM_GRAD = linear("Sum", _sum, _spread, shape=shapes.reduced, takes=NUMBERS)
+MEAN, MEAN_GRAD = linear("Mean", _mean, _spread_evenly, shape=shapes.reduced, takes=NUMBERS)
 
 
 def _extremum(type: str, pick: np.ufunc, identity: float) -> Op:

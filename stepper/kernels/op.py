@@ -113,3 +113,21 @@ def elementwise(
 ) -> Op:
     """An op of several inputs that are broadcast against each other."""
     return Op(type, kernel, gradient, shape=shapes.broadcast, broadcasts=True, **fields)
+
+
+def linear(
+    type: str, kernel: Callable[..., Any], transpose: Callable[..., Any], **fields: Any
+) -> tuple[Op, Op]:
+    """An op that is linear in its first input, such as `Sum`, and its gradient op, `SumGrad`.
+
+    `transpose` is the kernel of the gradient op. It takes the output's gradient, and then the op's
+    inputs and attributes. Each of the two ops is the other's gradient.
+    """
+    op: Op = Op(type, kernel, lambda n, g: [n.emit(grad, g, *n.inputs, **n.attrs)], **fields)
+    grad: Op = Op(
+        f"{type.removesuffix('V2')}Grad",
+        transpose,
+        lambda n, g: [n.emit(op, g, *n.inputs[2:], **n.attrs)],
+        shape=shapes.of_second,
+    )
+    return op, grad

@@ -41,19 +41,9 @@ def needs_ranks(rule: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def unknown(*inputs: Sizes | None, **attrs: Any) -> None:
-    """Nothing can be said of the shape."""
-    return
-
-
-def scalar(*inputs: Sizes | None, **attrs: Any) -> Sizes:
-    """The result has no axes."""
-    return ()
-
-
-def vector(*inputs: Sizes | None, **attrs: Any) -> Sizes:
-    """The result has one axis, of unknown size."""
-    return (None,)
+def always(shape: Sizes | list[Sizes] | None) -> Callable[..., Any]:
+    """A rule that gives this shape, whatever the inputs and attributes are."""
+    return lambda *inputs, **attrs: shape
 
 
 def of_first(first: Sizes | None, *others: Sizes | None, **attrs: Any) -> Sizes | None:

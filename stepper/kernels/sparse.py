@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stepper.errors import InvalidArgumentError
 from stepper.kernels import shapes
 from stepper.kernels.op import NUMBERS, Op
 from stepper.values.arrays import SparseTensorValue
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, DType
 
 
 def _sparse(indices: Array, values: Array, dense_shape: Array) -> Sequence[SparseTensorValue]:
@@ -60,14 +61,15 @@ def _to_dense(a: SparseTensorValue, default: Array) -> Array:
     return dense
 
 
-def _component(type: str, field: str, **fields: Any) -> Op:
-    return Op(type, lambda sparse: getattr(sparse, field), any_form=True, **fields)
+def _component(type: str, field: str, rank: int, gives: DType | int = 0) -> Op:
+    shape = shapes.always((None,) * rank)
+    return Op(type, attrgetter(field), shape=shape, gives=gives, any_form=True)
 
 
 _INT64 = np.dtype(np.int64)
 
 SPARSE_TENSOR = Op(
-    "SparseTensor", _sparse, shape=shapes.unknown, gives=1, packed=True, form="sparse"
+    "SparseTensor", _sparse, shape=shapes.always(None), gives=1, packed=True, form="sparse"
 )
 SPARSE_ADD = Op(
     "SparseAdd", _add, takes=NUMBERS, packed=True, any_form=True, form="sparse", meaning="add"
@@ -77,7 +79,7 @@ SPARSE_DENSE_ADD = Op(
 )
 SPARSE_TO_DENSE = Op("SparseToDense", _to_dense, any_form=True)
 COMPONENTS = {
-    "indices": _component("SparseIndices", "indices", gives=_INT64, shape=lambda x: (None, None)),
-    "values": _component("SparseValues", "values", shape=shapes.vector),
-    "dense_shape": _component("SparseShape", "dense_shape", gives=_INT64, shape=shapes.vector),
+    "indices": _component("SparseIndices", "indices", 2, _INT64),
+    "values": _component("SparseValues", "values", 1),
+    "dense_shape": _component("SparseShape", "dense_shape", 1, _INT64),
 }

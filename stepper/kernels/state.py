@@ -106,30 +106,24 @@ def _random(type: str, sample: Callable[..., Any], **fields: Any) -> Op:
     return Op(type, kernel, shape=shapes.of_attribute, packed=True, **fields)
 
 
-def _uniform(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
+def _uniform(rng: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
     # Every point of this grid is exact in `dtype`, so none is rounded up to 1.
     points = 2 ** (float_info(dtype).nmant + 1)
-    return generator.integers(points, size=shape) / points
+    return rng.integers(points, size=shape) / points
 
 
-def _integers(
-    generator: np.random.Generator, shape: Sequence[int], dtype: DType, low: Array, high: Array
-) -> Any:
-    return generator.integers(low, high, shape, dtype)
-
-
-def _normal(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
-    return generator.standard_normal(shape)
-
-
-def _truncated_normal(generator: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
-    numbers = generator.standard_normal(shape)
+def _truncated_normal(rng: np.random.Generator, shape: Sequence[int], dtype: DType) -> Any:
+    numbers = rng.standard_normal(shape)
     while (far := np.abs(numbers) > 2).any():
-        numbers[far] = generator.standard_normal(far.sum())
+        numbers[far] = rng.standard_normal(far.sum())
     return numbers
 
 
 RANDOM_UNIFORM = _random("RandomUniform", _uniform)
-RANDOM_UNIFORM_INT = _random("RandomUniformInt", _integers, takes=INTEGERS)
-RANDOM_NORMAL = _random("RandomStandardNormal", _normal)
+RANDOM_UNIFORM_INT = _random(
+    "RandomUniformInt",
+    lambda rng, shape, dtype, low, high: rng.integers(low, high, shape, dtype),
+    takes=INTEGERS,
+)
+RANDOM_NORMAL = _random("RandomStandardNormal", lambda rng, shape, _: rng.standard_normal(shape))
 TRUNCATED_NORMAL = _random("TruncatedNormal", _truncated_normal)

@@ -107,14 +107,14 @@ def _print(
 STRING_FORMAT = Op(
     "StringFormat",
     lambda *values, **attrs: _format(*values, **attrs).encode(),
-    shape=shapes.scalar,
+    shape=shapes.always(()),
     gives=np.dtype(object),
     any_form=True,
 )
 PRINT = Op(
     "PrintV2",
     _print,
-    shape=lambda *inputs, **attrs: [],
+    shape=shapes.always([]),
     gives=np.dtype(object),
     packed=True,
     any_form=True,
