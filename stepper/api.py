@@ -44,11 +44,19 @@ from stepper.saving.verdicts import with_saved_check
 def load(
     model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Session:
-    """A session for a model file or a saved call, or for a framework's model or function.
+    """Open a model as a session, which can be run, stepped, checked or compared.
 
-    `args` and `kwargs` are what a module or function is called with, and its default feeds.
-    The options are `backward=True` for a PyTorch loss, `signature=NAME` for a SavedModel,
-    `shapes=` for a .keras file, and `providers=` and `custom_ops=` for ONNX.
+    Args:
+        model: The path of a model file or a saved call, or a framework's model or function.
+        args: The arguments to call a module or a function with. They are also its default feeds.
+        kwargs: Its keyword arguments.
+        options: `backward=True` adds the gradients of a PyTorch loss, `signature=` picks one of a
+            SavedModel's, `shapes=` gives a .keras file's input shapes, and `providers=` and
+            `custom_ops=` go to ONNX Runtime.
+
+    >>> import torch
+    >>> st.load(torch.nn.ReLU(), torch.tensor([-1.0, 2.0])).run()
+    [array([0., 2.], dtype=float32)]
     """
     if isinstance(model, str | os.PathLike):
         from stepper.saving.opening import open_backend
@@ -61,8 +69,18 @@ def load(
 def record(function: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> Session:
     """Call a PyTorch module or function once, for real, and return a session that replays the call.
 
-    It replays from the values that tensors had at the start, and touches nothing of the caller's.
-    If an op fails, the recording ends at that node.
+    The replay starts from the values that tensors had before the call, and changes none of the
+    caller's tensors. If an op fails, the recording ends at that node.
+
+    Args:
+        function: The module or function. It may run a whole training step.
+        args: The arguments to call it with.
+        kwargs: Its keyword arguments.
+
+    >>> import torch
+    >>> sess = st.record(lambda x: x.exp().sum(), torch.zeros(3))
+    >>> st.NodeStepper(sess).cont("exp")
+    array([1., 1., 1.], dtype=float32)
     """
     return _recorded(function, args, kwargs, undo=False)
 
@@ -70,6 +88,11 @@ def record(function: Any, args: Any = None, kwargs: Mapping[str, Any] | None = N
 def _recorded(
     function: Any, args: Any, kwargs: Any, *, undo: bool, checks: bool = False
 ) -> Session:
+    """Record one call of a function. With `undo`, its changes to tensors are undone afterwards.
+
+    An error that the function raises outside any op is raised again. With `checks` it is dropped if
+    the recording has a NaN, since that may be its cause and is then the thing to report.
+    """
     if (recorder := recorder_for(function, args, kwargs)) is None:
         raise StepperError(
             f"Cannot record a {type(function).__name__}. Give a PyTorch module, or a function "
@@ -78,14 +101,13 @@ def _recorded(
     with with_keras_described():
         backend, error = recorder.record(function, args, kwargs, undo)
     sess = graphs.Session(backend=backend)
-    # An error that is no op's has no node, but for `check` a NaN before it may be its cause.
     if error is not None and (not checks or checking.check(sess.start()).ok):
         raise error
     return sess
 
 
 def _session(thing: Any) -> Session:
-    """A session of stepper's own. A wrapper gives the one that it wraps."""
+    """The session that a session wrapper wraps, or a new one for a model or its path."""
     while isinstance(thing, BaseSession) and not isinstance(thing, Session):
         thing = thing.wrapped
     if callable(thing):
@@ -129,7 +151,7 @@ def _refuse_arguments(args: Any, kwargs: Any) -> None:
 
 
 def _default_fetches(sess: Session) -> Any:
-    """None for a model's outputs. A native graph has none, so the results that nothing uses."""
+    """None for a model, which means its outputs. For a native graph, the unused tensors."""
     graph = sess.graph
     if graph.outputs or graph.targets:
         return None
@@ -145,7 +167,24 @@ def _default_fetches(sess: Session) -> Any:
 
 
 class NodeStepper(node_stepper.NodeStepper):
-    """Steps one call of a session: stepper's own, or TensorFlow's or onnxruntime's."""
+    """Runs one call of a session node by node, so that you can read and change any tensor.
+
+    Args:
+        sess: A session (stepper's, TensorFlow's or ONNX Runtime's), a model, or a model's path.
+        fetches: What the call computes, as in `Session.run`. By default, the model's outputs.
+        feed_dict: The call's feeds.
+        restore_on_exit: Whether closing it undoes its updates to variables. `finalize` keeps them.
+        memory_limit: The most bytes of computed values to hold. The rest go to disk, or are
+            computed again. By default, a quarter of the machine's memory.
+
+    >>> a = st.add(1, 2, name="a")
+    >>> with st.NodeStepper(sess, a * 10) as stepper:
+    ...     print(stepper.cont("a"))
+    ...     stepper.override_tensor("a", 5)
+    ...     print(stepper.cont())
+    3
+    50
+    """
 
     def __init__(
         self,
@@ -172,8 +211,19 @@ def debug(
 ) -> str | None:
     """Open the prompt on one call, like `breakpoint()`. Leaving it restores every variable.
 
-    With `commands`, run those instead and return what they printed. Given an open `NodeStepper`,
-    it starts where that stands, and leaves it open wherever the commands have taken it.
+    Args:
+        sess: A session, a model or its path, a module or a function, or an open `NodeStepper`. The
+            prompt starts at a stepper's current node, and leaves the stepper open.
+        fetches: What the call computes. For a module or a function, this is `args`.
+        feed_dict: The call's feeds. For a module or a function, this is `kwargs`.
+        args: The arguments of a module or a function.
+        kwargs: Its keyword arguments.
+        commands: Commands to run in place of the prompt. What they print is returned.
+        memory_limit: The most bytes of computed values to hold.
+
+    >>> y = st.add([1, 2], 10, name="y")
+    >>> st.debug(sess, y, commands=["cont y", "print_tensor y"]).splitlines()[-1]
+    'array([11, 12])'
     """
     if isinstance(sess, node_stepper.NodeStepper):
         if any(given is not None for given in (fetches, feed_dict, args, kwargs, memory_limit)):
@@ -205,9 +255,19 @@ def check(
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
-    """The first NaN, Inf or error that matters to a call. No variable changes.
+    """Report the first NaN, Inf or error that affects a call's results. No variable changes.
 
-    A module or a function is followed by its `args` and `kwargs`, by position or by name.
+    Args:
+        sess: A session, a model or its path, a module or a function, or an open `NodeStepper`.
+        fetches: What the call computes. For a module or a function, this is `args`.
+        feed_dict: The call's feeds. For a module or a function, this is `kwargs`.
+        args: The arguments of a module or a function.
+        kwargs: Its keyword arguments.
+
+    >>> x = st.placeholder(st.float32)
+    >>> report = st.check(sess, st.reduce_sum(st.log(x, name="log_x")), {x: [1, -1]})
+    >>> report.ok, report.node, report.cause
+    (False, 'log_x', 'log of a negative number')
     """
     if isinstance(sess, node_stepper.NodeStepper):
         return with_saved_check(sess.run, checking.check(sess.run))
@@ -224,7 +284,19 @@ def why(
     *,
     args: Any = None,
 ) -> Report:
-    """As `check`, for one tensor. A module or a function has its `args` and `kwargs` after that."""
+    """Report where the NaN or Inf in one tensor comes from. No variable changes.
+
+    Args:
+        sess: A session, a model or its path, a module or a function, or an open `NodeStepper`.
+        tensor: The tensor, or its name.
+        feed_dict: The call's feeds. For a module or a function, this is `args`.
+        kwargs: The keyword arguments of a module or a function.
+        args: Its arguments.
+
+    >>> loss = st.add(st.sqrt(-1.0, name="root"), 1.0, name="loss")
+    >>> st.why(sess, "loss").node
+    'root'
+    """
     if isinstance(sess, node_stepper.NodeStepper):
         frame, found = sess.locate_tensor(tensor)
         return checking.check(sess.run, Focus(frame.path, found))
@@ -246,16 +318,31 @@ def diff(
     memory_limit: int | None = None,
     runner: Callable[[Any, dict[str, Any]], Any] | str | None = None,
 ) -> Report:
-    """Where a candidate parts from a reference or, with no candidate, from its own whole run.
+    """Report the first node at which two models differ, given the same inputs.
 
-    `runner(model_proto, feeds)`, or "openvino", makes that run of an ONNX model instead.
+    Each side is a session, a model or its path, a module or a function, an open `NodeStepper` with
+    its fetches and feeds, or tensors by name in a dict or a .npz file.
 
-    Each side is a session, a model, a `NodeStepper` whose fetches and feeds are then used, or
-    tensors by name: a .npz file or a dict.
-    `feed_dict` goes to both, and its keys are the reference's. For any other input, a session or
-    a stepper keeps the value that it has, and a side that has none gets the other's. A module or a
-    function is called with `args` and `kwargs`, which may stand in the place of `feed_dict`.
-    A quantised model agrees if its outputs have a signal-to-noise ratio of `min_snr`, or 20 dB.
+    Args:
+        reference: The side that is taken to be right.
+        candidate: The side to test. Without it, the reference is run node by node and compared with
+            its own run as a whole, in which the runtime may fuse and optimize nodes.
+        feed_dict: Feeds for both sides, by the reference's input names. For any other input, a
+            session or a stepper keeps its own value, and a side that has none gets the other's. For
+            modules and functions, this is `args`.
+        kwargs: The keyword arguments of modules and functions.
+        args: Their arguments.
+        rtol: The relative tolerance. By default it depends on the dtype.
+        atol: The absolute tolerance. By default it depends on the dtype.
+        min_snr: The signal-to-noise ratio that a quantised model's outputs need. By default, 20 dB.
+        memory_limit: The most bytes of computed values to hold.
+        runner: What runs a lone ONNX model as a whole: "openvino", or `runner(model_proto, feeds)`.
+
+    >>> import torch
+    >>> x = torch.tensor([-1.0, 2.0])
+    >>> report = st.diff(lambda x: x.relu() + 1, lambda x: x.abs() + 1, args=x)
+    >>> report.ok, report.node, report.reference["node"]
+    (False, 'abs', 'relu')
     """
     from stepper.analysis.quantisation.comparison import check_min_snr, compare_models
 
@@ -263,7 +350,7 @@ def diff(
     check_min_snr(min_snr, Limits(rtol, atol), has_two_models=has_two_models)
     if callable(reference) or callable(candidate):
         args, feed_dict = args if feed_dict is None else feed_dict, None
-        # A recording has no whole run, but for the one that it was made from.
+        # A recording cannot be run again as a whole, so a lone function is traced instead.
         opened = load if candidate is None else _opened
         reference, candidate = (
             opened(each, args, kwargs) if callable(each) else each
@@ -320,11 +407,23 @@ def precision(
     atol: float | None = None,
     memory_limit: int | None = None,
 ) -> Report:
-    """The nodes that must stay float32 for the outputs to agree in "float16" or "bfloat16".
+    """Report the nodes that must stay float32 for a model's outputs to agree in half precision.
 
-    `feed_dict` may be a list of them, and the plan then holds for all. A module or a function is
-    called with `args` and `kwargs`, which may stand in the place of `feed_dict`. `write` is a file
-    for the mixed ONNX model.
+    Args:
+        model: A session, a model or its path, or a module or a function.
+        feed_dict: The feeds, or a list of feed dicts on all of which the outputs must agree. For a
+            module or a function, this is `args`.
+        kwargs: The keyword arguments of a module or a function.
+        args: Its arguments.
+        to: "float16" or "bfloat16".
+        write: A path to write the mixed-precision ONNX model to.
+        rtol: The relative tolerance of the outputs.
+        atol: Their absolute tolerance.
+        memory_limit: The most bytes of computed values to hold.
+
+    >>> import torch
+    >>> st.precision(lambda x: (x + 1).exp().log(), args=torch.tensor([1.0, 20.0])).keep
+    ['exp', 'log']
     """
     from stepper.analysis.precision.feeds import Calls
     from stepper.analysis.precision.planning import plan_precision

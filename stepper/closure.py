@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def reach(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
-    """The starts and all that can be reached from them."""
+    """The items in `starts`, and all that following `neighbours` from them leads to."""
     seen = set(starts)
     stack = list(seen)
     while stack:
@@ -26,12 +26,12 @@ def reach(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]
 
 
 def needs(node: Node, given: Container[Tensor] = ()) -> list[Node]:
-    """The nodes that must run just before this one, when some tensors are given."""
+    """A node's direct dependencies, leaving out the producers of the tensors in `given`."""
     return [*(t.node for t in node.inputs if t not in given), *node.control_inputs]
 
 
 def upstream(targets: Iterable[Element], given: Container[Tensor] = ()) -> set[Node]:
-    """The nodes that must run for these targets."""
+    """The nodes that must run to compute `targets`, if the tensors in `given` have values."""
     starts = [t if isinstance(t, Node) else t.node for t in targets if t not in given]
     return reach(starts, lambda node: needs(node, given))
 
@@ -43,13 +43,13 @@ def tensors_used(targets: Iterable[Element], nodes: Iterable[Node]) -> set[Tenso
 
 
 def effects_in(nodes: Sequence[Node]) -> list[Node]:
-    """Of these nodes and all in their bodies, those that cannot be undone."""
+    """The nodes with side effects that cannot be undone, among these and inside their bodies."""
     inner = (each for node in nodes for body in node.bodies for each in body.all_nodes())
     return [node for node in (*nodes, *inner) if node.role is Role.EFFECT]
 
 
 class Closure:
-    """The nodes that some fetches need, in order. It never changes, so runs share it."""
+    """The nodes that some fetches need, in the order that they run. Runs can share one."""
 
     def __init__(self, graph: Graph, targets: Sequence[Element], fed: Collection[Tensor]) -> None:
         self.graph = graph
@@ -57,7 +57,7 @@ class Closure:
         self.fed = frozenset(fed)
         running = upstream(targets, self.fed)
         self.tensors = tensors_used(targets, running)
-        #: Nodes that have a row only because a fed tensor is theirs.
+        #: The nodes that do not run, and are listed only because one of their outputs is fed.
         self.cut = {tensor.node for tensor in self.fed & self.tensors} - running
         self.order = self._sort(running)
         self.position = {node: position for position, node in enumerate(self.order)}
@@ -83,7 +83,7 @@ class Closure:
 
     @cached_property
     def effects(self) -> list[Node]:
-        """The nodes that cannot be undone, those in bodies included."""
+        """The nodes whose side effects cannot be undone, also inside loops and branches."""
         return effects_in(self.order)
 
     @cached_property
@@ -106,6 +106,10 @@ class Closure:
         return last
 
     def _sort(self, running: set[Node]) -> list[Node]:
+        """A topological order that keeps the graph's own order wherever it can.
+
+        If the graph has `sources_float`, each constant and variable goes just before its first use.
+        """
         rank = attrgetter("rank")
         floating = set()
         if self.graph.sources_float:

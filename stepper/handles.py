@@ -50,7 +50,7 @@ def cgroup_limits(membership: Path, mount: Path) -> Iterator[int]:
 
 
 class Spiller(Protocol):
-    """What writes values to files and reads them back: a backend."""
+    """The part of a backend that writes a value to a file and reads it back."""
 
     def spill(self, value: Value, file: IO[bytes]) -> None: ...
 
@@ -58,7 +58,7 @@ class Spiller(Protocol):
 
 
 class SpillFolder:
-    """A folder that only this user can enter, made at the first write and removed at the end."""
+    """A private temporary folder for values that exceed the memory limit, made on first use."""
 
     def __init__(self, backend: Spiller, parent: str | None = None) -> None:
         self._backend = backend
@@ -97,15 +97,19 @@ class SpillFolder:
 
 
 class Evicted(NamedTuple):
-    """What is remembered of a value that has left memory."""
+    """The size of a value that was evicted from memory, and the cost of getting it back."""
 
     size: int
-    #: What it takes to compute it again from the values that are left.
+    #: The time to compute it again from the values that are still held.
     seconds: float
 
 
 class Handles:
-    """One frame's values. Past the limit the oldest go: to disk, or to be computed again."""
+    """The computed values of one frame, kept within a memory limit.
+
+    Past the limit the oldest are evicted. A value that is slow or impossible to compute again is
+    spilled to disk, and any other is dropped.
+    """
 
     def __init__(self, limit: int, folder: SpillFolder, seconds: Mapping[Node, float]) -> None:
         """`seconds` has the time that each node took, once it has run."""

@@ -8,14 +8,26 @@ from stepper.api import check, diff
 
 
 def assert_finite(*args: Any, **kwargs: Any) -> None:
-    """Fail if `st.check`, given the same arguments, has a finding or cannot tell."""
+    """Fail if `st.check`, given these `args` and `kwargs`, has a finding or cannot tell.
+
+    >>> st.testing.assert_finite(sess, st.log(1.0))
+    >>> st.testing.assert_finite(sess, st.log(-1.0, name="y"))
+    Traceback (most recent call last):
+    AssertionError: NaN starts at node "y" (Log)...
+    """
     __tracebackhide__ = True
     if not (report := check(*args, **kwargs)).ok:
         raise AssertionError(str(report))
 
 
 def assert_same(*args: Any, **kwargs: Any) -> None:
-    """Fail if `st.diff`, given the same arguments, has a finding or cannot tell."""
+    """Fail if `st.diff`, given these `args` and `kwargs`, has a finding or cannot tell.
+
+    >>> st.testing.assert_same({"y": np.ones(2)}, {"y": np.ones(2)})
+    >>> st.testing.assert_same({"y": np.ones(2)}, {"y": np.zeros(2)})
+    Traceback (most recent call last):
+    AssertionError: ...
+    """
     __tracebackhide__ = True
     if not (report := diff(*args, **kwargs)).ok:
         raise AssertionError(str(report))

@@ -23,7 +23,13 @@ TensorFilter: TypeAlias = Callable[[Datum, Any], object]
 
 
 def has_inf_or_nan(datum: Datum | None, tensor: Any) -> bool:
-    """The built-in tensor filter, which passes any value that is not all finite."""
+    """The built-in tensor filter: true if the value `tensor` holds a NaN or an Inf.
+
+    Every filter is also passed a `datum` with the tensor's name and op, which this one ignores.
+
+    >>> st.has_inf_or_nan(None, np.array([1.0, np.inf]))
+    True
+    """
     return not all_finite(tensor)
 
 

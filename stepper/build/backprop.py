@@ -24,7 +24,22 @@ from stepper.values.dtypes import kind_of
 def gradients(
     ys: Any, xs: Any, grad_ys: Any = None, name: str = "gradients", *, stop_gradients: Any = None
 ) -> list[Tensor | None]:
-    """The gradient of the sum of `ys` for each of `xs`, or None for one that they do not use."""
+    """Add the nodes that compute the gradient of the sum of `ys` with respect to each of `xs`.
+
+    Returns a list with a tensor for each of `xs`, or None for one that `ys` do not depend on.
+
+    Args:
+        ys: A tensor, or a list of them.
+        xs: A tensor or a variable, or a list of them.
+        grad_ys: The incoming gradient of each of `ys`. By default it is all ones.
+        name: The name scope of the new nodes.
+        stop_gradients: Tensors that count as constants, so that no gradient flows through them.
+
+    >>> x, unused = st.constant(3.0), st.constant(1.0)
+    >>> dx, none = st.gradients(x * x, [x, unused])
+    >>> print(dx.eval(), none)
+    6.0 None
+    """
     builder = builder_for(ys, xs, grad_ys, stop_gradients)
     with op_scope(name, values=[ys, xs]):
         targets = [*map(convert_to_tensor, _listed(ys))]
@@ -60,7 +75,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _source(x: Any) -> Tensor:
-    """A variable's gradient gathers those of all its reads."""
+    """The tensor to differentiate by. For a variable, it is the one that all its reads take."""
     if isinstance(x, Variable):
         return x.as_element()
     if not isinstance(x, Tensor):
@@ -77,7 +92,7 @@ def _initial_gradient(y: Tensor, seed: Any) -> Tensor:
 def _differentiable_path(
     sources: Iterable[Tensor], targets: Iterable[Tensor], stops: set[Tensor]
 ) -> tuple[list[Operation], set[Tensor]]:
-    """The nodes that lead from sources to targets, in order, and the tensors with a gradient."""
+    """The nodes between sources and targets, in order, and the tensors that get a gradient."""
     upstream = reach(targets, lambda tensor: () if tensor in stops else tensor.node.inputs)
     live = {tensor for tensor in sources if kind_of(tensor.dtype) in INEXACT}
     nodes = []
@@ -91,7 +106,7 @@ def _differentiable_path(
 def _backward(
     node: Operation, incoming: Sequence[Tensor | None], live: set[Tensor]
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each live input of a node, with its gradient."""
+    """Add a node's gradient nodes, and return each of its inputs in `live` with its gradient."""
     op = node.definition
     if op is None or op.gradient is None:
         raise StepperError(f"{node.name} ({node.op}) has no gradient. Use stop_gradient.")

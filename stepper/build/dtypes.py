@@ -1,4 +1,4 @@
-"""The dtypes of native tensors, numpy's own and bfloat16, and the one that a plain value gets."""
+"""The dtypes of native tensors, which are numpy's and bfloat16, and the dtypes of Python values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ class DTypeError(StepperError, TypeError):
 
 
 def as_dtype(given: Any) -> DType:
-    """The dtype that a name, a numpy type or a Python type stands for."""
+    """The dtype that `given` stands for: a name, a numpy type, or a Python type.
+
+    >>> print(st.as_dtype("int64"), st.as_dtype(float))
+    int64 float32
+    """
     if given is float or given is int:
         return float32 if given is float else int32
     if isinstance(given, str) and given == "string":
@@ -47,7 +51,7 @@ def as_dtype(given: Any) -> DType:
 
 
 def natural_dtype(value: Any) -> DType:
-    """A numpy value keeps its dtype. Python's floats are float32, and its integers int32."""
+    """The default dtype of a value: numpy's own, float32 for a float, and int32 for an integer."""
     try:
         array = np.asarray(value)
     except ValueError as error:

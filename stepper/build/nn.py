@@ -18,22 +18,38 @@ from stepper.kernels.state import RANDOM_UNIFORM
 
 
 def relu(features: Any, name: str | None = None) -> Tensor:
-    """`max(features, 0)`, element by element."""
+    """`max(features, 0)`, for each element of `features`. `name` names the node.
+
+    >>> print(st.nn.relu([-1.0, 2.0]).eval())
+    [0. 2.]
+    """
     return apply(kernels.RELU, name, {"features": features})
 
 
 def softplus(features: Any, name: str | None = None) -> Tensor:
-    """`log(1 + exp(features))`, element by element."""
+    """`log(1 + exp(features))`, for each element of `features`. `name` names the node.
+
+    >>> print(st.nn.softplus(0.0).eval().round(3))
+    0.693
+    """
     return apply(kernels.SOFTPLUS, name, {"features": features})
 
 
 def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
-    """The sum of a tensor and a bias that is broadcast against it."""
+    """`value` plus a `bias` that is broadcast against it. `name` names the node.
+
+    >>> st.nn.bias_add([[1, 2], [3, 4]], [10, 20]).eval().tolist()
+    [[11, 22], [13, 24]]
+    """
     return math.add(value, bias, name or "BiasAdd")
 
 
 def l2_loss(t: Any, name: str | None = None) -> Tensor:
-    """Half the sum of the squares of the elements."""
+    """Half the sum of the squares of the elements of `t`. `name` names the node.
+
+    >>> print(st.nn.l2_loss([3.0, 4.0]).eval())
+    12.5
+    """
     with op_scope(name, "L2Loss", [t]) as scope:
         return math.divide(math.reduce_sum(math.square(t)), 2, scope)
 
@@ -44,19 +60,38 @@ def _class_axis(axis: Any, dim: Any) -> Any:
 
 
 def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
-    """Probabilities from logits, along an axis that is by default the last."""
+    """Probabilities from `logits`, along `axis`, by default the last.
+
+    `dim` is an older name for `axis`, and `name` names the node.
+
+    >>> print(st.nn.softmax(st.log([1.0, 3.0])).eval().round(2))
+    [0.25 0.75]
+    """
     return apply(kernels.SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
 
 
 def log_softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
-    """The logarithm of `softmax`, as one op."""
+    """The logarithm of the softmax of `logits` along `axis`, as one op that does not underflow.
+
+    `dim` is an older name for `axis`, and `name` names the node.
+
+    >>> print(st.nn.log_softmax([0.0, 1000.0]).eval())
+    [-1000.     0.]
+    """
     return apply(kernels.LOG_SOFTMAX, name, {"logits": logits}, axis=_class_axis(axis, dim))
 
 
 def softmax_cross_entropy_with_logits_v2(
     labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
-    """The cross entropy between `labels` and the softmax of `logits`."""
+    """The cross entropy between the probabilities `labels` and the softmax of `logits`.
+
+    Gradients flow into both. The classes lie along `axis`, by default the last. `dim` is an older
+    name for `axis`, and `name` names the node.
+
+    >>> print(st.nn.softmax_cross_entropy_with_logits_v2([1.0, 0.0], [0.0, 0.0]).eval().round(3))
+    0.693
+    """
     name = name or "softmax_cross_entropy_with_logits"
     operands = {"logits": logits, "labels": labels}
     return apply(kernels.SOFTMAX_CROSS_ENTROPY, name, operands, axis=_class_axis(axis, dim))
@@ -65,7 +100,15 @@ def softmax_cross_entropy_with_logits_v2(
 def softmax_cross_entropy_with_logits(
     *, labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
-    """Unlike `softmax_cross_entropy_with_logits_v2`, it lets no gradient into the labels."""
+    """The cross entropy between the probabilities `labels` and the softmax of `logits`.
+
+    No gradient flows into the labels. The classes lie along `axis`, by default the last. `dim` is
+    an older name for `axis`, and `name` names the node.
+
+    >>> loss = st.nn.softmax_cross_entropy_with_logits(labels=[1.0, 0.0], logits=[0.0, 0.0])
+    >>> print(loss.eval().round(3))
+    0.693
+    """
     with op_scope(name, "softmax_cross_entropy_with_logits", [labels, logits]) as scope:
         logits, labels = unify(logits=logits, labels=labels)
         labels = arrays.stop_gradient(labels)
@@ -75,7 +118,14 @@ def softmax_cross_entropy_with_logits(
 def sparse_softmax_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
-    """Each label is the index of a class."""
+    """The cross entropy of the softmax of `logits`, where `labels` are class indices.
+
+    The classes lie along the last axis. `name` names the node.
+
+    >>> loss = st.nn.sparse_softmax_cross_entropy_with_logits(labels=[1], logits=[[0.0, 0.0]])
+    >>> print(loss.eval().round(3))
+    [0.693]
+    """
     with op_scope(name, "SparseSoftmaxCrossEntropyWithLogits", [labels, logits]) as scope:
         logits = convert_to_tensor(logits, name="logits")
         labels = convert_to_tensor(labels, name="labels")
@@ -87,7 +137,13 @@ def sparse_softmax_cross_entropy_with_logits(
 def sigmoid_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
-    """The cross entropy between each label and the sigmoid of its logit."""
+    """The binary cross entropy between `labels` and the sigmoid of `logits`, for each element.
+
+    `name` names the node.
+
+    >>> print(st.nn.sigmoid_cross_entropy_with_logits(labels=[1.0], logits=[0.0]).eval().round(3))
+    [0.693]
+    """
     operands = {"logits": logits, "labels": labels}
     return apply(kernels.SIGMOID_CROSS_ENTROPY, name or "logistic_loss", operands)
 
@@ -100,7 +156,19 @@ def dropout(
     name: str | None = None,
     rate: Any = None,
 ) -> Tensor:
-    """Zeroes a share `rate` of the elements, and scales up the rest to keep the expected sum."""
+    """Zero some elements at random, and scale up the rest so that the expected sum stays the same.
+
+    Args:
+        x: A float tensor.
+        keep_prob: `1 - rate`. Give one of the two.
+        noise_shape: The shape of the random mask, which is broadcast to that of `x`.
+        seed: The op's random seed.
+        name: The node's name.
+        rate: The probability that an element is zeroed.
+
+    >>> print(np.unique(st.nn.dropout(st.ones([100]), rate=0.5, seed=0).eval()))
+    [0. 2.]
+    """
     if aliased(keep_prob=keep_prob, rate=rate) is None:
         raise StepperError("dropout needs a rate or a keep_prob.")
     with op_scope(name, "dropout", [x, keep_prob, noise_shape, rate]) as scope:

@@ -33,7 +33,7 @@ _KIND_NAMES = {
 
 
 def new_node(builder: NativeBuilder, type: str, name: str | None, **fields: Any) -> Operation:
-    """A node in the current scopes, with no outputs yet and not yet in its graph."""
+    """A node in the current scopes. The caller gives it outputs and adds it to the graph."""
     return Operation(
         builder.node_name(type if name is None else name),
         type,
@@ -57,7 +57,7 @@ def add_output(node: Operation, dtype: DType, shape: Sizes | None, form: Form = 
 
 
 def emit(op: Op, *inputs: Tensor, name: str | None = None, **attrs: Any) -> Tensor:
-    """Add a node of one output and no state."""
+    """Add a node that has one output and no state, and return that output."""
     return add_node(op, inputs, attrs, name).outputs[0]
 
 
@@ -100,7 +100,11 @@ def add_node(
 def binder(
     op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], own_inputs: int
 ) -> Callable[[DType], Kernel]:
-    """What makes a node's kernel for a dtype. The tensors in `computed` follow its own inputs."""
+    """A function from an output dtype to a node's kernel.
+
+    `fixed` has the attributes that are Python values, and `computed` those that hold tensors. The
+    kernel gets the values of those tensors after its first `own_inputs` arguments.
+    """
     if computed:
         return partial(_kernel_with_computed_attrs, op, fixed, computed, own_inputs)
     return partial(op.bind, fixed)
@@ -128,7 +132,7 @@ def _check_inputs(op: Op, inputs: Sequence[Tensor]) -> None:
 def _kernel_with_computed_attrs(
     op: Op, fixed: Mapping[str, Any], computed: dict[str, Any], start: int, dtype: DType
 ) -> Kernel:
-    """A kernel whose arguments, from `start` on, first give the tensors in `computed`."""
+    """A kernel that fills in the attributes in `computed` from its arguments at `start` onward."""
     end = start + len([*graph_elements(computed.values())])
 
     def compute(*arguments: Any) -> Sequence[Any]:
@@ -148,6 +152,7 @@ def _python_integers(integers: Array) -> Any:
 def _infer_shapes(
     op: Op, inputs: Sequence[Tensor], fixed: Mapping[str, Any], computed: dict[str, Any]
 ) -> Any:
+    """The static shape of a node's output, or a list for several. None means unknown."""
     if computed.keys() - {"shape"}:
         return None
     # In a shape, None already stands for what is not known.
@@ -159,7 +164,12 @@ def _infer_shapes(
 
 
 def no_op(name: str | None = None) -> Operation:
-    """A node that does nothing but wait for its control dependencies."""
+    """A node called `name` that does nothing but wait for its control dependencies.
+
+    >>> with st.control_dependencies([st.print("first", output_stream=sys.stdout)]):
+    ...     st.no_op().run()
+    first
+    """
     builder = builder_for()
     node = new_node(builder, "NoOp", name, compute=lambda: ())
     builder.graph.add(node)
@@ -167,6 +177,12 @@ def no_op(name: str | None = None) -> Operation:
 
 
 def group(*inputs: Any, name: str | None = None) -> Operation:
-    """A node that has run once all of these have."""
+    """A node called `name` that runs all of `inputs`, which are nodes or tensors.
+
+    >>> a, b = st.Variable(0), st.Variable(0)
+    >>> st.group(a.assign(1), b.assign(2)).run()
+    >>> print(a.eval(), b.eval())
+    1 2
+    """
     with op_scope(name, "group_deps", inputs) as scope, control_dependencies(leaves(inputs)):
         return no_op(scope)

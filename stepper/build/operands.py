@@ -1,4 +1,4 @@
-"""Constants and placeholders, and how whatever the user passes to an op becomes a tensor."""
+"""Constants and placeholders, and the conversion of an op's arguments to tensors and attributes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def static_shape(shape: Any) -> Sizes | None:
 
 
 def as_array(value: Any, dtype: Any = None) -> Array:
-    """A plain value as an array of the given dtype, or of its natural one."""
+    """A Python or numpy value as an array of the given dtype, or else of its default dtype."""
     dtype = natural_dtype(value) if dtype is None else as_dtype(dtype)
     try:
         return convert(value, dtype, bytes)
@@ -48,7 +48,7 @@ def as_array(value: Any, dtype: Any = None) -> Array:
 def add_constant(
     value: Value, dtype: DType, shape: Sizes, name: str | None, form: Form = "dense"
 ) -> Tensor:
-    """`value` must be the node's own."""
+    """Add a `Const` node. It keeps `value` without a copy, so the caller must not share it."""
     builder, results = builder_for(), (read_only(value),)
     attrs = {"value": results[0]}
     node = new_node(
@@ -60,7 +60,13 @@ def add_constant(
 
 
 def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None = None) -> Tensor:
-    """With a `shape`, one value fills it, and several are laid out in it."""
+    """A tensor that always has this `value`, converted to any `dtype`. `name` names the node.
+
+    With a `shape`, a single value fills it, and several values are reshaped to it.
+
+    >>> st.constant(7, st.float32, shape=[2]).eval()
+    array([7., 7.], dtype=float32)
+    """
     for element in graph_elements([value]):
         raise DTypeError(f"A constant cannot hold {element.name}. Use convert_to_tensor.")
     array = as_array(value, dtype)
@@ -83,12 +89,26 @@ def add_placeholder(dtype: Any, shape: Any, name: str | None, form: Form) -> Ten
 
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
-    """A tensor that has no value until it is fed."""
+    """A tensor of this `dtype` that has no value until it is fed. `name` names the node.
+
+    Feeds must fit `shape`, in which None stands for any size. Without it, any shape fits.
+
+    >>> x = st.placeholder(st.float32, [None], name="x")
+    >>> print((x * 2).eval({x: [1, 2]}))
+    [2. 4.]
+    """
     return add_placeholder(dtype, shape, name, "dense")
 
 
 def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    """A tensor as it is, a variable's read, a list with tensors in it stacked, or a constant."""
+    """`value` as a tensor, which must have any given `dtype`. `name` names a new node.
+
+    A tensor is returned as it is, a variable is read, a list that holds tensors is stacked, and
+    anything else becomes a constant.
+
+    >>> print(st.convert_to_tensor([st.constant(1.0), 2]).eval())
+    [1. 2.]
+    """
     if isinstance(value, Operation):
         raise DTypeError(f"{value.name} is a node, not a tensor.")
     if isinstance(value, Operand):
@@ -108,7 +128,7 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
 
 
 def convert_like(reference: Operand, value: Any, name: str = "value") -> Tensor:
-    """A tensor of `reference`'s dtype. A plain value takes that dtype if it fits."""
+    """`value` as a tensor of `reference`'s dtype. Python values are converted, and tensors not."""
     if not [*graph_elements([value])]:
         return _constant_like(value, reference.dtype, name, reference.name)
     tensor = convert_to_tensor(value, name=name)
@@ -120,7 +140,7 @@ def convert_like(reference: Operand, value: Any, name: str = "value") -> Tensor:
 
 
 def unify(**operands: Any) -> list[Tensor]:
-    """Tensors of one dtype: that of the first operand that has one of its own."""
+    """The operands as tensors of one dtype, which is that of the first tensor among them."""
     reference = next(graph_elements(operands.values()), None)
     if isinstance(reference, Operation):
         raise DTypeError(f"{reference.name} is a node, not a tensor.")
@@ -172,7 +192,7 @@ def apply(op: Op, name: str | None, operands: dict[str, Any], **attrs: Any) -> T
 
 
 def integer(value: Any, what: str) -> Any:
-    """An attribute that is an integer, or a tensor that gives one."""
+    """Check an attribute that must be an integer or an integer tensor. Errors call it `what`."""
     if isinstance(value, Operand):
         tensor = convert_to_tensor(value)
         check_kind(what, tensor, INTEGERS)
@@ -186,7 +206,7 @@ def integer(value: Any, what: str) -> Any:
 
 
 def integers(value: Any, what: str) -> Any:
-    """An attribute that is a tuple of those, or a tensor that gives the whole tuple."""
+    """Check an attribute that must be a list of integers or integer tensors, or one such tensor."""
     if isinstance(value, Operand):
         return integer(value, what)
     many = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim)
@@ -194,7 +214,7 @@ def integers(value: Any, what: str) -> Any:
 
 
 def aliased(**aliases: Any) -> Any:
-    """The value of an argument that has several names, or None."""
+    """The value of an argument that has several names, of which at most one may be given."""
     given = {name: value for name, value in aliases.items() if value is not None}
     if len(given) > 1:
         raise StepperError(f"Give only one of {' and '.join(given)}.")

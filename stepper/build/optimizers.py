@@ -1,4 +1,8 @@
-"""Optimizers. Each variable's step, with its slots, is one node: `opt/update_w/ApplyAdam`."""
+"""Optimizers. One node, such as `opt/update_w/ApplyAdam`, updates a variable and its slots.
+
+A slot is a variable that holds the optimizer's state for one trained variable, such as its
+momentum.
+"""
 
 from __future__ import annotations
 
@@ -48,14 +52,38 @@ class Optimizer:
         name: str | None = None,
         grad_loss: Any = None,
     ) -> Operation:
-        """A node that takes one step to lower `loss`, and adds 1 to any `global_step`."""
+        """A node that takes one training step: `compute_gradients`, and then `apply_gradients`.
+
+        Args:
+            loss: The tensor to minimize.
+            global_step: A variable to add 1 to after each step.
+            var_list: The variables to update. By default, all that are trainable.
+            name: The node's name.
+            grad_loss: The incoming gradient of `loss`. By default it is 1.
+
+        >>> w = st.Variable(1.0)
+        >>> step = st.train.GradientDescentOptimizer(0.25).minimize(w * w)
+        >>> w.initializer.run()
+        >>> step.run()
+        >>> print(w.eval())
+        0.5
+        """
         pairs = self.compute_gradients(loss, var_list, grad_loss=grad_loss)
         return self.apply_gradients(pairs, global_step, name)
 
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Any] | None = None, *, grad_loss: Any = None
     ) -> list[tuple[Tensor | None, Variable]]:
-        """Pairs of a gradient and its variable, by default for all trainable variables."""
+        """A `(gradient, variable)` pair of `loss` for each of `var_list`, or of all trainable ones.
+
+        `grad_loss` is the incoming gradient of `loss`, by default 1.
+
+        >>> w = st.Variable(3.0)
+        >>> [(gradient, variable)] = st.train.AdamOptimizer().compute_gradients(w * w)
+        >>> w.initializer.run()
+        >>> print(gradient.eval(), variable is w)
+        6.0 True
+        """
         if not isinstance(loss, Operand):
             raise StepperError(f"The loss must be a tensor, not {loss!r:.60}.")
         if var_list is None:
@@ -71,7 +99,16 @@ class Optimizer:
         global_step: Any = None,
         name: str | None = None,
     ) -> Operation:
-        """A node that updates each variable from its gradient, skipping those with None."""
+        """A node called `name` that applies `grads_and_vars`, and adds 1 to any `global_step`.
+
+        They are `(gradient, variable)` pairs. A pair whose gradient is None is skipped.
+
+        >>> w = st.Variable(1.0)
+        >>> w.initializer.run()
+        >>> st.train.GradientDescentOptimizer(0.25).apply_gradients([(2.0, w)]).run()
+        >>> print(w.eval())
+        0.5
+        """
         given = [(g, as_variable(variable)) for g, variable in grads_and_vars]
         pairs = [(g, variable) for g, variable in given if g is not None]
         if not pairs:
@@ -113,15 +150,31 @@ class Optimizer:
             return Variable(initial, trainable=False, name=self._name)
 
     def get_slot_names(self) -> list[str]:
-        """The names of the extra variables that are kept for each one trained."""
+        """The names of the slots: the state variables that are kept for each trained variable.
+
+        >>> st.train.AdamOptimizer().get_slot_names()
+        ['m', 'v']
+        """
         return list(self._slot_names)
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:
-        """The extra variable of this name that is kept for `var`, if there is one."""
+        """The slot called `name` of the trained variable `var`, or None if there is none.
+
+        >>> w, optimizer = st.Variable(1.0, name="w"), st.train.MomentumOptimizer(0.1, 0.9)
+        >>> step = optimizer.minimize(w * w)
+        >>> optimizer.get_slot(w, "momentum").name
+        'w/Momentum:0'
+        """
         return dict(zip(self._slot_names, self._slots.get(var, ()), strict=False)).get(name)
 
     def variables(self) -> list[Variable]:
-        """The variables that the optimizer has made."""
+        """The variables that hold the optimizer's state.
+
+        >>> w, optimizer = st.Variable(1.0, name="w"), st.train.AdamOptimizer()
+        >>> step = optimizer.minimize(w * w)
+        >>> [variable.name for variable in optimizer.variables()]
+        ['beta1_power:0', 'beta2_power:0', 'w/Adam:0', 'w/Adam_1:0']
+        """
         return [slot for slots in self._slots.values() for slot in slots]
 
 
@@ -134,14 +187,34 @@ def _scalar(value: Any, dtype: DType, name: str) -> Tensor:
 
 
 class GradientDescentOptimizer(Optimizer):
-    """Subtracts the gradient times the learning rate."""
+    """Subtracts `learning_rate` times the gradient. `name` is the name scope of its nodes.
+
+    >>> w = st.Variable(1.0)
+    >>> step = st.train.GradientDescentOptimizer(0.25).minimize(3 * w)
+    >>> st.global_variables_initializer().run()
+    >>> step.run()
+    >>> print(w.eval())
+    0.25
+    """
 
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
         super().__init__(kernels.APPLY_GRADIENT_DESCENT, name, {"learning_rate": learning_rate})
 
 
 class MomentumOptimizer(Optimizer):
-    """Gradient descent along a decaying sum of the gradients so far."""
+    """Subtracts `learning_rate` times a sum of past gradients that decays by `momentum` each step.
+
+    `use_nesterov` selects Nesterov momentum, and `name` is the name scope of its nodes.
+
+    >>> w = st.Variable(0.0)
+    >>> step = st.train.MomentumOptimizer(1.0, momentum=0.5).minimize(w)
+    >>> st.global_variables_initializer().run()
+    >>> for _ in range(2):
+    ...     step.run()
+    ...     print(w.eval())
+    -1.0
+    -2.5
+    """
 
     _slot_names = ("momentum",)
 
@@ -158,7 +231,22 @@ class MomentumOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
-    """Adam: steps scaled by running means of the gradient and of its square."""
+    """Adam, which scales each step by running means of the gradient and of its square.
+
+    Args:
+        learning_rate: About how far a variable moves in one step.
+        beta1: The decay of the gradient's mean.
+        beta2: The decay of the squared gradient's mean.
+        epsilon: A small number that is added to the denominator.
+        name: The name scope of its nodes.
+
+    >>> w = st.Variable(1.0)
+    >>> step = st.train.AdamOptimizer(0.25).minimize(1000 * w)
+    >>> st.global_variables_initializer().run()
+    >>> step.run()
+    >>> print(w.eval().round(3))
+    0.75
+    """
 
     _slot_names = ("m", "v")
 

@@ -21,7 +21,13 @@ def _is_row(item: Any) -> bool:
 def constant(
     pylist: Any, dtype: Any = None, ragged_rank: int | None = None, *, name: str | None = None
 ) -> Tensor:
-    """Nested lists of any lengths. Only the `ragged_rank` axes after the first are ragged."""
+    """A ragged constant of any `dtype` from `pylist`, whose nested lists may differ in length.
+
+    With `ragged_rank`, only that many axes after the first are ragged. `name` names the node.
+
+    >>> st.ragged.constant([[1, 2], [], [3]]).eval().to_list()
+    [[1, 2], [], [3]]
+    """
     if not _is_row(pylist):
         raise StepperError(f"ragged.constant takes a list, not {pylist!r:.60}.")
     items, splits = list(pylist), list[Array]()

@@ -22,7 +22,13 @@ from stepper.values.dtypes import DType, dtype_name, kind_of
 
 
 def set_random_seed(seed: int | None) -> None:
-    """Seed the random ops that are added to the default graph from now on."""
+    """Set the `seed` of the random ops that are added to the default graph from now on.
+
+    >>> st.set_random_seed(1)
+    >>> x = st.random_normal([])
+    >>> print(st.Session().run(x) == st.Session().run(x))
+    True
+    """
     get_default_graph().seed = _checked_seed(seed)
 
 
@@ -73,7 +79,13 @@ def normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Random numbers from a normal distribution, drawn anew in each run."""
+    """Normal random numbers of this `mean` and `stddev`, drawn anew in each run.
+
+    The result has this `shape` and `dtype`. `seed` is the op's own seed, and `name` names the node.
+
+    >>> print(st.random.normal([10_000], mean=5.0, seed=0).eval().mean().round(1))
+    5.0
+    """
     return _scaled(kernels.RANDOM_NORMAL, shape, mean, stddev, dtype, seed, name or "random_normal")
 
 
@@ -85,7 +97,13 @@ def truncated_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Normal numbers, drawn again where they fall over two deviations from the mean."""
+    """Normal random numbers, each drawn again if it is more than two `stddev` from the `mean`.
+
+    The result has this `shape` and `dtype`. `seed` is the op's own seed, and `name` names the node.
+
+    >>> print(abs(st.random.truncated_normal([10_000], seed=0).eval()).max().round(1))
+    2.0
+    """
     name = name or "truncated_normal"
     return _scaled(kernels.TRUNCATED_NORMAL, shape, mean, stddev, dtype, seed, name)
 
@@ -98,7 +116,13 @@ def uniform(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Numbers in `[minval, maxval)`. For floats, `maxval` is 1 unless given."""
+    """Uniform random numbers from `minval` up to but not including `maxval`, which for floats is 1.
+
+    The result has this `shape` and `dtype`. `seed` is the op's own seed, and `name` names the node.
+
+    >>> print(np.unique(st.random.uniform([100], 1, 4, st.int32, seed=0).eval()))
+    [1 2 3]
+    """
     dtype = dtypes.as_dtype(dtype)
     if maxval is None and kind_of(dtype) in INTEGERS:
         raise StepperError("Random integers need a maxval.")

@@ -17,7 +17,7 @@ from stepper.sources import SourceLine, is_plumbing
 
 
 class StackCache:
-    """Nodes made from the same place share one trace."""
+    """Captures the user's call stack for new nodes. Nodes made at the same place share one copy."""
 
     def __init__(self) -> None:
         # Code is slow to hash, so its id is the key. Keeping the code keeps that id its own.
@@ -43,7 +43,7 @@ class StackCache:
 
 @dataclass
 class NativeBuilder:
-    """What is kept for each graph while it is built."""
+    """The state of one native graph while it is built: its open scopes, and its variables."""
 
     graph: Graph
     prefix: str = ""
@@ -58,13 +58,13 @@ class NativeBuilder:
     stacks: StackCache = field(default_factory=StackCache)
 
     def claim(self, name: str) -> str:
-        """A full name that nothing else has. One that ends in `/` is a scope's, claimed already."""
+        """Reserve a unique name in the current scope. One that ends in `/` is reserved already."""
         if not isinstance(name, str) or ":" in name or not name.strip("/"):
             raise StepperError(f"{name!r:.60} is not a name: it must be text with no colon in it.")
         return name[:-1] if name.endswith("/") else self._unique(self.prefix + name)
 
     def node_name(self, name: str) -> str:
-        """As `claim`, but also unlike the name of any node in the graph."""
+        """Reserve a name as `claim` does, with a suffix if a node already has it."""
         full = self.claim(name)
         while full in self.graph.nodes:
             full = self._unique(full)
@@ -114,10 +114,15 @@ def builder_for(*values: Any) -> NativeBuilder:
 def name_scope(
     name: str | None, default_name: str | None = None, values: Any = None
 ) -> Iterator[str]:
-    """Put a prefix on new nodes' names, in the graph of `values`. Gives the prefix.
+    """Prefix the names of new nodes with `name`, or else `default_name`, in a `with` block.
 
-    A prefix that was given before enters that scope again, and no name at all leaves every scope.
-    The scope is the new nodes' module.
+    It yields the prefix, which is also the new nodes' module. Passing a prefix as `name` enters
+    that scope again, and passing no name leaves every scope. The graph is that of the tensors in
+    `values`, or else the default one.
+
+    >>> with st.name_scope("layer"):
+    ...     print(st.constant(1.0, name="w").name)
+    layer/w:0
     """
     with op_scope(name, default_name, values) as prefix, builder_for().using(module=prefix[:-1]):
         yield prefix
@@ -127,7 +132,7 @@ def name_scope(
 def op_scope(
     name: str | None, default_name: str | None = None, values: Any = None
 ) -> Iterator[str]:
-    """As `name_scope`, for the several nodes of one op or variable, which make no module."""
+    """A name scope for the nodes of one op or variable. Unlike `name_scope`, it is not a module."""
     builder = builder_for(values)
     name = default_name if name is None else name
     prefix = "" if name is None or name == "" else builder.claim(name) + "/"
@@ -146,7 +151,16 @@ def _as_node(value: Any) -> Node:
 
 @contextmanager
 def control_dependencies(control_inputs: Iterable[Any] | None) -> Iterator[None]:
-    """Have new nodes wait for these. None drops the dependencies of the blocks around it."""
+    """Make the nodes created in a `with` block run after all of `control_inputs`.
+
+    None drops the dependencies of the blocks around it.
+
+    >>> count = st.Variable(0)
+    >>> count.initializer.run()
+    >>> with st.control_dependencies([count.assign_add(1)]):
+    ...     print(st.identity(count).eval())
+    1
+    """
     if isinstance(control_inputs, Operand | Operation):
         raise StepperError(f"control_dependencies takes a list: [{control_inputs.name}].")
     nodes = [] if control_inputs is None else [*map(_as_node, control_inputs)]

@@ -17,7 +17,12 @@ from stepper.values.arrays import SparseTensorValue
 
 
 def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None = None) -> Tensor:
-    """A tensor of shape `dense_shape` that has `values` at `indices` and nothing elsewhere."""
+    """A sparse tensor of shape `dense_shape` with `values` at `indices`. `name` names the node.
+
+    >>> x = st.SparseTensor(indices=[[0], [2]], values=[5, 7], dense_shape=[4])
+    >>> print(st.sparse_tensor_to_dense(x).eval())
+    [5 0 7 0]
+    """
     with op_scope(name, "SparseTensor", [indices, values, dense_shape]) as scope:
         indices = convert_to_tensor(indices, dtypes.int64, "indices")
         values = convert_to_tensor(values, name="values")
@@ -29,7 +34,12 @@ def SparseTensor(indices: Any, values: Any, dense_shape: Any, name: str | None =
 
 
 def sparse_placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
-    """A placeholder that is fed a `SparseTensorValue`."""
+    """A placeholder for a `SparseTensorValue` of this `dtype` and `shape`. `name` names the node.
+
+    >>> x = st.sparse_placeholder(st.int32)
+    >>> print(st.sparse_tensor_to_dense(x).eval({x: st.SparseTensorValue([[1]], [5], [3])}))
+    [0 5 0]
+    """
     return add_placeholder(dtype, shape, name, "sparse")
 
 
@@ -48,7 +58,14 @@ def sparse_add(
     thresh: float | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Sparse if both are, and then without the sums that are smaller than `threshold`."""
+    """The sum of `a` and `b`, of which at least one is sparse. `name` names the node.
+
+    If both are sparse, so is the result, and it leaves out sums whose magnitude is below
+    `threshold`. `thresh` is an older name for that.
+
+    >>> print(st.sparse_add(st.SparseTensor([[1]], [5], [3]), [1, 1, 1]).eval())
+    [1 6 1]
+    """
     with op_scope(name, "SparseAdd", [a, b]) as scope:
         a, b = unify(a=_operand(a), b=_operand(b))
         forms = {a.form, b.form}
@@ -63,7 +80,11 @@ def sparse_add(
 def sparse_tensor_to_dense(
     sp_input: Any, default_value: Any = None, *, name: str | None = None
 ) -> Tensor:
-    """The dense form of a sparse tensor, with `default_value` or zero in the gaps."""
+    """The dense form of `sp_input`, with `default_value` or 0 elsewhere. `name` names the node.
+
+    >>> print(st.sparse_tensor_to_dense(st.SparseTensor([[1]], [5], [3]), -1).eval())
+    [-1  5 -1]
+    """
     with op_scope(name, "SparseToDense", [sp_input, default_value]) as scope:
         sp_input = _operand(sp_input)
         if not _is_sparse(sp_input):

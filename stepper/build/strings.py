@@ -34,7 +34,14 @@ def format(
     *,
     placeholder: str = "{}",
 ) -> Tensor:
-    """The template as a string tensor, with each placeholder replaced by one input's text."""
+    """A string tensor: `template`, with each `placeholder` replaced by the text of one of `inputs`.
+
+    `summarize` is the number of elements shown at each end of an axis, or -1 for all. `name` names
+    the node.
+
+    >>> st.strings.format("x = {}", st.range(10), summarize=2).eval()
+    b'x = [0 1 ... 8 9]'
+    """
     inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
     pieces = tuple(template.split(placeholder))
     if len(pieces) != len(inputs) + 1:
@@ -48,7 +55,7 @@ def format(
 
 _CURRENT_STDERR = object()
 _LOGGING_FUNCTIONS = {"debug", "info", "warn", "warning", "error", "critical", "fatal"}
-# No repr of the user's text holds a bare NUL, so nothing of theirs is taken for a gap.
+# A repr never holds a bare NUL, so the user's own text cannot be taken for a marker.
 _MARKER = re.compile(r"\0(\d+)\0")
 
 
@@ -79,7 +86,7 @@ def _stream(stream: Any) -> Any:
 
 
 def _template(inputs: tuple[Any, ...], sep: str) -> tuple[list[str], list[Tensor]]:
-    """The tensors in the order that they are shown, and the text around them."""
+    """The text before, between and after the tensors in `inputs`, and those tensors in order."""
     found: list[Operand] = []
 
     def mark(leaf: Any) -> Any:
@@ -108,7 +115,20 @@ def print(
     end: str = "\n",
     name: str | None = None,
 ) -> Operation:
-    """A node that writes its inputs when it runs. They may nest in lists, tuples and dicts."""
+    """A node that prints when it runs.
+
+    Args:
+        inputs: Tensors and Python values, which may be nested in lists, tuples and dicts.
+        output_stream: `sys.stderr` (the default), `sys.stdout`, a logging function, or
+            `"file://PATH"` to append to a file.
+        summarize: The number of elements shown at each end of an axis, or -1 for all.
+        sep: The text between inputs.
+        end: The text after the last input.
+        name: The node's name.
+
+    >>> st.print("x:", st.range(10), output_stream=sys.stdout).run()
+    x: [0 1 2 ... 7 8 9]
+    """
     if not (isinstance(sep, str) and isinstance(end, str)):
         raise StepperError("sep and end must be text.")
     attrs = {"output_stream": _stream(output_stream), "summarize": _checked_summarize(summarize)}

@@ -16,12 +16,17 @@ from stepper.errors import StepperError
 from stepper.kernels.op import Op
 from stepper.values.dtypes import DType, kind_of
 
-#: The functions behind the operators. They make tensors, so the package fills this in last.
+#: The ops behind Python's operators. They import this module, so `build/__init__.py` fills it in.
 OPERATORS: dict[str, Callable[..., Tensor]] = {}
 
 
 class TensorShape(tuple[int | None, ...]):
-    """A static shape of known rank."""
+    """A static shape of known rank: a tuple of sizes, with None for an unknown size.
+
+    >>> shape = st.placeholder(st.float32, [None, 3]).shape
+    >>> shape, shape.ndims
+    ((None, 3), 2)
+    """
 
     __slots__ = ()
 
@@ -31,7 +36,11 @@ class TensorShape(tuple[int | None, ...]):
         return len(self)
 
     def as_list(self) -> list[int | None]:
-        """The sizes, with None for one that is unknown."""
+        """The sizes as a list.
+
+        >>> st.placeholder(st.float32, [None, 3]).shape.as_list()
+        [None, 3]
+        """
         return list(self)
 
 
@@ -105,18 +114,32 @@ class Operand:
         return self.node.graph
 
     def get_shape(self) -> TensorShape | None:
-        """The static shape, or None if even the rank is unknown."""
+        """The static shape, or None if even the rank is unknown.
+
+        >>> st.zeros([2, 3]).get_shape()
+        (2, 3)
+        """
         return self.shape
 
     def eval(
         self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
     ) -> Any:
-        """Its value, from a run of the given session or the default one."""
+        """The value from one run of `session`, or of the default session, given `feed_dict`.
+
+        >>> x = st.placeholder(st.int32)
+        >>> print((x + 1).eval({x: 2}))
+        3
+        """
         return _run(self, feed_dict, session)
 
 
 class Tensor(Operand, engine.Tensor):
-    """An output of a node in a native graph. Python's operators on it add nodes."""
+    """An output of a node in a native graph. Ops return these, and its operators add nodes.
+
+    >>> y = st.constant([1, 2, 3])[1:] * 10
+    >>> print(y.name, y.shape, y.dtype, y.eval())
+    mul:0 (2,) int32 [20 30]
+    """
 
     __slots__ = ()
 
@@ -142,16 +165,21 @@ class Tensor(Operand, engine.Tensor):
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)
 class Operation(engine.Node):
-    """A node in a native graph."""
+    """A node in a native graph. Get one from a tensor's `op`, or from the graph.
+
+    >>> node = st.add(1, 2, name="sum").op
+    >>> node.name, node.type, [tensor.name for tensor in node.inputs]
+    ('sum', 'Add', ['sum/x:0', 'sum/y:0'])
+    """
 
     graph: Graph
     inputs: Sequence[Tensor] = ()
     outputs: list[Tensor] = field(default_factory=list)
-    #: The op's row. Constants, placeholders and variables have none.
+    #: The `Op` that it was made from. Constants, placeholders and variables have none.
     definition: Op | None = None
     #: The attributes that are or hold tensors. Those tensors are the last of `inputs`.
     computed_attrs: Mapping[str, Any] = field(default_factory=dict)
-    #: Makes its kernel for a dtype of the result.
+    #: Makes the node's kernel for a given output dtype.
     bind: Callable[[DType], engine.Kernel] | None = None
 
     def wide_kernel(self) -> engine.Kernel | None:
@@ -167,5 +195,10 @@ class Operation(engine.Node):
     def run(
         self, feed_dict: Mapping[Any, Any] | None = None, session: BaseSession | None = None
     ) -> None:
-        """Run this node in the given session or the default one."""
+        """Run this node in `session`, or in the default session, given `feed_dict`.
+
+        >>> x = st.placeholder(st.int32)
+        >>> st.print(x, output_stream=sys.stdout).run({x: 5})
+        5
+        """
         _run(self, feed_dict, session)

@@ -21,7 +21,21 @@ from stepper.values.dtypes import dtype_name
 
 
 class Variable(Operand):
-    """A value that a session keeps from one run to the next."""
+    """A value that a session keeps from one run to the next. Initialize it before you read it.
+
+    Args:
+        initial_value: A value, a tensor, or a function that returns one.
+        trainable: Whether optimizers update it by default.
+        validate_shape: Whether it must keep the shape of its initial value.
+        name: The node's name.
+        dtype: Its dtype. By default, that of the initial value.
+        shape: The shape that its values must have, with None for any size.
+
+    >>> w = st.Variable([1.0, 2.0], name="w")
+    >>> w.initializer.run()
+    >>> print((w * 2).eval())
+    [2. 4.]
+    """
 
     def __init__(
         self,
@@ -64,15 +78,29 @@ class Variable(Operand):
         return self._tensor
 
     def value(self) -> Tensor:
-        """The shared read or, inside `control_dependencies`, one that waits for them."""
+        """The tensor that ops use to read the variable.
+
+        They all share one, except inside `control_dependencies`, where each gets a new read.
+
+        >>> st.Variable(1.0, name="w").value().name
+        'w/read:0'
+        """
         return self.read_value() if builder_for(self).control_inputs else self._shared_read
 
     def read_value(self) -> Tensor:
-        """A new read."""
+        """Add a new node that reads the variable, and return its output.
+
+        >>> st.Variable(1.0, name="w").read_value().name
+        'w/read_1:0'
+        """
         return self._read(kernels.READ, "read")
 
     def initialized_value(self) -> Tensor:
-        """The variable's value or, while it has none, its initial value."""
+        """A tensor with the variable's value or, before it is initialized, its initial value.
+
+        >>> print(st.Variable(3).initialized_value().eval())
+        3
+        """
         return self._read(kernels.INITIALIZED_VALUE, "initialized_value", self.initial_value)
 
     def _read(self, op: Op, name: str, *others: Tensor) -> Tensor:
@@ -82,21 +110,45 @@ class Variable(Operand):
             return node.outputs[0]
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
-        """A tensor that, when it runs, sets the variable to `value`."""
+        """A tensor that sets the variable to `value` when it runs. `name` names the node.
+
+        >>> print(st.Variable(1).assign(5).eval())
+        5
+        """
         return assign(self, value, name=name)
 
     def assign_add(self, delta: Any, *, name: str | None = None) -> Tensor:
-        """A tensor that, when it runs, adds `delta` to the variable."""
+        """A tensor that adds `delta` to the variable when it runs. `name` names the node.
+
+        >>> w = st.Variable(5)
+        >>> w.initializer.run()
+        >>> print(w.assign_add(2).eval())
+        7
+        """
         return assign_add(self, delta, name=name)
 
     def assign_sub(self, delta: Any, *, name: str | None = None) -> Tensor:
-        """A tensor that, when it runs, subtracts `delta` from the variable."""
+        """A tensor that subtracts `delta` from the variable when it runs. `name` names the node.
+
+        >>> w = st.Variable(5)
+        >>> w.initializer.run()
+        >>> print(w.assign_sub(2).eval())
+        3
+        """
         return assign_sub(self, delta, name=name)
 
     def eval(  # type: ignore[override]
         self, session: BaseSession | None = None, feed_dict: Mapping[Any, Any] | None = None
     ) -> Any:
-        """The session comes first here, unlike a tensor's, as it does in TensorFlow."""
+        """The variable's value in `session`, or in the default session, given `feed_dict`.
+
+        As in TensorFlow, the arguments are in the opposite order to those of `Tensor.eval`.
+
+        >>> w = st.Variable(5)
+        >>> sess.run(w.initializer)
+        >>> print(w.eval(sess))
+        5
+        """
         return super().eval(feed_dict, session)
 
 
@@ -120,7 +172,14 @@ def add_update(
 
 
 def assign(ref: Any, value: Any, validate_shape: bool = True, *, name: str | None = None) -> Tensor:
-    """Set a variable when the result runs. The result is the new value."""
+    """A tensor that sets the variable `ref` to `value` when it runs, and has the new value.
+
+    With `validate_shape`, the value must fit the variable's shape. `name` names the node.
+
+    >>> w = st.Variable(1)
+    >>> print(st.assign(w, 5).eval(), w.eval())
+    5 5
+    """
     variable = as_variable(ref)
     with op_scope(name, "Assign", [variable, value]) as scope:
         inputs = [variable.as_element(), convert_like(variable, value)]
@@ -136,42 +195,80 @@ def compound_assign(op: Op, ref: Any, value: Any, name: str | None = None) -> Te
 
 
 def assign_add(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
-    """Add to a variable when the result runs. The result is the new value."""
+    """A tensor that adds `value` to the variable `ref` when it runs. `name` names the node.
+
+    >>> w = st.Variable(5)
+    >>> w.initializer.run()
+    >>> print(st.assign_add(w, 2).eval(), w.eval())
+    7 7
+    """
     return compound_assign(kernels.ASSIGN_ADD, ref, value, name)
 
 
 def assign_sub(ref: Any, value: Any, *, name: str | None = None) -> Tensor:
-    """Subtract from a variable when the result runs. The result is the new value."""
+    """A tensor that subtracts `value` from the variable `ref` when it runs. `name` names the node.
+
+    >>> w = st.Variable(5)
+    >>> w.initializer.run()
+    >>> print(st.assign_sub(w, 2).eval(), w.eval())
+    3 3
+    """
     return compound_assign(kernels.ASSIGN_SUB, ref, value, name)
 
 
 def global_variables() -> list[Variable]:
-    """Every variable of the default graph, in the order of creation."""
+    """Every variable of the default graph, in the order of creation.
+
+    >>> w, count = st.Variable(1.0), st.Variable(0, trainable=False)
+    >>> st.global_variables() == [w, count]
+    True
+    """
     return list(builder_for().variables.values())
 
 
 def trainable_variables() -> list[Variable]:
-    """The variables of the default graph that optimizers update by default."""
+    """The variables of the default graph that optimizers update by default.
+
+    >>> w, count = st.Variable(1.0), st.Variable(0, trainable=False)
+    >>> st.trainable_variables() == [w]
+    True
+    """
     return [variable for variable in global_variables() if variable.trainable]
 
 
 def global_variables_initializer() -> Operation:
-    """A node that initializes every variable that the default graph has so far."""
+    """A node that initializes every variable that the default graph has so far.
+
+    >>> a = st.Variable(2)
+    >>> b = st.Variable(a * 10)
+    >>> st.global_variables_initializer().run()
+    >>> print(a.eval(), b.eval())
+    2 20
+    """
     return variables_initializer(global_variables())
 
 
 def variables_initializer(var_list: Iterable[Any], name: str = "init") -> Operation:
-    """Initializes each variable after those of the list that its initial value is made from."""
+    """A node called `name` that initializes the variables in `var_list`.
+
+    If one's initial value is computed from others in the list, those are initialized first.
+
+    >>> w = st.Variable(2)
+    >>> st.variables_initializer([w]).run()
+    >>> print(w.eval())
+    2
+    """
     variables = [*map(as_variable, var_list)]
     with op_scope(name, values=variables) as scope:
         return group(_ordered_initializers({v.state: v.initializer for v in variables}), name=scope)
 
 
 def _ordered_initializers(initializers: dict[State, Operation]) -> list[Operation]:
-    """The initializers, with copies in place of those that use another one's variable.
+    """The initializers, rewired so that each runs after those of the variables that it reads.
 
-    A read sees a variable as the run began unless an edge says otherwise, and a node's edges
-    never change. So each such read is copied with that edge, and so is all that follows from it.
+    A read sees the value from the start of the run unless it depends on an update, and a node's
+    edges never change. So a read of a listed variable is copied, with a control dependency on that
+    variable's initializer, and so is every node between that read and an initializer.
     """
     copies: dict[Node, Operation] = {}
     upstream: set[Any] = reach(initializers.values(), needs)

@@ -1,4 +1,8 @@
-"""NodeStepper: a run that can be stopped, looked at, changed and taken back."""
+"""NodeStepper: a run that can be stopped, inspected, changed and undone.
+
+A *move* is one call of `step`, `cont`, `back` or the like. A *body* is the graph inside a loop,
+branch or function call, and a *pass* is one run of a body.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +26,14 @@ from stepper.values.arrays import copy_out, read_only
 
 @dataclass(frozen=True)
 class Breakpoint:
-    """Stops a move just after each node that `matches`."""
+    """Stops the stepper just after each node for which `matches(frame, node)` is true."""
 
     description: str
     matches: Stop
 
 
 class NodeStepper(Inspector):
-    """Steps one call of a session. Leaving the `with` block puts every variable back."""
+    """Steps a `Run`. Leaving the `with` block restores every variable."""
 
     def __init__(self, run: Run, *, restore_on_exit: bool = True, copies: bool = True) -> None:
         """Without `copies`, a move to a node returns a read-only view of its value."""
@@ -60,7 +64,19 @@ class NodeStepper(Inspector):
         self.close()
 
     def close(self) -> None:
-        """Put the variables back, unless the run is to stand, and remove the spilled values."""
+        """Restore the variables and free the stored values, as leaving the `with` block does.
+
+        The updates stay after `finalize`, or if `restore_on_exit` is false.
+
+        >>> w = st.Variable(1, name="w")
+        >>> w.initializer.run()
+        >>> stepper = st.NodeStepper(sess, w.assign_add(1))
+        >>> print(stepper.cont(), w.eval())
+        2 2
+        >>> stepper.close()
+        >>> print(w.eval())
+        1
+        """
         if not self._closed:
             despite_interrupts(self._close)
 
@@ -70,7 +86,7 @@ class NodeStepper(Inspector):
                 self.run.publish(for_good=True)
             else:
                 self.run.retract()
-                # So that what it says of variables afterwards is true.
+                # The updates are undone, so `dirty_variables` must no longer list them.
                 self.run.root.invalidate(n for n in self.run.closure.stateful if n.updates)
         finally:
             self._closed = True
@@ -80,11 +96,27 @@ class NodeStepper(Inspector):
     # Moving
 
     def step(self, times: int = 1) -> Value:
-        """Run the first node that has not run, going into bodies. Returns its value."""
+        """Run the next node, or the next `times` nodes, and return the last one's value.
+
+        It steps into loops, branches and function calls.
+
+        >>> x = st.placeholder(st.int32, name="x")
+        >>> stepper = st.NodeStepper(sess, st.square(x, name="y"), {x: 3})
+        >>> print(stepper.step(), stepper.step(), stepper.at_end)
+        3 9 True
+        """
         return self._step_until(lambda frame, node: True, times)
 
     def next(self, times: int = 1) -> Value:
-        """As `step`, but over bodies, and on past constants and weights."""
+        """Run the next op, or the next `times` ops, and return the last one's value.
+
+        Unlike `step`, it runs a whole loop, branch or function call as one op, and does not stop at
+        constants and weights.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> print(stepper.next(), stepper.next())
+        3 9
+        """
         depth = len(self.frame.path)
 
         def counts(frame: Frame, node: Node) -> bool:
@@ -97,7 +129,14 @@ class NodeStepper(Inspector):
         return self._step_until(counts, times)
 
     def finish(self) -> Value:
-        """Run the rest of the loop, branch or call that the stepper is in."""
+        """Run the rest of the loop, branch or function call that the stepper is in.
+
+        >>> import jax
+        >>> double_thrice = lambda x: jax.lax.fori_loop(0, 3, lambda i, y: 2 * y, x)
+        >>> stepper = st.NodeStepper(st.load(double_thrice, (np.float32(1),)))
+        >>> print(stepper.cont("mul"), stepper.finish())
+        2.0 8.0
+        """
         depth = len(self.frame.path)
         if not depth:
             raise StepperError("The stepper is not inside a loop, branch or function.")
@@ -128,9 +167,20 @@ class NodeStepper(Inspector):
         invalidate_from_updated_variables: bool = False,
         restore_variable_values: bool = False,
     ) -> Any:
-        """Run what the target needs, or everything, and return its value or the fetches.
+        """Run the nodes that a target needs, and return its value.
 
-        Returns None if a breakpoint stops it short.
+        Nodes that have run already do not run again. Returns None if a breakpoint stops it first.
+
+        Args:
+            target: A tensor, a node, or its name. Without one, every node runs, and the result is
+                the fetches.
+            invalidate_from_updated_variables: Compute again whatever read a variable that has been
+                updated since, now from its new value.
+            restore_variable_values: Undo every update first.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> print(stepper.cont("a"), stepper.cont())
+        3 9
         """
         inner_nodes: set[Node] = set()
         if isinstance(target, str) and self._find(target) is None:
@@ -153,6 +203,7 @@ class NodeStepper(Inspector):
         return result
 
     def _rebase(self) -> None:
+        """Make reads see the variables' updated values, and invalidate what used the old ones."""
         with self._changing():
             self._rebased = True
             self.run.root.rebase()
@@ -195,7 +246,7 @@ class NodeStepper(Inspector):
         return self._value_of(*self.locate(name))
 
     def go_to(self, path: FramePath, node: Node) -> None:
-        """Stand just after a node of a given pass, having run all that comes before it."""
+        """Restart, and run until just after `node` in the pass at `path`, ignoring breakpoints."""
         self.restart()
         root = self.run.root
 
@@ -209,17 +260,17 @@ class NodeStepper(Inspector):
             _add_handle(*self.reached)
 
     def run_for(self, frame: Frame, node: Node) -> None:
-        """Run what one node needs, heeding no breakpoint."""
+        """Run one node and all that it needs, ignoring breakpoints."""
         self._move(frame, frame.pending_for(node), breaks=False)
 
     def run_to_end(self, *, breaks: bool = False) -> None:
-        """Run all that is left, heeding breakpoints only if told to."""
+        """Run every node that is left. It stops at a breakpoint only with `breaks`."""
         self._move(self.run.root, self.run.root.pending(), breaks=breaks)
 
     def _move(
         self, frame: Frame, nodes: Iterable[Node], stop: Stop | None = None, *, breaks: bool = True
     ) -> bool:
-        """Every move forward. Returns whether `stop` or a breakpoint ended it."""
+        """Run `nodes`. Returns whether `stop` or a breakpoint ended the move early."""
         breakpoints = list(self.breakpoints.items()) if breaks else []
         observers, updated = self.observers, self.run.context.updated
         done_before = {each: len(each.done) for each in self.run.frames}
@@ -253,6 +304,7 @@ class NodeStepper(Inspector):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
+        """Wraps every change to the run, and afterwards writes its variables to the session."""
         self.check_open()
         # What the last move used can only be worked out before anything changes.
         self.last_feed_types()
@@ -267,7 +319,17 @@ class NodeStepper(Inspector):
         return self._export(self.stored(frame, used)) if isinstance(used, Tensor) else None
 
     def back(self, times: int = 1) -> None:
-        """Undo the last nodes that ran, their updates included."""
+        """Undo the last node that ran, or the last `times` nodes, with their updates.
+
+        >>> w = st.Variable(1, name="w")
+        >>> w.initializer.run()
+        >>> stepper = st.NodeStepper(sess, w.assign_add(1))
+        >>> print(stepper.cont())
+        2
+        >>> stepper.back()
+        >>> print(w.eval(), stepper.at_end)
+        1 False
+        """
         _check_times(times)
         with self._changing():
             undone = [*islice(iter(self.run.root.back, None), times)]
@@ -276,19 +338,46 @@ class NodeStepper(Inspector):
             self.undone, self.reached, self.hit = undone, None, None
 
     def restart(self) -> None:
-        """Go to the start, keeping injections and breakpoints."""
+        """Undo every node. Injections and breakpoints stay.
+
+        >>> x = st.placeholder(st.int32, name="x")
+        >>> stepper = st.NodeStepper(sess, st.square(x, name="y"), {x: 3})
+        >>> print(stepper.cont())
+        9
+        >>> stepper.restart()
+        >>> print(stepper.step())
+        3
+        """
         with self._changing():
             self.run.root.invalidate(self.run.closure.order)
             self.reached = self.hit = None
 
     def restore_variable_values(self) -> None:
-        """Undo every update. Those nodes count as not run."""
+        """Undo every update of a variable. The nodes that made them count as not run.
+
+        >>> w = st.Variable(1, name="w")
+        >>> w.initializer.run()
+        >>> stepper = st.NodeStepper(sess, w.assign_add(1))
+        >>> print(stepper.cont())
+        2
+        >>> stepper.restore_variable_values()
+        >>> print(w.eval())
+        1
+        """
         with self._changing():
             stateful = self.run.closure.stateful
             self.run.root.invalidate(n for n in stateful if n.updates_a_variable)
 
     def finalize(self, keep_overrides: bool = False) -> Any:
-        """Finish the run for real, and return the fetches as `Session.run` would."""
+        """Finish the call, keep its updates, and return the fetches as `Session.run` would.
+
+        Injections are removed first, unless `keep_overrides` is true.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> stepper.override_tensor("a", 5)
+        >>> print(stepper.finalize())
+        9
+        """
         if not self._finalized:
             if not keep_overrides:
                 self.drop_overrides()
@@ -304,7 +393,15 @@ class NodeStepper(Inspector):
     # Injecting
 
     def override_tensor(self, name: Any, value: Any) -> None:
-        """Give a tensor a value, as if it had been fed. Inside a body, for this pass only."""
+        """Inject `value` into the tensor `name`, as if it had been fed.
+
+        The nodes that depend on it count as not run. In a loop, it holds for this iteration only.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> stepper.override_tensor("a", 5)
+        >>> print(stepper.cont())
+        25
+        """
         frame, tensor = self.locate_tensor(name)
         like = frame.value(tensor) if frame.has_value(tensor) else None
         admitted = value_for(self.run.backend, "inject into", value, tensor, like)
@@ -312,7 +409,16 @@ class NodeStepper(Inspector):
             frame.set_override(tensor, admitted)
 
     def remove_override(self, name: Any) -> None:
-        """Take back the injection in this pass or, if it has none, those in earlier passes."""
+        """Remove the injection into the tensor `name`.
+
+        In a loop, that is this iteration's injection or, if it has none, those of earlier ones.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> stepper.override_tensor("a", 5)
+        >>> stepper.remove_override("a")
+        >>> print(stepper.cont())
+        9
+        """
         found = self._find(name)
         if found is not None:
             frame, tensor = self.locate_tensor(name)
@@ -325,7 +431,7 @@ class NodeStepper(Inspector):
         self._remove_overrides(past)
 
     def drop_overrides(self, keep: Iterable[tuple[FramePath, Tensor]] = ()) -> None:
-        """Take back injections and their effects, and those of reading updated variables."""
+        """Remove every injection not in `keep`, and undo `invalidate_from_updated_variables`."""
         kept = set(keep)
         self._remove_overrides([each for each in self.overrides() if each not in kept])
         if self._rebased:
@@ -345,7 +451,16 @@ class NodeStepper(Inspector):
     # The last move
 
     def last_feed_types(self) -> dict[str, str]:
-        """For each value that the last move reused, where it came from: a `FEED_TYPE_`."""
+        """Where each value that the last `step` or `cont` reused came from, by tensor name.
+
+        It is `FEED_TYPE_CLIENT` for a feed, `FEED_TYPE_OVERRIDE` for an injection,
+        `FEED_TYPE_HANDLE` for an earlier target, or `FEED_TYPE_DUMPED_INTERMEDIATE` for a value
+        that was computed on the way to one.
+
+        >>> stepper = st.NodeStepper(sess, st.square(st.add(1, 2, name="a"), name="b"))
+        >>> print(stepper.cont("a"), stepper.cont("b"), stepper.last_feed_types())
+        3 9 {'a:0': 'handle'}
+        """
         for frame, before in self._last_move.items():
             ran = [*islice(reversed(frame.done), len(frame.done) - before)][::-1]
             new = set(ran)
@@ -357,12 +472,19 @@ class NodeStepper(Inspector):
         return dict(self._feed_types)
 
     def last_updated(self) -> set[str] | None:
-        """The variables that the last move updated, or None before the first move."""
+        """The names of the variables that the last `step` or `cont` updated. None before the first.
+
+        >>> w = st.Variable(1, name="w")
+        >>> w.initializer.run()
+        >>> stepper = st.NodeStepper(sess, w.assign_add(1))
+        >>> print(stepper.cont(), stepper.last_updated())
+        2 {'w:0'}
+        """
         return None if self._updated is None else set(self._updated)
 
 
 def _add_handle(frame: Frame, element: Element) -> None:
-    """Give a target's value a handle."""
+    """Record that the user asked for a tensor, or a node's outputs, so `handle_names` lists it."""
     tensors = [element] if isinstance(element, Tensor) else element.outputs
     wanted = (t for t in tensors if t is element or t in frame.closure.tensors)
     frame.asked.update(t for t in wanted if t not in frame.given and t.node in frame.done)

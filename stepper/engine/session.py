@@ -30,7 +30,13 @@ class NodeStats(NamedTuple):
 
 @dataclass
 class RunMetadata:
-    """Pass one to `run` to have `step_stats` filled with each node's time, in the order run."""
+    """Pass one to `Session.run`, which fills `step_stats` with each node's time, in the order run.
+
+    >>> metadata = st.RunMetadata()
+    >>> result = sess.run(st.exp(1.0, name="y"), run_metadata=metadata)
+    >>> [(stats.node_name, stats.op_type) for stats in metadata.step_stats]
+    [('y/x', 'Const'), ('y', 'Exp')]
+    """
 
     step_stats: list[NodeStats] = field(default_factory=list)
 
@@ -43,14 +49,19 @@ _default_session: ContextVar[BaseSession | None] = ContextVar("default_session",
 
 
 def get_default_session() -> BaseSession | None:
-    """The session of the innermost `with` block, which `eval` and `run` use."""
+    """The session of the innermost `with` block, which `eval` and `run` use, or else None.
+
+    >>> with st.Session() as inner:
+    ...     print(st.get_default_session() is inner)
+    True
+    """
     return _default_session.get()
 
 
 class BaseSession:
-    """What a session and everything that stands in for one have in common."""
+    """The base class of `Session`, and of the wrappers that are used in place of one."""
 
-    #: The session that this one stands in for, if it is not a `Session` itself.
+    #: In a wrapper, the session that it wraps.
     wrapped: Any
     _entered: ExitStack
 
@@ -61,11 +72,28 @@ class BaseSession:
         *,
         run_metadata: RunMetadata | None = None,
     ) -> Any:
-        """The values of `fetches`, nested as they are, with `feed_dict` as the feeds."""
+        """Compute some tensors, and return their values. A call that fails changes no variable.
+
+        Args:
+            fetches: Tensors, nodes, variables or their names, which may be nested in lists, tuples
+                and dicts. The result is nested in the same way. By default, a model's outputs.
+            feed_dict: The values of placeholders, or of any other tensors, by tensor or by name.
+            run_metadata: A `RunMetadata` to fill with each node's time.
+
+        >>> x = st.placeholder(st.float32, name="x")
+        >>> sess.run({"double": x * 2}, {"x": [1, 2]})
+        {'double': array([2., 4.], dtype=float32)}
+        """
         raise NotImplementedError
 
     def close(self) -> None:
-        """Refuse any further run."""
+        """End the session, so that it refuses any further run.
+
+        >>> sess.close()
+        >>> sess.run(st.constant(1))
+        Traceback (most recent call last):
+        RuntimeError: Attempted to use a closed Session.
+        """
         raise NotImplementedError
 
     def graph_as_default(self) -> AbstractContextManager[Any]:
@@ -78,6 +106,10 @@ class BaseSession:
         """A function that runs `fetches`, with one argument for each tensor in `feed_list`.
 
         Its keyword arguments are those of `run`.
+
+        >>> x = st.placeholder(st.int32)
+        >>> print(sess.make_callable(x * 2, [x])(21))
+        42
         """
         keys = list(feed_list or ())
 
@@ -90,7 +122,12 @@ class BaseSession:
 
     @contextmanager
     def as_default(self) -> Iterator[Self]:
-        """Make this the default session for the length of a `with` block."""
+        """Make this the default session for the length of a `with` block, without closing it.
+
+        >>> with st.Session().as_default():
+        ...     print(st.add(1, 2).eval())
+        3
+        """
         token = _default_session.set(self)
         try:
             yield self
@@ -125,7 +162,6 @@ class Session(BaseSession):
         *,
         run_metadata: RunMetadata | None = None,
     ) -> Any:
-        """The values of `fetches`, nested as they are. By default, a model's outputs."""
         run = self.start(fetches, feed_dict, keep=False)
         if not run.closure.updated_variables:
             results = run.finish()
@@ -147,7 +183,11 @@ class Session(BaseSession):
         memory_limit: int | None = None,
         dump_root: str | None = None,
     ) -> Run:
-        """A call in which nothing has run yet."""
+        """Set up a call of `run`, and return it before any node has run.
+
+        With `keep`, values are kept after their last use. Those beyond `memory_limit` bytes may go
+        to a temporary folder in `dump_root`.
+        """
         if self._closed:
             raise RuntimeError("Attempted to use a closed Session.")
         if memory_limit is not None and not (isinstance(memory_limit, int) and memory_limit >= 0):
@@ -167,7 +207,7 @@ class Session(BaseSession):
         return Run(context, schedule, fetches)
 
     def _fetches(self, fetches: Any) -> tuple[Any, list[Element]]:
-        """The fetches as tensors and nodes, and all that is to run for them."""
+        """The fetches with names resolved, and a flat list of the tensors and nodes to run."""
         if fetches is None:
             return list(self.graph.outputs), [*self.graph.outputs, *self.graph.targets]
         fetches = map_nested(self._fetch, fetches)
@@ -192,7 +232,7 @@ def _plan(backend: Backend, targets: Sequence[Element], fed: Collection[Tensor])
 
 
 def value_for(backend: Backend, verb: str, value: Any, tensor: Tensor, like: Value = None) -> Value:
-    """The user's value made fit for `tensor`, or an error that says why it cannot be."""
+    """Convert a user's value for `tensor`. `verb` is for the error, as in "Cannot feed x"."""
     try:
         if not tensor.feedable:
             raise StepperError("it takes no value from outside")

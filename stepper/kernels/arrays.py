@@ -1,4 +1,4 @@
-"""Ops that make, move and pick elements without computing new ones."""
+"""Ops that create, rearrange, join and index arrays, with no arithmetic."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ UNPACK: Op = Op(
 
 
 class Span(NamedTuple):
-    """A slice as a tuple, so that tensors among its bounds are found like those in any other."""
+    """A `slice` as a tuple, so that code which walks nested tuples finds tensors in its bounds."""
 
     start: Any
     stop: Any

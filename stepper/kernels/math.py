@@ -172,7 +172,7 @@ CLIP = elementwise(
 
 
 def _log_of_base(n: Forward) -> Symbol:
-    """A base that is not positive gives its exponent no gradient, rather than a NaN."""
+    """`log(x)` for the gradient of `x ** y` by `y`. It is 0, and not NaN, where `x <= 0`."""
     return n.emit(LOG, n.emit(SELECT, n.x > 0, n.x, 1))
 
 
@@ -309,7 +309,7 @@ MEAN, MEAN_GRAD = linear("Mean", _mean, _spread_evenly, shape=shapes.reduced, ta
 
 
 def _extremum(type: str, pick: np.ufunc, identity: float) -> Op:
-    """`identity` is the result over no elements. Ties share the gradient equally."""
+    """The op `Max` or `Min`. Over no elements it gives `identity`. Ties share the gradient."""
 
     def kernel(x: Array, *, axis: Axes, keepdims: bool) -> Any:
         initial = identity

@@ -1,4 +1,4 @@
-"""What an op is: one row that holds its kernel, its gradient and its static types."""
+"""The definition of a native op: its numpy kernel, its gradient, and its output's type."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ ANYTHING = BOOLS + NUMBERS + TEXT
 
 
 class Forward(NamedTuple):
-    """A node, as the rule for its gradient sees it."""
+    """The forward node, as a gradient function sees it. Those functions call it `n`."""
 
     inputs: Sequence[Symbol]
     out: Symbol
@@ -53,11 +53,11 @@ Gradient: TypeAlias = Callable[..., Sequence[Symbol]]
 
 
 def no_gradient(node: Forward, *gradients: Symbol) -> Sequence[Symbol]:
-    """The rule of an op that gradients stop at without an error."""
+    """The gradient function of an op that passes no gradient on, and raises no error."""
     return ()
 
 
-#: The first op of each type. A saved call names its ops so.
+#: Ops by their `type`, which is how a saved call names them. Of two with one type, the first wins.
 OPS: dict[str, Op] = {}
 
 
@@ -75,7 +75,7 @@ class Op:
     shape: Callable[..., Any] = shapes.of_first
     #: The kinds of dtype that the first input may have.
     takes: str = ANYTHING
-    #: The output's dtype, or the input that has it. An attribute named `dtype` comes first.
+    #: The output's dtype, or the index of an input to take it from. A `dtype` attribute wins.
     gives: DType | int = 0
     #: Whether inputs are broadcast, so that their gradients must be summed back to their shapes.
     broadcasts: bool = False
@@ -85,13 +85,14 @@ class Op:
     any_form: bool = False
     #: The output's form. None is that of the first input.
     form: Form | None = "dense"
+    #: Its key in `engine.traits`, if that is not `type` in lower case.
     meaning: str = ""
 
     def __post_init__(self) -> None:
         OPS.setdefault(self.type, self)
 
     def bind(self, attrs: Mapping[str, Any], dtype: DType | None) -> Kernel:
-        """The kernel of one node."""
+        """The engine's kernel for one node, given its attributes and its output dtype."""
         kernel = partial(self.kernel, **attrs) if attrs else self.kernel
         if self.packed:
             return kernel

@@ -1,4 +1,8 @@
-"""Rules for static shapes. A rule raises `ValueError` on a conflict, which leaves it unknown."""
+"""Shape inference. Each rule maps the inputs' static shapes and the attributes to the output's.
+
+None is an unknown size or rank. A rule raises `ValueError` if the inputs conflict. The output's
+shape is then unknown, and the error comes when the node runs.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +104,7 @@ def broadcast(*inputs: Sizes) -> Sizes:
 def reduced(
     x: Sizes | None, *others: object, axis: Axes, keepdims: bool = False, **attrs: Any
 ) -> Sizes | None:
-    """The given axes go, or shrink to 1 with `keepdims`."""
+    """The given axes are removed or, with `keepdims`, get size 1."""
     if x is None:
         return () if axis is None and not keepdims else None
     axes = axes_of(axis, len(x))
@@ -141,7 +145,7 @@ def expanded(x: Sizes, *, axis: int) -> Sizes:
 
 @needs_ranks
 def squeezed(x: Sizes, *, axis: Axes) -> Sizes | None:
-    """The given axes of size 1 go, or else all of them."""
+    """The given axes of size 1 are removed, or else all of them."""
     if axis is None:
         return None if None in x else tuple(size for size in x if size != 1)
     _common_size([1, *(x[each] for each in axes_of(axis, len(x)))])
@@ -191,7 +195,7 @@ def one_hot(indices: Sizes, on: Sizes, off: Sizes, *, depth: int, axis: int) -> 
 
 @needs_ranks
 def sliced(x: Sizes, *, index: tuple[Any, ...]) -> Sizes | None:
-    """What indexing with integers, slices, `...` and None leaves."""
+    """The shape after indexing with integers, slices, `...` and None."""
     untouched = len(x) - sum(part is not None and part is not ... for part in index)
     if untouched < 0 or index.count(...) > 1:
         return None

@@ -45,7 +45,7 @@ ASSIGN = Op("Assign", _assign, no_gradient, shape=shapes.of_second, packed=True)
 
 
 def _update(type: str, step: Callable[..., Sequence[Any]], takes: str, meaning: str = "") -> Op:
-    """`step` takes the variables' values and the other inputs, and gives the new values.
+    """An op that updates variables. `step` maps their values and the other inputs to new values.
 
     The last input has the first variable's shape, and those before it are scalars.
     """

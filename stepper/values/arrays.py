@@ -16,7 +16,12 @@ _CHUNK = 1 << 20
 
 
 class SparseTensorValue(NamedTuple):
-    """The value of a sparse tensor: `values` at `indices`, within `dense_shape`."""
+    """The value of a sparse tensor: `values` at `indices`, within `dense_shape`.
+
+    >>> value = st.SparseTensor([[0, 1]], [5], [2, 2]).eval()
+    >>> print(value.indices, value.values, value.dense_shape)
+    [[0 1]] [5] [2 2]
+    """
 
     indices: Array
     values: Array
@@ -25,13 +30,24 @@ class SparseTensorValue(NamedTuple):
 
 @dataclass(frozen=True)
 class RaggedTensorValue:
-    """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`."""
+    """Rows of different lengths. `row_splits` has the index in `values` at which each row starts.
+
+    Its last entry is the end of the last row.
+
+    >>> value = st.ragged.constant([[1, 2], [3]]).eval()
+    >>> print(value.values, value.row_splits)
+    [1 2 3] [0 2 3]
+    """
 
     values: Array | RaggedTensorValue
     row_splits: Array
 
     def to_list(self) -> list[Any]:
-        """The rows as nested Python lists."""
+        """The rows as nested Python lists.
+
+        >>> st.RaggedTensorValue(np.array([1, 2, 3]), np.array([0, 2, 3])).to_list()
+        [[1, 2], [3]]
+        """
         inner = self.values
         flat = inner.to_list() if isinstance(inner, RaggedTensorValue) else inner.tolist()
         bounds = self.row_splits
