@@ -199,7 +199,7 @@ class ProgramProcess:
 
     def _session(self) -> list[psutil.Process]:
         """The program's processes that still run, whatever became of their parents."""
-        found = []
+        found: list[psutil.Process] = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
                 if os.getsid(pid) == self._process.pid:
