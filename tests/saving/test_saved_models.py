@@ -180,8 +180,8 @@ def test_a_custom_op_has_its_results_stored():
 def test_a_script_of_a_native_graph():
     first = verdict("check", EXAMPLES / "nan_training.py", "--save", "bug")
     assert first[0] == 1 and first[1]["run"] > 1
-    first[1]["source"] = first[1]["source"].removeprefix(f"{EXAMPLES}/")
-    assert verdict("check", "bug") == first
+    without_folder = json.loads(json.dumps(first[1]).replace(f"{EXAMPLES}/", ""))
+    assert verdict("check", "bug") == (1, without_folder)
 
 
 def test_a_native_call_has_its_variables_draws_and_constants(sess, tmp_path):
