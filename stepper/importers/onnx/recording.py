@@ -21,6 +21,7 @@ from stepper.importers.onnx.backend import OnnxBackend
 from stepper.importers.onnx.exchange import from_ortvalue
 from stepper.importers.onnx.runtime import OwnSession
 from stepper.importers.onnx.sessions import Additions, open_session
+from stepper.internal_errors import guard
 
 #: Each session's model as it was when the session was made, or why it could not be opened.
 MODELS: WeakKeyDictionary[Any, OnnxBackend | StepperError] = WeakKeyDictionary()
@@ -173,7 +174,8 @@ def _followed_by(method: Callable[..., Any], note: Callable[..., None]) -> Calla
     @wraps(method)
     def noting(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        note(*args, **kwargs)
+        with guard:
+            note(*args, **kwargs)
         return result
 
     return noting
