@@ -47,10 +47,27 @@ class _Wrapper(BaseSession):
     def make_callable(
         self, fetches: Any, feed_list: Sequence[Any] | None = None, accept_options: bool = False
     ) -> Callable[..., Any]:
-        """As a session's, but debugged. It takes `options=`, whatever `accept_options` says."""
+        """A function that runs `fetches` under the debugger, with a value for each of `feed_list`.
+
+        It takes `options=`, whatever `accept_options` says.
+
+        >>> x = st.placeholder(st.int32)
+        >>> double = st.LocalCLIDebugWrapperSession(sess).make_callable(x * 2, [x])
+        >>> print(double(21))  # At the prompt: run
+        Run #1: start
+        ...
+        42
+        """
         return super().make_callable(fetches, feed_list)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped session's `run` with these `args` and `kwargs`, under the debugger.
+
+        >>> print(st.LocalCLIDebugWrapperSession(sess).run(st.add(1, 2)))  # At the prompt: run
+        Run #1: start
+        ...
+        3
+        """
         if isinstance(self.wrapped, BaseSession):
             # They tune TensorFlow's runtime, and a native session has nothing to tune.
             kwargs.pop("options", None)
@@ -62,6 +79,11 @@ class _Wrapper(BaseSession):
         return self._host.run_wrapped(self.wrapped, self._debugger.call, *args, **kwargs)
 
     def should_stop(self) -> bool:
+        """Whether the wrapped session, which must be a monitored one, has been asked to stop.
+
+        >>> st.LocalCLIDebugWrapperSession(st.train.MonitoredSession()).should_stop()
+        False
+        """
         if not hasattr(self.wrapped, "should_stop"):
             raise StepperError(
                 f"The wrapped session {self.wrapped!r} does not have a method called 'should_stop'."
@@ -88,7 +110,20 @@ class _Wrapper(BaseSession):
 
 
 class LocalCLIDebugWrapperSession(_Wrapper):
-    """Opens the prompt from `run`. It wraps stepper's, TensorFlow's or onnxruntime's session."""
+    """Wraps a session, and opens the prompt when the program calls `run`.
+
+    Args:
+        sess: stepper's, TensorFlow's or ONNX Runtime's session.
+        dump_root: A new or empty folder for the values that exceed the memory limit.
+        ui_type: "curses" for the full prompt, or "readline" for a plain one.
+        config_file_path: A JSON file in which the prompt keeps its settings.
+
+    >>> sess = st.LocalCLIDebugWrapperSession(sess)
+    >>> print(sess.run(st.add(1, 2)))  # At the prompt: run
+    Run #1: start
+    ...
+    3
+    """
 
     def __init__(
         self,
@@ -116,7 +151,19 @@ class LocalCLIDebugWrapperSession(_Wrapper):
             root.mkdir(parents=True, exist_ok=True)
 
     def add_tensor_filter(self, name: str, fn: TensorFilter) -> None:
-        """Offer `fn(datum, tensor)` to `run -f` and `list_tensors -f`."""
+        """Register `fn` as the filter called `name`, for `run -f` and `list_tensors -f`.
+
+        `fn(datum, tensor)` gets a tensor's names and op, and its value. It returns true to pick it.
+
+        >>> sess = st.LocalCLIDebugWrapperSession(sess)
+        >>> sess.add_tensor_filter("negative", lambda datum, tensor: (tensor < 0).any())
+        >>> result = sess.run(st.negative(2, name="y"))  # At the prompt: run -f negative
+        Run #1: start
+        ...
+        1 tensor passed the filter negative:
+          y:0  Neg
+        ...
+        """
         self._debugger.filters.add(name, fn)
 
     def close(self) -> None:
@@ -127,7 +174,16 @@ class LocalCLIDebugWrapperSession(_Wrapper):
 
 
 class LocalCLIDebugHook(SessionRunHook):
-    """Opens the prompt from inside a `MonitoredSession`."""
+    """A hook that opens the prompt when the program calls a `MonitoredSession`'s `run`.
+
+    `ui_type`, `dump_root` and `config_file_path` are those of `LocalCLIDebugWrapperSession`.
+
+    >>> with st.train.MonitoredSession(hooks=[st.LocalCLIDebugHook()]) as sess:
+    ...     print(sess.run(st.add(1, 2)))  # At the prompt: run
+    Run #1: start
+    ...
+    3
+    """
 
     def __init__(
         self,
@@ -140,6 +196,18 @@ class LocalCLIDebugHook(SessionRunHook):
         self._wrapper: LocalCLIDebugWrapperSession | None = None
 
     def add_tensor_filter(self, name: str, fn: TensorFilter) -> None:
+        """Register `fn`, a function of a datum and a value, as the tensor filter called `name`.
+
+        >>> hook = st.LocalCLIDebugHook()
+        >>> hook.add_tensor_filter("negative", lambda datum, tensor: (tensor < 0).any())
+        >>> with st.train.MonitoredSession(hooks=[hook]) as sess:
+        ...     result = sess.run(st.negative(2, name="y"))  # At the prompt: run -f negative
+        Run #1: start
+        ...
+        1 tensor passed the filter negative:
+          y:0  Neg
+        ...
+        """
         self._filters[name] = fn
         if self._wrapper is not None:
             self._wrapper.add_tensor_filter(name, fn)
@@ -152,7 +220,17 @@ class LocalCLIDebugHook(SessionRunHook):
 
 
 class TensorBoardDebugWrapperSession(_Wrapper):
-    """Writes each call for TensorBoard's Debugger V2 dashboard. It never stops."""
+    """Wraps `sess`, and writes each call to `logdir` for TensorBoard's Debugger V2 dashboard.
+
+    It never opens the prompt, and it needs TensorFlow.
+
+    >>> import tensorflow
+    >>> with st.TensorBoardDebugWrapperSession(sess, "logs") as sess:
+    ...     print(sess.run(st.add(1, 2)))
+    To see the runs, start TensorBoard and choose Debugger V2 from its menu:
+      tensorboard --logdir ...logs...
+    3
+    """
 
     def __init__(self, sess: Any, logdir: str | os.PathLike[str]) -> None:
         super().__init__(sess, Debugger())

@@ -42,7 +42,14 @@ __all__ = [
 
 @dataclasses.dataclass
 class Report(Fields):
-    """A verdict and its evidence. `str()` gives it in words, and `to_dict()` as `--json` does."""
+    """What `check`, `why`, `diff` or `precision` found: a verdict and its evidence.
+
+    It is truthy if nothing is wrong. `str()` gives the text that the command line prints.
+
+    >>> report = st.check(sess, st.log(-1.0, name="y"))
+    >>> bool(report), report.status, report.summary
+    (False, 1, 'NaN starts at node "y" (Log).')
+    """
 
     @classmethod
     def at(cls, site: Site, kind: Kind, summary: str, tensor: Tensor | None = None) -> Report:
@@ -81,11 +88,21 @@ class Report(Fields):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
-        """The report that gave this `to_dict()`."""
+        """The report that `data` describes, where `data` is from `to_dict` or from `--json`.
+
+        >>> data = st.check(sess, st.log(-1.0, name="y")).to_dict()
+        >>> st.Report.from_dict(data).node
+        'y'
+        """
         return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls) if f.name in data})
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that say something, as plain JSON values."""
+        """The fields that are not empty, as plain JSON values. It is what `--json` prints.
+
+        >>> data = st.check(sess, st.log(-1.0, name="y")).to_dict()
+        >>> data["ok"], data["kind"], data["node"]
+        (False, 'nan', 'y')
+        """
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         always = () if self.ok else ("kind", "node", "op", "tensor", "frames")
         data = {k: v for k, v in values.items() if k in always or v not in (None, [], {})}
