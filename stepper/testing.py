@@ -26,7 +26,7 @@ def assert_same(*args: Any, **kwargs: Any) -> None:
     >>> st.testing.assert_same({"y": np.ones(2)}, {"y": np.ones(2)})
     >>> st.testing.assert_same({"y": np.ones(2)}, {"y": np.zeros(2)})
     Traceback (most recent call last):
-    AssertionError: ...
+    AssertionError: ... first differ in y...
     """
     __tracebackhide__ = True
     if not (report := diff(*args, **kwargs)).ok:

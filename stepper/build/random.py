@@ -20,6 +20,8 @@ from stepper.kernels import state as kernels
 from stepper.kernels.op import FLOATS, INTEGERS, Op
 from stepper.values.dtypes import DType, dtype_name, kind_of
 
+__all__ = ["normal", "set_random_seed", "truncated_normal", "uniform"]
+
 
 def set_random_seed(seed: int | None) -> None:
     """Set the `seed` of the random ops that are added to the default graph from now on.
