@@ -12,7 +12,7 @@ from tests.onnx_support import model, onnx, onnxruntime
 from tests.support import ROOT, python, stepper
 
 SIZE = 300_000
-TEXT = "g (float[1] x) => (float[1] y) { m = ReduceMin (w)  t = Mul (x, m)  y = Sqrt (t) }"
+TEXT = "g (float[1] x) => (float[1] y) { m = Mul (x, w)  t = ReduceMin (m)  y = Sqrt (t) }"
 PRELUDE = f"""
 import os, queue, shutil
 import numpy as np, onnxruntime as ort
