@@ -120,6 +120,14 @@ def test_a_masked_label_is_blamed_where_it_gets_into_the_gradient():
     assert f"gradient of pow at test_verdicts.py:{line}: 0 * NaN" in report.cause
 
 
+def test_a_zero_that_a_nan_gradient_meets_is_no_mask():
+    def step(w):
+        w.square().sum().sqrt().mul(0).backward()
+
+    report = st.check(step, torch.zeros(2, requires_grad=True))
+    assert report.cause == "0 / 0, as the slope of sqrt is infinite at 0"
+
+
 @pytest.mark.parametrize(
     "second",
     [

@@ -153,8 +153,8 @@ def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
     infinite = origin.is_infinite_weight and not origin.is_nan
     report = explain(trials.run, site, infinite=infinite, path=path)
     report.path = path
-    if report.kind == "nan":
-        _note_unmasking(report, [node for node in survey.unmasking if node.name in path[1:]])
+    if report.kind == "nan" and site.node.forward is None:
+        _note_unmasking(report, trials)
     report.handed_to = harm.handed_to and about(harm.handed_to.node)
     after = reach([site.outermost], trials.run.closure.successors.__getitem__)
     if report.kind == "inf" and site not in survey.hidden:
@@ -195,9 +195,11 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
     return report
 
 
-def _note_unmasking(report: Report, products: Sequence[Node]) -> None:
+def _note_unmasking(report: Report, trials: Trials) -> None:
     """A NaN that a mask keeps from the loss still gets into the gradients."""
-    if products and (forward := products[0].forward) is not None:
+    way = [node for node in trials.run.closure.order if node.name in report.path]
+    forward = next((node.forward for node in way if node.forward is not None), None)
+    if forward and any(node.forward is forward for node in way if node in trials.survey.unmasking):
         line = forward.source
         place = f" at {Path(line.file).name}:{line.line}" if line else ""
         note = f"a mask does not stop it in the gradient of {forward.name}{place}: 0 * NaN is NaN"

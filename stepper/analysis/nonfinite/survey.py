@@ -168,9 +168,10 @@ class Survey:
 
 
 def _has_nan_times_zero(frame: Frame, node: Node) -> bool:
-    """Whether one factor of a product has NaNs, and the other is 0 at each of them."""
-    factors = dense_inputs(frame, node)
+    """Whether one factor of a product has NaNs, and the other is a gradient that is 0 there."""
+    factors = [*zip(node.inputs, dense_inputs(frame, node), strict=True)]
     return len(factors) == 2 and any(
-        (nans := where(np.isnan, first)).any() and not (nans & (second != 0)).any()
-        for first, second in (factors, factors[::-1])
+        (nans := where(np.isnan, values)).any() and not (nans & (slopes != 0)).any()
+        for (_, values), (gradient, slopes) in (factors, factors[::-1])
+        if gradient.node.forward is not None
     )
