@@ -28,11 +28,13 @@ class Torch:
 
     def run(self):
         """The framework's own outputs."""
+        torch.manual_seed(0)
         return [output.numpy() for output in self.module(*self.inputs)]
 
     @cached_property
     def opened(self):
         """The same call, for stepper."""
+        torch.manual_seed(0)
         opened = st.load if self.is_exported else st.record
         return st.NodeStepper(opened(self.module, self.inputs))
 
@@ -51,6 +53,7 @@ class Onnx:
 
     def run(self):
         """The framework's own outputs."""
+        onnxruntime.set_seed(1)
         return _session(self.proto, "ORT_DISABLE_ALL").run(None, self.feeds)
 
     @cached_property

@@ -185,10 +185,10 @@ FAMILIES = {
 
 
 @torch.no_grad()
-def build(family, seed=0):
+def build(family, seed=0, families=FAMILIES):
     """A family's module and its inputs."""
     torch.manual_seed(seed)
-    module = FAMILIES[family]().eval()
+    module = families[family]().eval()
     # A new model's biases are 0 and its scales 1. A trained one has no such idle steps.
     for name, weight in module.state_dict(keep_vars=True).items():
         if name.endswith(("weight", "bias", "running_mean", "running_var")):

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
+from torch.utils._pytree import tree_map
 
 from benchmarks.verdicts.conversions import Onnx, Torch
 
@@ -28,11 +29,16 @@ class NoPlaceError(Exception):
     """The model has no node that this kind of fault fits."""
 
 
-def plant(model, command, random):
-    """A random fault of those that `check` or `diff` should find."""
+def kinds_for(model, command):
+    """The kinds of fault that `check` or `diff` should find in a model."""
     family = ONNX if isinstance(model, Onnx) else TORCH if isinstance(model, Torch) else PORTABLE
+    return family[command]
+
+
+def plant(model, kinds, random):
+    """A random fault of one of these kinds."""
     while True:
-        kind = pick(random, family[command])
+        kind = pick(random, kinds)
         try:
             return Fault(kind.__name__, *kind(model, random))
         except NoPlaceError:
@@ -99,7 +105,7 @@ def _graphs(graph):
             yield from _graphs(attribute.g)
 
 
-def _copied(model):
+def copied(model):
     """A copy of a model whose nodes all have new, meaningless names, and those nodes."""
     model = replace(model, proto=copy.deepcopy(model.proto))
     nodes = [node for graph in _graphs(model.proto.graph) for node in graph.node]
@@ -108,13 +114,13 @@ def _copied(model):
     return model, nodes
 
 
-def _at(model, *things):
+def at_nodes(model, *things):
     names = [thing.name for thing in things]
     return model, " or ".join(names), lambda name, module: name in names
 
 
-def _change_a_weight(model, random, change):
-    model, nodes = _copied(model)
+def change_a_weight(model, random, change):
+    model, nodes = copied(model)
     weights = [w for graph in _graphs(model.proto.graph) for w in graph.initializer]
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
     # A mask is no weight, and noise of its size would be another kind of fault.
@@ -128,40 +134,40 @@ def _change_a_weight(model, random, change):
 
 
 def changed_weight(model, random):
-    model, weight, users = _change_a_weight(model, random, perturbed)
-    return _at(model, weight, *users)
+    model, weight, users = change_a_weight(model, random, perturbed)
+    return at_nodes(model, weight, *users)
 
 
 def nan_in_a_weight(model, random):
-    return _at(*_change_a_weight(model, random, with_a_nan)[:2])
+    return at_nodes(*change_a_weight(model, random, with_a_nan)[:2])
 
 
 def changed_attribute(model, random):
-    model, nodes = _copied(model)
+    model, nodes = copied(model)
     known = [(node, a) for node in nodes for a in node.attribute if a.name in _OTHER_ATTRIBUTE]
     node, attribute = pick(random, known)
     value = _OTHER_ATTRIBUTE[attribute.name](onnx.helper.get_attribute_value(attribute))
     attribute.CopyFrom(onnx.helper.make_attribute(attribute.name, value))
-    return _at(model, node)
+    return at_nodes(model, node)
 
 
 def swapped_operands(model, random):
-    model, nodes = _copied(model)
+    model, nodes = copied(model)
     node = pick(random, [node for node in nodes if node.op_type in ("Sub", "Div", "Where")])
     node.input[-2:] = node.input[-2:][::-1]
-    return _at(model, node)
+    return at_nodes(model, node)
 
 
 def other_op(model, random):
-    model, nodes = _copied(model)
+    model, nodes = copied(model)
     node = pick(random, [node for node in nodes if node.op_type in _OTHER_OP])
     node.op_type = _OTHER_OP[node.op_type]
-    return _at(model, node)
+    return at_nodes(model, node)
 
 
 def _insert(model, random, ops):
     """Puts a chain of ops after a node. Returns the model and the new nodes."""
-    model, _ = _copied(model)
+    model, _ = copied(model)
     graphs = _graphs(model.proto.graph)
     places = [(g, at) for g in graphs for at, n in enumerate(g.node) if n.op_type in _ARITHMETIC]
     graph, at = pick(random, places)
@@ -175,18 +181,18 @@ def _insert(model, random, ops):
 
 def step_too_many(model, random):
     model, nodes = _insert(model, random, [pick(random, ["Tanh", "Relu", "Softsign"])])
-    return _at(model, *nodes)
+    return at_nodes(model, *nodes)
 
 
 def root_of_a_negative(model, random):
     model, nodes = _insert(model, random, ["Neg", "Sqrt"])
-    return _at(model, nodes[-1])
+    return at_nodes(model, nodes[-1])
 
 
 def overflow(model, random):
     # Whichever `Exp` first leaves the range is the origin.
     model, nodes = _insert(model, random, ["Abs", *["Exp"] * 5])
-    return _at(model, *nodes[1:])
+    return at_nodes(model, *nodes[1:])
 
 
 ONNX = {
@@ -198,7 +204,7 @@ ONNX = {
 # PyTorch: the place is a module that has no submodules.
 
 
-def _in_a_layer(model, random, fits):
+def in_a_layer(model, random, fits):
     model = replace(model, module=copy.deepcopy(model.module))
     layers = [(p, m) for p, m in model.module.named_modules() if not [*m.children()] and fits(m)]
     path, layer = pick(random, layers)
@@ -217,45 +223,45 @@ def _has_weights(layer):
     return bool([*layer.parameters()])
 
 
-def _change_a_parameter(model, random, change):
-    layer, fault = _in_a_layer(model, random, _has_weights)
+def change_a_parameter(model, random, change):
+    layer, fault = in_a_layer(model, random, _has_weights)
     weight = pick(random, [*layer.parameters()])
     weight.copy_(torch.from_numpy(change(weight.numpy(), random)))
     return fault
 
 
-def _end_a_layer_with(model, random, function):
-    layer, fault = _in_a_layer(model, random, _has_weights)
+def end_a_layer_with(model, random, function):
+    layer, fault = in_a_layer(model, random, _has_weights)
     forward = layer.forward
-    layer.forward = lambda *inputs: function(forward(*inputs))
+    layer.forward = lambda *inputs: tree_map(function, forward(*inputs))
     return fault
 
 
 def changed_parameter(model, random):
-    return _change_a_parameter(model, random, perturbed)
+    return change_a_parameter(model, random, perturbed)
 
 
 def nan_in_a_parameter(model, random):
-    return _change_a_parameter(model, random, with_a_nan)
+    return change_a_parameter(model, random, with_a_nan)
 
 
 def changed_epsilon(model, random):
     names = {"eps", "variance_epsilon"}
-    layer, fault = _in_a_layer(model, random, lambda layer: names & vars(layer).keys())
+    layer, fault = in_a_layer(model, random, lambda layer: names & vars(layer).keys())
     setattr(layer, *(names & vars(layer).keys()), 0.1)
     return fault
 
 
 def clamped_layer(model, random):
-    return _end_a_layer_with(model, random, lambda x: x.clamp(-0.5, 0.5))
+    return end_a_layer_with(model, random, lambda x: x.clamp(-0.5, 0.5))
 
 
 def root_in_a_layer(model, random):
-    return _end_a_layer_with(model, random, lambda x: (-x).sqrt())
+    return end_a_layer_with(model, random, lambda x: (-x).sqrt())
 
 
 def overflow_in_a_layer(model, random):
-    return _end_a_layer_with(model, random, lambda x: (x.abs() + 100).exp())
+    return end_a_layer_with(model, random, lambda x: (x.abs() + 100).exp())
 
 
 TORCH = {

@@ -8,7 +8,7 @@ import numpy as np
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import stepper as st
-from benchmarks.verdicts.faults import plant
+from benchmarks.verdicts.faults import kinds_for, plant
 
 # A fault counts if it moves an output by this share of its largest element.
 _REAL, _REAL_IN_FLOAT16 = 1e-3, 5e-2
@@ -32,11 +32,11 @@ class Tally(Counter):
         if not report.ok:
             self._miss("false alarm" if report.status == 1 else "cannot tell", title, report)
 
-    def faulty(self, title, *models, count, random, is_float16=False):
+    def faulty(self, title, *models, count, random, is_float16=False, kinds=None):
         """Plants faults in the last model, and judges those that show in its own run."""
-        healthy = models[-1].run()
+        healthy, kinds = models[-1].run(), kinds or kinds_for(models[-1], self.command)
         for _ in range(count):
-            fault, outputs = plant(models[-1], self.command, random), None
+            fault, outputs = plant(models[-1], kinds, random), None
             with suppress(*_FAILURES):
                 outputs = fault.model.run()
             self["planted"] += 1
@@ -48,7 +48,7 @@ class Tally(Counter):
         if self.command == "check":
             return not all(np.isfinite(output).all() for output in outputs)
         share = _REAL_IN_FLOAT16 if is_float16 else _REAL
-        return any(_differ(*pair, share) for pair in zip(healthy, outputs, strict=True))
+        return any(differ(*pair, share) for pair in zip(healthy, outputs, strict=True))
 
     def _judge(self, title, references, fault):
         report, nodes = self._ask([*references, fault.model])
@@ -71,7 +71,8 @@ class Tally(Counter):
         print(f"\n{outcome.upper()} of {self.command}: {title}\n{report}", file=sys.stderr)
 
 
-def _differ(expected, actual, share):
+def differ(expected, actual, share):
+    """Whether an element has moved by more than this share of the largest."""
     if expected.shape != actual.shape:
         return True
     expected, actual = (np.float64(a).reshape(-1, a.shape[-1]) for a in (expected, actual))
