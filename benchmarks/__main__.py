@@ -25,6 +25,7 @@ GROUPS = (
     "replay",
     "saving",
     "verdicts",
+    "held_out",
 )
 
 
