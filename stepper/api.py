@@ -22,8 +22,7 @@ from stepper.analysis.diff.named_values import (
     is_archive,
 )
 from stepper.analysis.diff.sides import with_feeds
-from stepper.analysis.diff.signatures import feed_both, stored_feeds
-from stepper.analysis.diff.sizes import with_second_size
+from stepper.analysis.diff.signatures import feed_both, stored_feeds, with_second_size
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite import check as checking
 from stepper.analysis.nonfinite.trials import Focus

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepper.analysis.diff.comparison import Comparison, ReferenceFailsError
-from stepper.analysis.diff.signatures import start_beside
-from stepper.analysis.diff.sizes import with_second_size
+from stepper.analysis.diff.signatures import start_with_same_feeds, with_second_size
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
 from stepper.analysis.report import Against, Report
@@ -107,9 +106,9 @@ def _compare(models: Models, model: Model, counter: Stop | None) -> tuple[Report
     def attempt(guess: Guess) -> Attempt:
         calls = [model.start(guess, **how)]
         if candidate is not None and model.sess is reference:
-            calls.append(start_beside(candidate, calls[0], **how))
+            calls.append(start_with_same_feeds(candidate, calls[0], **how))
         elif candidate is not None:
-            calls.insert(0, start_beside(reference, calls[0], **how))
+            calls.insert(0, start_with_same_feeds(reference, calls[0], **how))
         try:
             compare(calls)
         except ReferenceFailsError as failure:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import weight_behind
+from stepper.analysis.diff.sides import weight_behind
 from stepper.closure import reach
 from stepper.engine.frame import Frame
 from stepper.engine.session import Session

@@ -97,6 +97,6 @@ def test_a_wrong_weight_is_found():
 
 
 def test_a_loop_too_long_to_write_out_is_not_called_right(monkeypatch):
-    monkeypatch.setattr("stepper.analysis.diff.unrolling._MOST_NODES", 10)
+    monkeypatch.setattr("stepper.analysis.diff.bodies._MOST_NODES", 10)
     report = st.diff(*pair("loop", "dynamic"), X)
     assert report.status == 2 and 'a fault within "loop" (Loop) might pass' in report.summary

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import islice, product
+from itertools import islice, product, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_same_op, is_weight
-from stepper.analysis.diff.draws import is_random
 from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.search import Fault
-from stepper.analysis.diff.sides import Side
-from stepper.analysis.diff.weights import Change, changed_weight, constants_of, own_name, shown
+from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.search import Divergence
+from stepper.analysis.diff.sides import Side, is_same_op, is_weight
+from stepper.analysis.diff.signatures import is_random
+from stepper.analysis.diff.weights import (
+    ConstantPair,
+    changed_weight,
+    constants_of,
+    own_name,
+    shown,
+)
+from stepper.analysis.report import Report
 from stepper.analysis.tolerance import compare
 from stepper.closure import reach
 from stepper.engine.traits import GENERATOR, settings_of, traits_of
-from stepper.graph import Node, Tensor
+from stepper.graph import Graph, Node, Tensor
 from stepper.text import abridged
 from stepper.values.dtypes import is_float
 
@@ -38,9 +44,9 @@ class Cause(NamedTuple):
     is_about_passes: bool = False
 
 
-def cause_of(pairing: Pairing, fault: Fault) -> Cause | None:
+def cause_of(matching: Matching, fault: Divergence) -> Cause | None:
     """What differs, if the evidence shows it."""
-    finders: list[Callable[[Pairing, Fault], Cause | None]] = [
+    finders: list[Callable[[Matching, Divergence], Cause | None]] = [
         _training_mode,
         _proved_constant,
         _transposed_weight,
@@ -51,7 +57,7 @@ def cause_of(pairing: Pairing, fault: Fault) -> Cause | None:
         _other_inputs,
         _other_op,
     ]
-    causes = (find(pairing, fault) for find in finders)
+    causes = (find(matching, fault) for find in finders)
     return next(filter(None, causes), None)
 
 
@@ -65,20 +71,20 @@ def _names(nodes: Sequence[Node]) -> str:
     return abridged([*dict.fromkeys(node.name for node in nodes)])
 
 
-def _corresponding(pairing: Pairing, fault: Fault) -> list[tuple[Node, Node]]:
+def _corresponding(matching: Matching, fault: Divergence) -> list[tuple[Node, Node]]:
     """The nodes that certainly stand for each other: the only ones, or the only ones of an op."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if len(ours) == len(theirs) == 1:
         return [(ours[0], theirs[0])]
     alike = [(a, b) for a, b in product(ours[:64], theirs[:64]) if a.word == b.word]
     words = [node.word for node, _ in alike]
-    return [(a, b) for a, b in alike if words.count(a.word) == 1 or pairing.has_same_inputs(a, b)]
+    return [(a, b) for a, b in alike if words.count(a.word) == 1 or matching.has_same_inputs(a, b)]
 
 
 # Modes and attributes
 
 
-def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
+def _training_mode(matching: Matching, fault: Divergence) -> Cause | None:
     def sign_of_training(nodes: list[Node], owner: str) -> tuple[Node, str] | None:
         for node in nodes:
             draws = is_random(node) and not node.bodies
@@ -94,20 +100,20 @@ def _training_mode(pairing: Pairing, fault: Fault) -> Cause | None:
     ours = sign_of_training(fault.nodes, "candidate")
     theirs = sign_of_training(fault.counterparts, "reference")
     if ours and theirs:
-        return _other_draws(pairing, ours[0], theirs[0])
+        return _other_draws(matching, ours[0], theirs[0])
     if ours:
         return Cause(ours[0], fault.theirs.node, ours[1])
     return theirs and stretch_of(fault)._replace(counterpart=theirs[0], text=theirs[1])
 
 
-def _other_draws(pairing: Pairing, node: Node, other: Node) -> Cause | None:
+def _other_draws(matching: Matching, node: Node, other: Node) -> Cause | None:
     if GENERATOR not in node.attrs or GENERATOR not in other.attrs:
         return None
     if node.attrs[GENERATOR] == other.attrs[GENERATOR]:
         return None
     starts = {
         next(n.attrs[GENERATOR] for n in side.closure.graph.nodes.values() if GENERATOR in n.attrs)
-        for side in (pairing, pairing.reference)
+        for side in (matching, matching.reference)
     }
     if len(starts) == 1:
         why = "the generators began alike, but one run drew more before this"
@@ -116,10 +122,10 @@ def _other_draws(pairing: Pairing, node: Node, other: Node) -> Cause | None:
     return Cause(node, other, f"it draws random numbers, and {why}")
 
 
-def _changed_attribute(pairing: Pairing, fault: Fault) -> Cause | None:
-    for node, other in _corresponding(pairing, fault):
-        mine, right = _settings(pairing, node), _settings(pairing.reference, other)
-        if pairing.is_same_framework and node.op == other.op:
+def _changed_attribute(matching: Matching, fault: Divergence) -> Cause | None:
+    for node, other in _corresponding(matching, fault):
+        mine, right = _settings(matching, node), _settings(matching.reference, other)
+        if matching.is_same_framework and node.op == other.op:
             names = [*mine | right]
         elif node.word == other.word:
             # Two frameworks have different defaults, and attributes that the other lacks.
@@ -154,7 +160,7 @@ def _setting(node: Node, shared: str, with_default: bool = False) -> str:
     return shown((settings_of(node) if with_default else {}).get(shared, node.attrs.get(name)))
 
 
-def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
+def _changed_heads(matching: Matching, fault: Divergence) -> Cause | None:
     def heads(side: Side, nodes: list[Node]) -> tuple[Node, int] | None:
         # The reshape that splits the heads is some changes of layout before the attention.
         later = reach(nodes[-1:], lambda n: consumers(side, n) if traits_of(n).layout else ())
@@ -171,7 +177,7 @@ def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
     def consumers(side: Side, node: Node) -> list[Node]:
         return [later for later in side.closure.successors[node] if later in side.run.root.done]
 
-    ours, theirs = heads(pairing, fault.nodes), heads(pairing.reference, fault.counterparts)
+    ours, theirs = heads(matching, fault.nodes), heads(matching.reference, fault.counterparts)
     if not (ours and theirs) or ours[1] == theirs[1]:
         return None
     change = f"num_heads is {ours[1]}, not {theirs[1]}"
@@ -180,7 +186,7 @@ def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
     # A batch that is laid out along the heads' axis is a fault of another kind.
     shapes = [
         np.shape(s.value(n.outputs[0]))
-        for s, (n, _) in ((pairing, ours), (pairing.reference, theirs))
+        for s, (n, _) in ((matching, ours), (matching.reference, theirs))
     ]
     is_split = shapes[0][0] == shapes[1][0] and shapes[0][-2] == shapes[1][-2]
     return stretch_of(fault)._replace(text=change) if is_split else None
@@ -189,22 +195,22 @@ def _changed_heads(pairing: Pairing, fault: Fault) -> Cause | None:
 # Weights
 
 
-def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
+def _proved_constant(matching: Matching, fault: Divergence) -> Cause | None:
     """A constant that makes one stretch give the other's result when it takes the other's value."""
-    reference, tolerance = pairing.reference, pairing.tolerance(fault.theirs, fault.ours)
+    reference, tolerance = matching.reference, matching.tolerance(fault.theirs, fault.ours)
     # A step that changes nothing on these inputs may have been meant.
     idle = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
     theirs = list(constants_of(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
     around = (tensor.node for tensor in (*fault.before, *fault.after))
     nodes, end = [*dict.fromkeys([*fault.nodes, *around])], [fault.ours, *fault.after][-1]
-    ours = list(constants_of(pairing, nodes))
-    changes = (Change(*pair) for pair in product(ours, theirs))
+    ours = list(constants_of(matching, nodes))
+    changes = (ConstantPair(*pair) for pair in product(ours, theirs))
     plausible = (change for change in changes if change.is_plausible() and not change.is_none())
-    actual = pairing.value(end)
+    actual = matching.value(end)
     for change in islice(plausible, _MOST_TRIALS):
         mine, right = change
         if mine.tensor is not None:
-            result = pairing.result(nodes, {mine.tensor: change.expected}, end)
+            result = matching.result(nodes, {mine.tensor: change.expected}, end)
             goal, start = fault.expected, actual
         elif right.tensor is not None and fault.counterparts:
             changed = {right.tensor: mine.array.reshape(right.array.shape)}
@@ -221,30 +227,30 @@ def _proved_constant(pairing: Pairing, fault: Fault) -> Cause | None:
     return None
 
 
-def _transposed_weight(pairing: Pairing, fault: Fault) -> Cause | None:
+def _transposed_weight(matching: Matching, fault: Divergence) -> Cause | None:
     """A square matrix fits either way round, so a port may have it as the other framework does."""
-    tolerance = pairing.tolerance(fault.theirs, fault.ours)
-    for node, name, array, tensor, _ in islice(constants_of(pairing, fault.nodes), _MOST_TRIALS):
+    tolerance = matching.tolerance(fault.theirs, fault.ours)
+    for node, name, array, tensor, _ in islice(constants_of(matching, fault.nodes), _MOST_TRIALS):
         if tensor is not None and array.ndim == 2 and len(array) == len(array.T) > 1:
-            result = pairing.result(fault.nodes, {tensor: array.T}, fault.ours)
+            result = matching.result(fault.nodes, {tensor: array.T}, fault.ours)
             if compare(fault.expected, result, tolerance).excess <= 1:
                 text = f"the weight {name} is the wrong way round: transposed, it agrees"
                 return Cause(node, stretch_of(fault).counterpart, text, name)
     return None
 
 
-def _changed_weight(pairing: Pairing, fault: Fault) -> Cause | None:
+def _changed_weight(matching: Matching, fault: Divergence) -> Cause | None:
     """A weight that differs between corresponding nodes, though it is not all that does."""
     steps, their_steps = len(_computing(fault.nodes)), len(_computing(fault.counterparts))
-    for node, other in _corresponding(pairing, fault):
-        change = changed_weight(pairing, node, other)
+    for node, other in _corresponding(matching, fault):
+        change = changed_weight(matching, node, other)
         # Folding nodes together, or splitting one, changes a weight all over, and rightly so.
         if change and (steps == their_steps or np.mean(change.expected != change.ours.array) < 0.5):
             return _blaming(change)
     return None
 
 
-def _blaming(change: Change) -> Cause:
+def _blaming(change: ConstantPair) -> Cause:
     ours, theirs = change
     return Cause(ours.node, theirs.node, str(change), ours.name if ours.is_weight else None)
 
@@ -252,16 +258,16 @@ def _blaming(change: Change) -> Cause:
 # Ops and wiring
 
 
-def _other_steps(pairing: Pairing, fault: Fault) -> Cause | None:
+def _other_steps(matching: Matching, fault: Divergence) -> Cause | None:
     """A step that only the candidate has, or a last step that only the reference has."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if not theirs:
         text = "the reference has no such step"
         text += f" as these {len(ours)} nodes: {_names(ours)}" if len(ours) > 1 else ""
         return Cause(ours[-1], fault.theirs.node, text, is_pinned=len(ours) == 1)
-    actual, tolerance = pairing.value(fault.ours), pairing.tolerance(fault.theirs, fault.ours)
+    actual, tolerance = matching.value(fault.ours), matching.tolerance(fault.theirs, fault.ours)
     for at, node in reversed([*enumerate(theirs[:-1])][-8:]):
-        value = pairing.reference.value(node.outputs[0])
+        value = matching.reference.value(node.outputs[0])
         if numbers(value) is not None and compare(value, actual, tolerance).excess <= 1:
             later = theirs[at + 1 :]
             return Cause(
@@ -270,23 +276,23 @@ def _other_steps(pairing: Pairing, fault: Fault) -> Cause | None:
     return None
 
 
-def _other_inputs(pairing: Pairing, fault: Fault) -> Cause | None:
+def _other_inputs(matching: Matching, fault: Divergence) -> Cause | None:
     """The reference's last op, on other tensors."""
     ours, other = _computing(fault.nodes), _computing(fault.counterparts)[-1]
-    node, reference = ours[-1], pairing.reference
+    node, reference = ours[-1], matching.reference
     if len(ours) > 1 or node.word != other.word or len(node.inputs) != len(other.inputs):
         return None
 
     def are_equal(mine: Tensor, right: Tensor) -> bool:
-        expected, actual = reference.value(right), pairing.value(mine)
-        return compare(expected, actual, pairing.tolerance(right, mine)).excess <= 1
+        expected, actual = reference.value(right), matching.value(mine)
+        return compare(expected, actual, matching.tolerance(right, mine)).excess <= 1
 
     inputs = list(zip(node.inputs, other.inputs, strict=True))
     unequal = [(mine, right) for mine, right in inputs if not are_equal(mine, right)]
     if len(unequal) == 2 and all(are_equal(unequal[i][0], unequal[1 - i][1]) for i in (0, 1)):
         return Cause(node, other, "its operands are swapped")
     for mine, right in unequal:
-        is_known = is_weight(mine) or (mine in pairing.pairs and mine not in pairing.rearranged)
+        is_known = is_weight(mine) or (mine in matching.pairs and mine not in matching.rearranged)
         if is_known and right in reference.sizes:
             return Cause(
                 node, other, f"it takes {mine.name} where the reference takes {right.name}"
@@ -294,35 +300,35 @@ def _other_inputs(pairing: Pairing, fault: Fault) -> Cause | None:
     return None
 
 
-def _other_op(pairing: Pairing, fault: Fault) -> Cause | None:
+def _other_op(matching: Matching, fault: Divergence) -> Cause | None:
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if len(ours) > 1 or len(theirs) > 1:
         return None
     (node,), (other,) = ours, theirs
     # Two frameworks have different names for the same op.
-    if node.op != other.op and pairing.is_same_framework:
+    if node.op != other.op and matching.is_same_framework:
         text = f"it is {node.op} where the reference has {other.op}"
-        is_alone = len(with_neighbours(pairing, fault)) == len(fault.nodes)
+        is_alone = len(with_neighbours(matching, fault)) == len(fault.nodes)
         return Cause(node, other, text, is_pinned=is_alone)
     return None
 
 
-def with_neighbours(pairing: Pairing, fault: Fault) -> list[Node]:
+def with_neighbours(matching: Matching, fault: Divergence) -> list[Node]:
     """A fault's nodes, with the steps beside them that could as well be the wrong ones.
 
     Such a step may wrongly change nothing, and a wrong layout may have begun earlier.
     """
-    idle = {tensor.node.word for tensor in pairing.reference.equals(fault.theirs)[1:]}
+    idle = {tensor.node.word for tensor in matching.reference.equals(fault.theirs)[1:]}
     after = (
         t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
     )
     only_moves = all(traits_of(node).layout for node in fault.nodes)
     before = (t.node for t in fault.before if only_moves or not traits_of(t.node).layout)
     nodes = {*before, *fault.nodes, *after}
-    return pairing.closure.sorted(nodes)
+    return matching.closure.sorted(nodes)
 
 
-def stretch_of(fault: Fault) -> Cause:
+def stretch_of(fault: Divergence) -> Cause:
     """Only the place: the stretch, and its last node that the reference does not have as it is."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     unlike = [node for node in ours if not any(is_same_op(node, other) for other in theirs[-64:])]
@@ -335,3 +341,47 @@ def stretch_of(fault: Fault) -> Cause:
     else:
         text = ""
     return Cause((unlike or ours)[-1], theirs[-1], text, is_pinned=False)
+
+
+class _Write(NamedTuple):
+    tensor: Tensor
+    #: Its offset in the memory, and then its strides.
+    place: list[int]
+
+
+def at_the_write(report: Report, reference: Graph) -> Report:
+    """After `h[:, :3] *= 2`, a recording puts `h` together where it is next read.
+
+    That node is on an innocent line, and can only be wrong if a write went to other elements.
+    """
+    if report.site is None or not (ours := _writes_in(report.site.node)):
+        return report
+    if (counterpart := reference.nodes.get((report.reference or {}).get("node", ""))) is None:
+        return report
+    theirs = _writes_in(counterpart)
+    unlike = (pair for pair in zip_longest(ours, theirs) if not _is_same_place(*pair))
+    mine, right = next(unlike, (None, None))
+    cause = ""
+    if mine and right:
+        shapes = [list(write.tensor.shape or ()) for write in (mine, right)]
+        cause = "it writes to a part of shape {}, where the reference writes to {}".format(*shapes)
+        cause = (
+            "it writes to other elements than the reference" if shapes[0] == shapes[1] else cause
+        )
+    node = (mine or ours[-1]).tensor.node
+    moved = Report.parting(node, right.tensor.node if right else counterpart, cause)
+    moved.output_gap, moved.local_gap = report.output_gap, report.local_gap
+    moved.compared, moved.paired, moved.unpaired = report.compared, report.paired, report.unpaired
+    return moved
+
+
+def _writes_in(node: Node) -> list[_Write]:
+    """If a node puts a tensor together, what was written over its first value, in order."""
+    places = node.attrs.get("places", ()) if node.word == "view" else ()
+    return [*map(_Write, node.inputs, places)][1:]
+
+
+def _is_same_place(ours: _Write | None, theirs: _Write | None) -> bool:
+    if ours is None or theirs is None:
+        return False
+    return (ours.place, ours.tensor.shape) == (theirs.place, theirs.tensor.shape)

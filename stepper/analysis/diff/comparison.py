@@ -2,7 +2,7 @@
 
 1. Run both models, and compare their outputs: by their signal (`tolerance`), and small elements at
    their own size (`rounding`). Outputs that agree must be able to show a fault (`evidence`).
-2. Run the candidate again, and find its tensors among the reference's (`pairing`).
+2. Run the candidate again, and find its tensors among the reference's (`matching`).
 3. Find the smallest stretch that is wrong on the reference's own inputs (`search`), also within
    loops (`unrolling`) and fused nodes (`fused`). Two recordings may work on other shapes
    (`parts`, `part_search`), or have positions in a narrower dtype (`tables`).
@@ -17,30 +17,47 @@ from functools import cache, partial
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import align
+from stepper.analysis.diff.bodies import Unrolled
 from stepper.analysis.diff.causes import Cause, cause_of, stretch_of, with_neighbours
-from stepper.analysis.diff.draws import is_random, left_to_chance, shared_draws
-from stepper.analysis.diff.drift import Drift, drift_of
-from stepper.analysis.diff.evidence import agreement
-from stepper.analysis.diff.faint import Replacements, faded_fault, faint_fault
-from stepper.analysis.diff.fused import wrong_part
-from stepper.analysis.diff.gaps import gap_from, gap_of
+from stepper.analysis.diff.judge import (
+    AccumulatedError,
+    Outliers,
+    agreement,
+    beyond_rounding,
+    drift_of,
+    gap_from,
+    gap_of,
+)
 from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.part_search import fault_in_parts
-from stepper.analysis.diff.reference import Reference, Scales
-from stepper.analysis.diff.rounding import Outliers, beyond_rounding
-from stepper.analysis.diff.search import Fault, FaultSearch
-from stepper.analysis.diff.sides import behind, on_outputs, share_of_memory, with_feeds
+from stepper.analysis.diff.locate import (
+    Replacements,
+    faded_fault,
+    faint_fault,
+    narrow_table,
+    wrong_part,
+)
+from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.search import Divergence, FaultSearch
+from stepper.analysis.diff.sides import (
+    Reference,
+    Scales,
+    align,
+    behind,
+    on_outputs,
+    share_of_memory,
+    with_feeds,
+)
 from stepper.analysis.diff.signatures import (
+    is_random,
+    left_to_chance,
     missing_inputs,
     outputs_of,
     pair_outputs,
+    shared_draws,
     without_labels,
 )
-from stepper.analysis.diff.tables import narrow_table
-from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import is_same_node
+from stepper.analysis.diff.windows import fault_in_parts
 from stepper.analysis.report import (
     Compared,
     Gap,
@@ -70,7 +87,7 @@ class ReferenceFailsError(StepperError):
 class Comparison:
     """Compares two calls that have the same inputs. Neither is changed."""
 
-    _pairing: Pairing
+    _matching: Matching
 
     def __init__(
         self,
@@ -110,12 +127,12 @@ class Comparison:
     def _conclude(self) -> Report:
         report = self._judge()
         if report.paired is None:
-            report.paired, report.unpaired = len(self._pairing.pairs), len(self._pairing.unpaired)
+            report.paired, report.unpaired = len(self._matching.pairs), len(self._matching.unpaired)
         return report
 
-    def drift(self) -> list[Drift]:
+    def drift(self) -> list[AccumulatedError]:
         """Each paired tensor's error when the candidate runs on its own, in order."""
-        return drift_of(self._pairing, self._watch)
+        return drift_of(self._matching, self._watch)
 
     def has_weak_output(self) -> bool:
         """Whether an output is all 0 or partly NaN, so that other inputs might show more."""
@@ -130,19 +147,19 @@ class Comparison:
         overrides = candidate.context.overrides
         return candidate.trial(overrides={**overrides, (): draws | overrides.get((), {})})
 
-    def _pair(self) -> Pairing:
-        pairing = Pairing(
+    def _pair(self) -> Matching:
+        matching = Matching(
             self._reference, self._candidate, self._places, self._outputs, self._limits
         )
-        return pairing.advance(self._watch, self._forced)
+        return matching.advance(self._watch, self._forced)
 
-    def _force(self, fault: Fault) -> bool:
+    def _force(self, fault: Divergence) -> bool:
         """Pair again with the reference's value in a tensor's place. False if it is no array."""
         array = numbers(fault.expected)
-        if array is None or self._pairing.array(fault.ours) is None:
+        if array is None or self._matching.array(fault.ours) is None:
             return False
         self._forced[fault.ours] = array
-        self._pairing = self._pair()
+        self._matching = self._pair()
         return True
 
     def _run(self, replaced: Replacements | None = None) -> Run:
@@ -167,15 +184,15 @@ class Comparison:
             # This first run also fires any effects, which the later ones reuse.
             plain = self._run()
         except OpError as error:
-            self._pairing = self._pair()
-            search = FaultSearch(self._pairing, self._watch)
-            fault = search.behind_failure() if self._pairing.error else None
+            self._matching = self._pair()
+            search = FaultSearch(self._matching, self._watch)
+            fault = search.behind_failure() if self._matching.error else None
             if fault is None:
                 return report_error(error)
             report = self._blame(fault)
             report.later_failure = about_failure(error)
             return report
-        self._pairing = self._pair()
+        self._matching = self._pair()
         gaps, outliers = self._compare_outputs(plain)
         if gaps and not self._locates:
             gap = next(iter(gaps.values()))
@@ -189,7 +206,7 @@ class Comparison:
             values = self._reference.value(self._outputs[ours]), _value(plain, ours)
             finding.compared = finding.compared or Compared(gaps[ours], *values)
             return finding
-        outliers = beyond_rounding(outliers, self._pairing, self._reference, self._watch)
+        outliers = beyond_rounding(outliers, self._matching, self._reference, self._watch)
         finding = self._behind(outliers, partial(self._are_mended, outliers)) if outliers else None
         if finding is None:
             return self._agreement()
@@ -207,12 +224,12 @@ class Comparison:
 
     def _compare_outputs(self, run: Run) -> tuple[dict[Tensor, Gap], dict[Tensor, Outliers]]:
         """The outputs that are past the tolerance, and the small elements that may be."""
-        gaps, outliers, pairing = {}, {}, self._pairing
+        gaps, outliers, matching = {}, {}, self._matching
         for ours, theirs in self._outputs.items():
-            if pairing.is_identical(theirs, run.root.value(ours)):
+            if matching.is_identical(theirs, run.root.value(ours)):
                 continue
             expected, actual = self._reference.value(theirs), _value(run, ours)
-            difference = self._signal(theirs).compare(actual, pairing.tolerance(theirs, ours))
+            difference = self._signal(theirs).compare(actual, matching.tolerance(theirs, ours))
             # By the output's own dtype: a narrower one on one way to it must not excuse the rest.
             own = self._reference.fitted(Tolerance.of([expected, actual]), theirs)
             if difference.excess > 1:
@@ -225,13 +242,13 @@ class Comparison:
 
     def _is_at_kinks(self, gaps: Collection[Tensor]) -> bool:
         """Whether gradients differ only because rounding took a ReLU's input across 0."""
-        pairing = self._pairing
+        matching = self._matching
         are_gradients = all(self._reference.is_gradient(self._outputs[ours]) for ours in gaps)
         if not are_gradients or self._limits != Limits():
             return False
-        forward = (tensor for tensor in pairing.pairs if tensor not in pairing.backward)
+        forward = (tensor for tensor in matching.pairs if tensor not in matching.backward)
         kinks = [t for t in forward if any(traits_of(node).jumps for node in t.consumers)]
-        replaced = {tensor: partial(pairing.stored, tensor) for tensor in kinks}
+        replaced = {tensor: partial(matching.stored, tensor) for tensor in kinks}
         return bool(kinks) and not self._compare_outputs(self._run(replaced))[0]
 
     def _only_rounds(self, run: Run, gaps: Collection[Tensor]) -> bool:
@@ -239,11 +256,11 @@ class Comparison:
         outliers = {}
         for ours in gaps:
             theirs = self._outputs[ours]
-            values = self._signal(theirs), _value(run, ours), self._pairing.tolerance(theirs, ours)
+            values = self._signal(theirs), _value(run, ours), self._matching.tolerance(theirs, ours)
             if (found := Outliers.near_misses(theirs, *values, self._limits)) is None:
                 return False
             outliers[ours] = found
-        return not beyond_rounding(outliers, self._pairing, self._reference, self._watch)
+        return not beyond_rounding(outliers, self._matching, self._reference, self._watch)
 
     @staticmethod
     def _are_mended(outliers: Mapping[Tensor, Outliers], run: Run) -> bool:
@@ -266,7 +283,7 @@ class Comparison:
         reference, candidate = self._reference, self._candidate
         if not self._are_recordings:
             return self._find(is_right)
-        table = narrow_table(self._pairing, wrong)
+        table = narrow_table(self._matching, wrong)
         if table is not None and table.is_certain:
             return table.report
         outputs = {ours: self._outputs[ours] for ours in wrong}
@@ -280,28 +297,30 @@ class Comparison:
                 return is_right(self._run(replaced))
             return False
 
-        while (pairing := self._pairing).error is None and (
-            wrong := {ours: t for ours, t in self._outputs.items() if ours in pairing.unpaired}
+        while (matching := self._matching).error is None and (
+            wrong := {ours: t for ours, t in self._outputs.items() if ours in matching.unpaired}
         ):
             # Where the forward pass is wrong, the gradients have nothing to add.
-            wrong = {ours: t for ours, t in wrong.items() if not pairing.is_backward(ours)} or wrong
-            found = FaultSearch(pairing, self._watch).behind_outputs(wrong)
-            position = pairing.closure.position
-            earlier = (t for t in pairing.unpaired if position[t.node] < position[found.ours.node])
-            found = faded_fault(pairing, is_mended_by, earlier) or found
+            wrong = {
+                ours: t for ours, t in wrong.items() if not matching.is_backward(ours)
+            } or wrong
+            found = FaultSearch(matching, self._watch).behind_outputs(wrong)
+            position = matching.closure.position
+            earlier = (t for t in matching.unpaired if position[t.node] < position[found.ours.node])
+            found = faded_fault(matching, is_mended_by, earlier) or found
             # The same node only magnifies the rounding of its inputs, unless it overflows.
-            is_same = is_same_node(pairing, found.ours.node, found.theirs.node)
-            if not (is_same and pairing.backend.all_finite(pairing.stored(found.ours))):
+            is_same = is_same_node(matching, found.ours.node, found.theirs.node)
+            if not (is_same and matching.backend.all_finite(matching.stored(found.ours))):
                 return self._blame(found)
             # It may hide a fault further on, so the search goes on from the reference's value.
             if found.ours in self._forced or not self._force(found):
                 return None
-        if pairing.error is not None:
-            return report_error(pairing.error)
-        if (fault := faint_fault(pairing, is_mended_by, self._watch)) is not None:
+        if matching.error is not None:
+            return report_error(matching.error)
+        if (fault := faint_fault(matching, is_mended_by, self._watch)) is not None:
             return self._blame(fault)
         # The search took a pair back.
-        self._pairing = self._pair()
+        self._matching = self._pair()
         return None
 
     def _error_growth(self) -> Report:
@@ -318,15 +337,15 @@ class Comparison:
         )
         return report
 
-    def _blame(self, fault: Fault) -> Report:
-        cause = cause_of(self._pairing, fault)
+    def _blame(self, fault: Divergence) -> Report:
+        cause = cause_of(self._matching, fault)
         drawing = [[*filter(is_random, nodes)] for nodes in (fault.nodes, fault.counterparts)]
         if cause is None and all(drawing) and not self._are_recordings:
             return left_to_chance(drawing[0][0])
         if not (cause and cause.is_pinned) and (lost := self._lost_input(fault)):
             text = f"the reference uses its input {lost.name} here, which the candidate lacks"
             report = self._report(fault, stretch_of(fault)._replace(text=text))
-        elif cause is None and (part := wrong_part(self._pairing, fault)):
+        elif cause is None and (part := wrong_part(self._matching, fault)):
             text = f"it is unlike the same step inside {part.theirs.node.name}"
             report = self._report(part, Cause(part.ours.node, part.theirs.node, text))
         else:
@@ -338,33 +357,35 @@ class Comparison:
         self._force(fault)
         return report
 
-    def _lost_input(self, fault: Fault) -> Tensor | None:
+    def _lost_input(self, fault: Divergence) -> Tensor | None:
         """A missing input that the reference's stretch takes by no tensor that both models have."""
-        unshared = self._reference.closure.tensors - self._pairing.found if self._missing else set()
+        unshared = (
+            self._reference.closure.tensors - self._matching.found if self._missing else set()
+        )
         taken = behind([fault.theirs], unshared)
         return next((tensor for tensor in self._missing if tensor in taken), None)
 
-    def _report(self, fault: Fault, cause: Cause) -> Report:
+    def _report(self, fault: Divergence, cause: Cause) -> Report:
         tensor = fault.ours if cause.node is fault.ours.node else None
         report = Report.parting(cause.node, cause.counterpart, cause.text, tensor)
         report.weight = cause.weight
-        nodes = with_neighbours(self._pairing, fault)
+        nodes = with_neighbours(self._matching, fault)
         if not cause.is_pinned and max(len(nodes), len(fault.counterparts)) > 1:
             report.stretch = [*dict.fromkeys(node.name for node in nodes)]
             report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
-        actual = self._pairing.value(fault.ours)
-        tolerance = self._pairing.tolerance(fault.theirs, fault.ours)
+        actual = self._matching.value(fault.ours)
+        tolerance = self._matching.tolerance(fault.theirs, fault.ours)
         report.local_gap = gap_of(fault.ours.name, fault.expected, actual, tolerance)
         report.compared = Compared(report.local_gap, fault.expected, actual)
         return report
 
-    def _inside_bodies(self, fault: Fault) -> Report | None:
+    def _inside_bodies(self, fault: Divergence) -> Report | None:
         """The fault within the passes, if either stretch has a loop, a branch or a call."""
         if not (fault.counterparts and any(n.bodies for n in (*fault.nodes, *fault.counterparts))):
             return None
         try:
             theirs = Unrolled(self._reference, fault.counterparts, [fault.theirs], self._watch)
-            ours = Unrolled(self._pairing, fault.nodes, [fault.ours], self._watch)
+            ours = Unrolled(self._matching, fault.nodes, [fault.ours], self._watch)
             report = Comparison(theirs.call, ours.call, self._limits, self._watch).report
         except StepperError:
             return None

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.evidence import agreement, why_blank
-from stepper.analysis.diff.gaps import gap_from
+from stepper.analysis.diff.judge import WrongOutput, agreement, gap_from, why_blank, wrong_outputs
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import Side, first_use, on_outputs, stand_in, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
-from stepper.analysis.diff.wrong_output import WrongOutput, wrong_outputs
 from stepper.analysis.report import Compared, Gap, Report, Site, called, report_error
 from stepper.analysis.tolerance import EXACT, Difference, Limits, Signal, Tolerance, compare
 from stepper.closure import reach

@@ -1,154 +1,269 @@
-"""What a recorded call begins with, and what leaves it."""
+"""Pairs the results of two recordings, in two stages.
+
+The first has the outputs, losses and gradients. The second has the updates, which are compared on
+the reference's gradients: Adam makes a whole step of a gradient that is only rounding.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import starmap
 
-from stepper.analysis.diff.sides import Side, made_from, with_feeds
-from stepper.analysis.diff.signatures import outputs_of
-from stepper.analysis.diff.windows import Window
-from stepper.analysis.tolerance import scale_of
+from stepper.analysis.diff.judge import gap_from
+from stepper.analysis.diff.sides import Scales, made_from
+from stepper.analysis.diff.training_steps import splits_otherwise
+from stepper.analysis.diff.variables import (
+    Match,
+    RecordedSide,
+    StatePair,
+    TensorView,
+    VariableMatches,
+    was_read,
+)
+from stepper.analysis.report import Report
+from stepper.analysis.tolerance import EXACT, Limits, Tolerance, compare
 from stepper.closure import reach
-from stepper.engine.frame import Frame, Stop, in_turn
-from stepper.engine.run import Run
-from stepper.engine.traits import GRADIENT, KIND, OWNER
-from stepper.graph import Node, Role, Tensor, Value
-from stepper.sources import is_users
-
-#: The kind of a variable's own value, beside its gradient and its optimizer's state.
-OWN = ""
-# A view is computed after all the nodes of any graph.
-_ranks = count(1 << 40)
+from stepper.engine.traits import GRADIENT
+from stepper.graph import Graph, Role, Tensor
+from stepper.text import abridged, counted
+from stepper.values.dtypes import is_float
 
 
 @dataclass
-class Kept:
-    """A value that outlives the call: as the call found it, and as it left it if it changed it."""
+class ResultGroup:
+    """The results for one `Comparison`."""
 
-    name: str = ""
-    start: Tensor | None = None
-    end: Tensor | None = None
-    #: The optimizer that updated it, and that one's settings.
-    settings: dict[str, Any] = field(default_factory=dict)
+    pairs: dict[Tensor, Tensor] = field(default_factory=dict)
+    scales: Scales = field(default_factory=lambda: Scales({}, {}))
+    #: What the user calls a result of the candidate, by the name of its tensor.
+    labels: dict[str, str] = field(default_factory=dict)
+    #: The outputs that the other side has nothing to set beside.
+    our_spare: list[Tensor] = field(default_factory=list)
+    their_spare: list[Tensor] = field(default_factory=list)
 
+    def add(self, link: Match, label: str = "") -> Tensor:
+        """Take in two results. Returns the tensor that stands for the reference's."""
+        ours, theirs, our_view, their_view = link
+        if our_view != TensorView() or self.pairs.get(ours, theirs) is not theirs:
+            ours = our_view.as_tensor(ours)
+        self.pairs[ours] = theirs if their_view == TensorView() else their_view.as_tensor(theirs)
+        self.labels[ours.name] = our_view.label(label or link.ours.name)
+        return self.pairs[ours]
 
-class Recorded(Side):
-    """A recorded call, with its inputs, variables and results sorted out."""
-
-    def __init__(self, call: Run) -> None:
-        super().__init__(call, muted=True)
-        self.graph = graph = call.closure.graph
-        self.outputs = outputs_of(call)
-        #: For each input and variable in the order of use, what is kept of each kind.
-        self.kept: dict[Tensor, dict[str, Kept]] = {}
-        of_start: dict[Tensor, Kept] = {}
-        owned = defaultdict(list)
-        for node in self.closure.order:
-            if OWNER in node.attrs:
-                owned[graph.find(node.attrs[OWNER])].append(node)
-            elif node.role in (Role.PLACEHOLDER, Role.VARIABLE):
-                (tensor,) = node.outputs
-                of_start[tensor] = Kept(tensor.name, tensor)
-                self.kept[tensor] = {OWN: of_start[tensor]}
-        for owner, kinds in self.kept.items():
-            for node in owned.pop(owner, ()):
-                kind, (tensor,) = node.attrs[KIND], node.outputs
-                kept = kinds.setdefault(kind, Kept(f"{owner.name}.{kind}"))
-                if node.role is Role.OP:
-                    kept.end = tensor
-                else:
-                    kept.start, of_start[tensor] = tensor, kept
-        for node in self.closure.stateful:
-            if node.updates_a_variable and (updated := of_start.get(node.inputs[0])):
-                updated.end, updated.settings = node.inputs[1], dict(node.attrs)
-        ends = (kept.end for kinds in self.kept.values() for kept in kinds.values())
-        named = {*self.outputs, *graph.output_aliases.values(), *ends}
-        #: The scalars that a backward pass starts from, one for each micro-batch.
-        self.losses = [node.inputs[0] for node in self.closure.order if _seeds_gradient(node)]
-        # What a loss scaler has scaled says nothing beside a run that has none.
-        scaled = reach(filter(None, [graph.loss_scale]), made_from)
-        #: The losses, what the program's own code read, and the unnamed tensors that it wrote to.
-        self.others = [
-            tensor
-            for tensor in graph.targets
-            if isinstance(tensor, Tensor)
-            and not (tensor in named or tensor in scaled or _is_a_librarys(tensor))
-        ]
-
-    def advance(self, watch: Stop | None) -> None:
-        """Run to the end. Past the forward pass, only the results are worth their memory."""
-
-        def release(frame: Frame, node: Node) -> None:
-            for tensor in self.backward.intersection(node.inputs):
-                if self.closure.last_user.get(tensor) is node and tensor not in frame.given:
-                    frame.handles.drop(tensor)
-
-        self.run.advance(in_turn(release, watch))
-
-    def with_values(self, values: Mapping[Tensor, Value]) -> Recorded:
-        """The same call, run again with these stored values in place of its own."""
-        other = Recorded(with_feeds(self.call, values))
-        other.advance(None)
-        return other
-
-    def gradient(self, owner: Tensor) -> Tensor | None:
-        """The gradient that the call gives an input or a variable."""
-        return self.kept[owner].get(GRADIENT, Kept()).end
-
-    @cached_property
-    def gradient_scales(self) -> dict[str, float]:
-        """For each module, the size of its largest gradient."""
-        scales: dict[str, float] = defaultdict(float)
-        for owner in self.kept:
-            if (end := self.gradient(owner)) and (array := self.array(end)) is not None:
-                scales[owner.node.module] = max(scales[owner.node.module], scale_of(array))
-        return scales
+    def only(self, label: str) -> ResultGroup:
+        """The same stage for just one of its results."""
+        return replace(
+            self, pairs={o: t for o, t in self.pairs.items() if self.labels[o.name] == label}
+        )
 
 
-def was_read(tensor: Tensor) -> bool:
-    """Whether Python took its value."""
-    return any(node.word == "read" for node in tensor.consumers)
+class ResultMatches:
+    """All the results of two recordings, paired as far as they can be."""
+
+    def __init__(self, starts: VariableMatches) -> None:
+        self._reference, self._candidate = starts.reference, starts.candidate
+        self.first, self.second = ResultGroup(), ResultGroup()
+        self._counts: Counter[str] = Counter()
+        changed = [each for each in starts.kept() if each.ours.end or each.theirs.end]
+        #: The gradients that both sides have, and whatever only one side computes.
+        self.gradients = [each for each in changed if each.ends and each.kind == GRADIENT]
+        self.lone = [each for each in changed if not each.ends]
+        #: The losses and the values that Python read, if they could not be paired.
+        self.uncompared: list[str] = []
+        #: The paired outputs, losses and values that Python read.
+        self.results: list[Match] = []
+        #: Whether the sides have other micro-batches, so that only sums over those correspond.
+        self.is_split = splits_otherwise(self._reference, self._candidate)
+        self._other_losses = _other_losses(self._reference, self._candidate, self.is_split)
+        # What is computed from a gradient comes in the second stage, with the updates.
+        ends = (each.theirs.end for each in self.gradients)
+        self._late = reach((t for end in ends if end for t in made_from(end)), made_from)
+        self._pair_outputs()
+        self._pair_others(has_results=bool(changed or self._counts))
+        for each in changed:
+            self._pair_kept(each)
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def __str__(self) -> str:
+        kinds = ("output", "other result", "gradient", "update")
+        *most, last = (counted(self._counts[kind], kind) for kind in kinds if self._counts[kind])
+        return f"{', '.join(most)} and {last}" if most else last
+
+    def _pair_outputs(self) -> None:
+        """By their keys, or else in order. Losses are left out if they do not correspond."""
+        theirs, ours = self._reference.graph, self._candidate.graph
+        keys = [key for key in theirs.output_aliases if key in ours.output_aliases]
+        named = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
+        has_keys = any(tensor in theirs.outputs for _, tensor in named)
+        pairs = named if has_keys else [*zip(ours.outputs, theirs.outputs, strict=False), *named]
+        losses = self._other_losses
+        self._add_all([pair for pair in pairs if not losses.issuperset(pair)], "output")
+        settled = losses.union(*pairs)
+        self.first.our_spare = [t for t in ours.outputs if t not in settled]
+        self.first.their_spare = [t for t in theirs.outputs if t not in settled]
+
+    def _pair_others(self, has_results: bool) -> None:
+        """In order, within each group of which the two sides have the same.
+
+        The groups are what each line reads, then all else that is read, and then the rest.
+        """
+        sides = [self._comparable(side, has_results) for side in (self._reference, self._candidate)]
+        for group_of in (_reading_line, was_read):
+            their_groups, our_groups = (_grouped(side, group_of) for side in sides)
+            for key, theirs in their_groups.items():
+                ours = our_groups[key]
+                if key is not None and [t.shape for t in ours] == [t.shape for t in theirs]:
+                    self._add_all([*zip(ours, theirs, strict=True)], "other result")
+                    paired = {*theirs, *ours}
+                    sides = [[t for t in side if t not in paired] for side in sides]
+        self.uncompared = [*dict.fromkeys([*self.uncompared, *(t.name for s in sides for t in s)])]
+
+    def _comparable(self, side: RecordedSide, has_results: bool) -> list[Tensor]:
+        """Beside real results, a count may rightly differ. So may what a micro-batch gives."""
+        others = [t for t in side.others if not has_results or t.dtype is None or is_float(t.dtype)]
+        if not self.is_split:
+            return [tensor for tensor in others if tensor not in self._other_losses]
+        weights = (tensor for tensor in side.kept if tensor.trainable)
+        forward = reach(weights, made_from) - side.backward
+        self.uncompared += [t.name for t in others if t in forward and t not in side.losses]
+        return [tensor for tensor in others if tensor not in forward]
+
+    def _add_all(self, pairs: list[tuple[Tensor, Tensor]], kind: str) -> None:
+        for link in starmap(Match, pairs):
+            (self.second if link.theirs in self._late else self.first).add(link)
+            self.results.append(link)
+            self._counts[kind] += 1
+
+    def _pair_kept(self, each: StatePair) -> None:
+        if (ends := each.ends) is None:
+            return
+        if each.kind == GRADIENT:
+            peer = self._reference.gradient_scales[each.owners.theirs.node.module]
+            self.first.scales.peers[self.first.add(ends)] = peer
+        else:
+            bases, base, view = self.second.scales.bases, each.theirs.start, ends.their_view
+            bases |= dict.fromkeys(_steps_to(ends.theirs, base), base)
+            part = base if base is None or view == TensorView() else view.as_tensor(base)
+            bases[self.second.add(ends, each.ours.name)] = part
+        self._counts["gradient" if each.kind == GRADIENT else "update"] += 1
 
 
-def _seeds_gradient(node: Node) -> bool:
-    """Whether it makes the 1 that autograd takes as the gradient of a loss."""
-    return node.word == "ones_like" and any(n.forward for n in node.outputs[0].consumers)
+def _reading_line(tensor: Tensor) -> str | None:
+    """The text of the line on which Python first read a tensor, if it did."""
+    lines = (node.source for node in tensor.consumers if node.word == "read")
+    return next((line.code for line in lines if line and line.code), None)
 
 
-def _is_a_librarys(tensor: Tensor) -> bool:
-    """Whether only a library read a result, as an optimizer does its count of steps."""
-    lines = [node.trace[-1] for node in tensor.consumers if node.word == "read" and node.trace]
-    return bool(lines) and not any(is_users(line.file) for line in lines)
+def _grouped(tensors: list[Tensor], key: Callable[[Tensor], object]) -> dict[object, list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[key(tensor)].append(tensor)
+    return groups
 
 
-class View(NamedTuple):
-    """How to get from one side's tensor to the elements that the other side's has."""
+def _other_losses(first: RecordedSide, second: RecordedSide, is_split: bool) -> set[Tensor]:
+    """The losses of two calls if they differ in number, in batch, or by a loss scaler's factor."""
+    scales = [[_scale_of(side, loss) for loss in side.losses] for side in (first, second)]
+    differ = all(scales) and (is_split or scales[0] != scales[1])
+    return {*first.losses, *second.losses} if differ else set()
 
-    window: Window = ()
-    is_transposed: bool = False
-    shape: tuple[int, ...] | None = None
 
-    def of(self, value: Value) -> Value:
-        """The view of an array, in numpy's form or in a framework's."""
-        value = value[self.window] if self.window else value
-        value = value.T if self.is_transposed else value
-        return value if self.shape is None else value.reshape(self.shape)
+def _scale_of(side: RecordedSide, loss: Tensor) -> float:
+    """The value of a scalar tensor that a loss was last multiplied by, if the model has no part."""
+    factors = loss.node.inputs[1:] if loss.node.word == "mul" else ()
+    return next((float(side.value(t)) for t in factors if t in side.tables and t.shape == ()), 1.0)
 
-    def label(self, name: str) -> str:
-        """The view's name, such as `qkv.weight[0:8, 0:4]`."""
-        slices = ", ".join(f"{each.start}:{each.stop}" for each in self.window)
-        return f"{name}[{slices}]" if slices else name
 
-    def as_tensor(self, tensor: Tensor) -> Tensor:
-        """A tensor for the view. No graph has it, but a run can fetch it."""
-        name, op = self.label(tensor.name), "identity" if self == View() else "view"
-        node = Node(name, op, [tensor], lambda value: (self.of(value),), rank=next(_ranks))
-        made = tensor.node
-        node.trace, node.module, node.forward = made.trace, made.module, made.forward
-        node.outputs = [replace(tensor, name=name, node=node, slot=0, shape=None, consumers=[])]
-        return node.outputs[0]
+def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:
+    """The values that a variable has on its way, where each op updates its first operand."""
+    steps = [end]
+    while (last := steps[-1]) is not start and last.shape == end.shape:
+        if last.slot >= len(last.node.inputs):
+            break
+        steps.append(last.node.inputs[last.slot])
+    return steps[:-1] if last is start else [end]
+
+
+# What Python computes from the numbers that it read may widen their gap by this factor.
+_WIDENING = 2
+
+
+class LoggedNumbers:
+    """Knows how far apart the numbers are that two runs have handed to Python so far."""
+
+    def __init__(self) -> None:
+        #: The share by which a logged number may differ. It is 0 until Python has read one.
+        self._allowed = 0.0
+
+    def rounded(
+        self, starts: VariableMatches, results: list[Match], drifted: Iterable[Match]
+    ) -> list[Match]:
+        """The results that come from no variable, and differ no more than what Python has read.
+
+        The `drifted` inputs were computed from variables in earlier calls.
+        """
+        variables = (t for t in starts.candidate.kept if t.node.role is Role.VARIABLE)
+        inputs = [*drifted]
+        computed = reach([*variables, *(link.ours for link in inputs)], made_from)
+        if any(map(was_read, computed)):
+            rtol = narrowest_tolerance(starts.reference.graph, starts.candidate.graph).rtol
+            # Programs that have drifted apart read numbers that are further apart than that.
+            read = (link for link in (*inputs, *results) if was_read(link.ours))
+            gaps = (starts.gap(link) for link in read if link.ours in computed)
+            shares = (_WIDENING * gap / norm for gap, norm in gaps if gap < norm)
+            self._allowed = max(self._allowed, rtol, *shares)
+        logged = (link for link in results if self._allowed and link.ours not in computed)
+        tolerance = Tolerance(self._allowed, 0.0)
+        return [link for link in logged if 0 < compare(*starts.values(link), tolerance).excess <= 1]
+
+
+def narrowest_tolerance(*graphs: Graph) -> Tolerance:
+    """Python's floats are wide, but no more precise than the tensors that they were read from."""
+    dtypes = {tensor.dtype for graph in graphs for tensor in graph.tensors.values()}
+    return max((Tolerance.of_dtype(d) for d in dtypes if d is not None), default=EXACT)
+
+
+def attributes_of(graph: Graph) -> dict[str, Tensor]:
+    """The tensors within the objects that a recorded call returned, by their paths."""
+    aliases = graph.output_aliases.items() if graph.is_recording else ()
+    return {path: tensor for path, tensor in aliases if tensor not in graph.outputs}
+
+
+def unless_uncompared(report: Report, reference: Graph, candidate: Graph) -> Report:
+    """The report, or "cannot tell" if it is agreement and something returned was not compared."""
+    if report.status == 1:
+        return report
+    graphs = reference, candidate
+    opaque = [*dict.fromkeys(path for graph in graphs for path in graph.opaque)]
+    if not (report.extra_outputs or all(graph.is_recording or graph.opaque for graph in graphs)):
+        # A model file has only tensors, and leaves out an object such as a cache on purpose.
+        report.uncompared += [*attributes_of(reference), *attributes_of(candidate), *opaque]
+        return report
+    theirs, ours = (attributes_of(graph) | graph.returned for graph in graphs)
+    if opaque:
+        report.opaque, reason = opaque, f"stepper cannot look into {abridged(opaque)}."
+    elif lacking := [path for path in theirs if path not in ours]:
+        reason = f"nothing that the candidate returns pairs with {abridged(lacking)}."
+    else:
+        return report
+    summary = f"Cannot tell: {reason} Return the tensors to compare. {report.summary}"
+    return replace(report, ok=False, kind="cannot_tell", summary=summary) if report.ok else report
+
+
+def wrong_return(reference: Graph, candidate: Graph, limits: Limits) -> Report | None:
+    """The finding that two calls whose tensors agree return something else under one key."""
+    inherited = narrowest_tolerance(reference, candidate)
+    for key, expected in reference.returned.items():
+        if (actual := candidate.returned.get(key)) is None:
+            continue
+        tolerance = limits.over(max(Tolerance.of([expected, actual]), inherited))
+        if (difference := compare(expected, actual, tolerance)).excess > 1:
+            gap = gap_from(key, expected, actual, difference)
+            report = Report(False, "The functions return other values.", "mismatch", output_gap=gap)
+            report.cause = "their tensors agree, so look at what Python or numpy makes of those"
+            return report
+    return None

@@ -16,10 +16,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import data_inputs, is_same_op, is_weight
 from stepper.analysis.diff.layouts import closest_layout, distance, layouts, numbers
-from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.sides import Side, ahead, behind, made_from, on_outputs
+from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.sides import (
+    Side,
+    ahead,
+    behind,
+    data_inputs,
+    is_same_op,
+    is_weight,
+    made_from,
+    on_outputs,
+)
 from stepper.analysis.report import Site
 from stepper.analysis.tolerance import compare
 from stepper.engine.frame import Frame, Stop, in_turn
@@ -50,7 +58,7 @@ class Guess(NamedTuple):
 
 
 @dataclass
-class Fault:
+class Divergence:
     """A wrong tensor, and each model's nodes between it and the last tensors that both have."""
 
     ours: Tensor
@@ -68,24 +76,24 @@ class Fault:
 class FaultSearch:
     """The search behind the tensors that came out wrong."""
 
-    def __init__(self, pairing: Pairing, watch: Stop | None) -> None:
-        self.pairing = pairing
-        self._reference = pairing.reference
+    def __init__(self, matching: Matching, watch: Stop | None) -> None:
+        self.matching = matching
+        self._reference = matching.reference
         self._watch = watch
         self._trials_left = _MOST_TRIALS
 
-    def behind_outputs(self, wrong: Mapping[Tensor, Tensor]) -> Fault:
+    def behind_outputs(self, wrong: Mapping[Tensor, Tensor]) -> Divergence:
         """The first fault behind these tensors, each of which should be the reference's given."""
-        if fault := self._in_place(behind(wrong, self.pairing.unpaired)):
+        if fault := self._in_place(behind(wrong, self.matching.unpaired)):
             return fault
         lost, their_lost = behind(wrong, self._doubtful), behind(wrong.values(), self._missing)
-        ours = self.pairing.in_order(wrong)[0]
+        ours = self.matching.in_order(wrong)[0]
         last_resort = Guess(ours, wrong[ours], self._reference.value(wrong[ours]))
         return self.narrowed(self._first_proved(lost, their_lost, wrong) or last_resort)
 
-    def behind_failure(self) -> Fault | None:
+    def behind_failure(self) -> Divergence | None:
         """The fault that made a later node fail, if that node's inputs are wrong."""
-        error = self.pairing.error
+        error = self.matching.error
         assert error is not None
         inputs = Site(error.path, error.op).outermost.inputs
         lost = behind(self._doubtful.intersection(inputs), self._doubtful)
@@ -100,7 +108,7 @@ class FaultSearch:
     def _missing(self) -> set[Tensor]:
         """The reference's tensors that the candidate does not have."""
         first = self._reference.first_with_value
-        found = set(map(first, self.pairing.found))
+        found = set(map(first, self.matching.found))
         return {tensor for tensor in self._reference.sizes if first(tensor) not in found}
 
     @cached_property
@@ -110,12 +118,12 @@ class FaultSearch:
         A wrong transposition has all the right elements, and a step that wrongly changes nothing
         has the value of its input.
         """
-        pairing, reference = self.pairing, self._reference
-        doubtful, seen = set(pairing.unpaired), set()
+        matching, reference = self.matching, self._reference
+        doubtful, seen = set(matching.unpaired), set()
         repeats: set[Tensor] = set()
-        for ours, theirs in pairing.pairs.items():
+        for ours, theirs in matching.pairs.items():
             node, first = ours.node, reference.first_with_value(theirs)
-            if ours not in pairing.placed:
+            if ours not in matching.placed:
                 # The reference's nodes that give this value.
                 others = [t.node for t in reference.equals(theirs)[:_MOST_EQUALS]]
                 is_layout = traits_of(node).layout
@@ -132,7 +140,7 @@ class FaultSearch:
                 if ours in repeats or is_next:
                     doubtful.add(ours)
                 # So is a tensor that has the right shape, but its elements in another order.
-                if ours in pairing.rearranged and self._has_shape_of(ours, theirs):
+                if ours in matching.rearranged and self._has_shape_of(ours, theirs):
                     doubtful.add(ours)
                 if is_layout and not any(self._is_same_node(node, other) for other in others):
                     doubtful.add(ours)
@@ -141,50 +149,50 @@ class FaultSearch:
 
     def _is_idle(self, ours: Tensor) -> bool:
         """Whether a paired tensor has the value of one of its node's inputs."""
-        pairs = self.pairing.pairs
+        pairs = self.matching.pairs
         return any(pairs.get(t) in self._reference.equals(pairs[ours]) for t in ours.node.inputs)
 
     def _has_shape_of(self, ours: Tensor, theirs: Tensor) -> bool:
-        return np.shape(self.pairing.value(ours)) == np.shape(self._reference.value(theirs))
+        return np.shape(self.matching.value(ours)) == np.shape(self._reference.value(theirs))
 
     def _is_same_node(self, node: Node, other: Node) -> bool:
-        return is_same_op(node, other) and self.pairing.has_same_inputs(node, other)
+        return is_same_op(node, other) and self.matching.has_same_inputs(node, other)
 
     @cached_property
     def _inner_steps(self) -> set[Tensor]:
         """Each side's unshared tensors that only lead up to a float that both have."""
-        pairing, reference = self.pairing, self._reference
-        ours = (t for t in pairing.pairs.keys() - self._doubtful if pairing.precision[t].rtol)
+        matching, reference = self.matching, self._reference
+        ours = (t for t in matching.pairs.keys() - self._doubtful if matching.precision[t].rtol)
         theirs = (t for t in reference.sizes.keys() - self._missing if reference.precision[t].rtol)
         # A cast or a change of layout can be what makes a tensor pair.
-        ends = (t for t in pairing.pairs.keys() & self._doubtful if traits_of(t.node).layout)
-        unpaired = pairing.unpaired - pairing.revoked.keys()
-        missing = self._missing - {tensor for tensor, _ in pairing.revoked.values()}
-        ours = (t for t in ours if _vouches_for(unpaired, t, pairing))
-        theirs = (t for t in theirs if _vouches_for(missing, t, reference))
+        ends = (t for t in matching.pairs.keys() & self._doubtful if traits_of(t.node).layout)
+        unpaired = matching.unpaired - matching.revoked.keys()
+        missing = self._missing - {tensor for tensor, _ in matching.revoked.values()}
+        ours = (t for t in ours if _confirms_inputs(unpaired, t, matching))
+        theirs = (t for t in theirs if _confirms_inputs(missing, t, reference))
         # A gradient that is only rounding pairs whatever came before it.
-        ours = (t for t in (*ours, *ends) if not reference.is_residual_gradient(pairing.pairs[t]))
+        ours = (t for t in (*ours, *ends) if not reference.is_residual_gradient(matching.pairs[t]))
         theirs = (t for t in theirs if not reference.is_residual_gradient(t))
-        return _leading_to(ours, unpaired, pairing) | _leading_to(theirs, missing, reference)
+        return _leading_to(ours, unpaired, matching) | _leading_to(theirs, missing, reference)
 
     # The search
 
-    def _in_place(self, lost: set[Tensor]) -> Fault | None:
+    def _in_place(self, lost: set[Tensor]) -> Divergence | None:
         """The first wrong tensor, where the graphs are wired alike around it."""
-        pairing = self.pairing
-        ours = next(iter(pairing.in_order(lost & pairing.unpaired)), None)
-        if ours is None or ours not in pairing.placed:
+        matching = self.matching
+        ours = next(iter(matching.in_order(lost & matching.unpaired)), None)
+        if ours is None or ours not in matching.placed:
             return None
-        theirs = pairing.placed[ours]
-        later = [t for t in made_from(ours) if t in pairing.pairs or t in pairing.unpaired]
-        if not pairing.placed.keys() >= set(later):
+        theirs = matching.placed[ours]
+        later = [t for t in made_from(ours) if t in matching.pairs or t in matching.unpaired]
+        if not matching.placed.keys() >= set(later):
             return None
         # If the two come together again further on, they may only take another way there.
-        onward = (t for each in ahead([ours], pairing.unpaired) for t in made_from(each))
-        floats = (t for t in onward if t in pairing.pairs and pairing.precision[t].rtol)
-        if any(_vouches_for(pairing.unpaired, tensor, pairing) for tensor in floats):
+        onward = (t for each in ahead([ours], matching.unpaired) for t in made_from(each))
+        floats = (t for t in onward if t in matching.pairs and matching.precision[t].rtol)
+        if any(_confirms_inputs(matching.unpaired, tensor, matching) for tensor in floats):
             return None
-        return Fault(ours, theirs, self._reference.value(theirs), [ours.node], [theirs.node])
+        return Divergence(ours, theirs, self._reference.value(theirs), [ours.node], [theirs.node])
 
     def _first_proved(
         self, lost: set[Tensor], their_lost: set[Tensor], outputs: Mapping[Tensor, Tensor]
@@ -196,15 +204,15 @@ class FaultSearch:
                 theirs = outputs[ours]
                 return self._agrees(Guess(ours, theirs, self._reference.value(theirs)), value)
             array = numbers(value)
-            if array is None or ours not in self.pairing.unpaired:
+            if array is None or ours not in self.matching.unpaired:
                 return False
-            found = {match.theirs for match in self.pairing.matches(ours, array)} & their_lost
+            found = {match.theirs for match in self.matching.matches(ours, array)} & their_lost
             equals = self._reference.equals(guess.theirs)
             return bool(found and found & ahead(equals, their_lost) - set(equals))
 
         def first_among(tensors: set[Tensor], start: int, stop: int) -> Guess | None:
             for ours in self._suspects(tensors - self._inner_steps)[:_MOST_SUSPECTS]:
-                later = self.pairing.in_order(ahead([ours], lost))[1 : _TRIAL_LENGTH + 1]
+                later = self.matching.in_order(ahead([ours], lost))[1 : _TRIAL_LENGTH + 1]
                 for guess in islice(self._guesses(ours, pool), start, stop):
                     if self._proves(guess, later, pairs_again, outputs):
                         return guess
@@ -216,7 +224,7 @@ class FaultSearch:
         earlier = lost if bound is None else behind([bound.ours], lost) - {bound.ours}
         return first_among(earlier, _FEW_GUESSES, _MOST_GUESSES) or bound
 
-    def narrowed(self, end: Guess) -> Fault:
+    def narrowed(self, end: Guess) -> Divergence:
         """The fault that ends at the first tensor whose right value puts `end` right too."""
 
         def mends(guess: Guess, ours: Tensor, value: Value) -> bool:
@@ -230,7 +238,7 @@ class FaultSearch:
         entries = (t for tensor in their_lost for t in tensor.node.inputs)
         pool = self._by_size(their_lost | set(map(self._reference.first_with_value, entries)))
         for ours in self._suspects(lost - {end.ours})[-_MOST_SUSPECTS:]:
-            later = self.pairing.in_order(ahead([ours], lost))[1:]
+            later = self.matching.in_order(ahead([ours], lost))[1:]
             for guess in islice(self._guesses(ours, pool), _MOST_GUESSES):
                 if self._proves(guess, later, mends, [end.ours]):
                     return self._fault_at(guess)
@@ -247,32 +255,32 @@ class FaultSearch:
             if not is_same_op(node, other):
                 return end
             guesses = (Guess(a, b, self._reference.value(b)) for a, b in inputs)
-            wrong = [g for g in guesses if not self._agrees(g, self.pairing.value(g.ours))]
-            if len(wrong) != 1 or wrong[0].ours not in self.pairing.unpaired - self._inner_steps:
+            wrong = [g for g in guesses if not self._agrees(g, self.matching.value(g.ours))]
+            if len(wrong) != 1 or wrong[0].ours not in self.matching.unpaired - self._inner_steps:
                 return end
             end = wrong[0]
 
-    def _fault_at(self, guess: Guess) -> Fault:
+    def _fault_at(self, guess: Guess) -> Divergence:
         """The stretch of each model that ends at a guess that has been proved."""
-        pairing, (ours, theirs, expected) = self.pairing, guess
-        stretch = behind([ours], pairing.unpaired - self._inner_steps)
+        matching, (ours, theirs, expected) = self.matching, guess
+        stretch = behind([ours], matching.unpaired - self._inner_steps)
         nodes = _nodes_of(stretch, ours)
         their_stretch = behind([theirs], self._missing - self._inner_steps)
-        is_extra = theirs in map(pairing.pairs.get, self._entries(ours))
+        is_extra = theirs in map(matching.pairs.get, self._entries(ours))
         counterparts = set() if is_extra else _nodes_of(their_stretch, theirs)
-        return Fault(
+        return Divergence(
             ours,
             theirs,
             expected,
-            pairing.closure.sorted(nodes),
+            matching.closure.sorted(nodes),
             self._reference.closure.sorted(counterparts),
-            pairing.in_order(behind(stretch, self._doubtful - pairing.unpaired) - stretch),
+            matching.in_order(behind(stretch, self._doubtful - matching.unpaired) - stretch),
             self._handed_on(guess),
         )
 
     def _agrees(self, guess: Guess, value: Value) -> bool:
         """Whether a value is the one that a guess expects."""
-        tolerance = self.pairing.tolerance(guess.theirs, guess.ours)
+        tolerance = self.matching.tolerance(guess.theirs, guess.ours)
         return compare(guess.expected, value, tolerance).excess <= 1
 
     def _proves(
@@ -305,17 +313,17 @@ class FaultSearch:
         if self._trials_left >= 0 and nodes:
             # A wrong guess can well make a node fail.
             with suppress(StepperError):
-                trial = self.pairing.replay(nodes, {guess.ours: guess.expected})
+                trial = self.matching.replay(nodes, {guess.ours: guess.expected})
                 trial.advance(in_turn(on_outputs(judge), self._watch))
         return proved
 
     def _failing(self) -> list[Node]:
-        error = self.pairing.error
+        error = self.matching.error
         return [] if error is None else [Site(error.path, error.op).outermost]
 
     def _handed_on(self, guess: Guess) -> list[Tensor]:
         """The doubtful tensors after a guess that are just the injected value again."""
-        later = self.pairing.in_order(ahead([guess.ours], self._doubtful))[1:_HANDED_ON]
+        later = self.matching.in_order(ahead([guess.ours], self._doubtful))[1:_HANDED_ON]
         found: list[Tensor] = []
 
         def note(frame: Frame, tensor: Tensor) -> None:
@@ -326,13 +334,13 @@ class FaultSearch:
         if later and numbers(guess.expected) is not None:
             with suppress(StepperError):
                 nodes = [*dict.fromkeys(tensor.node for tensor in later)]
-                self.pairing.replay(nodes, {guess.ours: guess.expected}).advance(on_outputs(note))
+                self.matching.replay(nodes, {guess.ours: guess.expected}).advance(on_outputs(note))
         return found
 
     # What to try
 
     def _suspects(self, tensors: set[Tensor]) -> list[Tensor]:
-        ordered = self.pairing.in_order(tensors)
+        ordered = self.matching.in_order(tensors)
         return [t for t in ordered if t.node.role is Role.OP and t.node.word != "identity"]
 
     def _by_size(self, theirs: set[Tensor]) -> dict[int, list[Tensor]]:
@@ -344,14 +352,14 @@ class FaultSearch:
 
     def _entries(self, ours: Tensor) -> list[Tensor]:
         """The paired tensors from which this one is computed."""
-        pairing = self.pairing
-        inputs = {t for each in behind([ours], pairing.unpaired) for t in each.node.inputs}
-        return pairing.in_order(inputs & pairing.pairs.keys())
+        matching = self.matching
+        inputs = {t for each in behind([ours], matching.unpaired) for t in each.node.inputs}
+        return matching.in_order(inputs & matching.pairs.keys())
 
     def alike(self, ours: Tensor) -> list[Tensor]:
         """The reference's tensors in the same place, or made by the same op of the same inputs."""
-        pairing, reference = self.pairing, self._reference
-        inputs = [pairing.pairs[t] for t in ours.node.inputs if t in pairing.pairs]
+        matching, reference = self.matching, self._reference
+        inputs = [matching.pairs[t] for t in ours.node.inputs if t in matching.pairs]
         siblings = (
             sibling
             for theirs in inputs
@@ -365,27 +373,27 @@ class FaultSearch:
             for t in siblings
             if t in self._missing or not set(reference.equals(t)).isdisjoint(t.node.inputs)
         )
-        placed = [pairing.placed[ours]] if ours in pairing.placed else []
+        placed = [matching.placed[ours]] if ours in matching.placed else []
         return [*dict.fromkeys([*placed, *islice(fitting, _MOST_GUESSES)])]
 
     def _guesses(self, ours: Tensor, pool: Mapping[int, list[Tensor]]) -> Iterator[Guess]:
         """The reference's values that a tensor might be meant to have, the likeliest first."""
-        pairing, reference = self.pairing, self._reference
-        actual = pairing.array(ours)
+        matching, reference = self.matching, self._reference
+        actual = matching.array(ours)
         if actual is None:
             return
         is_layout = traits_of(ours.node).layout
         others = pool.get(actual.size, [])[:_MOST_GUESSES]
-        if ours in pairing.pairs and not is_layout:
-            others = [pairing.pairs[ours], *(t for t in others if not traits_of(t.node).layout)]
-        elif ours in pairing.pairs:
+        if ours in matching.pairs and not is_layout:
+            others = [matching.pairs[ours], *(t for t in others if not traits_of(t.node).layout)]
+        elif ours in matching.pairs:
             # It has the right elements, so only their order can be wrong.
-            same = reference.equals(pairing.pairs[ours])
+            same = reference.equals(matching.pairs[ours])
             moves = {t for tensors in pool.values() for t in tensors if traits_of(t.node).layout}
             others = [*reference.in_order(ahead(same, moves) & moves), same[0]]
         else:
             # The nodes may be too many, in which case their own input is the right value.
-            others = [*(pairing.pairs[t] for t in self._entries(ours)[-4:]), *others]
+            others = [*(matching.pairs[t] for t in self._entries(ours)[-4:]), *others]
         alike = self._ranked(ours, actual, self.alike(ours))
         for theirs in dict.fromkeys([*alike, *self._ranked(ours, actual, others)]):
             if (value := reference.array(theirs)) is None or not _can_hold(actual, value):
@@ -423,7 +431,7 @@ def _leading_to(ends: Iterable[Tensor], unshared: set[Tensor], side: Side) -> se
     return (behind(ends - side.backward, unshared) | gradients) & unshared
 
 
-def _vouches_for(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
+def _confirms_inputs(unshared: set[Tensor], tensor: Tensor, side: Side) -> bool:
     """Whether a tensor that both models have shows that its unshared inputs are right.
 
     A product with 0 does not, and a few means can agree by chance.

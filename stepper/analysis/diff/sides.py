@@ -2,26 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+import hashlib
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from difflib import SequenceMatcher
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.tolerance import EXACT, Tolerance
+from stepper.analysis.diff.layouts import magnitude, numbers
+from stepper.analysis.tolerance import EXACT, SHARE_OF_SCALE, Tolerance, scale_of
 from stepper.closure import Closure, reach
-from stepper.engine.frame import Frame, Stop
+from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Element, Node, Role, Tensor, Value
-from stepper.values.dtypes import Array, is_float
+from stepper.values.dtypes import Array, float_info, is_float, widened
+
+# Matching two sequences can take quadratic time.
+_MOST_MATCHED = 3000
 
 
-class Precision(dict[Tensor, Tolerance]):
+def weight_behind(tensor: Tensor) -> Tensor | None:
+    """The weight or constant that a tensor is, but for casts and changes of layout."""
+    # A weight has a few such steps at most, while a long chain of them would be slow to walk.
+    for _ in range(8):
+        if tensor.node.role in (Role.CONSTANT, Role.VARIABLE):
+            return tensor
+        if not traits_of(tensor.node).layout or not tensor.node.inputs:
+            break
+        tensor = tensor.node.inputs[0]
+    return None
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether a tensor is a weight or a constant, perhaps cast or in another layout."""
+    return weight_behind(tensor) is not None
+
+
+def is_data(tensor: Tensor) -> bool:
+    """Whether a tensor is no weight, and no memory that has yet to be filled."""
+    return tensor.node.word != "empty" and not is_weight(tensor)
+
+
+def data_inputs(node: Node) -> list[Tensor]:
+    """A node's inputs without its weights and constants."""
+    return [*filter(is_data, node.inputs)]
+
+
+def is_same_op(ours: Node, theirs: Node) -> bool:
+    """Whether two nodes give the same results on the same inputs."""
+    ops = [(n.op, len(n.inputs), sorted(map(repr, n.attrs.items()))) for n in (ours, theirs)]
+    return ops[0] == ops[1] and ours.role is Role.OP and not ours.bodies
+
+
+def align(reference: Closure, candidate: Closure) -> dict[Tensor, Tensor]:
+    """The reference's tensor for each of the candidate's that has the same neighbours.
+
+    Names are one guess at what is what, and the order of the ops is another. A guess counts only
+    where a tensor's inputs and consumers are matched too, so a name that has come to mean
+    something else is passed over.
+    """
+    theirs, ours = _nodes(reference), _nodes(candidate)
+    named = {tensor.name: tensor for node in theirs for tensor in node.outputs}
+    by_name = {t: named[t.name] for node in ours for t in node.outputs if t.name in named}
+    guesses = (_by_order(theirs, ours), by_name)
+    confirmed = [_confirmed(guess, reference, candidate) for guess in guesses]
+    # Where the two disagree, names win unless they fit fewer tensors.
+    weaker, stronger = sorted(confirmed, key=len)
+    return weaker | stronger
+
+
+def _nodes(closure: Closure) -> list[Node]:
+    return [n for n in closure.order if n.outputs and is_data(n.outputs[0])]
+
+
+def _by_order(theirs: Sequence[Node], ours: Sequence[Node]) -> dict[Tensor, Tensor]:
+    stretches = [(theirs, ours)]
+    if len(theirs) != len(ours) and max(len(theirs), len(ours)) <= _MOST_MATCHED:
+        words = ([node.word for node in nodes] for nodes in (theirs, ours))
+        blocks = SequenceMatcher(None, next(words), next(words), autojunk=False).get_opcodes()
+        stretches = [(theirs[a:b], ours[c:d]) for _, a, b, c, d in blocks]
+    pairs = (
+        p
+        for left, right in stretches
+        if len(left) == len(right)
+        for p in zip(left, right, strict=True)
+    )
+    return {o: t for their, our in pairs for t, o in zip(their.outputs, our.outputs, strict=False)}
+
+
+def _confirmed(
+    guess: Mapping[Tensor, Tensor], reference: Closure, candidate: Closure
+) -> dict[Tensor, Tensor]:
+    def made_from(closure: Closure, tensor: Tensor) -> list[Tensor]:
+        return [t for node in tensor.consumers if node in closure.position for t in node.outputs]
+
+    def have_same_ops(tensors: Iterable[Tensor]) -> bool:
+        return all(tensor.node.word == guess[tensor].node.word for tensor in tensors)
+
+    def fits(ours: Tensor, theirs: Tensor) -> bool:
+        inputs, later = data_inputs(ours.node), made_from(candidate, ours)
+        if {*map(guess.get, inputs)} != {*data_inputs(theirs.node)}:
+            return False
+        if {*map(guess.get, later)} != {*made_from(reference, theirs)}:
+            return False
+        # Any two chains are wired alike, also where one has split an op in two.
+        computed = (tensor for tensor in inputs if tensor.node.role is Role.OP)
+        return ours.node.role is Role.PLACEHOLDER or (
+            have_same_ops(later) and (have_same_ops([ours]) or have_same_ops(computed))
+        )
+
+    return {ours: theirs for ours, theirs in guess.items() if fits(ours, theirs)}
+
+
+class Tolerances(dict[Tensor, Tolerance]):
     """Each tensor's tolerance: that of the narrowest dtype that went into it."""
 
     #: These hand their precision on only to each other. A narrow one must not excuse a whole model.
@@ -57,7 +158,7 @@ class Side:
         self.backend = call.backend
         self.closure = call.closure
         self.run = call.trial(keep=True, memory_limit=share_of_memory(call), muted=muted)
-        self.precision = Precision(
+        self.precision = Tolerances(
             {tensor: own_tolerance(self.run.root, tensor) for tensor in self.run.root.overrides}
         )
         #: In a recording, what is computed from no activation and no weight: positions and masks.
@@ -189,3 +290,148 @@ def first_use(tensor: Tensor) -> Node:
 def made_from(tensor: Tensor) -> list[Tensor]:
     """The outputs of a tensor's consumers."""
     return [output for node in tensor.consumers for output in node.outputs]
+
+
+_MOST_COMPARISONS = 16
+# How far back to look for terms that cancel.
+_CANCELLING_STEPS = 8
+# A gradient may have this share of the error of the largest in its module.
+_SHARE_OF_PEER = 0.05
+# The units in the last place that storing an updated variable may cost.
+_LAST_PLACES = 2
+
+
+class _Entry(NamedTuple):
+    magnitude: float
+    tensor: Tensor
+
+
+class Scales(NamedTuple):
+    """What some results of a training step are judged against, besides their own size."""
+
+    #: For each new value of a variable, the value that it began with, if any.
+    bases: dict[Tensor, Tensor | None]
+    #: For each gradient, the size of the largest in its module.
+    peers: dict[Tensor, float]
+
+
+class Reference(Side):
+    """The reference, run to its end. No value leaves its device until it is asked about."""
+
+    def __init__(self, call: Run, watch: Stop | None, scales: Scales | None = None) -> None:
+        super().__init__(call, muted=call.context.muted)
+        self._bases, self._peers = scales or Scales({}, {})
+        self._steps: dict[Tensor, tuple[float, float]] = {}
+        #: Each tensor's number of elements, in order and without the weights. -1 for no array.
+        self.sizes: dict[Tensor, int] = {}
+        self._unindexed: dict[int, list[Tensor]] = {}
+        self._index: dict[int, list[_Entry]] = {}
+        self._equals: dict[Tensor, list[Tensor]] = {}
+        self._scales: dict[Tensor, float] = {}
+        self._residues: dict[Tensor, bool] = {}
+        # An injected tensor's node is skipped, so it would never come up.
+        for tensor in self.run.root.overrides:
+            self._note_size(self.run.root, tensor)
+        self.run.advance(in_turn(self.precision.note, on_outputs(self._note_size), watch))
+
+    def _note_size(self, frame: Frame, tensor: Tensor) -> None:
+        if tensor not in self.sizes and is_data(tensor):
+            shape = self.backend.shape_of(frame.value(tensor))
+            self.sizes[tensor] = size = -1 if shape is None else math.prod(shape)
+            self._unindexed.setdefault(size, []).append(tensor)
+
+    def _entries(self, size: int) -> list[_Entry]:
+        """One tensor for each distinct value of this size, sorted by magnitude."""
+        if size not in self._index:
+            groups: dict[object, list[Tensor]] = {}
+            entries = []
+            for tensor in self._unindexed.pop(size, ()):
+                if (array := self.array(tensor)) is not None:
+                    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                    key = array.shape, array.dtype, hashlib.sha1(data.data).digest()
+                    if key not in groups:
+                        entries.append(_Entry(magnitude(array), tensor))
+                    self._equals[tensor] = groups.setdefault(key, [])
+                    groups[key].append(tensor)
+            self._index[size] = sorted(entries, key=lambda entry: entry.magnitude)
+        return self._index[size]
+
+    def equals(self, tensor: Tensor) -> list[Tensor]:
+        """The tensors that have exactly this one's value, in order and with itself among them."""
+        self._entries(self.sizes.get(tensor, -1))
+        return self._equals.get(tensor, [tensor])
+
+    def first_with_value(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for all those that are equal to this one."""
+        return self.equals(tensor)[0]
+
+    def near(self, array: Array) -> Iterator[tuple[Tensor, float, float]]:
+        """The tensors of this size that are nearest in magnitude, with theirs and the gap to it."""
+        entries, own = self._entries(array.size), magnitude(array)
+        middle = bisect_left(entries, own, key=lambda entry: entry.magnitude)
+        window = entries[max(0, middle - _MOST_COMPARISONS) : middle + _MOST_COMPARISONS]
+        window.sort(key=lambda entry: abs(entry.magnitude - own))
+        return ((e.tensor, e.magnitude, abs(e.magnitude - own)) for e in window[:_MOST_COMPARISONS])
+
+    def scale(self, tensor: Tensor) -> float:
+        """The size of a tensor's larger elements, or 0 if it is no array."""
+        if tensor not in self._scales:
+            array = self.array(tensor) if tensor in self.sizes else None
+            self._scales[tensor] = 0.0 if array is None else scale_of(array)
+        return self._scales[tensor]
+
+    def fitted(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """A tolerance whose `atol` does not swallow a tensor that is small all over."""
+        if tensor in self._bases and tolerance.rtol:
+            return self._for_update(tolerance, tensor)
+        if tensor in self._peers or (self.closure.graph.is_recording and tensor in self.backward):
+            return self._for_gradient(tolerance, tensor)
+        most = SHARE_OF_SCALE * self.scale(tensor)
+        if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
+            return Tolerance(tolerance.rtol, most)
+        return tolerance
+
+    def is_gradient(self, tensor: Tensor) -> bool:
+        """Whether a result is the gradient of an input or a variable."""
+        return tensor in self._peers
+
+    def is_of_training(self, tensor: Tensor) -> bool:
+        """Whether a result is a gradient or an update, whose small elements are no channels."""
+        return tensor in self._peers or tensor in self._bases
+
+    def is_residual_gradient(self, tensor: Tensor) -> bool:
+        """Whether a gradient is 0 but for rounding, as that of a bias before a softmax is."""
+        peer = self._peers.get(tensor)
+        return peer is not None and self.scale(tensor) < self.precision[tensor].rtol * peer
+
+    def _for_gradient(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """Its size is as arbitrary as the loss's, so no error is small in itself."""
+        rtol, peer = tolerance.rtol, self._peers.get(tensor) or self.scale(tensor)
+        share = 1.0 if self.is_residual_gradient(tensor) else _SHARE_OF_PEER
+        return Tolerance(rtol, share * rtol * peer) if peer else tolerance
+
+    def _for_update(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
+        """A step is far smaller than its variable, so it is judged at its own size."""
+        base, new = self._bases[tensor], self.array(tensor)
+        if base is None or new is None or not is_float(new.dtype):
+            return Tolerance(tolerance.rtol, 0.0)
+        if tensor not in self._steps:
+            with np.errstate(all="ignore"):
+                step = np.abs(widened(new) - widened(self.value(base)))
+            largest = float(np.max(step, initial=0, where=np.isfinite(step)))
+            self._steps[tensor] = _LAST_PLACES * float(float_info(new.dtype).eps), largest
+        storage, largest = self._steps[tensor]
+        return Tolerance(storage, tolerance.rtol * largest)
+
+    def _is_residue(self, tensor: Tensor, steps: int) -> bool:
+        """Whether a tensor is only the rounding that is left of terms that cancel."""
+        if tensor not in self._residues:
+            scale = self.scale(tensor)
+            inputs = [t for t in tensor.node.inputs if steps and t in self.sizes]
+            cancels = traits_of(tensor.node).adds and any(
+                self.scale(t) > 100 * scale for t in inputs
+            )
+            self._residues[tensor] = cancels or (
+                scale < 1e-3 and any(self._is_residue(t, steps - 1) for t in inputs)
+            )
+        return self._residues[tensor]

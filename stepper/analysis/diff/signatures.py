@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
 
-from stepper.analysis.diff.sides import with_feeds
+import networkx as nx
+import numpy as np
+
+from stepper.analysis.diff.sides import on_outputs, with_feeds
+from stepper.analysis.report import Report, called
 from stepper.analysis.tolerance import Tolerance, compare
 from stepper.engine.backend import Backend
+from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
 from stepper.engine.session import Session, value_for
-from stepper.engine.traits import traits_of
-from stepper.errors import StepperError
-from stepper.graph import Graph, Tensor, Value, only_tensor
+from stepper.engine.traits import GENERATOR, traits_of
+from stepper.errors import OpError, StepperError
+from stepper.graph import Graph, Node, Tensor, Value, only_tensor
 from stepper.values.arrays import leaves
+from stepper.values.dtypes import Array
 
 
 def pair_up(
@@ -87,7 +96,7 @@ def stored_feeds(backend: Backend, feed_dict: Mapping[Any, Any]) -> dict[Tensor,
     return {t: value_for(backend, "feed", value, t, examples.get(t)) for t, value in feeds}
 
 
-def start_beside(sess: Session, call: Run, **how: Any) -> Run:
+def start_with_same_feeds(sess: Session, call: Run, **how: Any) -> Run:
     """A call of another model, with the same feeds as this one."""
     return feed_both(call, sess.start(**how), {}, keeps_own=False)[1]
 
@@ -135,3 +144,159 @@ def share_inputs(source: Run, call: Run, pairs: dict[Tensor, Tensor]) -> Run:
     """A call that has another model's feeds for some inputs. `pairs` maps its own to those."""
     values = {own: source.backend.to_numpy(source.context.feeds[t]) for own, t in pairs.items()}
     return with_feeds(call, {t: value_for(call.backend, "feed", v, t) for t, v in values.items()})
+
+
+#: The attributes that change a distribution, each with the value that it has if it is not given.
+_PARAMETERS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
+
+
+def is_random(node: Node) -> bool:
+    """Whether a node may draw random numbers, itself or in a body."""
+    has_stream = not all(state.is_variable for state in node.updates)
+    return has_stream or GENERATOR in node.attrs or traits_of(node).random
+
+
+def draws_of(call: Run, after_each: Stop | None = None) -> dict[Tensor, Value]:
+    """The stored values of a call's draws that depend on nothing but a shape, in order.
+
+    Only those can be handed to another run. Dropout's result would hide an error in its input.
+    """
+    nodes = (node for node in call.closure.order if node not in call.closure.cut)
+    tensors = [node.outputs[0] for node in nodes if traits_of(node).random]
+    if not tensors:
+        return {}
+    run = with_feeds(call, {}, tensors).trial(muted=True)
+    # The comparison will meet any error too, and report it.
+    with suppress(OpError):
+        run.advance(after_each)
+        return {tensor: run.root.value(tensor) for tensor in tensors}
+    return {}
+
+
+def shared_draws(reference: Run, candidate: Run) -> dict[Tensor, Value]:
+    """For each draw of the candidate, the reference's next one of that distribution and shape."""
+    waiting, shared, backend = defaultdict(list), {}, candidate.backend
+    for tensor, stored in draws_of(reference).items():
+        value = reference.backend.to_numpy(stored)
+        waiting[_distribution(tensor.node), np.shape(value)].append(value)
+
+    def share(frame: Frame, tensor: Tensor) -> None:
+        # One draw can decide the shape of the next, as durations do in speech.
+        if traits_of(tensor.node).random:
+            own = frame.value(tensor)
+            if values := waiting[_distribution(tensor.node), np.shape(backend.to_numpy(own))]:
+                shared[tensor] = backend.from_numpy(values.pop(0), tensor, own)
+                frame.substitute(tensor.node, tensor.slot, shared[tensor])
+
+    if waiting:
+        draws_of(candidate, on_outputs(share))
+    return shared
+
+
+def _distribution(node: Node) -> Hashable:
+    return node.word, *(node.attrs.get(*parameter) for parameter in _PARAMETERS.items())
+
+
+def left_to_chance(node: Node) -> Report:
+    """The verdict on outputs that differ where two sides could not be given the same draws."""
+    report = Report.cannot_tell(
+        f"node {called(node)} draws random numbers that the other side cannot be given, and the "
+        "outputs differ. Turn its randomness off, or make its random numbers an input."
+    )
+    report.draws_random = True
+    return report
+
+
+#: One axis of one input.
+Axis: TypeAlias = tuple[Tensor, int]
+
+# Inputs of more elements than this are halved rather than doubled.
+_LARGE = 1 << 20
+_MOST_SINGLE_DIMENSIONS = 4
+
+
+def with_second_size(
+    first: Report,
+    calls: Sequence[Run],
+    compare: Callable[[Sequence[Run]], Report],
+    chosen: Collection[Tensor | str],
+) -> Report:
+    """A finding at another size if `first` is an agreement, and otherwise `first`.
+
+    `calls` has the reference's call, and then the candidate's if there is one. `chosen` has the
+    inputs and the named dimensions whose sizes are the user's own.
+    """
+    arrays = [_fed_arrays(call) for call in calls] if first.ok else []
+    dimensions = _free_dimensions(calls, arrays, chosen) if first.ok else []
+    for axes, doubles in _resizings(dimensions, arrays):
+        feeds = [{t: _resized(t, a, axes, doubles) for t, a in each.items()} for each in arrays]
+        try:
+            others = [
+                with_feeds(call, stored_feeds(call.backend, each))
+                for call, each in zip(calls, feeds, strict=True)
+            ]
+            others[0].trial(muted=True).advance()
+        except StepperError:
+            continue
+        report = compare(others)
+        if report.status != 2:
+            report = first if report.ok else report
+            resized = {tensor for tensor, _ in axes}
+            report.second_size = {t.name: [*a.shape] for t, a in feeds[0].items() if t in resized}
+            return report
+    first.only_one_size = bool(dimensions) or None
+    return first
+
+
+def _fed_arrays(call: Run) -> dict[Tensor, Array]:
+    feeds = call.context.feeds
+    values = {t: call.backend.to_numpy(feeds[t]) for t in call.closure.placeholders() if t in feeds}
+    return {t: value for t, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _free_dimensions(
+    calls: Sequence[Run], arrays: Sequence[dict[Tensor, Array]], chosen: Collection[Tensor | str]
+) -> list[set[Axis]]:
+    """Each set of axes that must keep one size, if no model and no feed of the user's fixes it."""
+    ties: nx.Graph[object] = nx.Graph()
+    for side, inputs in enumerate(arrays):
+        for tensor, array in inputs.items():
+            for axis, size in enumerate(tensor.shape or [None] * array.ndim):
+                names = re.findall(r"[^\W\d][\w.]*", size) if isinstance(size, str) else []
+                is_chosen = tensor in chosen or any(name in chosen for name in names)
+                if isinstance(size, int) or is_chosen or not array.size:
+                    ties.add_edge((tensor, axis), "fixed")
+                # Dimensions with no name are taken to agree along the same axis.
+                shared = [] if isinstance(size, int) else names or [str(axis)]
+                ties.add_edges_from(((tensor, axis), f"{side} {name}") for name in shared)
+    graphs = [call.closure.graph for call in calls]
+    for ours, theirs in pair_inputs(*graphs).items() if len(graphs) == 2 else ():
+        if ours in arrays[1] and theirs in arrays[0]:
+            ties.add_edges_from(((ours, a), (theirs, a)) for a in range(arrays[0][theirs].ndim))
+    free = (each for each in nx.connected_components(ties) if "fixed" not in each)
+    return [{axis for axis in each if isinstance(axis, tuple)} for each in free]
+
+
+def _resizings(
+    dimensions: Sequence[set[Axis]], arrays: Sequence[dict[Tensor, Array]]
+) -> Iterator[tuple[set[Axis], bool]]:
+    """The axes to resize and whether to double them, the most telling first.
+
+    Doubling and halving keep the sums and multiples that sizes often have to be of each other.
+    """
+    if dimensions:
+        every = set().union(*dimensions)
+        is_small = sum(array.size for array in arrays[0].values()) <= _LARGE
+        yield from ((every, is_small), (every, not is_small))
+        yield from ((axes, True) for axes in dimensions[:_MOST_SINGLE_DIMENSIONS] if axes != every)
+
+
+def _resized(tensor: Tensor, array: Array, axes: Collection[Axis], doubles: bool) -> Array:
+    """An input made of its own elements, in their order, so that ids and masks stay valid."""
+    for axis, size in enumerate(array.shape):
+        if (tensor, axis) in axes:
+            # Even repeats would leave a mean as it was.
+            repeats = np.random.default_rng(0).integers(size, size=size)
+            doubled = np.sort(np.concatenate([np.arange(size), repeats]))
+            array = array.take(doubled if doubles or size == 1 else np.arange(size // 2), axis)
+    return array

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_same_op, is_weight, weight_behind
-from stepper.analysis.diff.gaps import gap_from
+from stepper.analysis.diff.judge import gap_from
 from stepper.analysis.diff.layouts import closest_layout, layouts
-from stepper.analysis.diff.pairing import Pairing
-from stepper.analysis.diff.sides import Side
+from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.sides import Side, is_same_op, is_weight, weight_behind
 from stepper.analysis.report import gap_text
 from stepper.analysis.tolerance import EXACT, Difference, Signal, Tolerance, compare_arrays
 from stepper.engine.traits import setting_name, settings_of
@@ -19,7 +18,7 @@ from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array, is_float
 
 
-class Constant(NamedTuple):
+class NodeConstant(NamedTuple):
     """A weight as a node takes it, or one of the node's numeric attributes."""
 
     node: Node
@@ -36,11 +35,11 @@ class Constant(NamedTuple):
         return self.tensor is not None
 
 
-class Change(NamedTuple):
+class ConstantPair(NamedTuple):
     """A constant of the candidate, and the reference's that it may stand for."""
 
-    ours: Constant
-    theirs: Constant
+    ours: NodeConstant
+    theirs: NodeConstant
 
     @property
     def tolerance(self) -> Tolerance:
@@ -92,41 +91,41 @@ def _is_axis(attribute: str) -> bool:
     return setting_name(attribute.rstrip("012")) == "axis"
 
 
-def constants_of(side: Side, nodes: Sequence[Node]) -> Iterator[Constant]:
+def constants_of(side: Side, nodes: Sequence[Node]) -> Iterator[NodeConstant]:
     """The weights and numeric attributes of some nodes."""
     for node in nodes:
         for tensor in node.inputs or node.outputs:
             weight = weight_behind(tensor)
             if weight is not None and (array := side.array(tensor)) is not None:
-                yield Constant(node, weight.name, array, tensor, side.precision[tensor])
+                yield NodeConstant(node, weight.name, array, tensor, side.precision[tensor])
         for shared, value in settings_of(node).items():
             items = value if isinstance(value, list) else [value]
             if items and all(type(item) in (int, float) for item in items):
-                yield Constant(node, own_name(node, shared), np.array(value))
+                yield NodeConstant(node, own_name(node, shared), np.array(value))
 
 
-def changed_weight(pairing: Pairing, node: Node, other: Node) -> Change | None:
+def changed_weight(matching: Matching, node: Node, other: Node) -> ConstantPair | None:
     """The largest weight of a node that the reference's node lacks, beside one of its size."""
-    ours = [c for c in constants_of(pairing, [node]) if c.is_weight and not node.bodies]
-    theirs = [c for c in constants_of(pairing.reference, [other]) if c.is_weight]
-    lacking = [right for right in theirs if not any(Change(c, right).is_none() for c in ours)]
+    ours = [c for c in constants_of(matching, [node]) if c.is_weight and not node.bodies]
+    theirs = [c for c in constants_of(matching.reference, [other]) if c.is_weight]
+    lacking = [right for right in theirs if not any(ConstantPair(c, right).is_none() for c in ours)]
     for mine in sorted(ours, key=lambda constant: -constant.array.size):
         right = next((c for c in lacking if c.array.size == mine.array.size), None)
-        if right is not None and not any(Change(mine, c).is_none() for c in theirs):
-            return Change(mine, right)
+        if right is not None and not any(ConstantPair(mine, c).is_none() for c in theirs):
+            return ConstantPair(mine, right)
     return None
 
 
-def is_same_node(pairing: Pairing, node: Node, other: Node) -> bool:
+def is_same_node(matching: Matching, node: Node, other: Node) -> bool:
     """Whether a node has the op, the attributes, the inputs and the weights of the reference's."""
-    if node.states or not (is_same_op(node, other) and pairing.has_same_inputs(node, other)):
+    if node.states or not (is_same_op(node, other) and matching.has_same_inputs(node, other)):
         return False
-    ours = [c for c in constants_of(pairing, [node]) if c.is_weight]
-    theirs = [c for c in constants_of(pairing.reference, [other]) if c.is_weight]
+    ours = [c for c in constants_of(matching, [node]) if c.is_weight]
+    theirs = [c for c in constants_of(matching.reference, [other]) if c.is_weight]
     places = [[*map(is_weight, each.inputs)] for each in (node, other)]
     if places[0] != places[1] or not sum(places[0]) == len(ours) == len(theirs):
         return False
-    changes = map(Change, ours, theirs)
+    changes = map(ConstantPair, ours, theirs)
     return all(change.difference_from(change.theirs.array).excess <= 1 for change in changes)
 
 

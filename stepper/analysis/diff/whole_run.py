@@ -5,27 +5,25 @@ That is its framework's own optimised run, unless a `runner` is given.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice, permutations
 from typing import Any
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_weight
-from stepper.analysis.diff.cuts import CutSearch
-from stepper.analysis.diff.draws import draws_of, is_random, left_to_chance
-from stepper.analysis.diff.evidence import agreement
-from stepper.analysis.diff.gaps import gap_from
-from stepper.analysis.diff.sides import Side, with_feeds
-from stepper.analysis.diff.wrong_output import WrongOutput, wrong_outputs
+from stepper.analysis.diff.judge import WrongOutput, agreement, gap_from, wrong_outputs
+from stepper.analysis.diff.sides import Side, is_weight, with_feeds
+from stepper.analysis.diff.signatures import draws_of, is_random, left_to_chance
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Compared, Report, Site, called, report_error
-from stepper.analysis.tolerance import Limits
-from stepper.closure import reach
+from stepper.analysis.tolerance import Limits, compare
+from stepper.closure import needs, reach
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
 from stepper.errors import OpError, RunnerCrashError, RunnerError, StepperError
-from stepper.graph import Node, Tensor, Value
+from stepper.graph import Node, Role, Tensor, Value
 from stepper.text import counted
 
 
@@ -132,3 +130,159 @@ def _cause(stretch: Sequence[Node], search: CutSearch, backend: Backend) -> str:
     if search.is_exhausted or search.refusal is not None:
         return f"{together} another value"
     return f"{together} another value, and no fewer do: they may be fused"
+
+
+# Each cut is compiled anew, which takes some runtimes many seconds.
+_MOST_CUTS = 120
+# So many single nodes are tried, to see that the runtime can get anything right.
+_MOST_CONTROLS = 3
+
+#: Whether a cut has the fault, from its outputs or from the error that it ended in.
+CutTest = Callable[[Mapping[Tensor, Value] | StepperError], bool]
+
+
+class CutSearch:
+    """The search for the smallest cut that has a fault. `side` has been stepped to its end."""
+
+    def __init__(self, side: Side, has_fault: CutTest) -> None:
+        self._side = side
+        self._has_fault = has_fault
+        self._nodes = [node for node in side.closure.order if self._is_computed(node)]
+        self._verdicts: dict[tuple[Node, ...], bool] = {}
+        #: The cuts whose outputs are as near to the stepped ones as rounding leaves them.
+        self._only_round: set[tuple[Node, ...]] = set()
+        #: Whether any cut ran and had no fault. If none did, a faulty one proves nothing.
+        self._has_control = False
+        #: The error of a cut that could not be run, and so may hide the fault.
+        self.refusal: StepperError | None = None
+
+    def smallest(self) -> list[Node]:
+        """The first stretch that has the fault, or none if cuts cannot tell.
+
+        One that only rounds otherwise gives way to a later one that does worse.
+        """
+        first = stretch = self._first_in(self._nodes)
+        while self.only_rounds(stretch) and not self.is_exhausted:
+            stretch = self._first_in(self._after(stretch))
+        return stretch if stretch and not self.only_rounds(stretch) else first
+
+    def _after(self, stretch: Sequence[Node]) -> list[Node]:
+        return self._nodes[self._nodes.index(stretch[-1]) + 1 :]
+
+    def _first_in(self, nodes: list[Node]) -> list[Node]:
+        if not self.is_faulty(nodes):
+            return []
+        end = bisect_left(range(len(nodes)), True, 1, key=lambda n: self.is_faulty(nodes[:n]))
+        start = bisect_left(range(end), True, 1, key=lambda n: not self.is_faulty(nodes[n:end]))
+        stretch = self._thinned(nodes[start - 1 : end])
+        for node in [node for node in self._nodes if node not in stretch][:_MOST_CONTROLS]:
+            if not self._has_control:
+                self.is_faulty([node])
+        return stretch if self._has_control or len(stretch) == len(self._nodes) else []
+
+    def is_faulty_after(self, stretch: Sequence[Node]) -> bool:
+        """Whether the nodes that come later have such a fault too."""
+        return self.is_faulty(self._after(stretch))
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the search stopped short, so that a smaller stretch may have the fault."""
+        return len(self._verdicts) >= _MOST_CUTS
+
+    def is_faulty(self, nodes: Sequence[Node]) -> bool:
+        """Whether the runtime has the fault when it runs just these nodes."""
+        key = tuple(nodes)
+        if nodes and key not in self._verdicts:
+            result = self._run(nodes)
+            if not isinstance(result, StepperError):
+                self.check_order(result, nodes)
+                if all(self._is_close(*each) or self._is_a_step(*each) for each in result.items()):
+                    self._only_round.add(key)
+            self._verdicts[key] = is_faulty = self._has_fault(result)
+            if not is_faulty and isinstance(result, StepperError):
+                self.refusal = result
+            elif not is_faulty:
+                self._has_control = True
+        return self._verdicts.get(key, False)
+
+    def only_rounds(self, nodes: Sequence[Node]) -> bool:
+        """Whether a cut that was tried gave the stepped values, but for rounding."""
+        return tuple(nodes) in self._only_round
+
+    def check_order(self, results: Mapping[Tensor, Value], nodes: Sequence[Node] = ()) -> None:
+        """Refuse a runtime that mixes up the outputs of a cut, or by default of the whole model.
+
+        The proof is that an output whose value came in another's place is right when it is alone.
+        """
+        wrong = [tensor for tensor, value in results.items() if not self._is_close(tensor, value)]
+        swaps = ((a, b) for a, b in permutations(wrong, 2) if self._is_close(a, results[b]))
+        for tensor, place in islice(swaps, 1):
+            alone = self._run(nodes or self._nodes, tensor)
+            if not isinstance(alone, StepperError) and self._is_close(tensor, alone[tensor]):
+                raise StepperError(
+                    f"The outputs of {self._side.backend.whole_run_name} are out of order: it gave "
+                    f"{tensor.name} in the place of {place.name}. They must be in the order of "
+                    "`graph.output`, in each model that it is given."
+                )
+
+    def _is_close(self, tensor: Tensor, value: Value) -> bool:
+        return compare(self._side.value(tensor), value, self._side.precision[tensor]).excess <= 1
+
+    def _is_a_step(self, tensor: Tensor, value: Value) -> bool:
+        """Whether a tensor of codes, or of their real values, is at most one step off."""
+        op, stepped = self._side.backend.quantised_op(tensor.node), self._side.array(tensor)
+        if op is None or stepped is None or np.shape(value) != stepped.shape:
+            return False
+        if op.gives and op.gives.codes is tensor and op.gives.scale:
+            step = 1.0
+        elif op.word == "dequantize" and op.takes[0].scale:
+            step = float(np.max(self._side.value(op.takes[0].scale)))
+        else:
+            return False
+        return bool(np.all(np.abs(stepped.astype(float) - value) < 1.5 * step))
+
+    def _run(
+        self, nodes: Sequence[Node], only: Tensor | None = None
+    ) -> Mapping[Tensor, Value] | StepperError:
+        """What the runtime gives for a cut's outputs, or for `only` one, or why it does not."""
+        side, inside = self._side, set(nodes)
+        taken = (t for node in nodes for t in node.inputs if t.node not in inside)
+        feeds = {
+            t: side.stored(t)
+            for t in taken
+            if t.node.role is not Role.CONSTANT or t in side.run.root.given
+        }
+        made = (tensor for node in nodes for tensor in node.outputs)
+        leaving = [only] if only else (t for t in made if self._leaves(t, inside))
+        outputs = {t: side.stored(t) for t in leaving}
+        try:
+            return dict(zip(outputs, side.backend.run_cut(nodes, feeds, outputs), strict=True))
+        except StepperError as error:
+            return error
+
+    def _is_computed(self, node: Node) -> bool:
+        return node.role in (Role.OP, Role.EFFECT) and node not in self._side.closure.cut
+
+    def _leaves(self, tensor: Tensor, inside: set[Node]) -> bool:
+        closure = self._side.closure
+        users = (node for node in tensor.consumers if node in closure.position)
+        return tensor in closure.graph.outputs or not inside.issuperset(users)
+
+    def _thinned(self, nodes: list[Node]) -> list[Node]:
+        """Without the nodes that only happen to be listed between those that matter."""
+        nodes = self._less(nodes, [])
+        size = len(nodes) // 2
+        while size and not self.is_exhausted:
+            listed = nodes[:-1]
+            for at in range(0, len(listed), size):
+                if not self.is_exhausted:
+                    nodes = self._less(nodes, listed[at : at + size])
+            size = min(size, len(nodes)) // 2
+        return nodes
+
+    def _less(self, nodes: list[Node], dropped: Sequence[Node]) -> list[Node]:
+        """What still leads to the last node without those dropped, if that has the fault."""
+        allowed = set(nodes) - set(dropped)
+        kept = reach(nodes[-1:], lambda node: allowed.intersection(needs(node)))
+        fewer = [node for node in nodes if node in kept]
+        return fewer if self.is_faulty(fewer) else nodes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.gaps import gap_from
+from stepper.analysis.diff.judge import gap_from
 from stepper.analysis.report import Gap
 from stepper.analysis.tolerance import (
     SHARE_OF_SCALE,

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepper.analysis.diff.draws import is_random, shared_draws
 from stepper.analysis.diff.sides import with_feeds
+from stepper.analysis.diff.signatures import is_random, shared_draws
 from stepper.analysis.precision.choices import Choices, Plan
 from stepper.analysis.precision.feeds import Feeds, PortablePlan
 from stepper.analysis.precision.judging import Outcome

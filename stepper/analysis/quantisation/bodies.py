@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from stepper.analysis.diff.reference import Reference
-from stepper.analysis.diff.sides import Side
-from stepper.analysis.diff.unrolling import Unrolled
+from stepper.analysis.diff.bodies import Unrolled
+from stepper.analysis.diff.sides import Reference, Side
 from stepper.analysis.quantisation.codes import Codes
 from stepper.analysis.quantisation.layers import Layer, Layers
 from stepper.analysis.quantisation.outputs import Outputs

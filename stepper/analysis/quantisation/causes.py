@@ -7,9 +7,9 @@ from itertools import product
 
 import numpy as np
 
+from stepper.analysis.diff.bodies import Unrolled
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.layouts import closest_layout
-from stepper.analysis.diff.unrolling import Unrolled
 from stepper.analysis.diff.weights import constants_of, own_name, shown
 from stepper.analysis.quantisation.counterparts import nodes_between
 from stepper.analysis.quantisation.grids import Grid

@@ -17,7 +17,7 @@ from functools import partial
 from typing import TypeVar
 
 from stepper.analysis.diff.comparison import Comparison
-from stepper.analysis.diff.drift import Drift
+from stepper.analysis.diff.judge import AccumulatedError
 from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise, decibels
 from stepper.analysis.quantisation.bodies import WrittenOut
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
@@ -92,7 +92,7 @@ class QuantisedComparison(Comparison):
         self._min_snr = min_snr
         super().__init__(reference, candidate, Limits(), watch)
 
-    def drift(self) -> list[Drift]:
+    def drift(self) -> list[AccumulatedError]:
         """Empty unless the tensors were compared by elements, as two that round alike are."""
         return [] if self.report.paired is None else super().drift()
 

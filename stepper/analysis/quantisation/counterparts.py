@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.layouts import layouts
-from stepper.analysis.diff.reference import Reference
-from stepper.analysis.diff.sides import ahead, made_from
+from stepper.analysis.diff.sides import Reference, ahead, made_from
 from stepper.closure import reach
 from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array

@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_weight
 from stepper.analysis.diff.layouts import layouts, with_masks_of
-from stepper.analysis.diff.reference import Reference
-from stepper.analysis.diff.sides import Side, made_from, stand_in
+from stepper.analysis.diff.sides import Reference, Side, is_weight, made_from, stand_in
 from stepper.analysis.diff.signatures import pair_inputs
 from stepper.analysis.quantisation.codes import Codes
 from stepper.analysis.quantisation.counterparts import (

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import TypeAlias
 
-from stepper.analysis.diff.logged import LoggedNumbers
-from stepper.analysis.diff.results import OWN, Recorded, View
+from stepper.analysis.diff.results import LoggedNumbers, ResultMatches
 from stepper.analysis.diff.sides import with_feeds
-from stepper.analysis.diff.stages import Stages
-from stepper.analysis.diff.starts import Link, Starts
+from stepper.analysis.diff.variables import OWN, Match, RecordedSide, TensorView, VariableMatches
 from stepper.analysis.report import Drift
 from stepper.engine.run import Run
 from stepper.errors import OpError
@@ -32,7 +30,7 @@ class DriftTracker:
         self._widest: dict[str, float] = {}
         self._logged = LoggedNumbers()
         #: The variables that stand for each other. Once they drift, their values no longer say.
-        self._links: dict[tuple[_Form, _Form], tuple[View, View]] = {}
+        self._links: dict[tuple[_Form, _Form], tuple[TensorView, TensorView]] = {}
 
     def level(
         self, reference: Run, candidate: Run, theirs: Outline, ours: Outline, faulty: Container[str]
@@ -41,15 +39,15 @@ class DriftTracker:
 
         The `faulty` inputs are known to differ by more than rounding, and so stay as they are.
         """
-        sides = Recorded(reference), Recorded(candidate)
+        sides = RecordedSide(reference), RecordedSide(candidate)
         try:
             for side in sides:
                 side.advance(None)
         except OpError:
             return candidate
-        starts = Starts(*sides, self._known_links(*sides))
+        starts = VariableMatches(*sides, self._known_links(*sides))
 
-        def has_drifted(link: Link) -> bool:
+        def has_drifted(link: Match) -> bool:
             widest = self._widest.get(link.our_view.label(_variable_of(link.ours).name))
             if widest is not None:
                 return starts.gap(link)[0] <= _WIDENING * widest
@@ -58,18 +56,18 @@ class DriftTracker:
 
         drifted = [*filter(has_drifted, starts.differing)]
         self._note(starts, drifted)
-        logged = self._logged.rounded(starts, Stages(starts).results, drifted)
+        logged = self._logged.rounded(starts, ResultMatches(starts).results, drifted)
         return with_feeds(candidate, starts.feeds([*drifted, *logged]))
 
-    def _known_links(self, reference: Recorded, candidate: Recorded) -> list[Link]:
+    def _known_links(self, reference: RecordedSide, candidate: RecordedSide) -> list[Match]:
         ours, theirs = ({_form(t): t for t in side.kept} for side in (candidate, reference))
         return [
-            Link(ours[our_form], theirs[their_form], *views)
+            Match(ours[our_form], theirs[their_form], *views)
             for (our_form, their_form), views in self._links.items()
             if our_form in ours and their_form in theirs
         ]
 
-    def _note(self, starts: Starts, drifted: list[Link]) -> None:
+    def _note(self, starts: VariableMatches, drifted: list[Match]) -> None:
         shares = {}
         for link in drifted:
             gap, norm = starts.gap(link)

@@ -7,7 +7,7 @@ import warnings
 from typing import NamedTuple
 
 from stepper.analysis.diff.calls import compare_calls
-from stepper.analysis.diff.returned import attributes_of
+from stepper.analysis.diff.results import attributes_of
 from stepper.analysis.report import Against, Report, Site
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from stepper.analysis.diff.results import Recorded
-from stepper.analysis.diff.returned import attributes_of
+from stepper.analysis.diff.results import attributes_of
+from stepper.analysis.diff.variables import RecordedSide
 from stepper.engine.host import replaced
 from stepper.engine.run import Run
 from stepper.graph import Role
@@ -28,7 +28,7 @@ class DifferingObjects:
     def note(self, *calls: Run) -> None:
         """Remember the tensors in the objects that these calls return."""
         self._checksums = set()
-        for side in map(Recorded, calls):
+        for side in map(RecordedSide, calls):
             side.advance(None)
             values = map(side.value, attributes_of(side.graph).values())
             self._checksums.update(map(checksum, values))

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepper.analysis.diff.draws import is_random
-from stepper.analysis.diff.signatures import outputs_of
+from stepper.analysis.diff.signatures import is_random, outputs_of
 from stepper.analysis.report import Report, Site
 from stepper.closure import reach
 from stepper.engine.run import Run

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepper.analysis.diff.calls import compare_calls
-from stepper.analysis.diff.signatures import feed_both, start_beside
+from stepper.analysis.diff.signatures import feed_both, start_with_same_feeds
 from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.nonfinite.trials import Focus
@@ -110,7 +110,7 @@ class Finding(Commands):
                     compare = partial(compare_models, min_snr=args.min_snr)
                     report = compare_calls(theirs, run, limits, counter, compare)
                 else:
-                    theirs = start_beside(reference, run, **how)
+                    theirs = start_with_same_feeds(reference, run, **how)
                     report = compare_models(theirs, run, limits, counter, args.min_snr).report
         report.against = Against(theirs, limits)
         self.repl.show_report(report)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.drift import Drift
+from stepper.analysis.diff.judge import AccumulatedError
 from stepper.analysis.noise_figures import EXACT_DB, decibels, layer_name
 from stepper.analysis.report import Report
 from stepper.analysis.statistics import Statistics, histogram
@@ -156,7 +156,7 @@ def save_heat(path: Path, title: str, cells: Grid) -> None:
                 axes.legend(loc="upper right")
 
 
-def save_drift(path: Path, drifts: Sequence[Drift], blamed: str | None) -> None:
+def save_drift(path: Path, drifts: Sequence[AccumulatedError], blamed: str | None) -> None:
     """Draw each paired tensor's error, with a line at the node that is blamed."""
     with _figure(path, "The candidate's error, tensor by tensor") as axes:
         axes.semilogy(np.clip([drift.after for drift in drifts], 1e-4, 1e8), ".-", linewidth=0.5)

@@ -1,66 +1,205 @@
-"""Sets the inputs and variables of two recordings beside each other, and finds those that differ.
-
-A refactor renames them, reorders them, transposes them and joins several into one. So values say
-more than names, and gradients tell apart those that began alike, as biases of 0 do.
-"""
+"""What a recorded call begins with, and what leaves it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import distance, numbers
-from stepper.analysis.diff.results import Kept, Recorded, View
-from stepper.analysis.diff.windows import shape_of, window_at
-from stepper.analysis.tolerance import Tolerance, compare, compare_arrays
+from stepper.analysis.diff.layouts import Window, distance, numbers, shape_of, window_at
+from stepper.analysis.diff.sides import Side, made_from, with_feeds
+from stepper.analysis.diff.signatures import outputs_of
+from stepper.analysis.tolerance import Tolerance, compare, compare_arrays, scale_of
+from stepper.closure import reach
+from stepper.engine.frame import Frame, Stop, in_turn
+from stepper.engine.run import Run
 from stepper.engine.session import value_for
-from stepper.graph import Role, Tensor, Value
+from stepper.engine.traits import GRADIENT, KIND, OWNER
+from stepper.graph import Node, Role, Tensor, Value
+from stepper.sources import is_users
 from stepper.values.dtypes import Array, widened
+
+#: The kind of a variable's own value, beside its gradient and its optimizer's state.
+OWN = ""
+# A view is computed after all the nodes of any graph.
+_ranks = count(1 << 40)
+
+
+@dataclass
+class StateValues:
+    """A value that outlives the call: as the call found it, and as it left it if it changed it."""
+
+    name: str = ""
+    start: Tensor | None = None
+    end: Tensor | None = None
+    #: The optimizer that updated it, and that one's settings.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+class RecordedSide(Side):
+    """A recorded call, with its inputs, variables and results sorted out."""
+
+    def __init__(self, call: Run) -> None:
+        super().__init__(call, muted=True)
+        self.graph = graph = call.closure.graph
+        self.outputs = outputs_of(call)
+        #: For each input and variable in the order of use, what is kept of each kind.
+        self.kept: dict[Tensor, dict[str, StateValues]] = {}
+        of_start: dict[Tensor, StateValues] = {}
+        owned = defaultdict(list)
+        for node in self.closure.order:
+            if OWNER in node.attrs:
+                owned[graph.find(node.attrs[OWNER])].append(node)
+            elif node.role in (Role.PLACEHOLDER, Role.VARIABLE):
+                (tensor,) = node.outputs
+                of_start[tensor] = StateValues(tensor.name, tensor)
+                self.kept[tensor] = {OWN: of_start[tensor]}
+        for owner, kinds in self.kept.items():
+            for node in owned.pop(owner, ()):
+                kind, (tensor,) = node.attrs[KIND], node.outputs
+                kept = kinds.setdefault(kind, StateValues(f"{owner.name}.{kind}"))
+                if node.role is Role.OP:
+                    kept.end = tensor
+                else:
+                    kept.start, of_start[tensor] = tensor, kept
+        for node in self.closure.stateful:
+            if node.updates_a_variable and (updated := of_start.get(node.inputs[0])):
+                updated.end, updated.settings = node.inputs[1], dict(node.attrs)
+        ends = (kept.end for kinds in self.kept.values() for kept in kinds.values())
+        named = {*self.outputs, *graph.output_aliases.values(), *ends}
+        #: The scalars that a backward pass starts from, one for each micro-batch.
+        self.losses = [node.inputs[0] for node in self.closure.order if _seeds_gradient(node)]
+        # What a loss scaler has scaled says nothing beside a run that has none.
+        scaled = reach(filter(None, [graph.loss_scale]), made_from)
+        #: The losses, what the program's own code read, and the unnamed tensors that it wrote to.
+        self.others = [
+            tensor
+            for tensor in graph.targets
+            if isinstance(tensor, Tensor)
+            and not (tensor in named or tensor in scaled or _is_a_librarys(tensor))
+        ]
+
+    def advance(self, watch: Stop | None) -> None:
+        """Run to the end. Past the forward pass, only the results are worth their memory."""
+
+        def release(frame: Frame, node: Node) -> None:
+            for tensor in self.backward.intersection(node.inputs):
+                if self.closure.last_user.get(tensor) is node and tensor not in frame.given:
+                    frame.handles.drop(tensor)
+
+        self.run.advance(in_turn(release, watch))
+
+    def with_values(self, values: Mapping[Tensor, Value]) -> RecordedSide:
+        """The same call, run again with these stored values in place of its own."""
+        other = RecordedSide(with_feeds(self.call, values))
+        other.advance(None)
+        return other
+
+    def gradient(self, owner: Tensor) -> Tensor | None:
+        """The gradient that the call gives an input or a variable."""
+        return self.kept[owner].get(GRADIENT, StateValues()).end
+
+    @cached_property
+    def gradient_scales(self) -> dict[str, float]:
+        """For each module, the size of its largest gradient."""
+        scales: dict[str, float] = defaultdict(float)
+        for owner in self.kept:
+            if (end := self.gradient(owner)) and (array := self.array(end)) is not None:
+                scales[owner.node.module] = max(scales[owner.node.module], scale_of(array))
+        return scales
+
+
+def was_read(tensor: Tensor) -> bool:
+    """Whether Python took its value."""
+    return any(node.word == "read" for node in tensor.consumers)
+
+
+def _seeds_gradient(node: Node) -> bool:
+    """Whether it makes the 1 that autograd takes as the gradient of a loss."""
+    return node.word == "ones_like" and any(n.forward for n in node.outputs[0].consumers)
+
+
+def _is_a_librarys(tensor: Tensor) -> bool:
+    """Whether only a library read a result, as an optimizer does its count of steps."""
+    lines = [node.trace[-1] for node in tensor.consumers if node.word == "read" and node.trace]
+    return bool(lines) and not any(is_users(line.file) for line in lines)
+
+
+class TensorView(NamedTuple):
+    """How to get from one side's tensor to the elements that the other side's has."""
+
+    window: Window = ()
+    is_transposed: bool = False
+    shape: tuple[int, ...] | None = None
+
+    def of(self, value: Value) -> Value:
+        """The view of an array, in numpy's form or in a framework's."""
+        value = value[self.window] if self.window else value
+        value = value.T if self.is_transposed else value
+        return value if self.shape is None else value.reshape(self.shape)
+
+    def label(self, name: str) -> str:
+        """The view's name, such as `qkv.weight[0:8, 0:4]`."""
+        slices = ", ".join(f"{each.start}:{each.stop}" for each in self.window)
+        return f"{name}[{slices}]" if slices else name
+
+    def as_tensor(self, tensor: Tensor) -> Tensor:
+        """A tensor for the view. No graph has it, but a run can fetch it."""
+        name, op = self.label(tensor.name), "identity" if self == TensorView() else "view"
+        node = Node(name, op, [tensor], lambda value: (self.of(value),), rank=next(_ranks))
+        made = tensor.node
+        node.trace, node.module, node.forward = made.trace, made.module, made.forward
+        node.outputs = [replace(tensor, name=name, node=node, slot=0, shape=None, consumers=[])]
+        return node.outputs[0]
+
 
 _GLANCE = 8
 
 
-class Link(NamedTuple):
+class Match(NamedTuple):
     """Two tensors that stand for each other, whole or in these views."""
 
     ours: Tensor
     theirs: Tensor
-    our_view: View = View()
-    their_view: View = View()
+    our_view: TensorView = TensorView()
+    their_view: TensorView = TensorView()
 
-    def swapped(self) -> Link:
+    def swapped(self) -> Match:
         """The same link, seen from the other side."""
-        return Link(self.theirs, self.ours, self.their_view, self.our_view)
+        return Match(self.theirs, self.ours, self.their_view, self.our_view)
 
-    def carried_to(self, ours: Tensor, theirs: Tensor) -> Link:
+    def carried_to(self, ours: Tensor, theirs: Tensor) -> Match:
         """The link between two gradients or two states. A count of steps has no parts."""
         is_alike = (ours.shape, theirs.shape) == (self.ours.shape, self.theirs.shape)
-        return self._replace(ours=ours, theirs=theirs) if is_alike else Link(ours, theirs)
+        return self._replace(ours=ours, theirs=theirs) if is_alike else Match(ours, theirs)
 
 
-class Beside(NamedTuple):
+class StatePair(NamedTuple):
     """What each side keeps of one kind, such as the gradient, for two linked variables."""
 
-    owners: Link
+    owners: Match
     kind: str
-    ours: Kept
-    theirs: Kept
+    ours: StateValues
+    theirs: StateValues
 
     @property
-    def ends(self) -> Link | None:
+    def ends(self) -> Match | None:
         """The new values, if both sides compute one."""
         ours, theirs = self.ours.end, self.theirs.end
         return None if ours is None or theirs is None else self.owners.carried_to(ours, theirs)
 
 
-class Starts:
+class VariableMatches:
     """What the candidate's inputs and variables are in the reference."""
 
     def __init__(
-        self, reference: Recorded, candidate: Recorded, known: Iterable[Link] = ()
+        self, reference: RecordedSide, candidate: RecordedSide, known: Iterable[Match] = ()
     ) -> None:
         """The `known` links are taken as they are."""
         self.reference, self.candidate = reference, candidate
@@ -71,8 +210,8 @@ class Starts:
             self._theirs.pop(link.theirs, None)
         self._link_all()
         #: The starting values that differ, and those that are equal but for rounding.
-        self.differing: list[Link] = []
-        self.rounded: list[Link] = []
+        self.differing: list[Match] = []
+        self.rounded: list[Match] = []
         #: Gradients and optimizer state that only one side began with.
         self.one_sided: list[Tensor] = []
         for link, _, ours, theirs in self.kept():
@@ -82,12 +221,14 @@ class Starts:
                 array = (candidate if ours.start else reference).array(start)
                 self.one_sided += [start] if array is None or array.astype(bool).any() else []
 
-    def kept(self) -> Iterator[Beside]:
+    def kept(self) -> Iterator[StatePair]:
         """For each link, what either side keeps of each kind."""
         for link in self.links:
             ours, theirs = self.candidate.kept[link.ours], self.reference.kept[link.theirs]
             for kind in theirs | ours:
-                yield Beside(link, kind, ours.get(kind, Kept()), theirs.get(kind, Kept()))
+                yield StatePair(
+                    link, kind, ours.get(kind, StateValues()), theirs.get(kind, StateValues())
+                )
 
     def unlinked_results(self) -> list[str]:
         """The gradients and the updated variables whose owners only one side has."""
@@ -95,7 +236,7 @@ class Starts:
         kept = (k for side, owners in sides for owner in owners for k in side.kept[owner].values())
         return [each.name for each in kept if each.end]
 
-    def feeds(self, links: Iterable[Link]) -> dict[Tensor, Value]:
+    def feeds(self, links: Iterable[Match]) -> dict[Tensor, Value]:
         """The reference's values for these tensors of the candidate."""
         arrays: dict[Tensor, Array] = {}
         for link in links:
@@ -107,12 +248,12 @@ class Starts:
         backend, stored = self.candidate.backend, self.candidate.stored
         return {t: value_for(backend, "feed", array, t, stored(t)) for t, array in arrays.items()}
 
-    def values(self, link: Link) -> tuple[Value, Value]:
+    def values(self, link: Match) -> tuple[Value, Value]:
         """The reference's value and the candidate's, in the link's views."""
         theirs, ours = self.reference.value(link.theirs), self.candidate.value(link.ours)
         return link.their_view.of(theirs), link.our_view.of(ours)
 
-    def gap(self, link: Link) -> tuple[float, float]:
+    def gap(self, link: Match) -> tuple[float, float]:
         """The norm of the difference between two values, and that of the reference's."""
         theirs, ours = map(numbers, self.values(link))
         if theirs is None or ours is None or theirs.shape != ours.shape:
@@ -121,7 +262,7 @@ class Starts:
             theirs, ours = (np.nan_to_num(widened(each)) * 1.0 for each in (theirs, ours))
             return float(np.linalg.norm(ours - theirs)), float(np.linalg.norm(theirs))
 
-    def _sort_out(self, link: Link) -> None:
+    def _sort_out(self, link: Match) -> None:
         values = self.values(link)
         excess = compare(*values, _stored_in(values)).excess
         if excess > 1:
@@ -146,12 +287,12 @@ class Starts:
                 [t for t in s if t.node.role is role] for s in (self._ours, self._theirs)
             )
             if [*map(_form, ours)] == [*map(_form, theirs)]:
-                for link in map(Link, ours, theirs):
+                for link in map(Match, ours, theirs):
                     self._add(link)
         position = self.candidate.closure.position
         self.links.sort(key=lambda link: position[link.ours.node])
 
-    def _add(self, link: Link) -> None:
+    def _add(self, link: Match) -> None:
         self.links.append(link)
         del self._ours[link.ours], self._theirs[link.theirs]
 
@@ -159,7 +300,7 @@ class Starts:
         ours, theirs = ({t.name: t for t in side} for side in (self._ours, self._theirs))
         for name in names:
             if name in theirs and ours[name].shape == theirs[name].shape:
-                self._add(Link(ours[name], theirs[name]))
+                self._add(Match(ours[name], theirs[name]))
             elif name in theirs and not (_is_weight(ours[name]) or _is_weight(theirs[name])):
                 # An input in another shape is no match for any other input either.
                 del self._ours[ours[name]], self._theirs[theirs[name]]
@@ -168,13 +309,19 @@ class Starts:
         by_size: dict[int, list[Tensor]] = {}
         for tensor in self._theirs:
             by_size.setdefault(math.prod(shape_of(tensor)), []).append(tensor)
-        links: list[Link] = []
+        links: list[Match] = []
         for ours in self._ours:
             for theirs in by_size.get(math.prod(shape := shape_of(ours)), ()):
                 other = shape_of(theirs)
-                views = [View()] if other == shape else [View(shape=shape)] * _is_weight(ours)
-                views += [View(is_transposed=True)] * (len(shape) == 2 and other == shape[::-1])
-                options = (Link(ours, theirs, their_view=view) for view in views)
+                views = (
+                    [TensorView()]
+                    if other == shape
+                    else [TensorView(shape=shape)] * _is_weight(ours)
+                )
+                views += [TensorView(is_transposed=True)] * (
+                    len(shape) == 2 and other == shape[::-1]
+                )
+                options = (Match(ours, theirs, their_view=view) for view in views)
                 links += [*filter(self._are_equal, options)][:1]
         for link in self._likeliest_first(links):
             if link.ours in self._ours and link.theirs in self._theirs:
@@ -182,23 +329,23 @@ class Starts:
 
     def _parts(
         self, wholes: dict[Tensor, None], parts: dict[Tensor, None], *, swapped: bool
-    ) -> list[Link]:
+    ) -> list[Match]:
         """Links for the variables that are several of the other side's, joined along one axis."""
         options = (
-            Link(whole, part, view)
+            Match(whole, part, view)
             for whole in filter(_is_weight, wholes)
             for part in filter(_is_weight, parts)
             for view in _blocks(shape_of(whole), shape_of(part))
         )
         links = [*filter(self._are_equal, (o.swapped() if swapped else o for o in options))]
-        found: dict[Tensor, dict[str, Link]] = {}
+        found: dict[Tensor, dict[str, Match]] = {}
         taken = set()
         for link in self._likeliest_first(links):
             whole, part, view, _ = link.swapped() if swapped else link
             if part not in taken and view.label("") not in found.setdefault(whole, {}):
                 found[whole][view.label("")] = link
                 taken.add(part)
-        complete: list[Link] = []
+        complete: list[Match] = []
         for whole, blocks in found.items():
             pieces = [link.ours if swapped else link.theirs for link in blocks.values()]
             if sum(math.prod(shape_of(piece)) for piece in pieces) == math.prod(shape_of(whole)):
@@ -208,7 +355,7 @@ class Starts:
                     del parts[piece]
         return complete
 
-    def _are_equal(self, link: Link) -> bool:
+    def _are_equal(self, link: Match) -> bool:
         expected, actual = values = self.values(link)
         if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
             return False
@@ -216,8 +363,8 @@ class Starts:
         glance = compare_arrays(expected.flat[:_GLANCE], actual.flat[:_GLANCE], tolerance)
         return glance.excess <= 1 and compare_arrays(expected, actual, tolerance).excess <= 1
 
-    def _likeliest_first(self, links: list[Link]) -> list[Link]:
-        def doubt(link: Link) -> tuple[float, bool]:
+    def _likeliest_first(self, links: list[Match]) -> list[Match]:
+        def doubt(link: Match) -> tuple[float, bool]:
             ours, theirs = self.candidate.gradient(link.ours), self.reference.gradient(link.theirs)
             is_renamed = link.ours.name != link.theirs.name
             if ours is None or theirs is None:
@@ -244,7 +391,7 @@ def _is_weight(tensor: Tensor) -> bool:
     return tensor.node.role is Role.VARIABLE
 
 
-def _blocks(whole: tuple[int, ...], part: tuple[int, ...]) -> Iterator[View]:
+def _blocks(whole: tuple[int, ...], part: tuple[int, ...]) -> Iterator[TensorView]:
     """The places where a part can lie in a whole that is joined from it and others."""
     for is_transposed in (False, True)[: 1 + (len(part) == 2)]:
         shape = part[::-1] if is_transposed else part
@@ -255,4 +402,4 @@ def _blocks(whole: tuple[int, ...], part: tuple[int, ...]) -> Iterator[View]:
             offsets = {*range(0, total - size + 1, size), *range(total - size, -1, -size)}
             for offset in sorted(offsets) if len(offsets) <= 64 else ():
                 corner = [offset * (axis == axes[0]) for axis in range(len(whole))]
-                yield View(window_at(corner, shape), is_transposed)
+                yield TensorView(window_at(corner, shape), is_transposed)

@@ -14,8 +14,7 @@ from itertools import islice
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import weight_behind
-from stepper.analysis.diff.sides import Side
+from stepper.analysis.diff.sides import Side, weight_behind
 from stepper.analysis.report import Site
 from stepper.closure import Closure
 from stepper.engine.frame import Frame, Stop

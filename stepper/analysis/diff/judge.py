@@ -1,21 +1,28 @@
-"""Tells elements that are wrong from those that rounding explains.
-
-A tolerance that follows a tensor's scale is too loose for its small elements, and too strict where
-a model magnifies rounding. So doubtful elements are put to the test: the models run again with a
-little noise on every tensor, and an element may be off by as much as that moves it.
-"""
+"""How a wrong value differs from the right one, as a report holds it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import is_weight
-from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.diff.sides import Side, on_outputs, own_tolerance, share_of_memory, stand_in
+from stepper.analysis.diff.layouts import closest_layout, numbers, with_masks_of
+from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.sides import (
+    Side,
+    is_weight,
+    on_outputs,
+    own_tolerance,
+    share_of_memory,
+    stand_in,
+    with_feeds,
+)
+from stepper.analysis.report import Gap, Report
 from stepper.analysis.tolerance import (
     EXACT,
     ROUNDING_SHARE,
@@ -29,9 +36,64 @@ from stepper.analysis.tolerance import (
     scale_of,
 )
 from stepper.engine.frame import Frame, Stop, in_turn
-from stepper.errors import StepperError
+from stepper.engine.run import Run
+from stepper.errors import OpError, StepperError
 from stepper.graph import Tensor, Value
+from stepper.text import abridged, counted
+from stepper.values.arrays import arrays_in, describe, size_of
 from stepper.values.dtypes import Array, is_float, widened
+
+
+def gap_of(name: str, expected: Value, actual: Value, tolerance: Tolerance) -> Gap:
+    """How the tensor of this name differs from the value that it should have."""
+    return gap_from(name, expected, actual, compare(expected, actual, tolerance))
+
+
+def gap_from(name: str, expected: Value, actual: Value, difference: Difference) -> Gap:
+    """As `gap_of`, for values that have been compared."""
+    if (index := difference.where) is None:
+        shapes = describe(expected), describe(actual)
+        detail = " with other keys, indices or shapes" * (shapes[0] == shapes[1])
+        return Gap(tensor=name, expected=shapes[0], actual=shapes[1] + detail)
+    size = sum(array.size for array in arrays_in(expected))
+    gap = Gap(tensor=name, elements=difference.elements, of=size)
+    left, right = numbers(expected), numbers(actual)
+    if left is not None and right is not None:
+        gap |= Gap(index=[*index], expected=str(left[index]), actual=str(right[index]))
+    return gap
+
+
+def agreement(subject: str, run: Run, outputs: Collection[Tensor]) -> Report:
+    """The report for outputs that are the same on both sides. `run` has one side's values."""
+    # An output that is declared to be empty has nothing to get wrong.
+    expected = [tensor for tensor in outputs if 0 not in (tensor.shape or ())] or list(outputs)
+    blank = {t.name: reason for t in expected if (reason := _why_blank(run, t))}
+    if not blank:
+        return Report(True, f"{subject} agree on {counted(len(outputs), 'output')}.")
+    facts = abridged([f"{name} {reason}" for name, reason in blank.items()])
+    report = Report.cannot_tell(
+        f"on both sides {facts}, which proves nothing. Give inputs that lead to real values."
+    )
+    report.blank_outputs = [*blank]
+    return report
+
+
+def _why_blank(run: Run, tensor: Tensor) -> str | None:
+    stored = run.root.value(tensor)
+    if size_of(stored) and run.backend.all_finite(stored):
+        return None
+    return why_blank(run.backend.to_numpy(stored))
+
+
+def why_blank(value: Value) -> str | None:
+    """Why a value in numpy's form could not show a fault, if it could not."""
+    arrays = [array for array in arrays_in(value) if array.size]
+    if not arrays:
+        return "is empty"
+    if any(not is_float(a.dtype) or np.isfinite(widened(a)).any() for a in arrays):
+        return None
+    return "is all NaN or Inf"
+
 
 # The noise as a share of `rtol`, which makes it several times a dtype's real rounding.
 _NOISE = 0.25
@@ -175,3 +237,99 @@ def _moved(array: Array, random: np.random.Generator, size: float) -> Array:
     if array.dtype.kind == "f" and (array == np.rint(array)).all():
         return array
     return np.asarray(array * (1 + size * (2 * factors - 1)))
+
+
+# Of a large error, a cause must bring about at most this many times the tolerance.
+_PLAINLY_WRONG = 100.0
+
+
+@dataclass
+class WrongOutput:
+    """An output whose stepped value is not the one from elsewhere."""
+
+    side: Side
+    tensor: Tensor
+    #: The value from elsewhere, in numpy's form, and how the stepped one differs from it.
+    other: Value
+    difference: Difference
+    tolerance: Tolerance
+    #: The small elements, if only they are wrong.
+    small: Outliers | None = None
+    #: The elements that are past the tolerance, if they are near enough for rounding to excuse.
+    near_misses: Outliers | None = None
+
+    def only_rounds(self, watch: Stop | None) -> bool:
+        """Whether the model magnifies rounding enough to explain it."""
+        if self.near_misses is None:
+            return False
+        return not beyond_rounding({self.tensor: self.near_misses}, self.side, None, watch)
+
+    @cached_property
+    def _stepped(self) -> Signal:
+        return Signal.of(self.tensor, self.side.value)
+
+    def is_caused_by(self, values: Mapping[Tensor, Value], watch: Stop | None) -> bool:
+        """Whether stepping on from these stored values makes this output wrong too."""
+        call = with_feeds(self.side.call, values, [self.tensor])
+        trial = call.trial(muted=True, memory_limit=share_of_memory(call))
+        try:
+            trial.advance(watch)
+        except OpError:
+            return True
+        result = self.side.backend.to_numpy(trial.root.value(self.tensor))
+        excess = self._stepped.compare(result, self.tolerance).excess
+        if self.small is None or excess > 1:
+            # Beside a large error, one that is just past the tolerance is not the cause.
+            return excess > min(math.sqrt(max(self.difference.excess, 1)), _PLAINLY_WRONG)
+        as_stepped = replace(self.small, expected=self._stepped.expected.flat[self.small.places])
+        return not as_stepped.are_mended_in(result)
+
+
+def wrong_outputs(
+    side: Side, others: Mapping[Tensor, Value], limits: Limits, watch: Stop | None
+) -> Iterator[WrongOutput]:
+    """The outputs that differ from their values in `others`, as a whole or in small elements."""
+    for tensor, other in others.items():
+        tolerance = limits.over(max(side.precision[tensor], Tolerance.of([other])))
+        stepped = side.value(tensor)
+        signal = Signal.of(tensor, side.value, other)
+        difference = signal.compare(stepped, tolerance)
+        if difference.excess > 1:
+            misses = Outliers.near_misses(None, signal, stepped, tolerance, limits)
+            yield WrongOutput(side, tensor, other, difference, tolerance, near_misses=misses)
+            continue
+        small = Outliers.of(None, other, stepped, tolerance)
+        if small is not None and beyond_rounding({tensor: small}, side, None, watch):
+            difference = small.difference(np.shape(other))
+            yield WrongOutput(side, tensor, other, difference, tolerance, small)
+
+
+class AccumulatedError(NamedTuple):
+    """How far a tensor is from its pair in a plain run, as a multiple of the tolerance."""
+
+    tensor: Tensor
+    theirs: Tensor
+    #: The largest error among the node's inputs, and the tensor's own.
+    before: float
+    after: float
+
+
+def drift_of(matching: Matching, watch: Stop | None) -> list[AccumulatedError]:
+    """The error of each tensor that pairs, in order, up to any failure."""
+    errors: dict[Tensor, float] = {}
+    drifts = []
+
+    def measure(frame: Frame, ours: Tensor) -> None:
+        before = errors[ours] = max((errors.get(t, 0.0) for t in ours.node.inputs), default=0.0)
+        if (theirs := matching.outputs.get(ours, matching.pairs.get(ours))) is not None:
+            expected = matching.reference.value(theirs)
+            actual = matching.backend.to_numpy(frame.value(ours))
+            if (left := numbers(expected)) is not None and (right := numbers(actual)) is not None:
+                expected = with_masks_of(right, closest_layout(left, right))
+            errors[ours] = compare(expected, actual, matching.tolerance(theirs, ours)).excess
+            drifts.append(AccumulatedError(ours, theirs, before, errors[ours]))
+
+    with suppress(OpError):
+        trial = matching.call.trial(muted=True, memory_limit=share_of_memory(matching.call))
+        trial.advance(in_turn(on_outputs(measure), watch))
+    return drifts

@@ -12,10 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.alignment import data_inputs, is_data
 from stepper.analysis.diff.layouts import layouts, numbers, with_masks_of
-from stepper.analysis.diff.reference import Reference
-from stepper.analysis.diff.sides import Side, on_outputs, stand_in
+from stepper.analysis.diff.sides import Reference, Side, data_inputs, is_data, on_outputs, stand_in
 from stepper.analysis.tolerance import Limits, Tolerance, compare, compare_arrays
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
@@ -24,7 +22,7 @@ from stepper.graph import Node, Tensor, Value
 from stepper.values.dtypes import Array, is_float
 
 
-class Match(NamedTuple):
+class _Found(NamedTuple):
     """A tensor of the reference that has a given value."""
 
     theirs: Tensor
@@ -35,7 +33,7 @@ class Match(NamedTuple):
     excess: float
 
 
-class Pairing(Side):
+class Matching(Side):
     """The candidate's run, with what each of its tensors turned out to be."""
 
     def __init__(
@@ -68,7 +66,7 @@ class Pairing(Side):
         self.error: OpError | None = None
         self._places = places
 
-    def advance(self, watch: Stop | None, forced: Mapping[Tensor, Array] | None = None) -> Pairing:
+    def advance(self, watch: Stop | None, forced: Mapping[Tensor, Array] | None = None) -> Matching:
         """Run to the end or to a failure. `forced` has values for some tensors to take."""
 
         def force(frame: Frame, tensor: Tensor) -> None:
@@ -119,7 +117,7 @@ class Pairing(Side):
             for mine, right in zip(ours, theirs, strict=True)
         )
 
-    def matches(self, ours: Tensor, array: Array) -> Iterator[Match]:
+    def matches(self, ours: Tensor, array: Array) -> Iterator[_Found]:
         """The reference's tensors that have this value in any layout, up to an exact one."""
         for theirs, size, gap in self.reference.near(array):
             tolerance = self.tolerance(theirs, ours)
@@ -131,7 +129,7 @@ class Pairing(Side):
                 layout = with_masks_of(array, layout)
                 if (excess := compare_arrays(layout, array, tolerance).excess) <= 1:
                     is_rearranged = bool(turn) or value.shape != array.shape
-                    yield Match(theirs, layout, is_rearranged, excess)
+                    yield _Found(theirs, layout, is_rearranged, excess)
                     if not (excess or is_rearranged):
                         return
                     break
@@ -182,18 +180,18 @@ class Pairing(Side):
         others = (m.theirs.node for m in self.matches(ours, array) if not m.is_rearranged)
         return any(n.word == ours.node.word and self.has_same_inputs(ours.node, n) for n in others)
 
-    def _in_place(self, ours: Tensor, theirs: Tensor) -> Match | None:
+    def _in_place(self, ours: Tensor, theirs: Tensor) -> _Found | None:
         if self.is_identical(theirs, self.stored(ours)):
-            return Match(theirs, None, False, 0.0)
+            return _Found(theirs, None, False, 0.0)
         expected, actual = self.reference.value(theirs), self.value(ours)
         arrays = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
         if arrays and ours not in self.outputs:
             expected = with_masks_of(actual, expected)
         excess = compare(expected, actual, self.tolerance(theirs, ours)).excess
-        return Match(theirs, expected, False, excess) if excess <= 1 else None
+        return _Found(theirs, expected, False, excess) if excess <= 1 else None
 
-    def _by_value(self, ours: Tensor) -> Match | None:
-        def preference(match: Match) -> tuple[bool, bool, float]:
+    def _by_value(self, ours: Tensor) -> _Found | None:
+        def preference(match: _Found) -> tuple[bool, bool, float]:
             # A tensor in another layout is likelier one that was found than one that is missing.
             is_new = match.is_rearranged and match.theirs not in self.found
             return match.is_rearranged, is_new, match.excess
