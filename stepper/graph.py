@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stepper.errors import StepperError, suggestion
 from stepper.sources import SourceLine, is_users
+
+if TYPE_CHECKING:
+    from stepper.training import Training
 
 #: A tensor's value as its framework holds it. `Backend.to_numpy` gives the numpy form.
 Value: TypeAlias = Any
@@ -93,6 +96,8 @@ class Tensor:
     feedable: bool = True
     #: Whether it is a weight that training changes, as against a constant or a buffer.
     trainable: bool = False
+    #: Whether it is a buffer that a recorded call itself created, and so is no variable.
+    is_buffer: bool = False
     #: Whether, as a result, it may hold an Inf that was written on purpose.
     may_hold_mask: bool = False
     consumers: list[Node] = field(default_factory=list)
@@ -187,6 +192,8 @@ class Graph:
         self.returned: dict[str, Value] = {}
         #: The objects that it returned and that stepper cannot look into.
         self.opaque: list[str] = []
+        #: Its losses, gradients and updates, if the importer found that it has any.
+        self.training: Training | None = None
         #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
         self.loss_scale: Tensor | None = None
         #: A signature's own names, which come before any other. One that both an input and an
