@@ -20,9 +20,8 @@ from stepper.importers.torch.kernels import Fixed
 from stepper.importers.torch.models import ExportedModel, Model, private_copy
 from stepper.importers.torch.origins import module_of, trace_of
 from stepper.importers.torch.recording.builder import GraphBuilder
-from stepper.importers.torch.recording.ended import Recording
+from stepper.importers.torch.recording.ended import Named, Names, Recording
 from stepper.importers.torch.recording.hooks import recording_with
-from stepper.importers.torch.recording.names import Named, Names
 from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
 from stepper.importers.torch.recording.recorder import Recorder
 from stepper.importers.torch.recording.tape import Tape

@@ -18,7 +18,7 @@ from stepper.importers.torch.layouts import write
 from stepper.importers.torch.recording.builder import GraphBuilder
 from stepper.importers.torch.recording.ended import Recording
 from stepper.importers.torch.recording.kernels import refusing
-from stepper.importers.torch.recording.screen import is_same
+from stepper.importers.torch.tensors import is_same
 from stepper.importers.torch.values import TorchValues
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from stepper.closure import upstream
 from stepper.graph import Graph, Kernel, Node, Role, State, Tensor
 from stepper.importers.torch import ops, private
 from stepper.importers.torch.kernels import Drawing, Fixed
-from stepper.importers.torch.recording import kernels
 from stepper.importers.torch.recording.descriptions import (
     Places,
     attributes,
@@ -20,17 +20,28 @@ from stepper.importers.torch.recording.descriptions import (
     name_by_call,
 )
 from stepper.importers.torch.recording.ended import Recording
-from stepper.importers.torch.recording.memory import Memory
-from stepper.importers.torch.recording.refusals import Refusal
-from stepper.importers.torch.recording.results import as_used, excuse, kept_for_later, tested_by
-from stepper.importers.torch.recording.tape import (
+from stepper.importers.torch.recording.events import (
     Arrival,
     Entry,
     Mark,
     Ref,
+    input_refs,
     layout_in,
     refs_in,
+    written_refs,
 )
+from stepper.importers.torch.recording.kernels import (
+    Blank,
+    Failure,
+    Read,
+    Redraw,
+    Replay,
+    _filled,
+    flat,
+)
+from stepper.importers.torch.recording.memory import Memory
+from stepper.importers.torch.recording.refusals import Refusal
+from stepper.importers.torch.recording.results import as_used, excuse, kept_for_later, tested_by
 from stepper.importers.torch.recording.values import Values, last_writes
 from stepper.importers.torch.stores import GeneratorStore
 from stepper.sources import belongs_to
@@ -126,14 +137,14 @@ class GraphBuilder:
                 self._arguments.setdefault(tensor, "loss")
 
     def _add_read(
-        self, name: str, op: str, inputs: list[Tensor], reader: kernels.Replay | None, recorded: Any
+        self, name: str, op: str, inputs: list[Tensor], reader: Replay | None, recorded: Any
     ) -> None:
         node = self.values.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
         is_torchs = bool(node.trace) and belongs_to(node.trace[-1].file, "torch")
         refuses = self._recording.is_live and not any(
             t.dtype and t.dtype.kind == "f" for t in inputs
         )
-        node.compute = kernels.Read(node, reader, recorded, refuses)
+        node.compute = Read(node, reader, recorded, refuses)
         # A number that the program has tested for NaN is as good as read.
         self.values.results += [tensor for tensor in tested_by(node) if tensor.shape == ()]
         if not is_torchs:
@@ -154,21 +165,19 @@ class GraphBuilder:
                 facts.name.strip("_"), ops.full_name(facts.op), sent, **self.values.where
             )
             return
-        inputs = [*map(self.values.value, kernels.input_refs(entry))]
+        inputs = [*map(self.values.value, input_refs(entry))]
         if facts.is_read and entry.error is None:
-            numbers = [*kernels.flat(entry.result)]
-            reader = kernels.Replay.of(entry, range(len(numbers)))
+            numbers = [*flat(entry.result)]
+            reader = _kernel_of(entry, range(len(numbers)))
             self._add_read("item", ops.full_name(facts.op), inputs, reader, numbers)
             self.values.results += inputs
         else:
             self._add_op(entry, inputs)
 
     def _add_op(self, entry: Entry, inputs: list[Tensor]) -> None:
-        facts, written = entry.facts, kernels.written_refs(entry)
+        facts, written = entry.facts, written_refs(entry)
         results = {
-            i: r
-            for i, r in enumerate(kernels.flat(entry.result))
-            if type(r) is tuple and r not in written
+            i: r for i, r in enumerate(flat(entry.result)) if type(r) is tuple and r not in written
         }
         fresh = {ref[0] for ref in results.values()} - self.values.memories.keys()
         is_known = all(
@@ -201,7 +210,7 @@ class GraphBuilder:
         node.compute = self._drawing(
             node,
             entry,
-            kernels.Replay.of(
+            _kernel_of(
                 entry._replace(garbage=None) if self._recording.is_live else entry, [*results]
             ),
         )
@@ -228,7 +237,7 @@ class GraphBuilder:
             refusal.function,
             [],
             inputs=[*map(self.values.value, refusal.inputs)],
-            compute=kernels.Failure(refusal.error),
+            compute=Failure(refusal.error),
         )
 
     def _drawing(self, node: Node, entry: Entry, compute: Kernel) -> Kernel:
@@ -237,7 +246,7 @@ class GraphBuilder:
         generator, recorded = entry.draw
         draw = Drawing(generator, compute, len(node.outputs))
         if not self._recording.is_live:
-            return kernels.Redraw(draw, recorded)
+            return Redraw(draw, recorded)
         state = self.generators.setdefault(generator, State("random generator"))
         # A draw follows every earlier one, whatever is fetched or injected, as it does in eager.
         earlier = self._last_draws.get(state)
@@ -302,3 +311,15 @@ def _like(ref: Ref) -> torch.Tensor | None:
     """A stand-in for a tensor that is not dense, if the tensor is still there to say what it is."""
     tensor = ref[0]()
     return tensor.detach() if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
+
+
+def _kernel_of(entry: Entry, kept: Sequence[int]) -> Replay:
+    """The kernel of a recorded op."""
+    args = _filled(entry.args, tuple, lambda ref: Blank())
+    kwargs = {
+        name: _filled((entry.outs or entry.kwargs)[name], tuple, lambda r: Blank(layout_in(r)))
+        if name in entry.facts.outs
+        else _filled(value, tuple, lambda ref: Blank())
+        for name, value in entry.kwargs.items()
+    }
+    return Replay(entry.facts, args, kwargs, kept, entry.has_grad_enabled, entry.garbage)

@@ -30,7 +30,7 @@ from stepper.importers.torch.recording.tape import (
     Tape,
     is_cause,
 )
-from stepper.importers.torch.recording.witness import WitnessedTape
+from stepper.importers.torch.recording.witness import WitnessedTape, mark_returned
 
 # Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
 _MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
@@ -168,7 +168,7 @@ class CallCutter(Recorder):
         if program.has_optimizer and type(result) is torch.Tensor and result.requires_grad:
             self._is_training = True
             return
-        returned = Returned(result, self.scene)
+        returned = Returned(result, self.scene.took_part)
         outputs = returned.tensors()
         if program.has_optimizer and self._class is None and not _has_weights(module):
             # Between the steps of a training program, this is a transform of its data, or a loss.
@@ -192,7 +192,7 @@ class CallCutter(Recorder):
     def _mark_outputs(self, returned: Returned) -> None:
         if self.tape is not None:
             with self.aside():
-                returned.mark_on(self.tape, computed_only=True)
+                mark_returned(returned, self.tape, computed_only=True)
 
     def _are_finite(self, value: Any) -> bool:
         screen = Screen()

@@ -14,11 +14,8 @@ from stepper.engine.traits import GENERATOR
 from stepper.graph import Node
 from stepper.importers.torch import ops, traits
 from stepper.importers.torch.recording.ended import Recording
+from stepper.importers.torch.recording.events import Entry, refs_in
 from stepper.importers.torch.recording.places import called_in, lines_of
-from stepper.importers.torch.recording.tape import (
-    Entry,
-    refs_in,
-)
 from stepper.sources import belongs_to, read_markers
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
-from stepper.importers.torch.recording.names import Names
+import torch
+
+from stepper.importers.torch.recording.events import Entry
 from stepper.importers.torch.recording.places import lines_of
 from stepper.importers.torch.recording.refusals import Refusal
-from stepper.importers.torch.recording.tape import (
-    Entry,
-    Tape,
-    is_cause,
-)
+from stepper.importers.torch.recording.tape import Tape, is_cause
 from stepper.sources import SourceLine
 
 
@@ -60,3 +58,29 @@ class Recording:
             if is_last:
                 break
         return events
+
+
+class Named(NamedTuple):
+    """One of the program's tensors that outlives the call."""
+
+    name: str
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "state", "gradient"]
+    module: str = ""
+    #: The tensor that has taken its place by the end of the call, if another has.
+    successor: torch.Tensor | None = None
+    #: For a gradient or an optimizer's state, the attributes that say whose it is.
+    attrs: Mapping[str, Any] = {}
+
+
+@dataclass
+class Names:
+    """What the graph of a call is to call things."""
+
+    #: The path of each module, by its id.
+    modules: dict[int, str] = field(default_factory=dict)
+    tensors: list[Named] = field(default_factory=list)
+    #: What the user's code calls other tensors, by their ids.
+    locals: dict[int, str] = field(default_factory=dict)
+    #: The optimizer and its settings, by the name of each parameter that it has stepped.
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -25,6 +25,7 @@ from stepper.importers.torch.recording.refusals import refusal_in
 from stepper.importers.torch.recording.returned import Returned
 from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.recording.witness import mark_returned
 from stepper.sources import positional_names
 
 
@@ -52,8 +53,8 @@ def record(
             except Exception as raised:
                 error, result = raised, None
             with recorder.aside():
-                returned = Returned(result, recorder.scene)
-                returned.mark_on(tape, computed_only=False)
+                returned = Returned(result, recorder.scene.took_part)
+                mark_returned(returned, tape, computed_only=False)
         with recorder.aside():
             # A NaN is the likelier cause of any error, and would be reported first.
             is_clean = tape.hidden.is_finite and tape.results.is_finite

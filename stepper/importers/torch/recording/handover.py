@@ -16,12 +16,13 @@ from stepper.engine.session import Session
 from stepper.engine.vitals import Vitals
 from stepper.errors import BadCallError
 from stepper.importers.torch.recording import ranks
+from stepper.importers.torch.recording.events import Entry
 from stepper.importers.torch.recording.names import find_names
 from stepper.importers.torch.recording.parts import Parts
 from stepper.importers.torch.recording.recorder import Scene
 from stepper.importers.torch.recording.refusals import Refusal
 from stepper.importers.torch.recording.rollback import roll_back
-from stepper.importers.torch.recording.tape import Entry, Tape
+from stepper.importers.torch.recording.tape import Tape
 from stepper.importers.torch.recording.witness import TapeWitness, WitnessedTape
 
 
@@ -90,7 +91,9 @@ class Handover:
             has_error=error is not None,
             is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
             and (tape.results.has_nan or tape.has_read_a_nan or not tape.strict_results.is_finite),
-            witness=TapeWitness(tape, scene, error) if isinstance(tape, WitnessedTape) else None,
+            witness=TapeWitness(tape, scene.variables, bool(scene.optimizers), error)
+            if isinstance(tape, WitnessedTape)
+            else None,
             labels=self._labels,
             vitals=vitals,
             part_names=self._program.parts.names,

@@ -19,23 +19,10 @@ from stepper.importers.torch import private
 from stepper.importers.torch.kernels import Drawing
 from stepper.importers.torch.layouts import Layout, assemble, copy_in_place_of, is_dense, write
 from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import is_same
-from stepper.importers.torch.recording.tape import Entry, layout_in, refs_in
+from stepper.importers.torch.tensors import is_same
 
 # These leave out what their backward needs, unless an input requires a gradient.
 _KEEP_MORE_FOR_GRADIENTS = ("_sparse_mm_reduce_impl",)
-
-
-def input_refs(entry: Entry) -> list[Any]:
-    """The tensors that an op reads, in the order in which its kernel takes them."""
-    named = [value for name, value in entry.kwargs.items() if name not in entry.facts.outs]
-    return [*refs_in([*entry.args, *named])]
-
-
-def written_refs(entry: Entry) -> list[Any]:
-    """The arguments that an op wrote to. They are its node's last outputs."""
-    places, outs = entry.facts.written(entry.args, entry.kwargs), entry.outs or {}
-    return [*refs_in([outs.get(p[1]) or given(p, entry.args, entry.kwargs) for p in places])]
 
 
 class Blank(NamedTuple):
@@ -55,18 +42,6 @@ class Replay:
     has_grad_enabled: bool
     #: What uninitialized memory happened to hold.
     garbage: torch.Tensor | None = None
-
-    @classmethod
-    def of(cls, entry: Entry, kept: Sequence[int]) -> Replay:
-        """The kernel of a recorded op."""
-        args = _filled(entry.args, tuple, lambda ref: Blank())
-        kwargs = {
-            name: _filled((entry.outs or entry.kwargs)[name], tuple, lambda r: Blank(layout_in(r)))
-            if name in entry.facts.outs
-            else _filled(value, tuple, lambda ref: Blank())
-            for name, value in entry.kwargs.items()
-        }
-        return cls(entry.facts, args, kwargs, kept, entry.has_grad_enabled, entry.garbage)
 
     def __call__(self, *values: Value) -> Sequence[Value]:
         facts, inputs = self.facts, iter(values)

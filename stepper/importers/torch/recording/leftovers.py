@@ -6,9 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from stepper.importers.torch.recording.events import (
+    Arrival,
+    Key,
+    Ref,
+    current,
+    refs_in,
+    written_parts,
+)
 from stepper.importers.torch.recording.screen import Screen
-from stepper.importers.torch.recording.tape import Arrival, Key, Ref, Tape, layout_in, refs_in
-from stepper.importers.torch.tensors import computable
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import faulty_places, stale_places
 
 
 class Leftovers:
@@ -52,37 +60,6 @@ class Leftovers:
                 if ref[0] not in seen and known.get(ref[0], ref) is None and len(ref) > 1:
                     seen.add(ref[0])
                     yield from [ref] if ref[1].is_floating_point else ()
-
-
-def faulty_places(tensor: torch.Tensor) -> torch.Tensor:
-    """Where a dense tensor of floats has a NaN or a +Inf."""
-    return ~(computable(tensor) < torch.inf)
-
-
-def current(ref: Ref) -> torch.Tensor | None:
-    """What a reference to a dense tensor reads now, if the program still has that memory."""
-    layout, storage = layout_in(ref), ref[0]()
-    if layout is None or storage is None or layout.bytes.stop > storage.nbytes():
-        return None
-    return None if layout.device.type == "meta" else layout.over(storage)
-
-
-def written_parts(arrival: Arrival) -> Iterator[tuple[Ref, torch.Tensor]]:
-    """Each part of an arrival's memory that an op wrote to, as it is now."""
-    for ref in arrival.saved if arrival.is_written else ():
-        tensor = arrival.tensor if layout_in(ref) is None else current(ref)
-        if tensor is not None:
-            yield ref, tensor
-
-
-def stale_places(before: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
-    """Where a NaN or an Inf is as the call found it, as in the unfilled part of `torch.empty`."""
-    if before.layout is not torch.strided or before.is_nested:
-        return None
-    if not before.is_floating_point() or before.itemsize == 1:
-        return None
-    stale = (before.isnan() & now.isnan()) | (before.isinf() & (before == now))
-    return stale if stale.any() else None
 
 
 def look_at_writes(screen: Screen, arrivals: Sequence[Arrival]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from stepper.graph import Tensor
 from stepper.importers.torch.layouts import Layout
-from stepper.importers.torch.recording.tape import Arrival
+from stepper.importers.torch.recording.events import Arrival
 
 
 @dataclass

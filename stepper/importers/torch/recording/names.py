@@ -5,47 +5,21 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import Module
 
 from stepper.engine.traits import GRADIENT, KIND, OPTIMIZER, OWNER
 from stepper.importers.torch import ops
+from stepper.importers.torch.recording.ended import Named, Names
 from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.tensors import plain_parts
 from stepper.sources import is_users
 from stepper.text import unique
 
 # What an optimizer's group holds besides the settings that decide its results.
 _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-
-
-class Named(NamedTuple):
-    """One of the program's tensors that outlives the call."""
-
-    name: str
-    tensor: torch.Tensor
-    kind: Literal["parameter", "buffer", "state", "gradient"]
-    module: str = ""
-    #: The tensor that has taken its place by the end of the call, if another has.
-    successor: torch.Tensor | None = None
-    #: For a gradient or an optimizer's state, the attributes that say whose it is.
-    attrs: Mapping[str, Any] = {}
-
-
-@dataclass
-class Names:
-    """What the graph of a call is to call things."""
-
-    #: The path of each module, by its id.
-    modules: dict[int, str] = field(default_factory=dict)
-    tensors: list[Named] = field(default_factory=list)
-    #: What the user's code calls other tensors, by their ids.
-    locals: dict[int, str] = field(default_factory=dict)
-    #: The optimizer and its settings, by the name of each parameter that it has stepped.
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 #: Each gives the names that a library on top of torch, such as Keras, has for its own things.

@@ -8,10 +8,12 @@ from weakref import WeakSet
 
 import torch
 
+from stepper.importers.torch.recording.events import Arrival
 from stepper.importers.torch.recording.leftovers import look_at_writes
 from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.screen import Screen, plain_parts
-from stepper.importers.torch.recording.tape import Arrival, Tape
+from stepper.importers.torch.recording.screen import Screen
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import plain_parts
 
 
 def has_clean_outcome(

@@ -77,7 +77,7 @@ class Parts:
     def _group(self, trainer: Trainer, ids: Sequence[int], scene: Scene) -> Iterator[Part]:
         self._roots.update(scene.outermost)
         unplaced = dict.fromkeys(ids)
-        for module, weights in _owners([*scene.modules.values(), *self._roots.values()]):
+        for module, weights in _with_own_weights([*scene.modules.values(), *self._roots.values()]):
             own = dict.fromkeys(map(id, weights))
             if found := tuple(key for key in own if key in unplaced):
                 yield self._part(module, found)
@@ -106,7 +106,7 @@ class Parts:
         return names
 
 
-def _owners(modules: Sequence[Module]) -> Iterator[tuple[Module, Iterable[Tensor]]]:
+def _with_own_weights(modules: Sequence[Module]) -> Iterator[tuple[Module, Iterable[Tensor]]]:
     """These modules and their children, each with its own weights."""
     for library in LIBRARIES:
         names = library(Scene({id(module): module for module in modules}))

@@ -18,9 +18,9 @@ from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.recording.numpy_reads import follow
 from stepper.importers.torch.recording.schemas import OpFacts, describe
-from stepper.importers.torch.recording.screen import plain_parts
 from stepper.importers.torch.recording.structures import named_tensors
 from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import plain_parts
 from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
 from stepper.sources import positional_names
 
@@ -71,6 +71,12 @@ class Scene:
         for mapping in mappings:
             if id(mapping) not in self.bindings and isinstance(mapping, dict):
                 self.bindings[id(mapping)] = mapping, dict(mapping)
+
+    def took_part(self, value: Any) -> bool:
+        """Whether it is a module or an optimizer of the call, whose tensors are its variables."""
+        if isinstance(value, Module):
+            return any(id(module) in self.modules for module in value.modules())
+        return id(value) in self.optimizers
 
     def continued(self) -> Scene:
         """The scene that the next call starts with, if it is recorded on the same tape."""

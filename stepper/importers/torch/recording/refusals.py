@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from stepper.importers.torch.recording.screen import plain_parts
-from stepper.importers.torch.recording.tape import Ref, Tape
+from stepper.importers.torch.recording.events import Ref
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import plain_parts
 from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 _COMPLAINTS = (RuntimeError, ValueError, IndexError, AssertionError)

@@ -10,7 +10,7 @@ import torch
 
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Tensor
-from stepper.importers.torch.recording.leftovers import current
+from stepper.importers.torch.recording.events import current
 from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.recording.values import Values
 

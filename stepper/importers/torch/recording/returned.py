@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import PurePath
 from types import BuiltinFunctionType
@@ -15,26 +15,23 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.screen import plain_parts
 from stepper.importers.torch.recording.structures import items_of, named_tensors
-from stepper.importers.torch.recording.tape import Entry, Key, Tape, ref_of, refs_in
-from stepper.importers.torch.recording.witness import WitnessedTape
+from stepper.importers.torch.tensors import plain_parts
 from stepper.values.dtypes import Array
 
-_PLAIN = (int, float, complex, str, bytes, np.ndarray, np.generic)
+_PLAIN_TYPES = (int, float, complex, str, bytes, np.ndarray, np.generic)
 # These are compared by their text.
 _WRITTEN = (Enum, PurePath, range, slice, type)
 # These hold nothing, or only describe tensors that are compared themselves.
 _EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
 # An object can lead to all of the program, and each call of a script pays for the walk.
-_MOST_DEPTH, _MOST_VISITS = 32, 5000
+_MOST_OBJECT_DEPTH, _MOST_VISITS = 32, 5000
 
 
 class Returned:
     """One result, taken apart. Each piece is named by its path, such as `result[1].loc`."""
 
-    def __init__(self, result: Any, scene: Scene) -> None:
+    def __init__(self, result: Any, took_part: Callable[[Any], bool]) -> None:
         #: The tensors in lists, tuples, mappings and dataclasses, which are the graph's outputs.
         self.outputs = named_tensors("", result)
         #: The tensors within other objects, such as a cache or a distribution.
@@ -42,7 +39,7 @@ class Returned:
         #: What could not be looked into, each with its class.
         self.opaque: list[str] = []
         self._plain: dict[str, Any] = {}
-        self._scene, self._visits = scene, 0
+        self._took_part, self._visits = took_part, 0
         self._output_ids = {id(tensor) for _, tensor in self.outputs}
         self._visit("result", result, (), in_object=False)
 
@@ -56,20 +53,6 @@ class Returned:
         # An integer of more than 64 bits has no dtype.
         return {path: a.astype(str) if a.dtype == object else a for path, a in arrays.items()}
 
-    def mark_on(self, tape: Tape, *, computed_only: bool) -> None:
-        """Note the tensors as a call's results.
-
-        With `computed_only`, leave out the attributes that no op gave, such as a data set.
-        """
-        for _, tensor in self.outputs:
-            tape.mark("output", tensor)
-        computed = _computed_on(tape) if computed_only and self.attributes else None
-        for path, tensor in self.attributes.items():
-            if computed is None or ref_of(tensor)[0] in computed:
-                tape.mark("attribute", tensor, path)
-        if isinstance(tape, WitnessedTape):
-            tape.opaque += self.opaque
-
     def _visit(self, path: str, value: Any, parents: tuple[int, ...], in_object: bool) -> None:
         if isinstance(value, _EMPTY) or id(value) in parents or self._took_part(value):
             return
@@ -81,7 +64,9 @@ class Returned:
             self._plain[path] = str(value)
         elif _is_plain(value):
             self._plain[path] = sorted(value) if isinstance(value, set | frozenset) else value
-        elif len(parents) >= _MOST_DEPTH or not self._visit_inside(path, value, parents, in_object):
+        elif len(parents) >= _MOST_OBJECT_DEPTH or not self._visit_inside(
+            path, value, parents, in_object
+        ):
             self.opaque.append(f"{path} ({type(value).__name__})")
 
     def _visit_inside(
@@ -105,18 +90,6 @@ class Returned:
             self._visit(inner, item, (*parents, id(value)), in_object)
         return True
 
-    def _took_part(self, value: Any) -> bool:
-        """Whether it is a module or an optimizer of the call, whose tensors are its variables."""
-        if isinstance(value, Module):
-            return any(id(module) in self._scene.modules for module in value.modules())
-        return id(value) in self._scene.optimizers
-
-
-def _computed_on(tape: Tape) -> set[Key]:
-    """The storages of the results of a call's ops, leaving out those that only set it up."""
-    entries = (Entry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
-    return {ref[0] for entry in entries for ref in refs_in(entry.result)}
-
 
 def _is_plain(value: Any) -> bool:
     """Whether numpy can hold a value as one array of numbers or of text."""
@@ -124,13 +97,13 @@ def _is_plain(value: Any) -> bool:
         return any(all(isinstance(each, kind) for each in value) for kind in (int | float, str))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OMm" and not value.dtype.names
-    return isinstance(value, _PLAIN)
+    return isinstance(value, _PLAIN_TYPES)
 
 
 def _key(key: Any, position: int) -> str:
     """A key as a path has it. The text of a tensor or of an object differs from run to run."""
     parts = key if isinstance(key, tuple) else (key,)
-    is_stable = all(part is None or isinstance(part, (*_PLAIN, *_WRITTEN)) for part in parts)
+    is_stable = all(part is None or isinstance(part, (*_PLAIN_TYPES, *_WRITTEN)) for part in parts)
     return repr(key if is_stable else position)
 
 

@@ -10,10 +10,18 @@ import torch
 from torch.nn.parameter import Parameter, is_lazy
 
 from stepper.importers.torch.layouts import is_dense, write
-from stepper.importers.torch.recording.leftovers import current, faulty_places, written_parts
+from stepper.importers.torch.recording.events import (
+    Entry,
+    Key,
+    current,
+    layout_in,
+    ref_of,
+    refs_in,
+    written_parts,
+)
 from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.screen import plain_parts
-from stepper.importers.torch.recording.tape import Entry, Key, Tape, layout_in, ref_of, refs_in
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import faulty_places, plain_parts
 from stepper.importers.torch.traits import meaning
 
 

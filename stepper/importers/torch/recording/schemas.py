@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import torch
 
 from stepper.engine.traits import TRAITS, Traits
-from stepper.importers.torch import ops, private, traits
+from stepper.importers.torch import private, traits
+from stepper.importers.torch.ops import bare_name, is_uninitialized
 
 #: An argument's position, and its name in case it is given by keyword.
 Place: TypeAlias = tuple[int, str]
@@ -92,15 +93,15 @@ def given(place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def describe(op: Any) -> OpFacts:
     """The facts of one of torch's ops."""
-    name = ops.bare_name(op)
+    name = bare_name(op)
     if not isinstance(op, private.OpOverload):
         return OpFacts(op, op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
-    schema, plain = private.schema_of(op), traits.plain_name(name)
+    schema, base = private.schema_of(op), traits.plain_name(name)
     places = {argument.name: (i, argument.name) for i, argument in enumerate(schema.arguments)}
     tensors = [a for a in schema.arguments if "Tensor" in str(a.type)]
     writes = [a.name for a in tensors if a.alias_info is not None and a.alias_info.is_write]
     gives = [str(result.type) for result in schema.returns]
-    relocates = plain in _RELOCATING or torch.Tag.inplace_view in op.tags
+    relocates = base in _RELOCATING or torch.Tag.inplace_view in op.tags
     is_collective, training = op.namespace in _COLLECTIVES, None
     if not writes and "running_mean" in places and not name.endswith(("backward", "functional")):
         training = next((places[flag] for flag in _TRAINING if flag in places), None)
@@ -108,10 +109,10 @@ def describe(op: Any) -> OpFacts:
     if is_collective and op.namespace == "c10d":
         # Their schemas mark nothing, but the first argument is always where the result goes.
         writes = [a.name for a in tensors[:1] if name != "send"]
-    if op.is_view or relocates or is_collective or plain in traits.PASS_ON:
+    if op.is_view or relocates or is_collective or base in traits.PASS_ON:
         hides = []
     else:
-        hiding = traits.HIDING_ARGUMENTS.get(plain) if "rounding_mode" not in places else None
+        hiding = traits.HIDING_ARGUMENTS.get(base) if "rounding_mode" not in places else None
         named = [a.name for a in tensors if not a.is_out]
         hides = named if hiding is None else [each for each in named if each in hiding]
     return OpFacts(
@@ -126,7 +127,7 @@ def describe(op: Any) -> OpFacts:
         ),
         training=training,
         hides=tuple(places[each] for each in hides),
-        converts=plain in ("_to_copy", "to", "copy"),
+        converts=base in ("_to_copy", "to", "copy"),
         normalises=TRAITS.get(traits.meaning(name), Traits()).normalises,
         # An op from outside torch need not say that it draws numbers.
         is_random=torch.Tag.nondeterministic_seeded in op.tags
@@ -136,7 +137,7 @@ def describe(op: Any) -> OpFacts:
         relocates=relocates,
         is_view=op.is_view or name == "_unsafe_view",
         is_detach=op is torch.ops.aten.detach.default,
-        is_uninitialized=ops.is_uninitialized(op),
+        is_uninitialized=is_uninitialized(op),
         is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,
         is_bookkeeping=op.namespace == "prim"
         or name == "set_"

@@ -12,7 +12,10 @@ import torch
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import is_dense
 from stepper.importers.torch.recording.readings import Reading
-from stepper.importers.torch.tensors import computable
+from stepper.importers.torch.tensors import (
+    plain_parts,
+    real_numbers,
+)
 
 _WIDE = (torch.float32, torch.float64)
 _kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
@@ -135,46 +138,3 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
     wide = numbers.dtype if numbers.dtype in _WIDE else torch.float32
     norm: torch.Tensor = torch.linalg.vector_norm(numbers, dtype=wide)
     return norm
-
-
-def real_numbers(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements of a tensor of any kind, as a dense one of real numbers."""
-    if private.is_zero_tensor(tensor):
-        return torch.zeros(0)
-    if tensor.is_nested:
-        return tensor.to_padded_tensor(0.0)
-    if tensor.layout is not torch.strided:
-        return tensor.to_dense() if tensor.is_mkldnn else tensor.to_sparse_coo().coalesce().values()
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    return computable(tensor.resolve_neg())
-
-
-def plain_parts(value: Any) -> list[torch.Tensor]:
-    """A tensor itself or, for a subclass that wraps others, those that the ops really run on."""
-    if not isinstance(value, torch.Tensor):
-        return []
-    if type(value).__torch_dispatch__ is private.no_dispatch_override:
-        return [value]
-    names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
-    return [part for name in names for part in plain_parts(getattr(value, name))]
-
-
-def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Two numbers by which a replayed value can be told from the real one: its sum and its size."""
-    if tensor.is_meta or tensor.is_quantized:
-        return None
-    is_real = tensor.is_floating_point() or not tensor.is_complex()
-    numbers = computable(tensor) if is_real and is_dense(tensor) else real_numbers(tensor)
-    numbers = numbers if numbers.dtype is torch.float64 else numbers.float()
-    # Masks would swamp the rest.
-    numbers = numbers.nan_to_num(1.0, 2.0, 3.0).clamp_(-1e9, 1e9)
-    return torch.stack([numbers.sum(), numbers.abs_().sum()])
-
-
-def is_same(recorded: torch.Tensor | None, value: torch.Tensor, slack: float = 0.0) -> bool:
-    """Whether a value has this fingerprint, but for what the order of a sum can change."""
-    if recorded is None or (again := fingerprint(value)) is None:
-        return True
-    share = 1e-6 if value.is_cpu else 1e-5 if value.itemsize > 2 else 1e-3
-    return bool(((again - recorded).abs() <= max(share, slack) * recorded[1]).all())

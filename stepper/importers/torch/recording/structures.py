@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stepper.importers.torch.recording.screen import plain_parts
+from stepper.importers.torch.tensors import plain_parts
 
 _PLAIN = (int, float, str)
 # A longer sequence that begins with a number or a text is taken to hold no tensor.

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 from weakref import ref as weak
 
 import torch
@@ -19,98 +18,26 @@ from torch.nn import Parameter
 
 from stepper.engine.traits import SAFE_TO_SQUARE
 from stepper.importers.torch import private
-from stepper.importers.torch.layouts import Layout, is_dense, write
+from stepper.importers.torch.layouts import is_dense
+from stepper.importers.torch.recording.events import (
+    Arrival,
+    Entry,
+    Key,
+    Mark,
+    Ref,
+    ref_of,
+)
 from stepper.importers.torch.recording.numpy_reads import NansRead, nans_in
 from stepper.importers.torch.recording.places import current_stack
 from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import Screen, fingerprint, plain_parts
+from stepper.importers.torch.recording.screen import Screen
 from stepper.importers.torch.stores import GeneratorStore
+from stepper.importers.torch.tensors import fingerprint, plain_parts, tensors_in
 from stepper.internal_errors import forward, is_from_a_signal
-
-#: A weak reference to a storage, or to a tensor that is not dense. It is never reused for another.
-Key: TypeAlias = Any
-#: A key, and then the fields of a `Layout` if there is one. A plain tuple is much quicker to make.
-Ref: TypeAlias = tuple[Any, ...]
 
 # numpy or another process can write to memory that it lent, so a batch of this size is copied.
 _COPIED_IF_LENT = 1 << 20
 _PLAIN = {int, float, bool, type(None)}
-_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
-
-
-def layout_in(ref: Ref) -> Layout | None:
-    """The layout of the tensor that a reference stands for, if it is dense."""
-    return Layout(*ref[1:]) if len(ref) > 1 and ref[1] not in _QUANTIZED else None
-
-
-def refs_in(value: Any) -> Iterator[Ref]:
-    """The references in a recorded argument or result."""
-    if type(value) is tuple:
-        yield value
-    elif type(value) is list:
-        for item in value:
-            yield from refs_in(item)
-
-
-@dataclass(eq=False, slots=True)
-class Arrival:
-    """Memory that the tape did not make, from when an op first took it."""
-
-    ref: Ref
-    tensor: Tensor
-    storage: torch.UntypedStorage | None
-    #: Whether a collective filled it, in which case it is that op's result.
-    is_received: bool = False
-    is_written: bool = False
-    #: What each part held before it was first overwritten.
-    saved: dict[Ref, Tensor] = field(default_factory=dict)
-
-    def restore(self, storage: torch.UntypedStorage | None) -> None:
-        """Put what was overwritten back, into the memory itself or into a copy of it."""
-        for ref, contents in reversed(self.saved.items()):
-            layout = layout_in(ref)
-            write(
-                self.tensor if layout is None or storage is None else layout.over(storage), contents
-            )
-
-
-class Entry(NamedTuple):
-    """One op. Each tensor in its arguments and results is a `Ref`, and each sequence a list."""
-
-    facts: OpFacts
-    args: list[Any]
-    kwargs: dict[str, Any]
-    result: Any
-    #: What the tape's `locate` gave.
-    place: Any
-    module: torch.nn.Module | None
-    #: Autograd's number for the op, and for the op that this one is part of the gradient of.
-    number: int
-    gradient_of: int | None
-    has_grad_enabled: bool
-    #: The generator that it drew from, and that one's state before.
-    draw: tuple[GeneratorStore, Tensor] | None
-    #: The written arguments as they were afterwards, if that can differ.
-    outs: Any = None
-    #: On an exact tape: some results' fingerprints, and what uninitialized memory happened to hold.
-    fingerprints: dict[Ref, Tensor | None] | None = None
-    garbage: Tensor | None = None
-    error: Exception | None = None
-
-
-class Mark(NamedTuple):
-    """Something that Python did with a tensor, at this point of the tape."""
-
-    kind: Literal[
-        "argument", "output", "attribute", "loss", "differentiated", "gradient", "read", "scale"
-    ]
-    ref: Ref
-    #: An argument's name, a returned attribute's path, or the method that read the tensor.
-    name: str = ""
-    place: Any = ()
-    fingerprint: Tensor | None = None
-    #: The NaNs that a read has handed to Python as plain numbers.
-    nans: NansRead | None = None
 
 
 class Tape:
@@ -384,34 +311,6 @@ class Tape:
         for event in reversed(self.events[position:]):
             if type(event) is tuple and (draw := Entry(*event).draw) is not None:
                 draw[0].write(draw[1])
-
-
-def ref_of(tensor: Tensor) -> Ref:
-    """The reference to a tensor as it is now."""
-    try:
-        return (
-            weak(tensor.untyped_storage()),
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-            tensor.storage_offset(),
-            tensor.device,
-            tensor.is_conj(),
-            tensor.is_neg(),
-        )
-    except RuntimeError:
-        return (weak(tensor),)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in an op's real argument or result."""
-    if isinstance(value, Tensor):
-        return [value]
-    return (
-        [tensor for item in value for tensor in tensors_in(item)]
-        if type(value) in (list, tuple)
-        else []
-    )
 
 
 def _draw(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GeneratorStore, Tensor] | None:

@@ -11,12 +11,8 @@ from stepper.engine.traits import BUFFER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
 from stepper.importers.torch.kernels import Fixed, identity, replace_variable
 from stepper.importers.torch.layouts import Layout
-from stepper.importers.torch.recording import kernels
-from stepper.importers.torch.recording.ended import Recording
-from stepper.importers.torch.recording.leftovers import stale_places, written_parts
-from stepper.importers.torch.recording.memory import Memory
-from stepper.importers.torch.recording.names import Named
-from stepper.importers.torch.recording.tape import (
+from stepper.importers.torch.recording.ended import Named, Recording
+from stepper.importers.torch.recording.events import (
     Arrival,
     Entry,
     Key,
@@ -24,8 +20,16 @@ from stepper.importers.torch.recording.tape import (
     layout_in,
     ref_of,
     refs_in,
+    written_parts,
+    written_refs,
 )
-from stepper.importers.torch.tensors import dtype_of, shape_of
+from stepper.importers.torch.recording.kernels import (
+    Assembly,
+    Zeroing,
+    refusing,
+)
+from stepper.importers.torch.recording.memory import Memory
+from stepper.importers.torch.tensors import dtype_of, shape_of, stale_places
 from stepper.importers.torch.traits import plain_name
 
 
@@ -77,11 +81,9 @@ class Values:
                 pieces, _ = memory.showing(layout)
             if layout not in memory.views:
                 assert layout is not None
-                compute: Kernel = kernels.Assembly(
-                    layout, [each for each, _ in pieces if each is not None]
-                )
+                compute: Kernel = Assembly(layout, [each for each, _ in pieces if each is not None])
                 if layout.bytes and not (pieces or memory.has_grown):
-                    compute = kernels.refusing("it reads memory that no op has written")
+                    compute = refusing("it reads memory that no op has written")
                 inputs = [tensor for _, tensor in pieces]
                 node = self.node(
                     "view", "view", [layout], inputs=inputs, compute=compute, meaning="view"
@@ -211,7 +213,7 @@ class Values:
             "identity",
             [self.examples[value]],
             inputs=[value],
-            compute=kernels.Zeroing(places),
+            compute=Zeroing(places),
             trace=value.node.trace,
         ).outputs[0]
 
@@ -234,7 +236,7 @@ def last_writes(
             changed = [event.ref] if event.is_received else []
         elif isinstance(event, Entry) and event.error is None:
             changed = [ref for ref in refs_in(event.result) if ref[0] not in seen]
-            changed += kernels.written_refs(event)
+            changed += written_refs(event)
             seen.update(ref[0] for ref in changed)
         for ref in changed:
             written = layout_in(ref)

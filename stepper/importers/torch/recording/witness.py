@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,21 +20,21 @@ from stepper.engine.summary import Origin, Summary
 from stepper.graph import Node, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.recording.leftovers import written_parts
-from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
-from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import plain_parts, real_numbers
-from stepper.importers.torch.recording.structures import named_tensors
-from stepper.importers.torch.recording.tape import (
+from stepper.importers.torch.recording.events import (
     Arrival,
     Entry,
     Key,
     Ref,
-    Tape,
     ref_of,
-    tensors_in,
+    refs_in,
+    written_parts,
 )
+from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
+from stepper.importers.torch.recording.returned import Returned
+from stepper.importers.torch.recording.schemas import OpFacts, given
+from stepper.importers.torch.recording.structures import named_tensors
+from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tensors import plain_parts, real_numbers, tensors_in
 from stepper.sources import belongs_to
 
 _CHUNK = 1 << 20
@@ -225,7 +225,8 @@ class TapeWitness:
     """The `Witness` of a call whose tape has just ended."""
 
     tape: WitnessedTape
-    scene: Scene
+    variables: Callable[[], list[tuple[torch.Tensor, bool]]]
+    has_updated: bool
     error: BaseException | None
 
     def summary(self) -> Summary:
@@ -235,9 +236,7 @@ class TapeWitness:
         changed += [now for arrival in arrivals for _, now in written_parts(arrival)]
         # Such as an optimizer's first state. A weight that no call has touched is no result.
         changed += [
-            tensor
-            for tensor, _ in self.scene.variables()
-            if tape.made(tensor) and _is_carried(tensor)
+            tensor for tensor, _ in self.variables() if tape.made(tensor) and _is_carried(tensor)
         ]
         updates = {ref_of(tensor): tensor for tensor in changed}.values()
         return Summary(
@@ -245,7 +244,7 @@ class TapeWitness:
             sorted(map(checksum, updates)),
             tape.reads,
             opaque=tape.opaque,
-            is_training=bool(tape.leaves or self.scene.optimizers),
+            is_training=bool(tape.leaves or self.has_updated),
             is_cut_short=self.error is not None,
             has_failed_op=tape.has_failed_with(self.error),
         )
@@ -266,3 +265,24 @@ class TapeWitness:
             for tensor, (entry, _) in backend.made_by.items()
             if (draw := self.tape.draws.get(id(entry.args))) is not None
         }
+
+
+def mark_returned(returned: Returned, tape: Tape, *, computed_only: bool) -> None:
+    """Note the tensors as a call's results.
+
+    With `computed_only`, leave out the attributes that no op gave, such as a data set.
+    """
+    for _, tensor in returned.outputs:
+        tape.mark("output", tensor)
+    computed = _computed_on(tape) if computed_only and returned.attributes else None
+    for path, tensor in returned.attributes.items():
+        if computed is None or ref_of(tensor)[0] in computed:
+            tape.mark("attribute", tensor, path)
+    if isinstance(tape, WitnessedTape):
+        tape.opaque += returned.opaque
+
+
+def _computed_on(tape: Tape) -> set[Key]:
+    """The storages of the results of a call's ops, leaving out those that only set it up."""
+    entries = (Entry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
+    return {ref[0] for entry in entries for ref in refs_in(entry.result)}
