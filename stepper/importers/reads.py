@@ -19,12 +19,8 @@ from stepper.sources import SourceLine, belongs_to, is_users
 from stepper.values.arrays import all_finite
 from stepper.values.dtypes import Array, widened
 
-#: The methods by which Python and numpy take an array's numbers. Only from Python 3.12 can
-#: `np.asarray` be seen, since it takes the array's buffer.
-READ_METHODS = (
-    *("__array__", "__float__", "__format__", "__repr__", "__str__"),
-    *(["__buffer__"] if sys.version_info >= (3, 12) else []),
-)
+#: The methods by which Python and numpy take an array's numbers.
+READ_METHODS = ("__array__", "__float__", "__format__", "__repr__", "__str__")
 
 
 @dataclass

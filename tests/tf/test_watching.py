@@ -1,7 +1,5 @@
 """`stepper check` and the prompt on scripts that call a `tf.function`."""
 
-import sys
-
 import pytest
 
 from tests.support import stepper
@@ -448,7 +446,6 @@ class TestTheProgramsOwnRun:
             "import logging; logging.getLogger('any').error('loss %s', value)",
             "tf.print({'loss': value})",
             "np.mean([value])",
-            *(["np.asarray(value)"] if sys.version_info >= (3, 12) else []),
         ],
     )
     @pytest.mark.parametrize("number", [1.0, 0.0, -1.0])

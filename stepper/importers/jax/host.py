@@ -26,7 +26,8 @@ from stepper.sources import belongs_to, is_users
 _DERIVATIVES = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "pmap")
 # These run a function, and have a number only if that is jitted or takes a gradient.
 _LOOPS = ("scan", "while_loop", "fori_loop", "map", "cond", "switch")
-_READS = (*READ_METHODS, "item", "tolist")
+# `np.asarray` takes an array's buffer, which has a method from Python 3.12 on.
+_READS = (*READ_METHODS, "item", "tolist", *(["__buffer__"] if sys.version_info >= (3, 12) else []))
 
 
 class JaxHost(Host):
