@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import jax
 
 from stepper.engine.host import Host, Interest, OnCall, PendingCall, replaced
+from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.callbacks import through_logs
 from stepper.importers.jax.calls import EagerCall, JittedCall
 from stepper.importers.jax.recorder import Recording
-from stepper.importers.reads import READ_METHODS, ReadWatcher
 from stepper.internal_errors import guard
 from stepper.sources import belongs_to, is_users
 

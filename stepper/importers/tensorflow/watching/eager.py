@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepper.engine.host import Interest, replaced
-from stepper.importers.reads import READ_METHODS, ReadWatcher
+from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.importers.tensorflow import private
 from stepper.values.dtypes import Array
 
