@@ -189,7 +189,7 @@ def test_a_saved_call_has_its_trend_and_a_damaged_one_says_so(script, tmp_path):
 
 
 def test_the_prompt_measures_the_calls_that_it_skips_while_it_has_time(script, monkeypatch):
-    gauges = "stepper.importers.torch.recording.gauges"
+    gauges = "stepper.importers.torch.monitor.stats"
     program, commands = script(RISING, LAYERS=2), ("-c", "run -t 45", "-c", "trend")
     monkeypatch.setattr(f"{gauges}._MOST_SECONDS", math.inf)
     out = stepper(program.path, *commands).out
@@ -208,11 +208,13 @@ def test_inference_has_no_history(script):
 
 def test_a_device_is_waited_for_once_a_step(script, monkeypatch):
     """The CPU is made to take the way of any other device."""
-    readings = pytest.importorskip("stepper.importers.torch.recording.readings")
+    readings = pytest.importorskip("stepper.importers.torch.screen")
     program = script(MODEL, LOOPS["clipped"].replace("note(", "("), BAD_STEP=7)
-    waits, fetch = [], readings.Reading._fetch_all
+    waits, fetch = [], readings.DeviceScalars._fetch_all
     monkeypatch.setattr(readings, "are_at_hand", lambda tensors: False)
-    monkeypatch.setattr(readings.Reading, "_fetch_all", lambda self: waits.append(fetch(self)))
+    monkeypatch.setattr(
+        readings.DeviceScalars, "_fetch_all", lambda self: waits.append(fetch(self))
+    )
     assert (stepper("check", program.path).status, len(waits)) == (0, 6)
 
     program = script(MODEL, LOOPS["scaled"], BAD_STEP=6)

@@ -6,13 +6,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from stepper.importers.torch.recording.safe_step import bounds_of  # noqa: E402
-from stepper.importers.torch.recording.screen import Norms  # noqa: E402
+from stepper.importers.torch.monitor.outcome import update_bounds  # noqa: E402
+from stepper.importers.torch.screen import Norms  # noqa: E402
 
 
 def is_called_safe(optimizer):
     with torch.no_grad():
-        bounds = bounds_of(
+        bounds = update_bounds(
             optimizer, Norms({id(w): w for w in optimizer.param_groups[0]["params"]})
         )
     return bounds is not None and bounds.hold

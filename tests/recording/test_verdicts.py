@@ -83,7 +83,7 @@ def test_what_is_a_finding(script, body):
 
 
 def test_an_unfilled_buffer_is_replayed_in_the_first_calls_only(script, monkeypatch):
-    from stepper.importers.torch.recording.handover import Handover
+    from stepper.importers.torch.monitor.tapes import Handover
 
     opened, original = [], Handover._open
     monkeypatch.setattr(Handover, "_open", lambda *args: opened.append(1) or original(*args))

@@ -18,7 +18,7 @@ from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.models import Model
 from stepper.importers.torch.recording import functions
-from stepper.importers.torch.recording.backend import RecordedBackend
+from stepper.importers.torch.tape.backend import RecordedBackend
 
 
 def open_call(call: Call) -> Backend:

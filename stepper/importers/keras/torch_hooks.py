@@ -17,10 +17,10 @@ import torch
 from stepper.engine.traits import OPTIMIZER
 from stepper.importers.keras import private
 from stepper.importers.keras.calls import DATA
-from stepper.importers.torch.recording.hooks import through_recorder
-from stepper.importers.torch.recording.names import LIBRARIES, Named, Names
-from stepper.importers.torch.recording.recorder import Recorder, Scene
-from stepper.importers.torch.recording.structures import named_tensors
+from stepper.importers.torch.monitor.hooks import through_observer
+from stepper.importers.torch.monitor.names import LIBRARY_NAMERS, NamedTensor, ProgramNames
+from stepper.importers.torch.monitor.observer import CallObjects, Observer
+from stepper.importers.torch.structures import named_tensors
 
 _WRAPPERS = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
 
@@ -86,20 +86,20 @@ def hooked() -> Iterator[None]:
     ]
     with ExitStack() as undo:
         for owner, name, hook in hooks:
-            hooked = through_recorder(getattr(owner, name), hook)
+            hooked = through_observer(getattr(owner, name), hook)
             undo.enter_context(patch.object(owner, name, hooked))
-        call = through_recorder(_call_as_module, _call_layer)
+        call = through_observer(_call_as_module, _call_layer)
         undo.enter_context(patch.object(private.BackendLayer, "__call__", call))
-        LIBRARIES.append(_names)
-        undo.callback(LIBRARIES.remove, _names)
+        LIBRARY_NAMERS.append(_names)
+        undo.callback(LIBRARY_NAMERS.remove, _names)
         yield
 
 
 # Layers
 
 
-def _set_up(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with recorder.paused():
+def _set_up(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with observer.without_recording():
         return original(*args, **kwargs)
 
 
@@ -107,12 +107,12 @@ def _call_as_module(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return torch.nn.Module.__call__(layer, *args, **kwargs)
 
 
-def _call_layer(recorder: Recorder, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if recorder.calling or not _is_symbolic((args, kwargs)):
+def _call_layer(observer: Observer, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if observer.calling or not _is_symbolic((args, kwargs)):
         # To torch it is no child of its model, and would pass for a helper with no place in it.
-        recorder.scene.modules[id(layer)] = layer
+        observer.objects.modules[id(layer)] = layer
         return original(layer, *args, **kwargs)
-    return _set_up(recorder, original, layer, *args, **kwargs)
+    return _set_up(observer, original, layer, *args, **kwargs)
 
 
 def _is_symbolic(arguments: Any) -> bool:
@@ -126,10 +126,10 @@ def _is_symbolic(arguments: Any) -> bool:
 
 
 def _make_function(
-    name: str, recorder: Recorder, original: Any, model: Any, /, *args: Any, **kwargs: Any
+    name: str, observer: Observer, original: Any, model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Keras looks the step up as it makes its function, and the program may have its own."""
-    step = through_recorder(getattr(model, name), partial(_step, name, ref(model)))
+    step = through_observer(getattr(model, name), partial(_step, name, ref(model)))
     own = vars(model).get(name)
     vars(model)[name] = step
     try:
@@ -139,106 +139,106 @@ def _make_function(
         vars(model).update({} if own is None else {name: own})
 
 
-def _step(name: str, model: Any, recorder: Recorder, step: Any, data: Any) -> Any:
+def _step(name: str, model: Any, observer: Observer, step: Any, data: Any) -> Any:
     def call() -> Any:
         parts = data if isinstance(data, tuple | list) and len(data) <= len(DATA) else (data,)
-        recorder.name_arguments(DATA[: len(parts)], parts, {})
+        observer.name_arguments(DATA[: len(parts)], parts, {})
         result = step(data)
-        if (tape := recorder.tape) is not None:
-            with recorder.aside():
+        if (tape := observer.tape) is not None:
+            with observer.internal_ops():
                 for key, tensor in named_tensors("", result):
                     tape.mark("output", tensor, "" if name == "predict_step" else f"logs/{key}")
         return result
 
-    recorder.start_afresh()
+    observer.discard_setup()
     if name == "train_step" and model().optimizer is not None:
-        _announce(recorder, model().optimizer)
-    return recorder.make_one_call(call)
+        _announce(observer, model().optimizer)
+    return observer.run_as_one_call(call)
 
 
 # Optimizers
 
 
-def _announce(recorder: Recorder, optimizer: Any) -> None:
+def _announce(observer: Observer, optimizer: Any) -> None:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if not isinstance(optimizer, _WRAPPERS):
-        recorder.on_new_optimizer(_view(optimizer))
+        observer.on_new_optimizer(_view(optimizer))
 
 
 def _new_optimizer(
-    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     original(optimizer, *args, **kwargs)
     # One that came with a saved model is no sign that the program trains.
     if all(frame.f_code.co_name != "from_config" for frame, _ in traceback.walk_stack(None)):
-        _announce(recorder, optimizer)
+        _announce(observer, optimizer)
 
 
 def _apply(
-    recorder: Recorder, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None
+    observer: Observer, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None
 ) -> Any:
     def step() -> Any:
         view.steps += 1
-        recorder.before_step(view, has_closure=False)
-        if recorder.tape is not None:
+        observer.before_step(view, has_closure=False)
+        if observer.tape is not None:
             # Keras is handed its gradients, which need not be any weight's `grad`.
             weights = map(id, map(private.tensor_of, variables or private.trained_by(optimizer)))
-            recorder.scene.gradients |= zip(weights, grads, strict=False)
+            observer.objects.gradients |= zip(weights, grads, strict=False)
         result = original(optimizer, grads, variables)
-        recorder.after_step(view)
+        observer.after_step(view)
         return result
 
     view = _view(optimizer)
     view.given = variables = None if trainable_variables is None else list(trainable_variables)
-    return recorder.make_one_call(step)
+    return observer.run_as_one_call(step)
 
 
 def _apply_several(
-    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     _view(optimizer).steps += 1
-    return recorder.make_one_call(partial(original, optimizer, *args, **kwargs))
+    return observer.run_as_one_call(partial(original, optimizer, *args, **kwargs))
 
 
 def _apply_scaled(
-    recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, scaler: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     view = _view(scaler.inner_optimizer)
     view.scaler, steps = ref(scaler), view.steps
     step = partial(original, scaler, *args, **kwargs)
-    return recorder.make_one_call(
-        partial(recorder.step_scaled, step, lambda: view.steps == steps, view)
+    return observer.run_as_one_call(
+        partial(observer.step_scaled, step, lambda: view.steps == steps, view)
     )
 
 
-def _scale_loss(recorder: Recorder, original: Any, scaler: Any, loss: Any) -> Any:
+def _scale_loss(observer: Observer, original: Any, scaler: Any, loss: Any) -> Any:
     if scaler.built:
         scale, scaled = private.tensor_of(scaler.dynamic_scale), original(scaler, loss)
     else:
         # A check tries lower scales, so this one has to be a tensor.
         scale = keras.ops.full((), scaler.initial_scale, loss.dtype)
         scaled = keras.ops.multiply(loss, scale)
-    recorder.on_scale(scale)
+    observer.on_scale(scale)
     return scaled
 
 
 # Names
 
 
-def _names(scene: Scene) -> Names:
-    called = (*scene.outermost.values(), *scene.modules.values())
-    names, variables = Names(), []
+def _names(objects: CallObjects) -> ProgramNames:
+    called = (*objects.outermost.values(), *objects.modules.values())
+    names, variables = ProgramNames(), []
     for root in called:
         if isinstance(root, keras.Layer) and id(root) not in names.modules:
             names.modules |= {id(each): private.path_of(each) for each in private.layers_in(root)}
             variables += [(v, "parameter" if v.trainable else "buffer") for v in root.variables]
             variables += [(v, "state") for v in root.metrics_variables]
-    for view in scene.optimizers.values():
+    for view in objects.optimizers.values():
         if isinstance(view, _AsTorch):
             variables += [(v, "parameter") for v in view.trained]
             variables += [(v, "state") for v in view.variables]
     names.tensors = [
-        Named(variable.path, tensor, cast(Any, kind), variable.path.rpartition("/")[0])
+        NamedTensor(variable.path, tensor, cast(Any, kind), variable.path.rpartition("/")[0])
         for variable, kind in variables
         if (tensor := private.tensor_of(variable)) is not None
     ]

@@ -10,11 +10,11 @@ import torch
 
 from stepper.errors import StepperError
 from stepper.graph import Role, State, Tensor, Value
-from stepper.importers.torch.builder import Built
+from stepper.importers.torch.export import ModelGraph
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
+from stepper.importers.torch.kernels import VariableStore
 from stepper.importers.torch.models import Model
-from stepper.importers.torch.stores import VariableStore
 from stepper.importers.torch.values import TorchValues
 from stepper.interrupts import despite_interrupts
 
@@ -22,7 +22,7 @@ from stepper.interrupts import despite_interrupts
 class TorchBackend(TorchValues):
     """A module or an exported program, whose runs read and update the user's own tensors."""
 
-    def __init__(self, model: Model, built: Built, backward: bool) -> None:
+    def __init__(self, model: Model, built: ModelGraph, backward: bool) -> None:
         super().__init__(built.graph, built.examples)
         self._model = model
         self._backward = backward

@@ -11,14 +11,13 @@ from torch.export import ExportedProgram
 
 from stepper.errors import StepperError
 from stepper.importers.torch.archive import read_archive
-from stepper.importers.torch.arguments import as_call
 from stepper.importers.torch.backend import TorchBackend
-from stepper.importers.torch.builder import Builder
+from stepper.importers.torch.export import ExportBuilder, functional_program
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
 from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
 from stepper.importers.torch.origins import recording_origins
-from stepper.importers.torch.program import functional_program
+from stepper.importers.torch.structures import as_call
 
 
 def load(
@@ -49,6 +48,6 @@ def _open(model: Model, backward: bool) -> TorchBackend:
             built = record_model(model, backward=True)
         else:
             with recording_origins(model.module_paths):
-                built = Builder(model, functional_program(model)).built
+                built = ExportBuilder(model, functional_program(model)).built
     built.graph.opaque = sorted(model.left_out)
     return TorchBackend(model, built, backward)

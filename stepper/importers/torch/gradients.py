@@ -15,17 +15,16 @@ from torch import fx
 from stepper.errors import StepperError
 from stepper.graph import Role, State, Value
 from stepper.importers.torch import private
-from stepper.importers.torch.builder import Built
-from stepper.importers.torch.kernels import Fixed
+from stepper.importers.torch.export import ModelGraph
+from stepper.importers.torch.kernels import Fixed, VariableStore
 from stepper.importers.torch.models import ExportedModel, Model, private_copy
+from stepper.importers.torch.monitor.hooks import observed_by
+from stepper.importers.torch.monitor.observer import Observer
 from stepper.importers.torch.origins import module_of, trace_of
-from stepper.importers.torch.recording.builder import GraphBuilder
-from stepper.importers.torch.recording.ended import Named, Names, Recording
-from stepper.importers.torch.recording.hooks import recording_with
-from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
-from stepper.importers.torch.recording.recorder import Recorder
-from stepper.importers.torch.recording.tape import Tape
-from stepper.importers.torch.stores import VariableStore
+from stepper.importers.torch.tape.builder import TapeBuilder
+from stepper.importers.torch.tape.events import Stack, current_stack, lines_of
+from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames, TapeRecording
+from stepper.importers.torch.tape.tape import Tape
 from stepper.sources import SourceLine
 
 
@@ -58,42 +57,44 @@ def _requires_grad(value: Value) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def record_model(model: Model, *, backward: bool) -> Built:
+def record_model(model: Model, *, backward: bool) -> ModelGraph:
     """Record one call, and perhaps its backward pass, as a graph on the model's own variables."""
     if any(example is None for example in model.inputs.values()):
         raise StepperError("backward=True needs example inputs, and it has none.")
     if model.inputs.keys() & set(model.variables):
         raise StepperError("backward=True needs its arguments and its variables named apart.")
     is_program = isinstance(model, ExportedModel)
-    recorder = Recorder(tape := Tape(True, _place_in_program if is_program else current_stack))
+    observer = Observer(tape := Tape(True, _place_in_program if is_program else current_stack))
     mode = differentiable() if backward else torch.no_grad()
     with mode, _without_checkpoints(), ExitStack() as undo:
         undo.callback(tape.undo)
         inputs = {name: private_copy(value) for name, value in model.inputs.items()}
         given = {name: _stand_in(model.tensor(name)) for name in model.variables}
         variables = dict(given)
-        with recording_with(recorder):
-            recorder.name_arguments([*inputs], [*inputs.values()], {})
+        with observed_by(observer):
+            observer.name_arguments([*inputs], [*inputs.values()], {})
             for tensor in given.values():
                 tape.ref(tensor)
             results = model.call(variables, [*inputs.values()])
             gradients = gradients_of(results, given | inputs) if backward else {}
             outputs = [*map(torch.as_tensor, results)]
-            with recorder.aside():
+            with observer.internal_ops():
                 for output in outputs:
                     tape.mark("output", output)
                 for name, gradient in gradients.items():
                     tape.mark("output", gradient, f"{name}.grad")
-        names = Names(dict(model.module_paths))
+        names = ProgramNames(dict(model.module_paths))
         for name, tensor in given.items():
             kind: Any = (
                 "parameter" if isinstance(model.tensor(name), torch.nn.Parameter) else "buffer"
             )
-            names.tensors.append(Named(name, tensor, kind, model.module_of(name), variables[name]))
-        recording = Recording(tape, names, is_live=True, has_own_outputs=True)
+            names.tensors.append(
+                NamedTensor(name, tensor, kind, model.module_of(name), variables[name])
+            )
+        recording = TapeRecording(tape, names, is_model_graph=True, has_own_outputs=True)
         caller = lines_of(current_stack(inspect.currentframe()))
         recording.locate = _locate_in_program if is_program else partial(_locate, caller)
-        builder = GraphBuilder(recording, model.name)
+        builder = TapeBuilder(recording, model.name)
     graph = builder.graph
     for fixed in graph.inputs[len(inputs) :]:
         # A tensor that is a plain attribute of the module is fixed in the graph.
@@ -104,7 +105,7 @@ def record_model(model: Model, *, backward: bool) -> Built:
     stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}
     for state in builder.values.variables:
         stores[state] = VariableStore(partial(model.tensor, state.name), state in updated)
-    return Built(
+    return ModelGraph(
         graph,
         stores,
         builder.values.examples,

@@ -11,10 +11,10 @@ from functools import wraps
 from typing import Any
 
 from stepper.engine.host import Host, Interest, OnCall, replaced
-from stepper.importers.torch.recording.calls import CallCutter
-from stepper.importers.torch.recording.handover import Program
-from stepper.importers.torch.recording.hooks import hooked
-from stepper.importers.torch.recording.recorder import this_thread
+from stepper.importers.torch.monitor.hooks import hooked
+from stepper.importers.torch.monitor.monitor import Monitor
+from stepper.importers.torch.monitor.observer import this_thread
+from stepper.importers.torch.monitor.tapes import WatchedProgram
 from stepper.internal_errors import guard
 
 
@@ -23,11 +23,11 @@ class TorchHost(Host):
 
     @contextmanager
     def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
-        program, start = Program(on_call, interest), threading.Thread.start
+        program, start = WatchedProgram(on_call, interest), threading.Thread.start
 
-        def adopt() -> CallCutter:
-            cutter = this_thread.recorder = CallCutter(program)
-            return cutter
+        def adopt() -> Monitor:
+            monitor = this_thread.observer = Monitor(program)
+            return monitor
 
         @wraps(start)
         def start_recorded(thread: threading.Thread) -> None:
@@ -45,7 +45,7 @@ class TorchHost(Host):
                     _release()
 
             # stepper's own threads run no op, and the debugger starts some while it has the call.
-            if this_thread.recorder is not None:
+            if this_thread.observer is not None:
                 vars(thread)["run"] = run_recorded
             start(thread)
 
@@ -58,25 +58,25 @@ class TorchHost(Host):
             yield
 
     def finish(self, error: BaseException | None) -> None:
-        if (cutter := _cutter()) is not None:
-            cutter.finish(error)
+        if (monitor := _current_monitor()) is not None:
+            monitor.finish(error)
 
 
-def _cutter() -> CallCutter | None:
-    recorder: Any = vars(this_thread).get("recorder")
-    return recorder if isinstance(recorder, CallCutter) else None
+def _current_monitor() -> Monitor | None:
+    observer: Any = vars(this_thread).get("recorder")
+    return observer if isinstance(observer, Monitor) else None
 
 
 def _release() -> None:
-    if (cutter := _cutter()) is not None:
-        cutter.tape = None
-        cutter.switch(False)
-        del this_thread.recorder
+    if (monitor := _current_monitor()) is not None:
+        monitor.tape = None
+        monitor.switch(False)
+        del this_thread.observer
 
 
 def _in_fork() -> None:
-    if (cutter := _cutter()) is not None:
-        cutter.begin_in_fork()
+    if (monitor := _current_monitor()) is not None:
+        monitor.begin_in_fork()
 
 
 if os.name == "posix":

@@ -23,7 +23,7 @@ from stepper.importers.torch.isolation import attributes_preserved, generators_p
 from stepper.importers.torch.private import pytree
 from stepper.sources import positional_names
 
-Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 VARIABLE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
 #: By name, since torch 2.8 has only the first.
@@ -161,10 +161,10 @@ class ModuleModel(Model):
         with super().isolated(), attributes_preserved(self._module):
             yield
 
-    def _arguments(self, inputs: Iterable[Value]) -> Call:
+    def _arguments(self, inputs: Iterable[Value]) -> Arguments:
         given = iter(inputs)
         leaves = [next(given) if leaf is ... else leaf for leaf in self._fixed]
-        call: Call = pytree.tree_unflatten(leaves, self._structure)
+        call: Arguments = pytree.tree_unflatten(leaves, self._structure)
         return call
 
 
@@ -191,7 +191,7 @@ class ExportedModel(Model):
         super().__init__(name, [(path, self.tensor(path)) for path in paths], inputs)
 
     @classmethod
-    def called_with(cls, exported: ExportedProgram, call: Call | None) -> ExportedModel:
+    def called_with(cls, exported: ExportedProgram, call: Arguments | None) -> ExportedModel:
         name = "the program"
         if call is None:
             return cls(exported, None, name)

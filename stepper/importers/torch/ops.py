@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 
+from stepper.engine.traits import TRAITS, Traits
 from stepper.importers.torch import private, traits
 from stepper.importers.torch.private import HigherOrderOperator, OpOverload
 
@@ -113,3 +116,136 @@ def is_uninitialized(op: Any) -> bool:
 
 def is_assertion(op: Any) -> bool:
     return any(word in bare_name(op) for word in ("assert", "constrain", "check"))
+
+
+#: An argument's position, and its name in case it is given by keyword.
+ArgumentSlot: TypeAlias = tuple[int, str]
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+# These write their running statistics, although their schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
+_TRAINING = ("training", "use_input_stats")
+# These read memory by absolute position, or change only how a tensor sees it.
+_RELOCATING = ("as_strided", "resize", "resize_as", "lift_fresh", "record_stream")
+# These give the buffers that they write to another size, if those are still empty.
+_RESIZING = ("_fused_moving_avg_obs_fq_helper",)
+
+
+@dataclass(slots=True)
+class OpFacts:
+    """One op, as far as recording and replaying it go."""
+
+    op: Any
+    kernel: Callable[..., Any]
+    name: str
+    argument_names: tuple[str, ...] = ()
+    #: The arguments that it writes to, and those of them whose old contents it never reads.
+    writes: tuple[ArgumentSlot, ...] = ()
+    outs: tuple[str, ...] = ()
+    #: The written arguments that may have another size afterwards.
+    resizes: tuple[ArgumentSlot, ...] = ()
+    #: The flag without which it writes nothing.
+    training: ArgumentSlot | None = None
+    #: The arguments in which it can hide a NaN or an Inf that matters.
+    hides: tuple[ArgumentSlot, ...] = ()
+    #: Whether it hides them only when it gives integers or booleans.
+    converts: bool = False
+    #: Whether a sum of squares can overflow inside it, and leave its results finite.
+    normalises: bool = False
+    is_random: bool = False
+    is_collective: bool = False
+    #: Whether a collective's first argument is only a place for its result.
+    only_receives: bool = False
+    #: Whether it leaves all memory as it is, and only gives a tensor another layout.
+    relocates: bool = False
+    is_view: bool = False
+    is_detach: bool = False
+    is_uninitialized: bool = False
+    #: Whether it hands a number or a truth value to Python.
+    is_read: bool = False
+    #: Whether it neither takes nor gives tensors, as the profiler's do, or only points a tensor at
+    #: some memory. If that came from a file or another process, it arrives when it is first read.
+    is_bookkeeping: bool = False
+
+    #: Whether noting its arguments and its result is all that there is to do.
+    is_simple: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        needs = (
+            self.writes,
+            self.hides,
+            self.converts,
+            self.normalises,
+            self.is_random,
+            self.is_collective,
+            self.is_read,
+        )
+        self.is_simple = not any(needs)
+
+    def leaving(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments of a read or a collective that leave the call, and so are results."""
+        return args[self.only_receives :]
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[ArgumentSlot, ...]:
+        """The arguments that this call of the op writes to."""
+        return self.writes if self.training is None or given(self.training, args, kwargs) else ()
+
+
+def given(place: ArgumentSlot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The argument in this place, or None if it was left out."""
+    position, name = place
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def describe(op: Any) -> OpFacts:
+    """The facts of one of torch's ops."""
+    name = bare_name(op)
+    if not isinstance(op, private.OpOverload):
+        return OpFacts(op, op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
+    schema, base = private.schema_of(op), traits.plain_name(name)
+    places = {argument.name: (i, argument.name) for i, argument in enumerate(schema.arguments)}
+    tensors = [a for a in schema.arguments if "Tensor" in str(a.type)]
+    writes = [a.name for a in tensors if a.alias_info is not None and a.alias_info.is_write]
+    gives = [str(result.type) for result in schema.returns]
+    relocates = base in _RELOCATING or torch.Tag.inplace_view in op.tags
+    is_collective, training = op.namespace in _COLLECTIVES, None
+    if not writes and "running_mean" in places and not name.endswith(("backward", "functional")):
+        training = next((places[flag] for flag in _TRAINING if flag in places), None)
+        writes = list(_STATISTICS) if training or "stats" in name else []
+    if is_collective and op.namespace == "c10d":
+        # Their schemas mark nothing, but the first argument is always where the result goes.
+        writes = [a.name for a in tensors[:1] if name != "send"]
+    if op.is_view or relocates or is_collective or base in traits.PASS_ON:
+        hides = []
+    else:
+        hiding = traits.HIDING_ARGUMENTS.get(base) if "rounding_mode" not in places else None
+        named = [a.name for a in tensors if not a.is_out]
+        hides = named if hiding is None else [each for each in named if each in hiding]
+    return OpFacts(
+        op,
+        private.kernel_of(op),
+        name,
+        tuple(places),
+        writes=() if relocates else tuple(places[each] for each in writes),
+        outs=tuple(a.name for a in tensors if a.is_out),
+        resizes=tuple(
+            places[a.name] for a in tensors if a.is_out or (name in _RESIZING and a.name in writes)
+        ),
+        training=training,
+        hides=tuple(places[each] for each in hides),
+        converts=base in ("_to_copy", "to", "copy"),
+        normalises=TRAITS.get(traits.meaning(name), Traits()).normalises,
+        # An op from outside torch need not say that it draws numbers.
+        is_random=torch.Tag.nondeterministic_seeded in op.tags
+        or not (op.namespace in ("aten", "prims") or is_collective),
+        is_collective=is_collective,
+        only_receives=is_collective and bool(writes) and (len(tensors) > 1 or "recv" in name),
+        relocates=relocates,
+        is_view=op.is_view or name == "_unsafe_view",
+        is_detach=op is torch.ops.aten.detach.default,
+        is_uninitialized=is_uninitialized(op),
+        is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,
+        is_bookkeeping=op.namespace == "prim"
+        or name == "set_"
+        or not (tensors or any("Tensor" in k for k in gives)),
+    )

@@ -220,7 +220,9 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
     return torch.stack([numbers.sum(), numbers.abs_().sum()])
 
 
-def is_same(recorded: torch.Tensor | None, value: torch.Tensor, slack: float = 0.0) -> bool:
+def matches_fingerprint(
+    recorded: torch.Tensor | None, value: torch.Tensor, slack: float = 0.0
+) -> bool:
     """Whether a value has this fingerprint, but for what the order of a sum can change."""
     if recorded is None or (again := fingerprint(value)) is None:
         return True
@@ -239,12 +241,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     )
 
 
-def faulty_places(tensor: torch.Tensor) -> torch.Tensor:
+def nan_or_posinf(tensor: torch.Tensor) -> torch.Tensor:
     """Where a dense tensor of floats has a NaN or a +Inf."""
     return ~(computable(tensor) < torch.inf)
 
 
-def stale_places(before: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
+def unchanged_nonfinite(before: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
     """Where a NaN or an Inf is as the call found it, as in the unfilled part of `torch.empty`."""
     if before.layout is not torch.strided or before.is_nested:
         return None

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import IO, Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.graph import Graph, Node, Tensor, Value
+from stepper.importers.torch import ops
 from stepper.importers.torch.layouts import copy_in_place_of, write
-from stepper.importers.torch.parts import parts_of
+from stepper.importers.torch.private import TorchDispatchMode
 from stepper.importers.torch.tensors import (
     check_ranges,
     dtype_of,
@@ -109,3 +111,21 @@ class TorchValues(NumpyBackend):
 
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
         return [] if node.compute is None else parts_of(partial(node.compute, *arguments))
+
+
+def parts_of(call: Callable[[], object]) -> list[tuple[str, Value]]:
+    seen: list[tuple[str, Value]] = []
+
+    class Observer(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = op(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                # A copy, since a later part may work in place.
+                seen.append((ops.meaning(op), to_numpy(result.clone())))
+            return result
+
+    with sdpa_kernel(SDPBackend.MATH), Observer():  # type: ignore[no-untyped-call]
+        call()
+    return seen

@@ -14,18 +14,15 @@ from stepper.engine.formats import Recorded
 from stepper.engine.host import replaced
 from stepper.errors import StepperError
 from stepper.importers.torch import private
-from stepper.importers.torch.arguments import as_call
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
-from stepper.importers.torch.recording.backend import RecordedBackend
-from stepper.importers.torch.recording.ended import Recording
-from stepper.importers.torch.recording.hooks import recording_with
-from stepper.importers.torch.recording.names import find_names
-from stepper.importers.torch.recording.recorder import Recorder
-from stepper.importers.torch.recording.refusals import refusal_in
-from stepper.importers.torch.recording.returned import Returned
-from stepper.importers.torch.recording.structures import named_tensors
-from stepper.importers.torch.recording.tape import Tape
-from stepper.importers.torch.recording.witness import mark_returned
+from stepper.importers.torch.monitor.hooks import observed_by
+from stepper.importers.torch.monitor.names import find_names
+from stepper.importers.torch.monitor.observer import Observer
+from stepper.importers.torch.structures import ReturnValue, as_call, named_tensors
+from stepper.importers.torch.tape.backend import RecordedBackend
+from stepper.importers.torch.tape.checksums import mark_returned
+from stepper.importers.torch.tape.recording import TapeRecording, rejected_call_in
+from stepper.importers.torch.tape.tape import Tape
 from stepper.sources import positional_names
 
 
@@ -43,32 +40,32 @@ def record(
     names = positional_names(
         function.forward if isinstance(function, Module) else function, len(args)
     )
-    tape, error = Tape(is_exact=True), None
+    tape, error = Tape(is_verified=True), None
     with ExitStack() as putting_back:
-        recorder = _Undoing(tape, putting_back) if undo else Recorder(tape)
-        with recording_with(recorder):
-            recorder.name_arguments(names, args, kwargs)
+        observer = _Undoing(tape, putting_back) if undo else Observer(tape)
+        with observed_by(observer):
+            observer.name_arguments(names, args, kwargs)
             try:
                 result = function(*args, **kwargs)
             except Exception as raised:
                 error, result = raised, None
-            with recorder.aside():
-                returned = Returned(result, recorder.scene.took_part)
+            with observer.internal_ops():
+                returned = ReturnValue(result, observer.objects.took_part)
                 mark_returned(returned, tape, computed_only=False)
-        with recorder.aside():
+        with observer.internal_ops():
             # A NaN is the likelier cause of any error, and would be reported first.
-            is_clean = tape.hidden.is_finite and tape.results.is_finite
-            refusal = refusal_in(error, tape) if is_clean else None
-            found = find_names(recorder.scene, tape.leaves.values(), error)
-            is_scaled = recorder.scene.is_scaled
-            recording = Recording(
+            is_clean = tape.hiding_inputs.is_finite and tape.results.is_finite
+            rejected_call = rejected_call_in(error, tape) if is_clean else None
+            found = find_names(observer.objects, tape.leaves.values(), error)
+            is_scaled = observer.objects.is_scaled
+            recording = TapeRecording(
                 tape,
                 found,
                 error,
                 error is not None,
                 is_scaled,
-                refusal=refusal,
-                is_private=True,
+                rejected_call=rejected_call,
+                copies_memory=True,
                 has_own_outputs=True,
             )
             backend = RecordedBackend(recording, name)
@@ -81,7 +78,7 @@ def record(
     return Recorded(backend, None if backend.failed else error)
 
 
-class _Undoing(Recorder):
+class _Undoing(Observer):
     """Notes how each thing was before the call first changed it, on a stack that puts it back."""
 
     def __init__(self, tape: Tape, undo: ExitStack) -> None:

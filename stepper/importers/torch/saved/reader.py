@@ -14,12 +14,11 @@ from stepper.engine.graph_files import GRAPH, GraphReader
 from stepper.engine.parts import STORED, Reopened, Replaying, Start
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Kernel, Node
-from stepper.importers.torch import kernels, private
+from stepper.importers.torch import kernels, kernels as recorded, ops as schemas, private
 from stepper.importers.torch.control_flow import RULES
-from stepper.importers.torch.recording import kernels as recorded, schemas
+from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.saved import known, moved, records
 from stepper.importers.torch.saved.values import Restorer, constant_named
-from stepper.importers.torch.stores import GeneratorStore
 from stepper.importers.torch.tensors import to_numpy
 from stepper.importers.torch.values import TorchValues
 from stepper.text import abridged

@@ -16,10 +16,9 @@ from stepper.engine.graph_files import GRAPH, GraphWriter
 from stepper.engine.parts import STORED, Blanked, Part
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Graph, Kernel, Node, Role, Value
-from stepper.importers.torch import kernels, private
+from stepper.importers.torch import kernels, kernels as recorded, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.layouts import Layout
-from stepper.importers.torch.recording import kernels as recorded
 from stepper.importers.torch.saved import known, moved, records
 from stepper.importers.torch.saved.values import (
     CONSTANTS,

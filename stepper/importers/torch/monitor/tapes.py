@@ -15,19 +15,19 @@ from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.engine.vitals import Vitals
 from stepper.errors import BadCallError
-from stepper.importers.torch.recording import ranks
-from stepper.importers.torch.recording.events import Entry
-from stepper.importers.torch.recording.names import find_names
-from stepper.importers.torch.recording.parts import Parts
-from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.refusals import Refusal
-from stepper.importers.torch.recording.rollback import roll_back
-from stepper.importers.torch.recording.tape import Tape
-from stepper.importers.torch.recording.witness import TapeWitness, WitnessedTape
+from stepper.importers.torch.monitor import ranks
+from stepper.importers.torch.monitor.names import find_names
+from stepper.importers.torch.monitor.observer import CallObjects
+from stepper.importers.torch.monitor.rollback import roll_back
+from stepper.importers.torch.monitor.stats import ModuleGroups
+from stepper.importers.torch.tape.checksums import ChecksumTape, TapeChecksums
+from stepper.importers.torch.tape.events import TapeEntry
+from stepper.importers.torch.tape.recording import RejectedCall
+from stepper.importers.torch.tape.tape import Tape
 
 
 @dataclass
-class Program:
+class WatchedProgram:
     """What the threads of a watched program share."""
 
     on_call: OnCall
@@ -35,17 +35,17 @@ class Program:
     has_optimizer: bool = False
     has_compiled: bool = False
     steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
-    parts: Parts = field(default_factory=Parts)
+    parts: ModuleGroups = field(default_factory=ModuleGroups)
     #: The storages of the parameters that have been looked at once for an Inf.
     seen_weights: WeakSet[Any] = field(default_factory=WeakSet)
-    #: As `Recording.excused`.
-    excused: WeakSet[Any] = field(default_factory=WeakSet)
+    #: As `TapeRecording.scaler_overflows`.
+    scaler_overflows: WeakSet[Any] = field(default_factory=WeakSet)
 
 
 class Handover:
     """Makes a `RecordedCall` of each of one thread's tapes. `labels` is that call's."""
 
-    def __init__(self, program: Program, labels: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, program: WatchedProgram, labels: Callable[[], dict[str, Any]]) -> None:
         self._program = program
         self._labels = labels
         #: Whether the next tape is what followed a repaired failure.
@@ -63,21 +63,21 @@ class Handover:
     def recorded(
         self,
         tape: Tape,
-        scene: Scene,
+        objects: CallObjects,
         extent: Any,
         error: BaseException | None,
         is_clean: bool,
         is_last: bool = False,
-        refusal: Refusal | None = None,
+        rejected_call: RejectedCall | None = None,
         vitals: Vitals | None = None,
     ) -> Any:
         """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
-        is_scaled = scene.is_scaled
+        is_scaled = objects.is_scaled
         sessions: list[Session] = []
 
         def start(**how: Any) -> Run:
             if not sessions:
-                sessions.append(self._open(tape, scene, error, is_last, is_scaled, refusal))
+                sessions.append(self._open(tape, objects, error, is_last, is_scaled, rejected_call))
             return sessions[0].start(**how)
 
         call = RecordedCall(
@@ -89,10 +89,10 @@ class Handover:
             continues=self.continues,
             is_clean=is_clean,
             has_error=error is not None,
-            is_spoiled=not (is_clean or is_scaled or self._takes_excused(tape))
+            is_spoiled=not (is_clean or is_scaled or self._uses_scaler_overflow(tape))
             and (tape.results.has_nan or tape.has_read_a_nan or not tape.strict_results.is_finite),
-            witness=TapeWitness(tape, scene.variables, bool(scene.optimizers), error)
-            if isinstance(tape, WitnessedTape)
+            witness=TapeChecksums(tape, objects.variables, bool(objects.optimizers), error)
+            if isinstance(tape, ChecksumTape)
             else None,
             labels=self._labels,
             vitals=vitals,
@@ -104,34 +104,42 @@ class Handover:
             return self._program.on_call(call)
         except SystemExit:
             # The program is being ended, and its clean-up may yet save the model.
-            roll_back(tape, scene)
+            roll_back(tape, objects)
             raise
 
-    def _takes_excused(self, tape: Tape) -> bool:
+    def _uses_scaler_overflow(self, tape: Tape) -> bool:
         return any(
-            a.storage is not None and a.storage in self._program.excused for a in tape.arrivals
+            a.storage is not None and a.storage in self._program.scaler_overflows
+            for a in tape.externals
         )
 
     def _open(
         self,
         tape: Tape,
-        scene: Scene,
+        objects: CallObjects,
         error: BaseException | None,
         is_last: bool,
         is_scaled: bool,
-        refusal: Refusal | None,
+        rejected_call: RejectedCall | None,
     ) -> Session:
         # Only a call that is looked into needs these, and they are slow to import.
-        from stepper.importers.torch.recording.backend import RecordedBackend
-        from stepper.importers.torch.recording.ended import Recording
+        from stepper.importers.torch.tape.backend import RecordedBackend
+        from stepper.importers.torch.tape.recording import TapeRecording
 
-        entries = (Entry(*event) for event in reversed(self.earlier_ops))
+        entries = (TapeEntry(*event) for event in reversed(self.earlier_ops))
         earlier = {entry.number - 1: entry for entry in entries if entry.gradient_of is None}
-        names = find_names(scene, tape.leaves.values(), error)
+        names = find_names(objects, tape.leaves.values(), error)
         return Session(
             RecordedBackend(
-                Recording(
-                    tape, names, error, is_last, is_scaled, earlier, self._program.excused, refusal
+                TapeRecording(
+                    tape,
+                    names,
+                    error,
+                    is_last,
+                    is_scaled,
+                    earlier,
+                    self._program.scaler_overflows,
+                    rejected_call,
                 )
             )
         )

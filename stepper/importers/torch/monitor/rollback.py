@@ -10,35 +10,35 @@ import torch
 from torch.nn.parameter import Parameter, is_lazy
 
 from stepper.importers.torch.layouts import is_dense, write
-from stepper.importers.torch.recording.events import (
-    Entry,
+from stepper.importers.torch.monitor.observer import CallObjects
+from stepper.importers.torch.tape.events import (
     Key,
-    current,
+    TapeEntry,
+    current_value,
     layout_in,
     ref_of,
     refs_in,
     written_parts,
 )
-from stepper.importers.torch.recording.recorder import Scene
-from stepper.importers.torch.recording.tape import Tape
-from stepper.importers.torch.tensors import faulty_places, plain_parts
+from stepper.importers.torch.tape.tape import Tape
+from stepper.importers.torch.tensors import nan_or_posinf, plain_parts
 from stepper.importers.torch.traits import meaning
 
 
-def roll_back(tape: Tape, scene: Scene) -> None:
+def roll_back(tape: Tape, objects: CallObjects) -> None:
     """Undo the tape's step, and any earlier write that left a NaN or a +Inf."""
-    for mapping, contents in scene.bindings.values():
+    for mapping, contents in objects.bindings.values():
         mapping.clear()
         mapping.update(contents)
     _restore_data(tape)
-    weights = [each.tensor for each in tape.arrivals if isinstance(each.tensor, Parameter)]
-    held = [tensor for tensor, _ in scene.variables()]
+    weights = [each.tensor for each in tape.externals if isinstance(each.tensor, Parameter)]
+    held = [tensor for tensor, _ in objects.variables()]
     owned = (t for t in (*weights, *held, *tape.leaves.values()) if not is_lazy(t))
     variables = {ref_of(part)[0] for tensor in owned for part in plain_parts(tensor)}
     stored = _stored_to(tape)
     with torch.inference_mode():
         for ref, before in reversed(tape.before_step.items()):
-            now = ref[0]() if layout_in(ref) is None else current(ref)
+            now = ref[0]() if layout_in(ref) is None else current_value(ref)
             is_result = ref[0] not in variables and (ref[0] in stored or _is_shared(ref[0]))
             if isinstance(now, torch.Tensor) and not is_result:
                 write(now, before)
@@ -48,31 +48,35 @@ def roll_back(tape: Tape, scene: Scene) -> None:
 
 def _stored_to(tape: Tape) -> set[Key]:
     """The memory that the program has assigned to, as in `losses[step] = loss`."""
-    entries = (Entry(*event) for event in tape.events if type(event) is tuple)
+    entries = (TapeEntry(*event) for event in tape.events if type(event) is tuple)
     stores = (each for each in entries if meaning(each.facts.name) in ("copy", "scatter", "full"))
     return {ref[0] for each in stores if each.facts.writes for ref in refs_in(each.args[:1])}
 
 
 def _restore_data(tape: Tape) -> None:
     """Give back their memory to the weights that the step has updated by assigning to `.data`."""
-    for arrival in reversed(tape.arrivals) if tape.older is not None else ():
-        weight, key = arrival.tensor, ref_of(arrival.tensor)[0]
-        is_replaced = key != arrival.ref[0] and key not in (tape.older or ()) and tape.made(weight)
-        if is_replaced and (data := current(arrival.ref)) is not None:
+    for external in reversed(tape.externals) if tape.known_at_savepoint is not None else ():
+        weight, key = external.tensor, ref_of(external.tensor)[0]
+        is_replaced = (
+            key != external.ref[0]
+            and key not in (tape.known_at_savepoint or ())
+            and tape.made(weight)
+        )
+        if is_replaced and (data := current_value(external.ref)) is not None:
             weight.data = data
 
 
 def _undo_spoiling_writes(tape: Tape, variables: set[Key]) -> None:
     """The fault may lie between two steps, as in a moving average, or in a program with none."""
-    for arrival in reversed(tape.arrivals):
-        is_variable = arrival.ref[0] in variables
-        if not is_variable and _is_shared(arrival.ref[0]):
+    for external in reversed(tape.externals):
+        is_variable = external.ref[0] in variables
+        if not is_variable and _is_shared(external.ref[0]):
             continue
-        for ref, now in reversed([*written_parts(arrival)]):
-            before = arrival.saved[ref]
+        for ref, now in reversed([*written_parts(external)]):
+            before = external.saved[ref]
             if not (is_dense(now) and now.is_floating_point()):
                 continue
-            if (spoiled := faulty_places(now) & ~faulty_places(before)).any():
+            if (spoiled := nan_or_posinf(now) & ~nan_or_posinf(before)).any():
                 write(now, before if is_variable else before.where(spoiled, now))
 
 

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeAlias
 from weakref import ref as weak
 
 import torch
 from torch import Tensor
 
+from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.layouts import Layout, write
-from stepper.importers.torch.recording.numpy_reads import NansRead
-from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.stores import GeneratorStore
+from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.private import BACKWARD_CODE
+from stepper.importers.torch.tape.numpy_reads import NansRead
+from stepper.sources import SourceLine, belongs_to, is_plumbing, is_users
 
 #: A weak reference to a storage, or to a tensor that is not dense. It is never reused for another.
 Key: TypeAlias = Any
@@ -58,7 +67,7 @@ def refs_in(value: Any) -> Iterator[Ref]:
 
 
 @dataclass(eq=False, slots=True)
-class Arrival:
+class ExternalInput:
     """Memory that the tape did not make, from when an op first took it."""
 
     ref: Ref
@@ -79,7 +88,7 @@ class Arrival:
             )
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     """One op. Each tensor in its arguments and results is a `Ref`, and each sequence a list."""
 
     facts: OpFacts
@@ -103,7 +112,7 @@ class Entry(NamedTuple):
     error: Exception | None = None
 
 
-class Mark(NamedTuple):
+class TapeMark(NamedTuple):
     """Something that Python did with a tensor, at this point of the tape."""
 
     kind: Literal[
@@ -118,7 +127,7 @@ class Mark(NamedTuple):
     nans: NansRead | None = None
 
 
-def current(ref: Ref) -> Tensor | None:
+def current_value(ref: Ref) -> Tensor | None:
     """What a reference to a dense tensor reads now, if the program still has that memory."""
     layout, storage = layout_in(ref), ref[0]()
     if layout is None or storage is None or layout.bytes.stop > storage.nbytes():
@@ -126,21 +135,100 @@ def current(ref: Ref) -> Tensor | None:
     return None if layout.device.type == "meta" else layout.over(storage)
 
 
-def written_parts(arrival: Arrival) -> Iterator[tuple[Ref, Tensor]]:
+def written_parts(external: ExternalInput) -> Iterator[tuple[Ref, Tensor]]:
     """Each part of an arrival's memory that an op wrote to, as it is now."""
-    for ref in arrival.saved if arrival.is_written else ():
-        tensor = arrival.tensor if layout_in(ref) is None else current(ref)
+    for ref in external.saved if external.is_written else ():
+        tensor = external.tensor if layout_in(ref) is None else current_value(ref)
         if tensor is not None:
             yield ref, tensor
 
 
-def input_refs(entry: Entry) -> list[Any]:
+def input_refs(entry: TapeEntry) -> list[Any]:
     """The tensors that an op reads, in the order in which its kernel takes them."""
     named = [value for name, value in entry.kwargs.items() if name not in entry.facts.outs]
     return [*refs_in([*entry.args, *named])]
 
 
-def written_refs(entry: Entry) -> list[Any]:
+def written_refs(entry: TapeEntry) -> list[Any]:
     """The arguments that an op wrote to. They are its node's last outputs."""
     places, outs = entry.facts.written(entry.args, entry.kwargs), entry.outs or {}
     return [*refs_in([outs.get(p[1]) or given(p, entry.args, entry.kwargs) for p in places])]
+
+
+#: For the innermost frame of torch, of another library and of the user, as far as there are such:
+#: its code and its place in the bytecode, innermost first. Autograd's own ops have none.
+Stack: TypeAlias = tuple[CodeType | int, ...]
+
+_PLUMBING, _TORCH, _LIBRARY, _USER = range(4)
+
+
+class _Owners(dict[str, int]):
+    def __missing__(self, file: str) -> int:
+        if belongs_to(file, "torch"):
+            owner = _TORCH
+        elif is_plumbing(file) or file.startswith("<eval_with_key>"):
+            owner = _PLUMBING
+        else:
+            owner = _USER if is_users(file) else _LIBRARY
+        self[file] = owner
+        return owner
+
+
+_owners = _Owners()
+
+
+def current_stack(frame: FrameType | None = None) -> Stack:
+    """The frames from this one outward, or from the one that called the op being recorded."""
+    frame = frame or sys._getframe(2).f_back
+    stack: Stack = ()
+    reached = _PLUMBING
+    while frame is not None:
+        code = frame.f_code
+        if code is BACKWARD_CODE and not stack:
+            break
+        if (owner := _owners[code.co_filename]) > reached:
+            stack += (code, frame.f_lasti)
+            if owner == _USER:
+                break
+            reached = owner
+        frame = frame.f_back
+    return stack
+
+
+def lines_of(stack: Stack) -> tuple[SourceLine, ...]:
+    """A stack as source lines, innermost last."""
+    return tuple(map(_line, stack[-2::-2], stack[::-2]))
+
+
+def called_in(stack: Stack) -> str:
+    """The name of the function that the innermost frame was calling, such as `linear`."""
+    if not stack:
+        return ""
+    code, position = stack[:2]
+    assert isinstance(code, CodeType) and isinstance(position, int)
+    return _called(code.co_filename, *_span(code, code.co_filename, position))
+
+
+@lru_cache(maxsize=4096)
+def _span(code: CodeType, file: str, position: int) -> tuple[Any, ...]:
+    # Equal code from two files is one key, so the file is part of it.
+    return next(islice(code.co_positions(), position // 2, None))
+
+
+@lru_cache(maxsize=4096)
+def _called(
+    file: str, first: int | None, last: int | None, start: int | None, end: int | None
+) -> str:
+    lines = [line.encode() for line in linecache.getlines(file)[(first or 1) - 1 : last or 0]]
+    with suppress(SyntaxError, IndexError, ValueError):
+        lines[-1] = lines[-1][:end]
+        match ast.parse(b"".join(lines)[start:], mode="eval").body:
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+                return name
+    return ""
+
+
+def _line(code: CodeType | int, position: CodeType | int) -> SourceLine:
+    assert isinstance(code, CodeType) and isinstance(position, int)
+    line = _span(code, code.co_filename, position)[0] or code.co_firstlineno
+    return SourceLine(code.co_filename, line, code.co_name)

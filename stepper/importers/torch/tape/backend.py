@@ -14,29 +14,29 @@ from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import OpError, UnimplementedError
 from stepper.graph import Node, Tensor, Value
+from stepper.importers.torch.kernels import refusing
 from stepper.importers.torch.layouts import write
-from stepper.importers.torch.recording.builder import GraphBuilder
-from stepper.importers.torch.recording.ended import Recording
-from stepper.importers.torch.recording.kernels import refusing
-from stepper.importers.torch.tensors import is_same
+from stepper.importers.torch.tape.builder import TapeBuilder
+from stepper.importers.torch.tape.recording import TapeRecording
+from stepper.importers.torch.tensors import matches_fingerprint
 from stepper.importers.torch.values import TorchValues
 
 
 class RecordedBackend(Replaying, TorchValues):
     """No run changes its variables or the program's. Only `write_back` reaches the program."""
 
-    def __init__(self, recording: Recording, name: str = "") -> None:
+    def __init__(self, recording: TapeRecording, name: str = "") -> None:
         with torch.no_grad():
-            builder = GraphBuilder(recording, name)
+            builder = TapeBuilder(recording, name)
         super().__init__(builder.graph, builder.values.examples)
         self.example_feeds = builder.values.feeds
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
         self.starts = {state: value for state, (_, value) in builder.values.variables.items()}
         #: The tape's op or memory behind each tensor, by which a witness finds the real values.
-        self.made_by, self.arrivals = builder.made_by, builder.values.arrivals
+        self.made_by, self.externals = builder.made_by, builder.values.externals
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
-        self._memories = {} if recording.is_private else builder.values.memories
+        self._memories = {} if recording.copies_memory else builder.values.memories
         if builder.fingerprints:
             self._refuse_what_differs(builder.fingerprints)
 
@@ -49,7 +49,7 @@ class RecordedBackend(Replaying, TorchValues):
 
         def differs(frame: Frame, node: Node) -> bool:
             for tensor in filter(fingerprints.__contains__, node.outputs):
-                if not is_same(fingerprints[tensor], frame.value(tensor)):
+                if not matches_fingerprint(fingerprints[tensor], frame.value(tensor)):
                     node.compute = refusing(
                         "it gave the program other values. It is not deterministic, or it reads "
                         "memory that is uninitialized or was written from outside torch"

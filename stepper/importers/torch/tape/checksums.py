@@ -20,20 +20,21 @@ from stepper.engine.summary import Origin, Summary
 from stepper.graph import Node, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.recording.events import (
-    Arrival,
-    Entry,
+from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.structures import ReturnValue, named_tensors
+from stepper.importers.torch.tape.events import (
+    ExternalInput,
     Key,
     Ref,
+    Stack,
+    TapeEntry,
+    current_stack,
+    lines_of,
     ref_of,
     refs_in,
     written_parts,
 )
-from stepper.importers.torch.recording.places import Stack, current_stack, lines_of
-from stepper.importers.torch.recording.returned import Returned
-from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.structures import named_tensors
-from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.tape.tape import Tape
 from stepper.importers.torch.tensors import plain_parts, real_numbers, tensors_in
 from stepper.sources import belongs_to
 
@@ -42,7 +43,7 @@ _CHUNK = 1 << 20
 _OVERWRITING = ("copy", "fill", "zero")
 
 
-class _Making(NamedTuple):
+class _Provenance(NamedTuple):
     """An `Origin`, before it is put into words."""
 
     op: Any
@@ -56,16 +57,16 @@ class _Making(NamedTuple):
         return Origin(op, str(line or ""), self.draw, self.is_carried)
 
 
-_CARRIED = _Making(None, (), is_carried=True)
+_CARRIED = _Provenance(None, (), is_carried=True)
 #: By storage. It outlives the tapes, and each entry goes with its memory.
-_makings: WeakKeyDictionary[Any, _Making] = WeakKeyDictionary()
+_provenances: WeakKeyDictionary[Any, _Provenance] = WeakKeyDictionary()
 
 
-class WitnessedTape(Tape):
+class ChecksumTape(Tape):
     """With `checks_ops`, it has the checksum of all that each op gave, and not just the results."""
 
     def __init__(self, checks_ops: bool) -> None:
-        super().__init__(is_exact=True)
+        super().__init__(is_verified=True)
         self._checks_ops = checks_ops
         self._modules: set[int] = set()
         self._optimizers: set[int] = set()
@@ -78,7 +79,7 @@ class WitnessedTape(Tape):
         self.reads: list[int] = []
         #: The returned objects that could not be looked into.
         self.opaque: list[str] = []
-        self.makings: dict[Arrival, _Making] = {}
+        self.provenances: dict[ExternalInput, _Provenance] = {}
         #: By the id of an entry's `args`, which the events keep alive: the checksum of the state of
         #: the generator that it drew from, and those of its results.
         self.draws: dict[int, int] = {}
@@ -105,33 +106,33 @@ class WitnessedTape(Tape):
             self._new.add(id(tensor))
         elif is_variable and self.begins is not None:
             if self.made(tensor) or (id(tensor) in self._new and self._is_set_up(tensor)):
-                self.arrive(tensor)
+                self.add_external(tensor)
             self._new.discard(id(tensor))
         return super().ref(tensor)
 
-    def arrive(
+    def add_external(
         self, tensor: torch.Tensor, ref: Ref | None = None, *, is_received: bool = False
     ) -> None:
-        super().arrive(tensor, ref, is_received=is_received)
-        arrival = self.arrivals[-1]
-        making = None if arrival.storage is None else _makings.get(arrival.storage)
-        if making is None:
-            making = _Making(None, current_stack(sys._getframe()))
-            _note([tensor], making)
-        self.makings[arrival] = making
+        super().add_external(tensor, ref, is_received=is_received)
+        external = self.externals[-1]
+        provenance = None if external.storage is None else _provenances.get(external.storage)
+        if provenance is None:
+            provenance = _Provenance(None, current_stack(sys._getframe()))
+            _note([tensor], provenance)
+        self.provenances[external] = provenance
 
-    def take_as_given(self, optimizer: Optimizer) -> None:
+    def treat_as_external(self, optimizer: Optimizer) -> None:
         """Make an optimizer's state a variable of the call, even if the tape has seen it loaded."""
         if id(optimizer) not in self._optimizers:
             self._optimizers.add(id(optimizer))
             for _, tensor in named_tensors("", [*optimizer.state.values()]):
                 if self._is_set_up(tensor):
-                    self.arrive(tensor)
+                    self.add_external(tensor)
 
     def _is_set_up(self, tensor: torch.Tensor) -> bool:
         """Whether the tape has made a tensor or written to it."""
-        arrival = self.known.get(ref_of(tensor)[0])
-        return self.made(tensor) if arrival is None else arrival.is_written
+        external = self.known.get(ref_of(tensor)[0])
+        return self.made(tensor) if external is None else external.is_written
 
     def mark(self, kind: Any, tensor: torch.Tensor, name: str = "", place: Any = ()) -> None:
         super().mark(kind, tensor, name, place)
@@ -154,7 +155,7 @@ class WitnessedTape(Tape):
         entry: list[Any],
         result: Any,
     ) -> None:
-        noted = Entry(*entry)
+        noted = TapeEntry(*entry)
         if facts.is_read:
             self._note_read(tensors_in(args), noted.place)
         elif not (facts.is_view or facts.relocates or facts.is_collective):
@@ -163,42 +164,44 @@ class WitnessedTape(Tape):
             made = [*tensors_in(result), *written]
             if facts.name.startswith("_amp_update_scale"):
                 self.scales.update(ref_of(tensor)[0] for tensor in written)
-            _note(made, _making(noted, taken, self._note_draw(noted)))
+            _note(made, _provenance_of(noted, taken, self._note_draw(noted)))
             if self._checks_ops:
                 self.op_checksums[id(noted.args)] = {ref_of(t): checksum(t) for t in made}
         super()._complete(facts, args, kwargs, entry, result)
 
-    def _note_draw(self, entry: Entry) -> int | None:
+    def _note_draw(self, entry: TapeEntry) -> int | None:
         # Attention, and any op from outside torch, may draw or not.
         if entry.draw is None or torch.equal(entry.draw[0].read(), entry.draw[1]):
             return None
         return self.draws.setdefault(id(entry.args), checksum(entry.draw[1]))
 
 
-def _making(entry: Entry, taken: list[torch.Tensor], draw: int | None) -> _Making:
+def _provenance_of(entry: TapeEntry, taken: list[torch.Tensor], draw: int | None) -> _Provenance:
     """How an op's results came to be: by the model, by a draw, or just by that op."""
     facts, is_in_model = entry.facts, entry.module is not None
     draws = draw is not None
     if facts.writes and (draws or traits.plain_name(facts.name) in _OVERWRITING):
         whole = is_dense(taken[0]) and taken[0].nbytes == taken[0].untyped_storage().nbytes()
         taken = taken[whole:]
-    earlier = [making for storage in _storages(taken) if (making := _makings.get(storage))]
+    earlier = [
+        provenance for storage in _storages(taken) if (provenance := _provenances.get(storage))
+    ]
     uses_weight = is_in_model and any(type(tensor) is Parameter for tensor in taken)
     if uses_weight or entry.gradient_of is not None or _CARRIED in earlier:
         return _CARRIED
     if draws:
-        return _Making(facts.op, entry.place, draw)
-    drawn = (making for making in earlier if making.draw is not None)
-    return next(drawn, None) or _Making(facts.op, entry.place)
+        return _Provenance(facts.op, entry.place, draw)
+    drawn = (provenance for provenance in earlier if provenance.draw is not None)
+    return next(drawn, None) or _Provenance(facts.op, entry.place)
 
 
 def _is_carried(tensor: torch.Tensor) -> bool:
-    return _CARRIED in map(_makings.get, _storages(plain_parts(tensor)))
+    return _CARRIED in map(_provenances.get, _storages(plain_parts(tensor)))
 
 
-def _note(tensors: Iterable[torch.Tensor], making: _Making) -> None:
+def _note(tensors: Iterable[torch.Tensor], provenance: _Provenance) -> None:
     for storage in _storages(tensors):
-        _makings[storage] = making
+        _provenances[storage] = provenance
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]:
@@ -221,10 +224,10 @@ def checksum(tensor: torch.Tensor) -> int:
 
 
 @dataclass
-class TapeWitness:
+class TapeChecksums:
     """The `Witness` of a call whose tape has just ended."""
 
-    tape: WitnessedTape
+    tape: ChecksumTape
     variables: Callable[[], list[tuple[torch.Tensor, bool]]]
     has_updated: bool
     error: BaseException | None
@@ -232,8 +235,8 @@ class TapeWitness:
     def summary(self) -> Summary:
         tape = self.tape
         changed = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
-        arrivals = (arrival for arrival in tape.arrivals if arrival.ref[0] not in tape.scales)
-        changed += [now for arrival in arrivals for _, now in written_parts(arrival)]
+        externals = (external for external in tape.externals if external.ref[0] not in tape.scales)
+        changed += [now for external in externals for _, now in written_parts(external)]
         # Such as an optimizer's first state. A weight that no call has touched is no result.
         changed += [
             tensor for tensor, _ in self.variables() if tape.made(tensor) and _is_carried(tensor)
@@ -259,15 +262,17 @@ class TapeWitness:
 
     def origins(self, run: Run) -> Mapping[Tensor, Origin]:
         backend: Any = run.backend
-        given = {t: self.tape.makings[arrival].origin() for t, arrival in backend.arrivals.items()}
+        given = {
+            t: self.tape.provenances[external].origin() for t, external in backend.externals.items()
+        }
         return given | {
-            tensor: _Making(entry.facts.op, entry.place, draw).origin()
+            tensor: _Provenance(entry.facts.op, entry.place, draw).origin()
             for tensor, (entry, _) in backend.made_by.items()
             if (draw := self.tape.draws.get(id(entry.args))) is not None
         }
 
 
-def mark_returned(returned: Returned, tape: Tape, *, computed_only: bool) -> None:
+def mark_returned(returned: ReturnValue, tape: Tape, *, computed_only: bool) -> None:
     """Note the tensors as a call's results.
 
     With `computed_only`, leave out the attributes that no op gave, such as a data set.
@@ -278,11 +283,11 @@ def mark_returned(returned: Returned, tape: Tape, *, computed_only: bool) -> Non
     for path, tensor in returned.attributes.items():
         if computed is None or ref_of(tensor)[0] in computed:
             tape.mark("attribute", tensor, path)
-    if isinstance(tape, WitnessedTape):
+    if isinstance(tape, ChecksumTape):
         tape.opaque += returned.opaque
 
 
 def _computed_on(tape: Tape) -> set[Key]:
     """The storages of the results of a call's ops, leaving out those that only set it up."""
-    entries = (Entry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
+    entries = (TapeEntry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
     return {ref[0] for entry in entries for ref in refs_in(entry.result)}

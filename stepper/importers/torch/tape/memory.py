@@ -1,58 +1,122 @@
-"""The graph's tensors that stand for the program's memory, at each point of a tape."""
+"""Turns memory that ops overwrite into values that never change."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from stepper.engine.traits import BUFFER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
-from stepper.importers.torch.kernels import Fixed, identity, replace_variable
+from stepper.importers.torch.kernels import (
+    Assembly,
+    Fixed,
+    Zeroing,
+    identity,
+    refusing,
+    replace_variable,
+)
 from stepper.importers.torch.layouts import Layout
-from stepper.importers.torch.recording.ended import Named, Recording
-from stepper.importers.torch.recording.events import (
-    Arrival,
-    Entry,
+from stepper.importers.torch.tape.events import (
+    ExternalInput,
     Key,
     Ref,
+    TapeEntry,
     layout_in,
     ref_of,
     refs_in,
     written_parts,
     written_refs,
 )
-from stepper.importers.torch.recording.kernels import (
-    Assembly,
-    Zeroing,
-    refusing,
-)
-from stepper.importers.torch.recording.memory import Memory
-from stepper.importers.torch.tensors import dtype_of, shape_of, stale_places
+from stepper.importers.torch.tape.recording import NamedTensor, TapeRecording
+from stepper.importers.torch.tensors import dtype_of, shape_of, unchanged_nonfinite
 from stepper.importers.torch.traits import plain_name
 
 
-class Values:
+@dataclass
+class StorageState:
+    """One storage at one point of the tape, as the graph's tensors. No layout means all of it."""
+
+    external: ExternalInput | None = None
+    #: What has been written there and still shows, in order.
+    pieces: list[tuple[Layout | None, Tensor]] = field(default_factory=list)
+    #: The tensor that holds what each layout reads now, where there is one already.
+    views: dict[Layout | None, Tensor] = field(default_factory=dict)
+    #: The inputs that stand for what it held on arrival.
+    sources: list[Tensor] = field(default_factory=list)
+    #: Whether `resize_` may have added memory that no op has written.
+    has_grown: bool = False
+    _start: torch.UntypedStorage | None = None
+
+    def write(self, layout: Layout | None, tensor: Tensor) -> None:
+        """Note that a layout now holds a new value."""
+        self.pieces = [piece for piece in self.pieces if not _covers(layout, piece[0])]
+        self.views = {other: t for other, t in self.views.items() if not _overlaps(layout, other)}
+        self.pieces.append((layout, tensor))
+        self.views[layout] = tensor
+
+    def underlay(self, layout: Layout | None, tensor: Tensor) -> None:
+        """Note what a layout held on arrival, beneath all that has been written since."""
+        if not any(_overlaps(layout, other) for other, _ in self.pieces):
+            self.views[layout] = tensor
+        self.pieces.insert(0, (layout, tensor))
+
+    def showing(self, layout: Layout | None) -> tuple[list[tuple[Layout | None, Tensor]], bool]:
+        """The pieces that a layout may read, in order, and whether they are sure to fill it."""
+        found = []
+        for piece in reversed(self.pieces):
+            if _overlaps(layout, piece[0]):
+                found.append(piece)
+                if _covers(piece[0], layout):
+                    return found[::-1], True
+        return found[::-1], False
+
+    def at_start(self, layout: Layout | None, copies_memory: bool) -> torch.Tensor:
+        """What a layout held on arrival. Unless `copies_memory`, it may be the program's memory."""
+        external = self.external
+        assert external is not None
+        if layout is None or external.storage is None:
+            contents = next(iter(external.saved.values()), external.tensor).detach()
+            return contents.clone() if copies_memory else contents
+        if self._start is None:
+            self._start = (
+                external.storage.clone() if copies_memory or external.saved else external.storage
+            )
+            if external.saved:
+                external.restore(self._start)
+        return layout.over(self._start)
+
+
+def _overlaps(first: Layout | None, second: Layout | None) -> bool:
+    return first is None or second is None or first == second or first.overlaps(second)
+
+
+def _covers(outer: Layout | None, inner: Layout | None) -> bool:
+    return outer is None or (inner is not None and outer.covers(inner))
+
+
+class TapeMemory:
     """The nodes so far, and which of their tensors each piece of the program's memory holds."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: TapeRecording) -> None:
         self.nodes: list[Node] = []
-        self.memories: dict[Key, Memory] = {}
+        self.memories: dict[Key, StorageState] = {}
         #: Each tensor's layout, or a tensor or a number like it.
         self.examples: dict[Tensor, Any] = {}
         self.feeds: dict[Tensor, Value] = {}
         #: Each variable's name and first value, and its tensor by its name.
-        self.variables: dict[State, tuple[Named, Value]] = {}
+        self.variables: dict[State, tuple[NamedTensor, Value]] = {}
         self.starts: dict[str, Tensor] = {}
         #: The memory that each input and each variable stands for.
-        self.arrivals: dict[Tensor, Arrival] = {}
+        self.externals: dict[Tensor, ExternalInput] = {}
         #: What leaves the call, besides its outputs.
         self.results: list[Tensor] = []
         #: The lines and the module of the event that is being read.
         self.where: dict[str, Any] = {}
         self.last_collective: Node | None = None
-        self.named_by_key: dict[Key, list[tuple[Named, Ref]]] = {}
+        self.named_by_key: dict[Key, list[tuple[NamedTensor, Ref]]] = {}
         self._recording = recording
         self._named_by_id = {id(named.tensor): named for named in recording.names.tensors}
         for named in recording.names.tensors:
@@ -73,10 +137,10 @@ class Values:
 
     def value(self, ref: Ref) -> Tensor:
         """The tensor that holds what a reference reads at this point."""
-        memory, layout = self.memories.setdefault(ref[0], Memory()), layout_in(ref)
+        memory, layout = self.memories.setdefault(ref[0], StorageState()), layout_in(ref)
         if layout not in memory.views:
             pieces, is_filled = memory.showing(layout)
-            if memory.arrival is not None and not is_filled:
+            if memory.external is not None and not is_filled:
                 memory.underlay(layout, self._source(memory, layout, None))
                 pieces, _ = memory.showing(layout)
             if layout not in memory.views:
@@ -97,17 +161,17 @@ class Values:
                 memory.views[layout] = node.outputs[0]
         return memory.views[layout]
 
-    def arrive(self, arrival: Arrival) -> None:
+    def add_external(self, external: ExternalInput) -> None:
         """Add the inputs and variables that stand for memory which the tape did not make."""
-        key, layout = arrival.ref[0], layout_in(arrival.ref)
-        memory = self.memories[key] = Memory(arrival)
+        key, layout = external.ref[0], layout_in(external.ref)
+        memory = self.memories[key] = StorageState(external)
         known = (
             {}
-            if arrival.is_received
+            if external.is_received
             else {layout_in(ref): n for n, ref in self.named_by_key.get(key, ())}
         )
         # A parameter may have been given other memory since, by an assignment to its `.data`.
-        if (named := self._named_by_id.get(id(arrival.tensor))) and not arrival.is_received:
+        if (named := self._named_by_id.get(id(external.tensor))) and not external.is_received:
             known.setdefault(layout, named)
         if not any(each is None or layout is None or each.covers(layout) for each in known):
             memory.underlay(layout, self._source(memory, layout, None))
@@ -115,13 +179,15 @@ class Values:
             memory.views[each] = tensor = self._source(memory, each, named)
             memory.pieces.append((each, tensor))
 
-    def _source(self, memory: Memory, layout: Layout | None, named: Named | None) -> Tensor:
+    def _source(
+        self, memory: StorageState, layout: Layout | None, named: NamedTensor | None
+    ) -> Tensor:
         """A node for what a layout held on arrival."""
-        assert memory.arrival is not None
-        value = memory.at_start(layout, self._recording.is_private)
+        assert memory.external is not None
+        value = memory.at_start(layout, self._recording.copies_memory)
         example, attrs = layout or value, named.attrs if named else {}
         nowhere = {"trace": (), "module": "", "forward": None, "attrs": attrs}
-        if memory.arrival.is_received:
+        if memory.external.is_received:
             sent = self.last_collective
             assert sent is not None
             where = {"trace": sent.trace, "module": sent.module, "forward": None}
@@ -133,18 +199,18 @@ class Values:
             name = (
                 f"{named.name}/before"
                 if named
-                else self._recording.names.locals.get(id(memory.arrival.tensor))
+                else self._recording.names.locals.get(id(memory.external.tensor))
             )
             node = self.node(
                 name or "input", "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
             )
             self.feeds[node.outputs[0]] = value
-            self.arrivals[node.outputs[0]] = memory.arrival
+            self.externals[node.outputs[0]] = memory.external
             memory.sources.append(node.outputs[0])
             return node.outputs[0]
         node = self.node(named.name, named.kind, [example], **{**nowhere, "module": named.module})
         tensor = self.starts[named.name] = node.outputs[0]
-        self.arrivals[tensor] = memory.arrival
+        self.externals[tensor] = memory.external
         tensor.trainable = (
             isinstance(named.tensor, torch.nn.Parameter) and named.tensor.requires_grad
         )
@@ -156,7 +222,7 @@ class Values:
         self.variables[state] = named, value
         return tensor
 
-    def name_value(self, named: Named, ref: Ref) -> None:
+    def name_value(self, named: NamedTensor, ref: Ref) -> None:
         """Give the value that a gradient, or a tensor that the call made, ends up with its name."""
         if named.kind != "gradient" and named.name in self.starts:
             return
@@ -197,11 +263,13 @@ class Values:
                 }
                 self.node(f"{named.name}/update", "update", [], **fields, **where)
         for key, memory in self.memories.items():
-            arrival = memory.arrival
-            if arrival is not None and key not in self.named_by_key:
+            external = memory.external
+            if external is not None and key not in self.named_by_key:
                 self.results += [
-                    self.zeroed(self.value(ref), stale_places(arrival.saved[ref], now), "written")
-                    for ref, now in written_parts(arrival)
+                    self.zeroed(
+                        self.value(ref), unchanged_nonfinite(external.saved[ref], now), "written"
+                    )
+                    for ref, now in written_parts(external)
                 ]
 
     def zeroed(self, value: Tensor, places: torch.Tensor | None, name: str) -> Tensor:
@@ -219,22 +287,22 @@ class Values:
 
 
 def last_writes(
-    events: Sequence[Any], named: Mapping[Key, list[tuple[Named, Ref]]], stepped: int
-) -> dict[int, list[tuple[Named, Ref]]]:
+    events: Sequence[Any], named: Mapping[Key, list[tuple[NamedTensor, Ref]]], stepped: int
+) -> dict[int, list[tuple[NamedTensor, Ref]]]:
     """The named tensors, by the position of the last event that made or changed each."""
-    last: dict[str, tuple[int, Named, Ref]] = {}
+    last: dict[str, tuple[int, NamedTensor, Ref]] = {}
     seen: set[Key] = set()
     for position, event in enumerate(events):
         changed: list[Ref] = []
-        op = plain_name(event.facts.name) if isinstance(event, Entry) else ""
+        op = plain_name(event.facts.name) if isinstance(event, TapeEntry) else ""
         is_after_use = op == "zero" or op.startswith("_fused_")
         is_after_use |= position >= stepped and bool(op) and event.gradient_of is None
-        if isinstance(event, Arrival):
+        if isinstance(event, ExternalInput):
             seen.add(event.ref[0])
             for each, _ in named.get(event.ref[0], ()):
                 last.pop(each.name, None)
             changed = [event.ref] if event.is_received else []
-        elif isinstance(event, Entry) and event.error is None:
+        elif isinstance(event, TapeEntry) and event.error is None:
             changed = [ref for ref in refs_in(event.result) if ref[0] not in seen]
             changed += written_refs(event)
             seen.update(ref[0] for ref in changed)
@@ -247,7 +315,7 @@ def last_writes(
                     continue
                 if written is None or layout is None or written.overlaps(layout):
                     last[each.name] = position, each, own
-    by_position: dict[int, list[tuple[Named, Ref]]] = {}
+    by_position: dict[int, list[tuple[NamedTensor, Ref]]] = {}
     for position, each, own in last.values():
         by_position.setdefault(position, []).append((each, own))
     return by_position

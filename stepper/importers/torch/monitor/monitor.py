@@ -14,43 +14,40 @@ from torch.utils.data import get_worker_info
 
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
-from stepper.importers.torch.recording import ranks
-from stepper.importers.torch.recording.gauges import Allowance, Gauges
-from stepper.importers.torch.recording.handover import Handover, Program
-from stepper.importers.torch.recording.leftovers import Leftovers
-from stepper.importers.torch.recording.outcome import has_clean_outcome
-from stepper.importers.torch.recording.recorder import Recorder, Scene
-from stepper.importers.torch.recording.refusals import refusal_in
-from stepper.importers.torch.recording.returned import Returned
-from stepper.importers.torch.recording.safe_step import bounds_of
-from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import Norms, Screen
-from stepper.importers.torch.recording.structures import named_tensors
-from stepper.importers.torch.recording.tape import (
+from stepper.importers.torch.monitor import ranks
+from stepper.importers.torch.monitor.observer import CallObjects, Observer
+from stepper.importers.torch.monitor.outcome import RetainedValues, has_clean_outcome, update_bounds
+from stepper.importers.torch.monitor.stats import StepMeter, TimeBudget
+from stepper.importers.torch.monitor.tapes import Handover, WatchedProgram
+from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.screen import Norms, Screen
+from stepper.importers.torch.structures import ReturnValue, named_tensors
+from stepper.importers.torch.tape.checksums import ChecksumTape, mark_returned
+from stepper.importers.torch.tape.recording import rejected_call_in
+from stepper.importers.torch.tape.tape import (
     Tape,
     is_cause,
 )
-from stepper.importers.torch.recording.witness import WitnessedTape, mark_returned
 
 # Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
-_MOST_EVENTS, _MOST_BYTES = 20_000, 256 << 20
+_MAX_EVENTS, _MAX_BYTES = 20_000, 256 << 20
 # Any tape is, at this length: a step of several hundred micro-batches, say.
-_MOST_EVENTS_IN_A_CALL = 400_000
+_MAX_EVENTS_IN_A_CALL = 400_000
 
 T = TypeVar("T")
 
 
-class CallCutter(Recorder):
+class Monitor(Observer):
     """A call ends with an optimizer's step, or with an outermost module that awaits no gradient."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: WatchedProgram) -> None:
         super().__init__(None)
         self._program = program
         self._class = program.interest.module_class
         self._is_in_class = self._is_in_one_call = False
         self._steps_open = self._steps_before = 0
         self._handover = Handover(program, self._labels)
-        self._gauges, self._allowance = Gauges(program.parts), Allowance()
+        self._meter, self._budget = StepMeter(program.parts), TimeBudget()
         self._shown_error: Exception | None = None
         #: Whether a stretch of the program has been checked and dropped without being a call.
         self._has_pieces = False
@@ -60,10 +57,10 @@ class CallCutter(Recorder):
         """Start on the next call, on a new tape unless the last call's is carried on."""
         is_wanted = get_worker_info() is None and not self._program.interest.skips_next()
         self.tape = (carried or self._new_tape()) if is_wanted else None
-        self._gauges.begin(
-            is_wanted or (self._program.interest.is_stepped and self._allowance.is_left())
+        self._meter.begin(
+            is_wanted or (self._program.interest.is_stepped and self._budget.is_left())
         )
-        self.scene = self.scene.continued() if carried else Scene()
+        self.objects = self.objects.continued() if carried else CallObjects()
         self._is_carried = carried is not None
         #: Whether a backward pass has run or is awaited, so that only a step can end the call.
         self._is_training = False
@@ -78,9 +75,9 @@ class CallCutter(Recorder):
     def _new_tape(self) -> Tape:
         interest = self._program.interest
         checksums = interest.checksums
-        tape = WitnessedTape(checksums == "ops") if checksums else Tape(interest.is_stepped)
-        tape.most_events, tape.most_bytes = _MOST_EVENTS, _MOST_BYTES
-        self._leftovers = Leftovers(tape)
+        tape = ChecksumTape(checksums == "ops") if checksums else Tape(interest.is_stepped)
+        tape.max_events, tape.max_bytes = _MAX_EVENTS, _MAX_BYTES
+        self._retained = RetainedValues(tape)
         return tape
 
     def begin_in_fork(self) -> None:
@@ -90,22 +87,22 @@ class CallCutter(Recorder):
         self._is_in_class = self._is_in_one_call = self._has_pieces = False
         self.begin()
         if self.tape is not None:
-            self.tape.most_events = 0
+            self.tape.max_events = 0
 
     # Where calls end
 
-    def start_afresh(self) -> None:
+    def discard_setup(self) -> None:
         if self._is_in_one_call or self.calling:
             return
         self._is_training = False
         if (tape := self.tape) is not None and tape.events:
             self._drop_piece(tape)
             tape.begins = None
-            tape.forget_step()
+            tape.release_savepoint()
         if self.tape is not tape:
-            self.scene = Scene()
+            self.objects = CallObjects()
 
-    def make_one_call(self, call: Callable[[], Any]) -> Any:
+    def run_as_one_call(self, call: Callable[[], Any]) -> Any:
         if self._is_in_one_call or private.running_gradient() is not None:
             return call()
         with replaced(self, "_is_in_one_call", True):
@@ -130,7 +127,7 @@ class CallCutter(Recorder):
         if self.calling:
             self.on_outermost(module, args, kwargs)
         # In a call that is only counted, the modules inside this one make no difference.
-        self.ignores_modules = not self._gauges.is_on
+        self.ignores_modules = not self._meter.is_on
         try:
             result = self._call_in_step(call, module, args, kwargs)
         finally:
@@ -142,10 +139,10 @@ class CallCutter(Recorder):
     def _call_in_step(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
         if (tape := self.tape) is not None:
             if buffers := private.own_buffers(module):
-                self.scene.note_bindings(buffers)
+                self.objects.note_bindings(buffers)
             # A module with no state, such as a transform of the data, may run between two steps.
-            if tape.older is None and (buffers or _has_weights(module)):
-                tape.begin_step()
+            if tape.known_at_savepoint is None and (buffers or _has_weights(module)):
+                tape.set_savepoint()
         return super().call_module(call, module, args, kwargs)
 
     def _is_of_class(self, module: Module) -> bool:
@@ -155,7 +152,7 @@ class CallCutter(Recorder):
         if self._program.has_optimizer:
             if self._has_class or torch.is_grad_enabled():
                 return
-        elif id(module) in self.scene.outermost:
+        elif id(module) in self.objects.outermost:
             # With no optimizer to say where a step ends, the model's next call does.
             if self._are_finite(arguments):
                 self._end("whole")
@@ -168,7 +165,7 @@ class CallCutter(Recorder):
         if program.has_optimizer and type(result) is torch.Tensor and result.requires_grad:
             self._is_training = True
             return
-        returned = Returned(result, self.scene.took_part)
+        returned = ReturnValue(result, self.objects.took_part)
         outputs = returned.tensors()
         if program.has_optimizer and self._class is None and not _has_weights(module):
             # Between the steps of a training program, this is a transform of its data, or a loss.
@@ -189,16 +186,16 @@ class CallCutter(Recorder):
         self._mark_outputs(returned)
         self._end("whole")
 
-    def _mark_outputs(self, returned: Returned) -> None:
+    def _mark_outputs(self, returned: ReturnValue) -> None:
         if self.tape is not None:
-            with self.aside():
+            with self.internal_ops():
                 mark_returned(returned, self.tape, computed_only=True)
 
     def _are_finite(self, value: Any) -> bool:
         screen = Screen()
-        with self.aside():
+        with self.internal_ops():
             for _, tensor in named_tensors("", value) if self.tape is not None else ():
-                screen.look(tensor)
+                screen.add(tensor)
             return screen.is_finite
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
@@ -211,19 +208,19 @@ class CallCutter(Recorder):
         return result
 
     def after_backward(self, losses: Any) -> None:
-        if self._gauges.is_on and private.running_gradient() is None and not _is_traced():
-            self._measure(self._gauges.after_backward, losses, self.scene)
+        if self._meter.is_on and private.running_gradient() is None and not _is_traced():
+            self._measure(self._meter.after_backward, losses, self.objects)
 
     def on_scale(self, scale: torch.Tensor) -> None:
         super().on_scale(scale)
-        if self._gauges.is_on:
-            self._measure(self._gauges.on_scale, scale)
+        if self._meter.is_on:
+            self._measure(self._meter.on_scale, scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         if self.tape is not None and not self._program.has_optimizer:
             # A module that has run was only tried out, and a checkpoint may yet be loaded.
-            self.tape.forget_step()
-            self.scene.bindings.clear()
+            self.tape.release_savepoint()
+            self.objects.bindings.clear()
         self._note_optimizer(optimizer)
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
@@ -232,26 +229,26 @@ class CallCutter(Recorder):
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         super().before_step(optimizer, has_closure)
-        if isinstance(self.tape, WitnessedTape):
-            with self.aside():
-                self.tape.take_as_given(optimizer)
+        if isinstance(self.tape, ChecksumTape):
+            with self.internal_ops():
+                self.tape.treat_as_external(optimizer)
         is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
         self._steps_open += 1
-        if not self._gauges.is_on:
+        if not self._meter.is_on:
             return
-        weights = self._measure(self._gauges.before_step, optimizer, has_closure, self.scene)
+        weights = self._measure(self._meter.before_step, optimizer, has_closure, self.objects)
         tape = self.tape
-        if is_last and tape is not None and not tape.is_exact and private.mode_count() == 1:
-            with self.aside():
-                self._is_clean = self._ends_clean(tape, optimizer, weights)
+        if is_last and tape is not None and not tape.is_verified and private.mode_count() == 1:
+            with self.internal_ops():
+                self._is_clean = self._can_skip_recording_update(tape, optimizer, weights)
             self.switch(not self._is_clean)
         if tape is not None and not self._is_clean:
-            tape.begin_step()
-            self.scene.note_bindings(optimizer.state, *optimizer.state.values())
+            tape.set_savepoint()
+            self.objects.note_bindings(optimizer.state, *optimizer.state.values())
 
-    def _ends_clean(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
+    def _can_skip_recording_update(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
         """Whether a call is sure to, with only this step to come. It takes one wait to tell."""
-        if (bounds := bounds_of(optimizer, weights)) is None:
+        if (bounds := update_bounds(optimizer, weights)) is None:
             return False
         return self._screen(tape, bounds.tensors) and bounds.hold and not self._must_carry(tape)
 
@@ -264,21 +261,21 @@ class CallCutter(Recorder):
     def step_scaled(
         self, step: Callable[[], Any], has_skipped: Callable[[], bool], optimizer: Optimizer
     ) -> Any:
-        self.scene.optimizers[id(optimizer)] = optimizer
+        self.objects.optimizers[id(optimizer)] = optimizer
         self._steps_open += 1
         try:
             result = super().step_scaled(step, has_skipped, optimizer)
         finally:
             self._steps_open = 0
         self._count_step(optimizer)
-        with self.aside():
+        with self.internal_ops():
             is_skipped = has_skipped()
         # After a skip, other optimizers' gradients may overflow too. The scaler's update ends it.
         if not is_skipped:
             self._end_if_stepped()
-        elif self._gauges.is_on:
-            self._gauges.is_skipped = True
-            self._measure(self._gauges.measure_weights, optimizer)
+        elif self._meter.is_on:
+            self._meter.is_skipped = True
+            self._measure(self._meter.measure_weights, optimizer)
         return result
 
     def before_rescale(self) -> None:
@@ -306,12 +303,12 @@ class CallCutter(Recorder):
         assert tape is not None
         if get_worker_info() is not None:
             self.tape = None
-        elif not tape.most_events:
-            tape.most_events = _MOST_EVENTS
-        elif len(tape.events) < _MOST_EVENTS_IN_A_CALL and self._is_in_a_call():
-            tape.most_events, tape.most_bytes = (
+        elif not tape.max_events:
+            tape.max_events = _MAX_EVENTS
+        elif len(tape.events) < _MAX_EVENTS_IN_A_CALL and self._is_in_a_call():
+            tape.max_events, tape.max_bytes = (
                 len(tape.events) + 1000,
-                tape.held_bytes + _MOST_BYTES,
+                tape.held_bytes + _MAX_BYTES,
             )
         else:
             self._drop_piece(tape)
@@ -321,21 +318,21 @@ class CallCutter(Recorder):
         return is_stepping or bool(self.calling) or private.running_gradient() is not None
 
     def _drop_piece(self, tape: Tape) -> None:
-        with self.aside():
+        with self.internal_ops():
             is_clean = self._screen(tape)
             if (
                 is_clean
-                and len(tape.events) < _MOST_EVENTS_IN_A_CALL
-                and self._leftovers.hold_a_fault()
+                and len(tape.events) < _MAX_EVENTS_IN_A_CALL
+                and self._retained.have_nonfinite()
             ):
                 # It is no result yet, and only this tape can say where it came from.
-                tape.most_events, tape.most_bytes = (
+                tape.max_events, tape.max_bytes = (
                     2 * len(tape.events),
-                    2 * tape.held_bytes + _MOST_BYTES,
+                    2 * tape.held_bytes + _MAX_BYTES,
                 )
                 return
             if self._has_class and (self._program.interest.checksums or not is_clean):
-                self._handover.recorded(tape, self.scene, "piece", None, is_clean)
+                self._handover.recorded(tape, self.objects, "piece", None, is_clean)
         self.tape, self._has_pieces = self._new_tape(), True
 
     def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
@@ -345,8 +342,10 @@ class CallCutter(Recorder):
         assert tape is not None
         self._shown_error = error
         try:
-            with self.aside():
-                outputs = self._handover.recorded(tape, self.scene, "failed", error, is_clean=False)
+            with self.internal_ops():
+                outputs = self._handover.recorded(
+                    tape, self.objects, "failed", error, is_clean=False
+                )
         finally:
             self.tape, self._handover.continues = self._new_tape(), True
             self.tape.begins = 0
@@ -357,7 +356,7 @@ class CallCutter(Recorder):
 
     def finish(self, error: BaseException | None) -> None:
         """The thread has ended. Hand over what it has run since its last call."""
-        is_call = self._is_training or self._has_module or bool(self.scene.outermost and error)
+        is_call = self._is_training or self._has_module or bool(self.objects.outermost and error)
         has_ops = self._has_pieces or (self.tape is not None and self.tape.events)
         if (is_call or has_ops) and not is_cause(self._shown_error, error):
             # A thread that made no call, such as one that loads weights, takes no number.
@@ -372,25 +371,25 @@ class CallCutter(Recorder):
         if self._has_class and get_worker_info() is None:
             if tape is None:
                 vitals = (
-                    self._measure(self._gauges.read, self.scene) if self._gauges.is_on else None
+                    self._measure(self._meter.read, self.objects) if self._meter.is_on else None
                 )
                 self._handover.skipped(extent, vitals)
             else:
-                with self.aside():
+                with self.internal_ops():
                     is_clean = self._is_clean or (
                         self._screen(tape) and not tape.has_failed_with(error)
                     )
                     # A NaN is the likelier cause of any error, and would be reported first.
-                    refusal = refusal_in(error, tape) if is_clean else None
+                    rejected_call = rejected_call_in(error, tape) if is_clean else None
                     self._handover.recorded(
                         tape,
-                        self.scene,
+                        self.objects,
                         extent,
                         error,
-                        is_clean and not refusal,
+                        is_clean and not rejected_call,
                         is_last,
-                        refusal,
-                        self._gauges.read(self.scene),
+                        rejected_call,
+                        self._meter.read(self.objects),
                     )
                     if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
                         carried = tape
@@ -403,29 +402,29 @@ class CallCutter(Recorder):
 
     def _measure(self, gauge: Callable[..., T], *args: Any) -> T:
         began = time.perf_counter()
-        with self.aside():
+        with self.internal_ops():
             result = gauge(*args)
         if self.tape is None:
-            self._allowance.spend(time.perf_counter() - began)
+            self._budget.spend(time.perf_counter() - began)
         return result
 
     def _must_carry(self, tape: Tape) -> bool:
         """Whether a later call may meet a NaN that only this clean tape can account for."""
-        return self._may_carry(tape) and self._leftovers.hold_a_fault()
+        return self._may_carry(tape) and self._retained.have_nonfinite()
 
     def _may_carry(self, tape: Tape) -> bool:
-        is_long = len(tape.events) > _MOST_EVENTS or tape.held_bytes > _MOST_BYTES
-        return not (tape.is_exact or self._class is not None or (is_long and self._is_carried))
+        is_long = len(tape.events) > _MAX_EVENTS or tape.held_bytes > _MAX_BYTES
+        return not (tape.is_verified or self._class is not None or (is_long and self._is_carried))
 
     def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
         if self._may_carry(tape):
-            self._leftovers.ask()
-        return has_clean_outcome(tape, self.scene, self._program.seen_weights, bounded)
+            self._retained.enqueue()
+        return has_clean_outcome(tape, self.objects, self._program.seen_weights, bounded)
 
     def _labels(self) -> dict[str, Any]:
         labels: dict[str, Any] = {"rank": ranks.rank()}
         if self._program.has_optimizer and self._is_training:
-            counts = [self._program.steps.get(each, 0) for each in self.scene.optimizers.values()]
+            counts = [self._program.steps.get(each, 0) for each in self.objects.optimizers.values()]
             labels["optimizer_step"] = max(counts) if self._has_stepped else self._steps_before + 1
         elif self._steps_before:
             labels["after_optimizer_step"] = self._steps_before

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
-from stepper.importers.torch.recording.numpy_reads import follow
-from stepper.importers.torch.recording.schemas import OpFacts, describe
-from stepper.importers.torch.recording.structures import named_tensors
-from stepper.importers.torch.recording.tape import Tape
+from stepper.importers.torch.ops import OpFacts, describe
+from stepper.importers.torch.structures import named_tensors
+from stepper.importers.torch.tape.numpy_reads import follow
+from stepper.importers.torch.tape.tape import Tape
 from stepper.importers.torch.tensors import plain_parts
 from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
 from stepper.sources import positional_names
@@ -30,15 +30,15 @@ _facts: dict[int, OpFacts] = {}
 class _ThisThread(threading.local):
     """Which recorder has a thread's ops. A new thread has none until it is first asked."""
 
-    recorder: Recorder | None
+    observer: Observer | None
     #: Gives a thread of a watched program its recorder.
-    adopt: Callable[[], Recorder | None] = staticmethod(lambda: None)
+    adopt: Callable[[], Observer | None] = staticmethod(lambda: None)
 
-    def __getattr__(self, name: str) -> Recorder | None:
+    def __getattr__(self, name: str) -> Observer | None:
         if private.running_gradient() is not None:
             # One of autograd's own threads, which has the modes of the thread that it works for.
             modes = map(private.mode_at, range(private.mode_count()))
-            return next((mode for mode in modes if isinstance(mode, Recorder)), None)
+            return next((mode for mode in modes if isinstance(mode, Observer)), None)
         return type(self).adopt()
 
 
@@ -46,7 +46,7 @@ this_thread = _ThisThread()
 
 
 @dataclasses.dataclass
-class Scene:
+class CallObjects:
     """The program's objects that took part in a call. They give its tensors their names."""
 
     #: By their ids.
@@ -78,9 +78,9 @@ class Scene:
             return any(id(module) in self.modules for module in value.modules())
         return id(value) in self.optimizers
 
-    def continued(self) -> Scene:
+    def continued(self) -> CallObjects:
         """The scene that the next call starts with, if it is recorded on the same tape."""
-        return Scene(self.modules, optimizers=self.optimizers)
+        return CallObjects(self.modules, optimizers=self.optimizers)
 
     def variables(self) -> list[tuple[torch.Tensor, bool]]:
         """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
@@ -96,13 +96,13 @@ class Scene:
         return found + [(t, False) for t in others if isinstance(t, torch.Tensor)]
 
 
-class _Aside:
+class _InternalOps:
     """Every call pays for several of these, which a generator would make twice as slow."""
 
     __slots__ = ("_had_grad_enabled", "_recorder", "_without_modes")
 
     def __enter__(self) -> None:
-        self._recorder, this_thread.recorder = this_thread.recorder, None
+        self._recorder, this_thread.observer = this_thread.observer, None
         self._had_grad_enabled = torch.is_grad_enabled()
         self._without_modes = private.without_modes()
         self._without_modes.__enter__()
@@ -111,10 +111,10 @@ class _Aside:
     def __exit__(self, *error: Any) -> None:
         private.set_grad_enabled(self._had_grad_enabled)
         self._without_modes.__exit__(*error)
-        this_thread.recorder = self._recorder
+        this_thread.observer = self._recorder
 
 
-class Recorder(private.TorchDispatchMode):
+class Observer(private.TorchDispatchMode):
     """Records while it has a tape. The hooks call its other methods, where calls can be cut."""
 
     supports_higher_order_operators = True
@@ -122,7 +122,7 @@ class Recorder(private.TorchDispatchMode):
     def __init__(self, tape: Tape | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
-        self.scene = Scene()
+        self.objects = CallObjects()
         #: The modules that are being called, innermost last.
         self.calling: list[Module] = []
         self.is_on = False
@@ -160,7 +160,7 @@ class Recorder(private.TorchDispatchMode):
                 if is_from_a_signal(error) or not is_for_the_program(error):
                     raise
                 return self.on_failure(error, facts, args, kwargs)
-            if len(tape.events) > tape.most_events or tape.held_bytes > tape.most_bytes:
+            if len(tape.events) > tape.max_events or tape.held_bytes > tape.max_bytes:
                 self.on_long_tape()
             return result
 
@@ -176,26 +176,26 @@ class Recorder(private.TorchDispatchMode):
             private.pop_mode(None)
             self.is_on = False
 
-    def aside(self) -> AbstractContextManager[None]:
+    def internal_ops(self) -> AbstractContextManager[None]:
         """Keep stepper's own use of torch off the tape."""
-        return _Aside()
+        return _InternalOps()
 
-    def unseen(self) -> AbstractContextManager[None]:
+    def without_read_hooks(self) -> AbstractContextManager[None]:
         """Keep from this recorder the reads that one read makes on its way."""
         return replaced(this_thread, "recorder", None)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def without_recording(self) -> Iterator[None]:
         """Keep a stretch of the program itself off the tape. What it makes is taken as given."""
-        with self.unseen(), replaced(self, "tape", None):
+        with self.without_read_hooks(), replaced(self, "tape", None):
             yield
 
     # What the hooks report
 
-    def start_afresh(self) -> None:
+    def discard_setup(self) -> None:
         """A call is about to begin, so all since the last one has only been setting up."""
 
-    def make_one_call(self, call: Callable[[], Any]) -> Any:
+    def run_as_one_call(self, call: Callable[[], Any]) -> Any:
         """Run something that ends a call, and within which no call ends."""
         return call()
 
@@ -206,7 +206,7 @@ class Recorder(private.TorchDispatchMode):
         elif self.calling and self._is_helper(module):
             return call(module, *args, **kwargs)
         self.calling.append(module)
-        self.scene.modules[id(module)] = module
+        self.objects.modules[id(module)] = module
         try:
             return call(module, *args, **kwargs)
         finally:
@@ -215,21 +215,21 @@ class Recorder(private.TorchDispatchMode):
     def _is_helper(self, module: Module) -> bool:
         """Whether a module has no state and no place in the model, so its ops are its caller's."""
         if (
-            id(module) in self.scene.modules
+            id(module) in self.objects.modules
             or private.own_parameters(module)
             or module in private.own_modules(self.calling[-1]).values()
         ):
             return False
         if private.own_buffers(module) or private.own_modules(module):
             return False
-        root, members = self.calling[0], self.scene.members
+        root, members = self.calling[0], self.objects.members
         if id(root) not in members:
             members[id(root)] = set(map(id, root.modules()))
         return id(module) not in members[id(root)]
 
     def on_outermost(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """A module that no other has called is about to run."""
-        self.scene.outermost[id(module)] = module
+        self.objects.outermost[id(module)] = module
         if self.tape is not None:
             self.name_arguments(_forward_names(cast(Any, type(module)), len(args)), args, kwargs)
 
@@ -246,12 +246,12 @@ class Recorder(private.TorchDispatchMode):
                 for label, tensor in named_tensors(name, value):
                     tape.mark("argument", tensor, label)
                     if tensor.requires_grad and tensor.is_leaf:
-                        self.scene.leaf_arguments.setdefault(id(tensor), label)
+                        self.objects.leaf_arguments.setdefault(id(tensor), label)
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
         """Make a backward pass from these losses."""
         if self.tape is not None and private.running_gradient() is None:
-            with self.aside():
+            with self.internal_ops():
                 for _, loss in named_tensors("", losses):
                     self.tape.mark("loss" if loss.numel() == 1 else "differentiated", loss)
         return backward()
@@ -265,7 +265,7 @@ class Recorder(private.TorchDispatchMode):
     def on_read(self, tensor: torch.Tensor, method: str, caller: FrameType) -> None:
         """Python is about to take a tensor's values, by a way that is no op."""
         if (tape := self.tape) is not None and not private.is_transforming():
-            with self.aside():
+            with self.internal_ops():
                 known = len(tape.nans_read)
                 tape.mark("read", tensor, method, tape.locate(caller))
                 if len(tape.nans_read) > known:
@@ -274,7 +274,7 @@ class Recorder(private.TorchDispatchMode):
     def on_gradients(self, gradients: Any) -> None:
         """A backward pass has returned these, rather than adding them to the weights' own."""
         if (tape := self.tape) is not None and private.running_gradient() is None:
-            with self.aside(), private.without_transforms():
+            with self.internal_ops(), private.without_transforms():
                 for _, gradient in named_tensors("", gradients):
                     for part in filter(tape.made, plain_parts(private.unwrapped(gradient))):
                         tape.mark("gradient", part)
@@ -282,7 +282,7 @@ class Recorder(private.TorchDispatchMode):
     def on_scale(self, scale: torch.Tensor) -> None:
         """A loss scaler has multiplied a loss by this."""
         if self.tape is not None:
-            self.scene.is_scaled = True
+            self.objects.is_scaled = True
             self.tape.mark("scale", scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
@@ -290,12 +290,12 @@ class Recorder(private.TorchDispatchMode):
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """An optimizer is about to take its step."""
-        self.scene.optimizers[id(optimizer)] = optimizer
+        self.objects.optimizers[id(optimizer)] = optimizer
         if self.tape is None:
             return
-        self.scene.groups[id(optimizer)] = groups = [*map(dict, optimizer.param_groups)]
-        if self.tape.is_exact:
-            self.scene.gradients |= {id(p): p.grad for group in groups for p in group["params"]}
+        self.objects.groups[id(optimizer)] = groups = [*map(dict, optimizer.param_groups)]
+        if self.tape.is_verified:
+            self.objects.gradients |= {id(p): p.grad for group in groups for p in group["params"]}
 
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has taken its step."""
@@ -310,8 +310,8 @@ class Recorder(private.TorchDispatchMode):
     ) -> Any:
         """Have a loss scaler take an optimizer's step, or skip it."""
         result = step()
-        with self.aside():
-            self.scene.is_scaled &= has_skipped()
+        with self.internal_ops():
+            self.objects.is_scaled &= has_skipped()
         return result
 
     def before_rescale(self) -> None:

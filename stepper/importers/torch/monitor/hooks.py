@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from stepper.engine.host import replaced
 from stepper.importers.torch import private
-from stepper.importers.torch.recording.recorder import Recorder, this_thread
+from stepper.importers.torch.monitor.observer import Observer, this_thread
 from stepper.internal_errors import forward, guard
 from stepper.sources import belongs_to
 
@@ -47,30 +47,30 @@ def hooked() -> Iterator[None]:
 
 
 @contextmanager
-def recording_with(recorder: Recorder) -> Iterator[None]:
+def observed_by(observer: Observer) -> Iterator[None]:
     """Have a recorder take this thread's ops, in the place of any that has them now."""
-    outer = this_thread.recorder
+    outer = this_thread.observer
     was_on = outer is not None and outer.is_on
     with hooked(), ExitStack() as undo:
         if outer is not None:
             outer.switch(False)
             undo.callback(outer.switch, was_on)
-        undo.enter_context(replaced(this_thread, "recorder", recorder))
-        undo.callback(recorder.switch, False)
-        recorder.switch(recorder.tape is not None)
+        undo.enter_context(replaced(this_thread, "recorder", observer))
+        undo.callback(observer.switch, False)
+        observer.switch(observer.tape is not None)
         yield
 
 
-def through_recorder(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+def through_observer(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     """While this thread has a recorder, `hook(recorder, original, ...)` takes a function's call."""
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        recorder = None if torch.compiler.is_compiling() else this_thread.recorder
-        if recorder is None:
+        observer = None if torch.compiler.is_compiling() else this_thread.observer
+        if observer is None:
             return original(*args, **kwargs)
         with guard:
-            return hook(recorder, forwarded, *args, **kwargs)
+            return hook(observer, forwarded, *args, **kwargs)
 
     forwarded = partial(forward, original)
     return wrapper
@@ -78,18 +78,18 @@ def through_recorder(original: Callable[..., Any], hook: Callable[..., Any]) -> 
 
 def _install(undo: ExitStack) -> None:
     def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        undo.enter_context(replaced(owner, name, through_recorder(getattr(owner, name), hook)))
+        undo.enter_context(replaced(owner, name, through_observer(getattr(owner, name), hook)))
 
     module_call = torch.nn.Module.__call__
     forwarded = partial(forward, module_call)
 
     # torch's global hooks see no keyword arguments, and turn its fast paths off.
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        recorder = None if torch.compiler.is_compiling() else this_thread.recorder
-        if recorder is None or recorder.ignores_modules:
+        observer = None if torch.compiler.is_compiling() else this_thread.observer
+        if observer is None or observer.ignores_modules:
             return module_call(module, *args, **kwargs)
         with guard:
-            return recorder.call_module(forwarded, module, args, kwargs)
+            return observer.call_module(forwarded, module, args, kwargs)
 
     undo.enter_context(replaced(torch.nn.Module, "__call__", call_module))
     around(torch.autograd, "backward", _backward)
@@ -115,68 +115,68 @@ def _install(undo: ExitStack) -> None:
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
 
 
-def _backward(recorder: Recorder, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+def _backward(observer: Observer, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     def backward() -> None:
         original(tensors, *args, **kwargs)
-        recorder.after_backward(tensors)
+        observer.after_backward(tensors)
 
-    return recorder.differentiate(backward, tensors)
+    return observer.differentiate(backward, tensors)
 
 
-def _grad(recorder: Recorder, original: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _grad(observer: Observer, original: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     def backward() -> Any:
         gradients = original(outputs, *args, **kwargs)
-        recorder.on_gradients(gradients)
+        observer.on_gradients(gradients)
         return gradients
 
-    return recorder.differentiate(backward, outputs)
+    return observer.differentiate(backward, outputs)
 
 
 def _new_optimizer(
-    recorder: Recorder, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     original(optimizer, *args, **kwargs)
-    recorder.on_new_optimizer(optimizer)
+    observer.on_new_optimizer(optimizer)
 
 
 def _schedule(
-    recorder: Recorder, original: Any, scheduler: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, scheduler: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    recorder.before_schedule(scheduler)
+    observer.before_schedule(scheduler)
     return original(scheduler, *args, **kwargs)
 
 
-def _compile(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _compile(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function's ops would go unseen, so only torch's own needs for one are met."""
     caller = sys._getframe(2).f_code
     if not belongs_to(caller.co_filename, "torch") or caller is torch.nn.Module.compile.__code__:
-        recorder.on_compile()
+        observer.on_compile()
         _run_eagerly()
         return original(*args, **kwargs)
     return torch.compiler.set_stance("default")(original(*args, **kwargs))
 
 
-def _matrix_rank(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _matrix_rank(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Under any dispatch mode, torch leaves this function's `out` unwritten."""
     out = kwargs.pop("out", None)
     rank = original(*args, **kwargs)
     return rank if out is None else out.resize_(rank.shape).copy_(rank)
 
 
-def _pad_packed(recorder: Recorder, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _pad_packed(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch fills in the lengths through a pointer, which is no op. So they are made again."""
     padded, lengths = original(*args, **kwargs)
-    with recorder.aside():
+    with observer.internal_ops():
         numbers = lengths.tolist()
     return padded, torch.tensor(numbers, dtype=lengths.dtype, device=lengths.device)
 
 
 def _higher_order_op(
-    recorder: Recorder, original: Any, op: Any, /, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, op: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """torch 2.8 hands an op such as `cond` only to the modes that the op has a rule for."""
-    if type(recorder) not in op.python_key_table:
-        rule = op.py_impl(type(recorder))
+    if type(observer) not in op.python_key_table:
+        rule = op.py_impl(type(observer))
         rule(lambda mode, /, *args, **kwargs: mode.__torch_dispatch__(op, (), args, kwargs))
     return original(op, *args, **kwargs)
 
@@ -186,52 +186,52 @@ def _run_eagerly() -> None:
 
 
 def _read(
-    method: str, recorder: Recorder, original: Any, tensor: Any, /, *args: Any, **kwargs: Any
+    method: str, observer: Observer, original: Any, tensor: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    recorder.on_read(tensor, method.strip("_"), sys._getframe(2))
-    with recorder.unseen():
+    observer.on_read(tensor, method.strip("_"), sys._getframe(2))
+    with observer.without_read_hooks():
         return original(tensor, *args, **kwargs)
 
 
-def _scale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _scale(observer: Observer, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
     scaled = original(scaler, *args, **kwargs)
     if scaler.is_enabled() and (scale := private.scale_of(scaler)) is not None:
-        recorder.on_scale(scale)
+        observer.on_scale(scale)
     return scaled
 
 
 def _scaled_step(
-    recorder: Recorder, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    observer: Observer, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
     def has_skipped() -> bool:
         return any(flag.item() for flag in private.overflow_flags(scaler))
 
     step = partial(original, scaler, optimizer, *args, **kwargs)
-    return recorder.step_scaled(step, has_skipped, optimizer) if scaler.is_enabled() else step()
+    return observer.step_scaled(step, has_skipped, optimizer) if scaler.is_enabled() else step()
 
 
-def _rescale(recorder: Recorder, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder.before_rescale()
+def _rescale(observer: Observer, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    observer.before_rescale()
     return original(scaler, *args, **kwargs)
 
 
-def _leave_inference_mode(recorder: Recorder, original: Any, /, *args: Any) -> None:
+def _leave_inference_mode(observer: Observer, original: Any, /, *args: Any) -> None:
     original(*args)
     # torch has put back whether the thread had modes on entry, and recording may have switched.
     modes = [private.pop_mode(None) for _ in range(private.mode_count())]
-    private.push_mode(recorder)
+    private.push_mode(observer)
     private.pop_mode(None)
     for mode in reversed(modes):
         private.push_mode(mode)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if this_thread.recorder is not None:
+    if this_thread.observer is not None:
         with guard:
-            this_thread.recorder.before_step(optimizer, len(args) > 1 or bool(kwargs))
+            this_thread.observer.before_step(optimizer, len(args) > 1 or bool(kwargs))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
-    if this_thread.recorder is not None:
+    if this_thread.observer is not None:
         with guard:
-            this_thread.recorder.after_step(optimizer)
+            this_thread.observer.after_step(optimizer)

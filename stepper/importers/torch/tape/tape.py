@@ -18,20 +18,20 @@ from torch.nn import Parameter
 
 from stepper.engine.traits import SAFE_TO_SQUARE
 from stepper.importers.torch import private
+from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.recording.events import (
-    Arrival,
-    Entry,
+from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.screen import Screen
+from stepper.importers.torch.tape.events import (
+    ExternalInput,
     Key,
-    Mark,
     Ref,
+    TapeEntry,
+    TapeMark,
+    current_stack,
     ref_of,
 )
-from stepper.importers.torch.recording.numpy_reads import NansRead, nans_in
-from stepper.importers.torch.recording.places import current_stack
-from stepper.importers.torch.recording.schemas import OpFacts, given
-from stepper.importers.torch.recording.screen import Screen
-from stepper.importers.torch.stores import GeneratorStore
+from stepper.importers.torch.tape.numpy_reads import NansRead, nans_in
 from stepper.importers.torch.tensors import fingerprint, plain_parts, tensors_in
 from stepper.internal_errors import forward, is_from_a_signal
 
@@ -41,12 +41,12 @@ _PLAIN = {int, float, bool, type(None)}
 
 
 class Tape:
-    """The record of one call. With `is_exact`, a replay can be held against the real values."""
+    """The record of one call. With `is_verified`, a replay can be held against the real values."""
 
-    def __init__(self, is_exact: bool, locate: Callable[..., Any] = current_stack) -> None:
-        self.is_exact = is_exact
+    def __init__(self, is_verified: bool, locate: Callable[..., Any] = current_stack) -> None:
+        self.is_verified = is_verified
         self.locate = locate
-        #: In order: arrivals, marks, and each op as the fields of an `Entry`.
+        #: In order: arrivals, marks, and each op as the fields of an `TapeEntry`.
         self.events: list[Any] = []
         #: Where the call proper begins. What came before counts only as far as the call uses it.
         self.begins: int | None = None
@@ -54,20 +54,20 @@ class Tape:
         self.call_begins = 0
         #: Once that call's step has begun: the memory that is older than the step, and what each
         #: part of such memory held before the step overwrote it.
-        self.older: set[Key] | None = None
+        self.known_at_savepoint: set[Key] | None = None
         self.before_step: dict[Ref, Tensor] = {}
         #: Where the last step of an optimizer ended, in a function that went on after it.
         self.stepped = sys.maxsize
         #: The arrival of each storage that is known, or None for one that the tape made.
-        self.known: dict[Key, Arrival | None] = {}
-        self.arrivals: list[Arrival] = []
+        self.known: dict[Key, ExternalInput | None] = {}
+        self.externals: list[ExternalInput] = []
         self.held_bytes = 0
         #: Past either of these, the recorder is told.
-        self.most_events = self.most_bytes = sys.maxsize
+        self.max_events = self.max_bytes = sys.maxsize
         #: The tensors that were given a gradient, by their ids.
         self.leaves: dict[int, Tensor] = {}
         #: The inputs of the ops that can hide a NaN.
-        self.hidden = Screen()
+        self.hiding_inputs = Screen()
         #: The results that may hold a mask, and those that must be finite.
         self.results = Screen()
         self.strict_results = Screen()
@@ -78,45 +78,47 @@ class Tape:
         """The reference to a tensor that an op takes."""
         ref = ref_of(tensor)
         if ref[0] not in self.known:
-            self.arrive(tensor, ref)
+            self.add_external(tensor, ref)
         elif type(tensor) is Parameter and self.known[ref[0]] is None and torch.is_grad_enabled():
             # How a weight was initialized is no part of the step that trains it.
-            self.arrive(tensor, ref)
+            self.add_external(tensor, ref)
         return ref
 
-    def arrive(self, tensor: Tensor, ref: Ref | None = None, *, is_received: bool = False) -> None:
+    def add_external(
+        self, tensor: Tensor, ref: Ref | None = None, *, is_received: bool = False
+    ) -> None:
         """Take a tensor's memory as given from here on, however it came to hold what it does."""
         ref = ref or ref_of(tensor)
         storage = tensor.untyped_storage() if len(ref) > 1 else None
-        arrival = self.known[ref[0]] = Arrival(ref, tensor, storage, is_received)
-        self.events.append(arrival)
-        self.arrivals.append(arrival)
+        external = self.known[ref[0]] = ExternalInput(ref, tensor, storage, is_received)
+        self.events.append(external)
+        self.externals.append(external)
         if storage is not None and type(tensor) is not Parameter:
             self.held_bytes += (size := storage.nbytes())
             if size <= _COPIED_IF_LENT and not (storage.resizable() or is_received):
-                arrival.saved[ref] = tensor.clone()
+                external.saved[ref] = tensor.clone()
 
-    def begin_step(self) -> None:
+    def set_savepoint(self) -> None:
         """From here on, keep what is overwritten for a rollback, unless that has begun already."""
-        if self.older is None:
-            self.older = set(self.known)
+        if self.known_at_savepoint is None:
+            self.known_at_savepoint = set(self.known)
 
-    def forget_step(self) -> None:
+    def release_savepoint(self) -> None:
         """Let all that has been written so far stand, whatever a later step does."""
-        self.older, self.before_step = None, {}
+        self.known_at_savepoint, self.before_step = None, {}
 
     def carry_over(self) -> None:
         """Go on into the next call."""
-        self.forget_step()
+        self.release_savepoint()
         self.call_begins = len(self.events)
         # numpy's memory arrives again when it is next taken, as it may hold another batch.
-        for key, arrival in [*self.known.items()]:
-            if arrival and arrival.storage is not None and not arrival.storage.resizable():
+        for key, external in [*self.known.items()]:
+            if external and external.storage is not None and not external.storage.resizable():
                 del self.known[key]
 
     def has_failed_with(self, error: BaseException | None) -> bool:
         """Whether one of the tape's ops raised this error, or one that caused it."""
-        entries = (Entry(*event) for event in self.events if type(event) is tuple)
+        entries = (TapeEntry(*event) for event in self.events if type(event) is tuple)
         return error is not None and any(is_cause(entry.error, error) for entry in entries)
 
     @property
@@ -135,15 +137,15 @@ class Tape:
             is_read = kind == "read"
             nans = nans_in(part) if is_read and name in ("numpy", "tolist") else None
             values = fingerprint(part) if is_read else None
-            self.events.append(Mark(kind, self.ref(part), name, place, values, nans))
+            self.events.append(TapeMark(kind, self.ref(part), name, place, values, nans))
             if nans is not None:
                 self.nans_read.append(nans)
-                self.results.look(part.masked_fill(nans.places, 0))
+                self.results.add(part.masked_fill(nans.places, 0))
             elif kind == "gradient":
                 # The program may yet replace its NaNs.
-                self.hidden.look(part)
+                self.hiding_inputs.add(part)
             elif kind not in ("argument", "scale"):
-                (self.strict_results if kind == "loss" else self.results).look(part)
+                (self.strict_results if kind == "loss" else self.results).add(part)
 
     def run(
         self,
@@ -189,7 +191,7 @@ class Tape:
             self.known.setdefault(ref[0])
         else:
             entry[3] = self._given(result)
-        if self.is_exact or not facts.is_simple:
+        if self.is_verified or not facts.is_simple:
             self._complete(facts, args, kwargs, entry, result)
         else:
             self.events.append(tuple(entry))
@@ -220,12 +222,12 @@ class Tape:
         """Look at what an op can hide, save what it overwrites, and return what it draws from."""
         for place in facts.hides:
             for tensor in tensors_in(given(place, args, kwargs)):
-                self.hidden.look(tensor)
+                self.hiding_inputs.add(tensor)
         for place in facts.written(args, kwargs):
             self._save(given(place, args, kwargs), given(place, noted, named))
         if facts.is_collective or facts.is_read:
             for tensor in tensors_in(facts.leaving(args)):
-                self.results.look(tensor)
+                self.results.add(tensor)
         return _draw(args, kwargs) if facts.is_random else None
 
     def _complete(
@@ -237,22 +239,22 @@ class Tape:
         result: Any,
     ) -> None:
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
-            self._look_at_cast(args[bool(facts.writes)], result.dtype)
+            self._screen_cast(args[bool(facts.writes)], result.dtype)
         elif facts.normalises and type(result) is tuple and result[2].numel():
             # The third result has one over each standard deviation, and is quick to look at.
-            self.hidden.look_between(0, result[2], math.inf)
+            self.hiding_inputs.add_bounded(0, result[2], math.inf)
         elif facts.normalises and type(result) is not tuple:
-            self.hidden.look_between(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
-        if not (facts.resizes or facts.is_collective or self.is_exact):
+            self.hiding_inputs.add_bounded(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
+        if not (facts.resizes or facts.is_collective or self.is_verified):
             self.events.append(tuple(entry))
             return
         written = tensors_in([given(place, args, kwargs) for place in facts.written(args, kwargs)])
         outs = {place[1]: self._given(given(place, args, kwargs)) for place in facts.resizes}
         prints, garbage = None, None
-        if self.is_exact and facts.is_uninitialized and is_dense(result):
+        if self.is_verified and facts.is_uninitialized and is_dense(result):
             garbage = result.clone()
             self.held_bytes += garbage.nbytes
-        elif self.is_exact and not (facts.is_view or facts.relocates or facts.is_collective):
+        elif self.is_verified and not (facts.is_view or facts.relocates or facts.is_collective):
             # Later results may be scratch memory that is only partly filled.
             prints = {ref_of(t): fingerprint(t) for t in tensors_in(result)[:1] or written}
         self.events.append((*entry, outs, prints, garbage))
@@ -260,14 +262,14 @@ class Tape:
             # The memory is filled later, by another thread, and stays as it is until an op writes.
             received = {ref_of(tensor)[0]: tensor for tensor in (*written, *tensors_in(result))}
             for tensor in received.values():
-                self.arrive(tensor, is_received=True)
+                self.add_external(tensor, is_received=True)
 
-    def _look_at_cast(self, source: Any, dtype: torch.dtype) -> None:
+    def _screen_cast(self, source: Any, dtype: torch.dtype) -> None:
         if dtype is not torch.bool and source.is_floating_point():
             limits = torch.iinfo(dtype)
-            self.hidden.look_between(limits.min - 1, source, limits.max + 1)
+            self.hiding_inputs.add_bounded(limits.min - 1, source, limits.max + 1)
         else:
-            self.hidden.look(source)
+            self.hiding_inputs.add(source)
 
     def _noted(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -288,28 +290,30 @@ class Tape:
             for pair in zip(value, noted, strict=True):
                 self._save(*pair)
         elif noted is not None:
-            arrival, older, copy = self.known[noted[0]], self.older, None
-            if arrival is not None:
-                arrival.is_written = True
-                if noted not in arrival.saved:
-                    arrival.saved[noted] = copy = value.clone()
+            external, known_at_savepoint, copy = self.known[noted[0]], self.known_at_savepoint, None
+            if external is not None:
+                external.is_written = True
+                if noted not in external.saved:
+                    external.saved[noted] = copy = value.clone()
                     self.held_bytes += copy.nbytes if len(noted) > 1 else 0
-            predates_step = older is not None and (arrival is not None or noted[0] in older)
+            predates_step = known_at_savepoint is not None and (
+                external is not None or noted[0] in known_at_savepoint
+            )
             if predates_step and noted not in self.before_step:
                 self.before_step[noted] = value.clone() if copy is None else copy
 
     def undo(self) -> None:
         """Put back all that the tape's ops wrote to the program's memory, and its generators."""
         with torch.inference_mode():
-            for arrival in reversed(self.arrivals):
-                if arrival.is_written:
-                    arrival.restore(arrival.storage)
+            for external in reversed(self.externals):
+                if external.is_written:
+                    external.restore(external.storage)
             self.rewind_generators(0)
 
     def rewind_generators(self, position: int) -> None:
         """Undo the random draws from this event on."""
         for event in reversed(self.events[position:]):
-            if type(event) is tuple and (draw := Entry(*event).draw) is not None:
+            if type(event) is tuple and (draw := TapeEntry(*event).draw) is not None:
                 draw[0].write(draw[1])
 
 

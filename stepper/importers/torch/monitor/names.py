@@ -12,8 +12,8 @@ from torch.nn import Module
 
 from stepper.engine.traits import GRADIENT, KIND, OPTIMIZER, OWNER
 from stepper.importers.torch import ops
-from stepper.importers.torch.recording.ended import Named, Names
-from stepper.importers.torch.recording.recorder import Scene
+from stepper.importers.torch.monitor.observer import CallObjects
+from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames
 from stepper.importers.torch.tensors import plain_parts
 from stepper.sources import is_users
 from stepper.text import unique
@@ -23,34 +23,34 @@ _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "diff
 
 
 #: Each gives the names that a library on top of torch, such as Keras, has for its own things.
-LIBRARIES: list[Callable[[Scene], Names]] = []
+LIBRARY_NAMERS: list[Callable[[CallObjects], ProgramNames]] = []
 
 
 def find_names(
-    scene: Scene, leaves: Iterable[torch.Tensor], error: BaseException | None = None
-) -> Names:
+    objects: CallObjects, leaves: Iterable[torch.Tensor], error: BaseException | None = None
+) -> ProgramNames:
     """Name things by their paths in the outermost modules, and else as the user's code does."""
     scope = dict(_variables_in_scope(error))
-    names = Names(
+    names = ProgramNames(
         locals={id(v): name for name, v in reversed(scope.items()) if isinstance(v, torch.Tensor)}
     )
-    found: dict[int, Named] = {}
+    found: dict[int, NamedTensor] = {}
     taken: set[str] = set()
 
     def add(name: str, tensor: Any, kind: Any, module: str = "", **attrs: Any) -> None:
         for part in plain_parts(tensor):
             if id(part) not in found and not torch.nn.parameter.is_lazy(part):
                 name = unique(name, taken)
-                found[id(part)] = Named(name, part, kind, module, attrs=attrs)
+                found[id(part)] = NamedTensor(name, part, kind, module, attrs=attrs)
 
-    def add_to(owner: Named, key: str, tensor: Any, kind: Any) -> None:
+    def add_to(owner: NamedTensor, key: str, tensor: Any, kind: Any) -> None:
         add(f"{owner.name}.{key}", tensor, kind, owner.module, **{OWNER: owner.name, KIND: key})
 
-    for given in (library(scene) for library in LIBRARIES):
+    for given in (library(objects) for library in LIBRARY_NAMERS):
         names.modules |= given.modules
         for named in given.tensors:
             add(named.name, named.tensor, named.kind, named.module)
-    for prefix, root in _roots(scene, scope):
+    for prefix, root in _roots(objects, scope):
         for path, module in root.named_modules(prefix=prefix):
             names.modules.setdefault(id(module), path)
             for kind, own in (
@@ -60,20 +60,20 @@ def find_names(
                 for name, tensor in own(path, recurse=False):
                     add(name, tensor, kind, path)
     optimized = [
-        p for o in scene.optimizers.values() for group in o.param_groups for p in group["params"]
+        p for o in objects.optimizers.values() for group in o.param_groups for p in group["params"]
     ]
     for tensor in optimized:
         add(names.locals.get(id(tensor), "parameter"), tensor, "parameter")
     for tensor in leaves:
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in names.locals:
             add(names.locals.get(id(tensor), "parameter"), tensor, "parameter")
-    for optimizer in scene.optimizers.values():
+    for optimizer in objects.optimizers.values():
         for parameter, state in optimizer.state.items():
             for key, value in (
                 state.items() if id(parameter) in found and isinstance(state, Mapping) else ()
             ):
                 add_to(found[id(parameter)], str(key), value, "state")
-        for group in scene.groups.get(id(optimizer), ()):
+        for group in objects.groups.get(id(optimizer), ()):
             settings = {OPTIMIZER: type(optimizer).__name__} | {
                 str(key): ops.plain(value)
                 for key, value in group.items()
@@ -83,27 +83,28 @@ def find_names(
                 found[id(p)].name: settings for p in group["params"] if id(p) in found
             }
     for leaf in (*leaves, *optimized):
-        argument = scene.leaf_arguments.get(id(leaf), "input")
-        owner = found.get(id(leaf)) or Named(argument, leaf, "parameter")
-        gradient = scene.gradients.get(id(leaf)) if leaf.grad is None else leaf.grad
+        argument = objects.leaf_arguments.get(id(leaf), "input")
+        owner = found.get(id(leaf)) or NamedTensor(argument, leaf, "parameter")
+        gradient = objects.gradients.get(id(leaf)) if leaf.grad is None else leaf.grad
         add_to(owner, GRADIENT, gradient, "gradient")
     names.tensors = list(found.values())
     return names
 
 
-def _roots(scene: Scene, scope: Mapping[str, Any]) -> list[tuple[str, Module]]:
+def _roots(objects: CallObjects, scope: Mapping[str, Any]) -> list[tuple[str, Module]]:
     """The modules that hold all that were called. They get prefixes only if their names clash."""
     in_scope = {name: value for name, value in scope.items() if isinstance(value, Module)}
     labels = {id(module): name for name, module in reversed(in_scope.items())}
     candidates = {
-        id(m): m for m in (*scene.outermost.values(), *in_scope.values(), *scene.modules.values())
+        id(m): m
+        for m in (*objects.outermost.values(), *in_scope.values(), *objects.modules.values())
     }
     inside = {key: {id(child) for child in module.modules()} for key, module in candidates.items()}
     roots: list[Module] = []
-    unplaced = set(scene.modules)
+    unplaced = set(objects.modules)
     optimized = {
         id(p)
-        for o in scene.optimizers.values()
+        for o in objects.optimizers.values()
         for group in o.param_groups
         for p in group["params"]
     }

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.recording.screen import Screen
+from stepper.importers.torch.screen import Screen
 from stepper.internal_errors import guard
 from stepper.sources import belongs_to
 
@@ -35,7 +35,7 @@ def nans_in(tensor: torch.Tensor) -> NansRead | None:
     if not (is_dense(tensor) and tensor.is_floating_point() and tensor.itemsize > 1):
         return None
     screen = Screen()
-    screen.look(tensor)
+    screen.add(tensor)
     return NansRead(tensor.isnan()) if screen.has_nan else None
 
 

@@ -1,13 +1,14 @@
-"""Sorts what a function or a module returned: its tensors, its plain values, and the rest."""
+"""What a module or a function is called with."""
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from pathlib import PurePath
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,58 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stepper.importers.torch.recording.structures import items_of, named_tensors
+from stepper.errors import StepperError
 from stepper.importers.torch.tensors import plain_parts
 from stepper.values.dtypes import Array
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The `args` and `kwargs` of `st.load` and its like, as a tuple and a dict."""
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise StepperError(
+            f"args is a tuple or one tensor, not a {type(args).__name__}. "
+            "Arguments that have names go in kwargs."
+        )
+    return tuple(args or ()), dict(kwargs or {})
+
+
+_PLAIN = (int, float, str)
+# A longer sequence that begins with a number or a text is taken to hold no tensor.
+_LONG = 16
+# The bound also ends a structure that holds itself.
+_MOST_DEPTH = 6
+
+
+def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torch.Tensor]]:
+    """The tensors in lists, tuples, mappings and dataclasses, each named by its way there."""
+    if type(value) is torch.Tensor:
+        return [(name, value)]
+    if isinstance(value, torch.Tensor):
+        return [(name, part) for part in plain_parts(value)]
+    if isinstance(value, list | tuple) and len(value) > _LONG and isinstance(value[0], _PLAIN):
+        return []
+    items = items_of(value) if depth < _MOST_DEPTH else None
+    return [
+        named
+        for key, item in items or ()
+        for named in named_tensors(f"{name}_{key}".lstrip("_"), item, depth + 1)
+    ]
+
+
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """What a list, a tuple, a mapping, a namespace or a dataclass holds, by key. Else None."""
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, SimpleNamespace):
+        return vars(value).items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
+    return None
+
 
 _PLAIN_TYPES = (int, float, complex, str, bytes, np.ndarray, np.generic)
 # These are compared by their text.
@@ -28,7 +78,7 @@ _EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
 _MOST_OBJECT_DEPTH, _MOST_VISITS = 32, 5000
 
 
-class Returned:
+class ReturnValue:
     """One result, taken apart. Each piece is named by its path, such as `result[1].loc`."""
 
     def __init__(self, result: Any, took_part: Callable[[Any], bool]) -> None:

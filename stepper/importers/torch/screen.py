@@ -1,8 +1,9 @@
-"""Looks at tensors for NaN and Inf without waiting for their device."""
+"""Brings numbers from a device to Python, with one wait for all that have been asked for."""
 
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -11,11 +12,64 @@ import torch
 
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.recording.readings import Reading
 from stepper.importers.torch.tensors import (
     plain_parts,
     real_numbers,
 )
+
+_is_cpu = attrgetter("is_cpu")
+# If nothing needs them for this long, they are fetched anyway, so that memory stays flat.
+_MOST_WAITING = 256
+
+
+class _Waiting(threading.local):
+    def __init__(self) -> None:
+        self.readings: list[DeviceScalars] = []
+
+
+_waiting = _Waiting()
+
+
+class DeviceScalars:
+    """Some scalar tensors, which nothing may write to until their values have been taken."""
+
+    __slots__ = ("_numbers", "_values")
+
+    def __init__(self, numbers: Sequence[torch.Tensor]) -> None:
+        self._numbers = numbers
+        self._values: list[float] | None = None
+        if are_on_cpu(numbers):
+            self._numbers, self._values = (), [number.item() for number in numbers]
+            return
+        _waiting.readings.append(self)
+        if len(_waiting.readings) > _MOST_WAITING:
+            self._fetch_all()
+
+    @property
+    def values(self) -> list[float]:
+        """The numbers. If that takes a wait, it serves this thread's other readings too."""
+        if self._values is None:
+            self._fetch_all()
+        assert self._values is not None
+        return self._values
+
+    def _fetch_all(self) -> None:
+        readings, _waiting.readings = {self, *_waiting.readings}, []
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for reading in readings:
+            for number in reading._numbers:
+                by_device.setdefault(number.device, []).append(number)
+        fetched = {device: iter(torch.stack(each).tolist()) for device, each in by_device.items()}
+        for reading in readings:
+            if reading._values is None:
+                reading._values = [next(fetched[number.device]) for number in reading._numbers]
+                reading._numbers = ()
+
+
+def are_on_cpu(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether there is no device to wait for."""
+    return all(map(_is_cpu, tensors))
+
 
 _WIDE = (torch.float32, torch.float64)
 _kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
@@ -35,11 +89,11 @@ class Screen:
         self._waiting: list[torch.Tensor] = []
         self._unchanging: list[torch.Tensor] = []
         #: What has been asked of the device: ends of ranges, and norms with their tensors.
-        self._ends: list[Reading] = []
-        self._norms: list[tuple[Reading, list[torch.Tensor]]] = []
-        self._bounded: list[tuple[float, Reading, float]] = []
+        self._ends: list[DeviceScalars] = []
+        self._norms: list[tuple[DeviceScalars, list[torch.Tensor]]] = []
+        self._bounded: list[tuple[float, DeviceScalars, float]] = []
 
-    def look(self, tensor: torch.Tensor) -> None:
+    def add(self, tensor: torch.Tensor) -> None:
         """Take in one tensor, as it is now. Integers and booleans are passed over."""
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
@@ -57,27 +111,29 @@ class Screen:
             # A NaN comes out as both ends of the range.
             self._waiting += torch.aminmax(numbers)
 
-    def look_between(self, low: float, tensor: torch.Tensor, high: float) -> None:
+    def add_bounded(self, low: float, tensor: torch.Tensor, high: float) -> None:
         """Take in a tensor of floats in which a number at or beyond a bound counts as an Inf."""
         numbers = real_numbers(tensor)
         if numbers.numel() and not numbers.is_meta:
-            self._bounded.append((low, Reading(torch.aminmax(numbers)), high))
+            self._bounded.append((low, DeviceScalars(torch.aminmax(numbers)), high))
 
-    def look_at_all(self, tensors: Sequence[torch.Tensor]) -> None:
+    def add_all(self, tensors: Sequence[torch.Tensor]) -> None:
         """Take in many tensors that nothing changes before `is_finite` is asked."""
         for tensor in tensors:
             if tensor.dtype in _SUMMED and is_dense(tensor) and not tensor.is_meta:
                 self._unchanging.append(tensor)
             else:
-                self.look(tensor)
+                self.add(tensor)
 
-    def ask(self) -> None:
+    def enqueue(self) -> None:
         """Have the device work out the answer, so that one wait can serve several screens."""
         if self._unchanging:
-            self._norms.append((Reading(private.norms_of(self._unchanging)), self._unchanging))
+            self._norms.append(
+                (DeviceScalars(private.norms_of(self._unchanging)), self._unchanging)
+            )
             self._unchanging = []
         if self._waiting:
-            self._ends.append(Reading(self._waiting))
+            self._ends.append(DeviceScalars(self._waiting))
             self._waiting = []
 
     @property
@@ -91,13 +147,13 @@ class Screen:
 
     def _settle(self) -> float:
         if self._unchanging or self._waiting:
-            self.ask()
+            self.enqueue()
         while self._norms:
             norms, tensors = self._norms.pop()
             # A norm can overflow, so one that is not finite only calls for a closer look.
             for tensor in () if math.isfinite(sum(norms.values)) else tensors:
-                self.look(tensor)
-            self.ask()
+                self.add(tensor)
+            self.enqueue()
         while self._ends:
             self._worst += sum(
                 abs(end) for end in self._ends.pop().values if not math.isfinite(end)
@@ -112,15 +168,15 @@ class Norms:
     """The norms of some tensors as they are now. One that has no values to measure is left out."""
 
     def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
-        if are_usual(tensors.values()):
+        if are_plain_floats(tensors.values()):
             self.tensors, norms = tensors, private.norms_of([*tensors.values()])
         else:
             found = {key: norm for key, t in tensors.items() if (norm := _norm(t)) is not None}
             self.tensors, norms = {key: tensors[key] for key in found}, [*found.values()]
-        self.reading = Reading(norms)
+        self.reading = DeviceScalars(norms)
 
 
-def are_usual(tensors: Iterable[Any]) -> bool:
+def are_plain_floats(tensors: Iterable[Any]) -> bool:
     """Whether these are all plain, dense tensors of float32 or float64."""
     try:
         return _USUAL.issuperset(map(_kind_of, tensors))

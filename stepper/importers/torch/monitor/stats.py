@@ -1,0 +1,270 @@
+"""Sorts the weights that a program trains into modules, and names those when asked."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import LBFGS, Optimizer
+
+from stepper.engine.vitals import Vitals
+from stepper.importers.torch import private
+from stepper.importers.torch.monitor.names import LIBRARY_NAMERS, find_names
+from stepper.importers.torch.monitor.observer import CallObjects
+from stepper.importers.torch.screen import DeviceScalars, Norms
+from stepper.importers.torch.structures import named_tensors
+from stepper.text import abridged, unique
+
+#: What says which weights are trained: an optimizer or, where there is none, an outermost module.
+WeightOwner: TypeAlias = Optimizer | Module
+
+
+@dataclass(eq=False, slots=True)
+class ModuleGroup:
+    """Those of a module's own weights that one trainer has, or one weight that is no module's."""
+
+    owner: ref[WeightOwner]
+    #: Ids, since torch will not swap the contents of a tensor that has a weak reference.
+    weights: tuple[int, ...]
+
+    @property
+    def is_gone(self) -> bool:
+        return self.owner() is None
+
+
+def weights_of(owner: WeightOwner) -> list[Tensor]:
+    """The weights that it trains at present."""
+    if isinstance(owner, Module):
+        return [weight for weight in owner.parameters() if weight.requires_grad]
+    return [w for group in owner.param_groups for w in group["params"] if w.requires_grad]
+
+
+class ModuleGroups:
+    """The parts of a program. It keeps none of the program's objects alive."""
+
+    def __init__(self) -> None:
+        self._by_owner: WeakKeyDictionary[WeightOwner, dict[tuple[int, ...], ModuleGroup]] = (
+            WeakKeyDictionary()
+        )
+        self._groupings: WeakKeyDictionary[WeightOwner, tuple[list[int], list[ModuleGroup]]] = (
+            WeakKeyDictionary()
+        )
+        #: The outermost modules that were called, in which the others have their paths.
+        self._roots: WeakValueDictionary[int, Module] = WeakValueDictionary()
+        self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers[optimizer] = None
+
+    def optimizers(self) -> list[Optimizer]:
+        """Those that the program still has. Another thread may be adding one."""
+        return [each for weak in self._optimizers.keyrefs() if (each := weak()) is not None]
+
+    def meet(self, owner: WeightOwner, objects: CallObjects) -> None:
+        """Find a new trainer's modules among those of this call."""
+        if owner not in self._groupings:
+            self.of(owner, [*map(id, weights_of(owner))], objects)
+
+    def of(self, owner: WeightOwner, ids: list[int], objects: CallObjects) -> list[ModuleGroup]:
+        """The parts of a trainer's weights, worked out again only if those are other ones."""
+        known = self._groupings.get(owner)
+        if known is None or known[0] != ids:
+            known = self._groupings[owner] = ids, [*self._group(owner, ids, objects)]
+        return known[1]
+
+    def _group(
+        self, owner: WeightOwner, ids: Sequence[int], objects: CallObjects
+    ) -> Iterator[ModuleGroup]:
+        self._roots.update(objects.outermost)
+        unplaced = dict.fromkeys(ids)
+        for module, weights in _with_own_weights(
+            [*objects.modules.values(), *self._roots.values()]
+        ):
+            own = dict.fromkeys(map(id, weights))
+            if found := tuple(key for key in own if key in unplaced):
+                yield self._part(module, found)
+                for key in found:
+                    del unplaced[key]
+        yield from (self._part(owner, (key,)) for key in unplaced)
+
+    def _part(self, owner: WeightOwner, ids: tuple[int, ...]) -> ModuleGroup:
+        return self._by_owner.setdefault(owner, {}).setdefault(ids, ModuleGroup(ref(owner), ids))
+
+    def names(self) -> dict[ModuleGroup, str]:
+        """What a call's graph calls each: its module's path, or else its weights' names."""
+        owned = {owner: [*parts.values()] for owner, parts in self._by_owner.copy().items()}
+        modules = {id(owner): owner for owner in owned if isinstance(owner, Module)}
+        optimizers = {id(optimizer): optimizer for optimizer in self.optimizers()}
+        found = find_names(CallObjects(modules, dict(self._roots), optimizers), ())
+        weights = {id(named.tensor): named.name for named in found.tensors}
+        names: dict[ModuleGroup, str] = {}
+        taken: set[str] = set()
+        for owner, parts in owned.items():
+            path = found.modules.get(id(owner), "") if len(parts) == 1 else ""
+            for part in parts:
+                own = [weights[key] for key in part.weights if key in weights]
+                name = path or abridged(own, most=4) or type(owner).__name__
+                names[part] = unique(name, taken)
+        return names
+
+
+def _with_own_weights(modules: Sequence[Module]) -> Iterator[tuple[Module, Iterable[Tensor]]]:
+    """These modules and their children, each with its own weights."""
+    for library in LIBRARY_NAMERS:
+        names = library(CallObjects({id(module): module for module in modules}))
+        weights = defaultdict[str, list[Tensor]](list)
+        for named in names.tensors:
+            weights[named.module].append(named.tensor)
+        yield from ((m, weights[names.modules[id(m)]]) for m in modules if id(m) in names.modules)
+    seen: set[Module] = set()
+    for module in modules:
+        for _, child in module.named_modules(seen):
+            yield child, private.own_parameters(child).values()
+
+
+# Calls that the prompt skips are measured for this share of the time, and can save up so much.
+_SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
+
+
+class _Measure(NamedTuple):
+    """The norms of a trainer's weights, or of their gradients."""
+
+    #: Whose each norm is, by the weight's id.
+    weights: list[int]
+    norms: DeviceScalars
+    #: What a loss scaler had multiplied them by.
+    scale: DeviceScalars | None = None
+
+    def by_part(self, parts: Sequence[ModuleGroup]) -> Iterator[tuple[ModuleGroup, float]]:
+        norms, scale = dict(zip(self.weights, self.norms.values, strict=True)), _value(self.scale)
+        for part in parts:
+            if found := [norms[key] for key in part.weights if key in norms]:
+                yield part, math.hypot(*found) / scale
+
+
+class StepMeter:
+    """Takes one thread's measurements on their device. Only `read` needs their values."""
+
+    def __init__(self, parts: ModuleGroups) -> None:
+        self._parts = parts
+        #: By the trainer's id. Gradients wait here for their optimizer's step, in whichever call.
+        self._gradients: dict[int, _Measure] = {}
+        self._has_read = self._follows_a_gap = False
+        self.begin(True)
+
+    def begin(self, is_on: bool) -> None:
+        """Start on the next call, which is to be measured or not."""
+        self.is_on = is_on
+        if not is_on:
+            self._follows_a_gap, self._gradients = self._has_read, {}
+            self._weights.clear()
+            return
+        #: Whether a loss scaler has skipped this call's step.
+        self.is_skipped = False
+        self._weights: dict[WeightOwner, _Measure] = {}
+        #: The trainers that have taken their gradients, so that no later pass counts for them.
+        self._served: set[int] = set()
+        self._loss: Tensor | None = None
+        self._loss_reading: DeviceScalars | None = None
+        self._scale: DeviceScalars | None = None
+        self._is_searching = self._has_searched = False
+
+    def on_scale(self, scale: Tensor) -> None:
+        """The losses that are differentiated from now on have been multiplied by this."""
+        self._scale = DeviceScalars([scale.clone()])
+
+    def after_backward(self, losses: Any, objects: CallObjects) -> None:
+        """Measure the gradients now, since clipping would hide their growth."""
+        if self._has_searched:
+            return
+        self._has_searched = self._is_searching
+        self._add_losses(losses)
+        self._gradients = {key: m for key, m in self._gradients.items() if key in self._served}
+        optimizers = self._parts.optimizers()
+        for owner in optimizers or objects.outermost.values():
+            if id(owner) not in self._served:
+                self._measure_gradients(owner, objects, self._scale)
+            if not optimizers:
+                self.measure_weights(owner)
+
+    def _add_losses(self, losses: Any) -> None:
+        """A call's loss is the sum of those that it differentiates, as its gradients are."""
+        for _, loss in named_tensors("", losses):
+            if loss.numel() == 1 and loss.is_floating_point() and not loss.is_meta:
+                loss = loss.sum(dtype=torch.float32) if loss.itemsize < 4 else loss.sum()
+                self._loss = loss if self._loss is None else self._loss + loss.to(self._loss.device)
+                self._loss_reading = DeviceScalars([self._loss])
+
+    def _measure_gradients(
+        self, owner: WeightOwner, objects: CallObjects, scale: DeviceScalars | None
+    ) -> None:
+        found = {id(w): grad for w in weights_of(owner) if (grad := w.grad) is not None}
+        if found:
+            # Its step may come in a later call, in which no module runs.
+            self._parts.meet(owner, objects)
+            norms = Norms(found)
+            self._gradients[id(owner)] = _Measure([*norms.tensors], norms.reading, scale)
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool, objects: CallObjects) -> Norms:
+        """Measure what an optimizer is about to change. Returns its weights' norms."""
+        # It tries many weights in one step, of which only the first are those that are measured.
+        self._is_searching |= isinstance(optimizer, LBFGS)
+        if not has_closure:
+            self._served.add(id(optimizer))
+            if id(optimizer) not in self._gradients or private.running_gradient() is not None:
+                self._measure_gradients(optimizer, objects, None)
+        return self.measure_weights(optimizer)
+
+    def measure_weights(self, owner: WeightOwner) -> Norms:
+        """The norms of a trainer's weights now. The call's first are those of its history."""
+        norms = Norms({id(weight): weight for weight in weights_of(owner)})
+        self._weights.setdefault(owner, _Measure([*norms.tensors], norms.reading))
+        return norms
+
+    def read(self, objects: CallObjects) -> Vitals | None:
+        """What was measured of the call that has ended, if it was a step."""
+        vitals = Vitals({}, self.is_skipped, self._follows_a_gap)
+        values = vitals.values
+        for owner, weights in self._weights.items():
+            parts = self._parts.of(owner, weights.weights, objects)
+            for part, norm in weights.by_part(parts):
+                values["weights", part] = norm
+            gradients = self._gradients.pop(id(owner), None)
+            for part, norm in gradients.by_part(parts) if gradients else ():
+                # An overflow that the scaler skips is the scale's doing, and says nothing of size.
+                if math.isfinite(norm) or not self.is_skipped:
+                    values["gradients", part] = norm
+        if values and self._loss_reading is not None:
+            _, first = next(iter(values))
+            values["loss", first] = self._loss_reading.values[0] / _value(self._scale)
+        self._has_read |= bool(values)
+        return vitals if values else None
+
+
+def _value(scale: DeviceScalars | None) -> float:
+    # A scale that has fallen to 0 leaves nothing to measure.
+    return 1.0 if scale is None else scale.values[0] or math.nan
+
+
+class TimeBudget:
+    """Time to spend on measuring calls that are not recorded. It grows as the program runs."""
+
+    def __init__(self) -> None:
+        self._seconds, self._counted_at = _MOST_SECONDS, perf_counter()
+
+    def is_left(self) -> bool:
+        now = perf_counter()
+        earned, self._counted_at = _SHARE_OF_TIME * (now - self._counted_at), now
+        self._seconds = min(self._seconds + earned, _MOST_SECONDS)
+        return self._seconds > 0
+
+    def spend(self, seconds: float) -> None:
+        self._seconds -= seconds

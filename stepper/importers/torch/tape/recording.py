@@ -1,0 +1,126 @@
+"""An error that torch raises on checking a function's tensors, before it runs any op on them."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+from weakref import WeakSet
+
+import torch
+
+from stepper.importers.torch.tape.events import Ref, TapeEntry, lines_of
+from stepper.importers.torch.tape.tape import Tape, is_cause
+from stepper.importers.torch.tensors import plain_parts
+from stepper.sources import SourceLine, belongs_to, is_plumbing
+
+_COMPLAINTS = (RuntimeError, ValueError, IndexError, AssertionError)
+# `x[5]` is checked in C++ with no frame of its own, so only the wording shows that it is torch's.
+_BAD_INDEX = re.compile("out of bounds for dimension|indices for tensor of|index of a 0-dim tensor")
+
+
+class RejectedCall(NamedTuple):
+    """A function of torch's that would not take its tensors, as `cross_entropy` of two lengths."""
+
+    error: Exception
+    #: With its module's name.
+    function: str
+    inputs: list[Ref]
+    trace: tuple[SourceLine, ...]
+    module: torch.nn.Module | None
+
+
+def rejected_call_in(error: BaseException | None, tape: Tape) -> RejectedCall | None:
+    """The innermost public function that had tensors, if torch itself raised the error."""
+    if not isinstance(error, _COMPLAINTS) or tape.has_failed_with(error):
+        return None
+    stack = traceback.walk_tb(error.__traceback__)
+    frames = [(frame, line) for frame, line in stack if not is_plumbing(frame.f_code.co_filename)]
+    trace = tuple(SourceLine(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
+    owners = (frame.f_locals.get("self") for frame, _ in reversed(frames))
+    module = next((owner for owner in owners if isinstance(owner, torch.nn.Module)), None)
+    for frame, _ in reversed(frames):
+        if not belongs_to(frame.f_code.co_filename, "torch"):
+            break
+        names, rest, _, values = inspect.getargvalues(frame)
+        given = [*map(values.get, names), *values.get(rest or "", ())]
+        tensors = [part for value in given for part in plain_parts(value)]
+        if tensors and not frame.f_code.co_name.startswith("_"):
+            function = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
+            return RejectedCall(error, function, [*map(tape.ref, tensors)], trace, module)
+    if isinstance(error, IndexError) and _BAD_INDEX.search(str(error)):
+        return RejectedCall(error, "torch.Tensor.index", [], trace, module)
+    return None
+
+
+@dataclass
+class TapeRecording:
+    """A tape that has ended, with all else that its graph is made from."""
+
+    tape: Tape
+    names: ProgramNames
+    #: The error that the call ended with. If an op raised it, the graph ends at that op.
+    error: BaseException | None = None
+    #: Whether the program ended here, before the call could.
+    is_cut_short: bool = False
+    #: Whether a loss scaler skipped the step, or may yet.
+    is_scaled: bool = False
+    #: The ops of the call before, whose gradients this one may hold, by autograd's numbers.
+    earlier_ops: Mapping[int, TapeEntry] = field(default_factory=dict)
+    #: Memory that holds what came of an earlier skipped step, such as its gradients' norm. Its NaNs
+    #: are the scaler's doing. Building a graph adds to this.
+    scaler_overflows: WeakSet[Any] = field(default_factory=WeakSet)
+    #: What the graph ends with, if the error was no op's.
+    rejected_call: RejectedCall | None = None
+    #: Whether the graph must not share memory with the program.
+    copies_memory: bool = False
+    #: Whether the graph stands for a model, to be run on other inputs and with new random numbers.
+    is_model_graph: bool = False
+    #: Whether only the marked outputs are the graph's, and not its losses and what was read too.
+    has_own_outputs: bool = False
+    #: The source lines and the module of an op, from its `place`.
+    locate: Callable[[Any], tuple[Sequence[SourceLine], str | None]] = lambda at: (
+        lines_of(at),
+        None,
+    )
+
+    def events(self) -> list[Any]:
+        """The events up to the op that ended the call, with None for a failure that was caught."""
+        events: list[Any] = []
+        for event in self.tape.events:
+            event = TapeEntry(*event) if type(event) is tuple else event
+            has_failed = isinstance(event, TapeEntry) and event.error is not None
+            is_last = has_failed and is_cause(event.error, self.error)
+            events.append(None if has_failed and not is_last else event)
+            if is_last:
+                break
+        return events
+
+
+class NamedTensor(NamedTuple):
+    """One of the program's tensors that outlives the call."""
+
+    name: str
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "state", "gradient"]
+    module: str = ""
+    #: The tensor that has taken its place by the end of the call, if another has.
+    successor: torch.Tensor | None = None
+    #: For a gradient or an optimizer's state, the attributes that say whose it is.
+    attrs: Mapping[str, Any] = {}
+
+
+@dataclass
+class ProgramNames:
+    """What the graph of a call is to call things."""
+
+    #: The path of each module, by its id.
+    modules: dict[int, str] = field(default_factory=dict)
+    tensors: list[NamedTensor] = field(default_factory=list)
+    #: What the user's code calls other tensors, by their ids.
+    locals: dict[int, str] = field(default_factory=dict)
+    #: The optimizer and its settings, by the name of each parameter that it has stepped.
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
