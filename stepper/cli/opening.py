@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stepper.build.graphs import Session
+from stepper.build import graphs
 from stepper.cli.feeds import shapes_fed
 from stepper.errors import StepperError
 from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call
@@ -46,10 +46,10 @@ def refuse_other_options(options: Namespace, *, script: bool) -> None:
             raise StepperError(f"{option} does not apply to {kind}.")
 
 
-def open_file(path: Path, options: Namespace) -> Session:
+def open_file(path: Path, options: Namespace) -> graphs.Session:
     """A model file or a saved call, opened with those of the options that are for it."""
     backend = open_backend(path.expanduser(), teller(options), **_extras(path, options))
-    return Session(backend=backend)
+    return graphs.Session(backend=backend)
 
 
 def open_saved(path: Path, options: Namespace) -> SavedCall:
