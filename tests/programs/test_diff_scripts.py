@@ -98,7 +98,7 @@ def write(folder, forked):
         if "torch" in text:
             pytest.importorskip("torch")
             # Each fork would else import these for itself.
-            for module in ("host", "recording.backend", "saved"):
+            for module in ("host", "tape.backend", "saved"):
                 importlib.import_module(f"stepper.importers.torch.{module}")
             importlib.import_module("torch._dynamo")
         (folder / name).write_text(textwrap.dedent(text).replace("STEP_6", at_step_6))
@@ -241,7 +241,7 @@ def test_a_program_too_long_to_keep_is_compared_to_its_start(write, monkeypatch)
             torch.ones(1).item()
         """
     name = write(text=text)
-    monkeypatch.setattr("stepper.importers.torch.monitor.monitor._MOST_EVENTS", 50)
+    monkeypatch.setattr("stepper.importers.torch.monitor.monitor._MAX_EVENTS", 50)
     assert diff(name)["status"] != 0
 
 

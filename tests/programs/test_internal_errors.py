@@ -86,10 +86,10 @@ def assert_stepper_failed(status, out, err):
     ("framework", "part"),
     [
         ("stepper", ANALYSIS),
-        ("torch", "importers.torch.recording.tape.Tape._number_of"),
-        ("torch", "importers.torch.recording.recorder.Recorder.on_outermost"),
-        ("torch", "importers.torch.recording.calls.CallCutter.after_step"),
-        ("torch", "importers.torch.recording.builder.GraphBuilder.__init__"),
+        ("torch", "importers.torch.tape.tape.Tape._number_of"),
+        ("torch", "importers.torch.monitor.observer.Observer.on_outermost"),
+        ("torch", "importers.torch.monitor.monitor.Monitor.after_step"),
+        ("torch", "importers.torch.tape.builder.TapeBuilder.__init__"),
         ("jax", "importers.jax.calls.JittedCall.__init__"),
         ("jax", "importers.jax.screening.Screening.run"),
         ("jax", "importers.jax.backend.JaxBackend.__init__"),
@@ -166,7 +166,7 @@ def test_under_every_command(script, plant, forked, words, part):
 
 def test_a_node_that_fails_only_in_a_replay_is_no_finding(script, plant):
     path = script("call(-1.0)", "torch")
-    plant("importers.torch.recording.kernels.Replay.__call__")
+    plant("importers.torch.kernels.Replay.__call__")
     done = stepper("check", path)
     assert "Only when it is stepped" in done.out and "fails." not in done.out
 
@@ -175,7 +175,7 @@ def test_a_node_that_fails_only_in_a_replay_is_no_finding(script, plant):
     ("framework", "part"),
     [
         ("stepper", "engine.frame.Frame.advance"),
-        ("torch", "importers.torch.recording.tape.Tape._prepare"),
+        ("torch", "importers.torch.tape.tape.Tape._prepare"),
     ],
 )
 def test_what_a_signal_handler_raises_is_the_programs(script, monkeypatch, framework, part):
