@@ -11,16 +11,17 @@ import onnx
 import psutil
 
 from benchmarks.measuring import Row, megabytes, minilm_path, tokens
-from stepper.cli.checking import check_one_of_many
-from stepper.cli.data_sets.files import DataSet
-from stepper.cli.data_sets.models import Models
-from stepper.cli.data_sets.verdicts import report_on
+from stepper.cli.check import check_one_of_many
+from stepper.cli.data_sets import DataSet, report_on
+from stepper.cli.models import ModelFiles
 from stepper.cli.options import parse
 
 
 def reports(model, folder, jobs):
     """Yields once for each file that is checked."""
-    data_set = DataSet(Models(parse(["check", str(model), f"--feeds={folder}", f"--jobs={jobs}"])))
+    data_set = DataSet(
+        ModelFiles(parse(["check", str(model), f"--feeds={folder}", f"--jobs={jobs}"]))
+    )
     with data_set:
         for _, report in data_set.results(partial(report_on, check_one_of_many), data_set.files):
             assert report.ok

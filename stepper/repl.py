@@ -14,7 +14,7 @@ from stepper.prompt import commands, completion
 from stepper.prompt.calls import NextStop
 from stepper.prompt.names import as_typed
 from stepper.prompt.prompt import Prompt
-from stepper.prompt.render.shortening import shortened
+from stepper.prompt.render.tables import shortened
 from stepper.text import one_line
 
 #: The commands that an empty line repeats.

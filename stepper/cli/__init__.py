@@ -11,13 +11,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from stepper.analysis.report import Report
-from stepper.cli.checking import check_command
-from stepper.cli.concluding import page_asked_for
-from stepper.cli.diffing import diff_command
+from stepper.cli.check import check_command
+from stepper.cli.diff import diff_command
 from stepper.cli.helping import help_command
-from stepper.cli.narrowing import precision_command
 from stepper.cli.options import parse
-from stepper.cli.stepping import step_command
+from stepper.cli.output import page_asked_for
+from stepper.cli.precision import precision_command
+from stepper.cli.step import step_command
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError, describe
 from stepper.programs.diffing.signals import Signalled

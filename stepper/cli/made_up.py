@@ -30,7 +30,7 @@ _MOST_TURNS = 32
 _WORDS = ["the", "quick", "brown", "fox"]
 
 
-class Guess(NamedTuple):
+class InputGuess(NamedTuple):
     """One way to make inputs up."""
 
     #: The sizes that free dimensions get in turn. The last one repeats.
@@ -54,7 +54,7 @@ _SHAPES = (
 )
 
 
-class Inventor:
+class InputGenerator:
     """Makes up a value for each input that some fetches need and that has no feed."""
 
     def __init__(
@@ -85,9 +85,11 @@ class Inventor:
         }
         self._sizes.update(dims.items())
 
-    def guesses(self, *, probing: bool = False) -> Iterator[Guess]:
+    def guesses(self, *, probing: bool = False) -> Iterator[InputGuess]:
         """The guesses that the model takes, the likeliest first; or the first, if it takes none."""
-        guesses = [Guess(sizes, plain, probing) for sizes in _SHAPES for plain in (False, True)]
+        guesses = [
+            InputGuess(sizes, plain, probing) for sizes in _SHAPES for plain in (False, True)
+        ]
         if not any(map(_has_choices, self.unfed)):
             yield from guesses[: 2 if self.unfed else 1]
             return
@@ -103,7 +105,7 @@ class Inventor:
         if is_stuck:
             yield guesses[0]
 
-    def turns(self, guess: Guess) -> list[Guess]:
+    def turns(self, guess: InputGuess) -> list[InputGuess]:
         """The guess, and as many more like it as it takes to try each of the model's categories."""
         shapes = self._shapes(guess).items()
         needed = (math.ceil(len(_categories(t)) / max(math.prod(s), 1)) for t, s in shapes)
@@ -114,13 +116,13 @@ class Inventor:
         texts = (t for t in self.unfed if t.dtype is not None and is_text(t.dtype))
         return [t for t in texts if any(map(_hides_keys, reach(t.consumers, _consumers)))]
 
-    def values(self, guess: Guess) -> dict[Tensor, Value]:
+    def values(self, guess: InputGuess) -> dict[Tensor, Value]:
         """The inputs that a guess gives."""
         shapes = self._shapes(guess)
         length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=3)
         return {tensor: _value(tensor, shape, length, guess) for tensor, shape in shapes.items()}
 
-    def _shapes(self, guess: Guess) -> dict[Tensor, tuple[int, ...]]:
+    def _shapes(self, guess: InputGuess) -> dict[Tensor, tuple[int, ...]]:
         sizes, fresh = dict(self._sizes), list(guess.sizes)
         if guess.probing and fresh[0] > 1:
             counts = (len(_categories(tensor)) for tensor in self.unfed)
@@ -173,7 +175,7 @@ def _parts(size: int | str | None) -> list[str]:
     return [part.strip() for part in size.split("+")] if isinstance(size, str) else []
 
 
-def _value(tensor: Tensor, shape: tuple[int, ...], length: int, guess: Guess) -> Value:
+def _value(tensor: Tensor, shape: tuple[int, ...], length: int, guess: InputGuess) -> Value:
     if math.prod(shape) > _MOST_ELEMENTS:
         raise StepperError(
             f"{tensor.name} would have the shape {shape}, too big to make up. Feed it."

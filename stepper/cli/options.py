@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from stepper.cli.feeds import is_data_set
 from stepper.errors import StepperError, suggestion
-from stepper.prompt.render.tracer import MODES
 from stepper.prompt.syntax import positive
+from stepper.prompt.tracer import MODES
 from stepper.values.narrowing import NARROW_TYPES
 from stepper.version import __version__
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stepper.analysis.noise_figures import decibels, worst_respect
 from stepper.analysis.report import Report
+from stepper.analysis.report.quantisation import decibels, worst_respect
 from stepper.engine.run import Run
 from stepper.page import charts, drawing
 from stepper.page.contents import MOST_IN_A_TABLE, contents_of

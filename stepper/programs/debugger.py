@@ -32,8 +32,8 @@ from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
 from stepper.prompt.calls import NextStop, StoppedCall
 from stepper.prompt.render.progress import counting
-from stepper.prompt.render.tracer import Tracer
 from stepper.prompt.settings import Settings
+from stepper.prompt.tracer import TensorTracer
 from stepper.saving.verdicts import CHECKED
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Debugger:
         )
 
     @property
-    def _tracer(self) -> Tracer | None:
+    def _tracer(self) -> TensorTracer | None:
         return self.repl.tracer if "repl" in vars(self) else None
 
     @property

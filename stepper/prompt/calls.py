@@ -16,14 +16,14 @@ from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import OpError, StepperError
 from stepper.graph import FramePath, Tensor, Value
-from stepper.prompt.names import Names
+from stepper.prompt.names import NameResolver
 from stepper.sources import SourceLine
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import dtype_name
 
 
 @dataclass(frozen=True)
-class Scope:
+class TensorPatterns:
     """Limits which tensors are kept, listed and offered to a filter."""
 
     name: re.Pattern[str] | None = None
@@ -59,13 +59,13 @@ class NextStop:
     filter_name: str = ""
     passes: Callable[[Tensor, Value], bool] | None = None
     excluded: re.Pattern[str] | None = None
-    scope: Scope = field(default_factory=Scope)
+    scope: TensorPatterns = field(default_factory=TensorPatterns)
     profile: bool = False
     #: Whether breakpoints stop the calls on the way.
     breaks: bool = False
 
 
-class Level(NamedTuple):
+class StackLevel(NamedTuple):
     """One line of `where`: an open frame at its node, or a line of Python that led to a node."""
 
     position: Position
@@ -92,7 +92,7 @@ class StoppedCall:
     made_up: Sequence[str] = ()
     #: Gives the history of the training run, up to this call.
     history: Callable[[], Trend | None] = lambda: None
-    scope: Scope = field(default_factory=Scope)
+    scope: TensorPatterns = field(default_factory=TensorPatterns)
     #: Whether it stands at `Run #N: end`, so that `run` applies to the next call.
     ended: bool = False
     #: The failure that it stands at, and whether anything has been injected since.
@@ -108,9 +108,9 @@ class StoppedCall:
     climbed: int = 0
 
     @cached_property
-    def names(self) -> Names:
+    def names(self) -> NameResolver:
         """Looks up the names that the user types."""
-        return Names(self.stepper, lambda: self.frame)
+        return NameResolver(self.stepper, lambda: self.frame)
 
     def arrive(self, position: Position | None) -> None:
         """Make a node the current one. With None, that is the next to run, or else the last."""
@@ -127,20 +127,20 @@ class StoppedCall:
         """The frame whose rows are listed: that of the current node."""
         return self.current.frame if self.stepper.frame.closure.order else self.stepper.frame
 
-    def stack(self) -> tuple[list[Level], int]:
+    def stack(self) -> tuple[list[StackLevel], int]:
         """The levels that lead to the last move's node, outermost first, and the chosen index."""
         frames = self.stepper.run.frames
         here = self.arrived if self.arrived and self.arrived.frame in frames else self._next()
         positions = [*map(Position, frames, (place.node for place in here.frame.path)), here]
 
-        def split(position: Position) -> tuple[list[Level], list[Level]]:
+        def split(position: Position) -> tuple[list[StackLevel], list[StackLevel]]:
             trace, source = position.node.trace, position.node.source
-            levels = [Level(position, line) for line in trace]
+            levels = [StackLevel(position, line) for line in trace]
             own = max((i for i, line in enumerate(trace) if line == source), default=0)
             return levels[:own], levels[own + 1 :]
 
         levels = split(positions[0])[0]
-        levels += [Level(each, each.node.source, is_frame=True) for each in positions]
+        levels += [StackLevel(each, each.node.source, is_frame=True) for each in positions]
         chosen = len(levels) - 1 - self.climbed
         levels += split(here)[1]
         return levels, min(max(chosen, 0), len(levels) - 1)

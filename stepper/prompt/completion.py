@@ -8,9 +8,8 @@ import cmd2
 
 from stepper.engine.frame import Frame
 from stepper.graph import Role
-from stepper.prompt.names import inside
-from stepper.prompt.patterns import modules_of, names_of
-from stepper.prompt.render.shortening import shortened, without_shared_start
+from stepper.prompt.names import inside, modules_of, names_of
+from stepper.prompt.render.tables import shortened, without_shared_start
 
 _MOST_COMPLETIONS = 500
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TypeAlias
 
 from stepper.closure import Closure
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import StepperError, suggestion
-from stepper.graph import Element, Node, Value, node_of
-from stepper.prompt.lines import Variable
-from stepper.prompt.patterns import in_module, names_of
-from stepper.prompt.render.shortening import GAP, shortened
-from stepper.prompt.render.tables import columns
+from stepper.graph import Element, Node, Role, Value, node_of
+from stepper.prompt.render.tables import GAP, columns, shortened
+from stepper.sources import is_users
 from stepper.text import one_line
 
 _MOST_LISTED = 12
@@ -28,7 +32,7 @@ class AmbiguousNameError(StepperError):
     """What was typed may mean several things."""
 
 
-class Names:
+class NameResolver:
     """Looks up typed names in one call. Row numbers are those of the frame that `rows` gives."""
 
     def __init__(self, stepper: NodeStepper, rows: Callable[[], Frame]) -> None:
@@ -110,7 +114,7 @@ class Names:
         """Who types `out` may mean the program's `out`, and must not be given `dropout`."""
         if not text.isidentifier() or text in re.split("[./:]", found.name):
             return
-        variable = Variable(text, self._nodes())
+        variable = PythonVariable(text, self._nodes())
         if variable.is_set and {*variable.nodes} != {node_of(found)}:
             raise AmbiguousNameError(
                 f"{text} is only a part of the name {one_line(found.name)}."
@@ -119,7 +123,7 @@ class Names:
 
     def _as_variable(self, text: str) -> str:
         name = re.split(r"[.\[]", text)[0]
-        variable = Variable(name, self._nodes())
+        variable = PythonVariable(name, self._nodes())
         if not variable.is_set:
             return ""
         lines = ["", f"stepper knows nodes, not Python variables such as {name}."]
@@ -187,3 +191,127 @@ def _pattern(text: str, start: str = "", end: str = "", flags: int = 0) -> Calla
 def as_typed(name: str) -> str:
     """A name as it is typed in a command."""
     return one_line(f'"{name}"' if re.search(r"\s", name) else name)
+
+
+Test: TypeAlias = Callable[[str], object]
+
+
+def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
+    """A compiled regular expression, or an error that says what is wrong with it."""
+    try:
+        return re.compile(pattern, flags)
+    except re.error as error:
+        raise StepperError(f"Bad regular expression {pattern}: {error}") from error
+
+
+def matcher(pattern: str, texts: Collection[str]) -> Test:
+    """The narrowest reading that picks something: a regex from the start, anywhere, or a glob."""
+    readings: list[Test] = []
+    with suppress(re.error):
+        readings += [re.compile(pattern).match, re.compile(pattern).search]
+    readings += [lambda text: text == pattern or fnmatchcase(text, pattern)]
+    return next((test for test in readings if any(map(test, texts))), None) or regex(pattern).match
+
+
+def in_module(node: Node, path: str) -> bool:
+    """Whether the path, with dots or slashes, is some whole components of the node's module."""
+    return f".{path.replace('/', '.').strip('.')}." in f".{node.module.replace('/', '.')}."
+
+
+def modules_of(nodes: Iterable[Node]) -> Iterator[str]:
+    """The paths of the nodes' modules, and of those that they are in."""
+    for path in dict.fromkeys(node.module for node in nodes if node.module):
+        yield from (path[:end] for end, character in enumerate(path) if end and character in "./")
+        yield path
+
+
+def node_filter(
+    nodes: Iterable[Node], name: str | None = None, op: str | None = None, module: str | None = None
+) -> Callable[[Node], bool]:
+    """Picks by name (a node's or its outputs'), op type and module, as read against `nodes`."""
+    nodes = list(nodes) if name or op else []
+    by_op = matcher(op, {node.op for node in nodes}) if op else None
+    by_name = matcher(name, [text for node in nodes for text in names_of(node)]) if name else None
+    return lambda node: (
+        (by_op is None or bool(by_op(node.op)) or node.word == op)
+        and (by_name is None or any(map(by_name, names_of(node))))
+        and (module is None or in_module(node, module))
+    )
+
+
+def names_of(node: Node) -> list[str]:
+    """A node's own name, and those of its outputs."""
+    return [node.name, *(tensor.name for tensor in node.outputs)]
+
+
+_PLACE = re.compile(r"(.+\.py):([0-9]{1,9})", re.IGNORECASE)
+
+
+def _computes_forward(node: Node) -> bool:
+    return node.forward is None and node.role not in (Role.CONSTANT, Role.VARIABLE)
+
+
+class PythonVariable:
+    """A Python variable of the files that made some nodes. It may be set nowhere."""
+
+    def __init__(self, name: str, nodes: Sequence[Node]) -> None:
+        files = {line.file: line for node in nodes for line in node.trace if is_users(line.file)}
+        spans = {
+            file: _assignments("".join(line.file_lines())).get(name, [])
+            for file, line in files.items()
+        }
+        self.is_set = any(spans.values())
+        last = {
+            (line.file, span.start): node
+            for node in nodes
+            if _computes_forward(node) and node.role is not Role.PLACEHOLDER
+            for line in node.trace
+            for span in spans.get(line.file, ())
+            if line.line in span
+        }
+        #: The last node of each statement that sets it, with that statement's place.
+        self.nodes = {node: f"{Path(file).name}:{line}" for (file, line), node in last.items()}
+
+
+@lru_cache(maxsize=64)
+def _assignments(source: str) -> dict[str, list[range]]:
+    """The lines of each statement that assigns to a name."""
+    found: dict[str, list[range]] = {}
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return found
+    for statement in ast.walk(tree):
+        if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
+            lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+            for each in ast.walk(statement):
+                if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
+                    found.setdefault(each.id, []).append(lines)
+    return found
+
+
+class FileLine:
+    """A line as gdb and pdb name it: `train.py:21`. Any end of the file's path will do."""
+
+    def __init__(self, file: str, line: int) -> None:
+        self.file, self.line = file, line
+        parts = Path(file).parts
+        self._is_file: Callable[[str], bool] = cache(
+            lambda path: Path(path).absolute().parts[-len(parts) :] == parts
+        )
+
+    @classmethod
+    def parse(cls, text: str) -> FileLine | None:
+        """The place that some text names, or None if it is not `FILE.py:LINE`."""
+        found = _PLACE.fullmatch(text)
+        return cls(found[1], int(found[2])) if found else None
+
+    def file_made(self, node: Node) -> bool:
+        """Whether any line of the file led to a node."""
+        return any(self._is_file(line.file) for line in node.trace)
+
+    def made(self, node: Node) -> bool:
+        """Whether the line computes a node."""
+        return _computes_forward(node) and any(
+            line.line == self.line and self._is_file(line.file) for line in node.trace
+        )

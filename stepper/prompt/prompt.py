@@ -21,11 +21,11 @@ from stepper.prompt.expressions import Expression
 from stepper.prompt.names import as_typed
 from stepper.prompt.render import listings, nodes
 from stepper.prompt.render.progress import counting
-from stepper.prompt.render.tensors import Format, value_text
-from stepper.prompt.render.tracer import Tracer
+from stepper.prompt.render.tensors import ArrayFormat, value_text
 from stepper.prompt.settings import Settings
 from stepper.prompt.syntax import Syntax
 from stepper.prompt.terminal import Terminal
+from stepper.prompt.tracer import TensorTracer
 from stepper.text import abridged, one_line
 
 
@@ -48,7 +48,7 @@ class Prompt(Terminal):
         super().__init__(command_sets, settings, first_commands, **terminal)
         self.filters = filters
         self.watches: dict[int, Expression] = {}
-        self.tracer: Tracer | None = None
+        self.tracer: TensorTracer | None = None
         #: Set by a command that sends the program on.
         self.next_stop: NextStop | None = None
         self.next_number = itertools.count(1).__next__
@@ -57,11 +57,11 @@ class Prompt(Terminal):
         self.previous_command = ""
         self._effects_told: set[Node] = set()
 
-    def format(self) -> Format:
+    def format(self) -> ArrayFormat:
         """How arrays are printed under the current settings."""
         width = self.settings["line_width"]
         width = min(width, self.width or width)
-        return Format(self.settings["precision"], self.settings["edge_items"], width)
+        return ArrayFormat(self.settings["precision"], self.settings["edge_items"], width)
 
     def typed_arguments(self) -> str:
         """What was typed after the current command's name."""
@@ -72,7 +72,7 @@ class Prompt(Terminal):
         self.call, self._effects_told = call, set()
         call.stepper.breakpoints = self.breakpoints
 
-    def set_tracer(self, tracer: Tracer | None) -> None:
+    def set_tracer(self, tracer: TensorTracer | None) -> None:
         """Close the tracer that is in use, and use this one or none."""
         if self.tracer is not None:
             self.tracer.close()

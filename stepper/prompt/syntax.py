@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import inspect
+import operator
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +15,19 @@ from typing import Any, NamedTuple, NoReturn
 from stepper.errors import StepperError, suggestion
 
 
-class Argument(NamedTuple):
+class CommandArgument(NamedTuple):
     """One argument of a command, as argparse's `add_argument` takes it."""
 
     names: tuple[str, ...]
     settings: dict[str, Any]
 
 
-def argument(*names: str, **settings: Any) -> Argument:
+def argument(*names: str, **settings: Any) -> CommandArgument:
     """Declare an argument of a command."""
-    return Argument(names, settings)
+    return CommandArgument(names, settings)
 
 
-def flag(*names: str, help: str) -> Argument:
+def flag(*names: str, help: str) -> CommandArgument:
     """Declare an option that takes no value."""
     return argument(*names, action="store_true", help=help)
 
@@ -72,7 +73,7 @@ def words(line: str) -> Iterator[Word]:
         yield Word(quoted[2] + (quoted[3] or "") if quoted else text, start)
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StepperError(f"{self.prog}: {message}. See: help {self.prog}")
 
@@ -91,7 +92,7 @@ class Syntax:
     name: str
     description: str
     aliases: Sequence[str]
-    arguments: Sequence[Argument]
+    arguments: Sequence[CommandArgument]
     example: str
     #: Finds the word at which an expression begins. From there the line is taken as it is.
     expression_at: Callable[[Sequence[str]], int] | None
@@ -100,7 +101,7 @@ class Syntax:
     def parser(self) -> argparse.ArgumentParser:
         """The command's argparse parser, which raises an error instead of exiting."""
         aliases = f"\n\nAliases: {', '.join(self.aliases)}" if self.aliases else ""
-        parser = _Parser(
+        parser = _CommandParser(
             self.name,
             description=self.description + aliases,
             epilog=f"Example: {self.example}",
@@ -157,7 +158,7 @@ class Syntax:
 
 
 def command(
-    *arguments: Argument,
+    *arguments: CommandArgument,
     example: str,
     aliases: Sequence[str] = (),
     expression_at: Callable[[Sequence[str]], int] | None = None,
@@ -191,3 +192,27 @@ BY_NAME = argument("-n", "--node_name_filter", metavar="RE", help="only nodes wi
 BY_OP = argument("-t", "--op_type_filter", metavar="RE", help="only nodes with such an op type")
 BY_MODULE = argument("-m", "--module", metavar="PATH", help="only nodes in this module")
 REVERSE = flag("-r", "--reverse", help="reverse the order")
+
+
+_TIME = r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(us|ms|s|)\s*"
+_PER_SECOND = {"": 1e6, "us": 1e6, "ms": 1e3, "s": 1.0}
+_TESTS = {
+    **dict.fromkeys((">", "("), operator.gt),
+    **dict.fromkeys((">=", "["), operator.ge),
+    **dict.fromkeys(("<", ")"), operator.lt),
+    **dict.fromkeys(("<=", "]"), operator.le),
+}
+
+
+def duration_filter(text: str) -> Callable[[float], bool]:
+    """Tells whether a number of seconds is in a range. A time with no unit is in microseconds."""
+    if one := re.fullmatch(rf"([<>]=?){_TIME}", text):
+        bounds = [one.group(1, 2, 3)]
+    elif two := re.fullmatch(rf"([\[(]){_TIME},{_TIME}([\])])", text):
+        bounds = [two.group(1, 2, 3), two.group(6, 4, 5)]
+    else:
+        raise StepperError(f"Bad range of time {text}. Write >1ms, <50us or [100us, 2s].")
+    limits = [(_TESTS[sign], float(size) / _PER_SECOND[unit]) for sign, size, unit in bounds]
+    if limits[0][1] > limits[-1][1]:
+        raise StepperError(f"Bad range of time {text}: it ends before it starts.")
+    return lambda seconds: all(test(seconds, limit) for test, limit in limits)

@@ -45,7 +45,7 @@ class _RawParser(StatementParser):
         return cmd2.Statement(args, raw=line, command=self.aliases.get(command, command))
 
 
-class _Vacant:
+class _Removed:
     """Frees the name of one of cmd2's own commands, so that a command set can take it."""
 
     def __get__(self, instance: object, owner: type) -> NoReturn:
@@ -55,7 +55,7 @@ class _Vacant:
 class Terminal(cmd2.Cmd):
     """Reads commands from `-c`, files and standard input, and prints their output."""
 
-    do_help = do_set = do_history = do_run_script = do_quit = _Vacant()
+    do_help = do_set = do_history = do_run_script = do_quit = _Removed()
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from stepper.analysis.precision.writing import _Check
-from stepper.cli.data_sets import verdicts
+from stepper.cli import data_sets as verdicts
 from tests.onnx_support import model, onnx
 from tests.support import stepper
 
@@ -205,7 +205,7 @@ def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):
 
 def test_a_scheduler_that_is_not_there(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("stepper.cli.data_sets.workers._SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr("stepper.cli.workers._SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"

@@ -6,7 +6,7 @@ import pytest
 
 import stepper as st
 from stepper.prompt import completion
-from stepper.prompt.render.shortening import cropped_at_a_word, short_value, shortened
+from stepper.prompt.render.tables import cropped_at_a_word, short_value, shortened
 
 LAYERS = (1, 2, 10)
 SOFTMAX = "encoder/layer.{}/attention/self/Softmax"

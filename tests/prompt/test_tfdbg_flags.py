@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from stepper.prompt.durations import duration_filter
+from stepper.prompt.syntax import duration_filter
 
 
 def last(*opened, commands):

@@ -18,7 +18,6 @@ from typing import TypeVar
 
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.judge import AccumulatedError
-from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise, decibels
 from stepper.analysis.quantisation.bodies import WrittenOut
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
 from stepper.analysis.quantisation.codes import Codes, is_quantised
@@ -30,6 +29,7 @@ from stepper.analysis.quantisation.ranking import Ranked, rank
 from stepper.analysis.quantisation.step import Step
 from stepper.analysis.quantisation.steps import Steps
 from stepper.analysis.report import Report, Site, about, called, report_error
+from stepper.analysis.report.quantisation import LayerFault, LayerNoise, OutputNoise, decibels
 from stepper.analysis.tolerance import Limits, Signal
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
@@ -42,7 +42,7 @@ DEFAULT_MIN_SNR = 20.0
 _A_TENTH_DB = 10.0
 _CLIPPED_SHARE = 0.1
 _PARTING = "The models part at node {}."
-_Row = TypeVar("_Row", Fault, LayerNoise)
+_Row = TypeVar("_Row", LayerFault, LayerNoise)
 
 
 def compare_models(
@@ -181,7 +181,7 @@ class QuantisedComparison(Comparison):
 
     def _faults(
         self, layers: Layers, ranked: Sequence[Ranked]
-    ) -> tuple[dict[Step, Fault], Step | None]:
+    ) -> tuple[dict[Step, LayerFault], Step | None]:
         """The faults among these layers, in the order that they run, and the first that matters."""
         steps = layers.steps
         faults = {
@@ -191,7 +191,7 @@ class QuantisedComparison(Comparison):
         }
         return faults, next((s for s, f in faults.items() if self._matters(steps, s, f)), None)
 
-    def _in_bodies(self) -> tuple[Report | None, list[Fault]]:
+    def _in_bodies(self) -> tuple[Report | None, list[LayerFault]]:
         """With loops and branches written out: any finding, and the other faults within them."""
         flat = WrittenOut(self._reference.call, self._candidate, self._outputs, self._watch)
         layers = self._layers(flat.steps())
@@ -208,7 +208,7 @@ class QuantisedComparison(Comparison):
             finding.reference = about(flat.their_original(theirs))
         return finding, [*faults.values()]
 
-    def _matters(self, steps: Steps, step: Step, fault: Fault) -> bool:
+    def _matters(self, steps: Steps, step: Step, fault: LayerFault) -> bool:
         if fault["output_db"] < self._min_snr or not is_float(steps.real(step.end).dtype):
             return True
         # Integer kernels overflow on some processors. That is noise, and no fault of the model's.
@@ -259,7 +259,7 @@ class QuantisedComparison(Comparison):
         return report
 
 
-def _parting(layers: Layers, step: Step, fault: Fault) -> Report:
+def _parting(layers: Layers, step: Step, fault: LayerFault) -> Report:
     report = _at(layers, step, _PARTING)
     report.cause, report.faults = fault.get("cause"), [fault]
     if report.cause is None and report.stretch:
@@ -285,9 +285,9 @@ def _one_for_each_node(rows: Sequence[_Row]) -> list[_Row]:
     return list(first.values())
 
 
-def _fault(layers: Layers, ranked: Ranked) -> Fault:
+def _fault(layers: Layers, ranked: Ranked) -> LayerFault:
     step, row = ranked.layer.step, ranked.row
-    fault = Fault(node=row["node"], local_db=row["local_db"], output_db=row["output_db"])
+    fault = LayerFault(node=row["node"], local_db=row["local_db"], output_db=row["output_db"])
     if cause := fault_cause(layers, step):
         fault["cause"] = cause
     return fault

@@ -11,10 +11,10 @@ from functools import cache
 import numpy as np
 
 from stepper.analysis.diff.sides import on_outputs, share_of_memory, stand_in
-from stepper.analysis.noise_figures import EXACT_DB
 from stepper.analysis.quantisation.layers import Layer, Layers
 from stepper.analysis.quantisation.outputs import Outputs
 from stepper.analysis.quantisation.step import Step
+from stepper.analysis.report.quantisation import EXACT_DB
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.errors import StepperError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.layouts import with_masks_of
-from stepper.analysis.noise_figures import EXACT_DB
+from stepper.analysis.report.quantisation import EXACT_DB
 from stepper.values.dtypes import Array, widened
 
 _MASK = -1e9

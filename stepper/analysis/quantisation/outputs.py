@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.noise_figures import EXACT_DB, OutputNoise
 from stepper.analysis.quantisation.codes import Codes
 from stepper.analysis.quantisation.noise import Powers, is_signal, powers
+from stepper.analysis.report.quantisation import EXACT_DB, OutputNoise
 from stepper.analysis.tolerance import EXACT, Signal, compare
 from stepper.closure import upstream
 from stepper.graph import Tensor, Value

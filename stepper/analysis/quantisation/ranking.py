@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.sides import on_outputs, share_of_memory
-from stepper.analysis.noise_figures import EXACT_DB, LayerNoise
 from stepper.analysis.quantisation.layers import Layer, Layers
 from stepper.analysis.quantisation.noise import Powers, is_signal, powers
 from stepper.analysis.quantisation.outputs import Outputs
 from stepper.analysis.quantisation.steps import Steps
+from stepper.analysis.report.quantisation import EXACT_DB, LayerNoise
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.errors import StepperError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from stepper.analysis.history import Trend
-from stepper.analysis.noise_figures import Fault, LayerNoise, OutputNoise
+from stepper.analysis.report.quantisation import LayerFault, LayerNoise, OutputNoise
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
 from stepper.errors import OpError
@@ -211,7 +211,7 @@ class Fields:
     outputs: list[OutputNoise] = field(default_factory=list)
     #: The layers, the costliest first, and those that are further off than rounding explains.
     ranking: list[LayerNoise] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[LayerFault] = field(default_factory=list)
     #: What the outputs reach if the nodes in `keep` are left unquantised.
     kept_snr_db: float | None = None
 

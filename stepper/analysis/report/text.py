@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from stepper.analysis import noise_figures
 from stepper.analysis.growth import growth_lines
+from stepper.analysis.report import quantisation as noise_figures
 from stepper.analysis.report.fields import Fields, Gap
 from stepper.text import abridged, counted, printable
 

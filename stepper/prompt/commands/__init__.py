@@ -1,31 +1,29 @@
 """The prompt's commands, one `CommandSet` for each group, in the order that help lists them."""
 
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.commands.breaking import Breaking
-from stepper.prompt.commands.changing import Changing
-from stepper.prompt.commands.finding import Finding
-from stepper.prompt.commands.listing import Listing
-from stepper.prompt.commands.looking import Looking
-from stepper.prompt.commands.moving import Moving
-from stepper.prompt.commands.prompting import Prompting, not_a_command
-from stepper.prompt.commands.running import Running
-from stepper.prompt.commands.stack import Stack
-from stepper.prompt.commands.structure import Structure
+from stepper.prompt.commands.breakpoints import BreakpointCommands
+from stepper.prompt.commands.faults import FaultCommands
+from stepper.prompt.commands.help import PromptCommands, not_a_command
+from stepper.prompt.commands.lists import ListCommands
+from stepper.prompt.commands.moves import MoveCommands
+from stepper.prompt.commands.program import ProgramCommands
+from stepper.prompt.commands.structure import GraphCommands, StackCommands
+from stepper.prompt.commands.values import InjectionCommands, ValueCommands
 from stepper.prompt.syntax import Syntax
 
 __all__ = ["GROUPS", "not_a_command", "syntaxes"]
 
 GROUPS: tuple[type[Commands], ...] = (
-    Finding,
-    Moving,
-    Breaking,
-    Stack,
-    Looking,
-    Changing,
-    Listing,
-    Structure,
-    Running,
-    Prompting,
+    FaultCommands,
+    MoveCommands,
+    BreakpointCommands,
+    StackCommands,
+    ValueCommands,
+    InjectionCommands,
+    ListCommands,
+    GraphCommands,
+    ProgramCommands,
+    PromptCommands,
 )
 
 

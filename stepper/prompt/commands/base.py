@@ -19,7 +19,7 @@ from stepper.text import abridged, one_line
 from stepper.values.arrays import read_only
 
 
-class Selection(NamedTuple):
+class TensorSlice(NamedTuple):
     """A tensor, or a part of it."""
 
     name: str
@@ -95,7 +95,7 @@ class Commands(cmd2.CommandSet[Prompt]):
             raise StepperError(f"Bad slice {text}: its brackets do not match.")
         return text, slices
 
-    def select(self, text: str | None) -> Selection:
+    def select(self, text: str | None) -> TensorSlice:
         """The tensor or the part of it that `NAME[SLICE]` stands for, or the current node's."""
         if text is None:
             frame, node = self.repl.call.current
@@ -107,7 +107,7 @@ class Commands(cmd2.CommandSet[Prompt]):
         frame, tensor = self.stepper.locate_tensor(self.resolve(name))
         return self.part_of(name, tensor, self.stepper.view(frame, tensor), slices)
 
-    def select_occurrence(self, text: str | None, number: int) -> Selection:
+    def select_occurrence(self, text: str | None, number: int) -> TensorSlice:
         """As `select`, but with the value from one of the times that it has been computed."""
         if text is None:
             name, slices = self._main_tensor(self.repl.call.current).name, list[str]()
@@ -131,7 +131,7 @@ class Commands(cmd2.CommandSet[Prompt]):
             self.repl.say(f"The current node also gives {others}.")
         return tensors[0]
 
-    def part_of(self, name: str, tensor: Tensor, whole: Value, slices: list[str]) -> Selection:
+    def part_of(self, name: str, tensor: Tensor, whole: Value, slices: list[str]) -> TensorSlice:
         """The part of a value that some typed slices pick."""
         try:
             # The tensor's own name works bare, as in `x[x > 0]`.
@@ -140,7 +140,7 @@ class Commands(cmd2.CommandSet[Prompt]):
         except StepperError as error:
             reason = str(error).replace("np.s_", "")
             raise StepperError(f"Bad slice of {tensor.name}. {reason}") from error
-        return Selection(name, tensor.name + "".join(slices), whole, indices)
+        return TensorSlice(name, tensor.name + "".join(slices), whole, indices)
 
     def node_or_here(self, name: str | None) -> Position:
         """The node named, or else the current one."""

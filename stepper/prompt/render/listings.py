@@ -11,8 +11,7 @@ from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import FramePath, Node, Tensor
 from stepper.prompt.render import nodes
-from stepper.prompt.render.shortening import cropped, short_op, short_value
-from stepper.prompt.render.tables import columns
+from stepper.prompt.render.tables import columns, cropped, short_op, short_value
 from stepper.prompt.render.tensors import health, summary
 from stepper.text import counted, size_text
 from stepper.values.arrays import describe, is_opaque, leaves, size_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stepper.analysis.modules import Module
 from stepper.analysis.overview.survey import Fault, Summary, Survey
 from stepper.analysis.statistics import Extent
-from stepper.prompt.render.shortening import shortened
+from stepper.prompt.render.tables import shortened
 from stepper.prompt.render.tensors import MARK, UNMARK
 from stepper.text import counted, one_line
 

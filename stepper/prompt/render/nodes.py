@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
 from stepper.graph import Node, Role, Tensor
-from stepper.prompt.render.shortening import (
+from stepper.prompt.render.tables import (
+    columns,
     cropped,
     cropped_at_a_word,
     short_op,
     short_value,
     shortened,
 )
-from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary
 from stepper.sources import SavedLine, SourceLine
 from stepper.text import one_line

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepper.analysis.diff.judge import AccumulatedError
-from stepper.analysis.noise_figures import EXACT_DB, decibels, layer_name
 from stepper.analysis.report import Report
+from stepper.analysis.report.quantisation import EXACT_DB, decibels, layer_name
 from stepper.analysis.statistics import Statistics, histogram
 from stepper.errors import StepperError, import_extra
 from stepper.graph import Value
@@ -52,7 +52,7 @@ def histogram_lines(value: Value, found: Statistics, bins: int, width: int) -> l
     return [*columns(table, right=(0, 2, 3), indent="  "), f"  {_left_out(found)}"]
 
 
-class Grid(NamedTuple):
+class HeatCells(NamedTuple):
     """A matrix shrunk to fit. A cell has the mean of its finite elements, and loses no NaN."""
 
     means: Array
@@ -61,7 +61,7 @@ class Grid(NamedTuple):
     shape: tuple[int, ...]
 
 
-def grid(value: Value, height: int, width: int) -> Grid:
+def heat_cells(value: Value, height: int, width: int) -> HeatCells:
     """A tensor as a matrix, averaged down to at most `height` by `width` cells."""
     if not isinstance(value, np.ndarray | np.generic) or is_text(value.dtype) or not value.size:
         raise StepperError("A heat map needs a dense tensor with some numbers in it.")
@@ -80,10 +80,10 @@ def grid(value: Value, height: int, width: int) -> Grid:
             bands.append([np.add.reduceat(x.sum(0, dtype=np.float64), lefts) for x in layers])
     sums, counts, nans, infs = np.moveaxis(np.array(bands), 1, 0)
     means = np.ma.masked_array(np.nan_to_num(sums) / np.maximum(counts, 1), counts == 0)
-    return Grid(means, nans > 0, infs > 0, matrix.shape)
+    return HeatCells(means, nans > 0, infs > 0, matrix.shape)
 
 
-def heat_lines(cells: Grid) -> list[str]:
+def heat_lines(cells: HeatCells) -> list[str]:
     """A heat map drawn in characters, with its scale."""
     means = np.ma.masked_array(cells.means)
     low, high = (float(means.min()), float(means.max())) if means.count() else (0.0, 0.0)
@@ -135,7 +135,7 @@ def save_histogram(path: Path, title: str, value: Value, found: Statistics, bins
         axes.set(xlabel=f"value ({_left_out(found)}, not drawn)", ylabel="elements")
 
 
-def save_heat(path: Path, title: str, cells: Grid) -> None:
+def save_heat(path: Path, title: str, cells: HeatCells) -> None:
     """Write a heat map as a PNG file, with a marker on each NaN and Inf."""
     with _figure(path, title) as axes:
         height, width = cells.shape

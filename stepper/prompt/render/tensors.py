@@ -28,7 +28,7 @@ _MOST_ITEMS = 8
 
 
 @dataclass
-class Format:
+class ArrayFormat:
     """The settings for printing arrays."""
 
     precision: int = 8
@@ -36,7 +36,9 @@ class Format:
     line_width: int = 100
 
 
-def value_text(value: Value, style: Format, everything: bool = False, ranges: Ranges = ()) -> str:
+def value_text(
+    value: Value, style: ArrayFormat, everything: bool = False, ranges: Ranges = ()
+) -> str:
     """A value as text, cut short unless `everything`, with elements in `ranges` marked."""
 
     def text(inner: Value) -> str:
@@ -65,7 +67,7 @@ def value_text(value: Value, style: Format, everything: bool = False, ranges: Ra
     return str(value)
 
 
-def _array_text(array: Array, style: Format, everything: bool, ranges: Ranges) -> str:
+def _array_text(array: Array, style: ArrayFormat, everything: bool, ranges: Ranges) -> str:
     def element(item: Any) -> str:
         return f"{MARK}{item!s}{UNMARK}" if any(a <= item <= b for a, b in ranges) else str(item)
 
@@ -88,7 +90,7 @@ def _array_text(array: Array, style: Format, everything: bool, ranges: Ranges) -
 
 
 def tensor_lines(
-    title: str, value: Value, style: Format, everything: bool = False, ranges: Ranges = ()
+    title: str, value: Value, style: ArrayFormat, everything: bool = False, ranges: Ranges = ()
 ) -> list[str]:
     """What `print_tensor` prints: a title, the dtype and shape, and the value."""
     lines = [f'Tensor "{title}":']

@@ -28,7 +28,7 @@ _LEAST_RANGE: dict[Quantity, float] = {"loss": 10, "gradients": 10, "weights": 3
 _LONGEST_LABEL, _MOST_IN_LEGEND = 44, 8
 
 
-class Row(NamedTuple):
+class Series(NamedTuple):
     """One series of a history."""
 
     quantity: Quantity
@@ -37,7 +37,7 @@ class Row(NamedTuple):
     has_grown: bool
 
 
-def rows_of(trend: Trend, picks: Callable[[str], object]) -> list[Row]:
+def rows_of(trend: Trend, picks: Callable[[str], object]) -> list[Series]:
     """The losses, and then the norms of the modules picked: what grew first, first."""
     curves = curves_of(trend)
     rises = [rise for rise in rises_in(curves) if not rise.is_warm_up]
@@ -48,11 +48,11 @@ def rows_of(trend: Trend, picks: Callable[[str], object]) -> list[Row]:
     norms = [(q, n) for n in names if picks(n) for q in QUANTITIES[1:] if n in trend[q]]
     norms.sort(key=lambda key: ranks.get(key, len(ranks) + (key[1] != most_grown)))
     losses: list[tuple[Quantity, str]] = [("loss", name) for name in trend["loss"]]
-    rows = (Row(*key, points_of(trend, *key), key in ranks) for key in losses + norms)
+    rows = (Series(*key, points_of(trend, *key), key in ranks) for key in losses + norms)
     return [row for row in rows if row.points]
 
 
-def trend_lines(trend: Trend, rows: Sequence[Row], width: int, height: int | None) -> list[str]:
+def trend_lines(trend: Trend, rows: Sequence[Series], width: int, height: int | None) -> list[str]:
     """A table of sparklines that fits a screen. With no `height`, it has every row."""
     spans = [(first, last) for first, last in trend["spans"]]
     notes = [part for line in growth_lines(trend) for part in textwrap.wrap(line, width - 1)]
@@ -80,7 +80,7 @@ def trend_lines(trend: Trend, rows: Sequence[Row], width: int, height: int | Non
     return [*lines, *notes]
 
 
-def _label(row: Row, longest: int) -> str:
+def _label(row: Series, longest: int) -> str:
     """A long path keeps its numbers, and the initials of its first parts."""
     parts, end = one_line(row.name).split("."), f" {row.quantity}{' *' * row.has_grown}"
     room = longest - len(end)
@@ -109,7 +109,7 @@ def _within(points: Sequence[Point], cell: tuple[int, int]) -> list[float]:
     return [point.value for point in points if point.first <= cell[1] and cell[0] <= point.last]
 
 
-def _sparklines(row: Row, axes: Sequence[Sequence[tuple[int, int]]]) -> list[str]:
+def _sparklines(row: Series, axes: Sequence[Sequence[tuple[int, int]]]) -> list[str]:
     """A line for each axis, all on one scale."""
     cells = [[_within(row.points, cell) for cell in axis] for axis in axes]
     peaks = [max(map(abs, cell)) for axis in cells for cell in axis if cell]
@@ -126,7 +126,7 @@ def _sparklines(row: Row, axes: Sequence[Sequence[tuple[int, int]]]) -> list[str
     return ["".join(map(bar, axis)) for axis in cells]
 
 
-def save_trend(path: Path, trend: Trend, rows: Sequence[Row]) -> None:
+def save_trend(path: Path, trend: Trend, rows: Sequence[Series]) -> None:
     """Draw the loss and the norms, one above the other. The first rows are in the legends."""
     with figure_in(path, (9, 8)) as figure:
         panels = figure.subplots(len(QUANTITIES), sharex=True)

@@ -14,9 +14,7 @@ from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Role
 from stepper.prompt.commands.base import Commands
 from stepper.prompt.expressions import Expression
-from stepper.prompt.lines import Place
-from stepper.prompt.names import AmbiguousNameError
-from stepper.prompt.patterns import modules_of, names_of, node_filter
+from stepper.prompt.names import AmbiguousNameError, FileLine, modules_of, names_of, node_filter
 from stepper.prompt.syntax import BY_MODULE, BY_OP, argument, command, positive
 from stepper.text import one_line
 from stepper.values.arrays import read_only
@@ -28,7 +26,7 @@ def _after_if(words: Sequence[str]) -> int:
     return words.index("if") + 1 if "if" in words else len(words)
 
 
-class Breaking(Commands):
+class BreakpointCommands(Commands):
     """The commands that say where to stop, and what to watch."""
 
     DEFAULT_CATEGORY = "Stop"
@@ -71,7 +69,7 @@ class Breaking(Commands):
             raise StepperError("Give one pattern, `nan`, -t OP, -m MODULE or `if`. See: help break")
         pattern = where[0] if where else None
         is_bad = _UNHEALTHY.get(pattern or "")
-        place = Place.parse(pattern) if pattern and not self.stepper.knows(pattern) else None
+        place = FileLine.parse(pattern) if pattern and not self.stepper.knows(pattern) else None
         name = None if is_bad or place else pattern
         picks, note = self._picker(name, args.op_type_filter, args.module)
         if place is not None:
@@ -111,7 +109,7 @@ class Breaking(Commands):
         graphs = self.stepper.run.closure.graph.with_bodies()
         return [node for graph in graphs for node in graph.nodes.values()]
 
-    def _note_on(self, place: Place) -> list[str]:
+    def _note_on(self, place: FileLine) -> list[str]:
         nodes = self._all_nodes()
         if not any(map(place.file_made, nodes)):
             raise StepperError(f"No node of this call comes from {place.file}.")

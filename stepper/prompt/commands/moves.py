@@ -17,7 +17,7 @@ _MOST_ON_SCREEN = 5
 _THE_END = "the end"
 
 
-class Moving(Commands):
+class MoveCommands(Commands):
     """The commands that go forward and back within one call."""
 
     DEFAULT_CATEGORY = "Move"

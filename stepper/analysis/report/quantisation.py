@@ -50,7 +50,7 @@ class LayerNoise(TypedDict):
     clipped_share: float
 
 
-class Fault(TypedDict):
+class LayerFault(TypedDict):
     """A node that is further off than rounding explains, with its figures in the ranking."""
 
     node: str
@@ -135,7 +135,7 @@ def ranking_lines(ranking: Sequence[LayerNoise]) -> Iterator[str]:
         yield f"  and {len(ranking) - _ROWS_SHOWN:,} more, which --json lists"
 
 
-def fault_lines(faults: Sequence[Fault], named: str | None) -> Iterator[str]:
+def fault_lines(faults: Sequence[LayerFault], named: str | None) -> Iterator[str]:
     """A sentence for each of the first faults. The one that is `named` has its cause above."""
     for fault in faults[:_FAULTS_SHOWN]:
         local, output = decibels(fault["local_db"]), decibels(fault["output_db"])

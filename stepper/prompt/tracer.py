@@ -13,8 +13,8 @@ from stepper.analysis.statistics import chunks, statistics
 from stepper.engine.frame import Frame
 from stepper.errors import StepperError
 from stepper.graph import Node, Value
-from stepper.prompt.patterns import names_of, regex
-from stepper.prompt.render.tensors import Format, glimpse, value_text
+from stepper.prompt.names import names_of, regex
+from stepper.prompt.render.tensors import ArrayFormat, glimpse, value_text
 from stepper.text import one_line, printable
 from stepper.values.arrays import describe, is_opaque
 from stepper.values.files import replacing
@@ -22,7 +22,7 @@ from stepper.values.files import replacing
 MODES = ("full", "part", "norm", "max-abs", "nan-inf")
 
 
-class Tracer:
+class TensorTracer:
     """Prints tensors as they are computed, to the screen or to a file."""
 
     def __init__(self, pattern: str, mode: str, path: Path | None, brief: bool) -> None:
@@ -60,9 +60,9 @@ class Tracer:
 
     def _text(self, value: Value) -> str:
         if self._mode == "full" or is_opaque(value):
-            return value_text(value, Format(), everything=True)
+            return value_text(value, ArrayFormat(), everything=True)
         if self._mode == "part":
-            return glimpse(value) or value_text(value, Format())
+            return glimpse(value) or value_text(value, ArrayFormat())
         if self._mode == "nan-inf":
             found = statistics(value)
             return f"{found.nans} NaN, {found.infs} Inf" if found.nans or found.infs else "finite"

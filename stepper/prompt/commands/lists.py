@@ -16,8 +16,7 @@ from stepper.engine.frame import Frame
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Tensor
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.durations import duration_filter
-from stepper.prompt.patterns import in_module, modules_of, node_filter, regex
+from stepper.prompt.names import in_module, modules_of, node_filter, regex
 from stepper.prompt.render import listings, modules, nodes
 from stepper.prompt.syntax import (
     BY_MODULE,
@@ -26,6 +25,7 @@ from stepper.prompt.syntax import (
     REVERSE,
     argument,
     command,
+    duration_filter,
     flag,
     positive,
 )
@@ -58,7 +58,7 @@ _SELECTION = (
 )
 
 
-class Listing(Commands):
+class ListCommands(Commands):
     """The commands that list nodes, tensors and their costs."""
 
     DEFAULT_CATEGORY = "List"

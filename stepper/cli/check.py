@@ -13,12 +13,10 @@ from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.cli.concluding import conclude, write_if_asked
-from stepper.cli.data_sets.models import Models
-from stepper.cli.data_sets.verdicts import judge_folder
-from stepper.cli.feeding import Model, doubt_made_up, feed
+from stepper.cli.data_sets import judge_folder
 from stepper.cli.feeds import is_data_set
-from stepper.cli.opening import is_script, open_file
+from stepper.cli.models import FedModel, ModelFiles, doubt_made_up, feed, is_script, open_file
+from stepper.cli.output import conclude, write_if_asked
 from stepper.engine.frame import Stop
 from stepper.engine.host import RecordedCall
 from stepper.engine.run import Run
@@ -38,14 +36,16 @@ def check_command(options: Namespace) -> int:
         return _check_script(options)
     if is_data_set(options.feeds):
         all_is_well = "Clean: no NaN or Inf matters in {}."
-        return judge_folder(Models(options), check_one_of_many, all_is_well)
+        return judge_folder(ModelFiles(options), check_one_of_many, all_is_well)
     model = feed(open_file(options.file, options), options, options.feeds)
     with NodeCounter() as counter:
         report, run = _check_model(model, options, counter)
     return conclude(options, report, run)
 
 
-def _check_model(model: Model, options: Namespace, watch: Stop | None = None) -> tuple[Report, Run]:
+def _check_model(
+    model: FedModel, options: Namespace, watch: Stop | None = None
+) -> tuple[Report, Run]:
     run = model.start(memory_limit=options.memory_limit)
     report = doubt_made_up(model, check(run, watch=watch), check)
     if report.in_float16 and options.fetch is None:
@@ -56,7 +56,7 @@ def _check_model(model: Model, options: Namespace, watch: Stop | None = None) ->
     return with_saved_check(run, report), run
 
 
-def check_one_of_many(models: Models, file: Path) -> tuple[Report, Run]:
+def check_one_of_many(models: ModelFiles, file: Path) -> tuple[Report, Run]:
     return _check_model(feed(models.sessions[0], models.options, file, quiet=True), models.options)
 
 

@@ -9,8 +9,7 @@ from contextlib import nullcontext, redirect_stdout
 from typing import TextIO
 
 from stepper.analysis.report import Report
-from stepper.cli.feeding import Model
-from stepper.cli.opening import teller
+from stepper.cli.models import FedModel, teller
 from stepper.engine.run import Run
 from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.debugger import Debugger, open_at_finding
@@ -18,7 +17,7 @@ from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.text import wrapped
 
 
-def make_debugger(options: Namespace, model: Model | None = None) -> Debugger:
+def make_debugger(options: Namespace, model: FedModel | None = None) -> Debugger:
     """The debugger that a command line asks for."""
     debugger = Debugger(options.command, memory_limit=options.memory_limit)
     debugger.made_up = model.made_up if model else ()

@@ -13,17 +13,24 @@ from stepper.analysis.statistics import statistics
 from stepper.engine.frame import Frame
 from stepper.errors import StepperError
 from stepper.graph import Tensor, Value
-from stepper.prompt.commands.base import Commands
+from stepper.prompt.commands.base import Commands, TensorSlice
 from stepper.prompt.expressions import Expression
-from stepper.prompt.patterns import node_filter
+from stepper.prompt.names import node_filter
 from stepper.prompt.render import pictures
-from stepper.prompt.render.tensors import Ranges, statistics_lines, tensor_lines, value_text
+from stepper.prompt.render.tensors import (
+    Ranges,
+    statistics_lines,
+    summary,
+    tensor_lines,
+    value_text,
+)
 from stepper.prompt.syntax import argument, command, flag, from_zero, positive
 from stepper.saving.manifest import partial_note
 from stepper.sharing.calls import elements_read_so_far, masked, values_without_garbage
 from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
+from stepper.values.conversion import convert
 
 TENSOR = argument(
     "tensor",
@@ -59,7 +66,7 @@ def _ranges(text: str | None) -> Ranges:
     raise StepperError(f"Bad ranges {text}. Write [LOW, HIGH], or [[LOW, HIGH], [LOW, HIGH]].")
 
 
-class Looking(Commands):
+class ValueCommands(Commands):
     """The commands that show or save values."""
 
     DEFAULT_CATEGORY = "Look at values"
@@ -175,11 +182,11 @@ class Looking(Commands):
         """Draw a tensor as a heat map, with NaN and Inf marked. Leading axes are stacked."""
         selection, screen = self.select(args.tensor), self.repl.screen
         if args.write:
-            cells = pictures.grid(selection.value, _MOST_PIXELS, _MOST_PIXELS)
+            cells = pictures.heat_cells(selection.value, _MOST_PIXELS, _MOST_PIXELS)
             pictures.save_heat(args.write, selection.title, cells)
             self.repl.say(f"Saved to {args.write}")
         else:
-            cells = pictures.grid(
+            cells = pictures.heat_cells(
                 selection.value, max(screen.lines - 5, 4), max(screen.columns - 4, 8)
             )
             self.repl.say(f'Tensor "{one_line(selection.title)}":', *pictures.heat_lines(cells))
@@ -212,3 +219,61 @@ class Looking(Commands):
         self.repl.say(f"Saved {counted(count, 'tensor')} to {args.file}")
         if partial := [tensor.name for tensor in tensors if tensor in masks]:
             self.repl.say(partial_note(partial), "To save one whole, give a pattern that names it.")
+
+
+class InjectionCommands(Commands):
+    """The commands that inject values and take them back."""
+
+    DEFAULT_CATEGORY = "Change"
+
+    @command(
+        argument("tensor", metavar="NAME[SLICE]", help="a tensor, or the part of it to change"),
+        argument(
+            "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
+        ),
+        aliases=("inject", "override_value", "override"),
+        expression_at=lambda words: 1,
+        example="inject d 20",
+    )
+    def do_inject_value(self, args: Namespace) -> None:
+        """Give a tensor a value, as if it had been fed. Inside a body it lasts for that pass."""
+        stepper, call = self.stepper, self.repl.call
+        typed, slices = self.split_slices(args.tensor)
+        name = self.resolve(typed)
+        frame, tensor = stepper.locate_tensor(name)
+        value = self.evaluate(args.expression)
+        stepper.override_tensor(
+            name, _with_part(self.select(args.tensor), value) if slices else value
+        )
+        call.standing.discard((frame.path, tensor))
+        if call.error is not None:
+            call.standing.add((frame.path, tensor))
+            call.repaired = True
+        self.repl.say(one_line(f"Injected {tensor.name}: {summary(stepper.peek(name))}"))
+
+    @command(
+        argument("tensor", metavar="NAME", help="an injected tensor"),
+        aliases=("uninject",),
+        example="uninject d",
+    )
+    def do_remove_override(self, args: Namespace) -> None:
+        """Take an injection back."""
+        key = self.resolve(args.tensor)
+        name = key if isinstance(key, str) else self.stepper.locate_tensor(key)[1].name
+        self.stepper.remove_override(name)
+        self.repl.say(one_line(f"Removed the injection into {name}."))
+
+
+def _with_part(selection: TensorSlice, part: Value) -> Value:
+    if not isinstance(selection.whole, np.ndarray | np.generic):
+        raise StepperError(
+            f"Only a dense tensor can be changed in part, and {selection.name} is not one."
+        )
+    whole = np.array(selection.whole)
+    # Slicing the positions, not the values, serves masks and slices of slices alike.
+    places = selection._replace(whole=np.arange(whole.size).reshape(whole.shape)).value
+    try:
+        whole.reshape(-1)[places] = convert(part, whole.dtype)[()]
+    except ValueError as error:
+        raise StepperError(f"Cannot inject into {selection.title}: {error}.") from error
+    return whole

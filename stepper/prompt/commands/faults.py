@@ -18,8 +18,8 @@ from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
 from stepper.errors import OpError, StepperError
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.commands.looking import PICTURE
-from stepper.prompt.patterns import matcher
+from stepper.prompt.commands.values import PICTURE
+from stepper.prompt.names import matcher
 from stepper.prompt.render import trends
 from stepper.prompt.render.progress import counting
 from stepper.prompt.syntax import argument, command, flag
@@ -30,7 +30,7 @@ from stepper.saving.writing import save_and_tell
 from stepper.values.files import check_fillable
 
 
-class Finding(Commands):
+class FaultCommands(Commands):
     """The commands that look for a fault, or save it for a report."""
 
     DEFAULT_CATEGORY = "Find the fault"

@@ -6,16 +6,15 @@ import sys
 from argparse import Namespace
 from contextlib import closing, suppress
 
-from stepper.cli.concluding import make_debugger
-from stepper.cli.feeding import feed
-from stepper.cli.opening import is_script, open_file
+from stepper.cli.models import feed, is_script, open_file
+from stepper.cli.output import make_debugger
 from stepper.engine.host import PendingCall
 from stepper.errors import OpError
 from stepper.programs.debugger import Quit
 from stepper.programs.ledger import Watch
 from stepper.programs.scripts import run_script
 from stepper.programs.wrappers import record_for_tensorboard
-from stepper.prompt.render.tracer import Tracer
+from stepper.prompt.tracer import TensorTracer
 from stepper.text import printable
 from stepper.values.files import protect
 
@@ -31,7 +30,7 @@ def step_command(options: Namespace) -> int:
     with closing(make_debugger(options, model)) as debugger, suppress(Quit):
         traces = options.trace is not None or options.brief or options.trace_file
         if traces:
-            tracer = Tracer(
+            tracer = TensorTracer(
                 options.trace or "", options.trace_mode, options.trace_file, options.brief
             )
             debugger.repl.set_tracer(tracer)

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from stepper.errors import StepperError
 from stepper.graph import Tensor
-from stepper.prompt.calls import NextStop, Scope
+from stepper.prompt.calls import NextStop, TensorPatterns
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.names import matches
-from stepper.prompt.patterns import regex
+from stepper.prompt.names import matches, regex
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary, tensor_lines
-from stepper.prompt.render.tracer import MODES, Tracer
 from stepper.prompt.syntax import argument, command, flag, positive
+from stepper.prompt.tracer import MODES, TensorTracer
 from stepper.text import abridged, one_line
 from stepper.values.arrays import leaves, read_only
 
@@ -28,7 +27,7 @@ _TO_TRY = [
 ]
 
 
-class Running(Commands):
+class ProgramCommands(Commands):
     """The commands that send the program on, or describe its call."""
 
     DEFAULT_CATEGORY = "Run the program"
@@ -75,7 +74,7 @@ class Running(Commands):
             filter_name=args.till_filter_pass or "",
             passes=self.repl.filters.test(args.till_filter_pass) if args.till_filter_pass else None,
             excluded=regex(excluded) if excluded else None,
-            scope=Scope(*(regex(pattern) if pattern else None for pattern in limits)),
+            scope=TensorPatterns(*(regex(pattern) if pattern else None for pattern in limits)),
             profile=args.profile,
             breaks=not args.no_debug,
         )
@@ -160,6 +159,6 @@ class Running(Commands):
     )
     def do_trace(self, args: Namespace) -> None:
         """Print each matching tensor as it is computed, in this call and all later ones."""
-        tracer = None if args.off else Tracer(args.pattern, args.mode, args.write, args.brief)
+        tracer = None if args.off else TensorTracer(args.pattern, args.mode, args.write, args.brief)
         self.repl.set_tracer(tracer)
         self.repl.say("Tracing is off." if args.off else "Tracing is on.")

@@ -6,26 +6,27 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import uuid
 import warnings
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing import resource_tracker
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import distributed
 from dask.system import CPU_COUNT
 
-from stepper.cli.data_sets.models import Models, Unread, Work, attempt
-from stepper.cli.data_sets.parcels import PackedOptions, Parcel
+from stepper.cli.feeds import names_a_file
+from stepper.cli.models import ModelFiles, SkippedFeed, Work, attempt
 from stepper.errors import StepperError
 from stepper.version import __version__
 
@@ -56,7 +57,7 @@ class _OpenModels(distributed.WorkerPlugin):
     def setup(self, worker: Any) -> None:
         self._folder = TemporaryDirectory(prefix="stepper-", dir=worker.local_directory)
         self._lock = threading.Lock()
-        self._models: Models | None = None
+        self._models: ModelFiles | None = None
         if isinstance(self._options, Namespace):
             # Ctrl-C reaches every process of the terminal, and is for the main one to act on.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -64,30 +65,30 @@ class _OpenModels(distributed.WorkerPlugin):
     def teardown(self, worker: Any) -> None:
         self._folder.cleanup()
 
-    def do(self, work: Work[Any], file: Path, parcel: Parcel | None) -> Any:
+    def do(self, work: Work[Any], file: Path, packed: PackedFile | None) -> Any:
         """The work's result for one feed. Its kernels use threads, so feeds take turns."""
         with self._lock, TemporaryDirectory(dir=self._folder.name) as folder:
-            here = file if parcel is None else parcel.unpack(Path(folder))
+            here = file if packed is None else packed.unpack(Path(folder))
             result = attempt(work, self._open(), here)
-        is_unread = isinstance(result, Unread)
-        return Unread(result.reason.replace(str(here), str(file))) if is_unread else result
+        is_unread = isinstance(result, SkippedFeed)
+        return SkippedFeed(result.reason.replace(str(here), str(file))) if is_unread else result
 
-    def _open(self) -> Models:
+    def _open(self) -> ModelFiles:
         if self._version != __version__:
             raise StepperError(f"it has stepper {__version__}, and this is {self._version}.")
         if self._models is None:
             if isinstance(self._options, PackedOptions):
                 self._options = self._options.unpack(Path(self._folder.name))
-            self._models = Models(self._options)
+            self._models = ModelFiles(self._options)
             self._models.kept[Path] = Path(self._folder.name)
         return self._models
 
 
-def _do_on_worker(plugin: str, work: Work[Any], file: Path, parcel: Parcel | None) -> Any:
+def _do_on_worker(plugin: str, work: Work[Any], file: Path, packed: PackedFile | None) -> Any:
     models = distributed.get_worker().plugins.get(plugin)
     if not isinstance(models, _OpenModels):
         raise StepperError("it did not receive the model.")
-    return models.do(work, file, parcel)
+    return models.do(work, file, packed)
 
 
 class Workers:
@@ -113,15 +114,15 @@ class Workers:
 
     def _submit(self, work: Work[Any], file: Path) -> Any:
         try:
-            parcel = None if self._shares_disk else Parcel.of(file)
+            packed = None if self._shares_disk else PackedFile.of(file)
         except OSError as error:
-            return Unread(f"Cannot read {file}: {error.strerror or error}.")
+            return SkippedFeed(f"Cannot read {file}: {error.strerror or error}.")
         # As a partial, so that Dask does not look into the arguments for tasks of its own.
-        task = partial(_do_on_worker, self._plugin, work, file, parcel)
+        task = partial(_do_on_worker, self._plugin, work, file, packed)
         return self._client.submit(task, key=f"stepper-{uuid.uuid4().hex}")
 
     def _result(self, future: Any) -> Any:
-        if isinstance(future, Unread):
+        if isinstance(future, SkippedFeed):
             return future
         try:
             while True:
@@ -132,7 +133,7 @@ class Workers:
                     return future.result()
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
         except distributed.KilledWorker:
-            return Unread("Each worker that took it died.")
+            return SkippedFeed("Each worker that took it died.")
         except (StepperError, ImportError) as error:
             raise StepperError(f"A worker cannot do the work: {error}") from error
         except (distributed.CancelledError, OSError) as error:
@@ -147,7 +148,7 @@ class Workers:
 
 
 @contextmanager
-def started(models: Models) -> Iterator[Workers]:
+def started(models: ModelFiles) -> Iterator[Workers]:
     """The workers that `--jobs` or `--scheduler` asks for."""
     options, is_local = models.options, models.options.scheduler is None
     with ExitStack() as undo:
@@ -231,3 +232,64 @@ def _quietly() -> Iterator[None]:
             logger.setLevel(logging.CRITICAL + 1)
         warnings.filterwarnings("ignore", module="distributed")
         yield
+
+
+class PackedFile(NamedTuple):
+    """A file or a folder, with the files beside it that it needs."""
+
+    name: str
+    #: By their paths from the folder that holds it.
+    contents: dict[str, bytes]
+
+    @classmethod
+    def of(cls, path: Path, beside: Iterable[str] = ()) -> PackedFile:
+        """Read them all."""
+        path = path.expanduser().absolute()
+        own = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+        names = [*(file.relative_to(path.parent).as_posix() for file in own), *beside]
+        return cls(path.name, {name: (path.parent / name).read_bytes() for name in names})
+
+    def unpack(self, folder: Path) -> Path:
+        """Write it in a new folder inside this one, and return its path there."""
+        home = Path(tempfile.mkdtemp(dir=folder))
+        for name, data in self.contents.items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).write_bytes(data)
+        return home / self.name
+
+
+class PackedOptions:
+    """A command line's options, with every file that they name but the folder of feeds."""
+
+    def __init__(self, models: ModelFiles) -> None:
+        self._options = options = models.options
+        self._models = {
+            name: PackedFile.of(path, sess.backend.weight_files())
+            for (name, path), sess in zip(models.paths.items(), models.sessions, strict=True)
+        }
+        self._feeds = [_split_off_file(feed) for feed in options.feed]
+        self._libraries = [_file_or_text(library) for library in options.custom_ops or ()]
+
+    def unpack(self, folder: Path) -> Namespace:
+        """The options, with their files now in this folder."""
+
+        def text(part: str | PackedFile) -> str:
+            return part if isinstance(part, str) else str(part.unpack(folder))
+
+        changed = {name: packed.unpack(folder) for name, packed in self._models.items()}
+        options = Namespace(**vars(self._options) | changed)
+        options.feed = [start + text(rest) for start, rest in self._feeds]
+        options.custom_ops = [*map(text, self._libraries)]
+        return options
+
+
+def _file_or_text(text: str) -> str | PackedFile:
+    return PackedFile.of(Path(text.strip())) if names_a_file(text.strip()) else text
+
+
+def _split_off_file(feed: str) -> tuple[str, str | PackedFile]:
+    """`NAME=` and its file, if it has one. Either may hold an equals sign itself."""
+    for at in (at + 1 for at, character in enumerate(feed) if character == "="):
+        if isinstance(rest := _file_or_text(feed[at:]), PackedFile):
+            return feed[:at], rest
+    return "", feed

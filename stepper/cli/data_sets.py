@@ -1,29 +1,69 @@
-"""Gives `check` or `diff` each feed of a folder, and sums up their reports in one."""
+"""`--feeds FOLDER`: one question asked of many inputs, here or on Dask's workers.
+
+`files` lists the inputs and gives each to a function, `verdicts` sums up what comes back, and
+`workers` and `parcels` take the work to other processes and machines.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from stepper.analysis.report import Report, by_node
-from stepper.cli.concluding import conclude
-from stepper.cli.data_sets.files import DataSet
-from stepper.cli.data_sets.models import Models, Unread
-from stepper.cli.feeds import passed_over
+from stepper.cli.feeds import feeds_in, passed_over
+from stepper.cli.models import ModelFiles, SkippedFeed, Work, attempt
+from stepper.cli.output import conclude
 from stepper.engine.run import Run
-from stepper.errors import UnimplementedError
+from stepper.errors import UnimplementedError, import_extra
 from stepper.prompt.render.progress import Ticker, bar
 from stepper.text import counted
 
+T = TypeVar("T")
+
+
+class DataSet:
+    """The feeds of `--feeds FOLDER`. Any workers are there for the length of a `with` block."""
+
+    def __init__(self, models: ModelFiles) -> None:
+        self.models = models
+        self.files = feeds_in(models.options.feeds)
+        self._workers: Any = None
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        options = self.models.options
+        if options.jobs or options.scheduler:
+            workers = import_extra(f"{__package__}.workers", "cluster")
+            self._workers = self._undo.enter_context(workers.started(self.models))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    @property
+    def waits_for_workers(self) -> bool:
+        """Whether the work is for a cluster that has no worker now."""
+        return self._workers is not None and self._workers.count == 0
+
+    def results(
+        self, work: Work[T], files: Sequence[Path]
+    ) -> Iterator[tuple[Path, T | SkippedFeed]]:
+        """Each file with what the work gives for it, in order."""
+        if self._workers is None:
+            return ((file, attempt(work, self.models, file)) for file in files)
+        return zip(files, self._workers.results(work, files), strict=True)
+
+
 #: Gives the report on one feed, and the call that it is about.
-Judge: TypeAlias = Callable[[Models, Path], tuple[Report, Run]]
+Judge: TypeAlias = Callable[[ModelFiles, Path], tuple[Report, Run]]
 
 
-def judge_folder(models: Models, judge: Judge, all_is_well: str) -> int:
+def judge_folder(models: ModelFiles, judge: Judge, all_is_well: str) -> int:
     """Print the report on a folder, and return the exit status.
 
     `all_is_well` is the summary if no file fails, with `{}` for how many there are.
@@ -52,10 +92,10 @@ def judge_folder(models: Models, judge: Judge, all_is_well: str) -> int:
     return status or concluded
 
 
-def report_on(judge: Judge, models: Models, file: Path) -> Report | Unread:
+def report_on(judge: Judge, models: ModelFiles, file: Path) -> Report | SkippedFeed:
     report = judge(models, file)[0]
     if isinstance(report.error, UnimplementedError):
-        return Unread(f"Cannot run the node {report.node}: {report.cause}")
+        return SkippedFeed(f"Cannot run the node {report.node}: {report.cause}")
     # Without its call's values, as a worker would send it.
     return Report.from_dict(report.to_dict())
 
@@ -87,8 +127,8 @@ class _Tally:
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
     made_up: dict[str, None] = field(default_factory=dict)
 
-    def add(self, file: Path, result: Report | Unread) -> None:
-        if isinstance(result, Unread):
+    def add(self, file: Path, result: Report | SkippedFeed) -> None:
+        if isinstance(result, SkippedFeed):
             self.unread[file.name] = result.reason
         elif result.kind == "cannot_tell":
             self.unread[file.name] = result.summary

@@ -80,7 +80,7 @@ def _descriptions(syntaxes: dict[str, list[Syntax]], width: int) -> list[str]:
     return lines
 
 
-class Prompting(Commands):
+class PromptCommands(Commands):
     """The commands about the prompt itself, such as `help` and `set`."""
 
     DEFAULT_CATEGORY = "The prompt"

@@ -12,11 +12,10 @@ from typing import TypeVar
 from stepper.analysis.precision.feeds import Calls, FeedWork, Progress
 from stepper.analysis.precision.planning import Interrupted, plan_precision
 from stepper.analysis.tolerance import Limits
-from stepper.cli.concluding import conclude
-from stepper.cli.data_sets.files import DataSet
-from stepper.cli.data_sets.models import Models, Unread
-from stepper.cli.feeding import feed
+from stepper.cli.data_sets import DataSet
 from stepper.cli.feeds import is_data_set, passed_over
+from stepper.cli.models import ModelFiles, SkippedFeed, feed
+from stepper.cli.output import conclude
 from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.prompt.render.progress import Ticker
@@ -30,7 +29,7 @@ def precision_command(options: Namespace) -> int:
         raise StepperError(
             f"{options.file} is a script. Give a model file or, in Python, use st.precision."
         )
-    models, limits, progress = Models(options), Limits(options.rtol, options.atol), Progress()
+    models, limits, progress = ModelFiles(options), Limits(options.rtol, options.atol), Progress()
     status, run = None, None
     with Ticker(partial(str, progress)), ExitStack() as workers:
         if is_data_set(options.feeds):
@@ -54,7 +53,7 @@ def precision_command(options: Namespace) -> int:
     return status or concluded
 
 
-def _start(models: Models, file: Path | None, *, quiet: bool = True) -> tuple[Run, list[str]]:
+def _start(models: ModelFiles, file: Path | None, *, quiet: bool = True) -> tuple[Run, list[str]]:
     """A feed's call, and the inputs that were made up for it."""
     model = feed(models.sessions[0], models.options, file, quiet=quiet)
     return model.start(memory_limit=models.options.memory_limit), model.made_up
@@ -76,7 +75,7 @@ class _FolderCalls(Calls):
     def results(self, work: FeedWork[T], names: Sequence[str]) -> Iterator[T | StepperError]:
         files = [self._files[name] for name in names]
         for _, outcome in self._data_set.results(partial(_work_on, work), files):
-            if isinstance(outcome, Unread):
+            if isinstance(outcome, SkippedFeed):
                 yield StepperError(outcome.reason)
             elif isinstance(outcome, StepperError):
                 raise outcome
@@ -85,7 +84,9 @@ class _FolderCalls(Calls):
                 yield outcome[0]
 
 
-def _work_on(work: FeedWork[T], models: Models, file: Path) -> tuple[T, list[str]] | StepperError:
+def _work_on(
+    work: FeedWork[T], models: ModelFiles, file: Path
+) -> tuple[T, list[str]] | StepperError:
     call, made_up = _start(models, file)
     try:
         return work(call, models.kept), made_up
