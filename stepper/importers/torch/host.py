@@ -63,7 +63,7 @@ class TorchHost(Host):
 
 
 def _current_monitor() -> Monitor | None:
-    observer: Any = vars(this_thread).get("recorder")
+    observer: Any = vars(this_thread).get("observer")
     return observer if isinstance(observer, Monitor) else None
 
 

@@ -55,7 +55,7 @@ def observed_by(observer: Observer) -> Iterator[None]:
         if outer is not None:
             outer.switch(False)
             undo.callback(outer.switch, was_on)
-        undo.enter_context(replaced(this_thread, "recorder", observer))
+        undo.enter_context(replaced(this_thread, "observer", observer))
         undo.callback(observer.switch, False)
         observer.switch(observer.tape is not None)
         yield

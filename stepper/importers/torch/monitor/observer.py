@@ -182,7 +182,7 @@ class Observer(private.TorchDispatchMode):
 
     def without_read_hooks(self) -> AbstractContextManager[None]:
         """Keep from this recorder the reads that one read makes on its way."""
-        return replaced(this_thread, "recorder", None)
+        return replaced(this_thread, "observer", None)
 
     @contextmanager
     def without_recording(self) -> Iterator[None]:
