@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from stepper.errors import StepperError
-from stepper.graph import Role, State, Value
+from stepper.graph import Role, State, Value, only_tensor
 from stepper.importers.torch import private
 from stepper.importers.torch.export import ModelGraph
 from stepper.importers.torch.kernels import Fixed, VariableStore
@@ -26,6 +26,7 @@ from stepper.importers.torch.tape.events import Stack, current_stack, lines_of
 from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames, TapeRecording
 from stepper.importers.torch.tape.tape import Tape
 from stepper.sources import SourceLine
+from stepper.training import Parameter
 
 
 @contextmanager
@@ -101,6 +102,12 @@ def record_model(model: Model, *, backward: bool) -> ModelGraph:
         fixed.node.role, fixed.node.op = Role.CONSTANT, "constant"
         fixed.node.compute = Fixed([builder.values.feeds[fixed].clone()])
     del graph.inputs[len(inputs) :]
+    if graph.training is not None:
+        parameters = {each.value: each for each in graph.training.parameters}
+        for name, gradient in zip(gradients, graph.outputs[len(outputs) :], strict=True):
+            value = only_tensor(graph.get(name))
+            parameters.setdefault(value, Parameter(value)).gradient = gradient
+        graph.training.parameters = [*parameters.values()]
     updated = {state for node in graph.nodes.values() for state in node.updates}
     stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}
     for state in builder.values.variables:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from stepper.engine.traits import GRADIENT, KIND, OPTIMIZER, OWNER
+from stepper.engine.traits import GRADIENT, OPTIMIZER
 from stepper.importers.torch import ops
 from stepper.importers.torch.monitor.observer import CallObjects
 from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames
@@ -37,14 +37,14 @@ def find_names(
     found: dict[int, NamedTensor] = {}
     taken: set[str] = set()
 
-    def add(name: str, tensor: Any, kind: Any, module: str = "", **attrs: Any) -> None:
+    def add(name: str, tensor: Any, kind: Any, module: str = "", **whose: Any) -> None:
         for part in plain_parts(tensor):
             if id(part) not in found and not torch.nn.parameter.is_lazy(part):
                 name = unique(name, taken)
-                found[id(part)] = NamedTensor(name, part, kind, module, attrs=attrs)
+                found[id(part)] = NamedTensor(name, part, kind, module, **whose)
 
     def add_to(owner: NamedTensor, key: str, tensor: Any, kind: Any) -> None:
-        add(f"{owner.name}.{key}", tensor, kind, owner.module, **{OWNER: owner.name, KIND: key})
+        add(f"{owner.name}.{key}", tensor, kind, owner.module, owner=owner.name, key=key)
 
     for given in (library(objects) for library in LIBRARY_NAMERS):
         names.modules |= given.modules
@@ -74,13 +74,14 @@ def find_names(
             ):
                 add_to(found[id(parameter)], str(key), value, "state")
         for group in objects.groups.get(id(optimizer), ()):
-            settings = {OPTIMIZER: type(optimizer).__name__} | {
+            settings = {
                 str(key): ops.plain(value)
                 for key, value in group.items()
                 if key not in _NO_SETTINGS
             }
+            label = settings.pop(OPTIMIZER, type(optimizer).__name__)
             names.settings |= {
-                found[id(p)].name: settings for p in group["params"] if id(p) in found
+                found[id(p)].name: (label, settings) for p in group["params"] if id(p) in found
             }
     for leaf in (*leaves, *optimized):
         argument = objects.leaf_arguments.get(id(leaf), "input")

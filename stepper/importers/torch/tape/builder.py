@@ -42,9 +42,10 @@ from stepper.importers.torch.tape.events import (
     written_refs,
 )
 from stepper.importers.torch.tape.memory import StorageState, TapeMemory, last_writes
-from stepper.importers.torch.tape.recording import RejectedCall, TapeRecording
+from stepper.importers.torch.tape.recording import ProgramNames, RejectedCall, TapeRecording
 from stepper.sources import belongs_to, read_markers
 from stepper.text import unique
+from stepper.training import OptimizerState, Parameter, Training, find_phases
 
 
 class TapeBuilder:
@@ -308,6 +309,7 @@ class TapeBuilder:
             self._outputs if self._recording.has_own_outputs else [*dict.fromkeys(self._outputs)]
         )
         graph.targets = [*results, *own]
+        graph.training = find_training(graph, self.values, self._recording.names, graph.loss_scale)
 
 
 def _like(ref: Ref) -> torch.Tensor | None:
@@ -521,3 +523,38 @@ def from_skipped_steps(
         if any(t in after or t in scaled for _, t in memory.pieces):
             scaler_overflows.add(owner)
     return {tensor for tensor in after if tensor.may_hold_mask}
+
+
+def find_training(
+    graph: Graph, memory: TapeMemory, names: ProgramNames, loss_scale: Tensor | None
+) -> Training | None:
+    """The losses and parameters of a finished graph, or None if it has no gradient or update."""
+    nodes = graph.nodes.values()
+    has_gradients = any(node.forward for node in nodes) or any(n.owner for n in names.tensors)
+    if not (has_gradients or names.settings or loss_scale):
+        return None
+
+    def in_graph(tensor: Tensor | None) -> Tensor | None:
+        # A node that nothing needs was left out, and its tensors got no names.
+        return tensor if tensor is not None and tensor.name else None
+
+    weights = [n.name for n in names.tensors if n.kind == "parameter" and n.name in memory.starts]
+    parameters: dict[str, Parameter] = {}
+    for name in dict.fromkeys([*weights, *(named.owner for named in names.tensors)]):
+        if isinstance(value := graph.find(name), Tensor):
+            optimizer, settings = names.settings.get(name, ("", {}))
+            new_value = in_graph(memory.ends.get(name)) if name in memory.starts else None
+            parameters[name] = Parameter(value, new_value, optimizer=optimizer, settings=settings)
+    for named in names.tensors:
+        if (parameter := parameters.get(named.owner)) is None:
+            continue
+        start, end = in_graph(memory.starts.get(named.name)), in_graph(memory.ends.get(named.name))
+        if named.kind == "gradient":
+            parameter.gradient = end
+            parameter.old_gradient = in_graph(memory.old_gradients.get(named.name))
+        elif start or end:
+            parameter.state[named.key] = OptimizerState(start, end)
+    # Autograd starts from `ones_like(loss)`, also under `torch.func.grad`, where no hook sees it.
+    seeds = (node for node in nodes if node.word == "ones_like")
+    losses = [seed.inputs[0] for seed in seeds if any(n.forward for n in seed.outputs[0].consumers)]
+    return Training(losses, loss_scale, [*parameters.values()], find_phases(nodes))

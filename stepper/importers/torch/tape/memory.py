@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stepper.engine.traits import BUFFER, STEPPED
+from stepper.engine.traits import BUFFER, OPTIMIZER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
 from stepper.importers.torch.kernels import (
     Assembly,
@@ -109,6 +109,9 @@ class TapeMemory:
         #: Each variable's name and first value, and its tensor by its name.
         self.variables: dict[State, tuple[NamedTensor, Value]] = {}
         self.starts: dict[str, Tensor] = {}
+        #: By a tensor's name, its last value if the call changed it, and a gradient's first value.
+        self.ends: dict[str, Tensor] = {}
+        self.old_gradients: dict[str, Tensor] = {}
         #: The memory that each input and each variable stands for.
         self.externals: dict[Tensor, ExternalInput] = {}
         #: What leaves the call, besides its outputs.
@@ -205,6 +208,8 @@ class TapeMemory:
                 name or "input", "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
             )
             self.feeds[node.outputs[0]] = value
+            if named is not None:
+                self.old_gradients[named.name] = node.outputs[0]
             self.externals[node.outputs[0]] = memory.external
             memory.sources.append(node.outputs[0])
             return node.outputs[0]
@@ -229,6 +234,8 @@ class TapeMemory:
         tensor = self.named_copy(self.value(ref), named.name, named.module)
         tensor.node.attrs = {BUFFER: True} if named.kind == "buffer" else named.attrs
         tensor.may_hold_mask = named.kind in ("buffer", "state")
+        tensor.is_buffer = named.kind == "buffer"
+        self.ends[named.name] = tensor
         self.memories[ref[0]].write(layout_in(ref), tensor)
         self.results.append(tensor)
 
@@ -254,12 +261,14 @@ class TapeMemory:
                 and ref[0] in self.memories
                 and (value := self.value(ref)) is not start
             ):
+                self.ends[named.name] = value
+                optimizer, settings = self._recording.names.settings.get(named.name, ("", {}))
                 where = {"trace": value.node.trace, "module": named.module}
                 fields = {
                     "inputs": [start, value],
                     "updates": (state,),
                     "compute": replace_variable,
-                    "attrs": self._recording.names.settings.get(named.name, {}),
+                    "attrs": {OPTIMIZER: optimizer, **settings} if optimizer else {},
                 }
                 self.node(f"{named.name}/update", "update", [], **fields, **where)
         for key, memory in self.memories.items():

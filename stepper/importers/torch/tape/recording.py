@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import torch
 
+from stepper.engine.traits import KIND, OWNER
 from stepper.importers.torch.tape.events import Ref, TapeEntry, lines_of
 from stepper.importers.torch.tape.tape import Tape, is_cause
 from stepper.importers.torch.tensors import plain_parts
@@ -109,8 +110,13 @@ class NamedTensor(NamedTuple):
     module: str = ""
     #: The tensor that has taken its place by the end of the call, if another has.
     successor: torch.Tensor | None = None
-    #: For a gradient or an optimizer's state, the attributes that say whose it is.
-    attrs: Mapping[str, Any] = {}
+    #: For a gradient or an optimizer's state: the parameter's name, and the key, such as `exp_avg`.
+    owner: str = ""
+    key: str = ""
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return {OWNER: self.owner, KIND: self.key} if self.owner else {}
 
 
 @dataclass
@@ -122,5 +128,5 @@ class ProgramNames:
     tensors: list[NamedTensor] = field(default_factory=list)
     #: What the user's code calls other tensors, by their ids.
     locals: dict[int, str] = field(default_factory=dict)
-    #: The optimizer and its settings, by the name of each parameter that it has stepped.
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The optimizer's name and its settings, by the name of each parameter that it has stepped.
+    settings: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
