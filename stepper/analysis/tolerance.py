@@ -36,8 +36,8 @@ _MOST_CHANNELS = 1 << 20
 _OFFSET_POWER = 5
 # A class is clearly the best if it leads by this share of its row's spread.
 _CLEAR_LEAD = 0.01
-# In fewer rows than this, a few near ties could change most choices.
-_FEWEST_CHOICES = 8
+# In fewer rows than this, chance could change most choices, or make an offset.
+_FEWEST_ROWS = 8
 _SAMPLE = 4096
 _CHUNK = 1 << 20
 
@@ -97,7 +97,7 @@ def is_ordinary(array: Array) -> Array:
         return np.asarray(finite)
     # A mask is a huge negative number, far from the largest element.
     largest = float(array.max(where=finite, initial=-np.inf))
-    bound = max(1e3, 100 * largest, min(-100 * largest, 1e9))
+    bound = max(1e3, 100 * largest, min(-10 * largest, 1e9))
     return np.asarray(finite & (array > np.float64(-bound)))
 
 
@@ -244,7 +244,7 @@ class Signal:
 
     - as a whole;
     - in each group of `small_channels`, such as scores beside pixel boxes, at the group's scale;
-    - without the offset that all of a row shares, if that is most of it, as in GPT-2's logits;
+    - without the mean along an axis, if that is most of it, as in GPT-2's logits or air pressures;
     - in its choices: where rows are scores for classes, most must keep their best class.
     """
 
@@ -264,8 +264,9 @@ class Signal:
         self.expected = np.asarray(expected) if isinstance(expected, np.generic) else expected
         self.class_axis = class_axis
         self.small_channels: list[Channels] = []
-        #: The axis along which elements share an offset that is over twice their spread.
-        self.offset_axis: int | None = None
+        #: The axes along which elements share an offset that is over twice their spread, each
+        #: with the scale of what is left without it.
+        self.offset_axes: dict[int, float] = {}
         #: The value in a dtype that numpy computes with, if it is an array of real floats.
         self.floats = floats = _real_floats(self.expected)
         if floats is None:
@@ -276,16 +277,13 @@ class Signal:
         if has_channels:
             values = np.where(self._ordinary, floats, 0)
             self.small_channels = [*_small_channels(values), *_small_pieces(values, joined)]
-        # The rows of an image are no scores, and a flat one is all offset.
-        axis = -1 if class_axis is None and has_rows and 0 < floats.ndim < 4 else class_axis
-        if axis is None:
-            return
-        sample = next(_blocks(floats.shape, axis))
-        values, ordinary = floats[sample], self._ordinary[sample]
-        centred = _centred(values, ordinary, axis)
-        spread, whole = _mean_square(centred[ordinary]), _mean_square(values[ordinary])
-        if self._resolution**2 * whole < spread < whole / _OFFSET_POWER:
-            self.offset_axis, self._centred_scale = axis, scale_of(centred)
+        for axis in _axes_of_rows(floats.shape, class_axis) if has_rows else ():
+            sample = next(_blocks(floats.shape, axis))
+            values, ordinary = floats[sample], self._ordinary[sample]
+            centred = _centred(values, ordinary, axis)
+            spread, whole = _mean_square(centred[ordinary]), _mean_square(values[ordinary])
+            if self._resolution**2 * whole < spread < whole / _OFFSET_POWER:
+                self.offset_axes[axis] = scale_of(centred)
 
     @classmethod
     def of(
@@ -307,10 +305,9 @@ class Signal:
             return None
         return floats
 
-    def without_offset(self, array: Array) -> Array:
-        """An array of the output's shape, with each row's mean taken off."""
-        assert self.offset_axis is not None
-        return _centred(array, self._ordinary, self.offset_axis)
+    def without_offset(self, array: Array, axis: int) -> Array:
+        """An array of the output's shape, less its mean along one axis."""
+        return _centred(array, self._ordinary, axis)
 
     def lost_choices(self, actual: Array) -> Array | None:
         """Which elements were clearly their row's best and no longer are, if that is most rows."""
@@ -319,14 +316,14 @@ class Signal:
             return None
         best = floats.argmax(axis, keepdims=True)
         is_changed = best != actual.argmax(axis, keepdims=True)
-        if 2 * np.count_nonzero(is_changed) <= _FEWEST_CHOICES:
+        if 2 * np.count_nonzero(is_changed) <= _FEWEST_ROWS:
             return None
         ranked = np.partition(floats, -2, axis)
         first, second = ranked.take([-1], axis), ranked.take([-2], axis)
         with np.errstate(all="ignore"):
             spread = _centred(floats, self._ordinary, axis).std(axis, keepdims=True)
             is_clear = first - second > _CLEAR_LEAD * spread + self._resolution * np.abs(first)
-        if 2 * np.count_nonzero(is_changed & is_clear) <= max(is_clear.size, _FEWEST_CHOICES):
+        if 2 * np.count_nonzero(is_changed & is_clear) <= max(is_clear.size, _FEWEST_ROWS):
             return None
         lost = np.zeros(floats.shape, bool)
         np.put_along_axis(lost, best, is_changed & is_clear, axis)
@@ -340,18 +337,20 @@ class Signal:
         floats = self.floats
         assert floats is not None
         errors = Errors(np.empty_like(floats, np.result_type(floats, actual)), self._scales())
-        for block in _blocks(floats.shape, self.offset_axis):
-            a, b, ordinary = floats[block], actual[block], self._ordinary[block]
-            worst = Errors.between(a, b, tolerance.allowed(a, errors.allowed[block]))
-            if (axis := self.offset_axis) is not None:
-                rows = _centred(a, ordinary, axis), _centred(b, ordinary, axis)
+        for block in _blocks(floats.shape, None):
+            allowed = tolerance.allowed(floats[block], errors.allowed[block])
+            whole = Errors.between(floats[block], actual[block], allowed)
+            errors.sizes[block], errors.allowed[block] = whole
+        for axis, spread in self.offset_axes.items():
+            for block in _blocks(floats.shape, axis):
+                a, b = (_centred(x[block], self._ordinary[block], axis) for x in (floats, actual))
                 with np.errstate(all="ignore"):
-                    scale = np.fmax(self._centred_scale, offset_share * np.abs(a - rows[0]))
-                centred = Errors.between(*rows, tolerance.allowed(rows[0], scale))
-                is_worse = centred.excess > worst.excess
-                pairs = zip(centred, worst, strict=True)
-                worst = Errors(*(np.where(is_worse, *pair) for pair in pairs))
-            errors.sizes[block], errors.allowed[block] = worst
+                    scale = np.fmax(spread, offset_share * np.abs(floats[block] - a))
+                centred = Errors.between(a, b, tolerance.allowed(a, scale))
+                so_far = Errors(errors.sizes[block], errors.allowed[block])
+                is_worse = centred.excess > so_far.excess
+                for view, values in zip(so_far, centred, strict=True):
+                    np.copyto(view, values, where=is_worse)
         if (lost := self.lost_choices(actual)) is not None:
             errors.sizes[lost] = np.inf
         return errors
@@ -370,7 +369,7 @@ class Signal:
 
         A large offset costs a row some of its digits in any dtype, which is allowed for.
         """
-        is_plain = not self.small_channels and self.offset_axis is None
+        is_plain = not (self.small_channels or self.offset_axes)
         floats = self.like(actual)
         if floats is None or (is_plain and self.lost_choices(floats) is None):
             return compare(self.expected, actual, tolerance)
@@ -392,9 +391,19 @@ def _real_floats(value: Value) -> Array | None:
     return floats if floats.dtype.kind == "f" else None
 
 
+def _axes_of_rows(shape: tuple[int, ...], class_axis: int | None) -> list[int]:
+    """The axes along which an offset is looked for. An image has none: a flat one is all offset."""
+    if class_axis is None and len(shape) == 4 and {shape[1], shape[3]} & {1, 3}:
+        return []
+    # Scores are worth only their differences, however few. Elsewhere few may be close by chance.
+    usual = 1 if len(shape) > 3 else len(shape) - 1
+    scores = usual if class_axis is None else class_axis % len(shape)
+    return [a for a, size in enumerate(shape) if size >= _FEWEST_ROWS or (size > 1 and a == scores)]
+
+
 def _blocks(shape: tuple[int, ...], whole_axis: int | None) -> Iterator[Any]:
     """Keys that cut a large array into even samples of itself, and leave one axis uncut."""
-    axes = [a for a in range(len(shape)) if whole_axis is None or a != whole_axis % len(shape)]
+    axes = [a for a in range(len(shape)) if a != whole_axis]
     if not axes:
         yield ...
         return

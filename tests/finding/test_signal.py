@@ -68,7 +68,8 @@ def test_the_ratio_of_quantised_logits_leaves_out_their_offset():
     assert "without the offset that all of a row shares" in str(report)
 
 
-def test_masked_logits_are_no_part_of_the_offset():
+@pytest.mark.parametrize("mask", [-1e9, -1e4])
+def test_masked_logits_are_no_part_of_the_offset(mask):
     def masked(proto):
         proto.graph.node[-1].output[0] = "scores"
         masking = model("g (float[4, 50] scores) => (float[4, 50] y) { y = Add (scores, m) }", m=m)
@@ -77,10 +78,28 @@ def test_masked_logits_are_no_part_of_the_offset():
         proto.graph.initializer.extend(masking.graph.initializer)
         return proto
 
-    m, x = np.float32([0] * 40 + [-1e9] * 10), np.float32(normal(-75, 1.5, (4, 50)))
+    m, x = np.float32([0] * 40 + [mask] * 10), np.float32(normal(-120, 1.5, (4, 50)))
     centred = [each[:, :40] - each[:, :40].mean(1, keepdims=True) for each in (x, np.rint(x))]
     report = st.diff(*map(masked, rounded(1, "4, 50")), {"x": x})
     assert report.snr_db == pytest.approx(decibels(*centred), abs=0.01)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((64, 1), 0), ((64, 3), 0), ((1, 5, 6, 6), 1)])
+def test_an_offset_along_another_axis_is_no_signal_either(shape, axis):
+    """As in a regression's samples, or the classes of a segmentation."""
+    offsets = 100 - 30 * np.arange(np.prod(shape) // shape[axis]) % 90
+    x = np.float32(
+        normal(0, 0.3, shape) + offsets.reshape(np.zeros(shape).sum(axis, keepdims=True).shape)
+    )
+    centred = [each - each.mean(axis, keepdims=True) for each in (x, np.rint(x))]
+    reference, copy = rounded(1, ", ".join(map(str, shape)))
+    assert st.diff(reference, copy, {"x": x}).snr_db == pytest.approx(decibels(*centred), abs=0.01)
+
+
+def test_precision_keeps_what_tells_the_samples_of_a_regression_apart():
+    text = "g (float[64, 1] x) => (float[64, 1] y) { t = Tanh (x)  y = Add (t, mean) }"
+    report = st.precision(model(text, mean=np.float32(1012)), {"x": normal(size=(64, 1))})
+    assert report.keep == ["y_node"]
 
 
 def test_a_flat_image_has_no_offset():
@@ -89,7 +108,11 @@ def test_a_flat_image_has_no_offset():
 
 
 def test_quantised_models_whose_choices_mostly_differ_do_not_agree():
-    x = np.float32(normal(0, 0.3, (200, 20)) + np.repeat([8, -8], 10))
+    # The rows differ too much for any mean to be an offset.
+    sizes = np.linspace(4, 40, 200)[:, None].round() * 2
+    x = np.float32(
+        normal(0, 0.3, (200, 20)) + sizes * np.repeat([1, -1], 10) * np.resize([1, -1], (200, 1))
+    )
     report = st.diff(*rounded(2, "200, 20"), {"x": x})
     assert report.top1 == np.mean(x.argmax(1) == np.rint(x / 2).argmax(1)) < 0.5
     assert report.status == 1 and report.outputs[0]["whole_db"] > 20

@@ -65,9 +65,9 @@ class Output:
             db = powers(expected[small.key], floats[small.key]).db
             channels = small.indices.tolist()
             yield OutputNoise(tensor=name, snr_db=db, axis=small.axis, channels=channels)
-        if signal.offset_axis is not None:
-            db = powers(signal.without_offset(expected), signal.without_offset(floats)).db
-            yield OutputNoise(tensor=name, snr_db=db, measured_on="centred rows")
+        for axis in signal.offset_axes:
+            db = powers(*(signal.without_offset(each, axis) for each in (expected, floats))).db
+            yield OutputNoise(tensor=name, snr_db=db, measured_on="centred rows", axis=axis)
         if signal.class_axis is not None and (lost := signal.lost_choices(floats)) is not None:
             db = Powers(lost.size // lost.shape[signal.class_axis], int(lost.sum())).db
             yield OutputNoise(tensor=name, snr_db=db, measured_on="choices")
