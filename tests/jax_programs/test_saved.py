@@ -48,6 +48,13 @@ def test_a_training_step_gives_the_same_values(tmp_path):
         np.testing.assert_allclose(value, right, rtol=1e-5, atol=1e-6)
 
 
+def test_a_parameter_that_is_an_enum_stays_one(tmp_path):
+    folder = saved(
+        lambda x: jnp.fft.rfft(jnp.round(x)), (jnp.array([0.5, 1.5]),), tmp_path / "call"
+    )
+    assert st.load(folder).run("output").tolist() == [2, -2]
+
+
 def test_a_callback_gives_its_stored_result(tmp_path):
     def shifted(x):
         return jnp.log(jax.pure_callback(lambda x: x - 2, x, x))

@@ -36,14 +36,14 @@ _CLASSES = {
     cls.__name__: cls
     for cls in (
         lax.ConvDimensionNumbers,
-        lax.FftType,
         lax.GatherDimensionNumbers,
         lax.GatherScatterMode,
         lax.Precision,
-        lax.RoundingMethod,
         lax.ScatterDimensionNumbers,
     )
 }
+# These parameters are enums of integers, which JSON keeps as plain numbers.
+_NUMBERED = {"fft_type": lax.FftType, "rounding_method": lax.RoundingMethod}
 # The parameters that came after JAX 0.10: the version, the primitives, and the value that keeps
 # their old meaning. A record leaves that value out, so that it is the same under every version.
 _LATER_PARAMS = (
@@ -125,6 +125,7 @@ def equation_of(op: str, record: KernelRecord, inputs: Iterable[Any]) -> JaxprEq
             f"{op!r:.80} is not a primitive of JAX {jax.__version__} that only computes"
         )
     params = {name: from_literal(value, _READERS) for name, value in record.params.items()}
+    params |= {name: enum(params[name]) for name, enum in _NUMBERED.items() if name in params}
     added = {key: usual for since, key, usual in _later_params(op) if since <= jax.__version_info__}
     with jax.threefry_partitionable(record.is_partitionable):
         if op in _SCATTERS:
