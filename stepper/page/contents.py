@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from stepper.analysis.report import Report, text as words
+from stepper.analysis.report import Report, caveats_of, evidence_of
 from stepper.engine.run import Run
 from stepper.graph import Node
 from stepper.page.charts import Chart, charts_of
@@ -50,7 +50,7 @@ class Contents:
 def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents:
     """Gather the parts. If the report names a node, the call is replayed."""
     # These have tables of their own.
-    notes = [*replace(report, ranking=[], outputs=[]).notes, *words.caveats_of(report)]
+    notes = [*replace(report, ranking=[], outputs=[]).notes, *caveats_of(report)]
     contents = Contents([], notes)
     if report.history:
         contents.charts = charts_of(report.history)
@@ -77,7 +77,7 @@ def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents
     shown = {"{}:{}: {}".format(*each) for each in contents.excerpts.values()}
     contents.facts = [
         (label, text)
-        for label, text in words.rows_of(report)
+        for label, text in evidence_of(report)
         if text not in shown and not (label == "path" and contents.drawing)
     ]
     return contents

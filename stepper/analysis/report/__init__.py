@@ -1,25 +1,25 @@
-"""What `check`, `why`, `diff` and `precision` found."""
+"""What `check`, `why`, `diff` and `precision` found.
+
+A `Report` is a core and a section for each command. A section is a dataclass with its own fields
+and a method that prints them. The report inherits them all, so its attributes and JSON are flat.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepper.analysis.report.fields import (
-    Against,
-    Compared,
-    Drift,
-    FailureGroup,
-    Fields,
-    Gap,
-    Kept,
-    Kind,
-    Site,
-)
-from stepper.analysis.report.text import gap_text, notes_of, text_of
+from stepper.analysis.report.check import CheckSection, ScriptSection
+from stepper.analysis.report.core import FailureGroup, FeedsSection, Kind, by_node
+from stepper.analysis.report.diff import DiffSection, Drift, Gap, TwoProgramsSection, gap_text
+from stepper.analysis.report.precision import Kept, PrecisionSection
+from stepper.analysis.report.quantisation import QuantisationSection
+from stepper.analysis.tolerance import Limits
+from stepper.engine.run import Run
 from stepper.errors import OpError
-from stepper.graph import Node, Tensor
+from stepper.graph import FramePath, Node, Tensor, Value
+from stepper.text import abridged, printable
 
 __all__ = [
     "Against",
@@ -35,13 +35,57 @@ __all__ = [
     "about_failure",
     "by_node",
     "called",
+    "caveats_of",
+    "evidence_of",
     "gap_text",
     "report_error",
 ]
 
 
+class Site(NamedTuple):
+    """A node, with the passes of the loops, branches and functions that it runs inside."""
+
+    path: FramePath
+    node: Node
+
+    @property
+    def outermost(self) -> Node:
+        """The top-level node whose body holds this one, or this one if it is at the top level."""
+        return self.path[0].node if self.path else self.node
+
+    @property
+    def frames(self) -> list[dict[str, Any]]:
+        """The loops, branches and calls around the node, as a report lists them."""
+        return [{"node": place.node.name, "iteration": place.iteration} for place in self.path]
+
+
+class Against(NamedTuple):
+    """What `diff` compared a call with, and at which tolerances."""
+
+    #: None if the call was compared with the framework's own run of the same model.
+    reference: Run | None
+    limits: Limits
+
+
+class Compared(NamedTuple):
+    """The two numpy values that a gap was measured between."""
+
+    gap: Gap
+    expected: Value
+    actual: Value
+
+
+# A dataclass takes its bases' fields from the last base to the first, and the JSON has that order.
 @dataclasses.dataclass
-class Report(Fields):
+class Report(
+    FeedsSection,
+    ScriptSection,
+    QuantisationSection,
+    PrecisionSection,
+    TwoProgramsSection,
+    DiffSection,
+    CheckSection,
+):
     """What `check`, `why`, `diff` or `precision` found: a verdict and its evidence.
 
     It is truthy if nothing is wrong. `str()` gives the text that the command line prints.
@@ -50,6 +94,18 @@ class Report(Fields):
     >>> bool(report), report.status, report.summary
     (False, 1, 'NaN starts at node "y" (Log).')
     """
+
+    #: For a saved call whose verdict is different now: the summary that it was saved with.
+    when_saved: str | None = None
+
+    # The remaining fields hold live objects, which JSON and pickle leave out.
+    #: The node that `node` names and the error that `cause` describes, for the prompt to go to.
+    site: Site | None = dataclasses.field(default=None, repr=False, compare=False)
+    error: OpError | None = dataclasses.field(default=None, repr=False, compare=False)
+    #: From `diff` at the command line or the prompt: the other side, to be saved with this one.
+    against: Against | None = dataclasses.field(default=None, repr=False, compare=False)
+    #: From `diff`: the values behind the gap that is nearest to the fault, for a page to draw.
+    compared: Compared | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, site: Site, kind: Kind, summary: str, tensor: Tensor | None = None) -> Report:
@@ -75,7 +131,7 @@ class Report(Fields):
     def parting(
         cls, node: Node, counterpart: Node, cause: str, tensor: Tensor | None = None
     ) -> Report:
-        """The finding that a candidate's node is unlike the reference's."""
+        """The finding that a candidate's node computes something else than the reference's."""
         summary = f"The models part at node {called(node)}."
         report = cls.at(Site((), node), "mismatch", summary, tensor)
         report.reference, report.cause = about(counterpart), cause or None
@@ -127,11 +183,67 @@ class Report(Fields):
 
     @property
     def notes(self) -> list[str]:
-        """The last lines of the account, made from the fields."""
-        return notes_of(self)
+        """The sentences that are printed after the evidence, section by section."""
+        is_made_up = bool(self.made_up)
+        return [
+            *self._check_notes(),
+            *self._script_notes(changes_a_result=bool(self.changes)),
+            *self._diff_notes(),
+            *self._two_programs_notes(),
+            *self._precision_notes(worst_feed=self.worst, is_made_up=is_made_up),
+            *self._quantisation_notes(keep=self.keep, is_made_up=is_made_up),
+            *self._folder_notes(is_precision=bool(self.to), is_quantised=bool(self.quantised)),
+            *([f"When it was saved: {self.when_saved}"] if self.when_saved else []),
+        ]
 
     def __str__(self) -> str:
-        return text_of(self)
+        rows = evidence_of(self)
+        width = max((len(label) for label, _ in rows), default=0)
+        lines = [f"  {label:<{width}}  {text}" for label, text in rows]
+        lines += self._kept_lines()
+        return printable("\n".join([self.summary, *lines, *self.notes, *caveats_of(self)]))
+
+
+def evidence_of(report: Report) -> list[tuple[str, str]]:
+    """The labelled rows that are printed under the summary, such as the source and the cause."""
+    reference = report.reference or {}
+    rows = [
+        ("run", report.run and _run_text(report)),
+        ("run", report.while_initializing and "one that sets up, and so has no number"),
+        ("run", report.after_last_call and "after the last call"),
+        ("process", report.process),
+        *(("in", f"{frame['node']}, pass {frame['iteration']}") for frame in report.frames),
+        ("gradient of", report.forward),
+        ("module", report.module),
+        ("source", report.source),
+        ("cause", report.cause),
+        ("first at", report.index and f"{report.tensor}{report.index}"),
+        *(("input", f"{name}: {value}") for name, value in report.inputs.items()),
+        ("reference", reference and f"{reference['node']} ({reference['op']})"),
+        ("  module", reference.get("module")),
+        ("  source", reference.get("source")),
+        ("path", len(report.path) > 1 and abridged(report.path, " -> ")),
+    ]
+    return [(label, str(text)) for label, text in rows if text]
+
+
+def _run_text(report: Report) -> str:
+    steps = {
+        "optimizer step": report.optimizer_step,
+        "after optimizer step": report.after_optimizer_step,
+        "the reference's call": report.reference_run,
+    }
+    parts = (
+        f"{words} {number}"
+        for words, number in (steps | {"rank": report.rank}).items()
+        if number is not None
+    )
+    return ", ".join([f"#{report.run}", *parts])
+
+
+def caveats_of(report: Report) -> list[str]:
+    """The very last line of the printed report, if the verdict is based on made-up inputs."""
+    return [f"This rests on made-up inputs: {', '.join(report.made_up)}."] * bool(report.made_up)
 
 
 def called(node: Node) -> str:
@@ -157,15 +269,6 @@ def about(node: Node) -> dict[str, str]:
     return {key: text for key, text in facts.items() if text}
 
 
-def by_node(failures: Mapping[str, tuple[str, str]]) -> list[FailureGroup]:
-    """Groups files by the name and op of the node that each fails at, the largest group first."""
-    files: dict[tuple[str, str], list[str]] = {}
-    for file, place in failures.items():
-        files.setdefault(place, []).append(file)
-    groups = (FailureGroup(node=node, op=op, files=each) for (node, op), each in files.items())
-    return sorted(groups, key=lambda group: -len(group["files"]))
-
-
 def about_failure(error: OpError) -> dict[str, str]:
-    """A failure as `later_failure` holds it."""
+    """A failing node and its error's reason, as a report's `later_failure` holds them."""
     return about(error.op) | {"reason": error.reason}
