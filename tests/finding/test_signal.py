@@ -65,7 +65,7 @@ def test_the_ratio_of_quantised_logits_leaves_out_their_offset():
     report = st.diff(*rounded(1, "2, 3, 200"), {"x": x})
     assert report.status == 1 and report.snr_db == pytest.approx(decibels(*centred), abs=0.01)
     assert report.outputs[0]["whole_db"] == pytest.approx(decibels(x, np.rint(x)), abs=0.01)
-    assert "without the offset that all of a row shares" in str(report)
+    assert "without the offset that it has along axis 2" in str(report)
 
 
 @pytest.mark.parametrize("mask", [-1e9, -1e4])
@@ -108,11 +108,9 @@ def test_a_flat_image_has_no_offset():
 
 
 def test_quantised_models_whose_choices_mostly_differ_do_not_agree():
-    # The rows differ too much for any mean to be an offset.
-    sizes = np.linspace(4, 40, 200)[:, None].round() * 2
-    x = np.float32(
-        normal(0, 0.3, (200, 20)) + sizes * np.repeat([1, -1], 10) * np.resize([1, -1], (200, 1))
-    )
+    # Each row has ten likely classes, which are not those of the row before.
+    likely = np.outer(np.resize([8, -8], 200), np.repeat([1, -1], 10))
+    x = np.float32(likely + normal(0, 0.3, (200, 20)))
     report = st.diff(*rounded(2, "200, 20"), {"x": x})
     assert report.top1 == np.mean(x.argmax(1) == np.rint(x / 2).argmax(1)) < 0.5
     assert report.status == 1 and report.outputs[0]["whole_db"] > 20

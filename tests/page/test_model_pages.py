@@ -125,10 +125,10 @@ def test_the_tables_give_a_layers_module_and_where_an_output_is_worst():
     shares = dict.fromkeys(("weight_share", "activation_share"), 0.5)
     report = Report(False, "Too noisy.", "mismatch", quantised="candidate")
     report.ranking = [{"node": "q", "reference": "mm", "module": "h.0.mlp", **figures, **shares}]
-    report.outputs = [{"tensor": "y", "snr_db": 3.0, "measured_on": "centred rows"}]
+    report.outputs = [{"tensor": "y", "snr_db": 3.0, "measured_on": "centred rows", "axis": 1}]
     page = parsed(page_of(report, None, "title"))
     assert "mm h.0.mlp" in text(part(page, "ranking"))
-    assert "y 3.0 dB without the offset that all of a row shares" in text(part(page, "outputs"))
+    assert "y 3.0 dB without the offset that it has along axis 1" in text(part(page, "outputs"))
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def worst_respect(output: OutputNoise) -> str:
         channels = abridged([*map(str, output["channels"])])
         return f"in its small channels ({channels} of axis {output['axis']})"
     return {
-        "centred rows": "without the offset that all of a row shares",
+        "centred rows": f"without the offset that it has along axis {output.get('axis')}",
         "choices": "in its best classes, most of which change",
     }.get(output.get("measured_on", ""), "")
 
