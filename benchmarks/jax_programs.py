@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 from benchmarks.measuring import Row, medians, ratio, timing
-from stepper.engine.host import Interest
+from stepper.engine.host import HostOptions
 from stepper.importers.jax.host import HOST
 
 
@@ -67,7 +67,7 @@ def rows():
         ("convolutional net", ConvNet(), images, draw.integers(10, size=96)),
     ]:
         plain = Training(model, x, labels)
-        with HOST.watching(unwatched_if_clean, Interest()):
+        with HOST.watching(unwatched_if_clean, HostOptions()):
             watched = Training(model, x, labels)
             for _ in range(8):
                 watched(), plain()

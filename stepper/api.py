@@ -30,7 +30,7 @@ from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
 from stepper.build import graphs
 from stepper.engine import node_stepper
-from stepper.engine.host import PendingCall
+from stepper.engine.host import Step
 from stepper.engine.run import Run
 from stepper.engine.session import BaseSession, Session
 from stepper.errors import SavedCallWarning, StepperError
@@ -233,8 +233,8 @@ def debug(
         sess, fetches, feed_dict = _call(sess, fetches, feed_dict, args, kwargs)
         start = partial(sess.start, fetches, feed_dict)
         # The program will call its module itself, so even `run` must leave it as it was.
-        pending = PendingCall.beside(start) if is_model else PendingCall(start)
-        converse = partial(Debugger.call, pending=pending, nested=True)
+        step = Step.beside(start) if is_model else Step(start)
+        converse = partial(Debugger.call, step=step, nested=True)
     scripted = commands is not None
     lines = commands.splitlines() if isinstance(commands, str) else commands or ()
     debugger = Debugger(

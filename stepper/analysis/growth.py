@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from stepper.analysis.history import Trend
-from stepper.engine.vitals import QUANTITIES, Quantity
+from stepper.analysis.history import QUANTITIES, Quantity, Trend
 from stepper.text import counted
 
 #: What counts as growth. Weights have no noise to speak of, and their effect multiplies.

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from stepper.engine.vitals import QUANTITIES, Part, Quantity, Vitals
+from stepper.training import StepStats, WeightGroup
+
+Quantity: TypeAlias = Literal["loss", "gradients", "weights"]
+QUANTITIES: tuple[Quantity, ...] = ("loss", "gradients", "weights")
 
 #: So many of the latest steps have a span each. Past the most, older spans are joined.
 _IN_FULL, _MOST_SPANS, _SPANS_AFTER_THINNING = 64, 192, 160
@@ -41,7 +44,7 @@ class _Span:
     first: int
     last: int
     skipped: int
-    peaks: dict[tuple[Quantity, Part], float]
+    peaks: dict[tuple[Quantity, WeightGroup], float]
 
     def absorb(self, later: _Span) -> None:
         self.last, self.skipped, peaks = later.last, self.skipped + later.skipped, self.peaks
@@ -56,14 +59,16 @@ class History:
     def __init__(self) -> None:
         self._spans: list[_Span] = []
         self._is_sampled = False
-        #: How wide a span may be.
+        self._find_names: Callable[[], Mapping[WeightGroup, str]] = dict
+        #: A span may be as wide as this share of the steps that have come since.
         self._share_of_age = 1 / 64
 
-    def add(self, call: int, vitals: Vitals) -> None:
+    def add(self, call: int, stats: StepStats) -> None:
         """Take in a step. One thread at a time may."""
-        self._is_sampled |= vitals.follows_a_gap
+        self._is_sampled |= stats.follows_a_gap
+        self._find_names = stats.find_names
         # Threads may come here in another order than they were counted in.
-        span = _Span(call, call, int(vitals.is_skipped), vitals.values)
+        span = _Span(call, call, int(stats.is_skipped), _by_series(stats))
         insort(self._spans, span, key=_first_call)
         if len(self._spans) > _MOST_SPANS:
             self._thin(call)
@@ -75,7 +80,8 @@ class History:
             self._share_of_age *= 1.25
         old = [first, *old]
         # A program may train one model after another without end.
-        gone = {key for key in set().union(*(span.peaks for span in old)) if key[1].is_gone}
+        keys = set().union(*(span.peaks for span in old))
+        gone = {key for key in keys if not isinstance(key[1], str) and key[1].is_gone}
         for span in old if gone else ():
             span.peaks = {key: value for key, value in span.peaks.items() if key not in gone}
         self._spans = old + recent
@@ -89,18 +95,19 @@ class History:
                 joined.append(span)
         return joined
 
-    def trend(self, call: int, find_names: Callable[[], Mapping[Part, str]]) -> Trend | None:
-        """The history up to a call, if there is any, of the parts that have names."""
-        names = find_names() if self._spans else {}
-        spans = [span for span in self._spans if any(part in names for _, part in span.peaks)]
+    def trend(self, call: int) -> Trend | None:
+        """The history up to a call, if there is any, of the groups of weights that have names."""
+        groups = (group for span in self._spans for _, group in span.peaks)
+        names = {**self._find_names(), **{each: each for each in groups if isinstance(each, str)}}
+        spans = [span for span in self._spans if any(group in names for _, group in span.peaks)]
         if not spans:
             return None
         keys = set().union(*(span.peaks for span in spans))
         loss, gradients, weights = (
             {
-                name: [_plain(span.peaks.get((quantity, part))) for span in spans]
-                for part, name in names.items()
-                if (quantity, part) in keys
+                name: [_plain(span.peaks.get((quantity, group))) for span in spans]
+                for group, name in names.items()
+                if (quantity, group) in keys
             }
             for quantity in QUANTITIES
         )
@@ -113,6 +120,18 @@ class History:
             gradients=gradients,
             weights=weights,
         )
+
+
+def _by_series(stats: StepStats) -> dict[tuple[Quantity, WeightGroup], float]:
+    values: dict[tuple[Quantity, WeightGroup], float] = {}
+    for group, norm in stats.weight_norms.items():
+        values["weights", group] = norm
+    for group, norm in stats.gradient_norms.items():
+        values["gradients", group] = norm
+    if stats.loss is not None:
+        # Models that are trained in turn have a loss each, which goes under their first weights.
+        values["loss", next((group for _, group in values), "")] = stats.loss
+    return values
 
 
 def is_sound(trend: Trend) -> bool:

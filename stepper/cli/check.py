@@ -18,7 +18,7 @@ from stepper.cli.feeds import is_data_set
 from stepper.cli.models import FedModel, ModelFiles, doubt_made_up, feed, is_script, open_file
 from stepper.cli.output import conclude, write_if_asked
 from stepper.engine.frame import Stop
-from stepper.engine.host import RecordedCall
+from stepper.engine.host import Step
 from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.programs.checking import check_script
@@ -79,7 +79,7 @@ def _check_script(options: Namespace) -> int:
             with redirect_stdout(stdout):
                 return conclude(options, report, run, transcript)
 
-        def stop_at(report: Report, run: Run, call: RecordedCall) -> Any:
+        def stop_at(report: Report, run: Run, call: Step) -> Any:
             write_if_asked(options, report, run)
             # The program may go on to another finding, and the files are for the first.
             options.save = options.page = None

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from stepper.cli.models import feed, is_script, open_file
 from stepper.cli.output import make_debugger
-from stepper.engine.host import PendingCall
+from stepper.engine.host import Step
 from stepper.errors import OpError
 from stepper.programs.debugger import Quit
 from stepper.programs.ledger import Watch
@@ -39,17 +39,11 @@ def step_command(options: Namespace) -> int:
         if (traces or options.tensorboard) and not options.command:
             debugger.next_stop = None
         if model is None:
-            debugger.first_call = options.first_call or 1
-            run_script(
-                options.file,
-                options.arguments,
-                debugger.call,
-                Watch(options.module),
-                debugger.skips_next,
-            )
+            watch = Watch(options.module, first_call=options.first_call or 1)
+            run_script(options.file, options.arguments, debugger, watch)
         else:
             try:
-                debugger.call(PendingCall(model.start))
+                debugger.call(Step(model.start))
             except OpError as error:
                 print(printable(f"ERROR: {error}"), file=sys.stderr)
                 return 1

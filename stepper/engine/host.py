@@ -1,59 +1,117 @@
-"""The host seam: taking over a framework's calls in a running program."""
+"""The host seam: how an importer takes over its framework's calls in a running program.
+
+A host hands each call over as a `Step`. `programs/driver.py` numbers the steps, and passes them on
+to `check`, the prompt or `diff`, which say in `HostOptions` what they need of them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Literal, Protocol, TypeAlias
 
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import RunMetadata, Session
 from stepper.engine.summary import Witness
-from stepper.engine.vitals import Vitals
 from stepper.errors import OpError
 from stepper.graph import Tensor
 from stepper.internal_errors import forward
+from stepper.patches import Patch, around, patched
+from stepper.training import StepStats
+
+#: What a host knows of a step's numbers when it hands the step over.
+#:
+#: - `pending`: nothing, since the step has not run. The program is waiting for its results.
+#: - `clean`: it has run, with no NaN or Inf that could matter, so `check` need not open it.
+#: - `suspect`: it has run, and only a replay can tell whether something in it went wrong.
+#: - `nonfinite`: it has run, and its real results hold a NaN or an Inf that is no mask.
+#: - `unseen`: it has run unwatched, as `HostOptions.skips_next` asked, and cannot be opened.
+StepStatus: TypeAlias = Literal["pending", "clean", "suspect", "nonfinite", "unseen"]
 
 
-@dataclass
-class PendingCall:
-    """One call that a program is waiting on."""
+@dataclass(slots=True)
+class Step:
+    """One call of a watched program, such as a training step or a session's `run`.
 
-    #: Opens the call in the engine. Takes the keyword arguments of `Session.start`.
-    start: Callable[..., Run]
-    #: Has the program's own framework make the call, where that is not stepper.
+    It is cheap to make, since no graph is built until `open` is called.
+    """
+
+    #: Opens it in the engine, or a replay of it if it has run. Takes the keyword arguments of
+    #: `Session.start`.
+    open: Callable[..., Run]
+    #: Has the program's own framework make the call, where that is not stepper. For a step that
+    #: has run, it gives the program what the step gave.
     natively: Callable[[], Any] | None = None
+    status: StepStatus = "pending"
+    #: What was measured of a training step. The host of a pending one sets this as it runs.
+    stats: StepStats | None = None
+
+    # How it is numbered
+
+    #: The driver sets these two. A step that is not counted has the number of the call that it
+    #: belongs or leads to, or none if it only sets up.
+    number: int | None = None
+    is_counted: bool = False
+    #: A `whole` step is one call. A `piece` is a stretch of a very long one, and the `rest` is
+    #: what followed the last. A `failed` one stands at an op whose result the program waits for.
+    extent: Literal["whole", "piece", "rest", "failed"] = "whole"
+    #: Whether it is what followed a repaired failure, and so has that call's number.
+    continues: bool = False
+    #: Whether it only makes weights or data.
+    only_sets_up: bool = False
+    #: Whether it may only initialize a session's variables, which only its graph can show.
+    may_initialize: bool = False
+
+    # How it is checked
+
+    #: Screens a pending step far faster than stepping. True if no NaN or Inf could matter.
+    looks_clean: Callable[[], bool] = lambda: False
+    #: From what `natively` returned to the call's real results, as nested numpy values.
+    real_results: Callable[[Any], Any] = lambda returned: returned
+    #: Of the results of a replay, those that were finite in the program's own run.
+    finite_results: Callable[[Run], Set[Tensor]] = lambda run: frozenset()
+    #: False if it is known to have raised no error, so that one in a replay is stepper's.
+    has_error: bool = True
+    #: Whether an error is only the framework's way of saying that a data set has ended.
+    is_end_of_data: Callable[[BaseException], bool] = lambda error: False
+    #: The checksums of its real values, if `HostOptions.checksums` asked for them.
+    witness: Witness | None = None
+    #: More fields for a report on it, such as its rank.
+    labels: Callable[[], dict[str, Any]] = dict
+    #: Called once a finding is shown, with whether the fault began in another process.
+    after_finding: Callable[[bool], None] = lambda was_received: None
+
+    # What the program gets
+
     #: Whether the framework's results are to be preferred even after the call was stepped.
     prefers_native: bool = False
     #: Whether the program can take the stepper's results at all.
     takes_results: bool = True
     #: From the engine's results to the program's.
     deliver: Callable[[Any], Any] = lambda results: results
-    #: From what `natively` returned to the call's real results, as nested numpy values.
-    real_results: Callable[[Any], Any] = lambda returned: returned
+    #: In place of `deliver` for a step that has run: writes what injections changed into the
+    #: program's own tensors, and gives the result of the op that failed.
+    write_back: Callable[[Run], Any] | None = None
     run_metadata: RunMetadata | None = None
-    #: Whether an error is only the framework's way of saying that a data set has ended.
-    is_end_of_data: Callable[[BaseException], bool] = lambda error: False
     #: Whether the program goes on when the user leaves the prompt.
     outlives_quit: bool = False
-    #: Looks for a NaN or an Inf that could matter, far faster than stepping. True if there is none.
-    looks_clean: Callable[[], bool] = lambda: False
-    #: Whether it only makes weights or data, and so gets no number.
-    only_sets_up: bool = False
 
     @classmethod
-    def beside(cls, start: Callable[..., Run]) -> PendingCall:
+    def beside(cls, open: Callable[..., Run]) -> Step:
         """A copy of a call that the program makes itself. It is stepped, and always undone."""
-        return cls(
-            start, lambda: None, prefers_native=True, takes_results=False, outlives_quit=True
-        )
+        return cls(open, lambda: None, prefers_native=True, takes_results=False, outlives_quit=True)
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether it has run, and its host saw something in it that may be a fault."""
+        return self.status in ("suspect", "nonfinite")
 
     def unwatched(self) -> Any:
         """Make the call as if there were no debugger."""
-        return forward(self.natively or (lambda: self.finish(self.start(keep=False))))
+        return forward(self.natively or (lambda: self.finish(self.open(keep=False))))
 
     def complete(self, run: Run) -> Any:
         """The program's results, from a run that has had no injection."""
@@ -67,6 +125,8 @@ class PendingCall:
 
     def answer(self, run: Run, results: Any) -> Any:
         """What the program gets, from the results of a run that has been finished."""
+        if self.write_back is not None:
+            return self.write_back(run)
         if self.run_metadata is not None:
             self.run_metadata.fill(run)
         return self.deliver(results)
@@ -84,41 +144,8 @@ class PendingCall:
 
 
 @dataclass
-class RecordedCall(PendingCall):
-    """A call of an eager program, which has run already. `start` opens a replay of it."""
-
-    #: A `whole` call has a number. A `piece` is a stretch of a very long one, and the `rest` is
-    #: what followed the last. A `failed` one stands at an op whose result the program waits for.
-    extent: Literal["whole", "piece", "rest", "failed"] = "whole"
-    #: Whether it is what followed a repaired failure, and so has that call's number.
-    continues: bool = False
-    #: Whether the host saw no NaN or Inf that could matter, so that a check need not replay it.
-    is_clean: bool = False
-    #: Whether its real results held one that no mask accounts for.
-    is_spoiled: bool = False
-    #: Of the results of its replay, those that were finite in the call itself.
-    finite_results: Callable[[Run], Set[Tensor]] = lambda run: frozenset()
-    #: False if it is known to have raised no error, so that one in a replay is stepper's.
-    has_error: bool = True
-    #: What saw its real values, if `Interest.checksums` asked for that.
-    witness: Witness | None = None
-    #: More fields for a report on it.
-    labels: Callable[[], dict[str, Any]] = dict
-    #: What was measured of a training step, and the names of all parts measured so far.
-    vitals: Vitals | None = None
-    part_names: Callable[[], Mapping[Any, str]] = dict
-    #: Takes what the injections changed back to the program, and gives the failed op's result.
-    write_back: Callable[[Run], Any] = lambda run: None
-    #: Called once a finding is shown, with whether it only came from another process.
-    after_finding: Callable[[bool], None] = lambda was_received: None
-
-    def answer(self, run: Run, results: Any) -> Any:
-        return self.write_back(run)
-
-
-@dataclass
-class Interest:
-    """What is wanted of a program's calls."""
+class HostOptions:
+    """What `check`, the prompt or `diff` asks of the hosts, and how they may answer."""
 
     #: The class of module whose calls are the program's, if only one's are.
     module_class: str | None = None
@@ -137,14 +164,14 @@ class Interest:
 
 
 #: Makes a call for the program, and returns what the program is to get.
-OnCall: TypeAlias = Callable[[PendingCall], Any]
+OnStep: TypeAlias = Callable[[Step], Any]
 
 
 class Host(Protocol):
     """The `HOST` of an importer's `host` module, which is imported as soon as its framework is."""
 
-    def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
-        """Hand each of the program's calls to `on_call` for the length of a `with` block."""
+    def watching(self, on_step: OnStep, options: HostOptions) -> AbstractContextManager[object]:
+        """Hand each of the program's calls to `on_step` for the length of a `with` block."""
 
     def finish(self, error: BaseException | None) -> None:
         """The program has ended, perhaps by an error. Hand over a call that it left unfinished."""
@@ -156,23 +183,23 @@ class SessionHost(Host):
 
     session_class: type[Any] = Session
 
-    def watching(self, on_call: OnCall, interest: Interest) -> AbstractContextManager[object]:
-        original = self.session_class.run
+    def watching(self, on_step: OnStep, options: HostOptions) -> AbstractContextManager[object]:
+        def run(original: Callable[..., Any], sess: Any, /, *args: Any, **kwargs: Any) -> Any:
+            step = self.call(sess, partial(original, sess), *args, **kwargs)
+            step.may_initialize = True
+            return on_step(step)
 
-        @wraps(original)
-        def run(sess: Any, *args: Any, **kwargs: Any) -> Any:
-            return on_call(self.call(sess, partial(original, sess), *args, **kwargs))
+        patch = Patch(self.session_class, "run", around(run), "hand over each call")
+        return patched([] if options.module_class else [patch])
 
-        return nullcontext() if interest.module_class else replaced(self.session_class, "run", run)
-
-    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
+    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Step:
         """The call `run(*args, **kwargs)`, where `run` is the session's own method."""
         run_metadata = kwargs.pop("run_metadata", None)
-        return PendingCall(partial(sess.start, *args, **kwargs), run_metadata=run_metadata)
+        return Step(partial(sess.start, *args, **kwargs), run_metadata=run_metadata)
 
-    def run_wrapped(self, sess: Any, on_call: OnCall, /, *args: Any, **kwargs: Any) -> Any:
-        """A wrapped session's `run(*args, **kwargs)`, with the call handed to `on_call`."""
-        return on_call(self.call(sess, sess.run, *args, **kwargs))
+    def run_wrapped(self, sess: Any, on_step: OnStep, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapped session's `run(*args, **kwargs)`, with the call handed to `on_step`."""
+        return on_step(self.call(sess, sess.run, *args, **kwargs))
 
     def close_wrapped(self, sess: Any, error: BaseException | None) -> bool:
         """Close a wrapped session. Returns whether it swallows the error that ended its `with`."""
@@ -194,14 +221,3 @@ def imported(sess: Any, load: Callable[[Any], Backend]) -> Session:
         sess._stepper_session = Session(load(sess))
     session: Session = sess._stepper_session
     return session
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give an attribute another value for the length of a `with` block."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

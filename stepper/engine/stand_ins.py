@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from stepper.engine.host import replaced
 from stepper.engine.parts import Part
 from stepper.errors import NotStoredError
 from stepper.graph import Kernel, Node, Value
+from stepper.patches import replaced
 from stepper.values.arrays import arrays_in, largest_difference, size_of
 from stepper.values.dtypes import float_info, is_float, widened
 

@@ -8,8 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from stepper.analysis.growth import Point, curves_of, points_of, rises_in
-from stepper.analysis.history import Trend
-from stepper.engine.vitals import QUANTITIES, Quantity
+from stepper.analysis.history import QUANTITIES, Quantity, Trend
 from stepper.page.readings import number
 
 WIDTH, HEIGHT = 216, 104

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from stepper.analysis.report import Report
-from stepper.engine.host import Interest, RecordedCall
+from stepper.engine.host import HostOptions, Step
 from stepper.engine.run import Run
 from stepper.internal_errors import describe, is_from_a_signal
 from stepper.programs.call_checker import CallChecker
@@ -24,7 +24,7 @@ from stepper.text import counted
 Conclude: TypeAlias = Callable[[Report, Run | None, str], int]
 
 #: Opens the prompt at an op that failed, and returns the result that the program goes on with.
-OnFailure: TypeAlias = Callable[[Report, Run, RecordedCall], Any]
+OnFailure: TypeAlias = Callable[[Report, Run, Step], Any]
 
 
 def check_script(
@@ -47,6 +47,7 @@ class _ScriptCheck:
         self._program, self._ledger, self._ending = program, program.ledger, program.ending
         self._conclude = conclude
         self._checker = CallChecker(program.ledger, self._on_finding)
+        self._driver = self._checker.driver
         self._on_failure = on_failure
         self._has_failed = False
         self._checker.on_failure = on_failure and self._stop_at_failure
@@ -55,12 +56,12 @@ class _ScriptCheck:
 
     def run(self) -> int:
         with Ticker(self._progress):
-            interest = Interest(
-                skips_next=self._checker.skips_next,
+            options = HostOptions(
+                skips_next=self._driver.skips_next,
                 note_unseen=self._ledger.note_unseen,
                 stops_at_errors=bool(self._on_failure),
             )
-            failure = self._program.run(self._checker, interest, self._poll)
+            failure = self._program.run(self._driver, options, self._poll)
         left = self._ending.still_running() if self._ending.status is None else []
         self._take_finding()
         # A daemon thread may be at the prompt, and none may find anything from here on.
@@ -76,7 +77,7 @@ class _ScriptCheck:
 
     @property
     def _calls(self) -> int:
-        return self._checker.calls + self._ledger.calls
+        return self._driver.count + self._ledger.calls
 
     def _progress(self) -> str:
         if self._concluding.locked() or self._ending.status is not None:
@@ -94,7 +95,7 @@ class _ScriptCheck:
         if (report := self._ledger.finding) is not None and report.process is not None:
             self._show(report, None, self._ledger.transcript or "")
 
-    def _stop_at_failure(self, report: Report, run: Run, call: RecordedCall) -> Any:
+    def _stop_at_failure(self, report: Report, run: Run, call: Step) -> Any:
         assert self._on_failure is not None
         self._has_failed = True
         with self._concluding:
@@ -145,7 +146,7 @@ class _ScriptCheck:
         unseen += [f"{each} outlived the script. Have the script wait for it." for each in left]
         if not (unseen or self._calls):
             unseen.append(self._program.why_no_call())
-        elif not unseen and self._checker.calls < first and not self._ledger.calls:
+        elif not unseen and self._driver.count < first and not self._ledger.calls:
             unseen.append(f"{path} ended after {calls}, before call {first}.")
         if unseen:
             report = Report.cannot_tell(unseen[0])

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 from stepper.analysis.report import Report
-from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall
+from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
 from stepper.internal_errors import describe
 from stepper.programs.call_checker import CallChecker
@@ -34,42 +34,37 @@ _for_life = ExitStack()
 def watch_this_process(folder: str) -> None:
     """Watch a spawned process for the rest of its life. startup/sitecustomize.py calls this."""
     ledger = Ledger(folder)
-    interest = Interest(note_unseen=ledger.note_unseen)
-    handler = partial(child_handler, ledger, interest)
+    options = HostOptions(note_unseen=ledger.note_unseen)
+    handler = partial(child_handler, ledger, options)
     _for_life.enter_context(passing_on(ledger))
-    watch = watching(handler(), interest, handler, partial(fail_in_child, ledger))
+    watch = watching(handler(), options, handler, partial(fail_in_child, ledger))
     at_end_of_child(_for_life.enter_context(watch))
 
 
-def child_handler(ledger: Ledger, interest: Interest) -> OnCall:
+def child_handler(ledger: Ledger, options: HostOptions) -> OnStep:
     """What takes the calls of a process that is not the main one. It has no prompt."""
 
-    def let_by(pending: PendingCall) -> Any:
-        if not isinstance(pending, RecordedCall) or pending.extent == "whole":
+    def let_by(step: Step) -> Any:
+        if step.extent == "whole":
             ledger.count_call()
-        return pending.unwatched()
+        return step.unwatched()
 
-    def handle(pending: PendingCall) -> Any:
+    def handle(step: Step) -> Any:
         if not ledger.is_ending:
-            return checker(pending) if ledger.watch.checks else let_by(pending)
-        if is_part_of_clean_up or is_unwinding() or is_piece(pending):
-            return pending.unwatched()
+            return driver(step) if ledger.watch.checks else let_by(step)
+        if is_part_of_clean_up or is_unwinding() or step.extent == "piece":
+            return step.unwatched()
         raise Quit
 
     if ledger.watch.has_prompt:
         shield_worker()
     is_part_of_clean_up = ledger.is_ending
-    checker = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call)
-    interest.module_class = ledger.watch.module_class
-    interest.is_stepped = interest.stops_at_errors = False
-    interest.checksums = None
-    interest.skips_next = checker.skips_next if ledger.watch.checks else lambda: True
+    driver = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call).driver
+    options.module_class = ledger.watch.module_class
+    options.is_stepped = options.stops_at_errors = False
+    options.checksums = None
+    options.skips_next = driver.skips_next if ledger.watch.checks else lambda: True
     return handle
-
-
-def is_piece(pending: PendingCall) -> bool:
-    """Whether it is a stretch of ops between calls, such as those that copy weights to save."""
-    return isinstance(pending, RecordedCall) and pending.extent == "piece"
 
 
 def fail_in_child(ledger: Ledger, error: Exception) -> NoReturn:

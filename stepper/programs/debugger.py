@@ -18,15 +18,16 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stepper.analysis.filters import Filters
-from stepper.analysis.history import History, Trend
+from stepper.analysis.history import Trend
 from stepper.analysis.report import Report
 from stepper.engine.frame import Frame, Stop, in_turn
-from stepper.engine.host import PendingCall, RecordedCall
+from stepper.engine.host import Step
 from stepper.engine.node_stepper import NodeStepper
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, OpError, StepperError
 from stepper.graph import FramePath, Node, Role, Tensor
 from stepper.internal_errors import is_from_a_signal, raise_in_program
+from stepper.programs.driver import Driver
 from stepper.programs.ending import Quit as Quit
 from stepper.programs.interrupts import LongRun
 from stepper.programs.watchers import filtering, forgetting
@@ -67,16 +68,15 @@ class Debugger:
         dump_root: str | None = None,
     ) -> None:
         self.filters = Filters()
+        self.driver = Driver(self._take)
+        #: The number of the call that is being debugged, or of the last that was.
         self.number = 0
-        #: The calls before this one go by unseen.
-        self.first_call = 1
         #: None once there is nobody at the prompt, so that no call stops.
         self.next_stop: NextStop | None = NextStop(at_start=True)
         self.board: TensorBoardWriter | None = None
         self.made_up: Sequence[str] = ()
         #: A finding to open the prompt at, in place of the call's start.
         self.finding: Report | None = None
-        self._history = History()
         self._commands = commands
         self._at_end_of_input = at_end_of_input
         self._reads_input = reads_input
@@ -123,52 +123,57 @@ class Debugger:
         """Whether the next call is to go by with nothing looking at it."""
         next_stop = self.next_stop
         is_skipped = next_stop is None or (bool(next_stop.skip) and not self._may_break(next_stop))
-        return self.number + 1 < self.first_call or (is_skipped and not self._recorders())
+        return self.driver.skips_next() or (is_skipped and not self._recorders())
 
     def _may_break(self, next_stop: NextStop) -> bool:
         """Whether a breakpoint may stop a call on the way, which must then be stepped."""
         return next_stop.breaks and bool(self.repl.breakpoints)
 
-    def call(self, pending: PendingCall, *, nested: bool = False) -> Any:
+    def call(self, step: Step, *, nested: bool = False) -> Any:
         """Make one call for the program, and return its results. Raises `Quit` if the user does.
 
         While another call is being debugged this one goes by, unless it is `nested`.
         """
         acquired = _busy.acquire(blocking=False)
         if not acquired and not nested:
-            return pending.unwatched()
+            return step.unwatched()
         try:
-            self.number += not (isinstance(pending, RecordedCall) and pending.continues)
-            if isinstance(pending, RecordedCall) and pending.vitals is not None:
-                self._history.add(self.number, pending.vitals)
-            if self.number < self.first_call:
-                return pending.unwatched()
+            return self.driver(step)
+        finally:
+            if acquired:
+                _busy.release()
+
+    def _take(self, step: Step) -> Any:
+        is_leftover = step.extent == "rest" and not (step.is_counted or step.needs_replay)
+        if step.number is None or step.extent == "piece" or is_leftover:
+            return step.unwatched()
+        self.number = step.number
+        try:
+            if self.driver.skips(step):
+                return step.unwatched()
             if self._long_run.interrupted:
                 self.next_stop = NextStop(at_start=True)
             next_stop = self.next_stop
             if next_stop is None:
-                return self._pass_by(pending, next_stop)
+                return self._pass_by(step, next_stop)
             if next_stop.skip or next_stop.passes:
                 if self._may_break(next_stop):
-                    return self._step_by(pending, next_stop)
-                return self._pass_by(pending, next_stop)
-            return self._stop(pending, pending.start(**self._limits), next_stop)
+                    return self._step_by(step, next_stop)
+                return self._pass_by(step, next_stop)
+            return self._stop(step, step.open(**self._limits), next_stop)
         except BadCallError as error:
-            if pending.natively is None:
+            if step.natively is None:
                 raise
             if self.next_stop is not None:
                 self.repl.error(f"Run #{self.number} cannot be stepped. {error}")
-            return pending.unwatched()
+            return step.unwatched()
         except Quit:
             # The program's own clean-up may make more calls.
             self.next_stop = None
-            if not pending.outlives_quit:
+            if not step.outlives_quit:
                 raise
             # The program never needed the debugger's results, so it can go on without them.
             return None
-        finally:
-            if acquired:
-                _busy.release()
 
     def borrow(self, stepper: NodeStepper) -> None:
         """Open the prompt on a stepper that the user opened, and will finalize or close."""
@@ -190,7 +195,7 @@ class Debugger:
 
     # Calls that go by
 
-    def _pass_by(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
+    def _pass_by(self, step: Step, next_stop: NextStop | None) -> Any:
         """Make the call at full speed. It stops only for a filter, an error or Ctrl-C."""
         passing: list[tuple[FramePath, Tensor]] = []
         watchers = self._recorders()
@@ -198,42 +203,42 @@ class Debugger:
             next_stop.skip -= 1
         elif next_stop is not None:
             watchers.append(filtering(next_stop, passing))
-        if pending.natively is not None and not watchers:
-            return self._pass_by_natively(pending, next_stop)
-        run = pending.start(keep=False, **self._limits)
+        if step.natively is not None and not watchers:
+            return self._pass_by_natively(step, next_stop)
+        run = step.open(keep=False, **self._limits)
         try:
             self._advance(run, watchers)
         except (StepperError, KeyboardInterrupt) as trouble:
-            if next_stop is None or (isinstance(trouble, OpError) and pending.is_routine(trouble)):
-                return self._fail(pending, trouble)
-            return self._stop(pending, run, next_stop, trouble)
+            if next_stop is None or (isinstance(trouble, OpError) and step.is_routine(trouble)):
+                return self._fail(step, trouble)
+            return self._stop(step, run, next_stop, trouble)
         if next_stop is not None and passing:
-            return self._stop(pending, run, next_stop, passing=passing)
-        return pending.complete(run)
+            return self._stop(step, run, next_stop, passing=passing)
+        return step.complete(run)
 
-    def _step_by(self, pending: PendingCall, next_stop: NextStop) -> Any:
+    def _step_by(self, step: Step, next_stop: NextStop) -> Any:
         """As `_pass_by`, but in a stepper, so that a breakpoint can open the prompt."""
-        with self._attached(pending, pending.start(**self._limits)) as call:
+        with self._attached(step, step.open(**self._limits)) as call:
             call.stepper.observers += self._observers()
             try:
-                return self._converse(pending, call, next_stop)
+                return self._converse(step, call, next_stop)
             except OpError as error:
                 failure = error
-        return self._fail(pending, failure)
+        return self._fail(step, failure)
 
-    def _pass_by_natively(self, pending: PendingCall, next_stop: NextStop | None) -> Any:
+    def _pass_by_natively(self, step: Step, next_stop: NextStop | None) -> Any:
         """Leave the call to its framework. If it fails there, step it to the failing node."""
-        assert pending.natively is not None
+        assert step.natively is not None
         try:
-            return pending.unwatched()
+            return step.unwatched()
         except Exception as error:
-            if next_stop is None or pending.is_end_of_data(error) or is_from_a_signal(error):
+            if next_stop is None or step.is_end_of_data(error) or is_from_a_signal(error):
                 raise
             self.repl.say(f"Run #{self.number} failed: {type(error).__name__}: {error!s:.400}")
-            run = _replayable(pending, self._limits)
+            run = _replayable(step, self._limits)
             if run is None:
                 raise
-        return self._stop(pending, run, replace(next_stop, skip=0, at_start=False, passes=None))
+        return self._stop(step, run, replace(next_stop, skip=0, at_start=False, passes=None))
 
     def _recorders(self) -> list[Stop]:
         recorders: list[Stop] = [] if self.board is None else [self.board.observe]
@@ -263,22 +268,22 @@ class Debugger:
         recording.callback(self.board.end)
         return recording
 
-    def _fail(self, pending: PendingCall, trouble: BaseException) -> Any:  # noqa: RET503
+    def _fail(self, step: Step, trouble: BaseException) -> Any:  # noqa: RET503
         """Give the program what it would have got without the debugger."""
         if not isinstance(trouble, OpError):
             raise trouble
-        exception = pending.exception_for(trouble)
+        exception = step.exception_for(trouble)
         # A missing feed is found by the engine, but the program expects its framework's error.
         is_unfed = trouble.op is not None and trouble.op.role is Role.PLACEHOLDER
-        if pending.natively is not None and (pending.prefers_native or is_unfed):
-            return pending.unwatched()
+        if step.natively is not None and (step.prefers_native or is_unfed):
+            return step.unwatched()
         raise_in_program(exception)
 
     # Calls that stop
 
     def _stop(
         self,
-        pending: PendingCall,
+        step: Step,
         run: Run,
         next_stop: NextStop,
         trouble: BaseException | None = None,
@@ -286,7 +291,7 @@ class Debugger:
     ) -> Any:
         """Open the prompt on a call: a fresh one, or one that went by until something happened."""
         self._long_run.end()
-        with self._attached(pending, run) as call:
+        with self._attached(step, run) as call:
             if trouble is not None or passing:
                 self._take_over(call, next_stop, trouble, passing)
             call.stepper.observers += self._observers()
@@ -299,25 +304,25 @@ class Debugger:
                     self.repl.show_start()
             self.finding = None
             try:
-                return self._converse(pending, call)
+                return self._converse(step, call)
             except OpError as error:
                 failure = error
-        return self._fail(pending, failure)
+        return self._fail(step, failure)
 
     @contextmanager
-    def _attached(self, pending: PendingCall, run: Run) -> Iterator[StoppedCall]:
+    def _attached(self, step: Step, run: Run) -> Iterator[StoppedCall]:
         """Open a stepper on a call, for the commands to work on."""
         with NodeStepper(run, copies=False) as stepper, self._recording(run):
-            history = self._history_up_to(pending, run)
+            history = self._history_up_to(step, run)
             call = StoppedCall(self.number, stepper, self.made_up, history)
             self.repl.attach(call)
             yield call
 
-    def _history_up_to(self, pending: PendingCall, run: Run) -> Callable[[], Trend | None]:
+    def _history_up_to(self, step: Step, run: Run) -> Callable[[], Trend | None]:
         finding = CHECKED.get(run.backend) if self.finding is None else self.finding
-        if finding is None and isinstance(pending, RecordedCall):
-            return cache(partial(self._history.trend, self.number, pending.part_names))
-        return lambda: None if finding is None else finding.history
+        if finding is None:
+            return cache(partial(self.driver.trend, step))
+        return lambda: finding.history
 
     def _take_over(
         self,
@@ -339,9 +344,7 @@ class Debugger:
         if isinstance(trouble, StepperError) and not isinstance(trouble, OpError):
             self.repl.show_error(trouble)
 
-    def _converse(
-        self, pending: PendingCall, call: StoppedCall, standing: NextStop | None = None
-    ) -> Any:
+    def _converse(self, step: Step, call: StoppedCall, standing: NextStop | None = None) -> Any:
         """Take commands until the call is over, and return what the program gets.
 
         A `standing` order, given at an earlier call, is followed before any command is read.
@@ -354,23 +357,23 @@ class Debugger:
             if next_stop is not None and (next_stop.skip or next_stop.passes):
                 self._long_run.begin()
             if next_stop is None or call.ended:
-                return self._hand_over(pending, call)
+                return self._hand_over(step, call)
             if call.error is not None and not call.repaired:
                 # Running on from an error, with nothing repaired, is asking for the exception.
                 next_stop.skip = max(next_stop.skip - 1, 0)
-                return self._hand_over(pending, call)
-            if isinstance(pending, RecordedCall) and pending.extent == "failed":
+                return self._hand_over(step, call)
+            if step.extent == "failed":
                 # The rest of the call is still to run, and `next_stop` applies to that.
                 if self._reach_end(call, breaks=next_stop.breaks):
-                    return self._hand_over(pending, call)
+                    return self._hand_over(step, call)
             elif not next_stop.skip:
                 if self._run_to_end(call, next_stop):
-                    return self._hand_over(pending, call)
+                    return self._hand_over(step, call)
             elif (
-                self._is_untouched(pending, call) and not self._may_break(next_stop)
+                self._is_untouched(step, call) and not self._may_break(next_stop)
             ) or self._reach_end(call, breaks=next_stop.breaks):
                 next_stop.skip -= 1
-                return self._hand_over(pending, call)
+                return self._hand_over(step, call)
 
     def _ask_for_next_stop(self, call: StoppedCall) -> NextStop | None:
         try:
@@ -385,26 +388,26 @@ class Debugger:
             raise Quit(int(self.failed))
         return next_stop
 
-    def _is_untouched(self, pending: PendingCall, call: StoppedCall) -> bool:
+    def _is_untouched(self, step: Step, call: StoppedCall) -> bool:
         """Whether the framework can still make the call itself, as if it had not been stepped."""
         stepper = call.stepper
-        if pending.natively is None or (pending.takes_results and stepper.overrides()):
+        if step.natively is None or (step.takes_results and stepper.overrides()):
             return False
-        return pending.prefers_native or not (
+        return step.prefers_native or not (
             stepper.run.root.done or stepper.run.context.effects.nodes
         )
 
-    def _hand_over(self, pending: PendingCall, call: StoppedCall) -> Any:
+    def _hand_over(self, step: Step, call: StoppedCall) -> Any:
         """Give the program the framework's own results where it can, and else the stepped ones."""
         stepper = call.stepper
-        if pending.natively is not None and self._is_untouched(pending, call):
+        if step.natively is not None and self._is_untouched(step, call):
             if stepper.overrides():
                 self.repl.say(
                     "The program does not take this call's results, so no injection lasts."
                 )
             stepper.run.retract()
-            return pending.unwatched()
-        return pending.answer(stepper.run, stepper.finalize(keep_overrides=True))
+            return step.unwatched()
+        return step.answer(stepper.run, stepper.finalize(keep_overrides=True))
 
     def _reach_end(self, call: StoppedCall, watchers: Sequence[Stop] = (), *, breaks: bool) -> bool:
         """Whether the call ran to its end. If not, the prompt has said why."""
@@ -469,7 +472,7 @@ def open_at_finding(
     commands: Iterable[str],
     reads_input: bool,
     memory_limit: int | None,
-    call: RecordedCall | None = None,
+    call: Step | None = None,
 ) -> Any:
     """Print a finding and run commands at its node. With `reads_input`, the user's follow.
 
@@ -477,21 +480,21 @@ def open_at_finding(
     """
     debugger = Debugger(commands, reads_input=reads_input, memory_limit=memory_limit)
     debugger.finding, debugger.made_up = report, report.made_up
-    debugger.number = (report.run or 1) - 1
+    debugger.driver.count = (report.run or 1) - 1
     with closing(debugger):
         if call is not None:
             return debugger.call(
-                replace(call, start=lambda **how: run, continues=False), nested=True
+                replace(call, open=lambda **how: run, continues=False), nested=True
             )
         with suppress(Quit, OpError):
-            debugger.call(PendingCall(lambda **how: run), nested=True)
+            debugger.call(Step(lambda **how: run), nested=True)
     return None
 
 
-def _replayable(pending: PendingCall, limits: dict[str, Any]) -> Run | None:
+def _replayable(step: Step, limits: dict[str, Any]) -> Run | None:
     """A call that failed natively, if running it again can do no harm and shows the same."""
     try:
-        run = pending.start(**limits)
+        run = step.open(**limits)
     except StepperError:
         return None
     return None if run.closure.effects or run.closure.updated_variables else run

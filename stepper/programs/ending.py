@@ -15,7 +15,7 @@ from typing import ClassVar, NoReturn
 
 import psutil  # type: ignore[import-untyped]
 
-from stepper.engine.host import replaced
+from stepper.patches import replaced
 from stepper.programs import private, saves
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import Descendants

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import wrapt
 
-from stepper.engine.host import Host, Interest, OnCall, PendingCall, SessionHost
+from stepper.engine.host import Host, HostOptions, OnStep, SessionHost, Step
 from stepper.errors import StepperError
 from stepper.importers import FRAMEWORKS, Framework
 from stepper.internal_errors import guard, handled_by
@@ -23,18 +23,18 @@ from stepper.sources import is_users
 
 @contextmanager
 def watching(
-    on_call: OnCall,
-    interest: Interest,
-    in_fork: Callable[[], OnCall],
+    on_step: OnStep,
+    options: HostOptions,
+    in_fork: Callable[[], OnStep],
     on_internal_error: Callable[[Exception], NoReturn],
 ) -> Iterator[Callable[[BaseException | None], None]]:
-    """Hand each framework's calls to `on_call`, from now or from when it is imported.
+    """Hand each framework's calls to `on_step`, from now or from when it is imported.
 
     A forked process hands them to what `in_fork` makes, since it has none of its parent's threads.
     This gives a function to call when the program has ended, with its error if it had one.
     """
     # Neither hook can be taken back, so they look here to see whether they still apply.
-    handlers = [on_call]
+    handlers = [on_step]
     hosts: list[Host] = []
     unwatched: dict[Framework, str] = {}
 
@@ -43,14 +43,14 @@ def watching(
             return
         with guard:
             try:
-                undo.enter_context(framework.host.watching(handle, interest))
+                undo.enter_context(framework.host.watching(handle, options))
             except (StepperError, ImportError, AttributeError) as error:
                 # A version that stepper does not know may be one that some library merely imports.
                 unwatched[framework] = f"The calls of {framework.name} were not watched. {error}"
             else:
                 hosts.append(framework.host)
 
-    def handle(call: PendingCall) -> Any:
+    def handle(call: Step) -> Any:
         with guard:
             return handlers[0](call) if handlers else call.unwatched()
 
@@ -59,7 +59,7 @@ def watching(
             for host in hosts:
                 host.finish(error)
             for framework in filter(_is_imported_by_the_user, unwatched):
-                interest.note_unseen(unwatched[framework])
+                options.note_unseen(unwatched[framework])
 
     def before_fork() -> None:
         if handlers and gc.isenabled():
@@ -78,7 +78,7 @@ def watching(
     with ExitStack() as undo:
         undo.callback(handlers.clear)
         undo.enter_context(handled_by(on_internal_error))
-        undo.enter_context(SessionHost().watching(handle, interest))
+        undo.enter_context(SessionHost().watching(handle, options))
         for framework in FRAMEWORKS:
             wrapt.register_post_import_hook(partial(watch, framework), framework.packages[0])
         if os.name == "posix":

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil  # type: ignore[import-untyped]
 
-from stepper.engine.host import replaced
+from stepper.patches import replaced
 from stepper.programs.ledger import Ledger
 
 _STARTUP = str(Path(__file__).with_name("startup"))

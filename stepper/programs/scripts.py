@@ -15,12 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall, replaced
+from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
-from stepper.errors import BadCallError, StepperError
+from stepper.errors import StepperError
 from stepper.internal_errors import InternalError, describe, guard
-from stepper.programs.call_checker import only_initializes
-from stepper.programs.children import child_handler, fail_in_child, is_piece
+from stepper.patches import replaced
+from stepper.programs.children import child_handler, fail_in_child
+from stepper.programs.debugger import Debugger
 from stepper.programs.ending import Ending, Quit, exit_at_once
 from stepper.programs.hosts import watching
 from stepper.programs.ledger import Ledger, Watch
@@ -60,7 +61,7 @@ class Program:
             self._scratch.remove()
 
     def run(
-        self, on_call: OnCall, interest: Interest, poll: Callable[[], None] = lambda: None
+        self, on_step: OnStep, options: HostOptions, poll: Callable[[], None] = lambda: None
     ) -> BaseException | None:
         """Run to the end, or until `ending` is stopped. Returns what the script failed with, if so.
 
@@ -75,11 +76,11 @@ class Program:
         protect(path, "the script that is running")
         main = types.ModuleType("__main__")
         main.__file__ = str(path.absolute())
-        handle, in_fork = partial(self._handle, on_call), partial(child_handler, ledger, interest)
-        interest.module_class, interest.tell = ledger.watch.module_class, tell
+        handle, in_fork = partial(self._handle, on_step), partial(child_handler, ledger, options)
+        options.module_class, options.tell = ledger.watch.module_class, tell
         with ExitStack() as undo:
             undo.enter_context(self._polling(poll))
-            finish = undo.enter_context(watching(handle, interest, in_fork, self._fail))
+            finish = undo.enter_context(watching(handle, options, in_fork, self._fail))
             undo.enter_context(passing_on(ledger))
             undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
             undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
@@ -116,16 +117,16 @@ class Program:
             "Put @tf.function on a function of eager TensorFlow ops."
         )
 
-    def _handle(self, on_call: OnCall, pending: PendingCall) -> Any:
+    def _handle(self, on_step: OnStep, step: Step) -> Any:
         if self.ending.status is None:
             try:
-                return on_call(pending)
+                return on_step(step)
             except Quit as quit:
                 if self.ending.has_told_this_thread():
                     raise
                 self.ending.stop(quit.status)
-        elif self.ending.is_cleaning_up() or is_piece(pending):
-            return pending.unwatched()
+        elif self.ending.is_cleaning_up() or step.extent == "piece":
+            return step.unwatched()
         raise self.ending.quit()
 
     @contextmanager
@@ -190,18 +191,18 @@ class Program:
         return None
 
 
-def run_script(
-    path: Path,
-    arguments: Sequence[str],
-    on_call: OnCall,
-    watch: Watch,
-    skips_next: Callable[[], bool],
-) -> None:
-    """Run a script for the prompt, which gets the main process's calls from the first real one."""
+def run_script(path: Path, arguments: Sequence[str], debugger: Debugger, watch: Watch) -> None:
+    """Run a script for the prompt, which gets the calls of the main process."""
+
+    def on_step(step: Step) -> Any:
+        if step.status == "pending":
+            step.open = partial(_open, step.open, step)
+        return debugger.call(step)
+
+    debugger.driver.first_call = watch.first_call
     with Program(path, arguments, replace(watch, has_prompt=True)) as program:
-        calls = _FromFirstRealCall(on_call)
-        interest = Interest(skips_next=skips_next, is_stepped=True, stops_at_errors=True)
-        failure, elsewhere = program.run(calls, interest), program.ledger.calls
+        options = HostOptions(skips_next=debugger.skips_next, is_stepped=True, stops_at_errors=True)
+        failure, elsewhere = program.run(on_step, options), program.ledger.calls
     if program.ending.status is not None:
         raise Quit(program.ending.status)
     if failure is not None:
@@ -211,41 +212,20 @@ def run_script(
             f"{path} made {counted(elsewhere, 'call')} in other processes, where the prompt does "
             "not open. `stepper check` checks those too."
         )
-        if not calls.began:
+        if not debugger.driver.count:
             raise StepperError(note)
         print(printable(f"Note: {note}"), file=sys.stderr)
-    elif not calls.began:
+    elif not debugger.driver.count:
         raise StepperError(program.why_no_call())
 
 
-class _FromFirstRealCall:
-    """An `OnCall` that lets the calls that only initialize go by, until one does more."""
-
-    def __init__(self, on_call: OnCall) -> None:
-        self._on_call = on_call
-        self.began = False
-
-    def __call__(self, pending: PendingCall) -> Any:
-        if isinstance(pending, RecordedCall):
-            is_leftover = pending.extent == "rest" and self.began and pending.is_clean
-            if pending.extent == "piece" or is_leftover:
-                return None
-        else:
-            pending = replace(pending, start=partial(_start, pending))
-            with suppress(BadCallError):
-                if not self.began and pending.takes_results and only_initializes(pending.start()):
-                    return pending.unwatched()
-        self.began = True
-        return self._on_call(pending)
-
-
-def _start(pending: PendingCall, **how: Any) -> Run:
-    """Open a call. If it is the program's arguments that are wrong, it gets its own error."""
+def _open(open: Callable[..., Run], step: Step, /, **how: Any) -> Run:
+    """Open a step. If it is the program's arguments that are wrong, it gets its own error."""
     try:
-        return pending.start(**how)
+        return open(**how)
     except Exception as error:
-        if not (isinstance(error, StepperError) and pending.natively):
-            pending.unwatched()
+        if step.natively is not None and not isinstance(error, StepperError):
+            step.unwatched()
         raise
 
 

@@ -17,13 +17,13 @@ from stepper.analysis.report import Report
 from stepper.closure import Closure, reach
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
-from stepper.engine.host import replaced
 from stepper.engine.parts import Blanked
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError, RecordedPathWarning
 from stepper.graph import Element, Graph, Node, Role, Tensor, Value
+from stepper.patches import replaced
 from stepper.sharing.elements import elements_read, picks
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine

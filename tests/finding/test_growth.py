@@ -7,8 +7,8 @@ import pytest
 
 from stepper.analysis.growth import growth_lines
 from stepper.analysis.history import History, is_sound
-from stepper.engine.vitals import Vitals
 from stepper.prompt.render.trends import rows_of, trend_lines
+from stepper.training import StepStats
 
 
 @dataclass(eq=False)
@@ -18,12 +18,11 @@ class Part:
 
 def trend_of(steps, loss=lambda n: 1, gradients=lambda n: 1, weights=lambda n: 1, skips=()):
     """The history of one module, with a fault in the call after these steps."""
-    history, part = History(), Part()
+    history = History()
     for n in range(1, steps + 1):
-        values = {"loss": loss(n), "gradients": gradients(n), "weights": weights(n)}
-        history.add(n, Vitals({(key, part): value for key, value in values.items()}, n in skips))
-    history.add(steps + 1, Vitals({("loss", part): float("nan"), ("gradients", part): 1e30}))
-    return history.trend(steps + 1, lambda: {part: "fc"})
+        history.add(n, StepStats(loss(n), {"fc": weights(n)}, {"fc": gradients(n)}, n in skips))
+    history.add(steps + 1, StepStats(float("nan"), {}, {"fc": 1e30}))
+    return history.trend(steps + 1)
 
 
 def test_a_long_run_is_bounded_and_loses_no_spike():
@@ -40,7 +39,7 @@ def test_a_long_run_is_bounded_and_loses_no_spike():
 def test_models_that_the_program_has_let_go_of_are_forgotten():
     history = History()
     for n in range(1, 5000):
-        history.add(n, Vitals({("weights", Part(is_gone=True)): 1.0}))
+        history.add(n, StepStats(weight_norms={Part(is_gone=True): 1.0}))
     assert sum(len(span.peaks) for span in history._spans) < 200
 
 

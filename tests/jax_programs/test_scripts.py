@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from stepper.engine.host import Interest
+from stepper.engine.host import HostOptions
 from stepper.importers.jax.host import HOST
 from tests.support import stepper
 
@@ -279,7 +279,7 @@ def test_what_cannot_be_stepped_is_not_clean(script, call):
 
 
 def test_a_watched_function_can_be_a_method_and_be_pickled():
-    with HOST.watching(lambda pending: pending.unwatched(), Interest()):
+    with HOST.watching(lambda pending: pending.unwatched(), HostOptions()):
 
         class Scaler:
             scale = jax.jit(lambda self, x: x * 2, static_argnums=0)
@@ -292,7 +292,7 @@ def test_a_watched_function_can_be_a_method_and_be_pickled():
 
 def looks_clean(function, *calls):
     answers = []
-    with HOST.watching(lambda pending: answers.append(pending.looks_clean()), Interest()):
+    with HOST.watching(lambda pending: answers.append(pending.looks_clean()), HostOptions()):
         jitted = jax.jit(function)
         for argument in calls:
             jitted(argument)
@@ -457,7 +457,7 @@ def test_a_function_that_a_package_jits_on_import_is_seen(
 
 
 def test_a_watched_function_can_be_exported():
-    with HOST.watching(lambda pending: pending.unwatched(), Interest()):
+    with HOST.watching(lambda pending: pending.unwatched(), HostOptions()):
         assert jax.export.export(jax.jit(jnp.sin))(jnp.ones(2)).fun_name == "sin"
 
 

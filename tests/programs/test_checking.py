@@ -16,10 +16,10 @@ root, sess = st.sqrt(x, name="root"), st.Session()
 """
 # A framework of the script's own, whose real run need not agree with stepping.
 FOREIGN = f"""{NATIVE}
-from stepper.engine.host import PendingCall, SessionHost
+from stepper.engine.host import Step, SessionHost
 from unittest.mock import patch
 def call(real, start=lambda **how: sess.start(root, {{x: 4}}, **how), **more):
-    with patch.object(SessionHost, "call", lambda *_: PendingCall(start, lambda: real, **more)):
+    with patch.object(SessionHost, "call", lambda *_: Step(start, lambda: real, **more)):
         return sess.run(None)
 def refuse(**how):
     raise st.errors.StepperError("It is too odd.")

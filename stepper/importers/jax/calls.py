@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from stepper.engine.host import Interest, OnCall, PendingCall
+from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
@@ -35,18 +35,18 @@ class Call(ABC):
 
     function: Function
 
-    def __init__(self, interest: Interest) -> None:
+    def __init__(self, interest: HostOptions) -> None:
         self._interest = interest
         self._callbacks = CallbackLog()
 
-    def hand_over(self, on_call: OnCall, only_sets_up: bool | None = None) -> Any:
+    def hand_over(self, on_call: OnStep, only_sets_up: bool | None = None) -> Any:
         """What the program gets. Unless `only_sets_up` is given, the jaxpr decides that."""
         if only_sets_up is None:
             only_sets_up = self.screening is not None and self.screening.only_sets_up
         # The prompt opens at the first call that does more than set up.
         if only_sets_up and self._interest.is_stepped:
             return self._returned
-        pending = PendingCall(
+        pending = Step(
             self._start,
             lambda: self._returned,
             prefers_native=self._is_repeatable,
@@ -118,7 +118,7 @@ class JittedCall(Call):
     """A call of a function that was given to `jax.jit`. It has not run yet."""
 
     def __init__(
-        self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], interest: Interest
+        self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], interest: HostOptions
     ) -> None:
         super().__init__(interest)
         self._jitted, self._args, self._kwargs = jitted, args, kwargs
@@ -133,7 +133,7 @@ class JittedCall(Call):
     def screening(self) -> Screening | None:
         return self._screening
 
-    def hand_over(self, on_call: OnCall, only_sets_up: bool | None = None) -> Any:
+    def hand_over(self, on_call: OnStep, only_sets_up: bool | None = None) -> Any:
         returned = super().hand_over(on_call, only_sets_up)
         # Not before, so that after a finding the program still has the state that it began with.
         for array in compress(self._donated, self.screening.deletes if self.screening else ()):
@@ -194,7 +194,7 @@ class JittedCall(Call):
 class EagerCall(Call):
     """A call outside any `jit`, which has run and was recorded."""
 
-    def __init__(self, function: Any, args: Any, kwargs: Any, interest: Interest) -> None:
+    def __init__(self, function: Any, args: Any, kwargs: Any, interest: HostOptions) -> None:
         super().__init__(interest)
         with noting_places(), self._callbacks.writing():
             self.recording = record(function, args, kwargs)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from stepper.engine.host import Host, Interest, OnCall, PendingCall, replaced
+from stepper.engine.host import Host, HostOptions, OnStep, Step
 from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
@@ -20,6 +20,7 @@ from stepper.importers.jax.callbacks import through_logs
 from stepper.importers.jax.calls import EagerCall, JittedCall
 from stepper.importers.jax.recorder import Recording
 from stepper.internal_errors import guard
+from stepper.patches import replaced
 from stepper.sources import belongs_to, is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
@@ -40,7 +41,7 @@ class JaxHost(Host):
         return function if self._watcher is None else _Watched(self._watcher.always, function)
 
     @contextmanager
-    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
         watcher = _Watcher(on_call, interest)
         reads = ReadWatcher("jax", "jax.jit", values.floats_in, interest.note_unseen)
         changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
@@ -66,7 +67,7 @@ class JaxHost(Host):
 class _Watcher:
     """Each way to make a call takes the function, its `args` and its `kwargs`."""
 
-    def __init__(self, on_call: OnCall, interest: Interest) -> None:
+    def __init__(self, on_call: OnStep, interest: HostOptions) -> None:
         self._on_call = on_call
         self._interest = interest
         self._jitted_names: set[str] = set()
@@ -118,7 +119,7 @@ class _Watcher:
 
     def precompiled(self, call: Any, args: Any, kwargs: Any) -> Any:
         return self._on_call(
-            PendingCall(
+            Step(
                 _refuse_precompiled,
                 partial(call, *args, **kwargs),
                 real_results=lambda returned: [*map(values.to_numpy, jax.tree.leaves(returned))],

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from stepper.engine.host import replaced
 from stepper.importers.jax import private
 from stepper.importers.jax.values import holds_inf
 from stepper.internal_errors import guard
+from stepper.patches import replaced
 from stepper.sources import is_users
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import keras
 
-from stepper.engine.host import Host, Interest, OnCall, replaced
+from stepper.engine.host import Host, HostOptions, OnStep
 from stepper.importers.keras.places import is_marked, marked
+from stepper.patches import replaced
 
 _STEP_MAKERS = ("make_train_function", "make_test_function", "make_predict_function")
 
@@ -31,7 +32,7 @@ class KerasHost(Host):
     """Keras makes no call of its own. Its steps are calls of TensorFlow, JAX or torch."""
 
     @contextmanager
-    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
         with described(), ExitStack() as undo:
             for name in _STEP_MAKERS if keras.backend.backend() == "tensorflow" else ():
                 noting = _noting_eager(getattr(keras.Model, name), interest)
@@ -39,7 +40,7 @@ class KerasHost(Host):
             yield
 
 
-def _noting_eager(make_step: Callable[..., Any], interest: Interest) -> Callable[..., Any]:
+def _noting_eager(make_step: Callable[..., Any], interest: HostOptions) -> Callable[..., Any]:
     @wraps(make_step)
     def note_eager(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if model.run_eagerly:

@@ -19,8 +19,8 @@ from typing import Any
 
 import keras
 
-from stepper.engine.host import replaced
 from stepper.importers.keras import private
+from stepper.patches import replaced
 from stepper.sources import MARKER, belongs_to, is_users, marker
 
 #: The user's file and line that made each layer, loss and optimizer, by its id.

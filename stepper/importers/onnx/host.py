@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
-from stepper.engine.host import Interest, OnCall, PendingCall, SessionHost, replaced
+from stepper.engine.host import HostOptions, OnStep, SessionHost, Step
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import BadCallError, StepperError
@@ -30,6 +30,7 @@ from stepper.importers.onnx.recording import (
 )
 from stepper.importers.onnx.sessions import RUN_AS_A_SCRIPT
 from stepper.importers.onnx.traps import WOULD_CRASH
+from stepper.patches import replaced
 from stepper.values.arrays import map_nested
 from stepper.values.dtypes import dtype_name
 
@@ -43,7 +44,7 @@ class OnnxHost(SessionHost):
     session_class = onnxruntime.InferenceSession
 
     @contextmanager
-    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
         def take_over(name: str, make_call: Callable[..., Any]) -> None:
             original = getattr(self.session_class, name)
 
@@ -63,7 +64,7 @@ class OnnxHost(SessionHost):
                 take_over("run_with_ortvaluevector", _run_with_ortvaluevector)
             yield
 
-    def call(self, sess: Any, run: Method, /, *args: Any, **kwargs: Any) -> PendingCall:
+    def call(self, sess: Any, run: Method, /, *args: Any, **kwargs: Any) -> Step:
         return _plain_call(sess, run, *args, **kwargs)
 
     def check_wrappable(self, sess: Any) -> None:
@@ -78,8 +79,8 @@ def _plain_call(
     output_names: Sequence[str] | None,
     input_feed: Mapping[str, Any],
     run_options: Any = None,
-) -> PendingCall:
-    return PendingCall(
+) -> Step:
+    return Step(
         partial(_start, sess, output_names, input_feed, run_options),
         _natively(run, output_names, input_feed, run_options),
         prefers_native=True,
@@ -88,7 +89,7 @@ def _plain_call(
 
 
 def _run_with_ort_values(
-    on_call: OnCall,
+    on_call: OnStep,
     sess: Any,
     run: Method,
     /,
@@ -103,7 +104,7 @@ def _run_with_ort_values(
 
 
 def _run_with_iobinding(
-    on_call: OnCall, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
+    on_call: OnStep, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
 ) -> None:
     def deliver(results: Sequence[Value]) -> None:
         for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
@@ -114,7 +115,7 @@ def _run_with_iobinding(
     feeds, names = inputs_given_to(iobinding), outputs_bound_to(iobinding)
     outputs = iobinding.get_outputs_as_ortvaluevector
     on_call(
-        PendingCall(
+        Step(
             _starter_from_now(sess, names, feeds, run_options),
             _natively(run, iobinding, run_options),
             prefers_native=True,
@@ -125,7 +126,7 @@ def _run_with_iobinding(
 
 
 def _run_with_ortvaluevector(
-    on_call: OnCall,
+    on_call: OnStep,
     sess: Any,
     run: Method,
     /,
@@ -145,7 +146,7 @@ def _run_with_ortvaluevector(
 
     named = dict(zip(feed_names, _wrapped(feeds), strict=False))
     on_call(
-        PendingCall(
+        Step(
             _starter_from_now(sess, fetch_names, named, run_options),
             _natively(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
             prefers_native=True,
@@ -160,7 +161,7 @@ class AsyncRunError(Exception):
 
 
 def _run_async(
-    on_call: OnCall,
+    on_call: OnStep,
     sess: Any,
     run: Method,
     /,

@@ -13,7 +13,6 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
-from stepper.engine.host import replaced
 from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.importers.onnx import private
@@ -22,6 +21,7 @@ from stepper.importers.onnx.exchange import from_ortvalue
 from stepper.importers.onnx.runtime import OwnSession
 from stepper.importers.onnx.sessions import Additions, open_session
 from stepper.internal_errors import guard
+from stepper.patches import replaced
 
 #: Each session's model as it was when the session was made, or why it could not be opened.
 MODELS: WeakKeyDictionary[Any, OnnxBackend | StepperError] = WeakKeyDictionary()

@@ -19,10 +19,10 @@ import onnx
 import onnxruntime
 from onnx import ModelProto, helper
 
-from stepper.engine.host import replaced
 from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.importers.onnx.exchange import from_ortvalue, is_raw, to_ortvalue
+from stepper.patches import replaced
 from stepper.values.arrays import size_of
 from stepper.values.dtypes import Array
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepper.engine.host import replaced
 from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.private import execute, ops, pywrap_tfe
 from stepper.internal_errors import guard
+from stepper.patches import replaced
 from stepper.sources import SourceLine
 
 _FRAME = re.compile(r"<gradient of (.*)>")

@@ -9,13 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepper.engine.host import Interest, OnCall, PendingCall, SessionHost, imported, replaced
+from stepper.engine.host import HostOptions, OnStep, SessionHost, Step, imported
 from stepper.engine.run import Run
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import open_model
 from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.watching.calls import FunctionCalls
+from stepper.patches import replaced
 from stepper.values.arrays import map_nested
 
 
@@ -27,7 +28,7 @@ class TensorFlowHost(SessionHost):
     _functions: FunctionCalls | None = None
 
     @contextmanager
-    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
         make_callable, partial_run = (
             self.session_class.make_callable,
             self.session_class.partial_run,
@@ -43,7 +44,7 @@ class TensorFlowHost(SessionHost):
         def watched_partial_run(*args: Any, **kwargs: Any) -> Any:
             natively = partial(partial_run, *args, **kwargs)
             real_results = partial(map_nested, _elements)
-            return on_call(PendingCall(_refuse_partial_run, natively, real_results=real_results))
+            return on_call(Step(_refuse_partial_run, natively, real_results=real_results))
 
         with ExitStack() as undo:
             undo.enter_context(super().watching(on_call, interest))
@@ -59,15 +60,15 @@ class TensorFlowHost(SessionHost):
         if self._functions is not None:
             self._functions.finish(error)
 
-    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingCall:
-        return PendingCall(
+    def call(self, sess: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Step:
+        return Step(
             partial(_start, sess, *args, **kwargs),
             partial(run, *args, **kwargs),
             real_results=partial(map_nested, _elements),
             is_end_of_data=lambda error: isinstance(error, tf.errors.OutOfRangeError),
         )
 
-    def run_wrapped(self, sess: Any, on_call: OnCall, /, *args: Any, **kwargs: Any) -> Any:
+    def run_wrapped(self, sess: Any, on_call: OnStep, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(sess, private.Monitored):
             return super().run_wrapped(sess, on_call, *args, **kwargs)
         if (raw := private.session_within(sess)) is None:

@@ -10,19 +10,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any
 
-from stepper.engine.host import Host, Interest, OnCall, replaced
+from stepper.engine.host import Host, HostOptions, OnStep
 from stepper.importers.torch.monitor.hooks import hooked
 from stepper.importers.torch.monitor.monitor import Monitor
 from stepper.importers.torch.monitor.observer import this_thread
 from stepper.importers.torch.monitor.tapes import WatchedProgram
 from stepper.internal_errors import guard
+from stepper.patches import replaced
 
 
 class TorchHost(Host):
     """The program runs its ops itself, and each call is handed over once it has run."""
 
     @contextmanager
-    def watching(self, on_call: OnCall, interest: Interest) -> Iterator[None]:
+    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
         program, start = WatchedProgram(on_call, interest), threading.Thread.start
 
         def adopt() -> Monitor:

@@ -6,8 +6,8 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import util
@@ -15,18 +15,18 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from stepper.engine.host import Interest, PendingCall, RecordedCall
+from stepper.engine.host import HostOptions, Step
 from stepper.engine.run import Run
 from stepper.engine.summary import Witness
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
-from stepper.programs.call_checker import only_initializes
 from stepper.programs.diffing.files import Announcer
 from stepper.programs.diffing.garbage import Sweeper
 from stepper.programs.diffing.messages import RUNS_ON, Call, End, Order, Script
 from stepper.programs.diffing.outline import Outline
 from stepper.programs.diffing.sessions import SessionCalls, check_replay
 from stepper.programs.diffing.signals import deferred
+from stepper.programs.driver import Driver
 from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.ending import Ending, Quit
 from stepper.programs.ledger import Watch
@@ -65,20 +65,20 @@ def _end_with_parent(parent: int, ending: Ending) -> None:
 
 
 class _Calls:
-    """An `OnCall` for any number of threads."""
+    """Reports each of a program's steps to `diff`, from any number of threads."""
 
     def __init__(self, script: Script, program: Program, parent: Connection) -> None:
         self._script, self._program, self._parent = script, program, parent
-        self._count = self._dropped_reads = 0
+        self._driver = Driver(self._take)
+        self._dropped_reads = 0
         self._sessions = SessionCalls()
         self._sweeper = Sweeper()
         self._turn = threading.Lock()
-        self._thread = threading.local()
 
     def run(self) -> End:
         program = self._program
-        interest = Interest(checksums="ops" if self._script.is_repeated else "results")
-        failure = program.run(self, interest)
+        options = HostOptions(checksums="ops" if self._script.is_repeated else "results")
+        failure = program.run(self._on_step, options)
         end = End(unseen=program.ledger.unseen)
         if isinstance(failure, SystemExit):
             end.failure = f"exits with {failure.code!r}"
@@ -89,53 +89,53 @@ class _Calls:
             end.unseen.append(
                 f"{program.path} made {calls} in other processes, which diff cannot pair."
             )
-        elif not self._count and failure is None:
+        elif not self._driver.count and failure is None:
             end.unseen.append(program.why_no_call())
         return end
 
-    def __call__(self, pending: PendingCall) -> Any:
-        # stepper's own use of a framework is no call of the program's.
-        if getattr(self._thread, "is_stepping", False) or self._runs_on():
-            return pending.unwatched()
-        if isinstance(pending, RecordedCall):
-            return self._take_recorded(pending)
-        with self._stepping():
-            try:
-                run = pending.start(keep=False, memory_limit=self._script.memory_limit)
-            except Exception as refusal:
-                # If the program is at fault, it now gets its own error.
-                returned = pending.unwatched()
-                if not isinstance(refusal, StepperError):
-                    raise
-                self._program.ledger.note_unseen(f"a call could not be compared. {refusal}")
-                return returned
-            is_call = self._count or not (pending.takes_results and only_initializes(run))
-            returned = pending.unwatched()
-            if is_call:
-                with self._turn:
-                    results = pending.real_results(returned)
-                    witness = self._sessions.witness(run, results)
-                    self._count += 1
-                    call = Call(self._count, witness.summary())
-                    self._wait(call, lambda: run, witness, partial(check_replay, run, results))
+    def _on_step(self, step: Step) -> Any:
+        # What a host takes for setting up is compared too: the programs may differ in nothing else.
+        step.only_sets_up = False
+        return step.unwatched() if self._runs_on() else self._driver(step)
+
+    def _take(self, step: Step) -> Any:
+        with self._driver.internal_calls():
+            if step.number is None:
+                return step.unwatched()
+            return self._make(step) if step.status == "pending" else self._report(step)
+
+    def _make(self, step: Step) -> Any:
+        """Have the framework make a pending step, and report its real results."""
+        try:
+            run = step.open(keep=False, memory_limit=self._script.memory_limit)
+        except Exception as refusal:
+            # If the program is at fault, it now gets its own error.
+            returned = step.unwatched()
+            if not isinstance(refusal, StepperError):
+                raise
+            self._program.ledger.note_unseen(f"a call could not be compared. {refusal}")
+            return returned
+        returned = step.unwatched()
+        with self._turn:
+            results = step.real_results(returned)
+            witness = self._sessions.witness(run, results)
+            call = Call(step.number, witness.summary())
+            self._wait(call, lambda: run, witness, partial(check_replay, run, results))
         return returned
 
-    def _take_recorded(self, recorded: RecordedCall) -> None:
-        assert recorded.witness is not None
-        summary = replace(recorded.witness.summary(), is_spoiled=recorded.is_spoiled)
-        with self._stepping(), self._turn:
-            if recorded.extent == "piece":
+    def _report(self, step: Step) -> None:
+        """Report a step that has run already."""
+        assert step.witness is not None
+        summary = replace(step.witness.summary(), is_spoiled=step.status == "nonfinite")
+        with self._turn:
+            if step.extent == "piece":
                 self._dropped_reads += sum(summary.reads)
                 return
-            is_counted = recorded.extent == "whole" or not self._count
-            self._count += is_counted
-            number = self._count if is_counted else None
-            call = Call(number, summary, self._dropped_reads, recorded.labels())
+            number = step.number if step.is_counted else None
+            call = Call(number, summary, self._dropped_reads, step.labels())
             self._dropped_reads = 0
-            limit = self._script.memory_limit
-            self._wait(
-                call, lambda: recorded.start(keep=False, memory_limit=limit), recorded.witness
-            )
+            start = partial(step.open, keep=False, memory_limit=self._script.memory_limit)
+            self._wait(call, start, step.witness)
 
     def _wait(
         self,
@@ -176,11 +176,3 @@ class _Calls:
         shutil.rmtree(folder, ignore_errors=True)
         save_call(run, folder)
         return folder
-
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        self._thread.is_stepping = True
-        try:
-            yield
-        finally:
-            self._thread.is_stepping = False

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 
 from stepper.analysis.diff.results import attributes_of
 from stepper.analysis.diff.variables import RecordedSide
-from stepper.engine.host import replaced
 from stepper.engine.run import Run
 from stepper.graph import Role
+from stepper.patches import replaced
 from stepper.programs.diffing.outline import Outline
 from stepper.values.checksums import checksum
 

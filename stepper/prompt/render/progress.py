@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from stepper.engine.frame import Stop
-from stepper.engine.host import replaced
 from stepper.engine.node_stepper import NodeStepper
 from stepper.errors import RecordedPathWarning
+from stepper.patches import replaced
 from stepper.text import printable
 
 # Seconds before a log gets its first line, and the most between two.

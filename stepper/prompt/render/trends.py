@@ -16,8 +16,7 @@ from stepper.analysis.growth import (
     points_of,
     rises_in,
 )
-from stepper.analysis.history import Trend
-from stepper.engine.vitals import QUANTITIES, Quantity
+from stepper.analysis.history import QUANTITIES, Quantity, Trend
 from stepper.prompt.render.pictures import figure_in
 from stepper.prompt.render.tables import columns
 from stepper.text import counted, one_line

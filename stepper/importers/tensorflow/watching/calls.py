@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from stepper.engine.host import Interest, OnCall, PendingCall, RecordedCall, replaced
+from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.errors import BadCallError, StepperError
 from stepper.importers.tensorflow import gradients, private
 from stepper.importers.tensorflow.private import context, script_ops
@@ -20,6 +20,7 @@ from stepper.importers.tensorflow.watching import eager
 from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
 from stepper.importers.tensorflow.watching.replay import Opener, Replay
 from stepper.internal_errors import forward, guard, raise_in_program
+from stepper.patches import replaced
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import is_float, widened
 
@@ -47,12 +48,12 @@ class _Thread(threading.local):
 class FunctionCalls:
     """Hands each call to `on_call`, after TensorFlow has made it."""
 
-    def __init__(self, on_call: OnCall, interest: Interest) -> None:
+    def __init__(self, on_call: OnStep, interest: HostOptions) -> None:
         self._on_call, self._interest = on_call, interest
         self._thread = _Thread()
         self._has_told = False
         #: The last call that failed, which is a finding only if its error ends the program.
-        self._failed: tuple[BaseException, RecordedCall] | None = None
+        self._failed: tuple[BaseException, Step] | None = None
 
     @contextmanager
     def taken_over(self) -> Iterator[None]:
@@ -80,9 +81,9 @@ class FunctionCalls:
             error = error.__cause__ or error.__context__
         self._count_failed(failed)
 
-    def _count_failed(self, failed: tuple[BaseException, RecordedCall] | None) -> None:
+    def _count_failed(self, failed: tuple[BaseException, Step] | None) -> None:
         if failed is not None:
-            self._on_call(RecordedCall(failed[1].start, lambda: None, is_clean=True))
+            self._on_call(Step(failed[1].open, lambda: None, "clean"))
 
     def _call_inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_inside, self._thread.is_inside = self._thread.is_inside, True
@@ -127,7 +128,7 @@ class FunctionCalls:
         if function.only_sets_up:
             return natively()
         if interest.checksums:
-            return self._on_call(PendingCall(start, natively, real_results=_arrays))
+            return self._on_call(Step(start, natively, real_results=_arrays))
         failed, self._failed = self._failed, None
         self._count_failed(failed)
         with function.lock if function.needs_lock else nullcontext():
@@ -144,17 +145,19 @@ class FunctionCalls:
         if has_run_out and not call.has_taken_data:
             return
         is_whole = call.error is None or has_run_out
-        recorded = RecordedCall(
-            replay.start,
-            replay.let_stand,
-            prefers_native=True,
-            extent="whole" if is_whole else "failed",
-            is_clean=call.is_clean,
-            has_error=call.error is not None,
-            is_spoiled=is_whole
+        is_nonfinite = (
+            is_whole
             and call.before is not None
             and not call.is_clean
-            and _has_new_nan(call.outputs, call.before, function.updated.read(call.inputs)),
+            and _has_new_nan(call.outputs, call.before, function.updated.read(call.inputs))
+        )
+        recorded = Step(
+            replay.start,
+            replay.let_stand,
+            "clean" if call.is_clean else "nonfinite" if is_nonfinite else "suspect",
+            prefers_native=True,
+            extent="whole" if is_whole else "failed",
+            has_error=call.error is not None,
             finite_results=replay.finite_results,
             is_end_of_data=_is_end_of_data,
             write_back=partial(replay.take, dtypes=[t.dtype for t in concrete.graph.outputs]),
@@ -180,7 +183,7 @@ class FunctionCalls:
         if not (has_told or self._interest.is_stepped):
             self._interest.tell(_EAGER)
         return self._on_call(
-            PendingCall(self._refuse_eager_step, natively, real_results=lambda _: _arrays(loss))
+            Step(self._refuse_eager_step, natively, real_results=lambda _: _arrays(loss))
         )
 
     def _refuse_eager_step(self, **how: Any) -> NoReturn:

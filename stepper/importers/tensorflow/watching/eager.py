@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepper.engine.host import Interest, replaced
+from stepper.engine.host import HostOptions
 from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.importers.tensorflow import private
+from stepper.patches import replaced
 from stepper.values.dtypes import Array
 
 
 @contextmanager
-def noticed(interest: Interest, is_in_a_call: Callable[[], bool]) -> Iterator[None]:
+def noticed(interest: HostOptions, is_in_a_call: Callable[[], bool]) -> Iterator[None]:
     """Within a `with` block, note a NaN that the program reads, and functions that run eagerly."""
     run_functions_eagerly = tf.config.run_functions_eagerly
 

@@ -16,10 +16,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.monitor.observer import Observer, this_thread
 from stepper.internal_errors import forward, guard
+from stepper.patches import replaced
 from stepper.sources import belongs_to
 
 _READS = ("tolist", "numpy", "__repr__", "__dlpack__", "__reduce_ex__")

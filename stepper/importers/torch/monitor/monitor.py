@@ -12,7 +12,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
-from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.monitor import ranks
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
@@ -28,6 +27,7 @@ from stepper.importers.torch.tape.tape import (
     Tape,
     is_cause,
 )
+from stepper.patches import replaced
 
 # Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
 _MAX_EVENTS, _MAX_BYTES = 20_000, 256 << 20
@@ -370,10 +370,8 @@ class Monitor(Observer):
         tape, self.tape, carried = self.tape, None, None
         if self._has_class and get_worker_info() is None:
             if tape is None:
-                vitals = (
-                    self._measure(self._meter.read, self.objects) if self._meter.is_on else None
-                )
-                self._handover.skipped(extent, vitals)
+                stats = self._measure(self._meter.read, self.objects) if self._meter.is_on else None
+                self._handover.skipped(extent, stats)
             else:
                 with self.internal_ops():
                     is_clean = self._is_clean or (

@@ -14,7 +14,6 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stepper.engine.host import replaced
 from stepper.importers.torch import private
 from stepper.importers.torch.ops import OpFacts, describe
 from stepper.importers.torch.structures import named_tensors
@@ -22,6 +21,7 @@ from stepper.importers.torch.tape.numpy_reads import follow
 from stepper.importers.torch.tape.tape import Tape
 from stepper.importers.torch.tensors import plain_parts
 from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
+from stepper.patches import replaced
 from stepper.sources import positional_names
 
 _facts: dict[int, OpFacts] = {}

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from stepper.engine.vitals import Vitals
 from stepper.importers.torch import private
 from stepper.importers.torch.monitor.names import LIBRARY_NAMERS, find_names
 from stepper.importers.torch.monitor.observer import CallObjects
 from stepper.importers.torch.screen import DeviceScalars, Norms
 from stepper.importers.torch.structures import named_tensors
 from stepper.text import abridged, unique
+from stepper.training import StepStats
 
 #: What says which weights are trained: an optimizer or, where there is none, an outermost module.
 WeightOwner: TypeAlias = Optimizer | Module
@@ -229,24 +229,28 @@ class StepMeter:
         self._weights.setdefault(owner, _Measure([*norms.tensors], norms.reading))
         return norms
 
-    def read(self, objects: CallObjects) -> Vitals | None:
+    def read(self, objects: CallObjects) -> StepStats | None:
         """What was measured of the call that has ended, if it was a step."""
-        vitals = Vitals({}, self.is_skipped, self._follows_a_gap)
-        values = vitals.values
+        stats = StepStats(
+            is_skipped=self.is_skipped,
+            follows_a_gap=self._follows_a_gap,
+            find_names=self._parts.names,
+        )
         for owner, weights in self._weights.items():
             parts = self._parts.of(owner, weights.weights, objects)
             for part, norm in weights.by_part(parts):
-                values["weights", part] = norm
+                stats.weight_norms[part] = norm
             gradients = self._gradients.pop(id(owner), None)
             for part, norm in gradients.by_part(parts) if gradients else ():
                 # An overflow that the scaler skips is the scale's doing, and says nothing of size.
                 if math.isfinite(norm) or not self.is_skipped:
-                    values["gradients", part] = norm
-        if values and self._loss_reading is not None:
-            _, first = next(iter(values))
-            values["loss", first] = self._loss_reading.values[0] / _value(self._scale)
-        self._has_read |= bool(values)
-        return vitals if values else None
+                    stats.gradient_norms[part] = norm
+        if not (stats.weight_norms or stats.gradient_norms):
+            return None
+        if self._loss_reading is not None:
+            stats.loss = self._loss_reading.values[0] / _value(self._scale)
+        self._has_read = True
+        return stats
 
 
 def _value(scale: DeviceScalars | None) -> float:

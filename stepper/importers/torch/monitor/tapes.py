@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch.optim import Optimizer
 
-from stepper.engine.host import Interest, OnCall, RecordedCall
+from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.engine.vitals import Vitals
 from stepper.errors import BadCallError
 from stepper.importers.torch.monitor import ranks
 from stepper.importers.torch.monitor.names import find_names
@@ -24,14 +23,15 @@ from stepper.importers.torch.tape.checksums import ChecksumTape, TapeChecksums
 from stepper.importers.torch.tape.events import TapeEntry
 from stepper.importers.torch.tape.recording import RejectedCall
 from stepper.importers.torch.tape.tape import Tape
+from stepper.training import StepStats
 
 
 @dataclass
 class WatchedProgram:
     """What the threads of a watched program share."""
 
-    on_call: OnCall
-    interest: Interest
+    on_call: OnStep
+    interest: HostOptions
     has_optimizer: bool = False
     has_compiled: bool = False
     steps: WeakKeyDictionary[Optimizer, int] = field(default_factory=WeakKeyDictionary)
@@ -43,7 +43,7 @@ class WatchedProgram:
 
 
 class Handover:
-    """Makes a `RecordedCall` of each of one thread's tapes. `labels` is that call's."""
+    """Makes a `Step` of each of one thread's tapes. `labels` is that call's."""
 
     def __init__(self, program: WatchedProgram, labels: Callable[[], dict[str, Any]]) -> None:
         self._program = program
@@ -53,12 +53,9 @@ class Handover:
         #: The ops of the call before, if the next may hold their gradients.
         self.earlier_ops: list[Any] = []
 
-    def skipped(self, extent: Any, vitals: Vitals | None) -> None:
+    def skipped(self, extent: Any, stats: StepStats | None) -> None:
         """Have a call counted that was not recorded."""
-        is_usual = extent == "whole" and vitals is None
-        self._program.on_call(
-            _SKIPPED if is_usual else replace(_SKIPPED, extent=extent, vitals=vitals)
-        )
+        self._program.on_call(Step(_unrecorded, _nothing, "unseen", stats, extent=extent))
 
     def recorded(
         self,
@@ -69,7 +66,7 @@ class Handover:
         is_clean: bool,
         is_last: bool = False,
         rejected_call: RejectedCall | None = None,
-        vitals: Vitals | None = None,
+        stats: StepStats | None = None,
     ) -> Any:
         """Hand over a tape. For one that stands at a failed op, returns that op's outputs."""
         is_scaled = objects.is_scaled
@@ -80,23 +77,23 @@ class Handover:
                 sessions.append(self._open(tape, objects, error, is_last, is_scaled, rejected_call))
             return sessions[0].start(**how)
 
-        call = RecordedCall(
+        is_nonfinite = not (is_clean or is_scaled or self._uses_scaler_overflow(tape)) and (
+            tape.results.has_nan or tape.has_read_a_nan or not tape.strict_results.is_finite
+        )
+        call = Step(
             start,
             partial(_raise, error) if extent == "failed" else _nothing,
+            "clean" if is_clean else "nonfinite" if is_nonfinite else "suspect",
+            stats,
             prefers_native=True,
             outlives_quit=self._program.interest.module_class is not None and extent != "failed",
             extent=extent,
             continues=self.continues,
-            is_clean=is_clean,
             has_error=error is not None,
-            is_spoiled=not (is_clean or is_scaled or self._uses_scaler_overflow(tape))
-            and (tape.results.has_nan or tape.has_read_a_nan or not tape.strict_results.is_finite),
             witness=TapeChecksums(tape, objects.variables, bool(objects.optimizers), error)
             if isinstance(tape, ChecksumTape)
             else None,
             labels=self._labels,
-            vitals=vitals,
-            part_names=self._program.parts.names,
             write_back=_write_back,
             after_finding=ranks.wait_for_the_others,
         )
@@ -159,6 +156,3 @@ def _unrecorded(**how: Any) -> NoReturn:
 
 def _raise(error: Any) -> NoReturn:
     raise error
-
-
-_SKIPPED = RecordedCall(_unrecorded, _nothing, is_clean=True)

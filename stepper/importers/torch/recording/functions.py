@@ -11,7 +11,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepper.engine.formats import Recorded
-from stepper.engine.host import replaced
 from stepper.errors import StepperError
 from stepper.importers.torch import private
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
@@ -23,6 +22,7 @@ from stepper.importers.torch.tape.backend import RecordedBackend
 from stepper.importers.torch.tape.checksums import mark_returned
 from stepper.importers.torch.tape.recording import TapeRecording, rejected_call_in
 from stepper.importers.torch.tape.tape import Tape
+from stepper.patches import replaced
 from stepper.sources import positional_names
 
 
