@@ -161,7 +161,7 @@ class Report(
         """
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         always = () if self.ok else ("kind", "node", "op", "tensor", "frames")
-        data = {k: v for k, v in values.items() if k in always or v not in (None, [], {})}
+        data = {k: v for k, v in values.items() if k in always or not _is_empty(v)}
         if self.index is not None:
             data["index"] = self.index
         if self.keep is not None:
@@ -202,6 +202,10 @@ class Report(
         lines = [f"  {label:<{width}}  {text}" for label, text in rows]
         lines += self._kept_lines()
         return printable("\n".join([self.summary, *lines, *self.notes, *caveats_of(self)]))
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, list | dict) and not value)
 
 
 def evidence_of(report: Report) -> list[tuple[str, str]]:
