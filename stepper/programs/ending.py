@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import importlib
 import os
 import shutil
 import signal
@@ -16,7 +18,7 @@ from typing import ClassVar, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 from stepper.patches import replaced
-from stepper.programs import private, saves
+from stepper.programs import saves
 from stepper.programs.ledger import Ledger
 from stepper.programs.processes import Descendants
 from stepper.sources import is_users
@@ -146,7 +148,7 @@ class Ending:
         self._wait_for_threads()
         if self.owns_process:
             with self.interruptible():
-                private.run_exit_handlers()
+                atexit._run_exitfuncs()
 
     def break_off(self, status: int) -> None:
         """End a program that Ctrl-C or a closed pipe has unwound. If it was ending, hurry."""
@@ -184,7 +186,7 @@ class Ending:
     def _wait_for_threads(self) -> None:
         if self.owns_process:
             with self.interruptible():
-                private.join_threads()
+                _join_threads()
         if self.status is not None and (self._threads() or self._descendants.living()):
             # Python does not wait for daemons, but their saves had no reason to expect the end.
             may_begin = self.owns_process and not self._is_overdue
@@ -226,6 +228,14 @@ class Ending:
             shutil.rmtree(self._ledger.folder, ignore_errors=True)
         finally:
             exit_at_once(self.status or 0)
+
+
+def _join_threads() -> None:
+    """As Python does at exit, tell idle executors to finish, and wait for all but daemons."""
+    # These refuse to be imported from here on, and checking a late call may need them.
+    for kind in ("thread", "process"):
+        importlib.import_module(f"concurrent.futures.{kind}")
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def exit_at_once(status: int) -> NoReturn:

@@ -118,7 +118,7 @@ class _Calls:
         returned = step.unwatched()
         with self._turn:
             results = step.real_results(returned)
-            witness = self._sessions.witness(run, results)
+            witness = self._sessions.checksums_of(run, results)
             call = Call(step.number, witness.summary())
             self._wait(call, lambda: run, witness, partial(check_replay, run, results))
         return returned

@@ -20,10 +20,10 @@ from stepper.programs.diffing.messages import Call
 from stepper.programs.diffing.objects import DifferingObjects, without_objects
 from stepper.programs.diffing.process import ProgramProcess
 from stepper.programs.diffing.repeats import Repeat
-from stepper.programs.diffing.sessions import updated_otherwise
 from stepper.programs.diffing.tracing import Tracer
 from stepper.saving.opening import open_call
 from stepper.text import printable
+from stepper.values.checksums import checksum
 
 
 class Verdict(NamedTuple):
@@ -97,7 +97,7 @@ class Judge:
         if is_only_in_objects := rest.ok and not report.ok:
             self.objects.note(theirs, own)
         report = Tracer(causes, theirs, ours).improve(report)
-        if report.ok and (variable := updated_otherwise(theirs, ours)):
+        if report.ok and (variable := _updated_otherwise(theirs, ours)):
             report = Report.cannot_tell(
                 f"the outputs agree, but {variable} is not updated to the same bits. diff tells "
                 "rounding from a fault only in the updates of PyTorch's calls."
@@ -113,3 +113,24 @@ class Judge:
 
     def _count_node(self, *where: object) -> None:
         self.nodes += 1
+
+
+def _updated_otherwise(reference: Run, candidate: Run) -> str:
+    """A variable that a session's or a function's call leaves with a value that the other lacks."""
+    calls = candidate, reference
+    if all(call.closure.graph.is_recording or not call.closure.updated_variables for call in calls):
+        return ""
+    ours, theirs = map(_updates, calls)
+    lone = (
+        name
+        for side, other in ((ours, theirs), (theirs, ours))
+        for name in side
+        if side[name] not in other.values()
+    )
+    return next(lone, "")
+
+
+def _updates(call: Run) -> dict[str, int]:
+    run, to_numpy = call.trial(muted=True), call.backend.to_numpy
+    run.advance()
+    return {s.name: checksum(to_numpy(run.root.state(s))) for s in run.closure.updated_variables}

@@ -51,27 +51,6 @@ def check_replay(run: Run, results: Any) -> None:
         raise StepperError("Node by node it gives other results than the program's session did.")
 
 
-def updated_otherwise(reference: Run, candidate: Run) -> str:
-    """A variable that a session's or a function's call leaves with a value that the other lacks."""
-    calls = candidate, reference
-    if all(call.closure.graph.is_recording or not call.closure.updated_variables for call in calls):
-        return ""
-    ours, theirs = map(_updates, calls)
-    lone = (
-        name
-        for side, other in ((ours, theirs), (theirs, ours))
-        for name in side
-        if side[name] not in other.values()
-    )
-    return next(lone, "")
-
-
-def _updates(call: Run) -> dict[str, int]:
-    run, to_numpy = call.trial(muted=True), call.backend.to_numpy
-    run.advance()
-    return {s.name: checksum(to_numpy(run.root.state(s))) for s in run.closure.updated_variables}
-
-
 class SessionCalls:
     """Remembers what one program's calls have computed, which later ones may be given."""
 
@@ -79,7 +58,7 @@ class SessionCalls:
         self._outputs: list[int] = []
         self._variables: dict[str, int] = {}
 
-    def witness(self, run: Run, results: Any) -> _SessionWitness:
+    def checksums_of(self, run: Run, results: Any) -> _SessionWitness:
         """The witness of a call that has just been made. `run` was started before it was."""
         carried = {*self._outputs, *self._variables.values()}
         states = [*run.closure.updated_variables]
