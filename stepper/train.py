@@ -1,7 +1,7 @@
 """TensorFlow 1's `tf.train`: optimizers, and sessions with hooks."""
 
 from stepper.build.optimizers import AdamOptimizer, GradientDescentOptimizer, MomentumOptimizer
-from stepper.programs.monitored import (
+from stepper.programs.monitored_session import (
     MonitoredSession,
     SessionRunArgs,
     SessionRunContext,

@@ -20,10 +20,10 @@ from stepper.cli.precision import precision_command
 from stepper.cli.step import step_command
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError, describe
-from stepper.programs.diffing.signals import Signalled
+from stepper.programs.diff.signals import Signalled
 from stepper.programs.early_interrupt import imports_are_done
-from stepper.programs.ending import Ending
 from stepper.programs.scripts import ScriptError
+from stepper.programs.shutdown import Shutdown
 from stepper.text import printable
 from stepper.values.files import check_fillable
 
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     Without `arguments` it is this process's own, and the process ends with a script that it runs.
     """
-    Ending.owns_process = arguments is None
+    Shutdown.owns_process = arguments is None
     try:
         imports_are_done()
         try:

@@ -21,11 +21,11 @@ from stepper.engine.frame import Stop
 from stepper.engine.host import Step
 from stepper.engine.run import Run
 from stepper.errors import StepperError
-from stepper.programs.checking import check_script
+from stepper.programs.check_script import check_script
+from stepper.programs.check_step import add_real_results
 from stepper.programs.debugger import open_at_finding
-from stepper.programs.ending import Ending
-from stepper.programs.ledger import Watch
-from stepper.programs.real_results import add_real_results
+from stepper.programs.shared_state import WatchOptions
+from stepper.programs.shutdown import Shutdown
 from stepper.prompt.render.progress import NodeCounter
 from stepper.saving.verdicts import with_saved_check
 
@@ -61,7 +61,7 @@ def check_one_of_many(models: ModelFiles, file: Path) -> tuple[Report, Run]:
 
 
 def _check_script(options: Namespace) -> int:
-    watch = Watch(
+    watch = WatchOptions(
         options.module,
         True,
         options.memory_limit,
@@ -96,7 +96,7 @@ def _output_set_aside() -> Iterator[TextIO]:
     """Send what the script prints to standard error, and give the real standard output."""
     stdout = sys.stdout
     with ExitStack() as undo:
-        if Ending.owns_process:
+        if Shutdown.owns_process:
             # Native code and other processes write to the descriptor.
             stdout = undo.enter_context(open(os.dup(1), "w"))
             undo.callback(os.dup2, stdout.fileno(), 1)

@@ -48,8 +48,8 @@ from stepper.engine.frame import Stop
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError, import_extra
-from stepper.programs.diffing.lockstep import diff_scripts
-from stepper.programs.diffing.messages import Script
+from stepper.programs.diff.lockstep import diff_scripts
+from stepper.programs.diff.messages import Script
 from stepper.prompt.render.pictures import save_drift, save_ranking
 from stepper.prompt.render.progress import NodeCounter
 from stepper.saving.opening import is_saved_call, reference_side

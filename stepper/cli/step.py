@@ -11,8 +11,8 @@ from stepper.cli.output import make_debugger
 from stepper.engine.host import Step
 from stepper.errors import OpError
 from stepper.programs.debugger import Quit
-from stepper.programs.ledger import Watch
 from stepper.programs.scripts import run_script
+from stepper.programs.shared_state import WatchOptions
 from stepper.programs.wrappers import record_for_tensorboard
 from stepper.prompt.tracer import TensorTracer
 from stepper.text import printable
@@ -39,7 +39,7 @@ def step_command(options: Namespace) -> int:
         if (traces or options.tensorboard) and not options.command:
             debugger.next_stop = None
         if model is None:
-            watch = Watch(options.module, first_call=options.first_call or 1)
+            watch = WatchOptions(options.module, first_call=options.first_call or 1)
             run_script(options.file, options.arguments, debugger, watch)
         else:
             try:

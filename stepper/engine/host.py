@@ -6,21 +6,66 @@ to `check`, the prompt or `diff`, which say in `HostOptions` what they need of t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import RunMetadata, Session
-from stepper.engine.summary import Witness
 from stepper.errors import OpError
 from stepper.graph import Tensor
 from stepper.internal_errors import forward
 from stepper.patches import Patch, around, patched
 from stepper.training import StepStats
+
+
+@dataclass
+class ResultChecksums:
+    """The checksums of a call's real results."""
+
+    #: Its outputs and losses, in order.
+    outputs: list[int]
+    #: Its gradients and all that it wrote, sorted, since a refactor may change their order.
+    updates: list[int] = field(default_factory=list)
+    #: The values that Python read.
+    reads: list[int] = field(default_factory=list)
+    #: The objects that it returned and that could not be looked into.
+    opaque: list[str] = field(default_factory=list)
+    is_training: bool = False
+    #: Whether its results hold a NaN that no mask or loss scaler accounts for.
+    is_nonfinite: bool = False
+    #: Whether the program ended in it with an error, and whether that was an op's.
+    is_cut_short: bool = False
+    has_failed_op: bool = False
+
+
+class ValueOrigin(NamedTuple):
+    """How a value came to be, in the program's own run."""
+
+    #: The random op that it follows from or, if there is none, the op that made it.
+    op: str = ""
+    source: str = ""
+    #: For a random op, the checksum of its generator's state.
+    draw: int | None = None
+    #: Whether the model computed it in an earlier call, so that it holds that call's rounding.
+    is_carried: bool = False
+
+
+class CallChecksums(Protocol):
+    """What saw a call's real values."""
+
+    def summary(self) -> ResultChecksums:
+        """Every call is asked for this, so it is cheap."""
+
+    def checksums(self, run: Run) -> Mapping[Tensor, int]:
+        """The checksums of the real values of a replay's tensors, as far as they were taken."""
+
+    def origins(self, run: Run) -> Mapping[Tensor, ValueOrigin]:
+        """The origins of a replay's inputs, variables and random numbers, as far as known."""
+
 
 #: What a host knows of a step's numbers when it hands the step over.
 #:
@@ -78,7 +123,7 @@ class Step:
     #: Whether an error is only the framework's way of saying that a data set has ended.
     is_end_of_data: Callable[[BaseException], bool] = lambda error: False
     #: The checksums of its real values, if `HostOptions.checksums` asked for them.
-    witness: Witness | None = None
+    call_checksums: CallChecksums | None = None
     #: More fields for a report on it, such as its rank.
     labels: Callable[[], dict[str, Any]] = dict
     #: Called once a finding is shown, with whether the fault began in another process.

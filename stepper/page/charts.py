@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
-from stepper.analysis.growth import Point, curves_of, points_of, rises_in
-from stepper.analysis.history import QUANTITIES, Quantity, Trend
+from stepper.analysis.training.growth import Point, curves_of, points_of, rises_in
+from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
 from stepper.page.readings import number
 
 WIDTH, HEIGHT = 216, 104

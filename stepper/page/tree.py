@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from stepper.analysis.modules import Module, module_tree
+from stepper.analysis.modules.tree import Module, module_tree
 from stepper.graph import Node
 
 _MOST_ROWS, _MOST_CHILDREN, _DEEPEST = 2000, 250, 16

@@ -19,70 +19,70 @@ from stepper.analysis.report import Report
 from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
 from stepper.internal_errors import describe
-from stepper.programs.call_checker import CallChecker
+from stepper.programs.check_step import StepChecker
 from stepper.programs.debugger import open_at_finding
-from stepper.programs.ending import Quit, is_unwinding
 from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.interrupts import shield_worker
-from stepper.programs.ledger import Ledger
 from stepper.programs.processes import passing_on
+from stepper.programs.shared import SharedState
+from stepper.programs.shutdown import Quit, is_unwinding
 
 _for_life = ExitStack()
 
 
 def watch_this_process(folder: str) -> None:
     """Watch a spawned process for the rest of its life. startup/sitecustomize.py calls this."""
-    ledger = Ledger(folder)
-    options = HostOptions(note_unseen=ledger.note_unseen)
-    handler = partial(child_handler, ledger, options)
-    _for_life.enter_context(passing_on(ledger))
-    watch = watching(handler(), options, handler, partial(fail_in_child, ledger))
+    shared = SharedState(folder)
+    options = HostOptions(note_unseen=shared.note_unseen)
+    handler = partial(child_handler, shared, options)
+    _for_life.enter_context(passing_on(shared))
+    watch = watching(handler(), options, handler, partial(fail_in_child, shared))
     at_end_of_child(_for_life.enter_context(watch))
 
 
-def child_handler(ledger: Ledger, options: HostOptions) -> OnStep:
+def child_handler(shared: SharedState, options: HostOptions) -> OnStep:
     """What takes the calls of a process that is not the main one. It has no prompt."""
 
     def let_by(step: Step) -> Any:
         if step.extent == "whole":
-            ledger.count_call()
+            shared.count_call()
         return step.unwatched()
 
     def handle(step: Step) -> Any:
-        if not ledger.is_ending:
-            return driver(step) if ledger.watch.checks else let_by(step)
+        if not shared.is_ending:
+            return driver(step) if shared.watch.checks else let_by(step)
         if is_part_of_clean_up or is_unwinding() or step.extent == "piece":
             return step.unwatched()
         raise Quit
 
-    if ledger.watch.has_prompt:
+    if shared.watch.has_prompt:
         shield_worker()
-    is_part_of_clean_up = ledger.is_ending
-    driver = CallChecker(ledger, partial(_hand_over, ledger), ledger.count_call).driver
-    options.module_class = ledger.watch.module_class
+    is_part_of_clean_up = shared.is_ending
+    driver = StepChecker(shared, partial(_hand_over, shared), shared.count_call).driver
+    options.module_class = shared.watch.module_class
     options.is_stepped = options.stops_at_errors = False
     options.checksums = None
-    options.skips_next = driver.skips_next if ledger.watch.checks else lambda: True
+    options.skips_next = driver.skips_next if shared.watch.checks else lambda: True
     return handle
 
 
-def fail_in_child(ledger: Ledger, error: Exception) -> NoReturn:
+def fail_in_child(shared: SharedState, error: Exception) -> NoReturn:
     """Have the main process report an error of stepper's, and end the program."""
-    ledger.note_internal_error(describe(error))
-    _quit_with_the_program(ledger)
+    shared.note_internal_error(describe(error))
+    _quit_with_the_program(shared)
 
 
 def _hand_over(
-    ledger: Ledger, report: Report, run: Run | None, shown: Callable[[], None]
+    shared: SharedState, report: Report, run: Run | None, shown: Callable[[], None]
 ) -> NoReturn:
     name = multiprocessing.current_process().name
     report.process = str(os.getpid()) if name == "MainProcess" else name
     if report.was_received:
         # The program has one finding, and that is for the process in which it began.
         shown()
-    if ledger.claim(report):
-        printed, watch = io.StringIO(), ledger.watch
+    if shared.claim(report):
+        printed, watch = io.StringIO(), shared.watch
         try:
             tell = partial(print, file=sys.stderr, flush=True)
             if watch.save is not None:
@@ -94,14 +94,14 @@ def _hand_over(
                     open_at_finding(report, run, watch.commands, False, watch.memory_limit)
         except Exception as error:
             # Before the finding is handed over, after which the main process may end at once.
-            ledger.note_internal_error(describe(error))
+            shared.note_internal_error(describe(error))
         finally:
-            ledger.hand_over(printed.getvalue())
-    _quit_with_the_program(ledger)
+            shared.hand_over(printed.getvalue())
+    _quit_with_the_program(shared)
 
 
-def _quit_with_the_program(ledger: Ledger) -> NoReturn:
+def _quit_with_the_program(shared: SharedState) -> NoReturn:
     """To leave before the main process does would look to the program like a crash."""
-    while not ledger.is_ending and ledger.folder.exists() and psutil.pid_exists(ledger.main_pid):
+    while not shared.is_ending and shared.folder.exists() and psutil.pid_exists(shared.main_pid):
         time.sleep(0.1)
     raise Quit

@@ -18,8 +18,8 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stepper.analysis.filters import Filters
-from stepper.analysis.history import Trend
 from stepper.analysis.report import Report
+from stepper.analysis.training.history import Trend
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.host import Step
 from stepper.engine.node_stepper import NodeStepper
@@ -28,9 +28,8 @@ from stepper.errors import BadCallError, OpError, StepperError
 from stepper.graph import FramePath, Node, Role, Tensor
 from stepper.internal_errors import is_from_a_signal, raise_in_program
 from stepper.programs.driver import Driver
-from stepper.programs.ending import Quit as Quit
 from stepper.programs.interrupts import LongRun
-from stepper.programs.watchers import filtering, forgetting
+from stepper.programs.shutdown import Quit as Quit
 from stepper.prompt.calls import NextStop, StoppedCall
 from stepper.prompt.render.progress import counting
 from stepper.prompt.settings import Settings
@@ -498,3 +497,37 @@ def _replayable(step: Step, limits: dict[str, Any]) -> Run | None:
     except StepperError:
         return None
     return None if run.closure.effects or run.closure.updated_variables else run
+
+
+def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> Stop:
+    """A watcher that adds the tensors that pass `run`'s filter to a list."""
+    passes, excluded, scope = next_stop.passes, next_stop.excluded, next_stop.scope or None
+    assert passes is not None
+
+    def watch(frame: Frame, node: Node) -> None:
+        if excluded is not None and excluded.match(node.name):
+            return
+        held, to_numpy = frame.handles.held, frame.context.backend.to_numpy
+        for tensor in node.outputs:
+            if tensor in held:
+                value = held[tensor]
+            elif frame.has_value(tensor):
+                value = frame.value(tensor)
+            else:
+                continue
+            if (scope is None or scope.includes(frame, tensor)) and passes(tensor, to_numpy(value)):
+                passing.append((frame.path, tensor))
+
+    return watch
+
+
+def forgetting(next_stop: NextStop) -> Stop:
+    """A watcher that frees the tensors outside `run`'s scope after their last use."""
+
+    def watch(frame: Frame, node: Node) -> None:
+        *_, frees = frame.schedule.steps[node]
+        for tensor in frees:
+            if tensor in frame.handles.held and not next_stop.scope.includes(frame, tensor):
+                frame.handles.drop(tensor)
+
+    return watch

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepper.analysis.history import History, Trend
+from stepper.analysis.training.history import History, Trend
 from stepper.engine.host import OnStep, Step
 from stepper.engine.run import Run
 from stepper.graph import Node

@@ -17,7 +17,7 @@ from typing import Any
 import psutil  # type: ignore[import-untyped]
 
 from stepper.patches import replaced
-from stepper.programs.ledger import Ledger
+from stepper.programs.shared import SharedState
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _PYTHON = r"\bpython[\d.]*(?:\.exe)?\b"
@@ -31,17 +31,17 @@ _SERVER = re.compile(r"from multiprocessing\.(resource_tracker|forkserver) impor
 
 
 @contextmanager
-def passing_on(ledger: Ledger) -> Iterator[None]:
+def passing_on(shared: SharedState) -> Iterator[None]:
     """Have each Python that this process starts join the ledger, or note that it cannot."""
     popen, system, start = subprocess.Popen.__init__, os.system, BaseProcess.start
     signature = inspect.signature(popen)
 
     def announce(command: Any) -> None:
         # The program may have set its own PYTHONPATH since.
-        os.environ.update(_variables(ledger, os.environ))
+        os.environ.update(_variables(shared, os.environ))
         words = [command] if isinstance(command, str | bytes | os.PathLike) else command
         if _UNWATCHABLE.search(text := " ".join(map(os.fsdecode, words))):
-            ledger.note_unseen(
+            shared.note_unseen(
                 f"`{text:.200}` starts a Python that ignores PYTHONPATH, so it was not watched. "
                 "Check its script separately."
             )
@@ -54,7 +54,7 @@ def passing_on(ledger: Ledger) -> Iterator[None]:
         announce(call.arguments["args"])
         if (given := call.arguments.get("env")) is not None:
             own = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-            call.arguments["env"] = own | _variables(ledger, own)
+            call.arguments["env"] = own | _variables(shared, own)
         popen(*call.args, **call.kwargs)
 
     @wraps(system)
@@ -70,7 +70,7 @@ def passing_on(ledger: Ledger) -> Iterator[None]:
         start(process)
 
     with ExitStack() as undo:
-        for name, value in _variables(ledger, os.environ).items():
+        for name, value in _variables(shared, os.environ).items():
             undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
         undo.enter_context(replaced(subprocess.Popen, "__init__", watched_popen))
@@ -79,11 +79,11 @@ def passing_on(ledger: Ledger) -> Iterator[None]:
         yield
 
 
-def _variables(ledger: Ledger, environment: Mapping[str, str]) -> dict[str, str]:
+def _variables(shared: SharedState, environment: Mapping[str, str]) -> dict[str, str]:
     given = environment.get("PYTHONPATH")
     others = [folder for folder in given.split(os.pathsep) if folder != _STARTUP] if given else []
     return {
-        "STEPPER_LEDGER": str(ledger.folder),
+        "STEPPER_LEDGER": str(shared.folder),
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
     }
 
@@ -98,19 +98,19 @@ def _set_variable(name: str, value: str | None) -> None:
 class Descendants:
     """The processes that this one starts from now on, and those that they start."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
         self._earlier = set(psutil.Process().children(recursive=True))
         self._known: set[psutil.Process] = set()
 
     def living(self) -> list[psutil.Process]:
         """Those that still run. A Python, or one seen before, counts even without its parent."""
         self._known |= set(psutil.Process().children(recursive=True)) - self._earlier
-        for pid in self._ledger.spawned:
+        for pid in self._shared.spawned:
             with suppress(psutil.Error):
                 # The id may have passed to a process that is not the program's.
                 process = psutil.Process(pid)
-                if process.environ().get("STEPPER_LEDGER") == str(self._ledger.folder):
+                if process.environ().get("STEPPER_LEDGER") == str(self._shared.folder):
                     self._known.add(process)
         return [process for process in list(self._known) if works_for_the_program(process)]
 

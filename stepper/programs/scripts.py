@@ -22,12 +22,12 @@ from stepper.internal_errors import InternalError, describe, guard
 from stepper.patches import replaced
 from stepper.programs.children import child_handler, fail_in_child
 from stepper.programs.debugger import Debugger
-from stepper.programs.ending import Ending, Quit, exit_at_once
 from stepper.programs.hosts import watching
-from stepper.programs.ledger import Ledger, Watch
+from stepper.programs.pending_writes import tell
 from stepper.programs.processes import passing_on
-from stepper.programs.saves import tell
-from stepper.programs.scratch import ScratchFolder
+from stepper.programs.shared import SharedState, WatchOptions
+from stepper.programs.shared_state import ScratchFolder
+from stepper.programs.shutdown import Quit, Shutdown, exit_at_once
 from stepper.sources import belongs_to
 from stepper.text import counted, printable
 from stepper.values.files import protect
@@ -40,11 +40,11 @@ class ScriptError(Exception):
 class Program:
     """One run of a script, with its threads and processes. Use it in a `with` block."""
 
-    def __init__(self, path: Path, arguments: Sequence[str], watch: Watch) -> None:
+    def __init__(self, path: Path, arguments: Sequence[str], watch: WatchOptions) -> None:
         self.path = path
         self._scratch = ScratchFolder()
-        self.ledger = Ledger.create(self._scratch.path, watch)
-        self.ending = Ending(self.ledger)
+        self.shared = SharedState.create(self._scratch.path, watch)
+        self.ending = Shutdown(self.shared)
         self._arguments = arguments
         self._internal_error: str | None = None
         self._telling = threading.Lock()
@@ -68,7 +68,7 @@ class Program:
         That is a `ScriptError`, or a `SystemExit` with a status. If stepper fails, this raises
         `InternalError`. Another thread calls `poll` now and then, to look at the ledger.
         """
-        path, ledger = self.path, self.ledger
+        path, shared = self.path, self.shared
         try:
             source = path.read_bytes()
         except OSError as error:
@@ -76,12 +76,12 @@ class Program:
         protect(path, "the script that is running")
         main = types.ModuleType("__main__")
         main.__file__ = str(path.absolute())
-        handle, in_fork = partial(self._handle, on_step), partial(child_handler, ledger, options)
-        options.module_class, options.tell = ledger.watch.module_class, tell
+        handle, in_fork = partial(self._handle, on_step), partial(child_handler, shared, options)
+        options.module_class, options.tell = shared.watch.module_class, tell
         with ExitStack() as undo:
             undo.enter_context(self._polling(poll))
             finish = undo.enter_context(watching(handle, options, in_fork, self._fail))
-            undo.enter_context(passing_on(ledger))
+            undo.enter_context(passing_on(shared))
             undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
             undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
             undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
@@ -92,10 +92,10 @@ class Program:
                 self.ending.finish()
             except (KeyboardInterrupt, BrokenPipeError) as error:
                 failure = error
-                if os.getpid() == ledger.main_pid:
+                if os.getpid() == shared.main_pid:
                     self.ending.break_off(130 if isinstance(error, KeyboardInterrupt) else 141)
                     raise
-            if os.getpid() != ledger.main_pid:
+            if os.getpid() != shared.main_pid:
                 # A fork that ran to the script's end has no verdict of its own to give.
                 exit_at_once(_exit_status(failure))
         self.raise_internal_error()
@@ -109,7 +109,7 @@ class Program:
 
     def why_no_call(self) -> str:
         """What to tell the user of a script that made no call."""
-        if (module_class := self.ledger.watch.module_class) is not None:
+        if (module_class := self.shared.watch.module_class) is not None:
             return f"{self.path} ended without calling a module of the class {module_class}."
         return (
             f"{self.path} never ran a graph that can be stepped: it ran no PyTorch op, "
@@ -147,15 +147,15 @@ class Program:
             done.set()
 
     def _fail(self, error: Exception) -> NoReturn:
-        if os.getpid() != self.ledger.main_pid:
-            fail_in_child(self.ledger, error)
-        self.ledger.note_internal_error(describe(error))
+        if os.getpid() != self.shared.main_pid:
+            fail_in_child(self.shared, error)
+        self.shared.note_internal_error(describe(error))
         self._take_internal_error()
         raise self.ending.quit()
 
     def _take_internal_error(self) -> None:
         with self._telling:
-            if self._internal_error is None and (text := self.ledger.internal_error) is not None:
+            if self._internal_error is None and (text := self.shared.internal_error) is not None:
                 self._internal_error = text
                 with suppress(OSError):
                     print(f"ERROR: {text}", file=self._stderr, flush=True)
@@ -191,7 +191,9 @@ class Program:
         return None
 
 
-def run_script(path: Path, arguments: Sequence[str], debugger: Debugger, watch: Watch) -> None:
+def run_script(
+    path: Path, arguments: Sequence[str], debugger: Debugger, watch: WatchOptions
+) -> None:
     """Run a script for the prompt, which gets the calls of the main process."""
 
     def on_step(step: Step) -> Any:
@@ -202,7 +204,7 @@ def run_script(path: Path, arguments: Sequence[str], debugger: Debugger, watch: 
     debugger.driver.first_call = watch.first_call
     with Program(path, arguments, replace(watch, has_prompt=True)) as program:
         options = HostOptions(skips_next=debugger.skips_next, is_stepped=True, stops_at_errors=True)
-        failure, elsewhere = program.run(on_step, options), program.ledger.calls
+        failure, elsewhere = program.run(on_step, options), program.shared.calls
     if program.ending.status is not None:
         raise Quit(program.ending.status)
     if failure is not None:

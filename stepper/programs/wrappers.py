@@ -15,7 +15,7 @@ from stepper.engine.session import BaseSession
 from stepper.errors import StepperError, import_extra
 from stepper.importers import framework_of
 from stepper.programs.debugger import Debugger
-from stepper.programs.monitored import MonitoredSession, SessionRunHook
+from stepper.programs.monitored_session import MonitoredSession, SessionRunHook
 
 
 class _Wrapper(BaseSession):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from stepper.analysis.history import Trend
-from stepper.analysis.overview.flow import Flow
+from stepper.analysis.modules.flow import DataFlow
 from stepper.analysis.report import Report
+from stepper.analysis.training.history import Trend
 from stepper.engine.frame import Frame
 from stepper.engine.inspector import Position
 from stepper.engine.node_stepper import NodeStepper
@@ -157,9 +157,9 @@ class StoppedCall:
         return self.stepper.run.context.feeds
 
     @cached_property
-    def flow(self) -> Flow:
+    def flow(self) -> DataFlow:
         """Which of its tensors are activations, and which are gradients."""
-        return Flow(self.stepper.run.closure)
+        return DataFlow(self.stepper.run.closure)
 
     def offers(self, frame: Frame, tensor: Tensor) -> bool:
         """Whether a tensor is to be listed."""

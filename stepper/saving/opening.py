@@ -12,8 +12,8 @@ from typing import Any, get_type_hints
 import msgspec
 import numpy as np
 
-from stepper.analysis.history import is_sound
 from stepper.analysis.report import Report
+from stepper.analysis.training.history import is_sound
 from stepper.engine.backend import Backend
 from stepper.engine.parts import Start
 from stepper.engine.session import Session

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from stepper.analysis.growth import growth_lines
-from stepper.analysis.history import History, is_sound
+from stepper.analysis.training.growth import growth_lines
+from stepper.analysis.training.history import History, is_sound
 from stepper.prompt.render.trends import rows_of, trend_lines
 from stepper.training import StepStats
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from stepper.analysis.modules import module_tree
+from stepper.analysis.modules.tree import module_tree
 from tests.onnx_support import model
 
 TWO_LAYERS = "g (float[2] x) => (float[2] y) { h = Mul (x, first) \n y = Mul (h, second) }"

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from stepper.programs.diffing.child import serve
+from stepper.programs.diff.child import serve
 
 
 class Fork:
@@ -54,4 +54,4 @@ class Fork:
 @pytest.fixture
 def forked(monkeypatch):
     """Has `stepper diff` fork its programs."""
-    monkeypatch.setattr("stepper.programs.diffing.process.launch", Fork)
+    monkeypatch.setattr("stepper.programs.diff.process.launch", Fork)

@@ -152,7 +152,7 @@ def test_a_save_in_the_background_outlasts_the_comparison(diff, value, status):
 
 
 def test_what_a_program_leaves_hanging_is_named(diff, monkeypatch):
-    monkeypatch.setattr("stepper.programs.saves.PATIENCE", 0.2)
+    monkeypatch.setattr("stepper.programs.pending_writes.PATIENCE", 0.2)
     done = diff("print(subprocess.Popen(['sleep', '600']).pid)\ncall()")
     assert all(f"Cut off the process {pid} (sleep)" in done.err for pid in printed(done))
     assert (done.status, len(printed(done)), os.listdir()) == (0, 2, [])

@@ -598,8 +598,8 @@ def test_programs_take_turns_and_their_lines_are_labelled(write, folder):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_when_the_command_is_stopped(folder, number):
     text = """
-        import subprocess, time, stepper.programs.saves
-        stepper.programs.saves.PATIENCE = 1
+        import subprocess, time, stepper.programs.pending_writes
+        stepper.programs.pending_writes.PATIENCE = 1
         subprocess.Popen(["sleep", "600"])
         print("ready")
         time.sleep(600)

@@ -15,7 +15,7 @@ from tests.support import ROOT
 HEAD = """
 import atexit, multiprocessing as mp, os, signal, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
-import stepper as st, stepper.programs.saves as saves
+import stepper as st, stepper.programs.pending_writes as saves
 saves.PATIENCE, saves._GAP = 1.0, 0.2
 fork = mp.get_context("fork")
 def root(value):

@@ -138,7 +138,7 @@ def test_a_finding_stands_if_it_is_the_saver_that_fails(script, plant):
 
 def test_in_a_spawned_process(script):
     text = """
-        import subprocess, sys, stepper.programs.call_checker as checker
+        import subprocess, sys, stepper.programs.check_step as checker
         def fail(*args, **kwargs): raise RuntimeError("planted")
         if sys.argv[1:]: checker.check = fail
         call(1)

@@ -17,7 +17,7 @@ HEAD = """
 import atexit, multiprocessing as mp, os, pickle, subprocess, sys, threading, time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 class Own: pass
-if saves := sys.modules.get("stepper.programs.saves"): saves.PATIENCE = 2
+if saves := sys.modules.get("stepper.programs.pending_writes"): saves.PATIENCE = 2
 def root(value):
     import stepper as st
     with st.Session(st.Graph()) as sess:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stepper.analysis.growth import growth_lines
-from stepper.analysis.history import Trend
 from stepper.analysis.report.core import CoreSection
+from stepper.analysis.training.growth import growth_lines
+from stepper.analysis.training.history import Trend
 from stepper.text import abridged, counted
 
 

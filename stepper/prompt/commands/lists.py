@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepper.analysis import profile
-from stepper.analysis.overview.survey import Survey
+from stepper.analysis.modules.health import ModuleOverview
 from stepper.engine.frame import Frame
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Node, Tensor
@@ -164,7 +164,7 @@ class ListCommands(Commands):
             raise StepperError(
                 f"{args.path} is the end of several paths:\n" + abridged(paths, "\n", 16)
             )
-        survey = Survey(self.stepper.run, flow)
+        survey = ModuleOverview(self.stepper.run, flow)
         self.repl.page(modules.overview_lines(survey, found[0], self.repl.width))
 
     @command(

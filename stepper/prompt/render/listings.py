@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from os.path import basename
 
-from stepper.analysis.overview.flow import Flow
+from stepper.analysis.modules.flow import DataFlow
 from stepper.analysis.profile import Cost
 from stepper.engine.frame import Frame
 from stepper.engine.node_stepper import NodeStepper
@@ -67,7 +67,7 @@ def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> lis
 
 
 def tensor_table(
-    tensors: Sequence[tuple[Frame, Tensor]], total: int, flow: Flow, width: int | None
+    tensors: Sequence[tuple[Frame, Tensor]], total: int, flow: DataFlow, width: int | None
 ) -> list[str]:
     """A table of some of `total` tensors, with their sizes and health."""
     table = [["Tensor", "Op", "Type", "Size", "Health"]]

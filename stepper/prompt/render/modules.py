@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stepper.analysis.modules import Module
-from stepper.analysis.overview.survey import Fault, Summary, Survey
+from stepper.analysis.modules.health import ModuleFault, ModuleHealth, ModuleOverview
+from stepper.analysis.modules.tree import Module
 from stepper.analysis.statistics import Extent
 from stepper.prompt.render.tables import shortened
 from stepper.prompt.render.tensors import MARK, UNMARK
@@ -15,18 +15,18 @@ _HEADINGS = ("Module", "Nodes", "Params", "Time", "Outputs", "Zero", "|Grad|", "
 _SHORTEST_NAME = 10
 #: Each fault's word in a row, and its line above the table.
 _WORDS = {
-    Fault.NAN_OUTPUT: ("NaN", "NaN in outputs"),
-    Fault.INF_OUTPUT: ("Inf", "Inf in outputs"),
-    Fault.NAN_GRADIENT: ("NaN", "NaN in gradients"),
-    Fault.INF_GRADIENT: ("Inf", "Inf in gradients"),
-    Fault.DEAD: ("dead", "Dead, every output is 0"),
-    Fault.NO_GRADIENT: ("no grad", "Trainable, but has no gradient"),
-    Fault.ZERO_GRADIENT: ("vanished", "Vanished, every gradient is 0"),
-    Fault.TINY_GRADIENT: ("vanished", "Vanished, every gradient is under {least:.0e}"),
+    ModuleFault.NAN_OUTPUT: ("NaN", "NaN in outputs"),
+    ModuleFault.INF_OUTPUT: ("Inf", "Inf in outputs"),
+    ModuleFault.NAN_GRADIENT: ("NaN", "NaN in gradients"),
+    ModuleFault.INF_GRADIENT: ("Inf", "Inf in gradients"),
+    ModuleFault.DEAD: ("dead", "Dead, every output is 0"),
+    ModuleFault.NO_GRADIENT: ("no grad", "Trainable, but has no gradient"),
+    ModuleFault.ZERO_GRADIENT: ("vanished", "Vanished, every gradient is 0"),
+    ModuleFault.TINY_GRADIENT: ("vanished", "Vanished, every gradient is under {least:.0e}"),
 }
 
 
-def overview_lines(survey: Survey, module: Module, width: int | None) -> list[str]:
+def overview_lines(survey: ModuleOverview, module: Module, width: int | None) -> list[str]:
     """What `modules` prints of one module: a row for each of its children, and one for it all."""
     parent, children = _level(survey, module)
     summary = survey.summaries[module]
@@ -51,7 +51,7 @@ def overview_lines(survey: Survey, module: Module, width: int | None) -> list[st
     return [line for line in lines if line]
 
 
-def _level(survey: Survey, module: Module) -> tuple[Module, list[Module]]:
+def _level(survey: ModuleOverview, module: Module) -> tuple[Module, list[Module]]:
     """The modules to list, and their parent. A level with only one is passed through."""
 
     def children_of(parent: Module) -> list[Module]:
@@ -74,7 +74,7 @@ def _name(module: Module, parent: Module) -> str:
     return module.path[start:] if module.name.isdecimal() else module.name
 
 
-def _row(name: str, module: Module, summary: Summary) -> list[str]:
+def _row(name: str, module: Module, summary: ModuleHealth) -> list[str]:
     outputs, gradients = summary.outputs, summary.gradients
     return [
         one_line(name),
@@ -89,7 +89,7 @@ def _row(name: str, module: Module, summary: Summary) -> list[str]:
     ]
 
 
-def _health(summary: Summary) -> str:
+def _health(summary: ModuleHealth) -> str:
     if summary.places:
         # Its own fault comes before one of a module inside it.
         word = _WORDS[(summary.faults or [*summary.places])[0]][0]
@@ -126,7 +126,9 @@ def _table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]:
     return lines
 
 
-def _fault_line(survey: Survey, fault: Fault, places: Sequence[Module], width: int | None) -> str:
+def _fault_line(
+    survey: ModuleOverview, fault: ModuleFault, places: Sequence[Module], width: int | None
+) -> str:
     """Names as many of the modules as fit, from the first."""
     paths = [one_line(place.path or "the graph") for place in places]
     title = _WORDS[fault][1].format(least=survey.least_gradient)
@@ -139,12 +141,14 @@ def _fault_line(survey: Survey, fault: Fault, places: Sequence[Module], width: i
     return f"{title}: {shortened(paths, room)[0]}{more}"
 
 
-def _hint(survey: Survey, module: Module, children: Sequence[Module]) -> str:
+def _hint(survey: ModuleOverview, module: Module, children: Sequence[Module]) -> str:
     if survey.summaries[module].seconds is None:
         return "None of it has run. `cont` runs the call."
 
     def gravity(child: Module) -> tuple[int, bool, bool]:
-        worst = min(map([*Fault].index, survey.summaries[child].places), default=len(Fault))
+        worst = min(
+            map([*ModuleFault].index, survey.summaries[child].places), default=len(ModuleFault)
+        )
         return worst, not child.parameters(), not _level(survey, child)[1]
 
     chosen = min(children, key=gravity, default=module)

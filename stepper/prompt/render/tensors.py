@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepper.analysis.overview.flow import Flow
+from stepper.analysis.modules.flow import DataFlow
 from stepper.analysis.statistics import Statistics, chunks, extent
 from stepper.graph import Tensor, Value
 from stepper.values.arrays import (
@@ -128,7 +128,7 @@ def summary(value: Value, most: int = 4) -> str:
     return f"{describe(value)} {glimpse(value, most)}".rstrip()
 
 
-def health(value: Value, tensor: Tensor, flow: Flow) -> str:
+def health(value: Value, tensor: Tensor, flow: DataFlow) -> str:
     """How many NaNs and Infs a tensor's value has, or that it is 0 where it should not be."""
     if not all_finite(value):
         found = extent(value)

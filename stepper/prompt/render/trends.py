@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stepper.analysis.growth import (
+from stepper.analysis.training.growth import (
     Point,
     curves_of,
     drifting_weights,
@@ -16,7 +16,7 @@ from stepper.analysis.growth import (
     points_of,
     rises_in,
 )
-from stepper.analysis.history import QUANTITIES, Quantity, Trend
+from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
 from stepper.prompt.render.pictures import figure_in
 from stepper.prompt.render.tables import columns
 from stepper.text import counted, one_line

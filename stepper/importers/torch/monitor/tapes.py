@@ -90,7 +90,7 @@ class Handover:
             extent=extent,
             continues=self.continues,
             has_error=error is not None,
-            witness=TapeChecksums(tape, objects.variables, bool(objects.optimizers), error)
+            call_checksums=TapeChecksums(tape, objects.variables, bool(objects.optimizers), error)
             if isinstance(tape, ChecksumTape)
             else None,
             labels=self._labels,

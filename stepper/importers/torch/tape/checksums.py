@@ -15,8 +15,8 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepper.engine.host import ResultChecksums, ValueOrigin
 from stepper.engine.run import Run
-from stepper.engine.summary import Origin, Summary
 from stepper.graph import Node, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.layouts import is_dense
@@ -44,17 +44,17 @@ _OVERWRITING = ("copy", "fill", "zero")
 
 
 class _Provenance(NamedTuple):
-    """An `Origin`, before it is put into words."""
+    """An `ValueOrigin`, before it is put into words."""
 
     op: Any
     place: Stack
     draw: int | None = None
     is_carried: bool = False
 
-    def origin(self) -> Origin:
+    def origin(self) -> ValueOrigin:
         line = Node("", "", trace=lines_of(self.place)).source
         op = "" if self.op is None else ops.full_name(self.op)
-        return Origin(op, str(line or ""), self.draw, self.is_carried)
+        return ValueOrigin(op, str(line or ""), self.draw, self.is_carried)
 
 
 _CARRIED = _Provenance(None, (), is_carried=True)
@@ -232,7 +232,7 @@ class TapeChecksums:
     has_updated: bool
     error: BaseException | None
 
-    def summary(self) -> Summary:
+    def summary(self) -> ResultChecksums:
         tape = self.tape
         changed = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
         externals = (external for external in tape.externals if external.ref[0] not in tape.scales)
@@ -242,7 +242,7 @@ class TapeChecksums:
             tensor for tensor, _ in self.variables() if tape.made(tensor) and _is_carried(tensor)
         ]
         updates = {ref_of(tensor): tensor for tensor in changed}.values()
-        return Summary(
+        return ResultChecksums(
             tape.outputs,
             sorted(map(checksum, updates)),
             tape.reads,
@@ -260,7 +260,7 @@ class TapeChecksums:
             if (found := self.tape.op_checksums.get(id(entry.args), {}).get(ref)) is not None
         }
 
-    def origins(self, run: Run) -> Mapping[Tensor, Origin]:
+    def origins(self, run: Run) -> Mapping[Tensor, ValueOrigin]:
         backend: Any = run.backend
         given = {
             t: self.tape.provenances[external].origin() for t, external in backend.externals.items()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from stepper.analysis.history import QUANTITIES, Quantity, Trend
+from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
 from stepper.text import counted
 
 #: What counts as growth. Weights have no noise to speak of, and their effect multiplies.

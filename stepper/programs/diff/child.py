@@ -6,58 +6,60 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import util
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from stepper.engine.host import HostOptions, Step
+from stepper.analysis.tolerance import Tolerance, compare
+from stepper.engine.host import CallChecksums, HostOptions, ResultChecksums, Step, ValueOrigin
 from stepper.engine.run import Run
-from stepper.engine.summary import Witness
 from stepper.errors import StepperError
+from stepper.graph import Tensor
 from stepper.internal_errors import InternalError
-from stepper.programs.diffing.files import Announcer
-from stepper.programs.diffing.garbage import Sweeper
-from stepper.programs.diffing.messages import RUNS_ON, Call, End, Order, Script
-from stepper.programs.diffing.outline import Outline
-from stepper.programs.diffing.sessions import SessionCalls, check_replay
-from stepper.programs.diffing.signals import deferred
+from stepper.programs.check_step import health
+from stepper.programs.diff.files import FileUseReporter
+from stepper.programs.diff.garbage import GraphCollector
+from stepper.programs.diff.messages import RUNS_ON, CallMade, Outline, ProgramEnded, Request, Script
+from stepper.programs.diff.signals import deferred
 from stepper.programs.driver import Driver
 from stepper.programs.early_interrupt import imports_are_done
-from stepper.programs.ending import Ending, Quit
-from stepper.programs.ledger import Watch
 from stepper.programs.scripts import Program
+from stepper.programs.shared import WatchOptions
+from stepper.programs.shutdown import Quit, Shutdown
 from stepper.saving.writing import save_call
 from stepper.text import counted
+from stepper.values.arrays import arrays_in
+from stepper.values.checksums import checksum
 
 
 def serve(descriptor: int, for_files: int) -> None:
     """Run the script that comes through the first connection, until either of the two ends."""
-    Ending.owns_process = True
+    Shutdown.owns_process = True
     imports_are_done()
     os.set_inheritable(descriptor, False)
     os.set_inheritable(for_files, False)
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), Connection(descriptor) as parent:
         script, began = parent.recv()
-        with Program(script.path, script.arguments, Watch(script.module_class)) as program:
+        with Program(script.path, script.arguments, WatchOptions(script.module_class)) as program:
             watch = partial(_end_with_parent, os.getppid(), program.ending)
             threading.Thread(target=watch, daemon=True).start()
             # A loader's workers share the second, and would else each leave their own if killed.
-            parent.send([program.ledger.folder, Path(util.get_temp_dir())])
+            parent.send([program.shared.folder, Path(util.get_temp_dir())])
             parent.recv()
-            Announcer(Connection(for_files), began, program.ledger.folder).install()
+            FileUseReporter(Connection(for_files), began, program.shared.folder).install()
             try:
-                end: End | InternalError = _Calls(script, program, parent).run()
+                end: ProgramEnded | InternalError = _Calls(script, program, parent).run()
             except InternalError as error:
                 end = error
         parent.send(end)
 
 
-def _end_with_parent(parent: int, ending: Ending) -> None:
+def _end_with_parent(parent: int, ending: Shutdown) -> None:
     """A parent that is killed would else be missed only at the next call, which may never come."""
     while os.getppid() == parent:
         time.sleep(0.5)
@@ -72,19 +74,19 @@ class _Calls:
         self._driver = Driver(self._take)
         self._dropped_reads = 0
         self._sessions = SessionCalls()
-        self._sweeper = Sweeper()
+        self._collector = GraphCollector()
         self._turn = threading.Lock()
 
-    def run(self) -> End:
+    def run(self) -> ProgramEnded:
         program = self._program
         options = HostOptions(checksums="ops" if self._script.is_repeated else "results")
         failure = program.run(self._on_step, options)
-        end = End(unseen=program.ledger.unseen)
+        end = ProgramEnded(unseen=program.shared.unseen)
         if isinstance(failure, SystemExit):
             end.failure = f"exits with {failure.code!r}"
         elif failure is not None:
             end.failure = f"fails with {failure}"
-        if elsewhere := program.ledger.calls:
+        if elsewhere := program.shared.calls:
             calls = counted(elsewhere, "call")
             end.unseen.append(
                 f"{program.path} made {calls} in other processes, which diff cannot pair."
@@ -113,44 +115,44 @@ class _Calls:
             returned = step.unwatched()
             if not isinstance(refusal, StepperError):
                 raise
-            self._program.ledger.note_unseen(f"a call could not be compared. {refusal}")
+            self._program.shared.note_unseen(f"a call could not be compared. {refusal}")
             return returned
         returned = step.unwatched()
         with self._turn:
             results = step.real_results(returned)
-            witness = self._sessions.checksums_of(run, results)
-            call = Call(step.number, witness.summary())
-            self._wait(call, lambda: run, witness, partial(check_replay, run, results))
+            call_checksums = self._sessions.checksums_of(run, results)
+            call = CallMade(step.number, call_checksums.summary())
+            self._wait(call, lambda: run, call_checksums, partial(check_replay, run, results))
         return returned
 
     def _report(self, step: Step) -> None:
         """Report a step that has run already."""
-        assert step.witness is not None
-        summary = replace(step.witness.summary(), is_spoiled=step.status == "nonfinite")
+        assert step.call_checksums is not None
+        summary = replace(step.call_checksums.summary(), is_nonfinite=step.status == "nonfinite")
         with self._turn:
             if step.extent == "piece":
                 self._dropped_reads += sum(summary.reads)
                 return
             number = step.number if step.is_counted else None
-            call = Call(number, summary, self._dropped_reads, step.labels())
+            call = CallMade(number, summary, self._dropped_reads, step.labels())
             self._dropped_reads = 0
             start = partial(step.open, keep=False, memory_limit=self._script.memory_limit)
-            self._wait(call, start, step.witness)
+            self._wait(call, start, step.call_checksums)
 
     def _wait(
         self,
-        call: Call,
+        call: CallMade,
         start: Callable[[], Run],
-        witness: Witness,
+        call_checksums: CallChecksums,
         before_saving: Callable[[], None] = lambda: None,
     ) -> None:
         """Report a call, and answer questions about it until the program may go on."""
         answer: Any = call
-        while (order := self._exchange(answer)) is not Order.GO_ON:
+        while (order := self._exchange(answer)) is not Request.GO_ON:
             try:
-                if order is Order.OUTLINE:
-                    self._sweeper.sweep()
-                    answer = Outline.of(start(), witness)
+                if order is Request.OUTLINE:
+                    self._collector.collect()
+                    answer = Outline.of(start(), call_checksums)
                 else:
                     before_saving()
                     answer = self._save(start())
@@ -158,21 +160,80 @@ class _Calls:
                 answer = StepperError(str(error))
 
     def _runs_on(self) -> bool:
-        return (self._program.ledger.folder / RUNS_ON).exists()
+        return (self._program.shared.folder / RUNS_ON).exists()
 
-    def _exchange(self, message: object) -> Order:
+    def _exchange(self, message: object) -> Request:
         try:
             with deferred():
                 self._parent.send(message)
-                order: Order = self._parent.recv()
+                order: Request = self._parent.recv()
         except (EOFError, ConnectionError):
             if not self._runs_on():
                 raise Quit from None
-            return Order.GO_ON
+            return Request.GO_ON
         return order
 
     def _save(self, run: Run) -> Path:
-        folder = self._program.ledger.folder / "call"
+        folder = self._program.shared.folder / "call"
         shutil.rmtree(folder, ignore_errors=True)
         save_call(run, folder)
         return folder
+
+
+@dataclass
+class _SessionChecksums:
+    results: ResultChecksums
+    #: The checksums of what earlier calls computed.
+    carried: set[int]
+
+    def summary(self) -> ResultChecksums:
+        return self.results
+
+    def checksums(self, run: Run) -> Mapping[Tensor, int]:
+        return {}
+
+    def origins(self, run: Run) -> Mapping[Tensor, ValueOrigin]:
+        starts = {
+            state.tensor: v
+            for state, v in run.root.journal.start.items()
+            if state.tensor is not None
+        }
+        return {
+            tensor: ValueOrigin(is_carried=checksum(run.backend.to_numpy(value)) in self.carried)
+            for tensor, value in {**starts, **run.context.feeds}.items()
+        }
+
+
+def check_replay(run: Run, results: Any) -> None:
+    """Refuse a call whose replay would not stand for what the program got."""
+    if run.closure.effects:
+        raise StepperError(f"Its node {run.closure.effects[0].name} cannot run a second time.")
+    stepped = run.trial(muted=True)
+    stepped.advance()
+    expected = [*arrays_in(stepped.results())]
+    if compare(expected, [*arrays_in(results)], Tolerance.of(expected)).excess > 1:
+        raise StepperError("Node by node it gives other results than the program's session did.")
+
+
+class SessionCalls:
+    """Remembers what one program's calls have computed, which later ones may be given."""
+
+    def __init__(self) -> None:
+        self._outputs: list[int] = []
+        self._variables: dict[str, int] = {}
+
+    def checksums_of(self, run: Run, results: Any) -> _SessionChecksums:
+        """The witness of a call that has just been made. `run` was started before it was."""
+        carried = {*self._outputs, *self._variables.values()}
+        states = [*run.closure.updated_variables]
+        values = [*map(run.backend.to_numpy, run.backend.read(states))] if states else []
+        updates = {state.name: checksum(v) for state, v in zip(states, values, strict=True)}
+        self._outputs = [*map(checksum, arrays_in(results))]
+        self._variables |= updates
+        summary = ResultChecksums(
+            self._outputs,
+            sorted(updates.values()),
+            is_training=bool(states),
+            is_nonfinite=health([results, values]) == "nan",
+        )
+        return _SessionChecksums(summary, carried)

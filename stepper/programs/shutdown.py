@@ -18,9 +18,9 @@ from typing import ClassVar, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 from stepper.patches import replaced
-from stepper.programs import saves
-from stepper.programs.ledger import Ledger
+from stepper.programs import pending_writes as saves
 from stepper.programs.processes import Descendants
+from stepper.programs.shared import SharedState
 from stepper.sources import is_users
 
 # Seconds for something that is about to happen anyway, such as a new thread opening its file.
@@ -48,19 +48,19 @@ def is_unwinding() -> bool:
     return error is not None
 
 
-class Ending:
+class Shutdown:
     """How one run of a script ends. Any thread may `stop` it."""
 
     #: Whether this process exists only for the command. If not, it is never shut down from here.
     owns_process: ClassVar[bool] = False
-    _saves: saves.Saves
+    _saves: saves.PendingWrites
     _threads_at_stop: list[threading.Thread]
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, shared: SharedState) -> None:
         #: The exit status, once the program has been stopped.
         self.status: int | None = None
-        self._descendants = Descendants(ledger)
-        self._ledger = ledger
+        self._descendants = Descendants(shared)
+        self._shared = shared
         self._thread = threading.current_thread()
         self._other_threads: set[threading.Thread] = set()
         self._told: set[threading.Thread] = set()
@@ -106,7 +106,7 @@ class Ending:
             return
         own = [psutil.Process()] if self.owns_process else []
         # This also notes the descendants, which are lost from sight when their parents end.
-        self._saves = saves.Saves(lambda: [*own, *self._descendants.living()])
+        self._saves = saves.PendingWrites(lambda: [*own, *self._descendants.living()])
         self._threads_at_stop = threading.enumerate()
         self.status = status
         if self.owns_process:
@@ -197,7 +197,7 @@ class Ending:
             # The main thread may be the one that is saving.
             self._saves.wait(saves.PATIENCE)
             self._interrupt()
-        self._ledger.end()
+        self._shared.end()
         # What follows a part that hangs, such as the exit handlers, gets a turn of its own.
         for _ in range(2):
             if self._saves.allow_to_end(self._closed.wait, saves.PATIENCE):
@@ -225,7 +225,7 @@ class Ending:
     def _force(self) -> NoReturn:
         try:
             self._descendants.kill()
-            shutil.rmtree(self._ledger.folder, ignore_errors=True)
+            shutil.rmtree(self._shared.folder, ignore_errors=True)
         finally:
             exit_at_once(self.status or 0)
 

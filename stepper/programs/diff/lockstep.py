@@ -9,11 +9,11 @@ from typing import TextIO
 
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
-from stepper.programs.diffing.files import CANDIDATE, REFERENCE, Files
-from stepper.programs.diffing.judging import Judge, Verdict
-from stepper.programs.diffing.messages import Call, End, Script
-from stepper.programs.diffing.process import ProgramProcess
-from stepper.programs.diffing.signals import Signalled, Signals
+from stepper.programs.diff.files import CANDIDATE, REFERENCE, Files
+from stepper.programs.diff.judge import Judge, Verdict
+from stepper.programs.diff.messages import CallMade, ProgramEnded, Script
+from stepper.programs.diff.process import ProgramProcess
+from stepper.programs.diff.signals import Signalled, Signals
 from stepper.prompt.render.progress import Ticker
 from stepper.text import abridged, counted
 
@@ -91,11 +91,11 @@ class _Lockstep:
         reference, candidate = self._reference, self._candidate
         theirs, ours = reference.next(), candidate.next()
         while True:
-            if isinstance(theirs, Call) and self._is_extra(theirs, ours, is_reference=True):
+            if isinstance(theirs, CallMade) and self._is_extra(theirs, ours, is_reference=True):
                 theirs = self._pass_over(reference, theirs)
-            elif isinstance(ours, Call) and self._is_extra(ours, theirs, is_reference=False):
+            elif isinstance(ours, CallMade) and self._is_extra(ours, theirs, is_reference=False):
                 ours = self._pass_over(candidate, ours)
-            elif isinstance(theirs, End) or isinstance(ours, End):
+            elif isinstance(theirs, ProgramEnded) or isinstance(ours, ProgramEnded):
                 return self._with_history(Verdict(self._at_end(theirs, ours)))
             elif (verdict := self._compare(theirs, ours)) is not None:
                 return self._with_history(verdict)
@@ -104,28 +104,28 @@ class _Lockstep:
 
     # Pairing
 
-    def _is_extra(self, call: Call, other: Call | End, is_reference: bool) -> bool:
+    def _is_extra(self, call: CallMade, other: CallMade | ProgramEnded, is_reference: bool) -> bool:
         """Whether a call has no counterpart, as when only one of the programs validates."""
         summary = call.summary
         if summary.is_cut_short:
             # The program's end will tell of the error. Only a candidate's op can be blamed for it.
             return is_reference or not summary.has_failed_op or _is_past_calls(other)
         if call.number is None:
-            return isinstance(other, End) or other.number is not None
+            return isinstance(other, ProgramEnded) or other.number is not None
         if summary.is_training:
             return False
-        if isinstance(other, Call) and other.summary.is_cut_short:
+        if isinstance(other, CallMade) and other.summary.is_cut_short:
             return other.summary.is_training
-        if isinstance(other, End) and other.failure:
+        if isinstance(other, ProgramEnded) and other.failure:
             return False
         return self._has_trained if _is_past_calls(other) else _is_training(other)
 
-    def _pass_over(self, program: ProgramProcess, call: Call) -> Call | End:
+    def _pass_over(self, program: ProgramProcess, call: CallMade) -> CallMade | ProgramEnded:
         if call.number is not None and not call.summary.is_cut_short:
             self._unpaired[program.name] += 1
         return program.next()
 
-    def _compare(self, theirs: Call, ours: Call) -> Verdict | None:
+    def _compare(self, theirs: CallMade, ours: CallMade) -> Verdict | None:
         """The verdict, if a pair of calls settles it."""
         summary = ours.summary
         where = "after the last call" if ours.number is None else f"in call #{ours.number}"
@@ -144,7 +144,7 @@ class _Lockstep:
         if opaque := [*dict.fromkeys([*theirs.summary.opaque, *summary.opaque])]:
             reason = f"stepper cannot look into {abridged(opaque)}, which is returned {where}."
             self._unseen.setdefault("opaque", f"{reason} Return its tensors instead.")
-        if summary.is_spoiled and theirs.summary.is_spoiled:
+        if summary.is_nonfinite and theirs.summary.is_nonfinite:
             reason = f"both sides have a NaN or an Inf {where}, which proves nothing."
             self._unseen.setdefault("spoiled", f"{reason} `stepper check` finds its cause.")
         self._agreeing += ours.number is not None and "spoiled" not in self._unseen
@@ -154,15 +154,15 @@ class _Lockstep:
 
     # The end
 
-    def _at_end(self, theirs: Call | End, ours: Call | End) -> Report:
+    def _at_end(self, theirs: CallMade | ProgramEnded, ours: CallMade | ProgramEnded) -> Report:
         """The verdict once one of the programs has ended."""
         reference, candidate = self._reference, self._candidate
-        ends = [event for event in (theirs, ours) if isinstance(event, End)]
+        ends = [event for event in (theirs, ours) if isinstance(event, ProgramEnded)]
         unseen = [*(reason for end in ends for reason in end.unseen), *self._unseen.values()]
-        if isinstance(theirs, End) and theirs.failure:
-            is_shared = isinstance(ours, End) and ours.failure == theirs.failure
+        if isinstance(theirs, ProgramEnded) and theirs.failure:
+            is_shared = isinstance(ours, ProgramEnded) and ours.failure == theirs.failure
             unseen.insert(0, f"{'each side' if is_shared else reference.name} {theirs.failure}")
-        elif isinstance(ours, End) and ours.failure:
+        elif isinstance(ours, ProgramEnded) and ours.failure:
             summary = f"Only {candidate.name} {ours.failure}"
             return Report(False, summary, "error", run=candidate.calls + 1)
         elif len(ends) == 1 and not ends[0].unseen:
@@ -190,15 +190,15 @@ class _Lockstep:
         return verdict
 
 
-def _is_past_calls(event: Call | End) -> bool:
-    return isinstance(event, End) or event.number is None
+def _is_past_calls(event: CallMade | ProgramEnded) -> bool:
+    return isinstance(event, ProgramEnded) or event.number is None
 
 
-def _is_training(event: Call | End) -> bool:
-    return isinstance(event, Call) and event.summary.is_training
+def _is_training(event: CallMade | ProgramEnded) -> bool:
+    return isinstance(event, CallMade) and event.summary.is_training
 
 
-def _placed(report: Report, theirs: Call, ours: Call) -> Report:
+def _placed(report: Report, theirs: CallMade, ours: CallMade) -> Report:
     """A report on a pair of calls, with their numbers."""
     report = replace(report, run=ours.number, **ours.labels)
     report.after_last_call = ours.number is None or None

@@ -23,7 +23,7 @@ from typing import Any, Literal, TypeAlias
 
 import wrapt
 
-from stepper.programs.scratch import ScratchFolder
+from stepper.programs.shared_state import ScratchFolder
 
 #: What a program is about to do with a path. To `take` a file is to delete or rename it.
 Use: TypeAlias = Literal["read", "write", "append", "take"]
@@ -42,7 +42,7 @@ _NATIVE_WRITERS: list[tuple[str, str, Callable[..., Any]]] = [
 ]
 
 
-class Announcer:
+class FileUseReporter:
     """In a program's process, tells `Files` of each use of a file, and waits until it is ready.
 
     So a thread that opens a file out of turn waits for its program's next turn.

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,7 +17,7 @@ from stepper.importers import FRAMEWORKS
 
 
 @dataclass(frozen=True)
-class Watch:
+class WatchOptions:
     """What the user asked for, which holds in each of the program's processes."""
 
     #: The class of PyTorch module whose calls are the program's, if only one's are.
@@ -34,7 +37,7 @@ class Watch:
     has_prompt: bool = False
 
 
-class Ledger:
+class SharedState:
     """A program's count of calls, what was not seen of it, and its one finding.
 
     A process that outlives the program finds the folder gone, and its entries are dropped.
@@ -43,12 +46,12 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         settings = json.loads((self.folder / "settings.json").read_bytes())
-        self.watch = Watch(**settings["watch"])
+        self.watch = WatchOptions(**settings["watch"])
         #: The process that runs the script itself.
         self.main_pid: int = settings["main_pid"]
 
     @classmethod
-    def create(cls, folder: Path, watch: Watch) -> Ledger:
+    def create(cls, folder: Path, watch: WatchOptions) -> SharedState:
         """A new ledger, for a program that is about to run in this process."""
         settings = {
             "watch": asdict(watch),
@@ -142,3 +145,31 @@ class Ledger:
             os.link(draft, self.folder / name)
             return True
         return False
+
+
+# It waits for its input to close. It runs in the background, so that it is no child of a program
+# that waits for all of its own, and it outlasts the signals by which a job is ended.
+_CLEANER = 'trap "" HUP INT TERM USR1 USR2; exec 3<&0; (read line <&3; rm -rf -- "$0") &'
+
+
+class ScratchFolder:
+    """A signal may end the process at once, and a handler for it would change the program."""
+
+    def __init__(self, parent: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=".stepper-" if parent else "stepper-", dir=parent))
+        reader, writer = os.pipe()
+        self._lifeline = open(writer, "wb")  # noqa: SIM115
+        if os.name == "posix":
+            subprocess.run(
+                ["/bin/sh", "-c", _CLEANER, self.path],
+                stdin=reader,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        os.close(reader)
+
+    def remove(self) -> None:
+        """Delete the folder now."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        self._lifeline.close()

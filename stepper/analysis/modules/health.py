@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from stepper.analysis.modules import Module, with_inner_nodes
-from stepper.analysis.overview.borders import borders
-from stepper.analysis.overview.flow import Flow
+from stepper.analysis.modules.flow import DataFlow, borders
+from stepper.analysis.modules.tree import Module, with_inner_nodes
 from stepper.analysis.statistics import Extent, extent
 from stepper.engine.frame import Frame
 from stepper.engine.occurrences import revisit
@@ -24,7 +23,7 @@ _VANISHED_SHARE = 1e-6
 _VANISHED_SIZE = 1e-12
 
 
-class Fault(Enum):
+class ModuleFault(Enum):
     """What can be wrong with a module, the worst first."""
 
     NAN_OUTPUT = "NaN in outputs"
@@ -38,7 +37,7 @@ class Fault(Enum):
 
 
 @dataclass
-class Summary:
+class ModuleHealth:
     """What is known of one module, with all that is inside it."""
 
     #: None where nothing has been computed.
@@ -48,15 +47,15 @@ class Summary:
     #: Whether some of its outputs or gradients are still to come, or cannot be looked into.
     is_unfinished: bool = False
     is_opaque: bool = False
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[ModuleFault] = field(default_factory=list)
     #: The innermost modules with each fault, which may be this one, in the order that they run.
-    places: dict[Fault, list[Module]] = field(default_factory=dict)
+    places: dict[ModuleFault, list[Module]] = field(default_factory=dict)
 
 
-class Survey:
+class ModuleOverview:
     """A summary of each module of a call, as far as the call has run."""
 
-    def __init__(self, run: Run, flow: Flow) -> None:
+    def __init__(self, run: Run, flow: DataFlow) -> None:
         self.flow = flow
         self._borders = borders(flow)
         self._wanted = {t for b in self._borders.values() for t in (*b.outputs, *b.gradients)}
@@ -74,7 +73,7 @@ class Survey:
         self.least_gradient = max(
             _VANISHED_SHARE * min(whole.largest if whole else 0, 1), _VANISHED_SIZE
         )
-        self.summaries: dict[Module, Summary] = {}
+        self.summaries: dict[Module, ModuleHealth] = {}
         for module in reversed([*flow.tree.walk()]):
             self.summaries[module] = self._summary(module)
 
@@ -142,11 +141,11 @@ class Survey:
     def _is_pending(self, tensors: list[Tensor]) -> bool:
         return any(tensor.node in self._pending for tensor in tensors)
 
-    def _summary(self, module: Module) -> Summary:
+    def _summary(self, module: Module) -> ModuleHealth:
         border = self._borders[module]
         leaving = [*border.outputs, *border.gradients]
         children = [self.summaries[child] for child in module.children.values()]
-        summary = Summary(
+        summary = ModuleHealth(
             self.seconds_of(module.all_nodes()),
             self._extent(self._activations(border.outputs) or border.outputs),
             self._extent(border.gradients),
@@ -154,7 +153,7 @@ class Survey:
             is_opaque=not self._opaque.isdisjoint(leaving),
         )
         summary.faults = self._faults(module, summary.outputs, summary.gradients)
-        for fault in Fault:
+        for fault in ModuleFault:
             inside = [place for child in children for place in child.places.get(fault, ())]
             if inside or fault in summary.faults:
                 summary.places[fault] = inside or [module]
@@ -165,7 +164,7 @@ class Survey:
 
     def _faults(
         self, module: Module, outputs: Extent | None, gradients: Extent | None
-    ) -> list[Fault]:
+    ) -> list[ModuleFault]:
         border = self._borders[module]
         activations = self._activations(border.outputs)
         # Nothing is dead, and nothing has vanished, while more of it is still to come.
@@ -176,20 +175,20 @@ class Survey:
             and not self._waits_for_another(border.gradients)
         )
         found = {
-            Fault.NAN_OUTPUT: outputs and outputs.nans,
-            Fault.INF_OUTPUT: outputs and outputs.infs and not self._is_mask(border.outputs),
-            Fault.NAN_GRADIENT: gradients and gradients.nans,
-            Fault.INF_GRADIENT: gradients and gradients.infs,
+            ModuleFault.NAN_OUTPUT: outputs and outputs.nans,
+            ModuleFault.INF_OUTPUT: outputs and outputs.infs and not self._is_mask(border.outputs),
+            ModuleFault.NAN_GRADIENT: gradients and gradients.nans,
+            ModuleFault.INF_GRADIENT: gradients and gradients.infs,
             # One zero may be a loss that is met, and a layer that starts at zero still learns.
-            Fault.DEAD: outputs
+            ModuleFault.DEAD: outputs
             and outputs.is_all_zero
             and outputs.elements > 1
             and not self._floats.keys().isdisjoint(activations)
             and not self._is_pending(activations)
             and (gradients is None or is_stuck),
-            Fault.NO_GRADIENT: not self._without_gradient.isdisjoint(module.weights),
-            Fault.ZERO_GRADIENT: are_all_in and is_stuck,
-            Fault.TINY_GRADIENT: are_all_in
+            ModuleFault.NO_GRADIENT: not self._without_gradient.isdisjoint(module.weights),
+            ModuleFault.ZERO_GRADIENT: are_all_in and is_stuck,
+            ModuleFault.TINY_GRADIENT: are_all_in
             and border.of_weights
             and gradients
             and gradients.finite == gradients.elements

@@ -17,19 +17,18 @@ import psutil  # type: ignore[import-untyped]
 
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
-from stepper.programs import saves
-from stepper.programs.diffing.files import Files
-from stepper.programs.diffing.messages import RUNS_ON, Call, End, Order, Script
-from stepper.programs.diffing.outline import Outline
-from stepper.programs.diffing.signals import Signalled, Signals
+from stepper.programs import pending_writes as saves
+from stepper.programs.diff.files import Files
+from stepper.programs.diff.messages import RUNS_ON, CallMade, Outline, ProgramEnded, Request, Script
+from stepper.programs.diff.signals import Signalled, Signals
+from stepper.programs.pending_writes import PendingWrites
 from stepper.programs.processes import works_for_the_program
-from stepper.programs.saves import Saves
 from stepper.text import one_line
 
 # The first place on the path is the current folder, which the script's own is going to replace.
 _MAIN = (
     "import sys; sys.path[0] = sys.argv[1]; "
-    "from stepper.programs.diffing.child import serve; serve(*map(int, sys.argv[2:]))"
+    "from stepper.programs.diff.child import serve; serve(*map(int, sys.argv[2:]))"
 )
 _LONGEST_LINE = 1 << 16
 
@@ -123,14 +122,14 @@ class ProgramProcess:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def next(self) -> Call | End:
+    def next(self) -> CallMade | ProgramEnded:
         """Let the program run until it has made its next call, or has ended."""
         try:
             self._folders = self._folders or self._ask((self.script, self._files.began))
-            event: Call | End = self._ask(Order.GO_ON)
+            event: CallMade | ProgramEnded = self._ask(Request.GO_ON)
         except _GoneError:
-            return End(self._how_it_went())
-        if isinstance(event, End):
+            return ProgramEnded(self._how_it_went())
+        if isinstance(event, ProgramEnded):
             # What it has left running may be writing its files, so this is still its turn.
             self.close()
         elif event.number and not event.summary.is_cut_short:
@@ -139,12 +138,12 @@ class ProgramProcess:
 
     def outline(self) -> Outline:
         """The outline of the call that it waits at."""
-        outline: Outline = self._ask(Order.OUTLINE)
+        outline: Outline = self._ask(Request.OUTLINE)
         return outline
 
     def save(self) -> Path:
         """A folder with the call that it waits at, which lasts until it saves another or ends."""
-        folder: Path = self._ask(Order.SAVE)
+        folder: Path = self._ask(Request.SAVE)
         return folder
 
     def send_signal(self, number: int) -> None:
@@ -176,8 +175,10 @@ class ProgramProcess:
             if self._is_running and self._process.poll() is None:
                 self.send_signal(signal.SIGINT)
             # It sees to its own ending, and says what it waits for, unless it is stuck.
-            Saves(self._session, quiet=True).allow_to_end(self._ends_within, 3 * saves.PATIENCE)
-            if not Saves(self._session).allow_to_end(self._all_end_within, saves.PATIENCE):
+            PendingWrites(self._session, quiet=True).allow_to_end(
+                self._ends_within, 3 * saves.PATIENCE
+            )
+            if not PendingWrites(self._session).allow_to_end(self._all_end_within, saves.PATIENCE):
                 saves.tell_cut_off(map(saves.name_of, self._session()))
         except Signalled:
             # It has got the signal too, and is closed again after that.

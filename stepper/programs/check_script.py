@@ -12,10 +12,10 @@ from stepper.analysis.report import Report
 from stepper.engine.host import HostOptions, Step
 from stepper.engine.run import Run
 from stepper.internal_errors import describe, is_from_a_signal
-from stepper.programs.call_checker import CallChecker
-from stepper.programs.ending import Quit
-from stepper.programs.ledger import Watch
+from stepper.programs.check_step import StepChecker
 from stepper.programs.scripts import Program
+from stepper.programs.shared import WatchOptions
+from stepper.programs.shutdown import Quit
 from stepper.prompt.render.progress import Ticker
 from stepper.text import counted
 
@@ -30,7 +30,7 @@ OnFailure: TypeAlias = Callable[[Report, Run, Step], Any]
 def check_script(
     path: Path,
     arguments: Sequence[str],
-    watch: Watch,
+    watch: WatchOptions,
     conclude: Conclude,
     on_failure: OnFailure | None = None,
 ) -> int:
@@ -44,9 +44,9 @@ def check_script(
 
 class _ScriptCheck:
     def __init__(self, program: Program, conclude: Conclude, on_failure: OnFailure | None) -> None:
-        self._program, self._ledger, self._ending = program, program.ledger, program.ending
+        self._program, self._shared, self._ending = program, program.shared, program.ending
         self._conclude = conclude
-        self._checker = CallChecker(program.ledger, self._on_finding)
+        self._checker = StepChecker(program.shared, self._on_finding)
         self._driver = self._checker.driver
         self._on_failure = on_failure
         self._has_failed = False
@@ -58,7 +58,7 @@ class _ScriptCheck:
         with Ticker(self._progress):
             options = HostOptions(
                 skips_next=self._driver.skips_next,
-                note_unseen=self._ledger.note_unseen,
+                note_unseen=self._shared.note_unseen,
                 stops_at_errors=bool(self._on_failure),
             )
             failure = self._program.run(self._driver, options, self._poll)
@@ -77,7 +77,7 @@ class _ScriptCheck:
 
     @property
     def _calls(self) -> int:
-        return self._driver.count + self._ledger.calls
+        return self._driver.count + self._shared.calls
 
     def _progress(self) -> str:
         if self._concluding.locked() or self._ending.status is not None:
@@ -88,12 +88,12 @@ class _ScriptCheck:
 
     def _poll(self) -> None:
         """Look out for a finding in another process."""
-        if self._ending.status is None and self._ledger.transcript is not None:
+        if self._ending.status is None and self._shared.transcript is not None:
             self._take_finding()
 
     def _take_finding(self) -> None:
-        if (report := self._ledger.finding) is not None and report.process is not None:
-            self._show(report, None, self._ledger.transcript or "")
+        if (report := self._shared.finding) is not None and report.process is not None:
+            self._show(report, None, self._shared.transcript or "")
 
     def _stop_at_failure(self, report: Report, run: Run, call: Step) -> Any:
         assert self._on_failure is not None
@@ -105,7 +105,7 @@ class _ScriptCheck:
                 raise Quit(1) from None
 
     def _on_finding(self, report: Report, run: Run | None, shown: Callable[[], None]) -> NoReturn:
-        if self._ledger.claim(report):
+        if self._shared.claim(report):
             self._show(report, run, "", shown)
         # Whoever came first is still showing theirs.
         while self._ending.status is None:
@@ -131,14 +131,14 @@ class _ScriptCheck:
                 if is_from_a_signal(error):
                     raise
                 # Before the program is stopped, after which it may end at once.
-                self._ledger.note_internal_error(describe(error))
+                self._shared.note_internal_error(describe(error))
             finally:
                 self._ending.stop(report.status)
 
     def _verdict(self, failure: BaseException | None, left: Sequence[str]) -> Report:
         """What can be said of a program that had no finding."""
-        path, calls, unseen = self._program.path, counted(self._calls, "call"), self._ledger.unseen
-        first = self._ledger.watch.first_call
+        path, calls, unseen = self._program.path, counted(self._calls, "call"), self._shared.unseen
+        first = self._shared.watch.first_call
         if isinstance(failure, SystemExit):
             unseen.append(f"{path} exited with {failure.code!r} after {calls}.")
         elif failure is not None:
@@ -146,7 +146,7 @@ class _ScriptCheck:
         unseen += [f"{each} outlived the script. Have the script wait for it." for each in left]
         if not (unseen or self._calls):
             unseen.append(self._program.why_no_call())
-        elif not unseen and self._driver.count < first and not self._ledger.calls:
+        elif not unseen and self._driver.count < first and not self._shared.calls:
             unseen.append(f"{path} ended after {calls}, before call {first}.")
         if unseen:
             report = Report.cannot_tell(unseen[0])
@@ -154,6 +154,6 @@ class _ScriptCheck:
             return report
         if first > 1:
             calls = f"the calls from #{first} on, of {calls}"
-        if (module_class := self._ledger.watch.module_class) is not None:
+        if (module_class := self._shared.watch.module_class) is not None:
             calls += f" of {module_class}"
         return Report(True, f"Clean: no NaN or Inf matters in {calls}.")

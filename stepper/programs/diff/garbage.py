@@ -10,13 +10,13 @@ _WORK_PER_COLLECTION = 10
 _FIRST_WAIT = 1.0
 
 
-class Sweeper:
+class GraphCollector:
     """A graph is a reference cycle that may hold gigabytes, and Python counts only its objects."""
 
     def __init__(self) -> None:
         self._due: float | None = None
 
-    def sweep(self) -> None:
+    def collect(self) -> None:
         """Collect garbage, as often as takes a tenth of the time. Quick calls leave little."""
         started = time.monotonic()
         if self._due is None:

@@ -1,24 +1,93 @@
-"""A call's tensors with a checksum in the place of each value."""
+"""What `diff` and the process of one of its programs say to each other. No tensor is among it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepper.analysis.diff.signatures import is_random, outputs_of
 from stepper.analysis.report import Report, Site
 from stepper.closure import reach
+from stepper.engine.host import CallChecksums, ResultChecksums, ValueOrigin
 from stepper.engine.run import Run
-from stepper.engine.summary import Origin, Witness
 from stepper.engine.traits import GENERATOR
 from stepper.graph import Node, Role, Tensor
 from stepper.values.checksums import checksum
 
+
+@dataclass(frozen=True)
+class Script:
+    """A program to run, and the first message to its process."""
+
+    path: Path
+    arguments: tuple[str, ...] = ()
+    #: Whether it is to be held against another run of itself, bit for bit.
+    is_repeated: bool = False
+    #: The class of PyTorch module whose calls are the program's, if only one's are.
+    module_class: str | None = None
+    memory_limit: int | None = None
+
+
+#: A file of this name in a program's ledger has it run on alone when the connection closes.
+RUNS_ON = "runs_on"
+
+
+class Request(Enum):
+    """What a process that waits is to do. It ends when the connection closes."""
+
+    #: Run until a `CallMade` or the `ProgramEnded`.
+    GO_ON = auto()
+    #: Send the call's `Outline`.
+    OUTLINE = auto()
+    #: Save the call, and send its folder.
+    SAVE = auto()
+
+
+@dataclass
+class CallMade:
+    """A call that has run."""
+
+    #: None for what the program does after its last call.
+    number: int | None
+    summary: ResultChecksums
+    #: The sum of the checksums of what Python read in stretches that were too long to keep.
+    dropped_reads: int = 0
+    #: More fields for a report on it.
+    labels: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_results(self) -> bool:
+        """Whether anything left it that could show a fault."""
+        summary = self.summary
+        return bool(summary.outputs or summary.updates or summary.reads or self.dropped_reads)
+
+    def has_results_of(self, other: CallMade) -> bool:
+        """Whether two calls gave the same bits. One may print more of them than the other."""
+        ours, theirs = self.summary, other.summary
+        if (ours.outputs, ours.updates) != (theirs.outputs, theirs.updates):
+            return False
+        if self.dropped_reads or other.dropped_reads:
+            return self.dropped_reads + sum(ours.reads) == other.dropped_reads + sum(theirs.reads)
+        return {*ours.reads} <= {*theirs.reads} or {*theirs.reads} <= {*ours.reads}
+
+
+@dataclass
+class ProgramEnded:
+    """How a program ended."""
+
+    #: If not as it should, words that follow its name, such as "exits with 3".
+    failure: str | None = None
+    #: What was not seen of it.
+    unseen: list[str] = field(default_factory=list)
+
+
 _GIVEN = (Role.PLACEHOLDER, Role.VARIABLE)
 
 
-class Row(NamedTuple):
+class OutlineRow(NamedTuple):
     """One tensor of a call."""
 
     name: str
@@ -30,7 +99,7 @@ class Row(NamedTuple):
     attrs: dict[str, str]
     #: None if it was not taken, as for a view.
     checksum: int | None
-    origin: Origin
+    origin: ValueOrigin
     is_random: bool
     is_uninitialized: bool
 
@@ -53,7 +122,7 @@ class Outline:
     """Enough of a call to say where another run of it first differs."""
 
     #: By name, in the order in which they are computed.
-    rows: dict[str, Row]
+    rows: dict[str, OutlineRow]
     #: The outputs and losses, and all else that leaves the call, such as what Python read.
     outputs: list[str]
     other_results: list[str]
@@ -61,16 +130,16 @@ class Outline:
     arguments: dict[str, str]
 
     @classmethod
-    def of(cls, run: Run, witness: Witness) -> Outline:
+    def of(cls, run: Run, call_checksums: CallChecksums) -> Outline:
         """The outline of a call. None of its nodes runs for this."""
         closure, graph = run.closure, run.closure.graph
-        checksums, origins = witness.checksums(run), witness.origins(run)
+        checksums, origins = call_checksums.checksums(run), call_checksums.origins(run)
 
-        def row(tensor: Tensor) -> Row:
-            node, origin = tensor.node, origins.get(tensor, Origin())
+        def row(tensor: Tensor) -> OutlineRow:
+            node, origin = tensor.node, origins.get(tensor, ValueOrigin())
             is_given = node.role in _GIVEN or tensor in closure.fed
             value = run.backend.to_numpy(run.root.value(tensor)) if is_given else None
-            return Row(
+            return OutlineRow(
                 tensor.name,
                 _place(node),
                 Role.PLACEHOLDER if tensor in closure.fed else node.role,

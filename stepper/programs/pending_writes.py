@@ -29,7 +29,7 @@ def tell(line: str) -> None:
         print(printable(f"stepper: {line}"), file=sys.stderr, flush=True)
 
 
-class Saves:
+class PendingWrites:
     """The files that some processes are writing, apart from logs. Make it as the ending begins.
 
     A log is opened for appending, or holds text and was open from the start.
