@@ -14,7 +14,7 @@ from stepper.engine.run import Run
 from stepper.internal_errors import describe, is_from_a_signal
 from stepper.programs.check_step import StepChecker
 from stepper.programs.scripts import Program
-from stepper.programs.shared import WatchOptions
+from stepper.programs.shared_state import WatchOptions
 from stepper.programs.shutdown import Quit
 from stepper.prompt.render.progress import Ticker
 from stepper.text import counted

@@ -20,7 +20,7 @@ from stepper.errors import BadCallError, OpError, StepperError, UnimplementedErr
 from stepper.graph import Tensor, Value
 from stepper.internal_errors import is_from_a_signal, raise_in_program
 from stepper.programs.driver import Driver
-from stepper.programs.shared import SharedState
+from stepper.programs.shared_state import SharedState
 from stepper.values.arrays import all_finite, arrays_in
 from stepper.values.dtypes import is_float
 

@@ -25,7 +25,7 @@ from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.interrupts import shield_worker
 from stepper.programs.processes import passing_on
-from stepper.programs.shared import SharedState
+from stepper.programs.shared_state import SharedState
 from stepper.programs.shutdown import Quit, is_unwinding
 
 _for_life = ExitStack()

@@ -17,7 +17,7 @@ from typing import Any
 import psutil  # type: ignore[import-untyped]
 
 from stepper.patches import replaced
-from stepper.programs.shared import SharedState
+from stepper.programs.shared_state import SharedState
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _PYTHON = r"\bpython[\d.]*(?:\.exe)?\b"

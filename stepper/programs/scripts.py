@@ -25,8 +25,7 @@ from stepper.programs.debugger import Debugger
 from stepper.programs.hosts import watching
 from stepper.programs.pending_writes import tell
 from stepper.programs.processes import passing_on
-from stepper.programs.shared import SharedState, WatchOptions
-from stepper.programs.shared_state import ScratchFolder
+from stepper.programs.shared_state import ScratchFolder, SharedState, WatchOptions
 from stepper.programs.shutdown import Quit, Shutdown, exit_at_once
 from stepper.sources import belongs_to
 from stepper.text import counted, printable

@@ -20,7 +20,7 @@ import psutil  # type: ignore[import-untyped]
 from stepper.patches import replaced
 from stepper.programs import pending_writes as saves
 from stepper.programs.processes import Descendants
-from stepper.programs.shared import SharedState
+from stepper.programs.shared_state import SharedState
 from stepper.sources import is_users
 
 # Seconds for something that is about to happen anyway, such as a new thread opening its file.

@@ -29,7 +29,7 @@ from stepper.programs.diff.signals import deferred
 from stepper.programs.driver import Driver
 from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.scripts import Program
-from stepper.programs.shared import WatchOptions
+from stepper.programs.shared_state import WatchOptions
 from stepper.programs.shutdown import Quit, Shutdown
 from stepper.saving.writing import save_call
 from stepper.text import counted
