@@ -12,7 +12,7 @@ import numpy as np
 from stepper.build.nodes import binder
 from stepper.build.scopes import graph_elements
 from stepper.build.tensor import Operation, Tensor
-from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader, GraphWriter, Record
+from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader, GraphWriter
 from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
@@ -24,7 +24,7 @@ from stepper.kernels.text import PRINT
 from stepper.values.archives import save_archive
 from stepper.values.arrays import read_only
 from stepper.values.dtypes import DType, kind_of
-from stepper.values.folders import Folder, write_json
+from stepper.values.folders import Folder, Record, write_json
 from stepper.values.literals import from_literal, refuse, to_literal
 
 GRAPH_FILE = GRAPH

@@ -11,15 +11,16 @@ from io import BytesIO
 from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 from numpy.lib.format import read_array, write_array
 
 from stepper.engine.frame import MAX_DEPTH
 from stepper.engine.parts import Part
+from stepper.engine.saved_training import TrainingRecord, read_training, training_record
 from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
 from stepper.sources import SavedLine, SourceLine
 from stepper.values.dtypes import Array, is_text
-from stepper.values.folders import DamagedError
+from stepper.values.folders import DamagedError, Record as Record
 from stepper.values.literals import dtype_named, from_literal, to_literal
 
 K = TypeVar("K")
@@ -27,10 +28,6 @@ T = TypeVar("T")
 Index = Annotated[int, Meta(ge=0)]
 
 GRAPH = "graph.json"
-
-
-class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """An object in a saved call's JSON."""
 
 
 class TensorRecord(Record, Generic[T]):
@@ -42,6 +39,7 @@ class TensorRecord(Record, Generic[T]):
     feedable: bool = True
     trainable: bool = False
     may_hold_mask: bool = False
+    is_buffer: bool = False
     like: T | None = None
 
 
@@ -53,7 +51,7 @@ class NodeRecord(Record, Generic[K, T]):
     outputs: tuple[TensorRecord[T], ...] = ()
     control_inputs: tuple[str, ...] = ()
     kernel: K | None = None
-    attrs: dict[str, Any] = {}
+    attrs: dict[str, Any] = {}  # noqa: RUF012
     #: Entries of `variables.npz`.
     reads: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
@@ -82,8 +80,9 @@ class GraphRecord(Record, Generic[K, T]):
     loss_scale: str | None = None
     is_recording: bool = False
     #: What a function returned besides tensors, each as a .npy file.
-    returned: dict[str, bytes] = {}
+    returned: dict[str, bytes] = {}  # noqa: RUF012
     opaque: tuple[str, ...] = ()
+    training: TrainingRecord | None = None
 
 
 class GraphFile(Record, Generic[K, T]):
@@ -145,6 +144,7 @@ class GraphWriter(Generic[K, T]):
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
             {within(key): _as_npy(array, within) for key, array in graph.returned.items()},
             within(tuple(graph.opaque)),
+            graph.training and training_record(graph.training, tensors, self._literal),
         )
         self._graphs.append(record)
         return len(self._graphs) - 1
@@ -177,11 +177,7 @@ class GraphWriter(Generic[K, T]):
         record.updates = tuple(states[state] for state in node.updates)
         record.bodies = tuple(map(self._body, node.bodies))
         if node.role is not Role.CONSTANT:
-            within = self._part.wording.within
-            record.attrs = {
-                name: to_literal(within(value), lambda other: within(str(other)))
-                for name, value in node.attrs.items()
-            }
+            record.attrs = {name: self._literal(value) for name, value in node.attrs.items()}
         if node.role is not Role.VARIABLE and (node.compute or node.rule):
             record.kernel = self._kernel(node)
         if node.forward in inside:
@@ -189,6 +185,10 @@ class GraphWriter(Generic[K, T]):
         elif node.forward is not None:
             record.forward = self._absent.setdefault(node.forward, len(self._absent))
         return record
+
+    def _literal(self, value: Any) -> Any:
+        within = self._part.wording.within
+        return to_literal(within(value), lambda other: within(str(other)))
 
     def _tensor(self, tensor: Tensor) -> TensorRecord[T]:
         return TensorRecord(
@@ -200,6 +200,7 @@ class GraphWriter(Generic[K, T]):
             tensor.feedable,
             tensor.trainable,
             tensor.may_hold_mask,
+            tensor.is_buffer,
             self._like(tensor),
         )
 
@@ -230,7 +231,8 @@ class GraphReader(Generic[K, T]):
         self._depths: dict[Graph, int] = {}
         for record in file.graphs:
             self._graphs.append(self._graph(record))
-        self.graph = self._graphs[-1]
+        self.graph, record = self._graphs[-1], file.graphs[-1]
+        self.graph.training = read_training(self.graph, record.training, record.loss_scale)
 
     def _graph(self, record: GraphRecord[K, T]) -> Graph:
         graph = Graph(record.name, sources_float=record.sources_float)
@@ -294,7 +296,8 @@ class GraphReader(Generic[K, T]):
             record.form,
             record.feedable,
             record.trainable,
-            record.may_hold_mask,
+            is_buffer=record.is_buffer,
+            may_hold_mask=record.may_hold_mask,
         )
         self.likes[tensor] = record.like
         return tensor

@@ -19,6 +19,10 @@ from stepper.values.files import protect
 T = TypeVar("T")
 
 
+class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """An object in a saved call's JSON."""
+
+
 class DamagedError(ValueError):
     """A folder is not as stepper writes one. The message follows "FOLDER is damaged:"."""
 

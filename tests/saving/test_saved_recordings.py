@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from stepper.engine import graph_files
 from stepper.errors import SavedCallWarning
 from stepper.graph import Graph, Node, Tensor
 from stepper.saving.writing import save_call
-from tests.support import EXAMPLES, python, stepper
+from tests.support import EXAMPLES, ROOT, python, stepper
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -190,6 +190,48 @@ def test_every_field_of_a_graph_is_saved():
         *("node", "slot", "consumers")
     }
     assert missing(vars(Graph()), graph_files.GraphRecord) == {"tensors"}
+
+
+def by_name(value):
+    if isinstance(value, Tensor | Node):
+        return value.name
+    value = vars(value) if is_dataclass(value) else value
+    if isinstance(value, dict):
+        return {by_name(key): by_name(item) for key, item in value.items()}
+    return [*map(by_name, value)] if isinstance(value, list) else value
+
+
+def test_a_training_step_keeps_its_parameters_and_phases(reopened):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.25)
+
+    def step(x):
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    step(torch.randn(3, 2))
+    call = st.record(step, (torch.randn(3, 2),))
+    saved = reopened(call).graph.training
+    assert by_name(saved) == by_name(call.graph.training)
+    weight = saved.parameters[0]
+    assert (weight.optimizer, weight.settings["lr"]) == ("Adam", 0.25)
+    assert {*weight.state} == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_a_training_step_of_version_1_has_its_parameters():
+    training = st.load(ROOT / "tests/cases/saved_call_version_1/torch").graph.training
+    weight, bias = by_name(training.parameters)
+    assert by_name(training.losses) == ["sum"] and bias["value"] == "0.bias"
+    assert weight.pop("settings")["lr"] == 0.1
+    assert weight == {
+        "value": "0.weight",
+        "new_value": "add_4",
+        "gradient": "0.weight.grad",
+        "old_gradient": "0.weight.grad/before",
+        "optimizer": "SGD",
+        "state": {},
+    }
+    assert [by_name(training.phase)[name] for name in ("sqrt", "mm")] == ["forward", "backward"]
 
 
 def test_a_scripts_finding_opens_without_the_script():

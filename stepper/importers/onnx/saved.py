@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 
-from stepper.engine.graph_files import Record
 from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start, Wording
 from stepper.engine.stand_ins import SLACK, SLACK_IF_MOVED, Case, Lookup, Rehearsal
 from stepper.graph import Node
@@ -21,7 +20,7 @@ from stepper.importers.onnx.runtime import Provider, Runtime
 from stepper.importers.onnx.weights import Weights
 from stepper.sources import SavedLine, SourceLine
 from stepper.values.archives import save_archive
-from stepper.values.folders import Folder, write_json
+from stepper.values.folders import Folder, Record, write_json
 from stepper.values.literals import from_literal, to_literal
 
 GRAPH_FILE = "model.onnx"

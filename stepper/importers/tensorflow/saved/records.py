@@ -7,9 +7,10 @@ from typing import Literal
 
 import tensorflow as tf
 
-from stepper.engine.graph_files import Index, Record
+from stepper.engine.graph_files import Index
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.kinds import Operation
+from stepper.values.folders import Record
 
 _ON_VARIABLES = re.compile(
     r"(Resource)?(Assign|Apply|SparseApply|Scatter|Gather|StridedSliceAssign|CountUpTo)\w*"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
-from stepper.engine.graph_files import GraphFile, Index, Record
+from stepper.engine.graph_files import GraphFile, Index
+from stepper.values.folders import Record
 
 
 class Tagged(Record, tag=str.lower, tag_field="kind"):
