@@ -11,7 +11,7 @@ from stepper.analysis.training.growth import Point, curves_of, points_of, rises_
 from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
 from stepper.page.readings import number
 
-WIDTH, HEIGHT = 216, 104
+CHART_WIDTH, CHART_HEIGHT = 216, 104
 #: So many series have a colour and a name, and so many are drawn at all.
 _NAMED, _MOST_SERIES = 3, 40
 _TITLES: dict[Quantity, str] = {
@@ -75,10 +75,10 @@ def _chart(trend: Trend, quantity: Quantity, order: list[str]) -> Chart | None:
     places = {call: place for place, call in enumerate(calls)}
 
     def x(call: int) -> float:
-        return round(WIDTH * _share(places[call], 0, len(calls) - 1), 1)
+        return round(CHART_WIDTH * _share(places[call], 0, len(calls) - 1), 1)
 
     def y(value: float) -> float:
-        return round(HEIGHT * (1 - _share(scale(value), scale(low), scale(high))), 1)
+        return round(CHART_HEIGHT * (1 - _share(scale(value), scale(low), scale(high))), 1)
 
     def line(name: str) -> Line:
         stretches = (points for is_kept, points in groupby(series[name], _is_finite) if is_kept)

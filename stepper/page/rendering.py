@@ -8,8 +8,9 @@ from markupsafe import Markup
 from stepper.analysis.report import Report
 from stepper.analysis.report.quantisation import decibels, worst_respect
 from stepper.engine.run import Run
-from stepper.page import charts, drawing
+from stepper.page.charts import CHART_HEIGHT, CHART_WIDTH
 from stepper.page.contents import MOST_IN_A_TABLE, contents_of
+from stepper.page.drawing import BOX_HEIGHT, BOX_WIDTH
 from stepper.sharing.calls import redactor_for
 from stepper.text import counted, printable
 from stepper.version import __version__
@@ -36,8 +37,8 @@ def page_of(report: Report, run: Run | None, title: str) -> str:
         "percent": "{:.0%}".format,
     }
     templates.globals |= {
-        "BOX": (drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
-        "CHART": (charts.WIDTH, charts.HEIGHT),
+        "BOX": (BOX_WIDTH, BOX_HEIGHT),
+        "CHART": (CHART_WIDTH, CHART_HEIGHT),
         "MOST": MOST_IN_A_TABLE,
     }
     reference = report.against and report.against.reference

@@ -12,7 +12,8 @@ from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.internal_errors import is_bug_in_kernel
-from stepper.saving.manifest import INPUTS, saver_of
+from stepper.saving.manifest import INPUTS
+from stepper.saving.opening import saver_of
 from stepper.saving.writing import write_part
 from stepper.sharing.calls import masked, redactor_for, values_without_garbage, without_garbage
 from stepper.sharing.elements import ReadTracker

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from stepper.build import saved as native
-from stepper.engine.parts import Saver
-from stepper.errors import StepperError
-from stepper.importers import FRAMEWORKS
 from stepper.text import abridged
 
 VERSION = 2
@@ -50,13 +46,3 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
 def partial_note(names: Sequence[str]) -> str:
     """What to tell whoever saves or opens a call that has such inputs."""
     return f"It has only the elements of {abridged([*names])} that the call reads. The rest are 0."
-
-
-def saver_of(framework: str) -> Saver:
-    """What writes and reads the graphs of this kind."""
-    if framework == "native":
-        return native
-    for each in FRAMEWORKS:
-        if each.name == framework:
-            return cast(Saver, each.module("saved"))
-    raise StepperError(f"This stepper has no saved calls of the kind {framework!r:.40}.")

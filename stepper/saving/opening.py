@@ -7,27 +7,39 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 import msgspec
 import numpy as np
 
 from stepper.analysis.report import Report
 from stepper.analysis.training.history import is_sound
+from stepper.build import saved as native
 from stepper.engine.backend import Backend
-from stepper.engine.parts import Start
+from stepper.engine.parts import Saver, Start
 from stepper.engine.session import Session
 from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.importers import FRAMEWORKS, open_model
-from stepper.saving import manifest
-from stepper.saving.manifest import Manifest, partial_note
+from stepper.saving.manifest import (
+    EXPECTED,
+    INPUTS,
+    MANIFEST,
+    REFERENCE,
+    REPORT,
+    ROWS,
+    VARIABLES,
+    VERSION,
+    Manifest,
+    Versioned,
+    partial_note,
+)
 from stepper.saving.verdicts import CHECKED
 from stepper.text import abridged, one_line
 from stepper.values.folders import DamagedError, Folder
 
 #: All that `extract` wrote for an ONNX model before there was a manifest.
-_FIRST_EXTRACT = {manifest.INPUTS, "model.onnx"}
+_FIRST_EXTRACT = {INPUTS, "model.onnx"}
 
 
 @dataclass
@@ -39,11 +51,21 @@ class SavedCall:
     report: Report | None
 
 
+def saver_of(framework: str) -> Saver:
+    """What writes and reads the graphs of this kind."""
+    if framework == "native":
+        return native
+    for each in FRAMEWORKS:
+        if each.name == framework:
+            return cast(Saver, each.module("saved"))
+    raise StepperError(f"This stepper has no saved calls of the kind {framework!r:.40}.")
+
+
 def is_saved_call(path: Path) -> bool:
     """Whether this is a folder that `save` or `extract` wrote, or what is left of one."""
     folder = Folder(path.expanduser())
     is_a_model = any(folder.has(each.marker) for each in FRAMEWORKS if each.marker)
-    return folder.has(manifest.MANIFEST) or (folder.has(manifest.INPUTS) and not is_a_model)
+    return folder.has(MANIFEST) or (folder.has(INPUTS) and not is_a_model)
 
 
 def reference_side(path: Path) -> Path:
@@ -53,8 +75,8 @@ def reference_side(path: Path) -> Path:
     with _explained(path):
         if _manifest(folder := Folder(path.expanduser())).question != "diff":
             return path
-        if not is_saved_call(inner := folder.inside(manifest.REFERENCE)):
-            raise DamagedError(f"{manifest.REFERENCE} is missing")
+        if not is_saved_call(inner := folder.inside(REFERENCE)):
+            raise DamagedError(f"{REFERENCE} is missing")
     return inner
 
 
@@ -71,14 +93,14 @@ def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedC
     with _explained(path):
         listing = _manifest(folder)
         folder.verify(listing.files)
-        whole = folder.arrays(manifest.EXPECTED) if listing.question == "whole_run" else {}
-        start = Start(_inputs(folder), folder.arrays(manifest.VARIABLES), whole)
-        read = manifest.saver_of(listing.framework).read
+        whole = folder.arrays(EXPECTED) if listing.question == "whole_run" else {}
+        start = Start(_inputs(folder), folder.arrays(VARIABLES), whole)
+        read = saver_of(listing.framework).read
         for option in options.keys() - inspect.signature(read).parameters.keys():
             raise StepperError(f"the option {option} does not apply to this kind of call")
         backend, notes = read(folder, start, **options)
         Session(backend).start()
-        report = _report(folder) if folder.has(manifest.REPORT) else None
+        report = _report(folder) if folder.has(REPORT) else None
     if report is not None and listing.question == "check":
         CHECKED[backend] = report
     if listing.stored and not options.get("custom_ops"):
@@ -108,20 +130,20 @@ def _explained(path: Path) -> Iterator[None]:
 
 def _manifest(folder: Folder) -> Manifest:
     if {path.name for path in folder.path.glob("[!.]*")} - {"weights"} == _FIRST_EXTRACT:
-        return Manifest(manifest.VERSION, "onnx", {}, {}, [])
-    if [path.name for path in folder.path.glob("[!.]*")] == [manifest.INPUTS]:
-        raise StepperError(f"it holds no graph. Give {manifest.INPUTS} to a model with --feeds")
-    if (version := folder.json(manifest.MANIFEST, manifest.Versioned).version) > manifest.VERSION:
+        return Manifest(VERSION, "onnx", {}, {}, [])
+    if [path.name for path in folder.path.glob("[!.]*")] == [INPUTS]:
+        raise StepperError(f"it holds no graph. Give {INPUTS} to a model with --feeds")
+    if (version := folder.json(MANIFEST, Versioned).version) > VERSION:
         raise StepperError(
-            f"it is of version {version}, and this stepper reads up to version {manifest.VERSION}. "
+            f"it is of version {version}, and this stepper reads up to version {VERSION}. "
             "Upgrade stepper"
         )
-    return folder.json(manifest.MANIFEST, Manifest)
+    return folder.json(MANIFEST, Manifest)
 
 
 def _inputs(folder: Folder) -> dict[str, Value]:
-    inputs = folder.arrays(manifest.INPUTS)
-    for name, is_saved in folder.arrays(manifest.ROWS).items():
+    inputs = folder.arrays(INPUTS)
+    for name, is_saved in folder.arrays(ROWS).items():
         rows = inputs[name]
         inputs[name] = np.zeros((len(is_saved), *rows.shape[1:]), rows.dtype)
         inputs[name][is_saved] = rows
@@ -129,7 +151,7 @@ def _inputs(folder: Folder) -> dict[str, Value]:
 
 
 def _report(folder: Folder) -> Report:
-    data, types = folder.json(manifest.REPORT, dict[str, Any]), get_type_hints(Report)
+    data, types = folder.json(REPORT, dict[str, Any]), get_type_hints(Report)
     names = [field.name for field in fields(Report) if field.repr and field.name in data]
     try:
         report = Report(**{name: msgspec.convert(data[name], types[name]) for name in names})
@@ -137,5 +159,5 @@ def _report(folder: Folder) -> Report:
             raise ValueError
         str(report)
     except (ValueError, TypeError, LookupError) as error:
-        raise DamagedError(f"{manifest.REPORT} is not a report") from error
+        raise DamagedError(f"{REPORT} is not a report") from error
     return report

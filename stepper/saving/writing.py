@@ -23,7 +23,20 @@ from stepper.engine.run import Run
 from stepper.errors import OpError, RecordedPathWarning, StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers import FRAMEWORKS
-from stepper.saving import manifest
+from stepper.saving.manifest import (
+    ACTUAL,
+    EXPECTED,
+    INPUTS,
+    MANIFEST,
+    REFERENCE,
+    REPORT,
+    ROWS,
+    VARIABLES,
+    VERSION,
+    Manifest,
+    partial_note,
+)
+from stepper.saving.opening import saver_of
 from stepper.sharing.calls import Trimmed, redactor_for, trimmed
 from stepper.sharing.text import Redactor
 from stepper.sources import package_of
@@ -66,13 +79,13 @@ def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = No
     if stored := [node for listing in listings for node in listing.stored]:
         lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
     if partial := [*dict.fromkeys(name for listing in listings for name in listing.partial)]:
-        lines += [manifest.partial_note(partial)]
+        lines += [partial_note(partial)]
     return printable("\n".join(lines))
 
 
 def _write_calls(
     calls: Sequence[Trimmed], report: Report, redactor: Redactor, folder: Path
-) -> list[manifest.Manifest]:
+) -> list[Manifest]:
     """Write a call and, from `diff` of two, the reference's, which comes second."""
     against, ours, theirs = report.against, calls[0].run, calls[1].run if calls[1:] else None
 
@@ -83,40 +96,40 @@ def _write_calls(
         else:
             check(ours)
 
-    write_json(folder / manifest.REPORT, redactor.report(report).to_dict(), indent=1)
+    write_json(folder / REPORT, redactor.report(report).to_dict(), indent=1)
     part, *others = (_whole(call, analyse, redactor) for call in calls)
     part.results = _values_at(ours, report.site, {tensor.name for tensor in part.masks})
     more: dict[str, Any] = {"question": "check"}
     if against is not None:
         more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
-        _save_values(folder / manifest.EXPECTED, _expected(calls, report))
+        _save_values(folder / EXPECTED, _expected(calls, report))
     listings = []
     for other in others:
-        (folder / manifest.REFERENCE).mkdir()
-        listings.append(write_part(other, folder / manifest.REFERENCE))
+        (folder / REFERENCE).mkdir()
+        listings.append(write_part(other, folder / REFERENCE))
     return [write_part(part, folder, **more), *listings]
 
 
-def write_part(part: Part, folder: Path, **more: Any) -> manifest.Manifest:
+def write_part(part: Part, folder: Path, **more: Any) -> Manifest:
     """Fill a folder with a part and, last, its manifest."""
-    backend, saver = part.backend, manifest.saver_of(part.backend.saved_as)
+    backend, saver = part.backend, saver_of(part.backend.saved_as)
     stored = [node.name for node in saver.write(part, folder)]
     # An ONNX model runs on its inputs as they are in the file.
     rows = {} if saver.HAS_WEIGHTS else _rows_read(part)
     inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in part.feeds.items())
-    save_archive(folder / manifest.INPUTS, ((n, v[rows[n]] if n in rows else v) for n, v in inputs))
-    _save_values(folder / manifest.ROWS, rows)
+    save_archive(folder / INPUTS, ((n, v[rows[n]] if n in rows else v) for n, v in inputs))
+    _save_values(folder / ROWS, rows)
     states = {part.state_names[s]: backend.to_numpy(value) for s, value in part.states.items()}
     arrays = {name: v for name, v in states.items() if isinstance(v, np.ndarray | np.generic)}
-    _save_values(folder / manifest.VARIABLES, arrays)
-    _save_values(folder / manifest.ACTUAL, part.results)
-    files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != manifest.REPORT]
+    _save_values(folder / VARIABLES, arrays)
+    _save_values(folder / ACTUAL, part.results)
+    files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != REPORT]
     digests = {file.name: digest_of(file) for file in files}
     partial = tuple(t.name for t in part.masks if t in part.feeds or t.node.role is Role.CONSTANT)
-    listing = manifest.Manifest(
-        manifest.VERSION, backend.saved_as, _libraries(part), digests, stored, partial, **more
+    listing = Manifest(
+        VERSION, backend.saved_as, _libraries(part), digests, stored, partial, **more
     )
-    write_json(folder / manifest.MANIFEST, listing, indent=1)
+    write_json(folder / MANIFEST, listing, indent=1)
     return listing
 
 
