@@ -13,7 +13,7 @@ from stepper.graph import Element, Node, Tensor, node_of
 from stepper.page.readings import Reading
 
 BOX_WIDTH, BOX_HEIGHT = 148, 60
-_COLUMNS, _MOST_ROWS, _LONGEST_NAME = 5, 4, 20
+_COLUMNS, _MOST_BOXES_IN_A_COLUMN, _LONGEST_NAME = 5, 4, 20
 _GAP_ACROSS, _GAP_DOWN, _WIDE_GAP = 22, 8, 62
 
 
@@ -101,7 +101,7 @@ def _add_path(drawing: Drawing, site: Site, path: list[Node]) -> None:
 def _add_consumers(drawing: Drawing, origin: Box, closure: Closure | None) -> None:
     users = dict.fromkeys(node for tensor in origin.node.outputs for node in tensor.consumers)
     running = [node for node in users if closure is None or node in closure.position]
-    if boxes := [*map(Box, running[:_MOST_ROWS])]:
+    if boxes := [*map(Box, running[:_MOST_BOXES_IN_A_COLUMN])]:
         drawing.columns.append(boxes)
         drawing.edges += [Edge(origin, box) for box in boxes]
 
@@ -116,7 +116,7 @@ def _add_inputs(drawing: Drawing, closure: Closure | None) -> bool:
     column: dict[Tensor, Box] = {}
     for box in drawing.columns[0]:
         for tensor in inputs_of(box):
-            if tensor in column or len(column) < _MOST_ROWS:
+            if tensor in column or len(column) < _MOST_BOXES_IN_A_COLUMN:
                 drawing.edges.append(Edge(column.setdefault(tensor, Box(tensor)), box))
             else:
                 box.hidden_inputs += 1
