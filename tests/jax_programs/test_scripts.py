@@ -111,7 +111,7 @@ DONATING = """
         for number in range(1, 8):
             before = w, kept
             w, kept = step(w, kept, -1.0 if number == BAD else 2.0)
-            print([each.is_deleted() for each in before], w, kept)
+            print([each.is_deleted() for each in before], w + 0, kept + 0)
     finally:
         print("finally", w, kept)
 """
@@ -128,6 +128,18 @@ def test_donated_arguments_are_deleted_as_without_stepper(script, gate):
     path = script(DONATING.replace("GATE", gate))
     assert "[True, True]" in (plain := plain_output(path))
     assert stepper("check", path).out == f"{plain}Clean: no NaN or Inf matters in 7 calls.\n"
+
+
+def test_a_donated_array_that_jax_spares_is_spared(script):
+    path = script("""
+        step, w = jax.jit(lambda w: w + 1, donate_argnums=0), jnp.zeros(64)
+        for number in range(7):
+            before, view = w, np.asarray(w) if number == 5 else None
+            w = step(w)
+            if number == 5:
+                print(before.is_deleted())
+    """)
+    assert stepper("check", path).out.splitlines()[:-1] == plain_output(path).splitlines()
 
 
 def test_finally_sees_the_donated_state_from_before_the_faulty_step(script):

@@ -136,9 +136,7 @@ class JittedCall(Call):
     def hand_over(self, on_call: OnStep, only_sets_up: bool | None = None) -> Any:
         returned = super().hand_over(on_call, only_sets_up)
         # Not before, so that after a finding the program still has the state that it began with.
-        for array in compress(self._donated, self.screening.deletes if self.screening else ()):
-            if isinstance(array, jax.Array):
-                array.delete()
+        values.donate(compress(self._donated, self.screening.deletes if self.screening else ()))
         return returned
 
     def _make(self) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -90,6 +90,15 @@ def copy_of(value: Value) -> Value:
     """An argument that can be donated in this one's place."""
     is_array = isinstance(value, jax.Array) and is_alive(value)
     return jax.device_put(value, may_alias=False) if is_array else value
+
+
+def donate(arguments: Iterable[Value]) -> None:
+    """Have JAX delete arrays as a call would. It spares one whose memory numpy still shares."""
+    if arrays := [each for each in arguments if isinstance(each, jax.Array) and is_alive(each)]:
+        _take(arrays)
+
+
+_take = private.jit(lambda arrays: arrays, donate_argnums=0)
 
 
 def stacked(rows: Sequence[Value], tensor: Tensor) -> Value:
