@@ -10,8 +10,7 @@ import numpy as np
 import stepper as st
 from benchmarks.measuring import Row, minilm_path, tokens
 from stepper.graph import Role
-from stepper.saving.extract import extract
-from stepper.saving.writing import save_call
+from stepper.sharing.save import extract, save_call
 
 
 def parts_of_minilm(every=1):

@@ -37,7 +37,7 @@ from stepper.errors import SavedCallWarning, StepperError
 from stepper.graph import only_tensor
 from stepper.importers import open_model, recorder_for, with_keras_described
 from stepper.programs.debugger import Debugger, Quit
-from stepper.saving.verdicts import with_saved_check
+from stepper.sharing.load import with_saved_check
 
 
 def load(
@@ -58,7 +58,7 @@ def load(
     [array([0., 2.], dtype=float32)]
     """
     if isinstance(model, str | os.PathLike):
-        from stepper.saving.opening import open_backend
+        from stepper.sharing.load import open_backend
 
         warn = partial(warnings.warn, category=SavedCallWarning, stacklevel=4)
         return graphs.Session(backend=open_backend(Path(model), warn, **options))

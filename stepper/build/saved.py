@@ -12,8 +12,6 @@ import numpy as np
 from stepper.build.nodes import binder
 from stepper.build.scopes import graph_elements
 from stepper.build.tensor import Operation, Tensor
-from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader, GraphWriter
-from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Kernel, Node, Role
@@ -21,11 +19,13 @@ from stepper.kernels.arrays import IDENTITY, Span
 from stepper.kernels.op import OPS, Op
 from stepper.kernels.state import READ
 from stepper.kernels.text import PRINT
+from stepper.saving.folder import Folder, Record, write_json
+from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader, GraphWriter
+from stepper.saving.literals import from_literal, refuse, to_literal
+from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, Snapshot, StartValues
 from stepper.values.archives import save_archive
 from stepper.values.arrays import read_only
 from stepper.values.dtypes import DType, kind_of
-from stepper.values.folders import Folder, Record, write_json
-from stepper.values.literals import from_literal, refuse, to_literal
 
 GRAPH_FILE = GRAPH
 HAS_WEIGHTS = False
@@ -48,7 +48,7 @@ class _SavedNode(Node):
         return self.bind(np.dtype(np.float64)) if self.bind and is_float else self.compute
 
 
-class SavedBackend(Replaying):
+class SavedBackend(ReplayBackend):
     """A call that was opened from a folder."""
 
     #: For each node, what it was opened from.
@@ -62,20 +62,20 @@ def _op_of(node: Node) -> Op | None:
     return OPS.get(node.op)
 
 
-def write(part: Part, folder: Path) -> Sequence[Node]:
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     """As `Saver.write`."""
 
     def record(node: Node) -> KernelRecord:
-        if isinstance(part.backend, SavedBackend):
-            return part.backend.records[node]
+        if isinstance(snapshot.backend, SavedBackend):
+            return snapshot.backend.records[node]
         if not isinstance(node, Operation) or node.definition is not _op_of(node):
             raise StepperError(f"{node.name} cannot be saved: {node.op} is not an op of stepper's.")
         fixed = {} if node.definition is None else _printing_nowhere_else(node, node.attrs)
-        fixed = part.wording.within(fixed) if traits_of(node).hands_over else fixed
+        fixed = snapshot.text_filter.within(fixed) if traits_of(node).hands_over else fixed
         return KernelRecord(_literals(fixed), _literals(node.computed_attrs))
 
-    write_json(folder / GRAPH, GraphWriter(part, record, lambda tensor: None).file())
-    constants = (node for node in part.nodes if node.role is Role.CONSTANT)
+    write_json(folder / GRAPH, GraphWriter(snapshot, record, lambda tensor: None).file())
+    constants = (node for node in snapshot.nodes if node.role is Role.CONSTANT)
     if values := [(node.name, node.compute()[0]) for node in constants if node.compute]:
         save_archive(folder / STORED, values)
     return ()
@@ -104,7 +104,7 @@ def _printing_nowhere_else(node: Node, attrs: Mapping[str, Any]) -> Mapping[str,
     return {**attrs, "output_stream": "stderr"} if is_elsewhere else attrs
 
 
-def read(folder: Folder, start: Start) -> Reopened:
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
     """As `Saver.read`."""
     graphs = GraphReader(folder.json(GRAPH, GraphFile[KernelRecord, None]), _SavedNode)
     backend, stored = SavedBackend(graphs.graph), folder.arrays(STORED)
@@ -119,7 +119,7 @@ def read(folder: Folder, start: Start) -> Reopened:
             node.compute = _giving()
         else:
             _give_kernel(node, record)
-    return Reopened(backend)
+    return OpenedFolder(backend)
 
 
 def _giving(*results: Any) -> Kernel:

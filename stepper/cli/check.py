@@ -27,7 +27,7 @@ from stepper.programs.debugger import open_at_finding
 from stepper.programs.shared_state import WatchOptions
 from stepper.programs.shutdown import Shutdown
 from stepper.prompt.render.progress import NodeCounter
-from stepper.saving.verdicts import with_saved_check
+from stepper.sharing.load import with_saved_check
 
 
 def check_command(options: Namespace) -> int:

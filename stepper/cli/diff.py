@@ -52,8 +52,7 @@ from stepper.programs.diff.lockstep import diff_scripts
 from stepper.programs.diff.messages import Script
 from stepper.prompt.render.pictures import save_drift, save_ranking
 from stepper.prompt.render.progress import NodeCounter
-from stepper.saving.opening import is_saved_call, reference_side
-from stepper.saving.verdicts import beside_saved
+from stepper.sharing.load import is_saved_call, merge_with_saved, reference_side
 from stepper.values.files import protect
 
 _MOST_GUESSES = 4
@@ -242,7 +241,7 @@ def diff_saved_command(options: Namespace) -> int:
                 drift = Comparison(theirs, ours, limits, counter).drift()
                 save_drift(options.plot, drift, report.node)
     if before is not None and not given:
-        report = beside_saved(report, before)
+        report = merge_with_saved(report, before)
     report.against = Against(theirs, limits)
     return conclude(options, report, ours)
 

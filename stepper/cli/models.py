@@ -18,7 +18,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Tensor, Value
-from stepper.saving.opening import SavedCall, is_saved_call, open_backend, open_call, reference_side
+from stepper.sharing.load import SavedCall, is_saved_call, open_backend, open_call, reference_side
 from stepper.text import abridged, printable, wrapped
 from stepper.values.arrays import describe
 

@@ -13,7 +13,7 @@ from stepper.cli.feeds import is_data_set
 from stepper.errors import StepperError, suggestion
 from stepper.prompt.syntax import positive
 from stepper.prompt.tracer import MODES
-from stepper.values.narrowing import NARROW_TYPES
+from stepper.values.narrow_floats import NARROW_TYPES
 from stepper.version import __version__
 
 _USAGE = """\

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stepper.analysis.training.growth import Point, curves_of, points_of, rises_in
 from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
-from stepper.page.readings import number
+from stepper.page.summaries import number
 
 CHART_WIDTH, CHART_HEIGHT = 216, 104
 #: So many series have a colour and a name, and so many are drawn at all.

@@ -14,7 +14,7 @@ from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.report import Compared, gap_text
 from stepper.analysis.statistics import statistics
 from stepper.graph import Value
-from stepper.page.readings import bad_counts, number
+from stepper.page.summaries import bad_counts, number
 from stepper.text import counted
 from stepper.values.arrays import describe
 from stepper.values.dtypes import Array, is_float, widened
@@ -44,7 +44,7 @@ class HeatMap:
     caption: str
     #: What a cell of each kind means.
     legend: dict[str, str]
-    grid: Grid
+    grid: HeatMapGrid
     cells: list[Cell]
     #: The element that the report names.
     index: list[int]
@@ -52,7 +52,7 @@ class HeatMap:
     numbers: list[list[str]]
 
 
-class Grid:
+class HeatMapGrid:
     """Divides a shape into at most so many rows and columns of elements."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -100,7 +100,7 @@ def map_of_nonfinite(name: str, value: Value, index: list[int]) -> HeatMap | Non
         return None
     if np.isfinite(widened(np.asarray(array[tuple(index)]))):
         return None
-    grid = Grid(array.shape)
+    grid = HeatMapGrid(array.shape)
     nans, infs, sizes = (
         grid.reduced(np.add, test, array)
         for test in (np.isnan, np.isinf, lambda band: np.ones(band.shape, bool))
@@ -118,7 +118,7 @@ def map_of_differences(compared: Compared, subject: str) -> HeatMap | None:
         return None
     if "index" not in gap or not _has(actual, gap["index"]):
         return None
-    grid = Grid(actual.shape)
+    grid = HeatMapGrid(actual.shape)
     errors = grid.reduced(np.maximum, _error, expected, actual)
     largest = float(errors.max(initial=0, where=np.isfinite(errors)))
     strengths = np.minimum(errors / (largest or 1), 1)

@@ -34,7 +34,7 @@ from stepper.prompt.calls import NextStop, StoppedCall
 from stepper.prompt.render.progress import counting
 from stepper.prompt.settings import Settings
 from stepper.prompt.tracer import TensorTracer
-from stepper.saving.verdicts import CHECKED
+from stepper.sharing.load import CHECKED
 
 if TYPE_CHECKING:
     from stepper.importers.tensorflow.tensorboard import TensorBoardWriter

@@ -13,7 +13,7 @@ from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.internal_errors import describe
 from stepper.prompt.render.progress import Ticker
-from stepper.saving.writing import save_and_tell
+from stepper.sharing.save import save_and_tell
 from stepper.text import printable
 from stepper.values.files import check_writable, replacing
 
@@ -70,7 +70,7 @@ def write_page(
 ) -> bool:
     """Do what `--html` asks. As with `save_finding`, a failure is told, and gives False."""
     # Here, so that other commands start without Jinja2.
-    from stepper.page.rendering import page_of
+    from stepper.page.document import page_of
 
     try:
         with Ticker(lambda: "Writing the page"):

@@ -17,13 +17,13 @@ from stepper.analysis.report import Report
 from stepper.closure import Closure, reach
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame
-from stepper.engine.parts import Blanked
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError, RecordedPathWarning
 from stepper.graph import Element, Graph, Node, Role, Tensor, Value
 from stepper.patches import replaced
+from stepper.saving.saver import ZeroedMemory
 from stepper.sharing.elements import elements_read, picks
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine
@@ -38,7 +38,7 @@ _LARGEST_SETTING = 16
 _FEWEST_EXAMPLES = 50
 
 
-class Trimmed(NamedTuple):
+class TrimmedCall(NamedTuple):
     """A call that computes what the original did, with zeros for what it never reads."""
 
     run: Run
@@ -47,13 +47,13 @@ class Trimmed(NamedTuple):
 
 
 @contextmanager
-def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator[list[Trimmed]]:
+def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator[list[TrimmedCall]]:
     """A call, or both sides of a comparison, trimmed for the length of a `with` block."""
     blamed = _blamed(report)
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecordedPathWarning)
         for run in runs:
-            undo.enter_context(without_garbage(run, blamed))
+            undo.enter_context(zeroing_empty_memory(run, blamed))
         runs = [undo.enter_context(_from_its_batch(run, blamed)) for run in runs]
         sources = [_sources(run) for run in runs]
         masks = [elements_read(run, each) for run, each in zip(runs, sources, strict=True)]
@@ -70,7 +70,7 @@ def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator
             for tensor in new.keys() - run.context.feeds.keys():
                 undo.enter_context(replaced(tensor.node, "compute", partial(tuple, [new[tensor]])))
             feeds = {t: new.get(t, value) for t, value in run.context.feeds.items()}
-            calls.append(Trimmed(run.trial(feeds=feeds), read))
+            calls.append(TrimmedCall(run.trial(feeds=feeds), read))
         yield calls
 
 
@@ -127,7 +127,7 @@ def _size(tensor: Tensor) -> int:
 
 
 @contextmanager
-def without_garbage(run: Run, blamed: Collection[str] = ()) -> Iterator[None]:
+def zeroing_empty_memory(run: Run, blamed: Collection[str] = ()) -> Iterator[None]:
     """Have the ops that give uninitialized memory give zeros, and any NaN that is blamed."""
     with ExitStack() as undo:
         for node in _all_nodes(run):
@@ -139,11 +139,11 @@ def without_garbage(run: Run, blamed: Collection[str] = ()) -> Iterator[None]:
                     mask=False,
                     keeps_faults=node.name in blamed,
                 )
-                undo.enter_context(replaced(node, "compute", Blanked(node.compute, blank)))
+                undo.enter_context(replaced(node, "compute", ZeroedMemory(node.compute, blank)))
         yield
 
 
-def values_without_garbage(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, Value]:
+def values_from_zeroed_memory(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, Value]:
     """Those of these computed tensors that follow from uninitialized memory, had it held zeros."""
     after = _downstream(node for node in run.root.done if node.word == "empty")
     wanted = {t for t in tensors if t.node in after and t not in run.root.given}
@@ -154,7 +154,7 @@ def values_without_garbage(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, 
         return len(values) == len(wanted)
 
     if wanted:
-        with without_garbage(run), warnings.catch_warnings(), suppress(OpError):
+        with zeroing_empty_memory(run), warnings.catch_warnings(), suppress(OpError):
             warnings.simplefilter("ignore", RecordedPathWarning)
             trial = run.trial(muted=True)
             for tensor in wanted:

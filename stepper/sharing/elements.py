@@ -280,7 +280,7 @@ def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
     # Values are known by their ids, so none may go to disk and come back as another object.
     trial = run.trial(muted=True, memory_limit=sys.maxsize)
     try:
-        trial.advance(_Watcher(tracker, trial, followed))
+        trial.advance(_ReadObserver(tracker, trial, followed))
     except OpError:
         for frame in trial.frames:
             for node in frame.pending():
@@ -290,7 +290,7 @@ def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
     return tracker.masks()
 
 
-class _Watcher:
+class _ReadObserver:
     """Tells a tracker what a run does. A loop or a branch reads what it does not just hand on."""
 
     def __init__(self, tracker: ReadTracker, run: Run, followed: set[Tensor]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from stepper.analysis.report import Report
-from stepper.engine.parts import Wording
+from stepper.saving.saver import TextFilter
 from stepper.sources import SavedLine, SourceLine, belongs_to, package_of
 
 HIDDEN = "[hidden]"
@@ -32,7 +32,7 @@ _SCRIPT_ERROR = re.compile(r"(\b(?:fail(?:s|ed)|died)\b[^\n]*? with [\w.<>]+): .
 _SCRIPT_EXIT = re.compile(r"(\bexit(?:s|ed) with )(?!-?\d+\b).*", re.DOTALL)
 
 
-class Redactor(Wording):
+class Redactor(TextFilter):
     """Of the `lines` in a graph, the user's keep their code only if they are `shown`.
 
     `names` are the graph's own words. They stay, although an ONNX node's looks like a path.

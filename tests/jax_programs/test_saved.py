@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import stepper as st
-from stepper.values.folders import digest_of
+from stepper.saving.folder import digest_of
 from tests.support import ROOT, stepper
 
 

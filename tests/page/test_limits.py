@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings, strategies as some
 
 import stepper as st
+from stepper.page.document import page_of
 from stepper.page.heat_map import map_of_nonfinite
-from stepper.page.rendering import page_of
 from tests.page.reading import LOG, feeds, having, parsed, part, save, text
 
 NAMES = [

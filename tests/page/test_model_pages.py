@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stepper.analysis.report import Report
-from stepper.page.rendering import page_of
+from stepper.page.document import page_of
 from tests.onnx_support import LOOP
 from tests.page.reading import LOG, boxes, feeds, having, numbers, parsed, part, save, text
 from tests.support import python, stepper

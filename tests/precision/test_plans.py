@@ -9,7 +9,7 @@ import pytest
 
 import stepper as st
 from benchmarks.converters import in_float16
-from stepper.values.narrowing import clamped, rounded
+from stepper.values.narrow_floats import clamped, rounded
 from tests.onnx_support import model, natively
 from tests.precision.models import W, X, is_close, norm, one_large, reasons, stepped
 

@@ -84,7 +84,7 @@ def test_an_extract_that_is_interrupted_leaves_nothing(monkeypatch):
 
     before = sorted(os.listdir())
     with monkeypatch.context() as patched:
-        patched.setattr("stepper.saving.writing.save_archive", interrupt)
+        patched.setattr("stepper.sharing.save.save_archive", interrupt)
         on_the_model("extract y -w bug/report")
     assert sorted(os.listdir()) == before
     assert not on_the_model("extract y -w bug/report").status

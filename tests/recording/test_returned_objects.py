@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stepper as st
-from stepper.saving.writing import save_call
+from stepper.sharing.save import save_call
 from tests.support import stepper
 
 torch = pytest.importorskip("torch")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import stepper as st
-from stepper.saving.writing import save_call
+from stepper.sharing.save import save_call
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional

@@ -9,7 +9,7 @@ import pytest
 
 import stepper as st
 from stepper.errors import SavedCallWarning
-from stepper.saving.writing import save_call
+from stepper.sharing.save import save_call
 from tests.onnx_support import LOOP, model, natively, onnx, onnxruntime
 from tests.support import EXAMPLES, stepper
 
@@ -222,7 +222,7 @@ def test_a_save_that_fails_leaves_nothing_and_keeps_the_verdict(monkeypatch):
         raise OSError(28, "No space left on device")
 
     write("m.onnx", LOG, w=np.float32(2))
-    monkeypatch.setattr("stepper.saving.writing.digest_of", full)
+    monkeypatch.setattr("stepper.sharing.save.digest_of", full)
     done = stepper("check", "m.onnx", "--feed", "x=[[1, 1]]", "--save", "deep/bug")
     assert done.status == 1 and "t_node" in done.out and "No space left" in done.err
     assert os.listdir() == ["m.onnx"]

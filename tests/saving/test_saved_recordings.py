@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import stepper as st
-from stepper.engine import graph_files
 from stepper.errors import SavedCallWarning
 from stepper.graph import Graph, Node, Tensor
-from stepper.saving.writing import save_call
+from stepper.saving import graph_file as graph_files
+from stepper.sharing.save import save_call
 from tests.support import EXAMPLES, ROOT, python, stepper
 
 torch = pytest.importorskip("torch")
@@ -175,7 +175,7 @@ def test_a_harmless_nan_before_a_custom_op_stays_harmless(reopened, monkeypatch)
     with pytest.warns(SavedCallWarning):
         assert st.check(reopened(call)).ok
         # With no room for what the trials gave, it must not turn into a finding.
-        monkeypatch.setattr("stepper.engine.stand_ins._MOST_FOR_TRIALS", 0)
+        monkeypatch.setattr("stepper.saving.kernels._MOST_FOR_TRIALS", 0)
         assert st.check(reopened(call, "small")).kind == "cannot_tell"
 
 

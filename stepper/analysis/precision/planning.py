@@ -30,7 +30,7 @@ from stepper.analysis.report import Kind, Report, by_node
 from stepper.analysis.tolerance import Limits
 from stepper.engine.backend import Backend
 from stepper.text import abridged, counted
-from stepper.values.narrowing import narrow_type
+from stepper.values.narrow_floats import narrow_type
 
 #: A real kernel may round a little otherwise than a trial does. If that takes the written model
 #: past the tolerance, the search aims for a smaller share of it.

@@ -22,7 +22,7 @@ from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
 from stepper.graph import Graph, Kernel, Node, Pass, Role, Rule, Tensor, Value
 from stepper.values.dtypes import Array, DType
-from stepper.values.narrowing import clamped, rounded, shortened
+from stepper.values.narrow_floats import clamped, rounded, shortened
 
 
 class Rounding(NamedTuple):

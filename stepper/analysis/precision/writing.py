@@ -23,8 +23,8 @@ from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
+from stepper.saving.folder import digest_of
 from stepper.values.files import replacing
-from stepper.values.folders import digest_of
 
 #: Up to this many times the tolerance, an error may be no more than another kernel's rounding.
 _SLIGHT = 3

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stepper.engine.stand_ins import SLACK, SLACK_IF_MOVED, Case, Lookup
+from stepper.saving.kernels import CROSS_DEVICE_TOLERANCE, TOLERANCE, OpCall, StoredResults
 
 # Callbacks run on XLA's threads, so these cannot be local to the caller's.
 _writing: list[CallbackLog] = []
@@ -25,7 +25,7 @@ class CallbackLog:
     """What each callback took and gave in one call."""
 
     def __init__(self) -> None:
-        self.cases: dict[Any, list[Case]] = defaultdict(list)
+        self.cases: dict[Any, list[OpCall]] = defaultdict(list)
 
     def writing(self) -> AbstractContextManager[None]:
         """A `with` block for the program's own run. Its callbacks must have ended with it."""
@@ -35,11 +35,11 @@ class CallbackLog:
         """A `with` block in which a callback is called only with arguments that are new."""
         return _listed(self, _reading)
 
-    def recall(self, callback: Any, arguments: Sequence[Any]) -> Case | None:
+    def recall(self, callback: Any, arguments: Sequence[Any]) -> OpCall | None:
         """The next case with these arguments, which another form of the call rounds differently."""
         cases = self.cases.get(callback, [])
-        lookup = Lookup(cases, np.asarray)
-        case = lookup.find(arguments, SLACK) or lookup.find(arguments, SLACK_IF_MOVED)
+        lookup = StoredResults(cases, np.asarray)
+        case = lookup.find(arguments, TOLERANCE) or lookup.find(arguments, CROSS_DEVICE_TOLERANCE)
         # A loop may pass the same arguments many times, and get another result each time.
         cases.sort(key=lambda each: each is case)
         return case
@@ -66,7 +66,9 @@ def through_logs(run_callback: Callable[..., Any]) -> Callable[..., Any]:
         results = run_callback(*arguments, callback=callback, **how)
         for log in writing:
             # XLA uses the arguments' memory again.
-            log.cases[callback].append(Case([*map(np.array, arguments)], [*map(np.array, results)]))
+            log.cases[callback].append(
+                OpCall([*map(np.array, arguments)], [*map(np.array, results)])
+            )
         return results
 
     return run_or_recall

@@ -18,7 +18,6 @@ from onnxruntime import GraphOptimizationLevel
 from stepper.closure import Closure
 from stepper.engine.formats import Conversion, MixedPrecision
 from stepper.engine.numpy_backend import NumpyBackend
-from stepper.engine.parts import Part
 from stepper.engine.quantised import QuantisedOp
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
@@ -37,6 +36,7 @@ from stepper.importers.onnx.runners import (
 from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.types import declare, fit, type_of
 from stepper.importers.onnx.weights import Weights
+from stepper.saving.saver import Snapshot
 from stepper.values.dtypes import DType
 
 
@@ -86,7 +86,7 @@ class OnnxBackend(NumpyBackend):
     def run_cut(
         self, nodes: Sequence[Node], feeds: Mapping[Tensor, Value], outputs: Mapping[Tensor, Value]
     ) -> Sequence[Value]:
-        part = Part(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs])
+        part = Snapshot(self, self.graph, nodes, feeds, {}, [*outputs], [*outputs])
         part.results = {t.name: value for t, value in outputs.items() if value is not None}
         named = {t.name: value for t, value in feeds.items()}
         with TemporaryDirectory(prefix="stepper-") as folder:

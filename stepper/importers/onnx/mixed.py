@@ -21,7 +21,7 @@ from stepper.importers.onnx.parts import stored
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runtime import plain_reason
 from stepper.values.dtypes import Array
-from stepper.values.narrowing import clamped
+from stepper.values.narrow_floats import clamped
 
 #: Past this many bytes the weights go to a file of their own. A message holds 2 GiB at most.
 MOST_EMBEDDED = 1 << 30

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from stepper.engine.parts import Part
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.inference import model_like
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.types import is_packed, shape_of, type_of
+from stepper.saving.saver import Snapshot
 from stepper.values.dtypes import Array, is_text
 
 #: Weights go to a file of their own past this many bytes, as a message would copy them thrice.
@@ -25,7 +25,7 @@ _ALWAYS_EMBEDDED = 1 << 10
 _PAGE = 1 << 12
 
 
-def write_model(reader: ModelReader, part: Part, path: Path) -> None:
+def write_model(reader: ModelReader, part: Snapshot, path: Path) -> None:
     """Write a part's nodes and their weights. Big weights go to the file `weights` beside it."""
     ops = [node for node in part.nodes if node in reader.protos and not _is_fed(node, part)]
     made = {tensor for node in ops for tensor in node.outputs}
@@ -67,7 +67,7 @@ def write_model(reader: ModelReader, part: Part, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _is_fed(node: Node, part: Part) -> bool:
+def _is_fed(node: Node, part: Snapshot) -> bool:
     return node.role is Role.CONSTANT and node.outputs[0] in part.feeds
 
 

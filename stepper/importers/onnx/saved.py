@@ -10,18 +10,31 @@ from typing import Any
 
 import onnx
 
-from stepper.engine.parts import STORED, Part, Reopened, Replaying, Start, Wording
-from stepper.engine.stand_ins import SLACK, SLACK_IF_MOVED, Case, Lookup, Rehearsal
 from stepper.graph import Node
 from stepper.importers.onnx.backend import OnnxBackend
 from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.runtime import Provider, Runtime
 from stepper.importers.onnx.weights import Weights
+from stepper.saving.folder import Folder, Record, write_json
+from stepper.saving.kernels import (
+    CROSS_DEVICE_TOLERANCE,
+    TOLERANCE,
+    OpCall,
+    ResultLog,
+    StoredResults,
+)
+from stepper.saving.literals import from_literal, to_literal
+from stepper.saving.saver import (
+    STORED,
+    OpenedFolder,
+    ReplayBackend,
+    Snapshot,
+    StartValues,
+    TextFilter,
+)
 from stepper.sources import SavedLine, SourceLine
 from stepper.values.archives import save_archive
-from stepper.values.folders import Folder, Record, write_json
-from stepper.values.literals import from_literal, to_literal
 
 GRAPH_FILE = "model.onnx"
 HAS_WEIGHTS = True
@@ -40,24 +53,24 @@ class RuntimeRecord(Record):
     draws: dict[str, Any] = {}  # noqa: RUF012
 
 
-class SavedBackend(OnnxBackend, Replaying):
+class SavedBackend(OnnxBackend, ReplayBackend):
     """A call that was opened from a folder."""
 
 
-def write(part: Part, folder: Path) -> Sequence[Node]:
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     """As `Saver.write`."""
-    assert isinstance(part.backend, OnnxBackend)
-    reader = part.backend.reader
-    write_model(reader, part, folder / GRAPH_FILE)
+    assert isinstance(snapshot.backend, OnnxBackend)
+    reader = snapshot.backend.reader
+    write_model(reader, snapshot, folder / GRAPH_FILE)
     model = onnx.load_model(folder / GRAPH_FILE, load_external_data=False)
-    _strip_notes(model, part.wording)
+    _strip_notes(model, snapshot.text_filter)
     (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
-    draws = {state.name: to_literal(value) for state, value in part.states.items() if value}
+    draws = {state.name: to_literal(value) for state, value in snapshot.states.items() if value}
     if (record := RuntimeRecord(reader.runtime.accelerators, draws)) != RuntimeRecord():
         write_json(folder / _RUNTIME, record)
-    custom = [node for node in part.all_nodes if _is_custom(node, reader.protos.get(node))]
-    cases = {node: found for node, found in Rehearsal(part, custom).cases.items() if found}
-    by_op: dict[str, list[Case]] = {}
+    custom = [node for node in snapshot.all_nodes if _is_custom(node, reader.protos.get(node))]
+    cases = {node: found for node, found in ResultLog(snapshot, custom).cases.items() if found}
+    by_op: dict[str, list[OpCall]] = {}
     for node, found in cases.items():
         by_op.setdefault(_key(reader.protos[node]), []).extend(found)
     if by_op:
@@ -67,11 +80,11 @@ def write(part: Part, folder: Path) -> Sequence[Node]:
 
 def read(
     folder: Folder,
-    start: Start,
+    start: StartValues,
     *,
     providers: Sequence[Provider] = (),
     custom_ops: Sequence[str | Path] = (),
-) -> Reopened:
+) -> OpenedFolder:
     """As `Saver.read`. With `custom_ops`, those ops run, and their stored results are not used."""
     path, runtime = folder.file(GRAPH_FILE), Runtime(providers, custom_ops)
     model, apart = read_model(path)
@@ -84,16 +97,18 @@ def read(
     for node in nodes:
         node.trace = [SavedLine(*line) for line in node.trace]
         if _is_custom(node, protos.get(node)) and (key := _key(protos[node])) in stored:
-            cases = [Case(*case) for case in stored[key]]
-            node.compute = Lookup(cases, backend.to_numpy, SLACK_IF_MOVED if is_moved else SLACK)
+            cases = [OpCall(*case) for case in stored[key]]
+            node.compute = StoredResults(
+                cases, backend.to_numpy, CROSS_DEVICE_TOLERANCE if is_moved else TOLERANCE
+            )
     backend.begin_with(start, {})
     backend.starts = {s: from_literal(record.draws.get(s.name)) for n in nodes for s in n.states}
     then, now = (", ".join(each) or "the CPU" for each in (record.providers, runtime.accelerators))
     note = f"It was saved on {then}, and runs here on {now}, which rounds differently."
-    return Reopened(backend, [note] if is_moved else [])
+    return OpenedFolder(backend, [note] if is_moved else [])
 
 
-def _strip_notes(message: Any, wording: Wording) -> None:
+def _strip_notes(message: Any, text_filter: TextFilter) -> None:
     """Exporters leave paths and source all over a model. Keep each node's module and lines."""
     # By the descriptor, since to list a message's own fields would copy its weights.
     for field in message.DESCRIPTOR.fields:
@@ -105,20 +120,20 @@ def _strip_notes(message: Any, wording: Wording) -> None:
             if _SCOPES in notes:
                 message.metadata_props.add(key=_SCOPES, value=notes[_SCOPES])
             if _STACK in notes:
-                message.metadata_props.add(key=_STACK, value=_reworded(notes[_STACK], wording))
+                message.metadata_props.add(key=_STACK, value=_reworded(notes[_STACK], text_filter))
         elif field.message_type is not None:
             inner = getattr(message, field.name)
             if hasattr(inner, "DESCRIPTOR"):
                 inner = [inner] if message.HasField(field.name) else []
             for each in inner:
-                _strip_notes(each, wording)
+                _strip_notes(each, text_filter)
     if isinstance(message, onnx.GraphProto):
-        message.name = wording.within(message.name)
+        message.name = text_filter.within(message.name)
 
 
-def _reworded(stack: str, wording: Wording) -> str:
+def _reworded(stack: str, text_filter: TextFilter) -> str:
     found = _STACK_ENTRY.findall(stack)
-    lines = (wording.line(SourceLine(file, int(line), *rest)) for file, line, *rest in found)
+    lines = (text_filter.line(SourceLine(file, int(line), *rest)) for file, line, *rest in found)
     return "\n".join(
         f'File "{line.file}", line {line.line}, in {line.function}\n    {line.code}'
         for line in lines

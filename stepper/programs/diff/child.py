@@ -31,7 +31,7 @@ from stepper.programs.early_interrupt import imports_are_done
 from stepper.programs.scripts import Program
 from stepper.programs.shared_state import WatchOptions
 from stepper.programs.shutdown import Quit, Shutdown
-from stepper.saving.writing import save_call
+from stepper.sharing.save import save_call
 from stepper.text import counted
 from stepper.values.arrays import arrays_in
 from stepper.values.checksums import checksum

@@ -23,7 +23,7 @@ from stepper.programs.diff.causes import CauseFinder, InputCauses, RepeatedCall
 from stepper.programs.diff.garbage import GraphCollector
 from stepper.programs.diff.messages import CallMade, Outline
 from stepper.programs.diff.process import ProgramProcess
-from stepper.saving.opening import open_call
+from stepper.sharing.load import open_call
 from stepper.text import printable
 from stepper.values.checksums import checksum
 

@@ -23,10 +23,8 @@ from stepper.prompt.names import matcher
 from stepper.prompt.render import trends
 from stepper.prompt.render.progress import counting
 from stepper.prompt.syntax import argument, command, flag
-from stepper.saving.extract import extract, inputs_of, nodes_between
-from stepper.saving.opening import is_saved_call, open_backend, reference_side
-from stepper.saving.verdicts import with_saved_check
-from stepper.saving.writing import save_and_tell
+from stepper.sharing.load import is_saved_call, open_backend, reference_side, with_saved_check
+from stepper.sharing.save import extract, inputs_of, nodes_between, save_and_tell
 from stepper.values.files import check_fillable
 
 

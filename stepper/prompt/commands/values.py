@@ -25,8 +25,8 @@ from stepper.prompt.render.tensors import (
     value_text,
 )
 from stepper.prompt.syntax import argument, command, flag, from_zero, positive
-from stepper.saving.manifest import partial_note
-from stepper.sharing.calls import elements_read_so_far, masked, values_without_garbage
+from stepper.saving.folder import partial_note
+from stepper.sharing.calls import elements_read_so_far, masked, values_from_zeroed_memory
 from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
@@ -207,7 +207,7 @@ class ValueCommands(Commands):
             raise StepperError("No tensor with a value matches, so nothing was written.")
         run, tensors = stepper.run, [tensor for _, tensor in chosen.values()]
         masks = {} if args.pattern else elements_read_so_far(run)
-        clean = values_without_garbage(run, tensors)
+        clean = values_from_zeroed_memory(run, tensors)
 
         def shared(frame: Frame, tensor: Tensor) -> Value:
             if tensor not in clean and tensor not in masks:

@@ -8,23 +8,23 @@ from typing import Any
 
 import jax
 
-from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader
-from stepper.engine.parts import STORED, Reopened, Replaying, Start
-from stepper.engine.stand_ins import Case, Lookup
 from stepper.graph import Kernel, Node, Tensor, Value
 from stepper.importers.jax import values
 from stepper.importers.jax.backend import JaxValues
 from stepper.importers.jax.kernels import EquationKernel
 from stepper.importers.jax.rules import RULES
 from stepper.importers.jax.saved.records import KernelRecord, equation_of
-from stepper.values.folders import Folder
+from stepper.saving.folder import Folder
+from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader
+from stepper.saving.kernels import OpCall, StoredResults
+from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
 
 
-class SavedBackend(Replaying, JaxValues):
+class SavedBackend(ReplayBackend, JaxValues):
     """A call that was opened from a folder."""
 
 
-def read(folder: Folder, start: Start) -> Reopened:
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
     """As `Saver.read`."""
     graphs = GraphReader(folder.json(GRAPH, GraphFile[KernelRecord, str]))
     for tensor, generator in graphs.likes.items():
@@ -42,7 +42,7 @@ def read(folder: Folder, start: Start) -> Reopened:
             node.rule = partial(RULES[node.op], node)
         else:
             node.compute = _kernel(node, record, stored)
-    return Reopened(backend)
+    return OpenedFolder(backend)
 
 
 def _kernel(node: Node, record: KernelRecord, stored: Mapping[str, Value]) -> Kernel:
@@ -58,8 +58,8 @@ def _kernel(node: Node, record: KernelRecord, stored: Mapping[str, Value]) -> Ke
             constant = outputs([stored[record.entry]])
             return lambda: constant
         case "stored":
-            cases = [Case(took, outputs(gave)) for took, gave in stored[record.entry]]
-            return Lookup(cases, values.to_numpy)
+            cases = [OpCall(took, outputs(gave)) for took, gave in stored[record.entry]]
+            return StoredResults(cases, values.to_numpy)
     return EquationKernel(equation_of(node.op, record, map(_type_of, node.inputs)))
 
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from stepper.engine.graph_files import Record
 from stepper.errors import StepperError
 from stepper.importers.jax import private
-from stepper.values.literals import from_literal, refuse, to_literal
+from stepper.saving.graph_file import Record
+from stepper.saving.literals import from_literal, refuse, to_literal
 
 # Those that only compute. A callback or a foreign call is in neither module.
 _PRIMITIVES = {

@@ -9,9 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from stepper.engine.effects import digest
-from stepper.engine.graph_files import GRAPH, GraphFile, GraphReader
-from stepper.engine.parts import STORED, Reopened, Replaying, Start
-from stepper.engine.stand_ins import Case, Lookup, not_stored
 from stepper.errors import UnimplementedError
 from stepper.graph import Kernel, Node, Value
 from stepper.importers.tensorflow import kernels, private, wrapping
@@ -20,14 +17,17 @@ from stepper.importers.tensorflow.kinds import Operation, TfNode
 from stepper.importers.tensorflow.saved.records import KernelRecord, is_known
 from stepper.importers.tensorflow.sessions import SparseValue, ragged_value
 from stepper.importers.tensorflow.values import Opaque
+from stepper.saving.folder import Folder
+from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader
+from stepper.saving.kernels import OpCall, StoredResults, not_stored
+from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
 from stepper.values.arrays import is_opaque
-from stepper.values.folders import Folder
 
 _COMPOSITES = {"SparseTensor": SparseValue, "RaggedTensor": ragged_value}
 _NOT_SAVED = Opaque("a resource that was not saved")
 
 
-class SavedBackend(Replaying):
+class SavedBackend(ReplayBackend):
     """A call that was opened from a folder."""
 
     saved_as = "tensorflow"
@@ -36,7 +36,7 @@ class SavedBackend(Replaying):
     stored: dict[str, Value]
 
 
-def read(folder: Folder, start: Start) -> Reopened:
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
     """As `Saver.read`."""
     file = folder.json(GRAPH, GraphFile[KernelRecord, None])
     for number, node in enumerate(node for graph in file.graphs for node in graph.nodes):
@@ -51,7 +51,7 @@ def read(folder: Folder, start: Start) -> Reopened:
         for each, record in graphs.kernels.items():
             assert isinstance(each, TfNode)
             _define(each, record, backend.stored)
-    return Reopened(backend)
+    return OpenedFolder(backend)
 
 
 def _define(node: TfNode, record: KernelRecord, stored: Mapping[str, Value]) -> None:
@@ -78,8 +78,8 @@ def _kernel(node: TfNode, record: KernelRecord, stored: Value) -> Kernel:
             results = _with_handles(stored or [None] * len(node.outputs))
             return lambda *values: results
         case "stored":
-            cases = [Case(took, _with_handles(gave)) for took, gave in stored]
-            return Lookup(cases, lambda value: None if is_opaque(value) else value)
+            cases = [OpCall(took, _with_handles(gave)) for took, gave in stored]
+            return StoredResults(cases, lambda value: None if is_opaque(value) else value)
         case "effect":
             return _effect(stored, record.fires_once) if node.outputs else lambda *values: ()
     return _op_kernel(node, record)

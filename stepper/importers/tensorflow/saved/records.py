@@ -7,10 +7,10 @@ from typing import Literal
 
 import tensorflow as tf
 
-from stepper.engine.graph_files import Index
 from stepper.importers.tensorflow import kinds
 from stepper.importers.tensorflow.kinds import Operation
-from stepper.values.folders import Record
+from stepper.saving.folder import Record
+from stepper.saving.graph_file import Index
 
 _ON_VARIABLES = re.compile(
     r"(Resource)?(Assign|Apply|SparseApply|Scatter|Gather|StridedSliceAssign|CountUpTo)\w*"

@@ -10,45 +10,45 @@ import tensorflow as tf
 from msgspec.structs import replace
 
 from stepper.engine.effects import digest
-from stepper.engine.graph_files import GRAPH, GraphWriter
-from stepper.engine.parts import STORED, Part
-from stepper.engine.stand_ins import Rehearsal
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Value
 from stepper.importers.tensorflow import kernels, kinds, wrapping
 from stepper.importers.tensorflow.kinds import TfNode
 from stepper.importers.tensorflow.saved.reader import SavedBackend
 from stepper.importers.tensorflow.saved.records import KernelRecord, is_known
+from stepper.saving.folder import write_json
+from stepper.saving.graph_file import GRAPH, GraphWriter
+from stepper.saving.kernels import ResultLog
+from stepper.saving.saver import STORED, Snapshot
 from stepper.values.archives import save_archive
 from stepper.values.arrays import is_opaque
-from stepper.values.folders import write_json
 
 
-def write(part: Part, folder: Path) -> Sequence[Node]:
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     """As `Saver.write`."""
-    starts = {s.name: v for s, v in part.states.items()} | {
-        t.name: v for t, v in part.feeds.items()
+    starts = {s.name: v for s, v in snapshot.states.items()} | {
+        t.name: v for t, v in snapshot.feeds.items()
     }
     for name, value in starts.items():
         if is_opaque(value):
             raise StepperError(f"{name} cannot be saved: only TensorFlow can look into it.")
-    writer = _Writer(part)
-    write_json(folder / GRAPH, GraphWriter(part, writer.record, lambda tensor: None).file())
+    writer = _Writer(snapshot)
+    write_json(folder / GRAPH, GraphWriter(snapshot, writer.record, lambda tensor: None).file())
     if writer.values:
         save_archive(folder / STORED, writer.values.items())
     return writer.stored
 
 
 class _Writer:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.values: dict[str, Value] = {}
         self.stored: list[Node] = []
-        self._part = part
-        self._cases = Rehearsal(part, [*filter(_cannot_travel, part.all_nodes)]).cases
+        self._snapshot = snapshot
+        self._cases = ResultLog(snapshot, [*filter(_cannot_travel, snapshot.all_nodes)]).cases
 
     def record(self, node: Node) -> KernelRecord:
         """A node's record. Any values that it needs are kept."""
-        if isinstance(backend := self._part.backend, SavedBackend):
+        if isinstance(backend := self._snapshot.backend, SavedBackend):
             record = backend.records[node]
             if record.entry and record.kind == "constant" and node.compute:
                 record = replace(record, entry=self._keep(_without_handles(node.compute())))
@@ -77,7 +77,7 @@ class _Writer:
                     [(digest(()) if once else key).hex(), _without_handles(results)]
                     for key, results in fired.items()
                 ]
-                for fired in self._part.effects.firings(node)
+                for fired in self._snapshot.effects.firings(node)
             ]
             return KernelRecord("effect", entry=self._keep(passes), fires_once=once)
         if isinstance(kernel, wrapping.Reading):
@@ -110,7 +110,7 @@ class _Writer:
         """A `NodeDef` in which the text of a print or a check is fit to be saved."""
         node_def = tf.compat.v1.NodeDef.FromString(definition)
         for name in {"message", "template"}.intersection(node_def.attr):
-            node_def.attr[name].s = self._part.wording.within(node_def.attr[name].s)
+            node_def.attr[name].s = self._snapshot.text_filter.within(node_def.attr[name].s)
         return bytes(node_def.SerializeToString(deterministic=True))
 
 

@@ -1,8 +1,8 @@
 """Saves a recorded or an exported call as `graph.json` and `stored.npz`, and opens it again."""
 
-from stepper.engine.graph_files import GRAPH
 from stepper.importers.torch.saved.reader import read as read
 from stepper.importers.torch.saved.writer import write as write
+from stepper.saving.graph_file import GRAPH
 
 GRAPH_FILE = GRAPH
 HAS_WEIGHTS = False

@@ -9,31 +9,31 @@ import msgspec
 import torch
 from torch import fx
 
-from stepper.engine import stand_ins
-from stepper.engine.graph_files import GRAPH, GraphReader
-from stepper.engine.parts import STORED, Reopened, Replaying, Start
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Kernel, Node
 from stepper.importers.torch import kernels, kernels as recorded, ops as schemas, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.saved import known, moved, records
-from stepper.importers.torch.saved.values import Restorer, constant_named
+from stepper.importers.torch.saved.values import ValueReader, constant_named
 from stepper.importers.torch.tensors import to_numpy
 from stepper.importers.torch.values import TorchValues
+from stepper.saving import kernels as stand_ins
+from stepper.saving.folder import DamagedError, Folder
+from stepper.saving.graph_file import GRAPH, GraphReader
+from stepper.saving.literals import from_literal
+from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
 from stepper.text import abridged
-from stepper.values.folders import DamagedError, Folder
-from stepper.values.literals import from_literal
 
 
-class SavedBackend(Replaying, TorchValues):
+class SavedBackend(ReplayBackend, TorchValues):
     """A call that was opened from a folder."""
 
 
-def read(folder: Folder, start: Start) -> Reopened:
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
     """As `Saver.read`."""
     file = folder.json(GRAPH, records.File)
-    graphs, values = GraphReader(file), Restorer(folder.arrays(STORED))
+    graphs, values = GraphReader(file), ValueReader(folder.arrays(STORED))
     backend = SavedBackend(graphs.graph, {t: values.example(e) for t, e in graphs.likes.items()})
     backend.whole = start.whole
     with torch.no_grad(), torch.inference_mode(False), torch.device("cpu"):
@@ -48,13 +48,13 @@ def read(folder: Folder, start: Start) -> Reopened:
         maker = _KernelMaker(values)
         for node, record in graphs.kernels.items():
             maker.give(node, record)
-    return Reopened(backend, maker.notes())
+    return OpenedFolder(backend, maker.notes())
 
 
 class _KernelMaker:
-    def __init__(self, values: Restorer) -> None:
+    def __init__(self, values: ValueReader) -> None:
         self._values = values
-        self._slack = stand_ins.SLACK_IF_MOVED if values.missing else stand_ins.SLACK
+        self._slack = stand_ins.CROSS_DEVICE_TOLERANCE if values.missing else stand_ins.TOLERANCE
         self._blank = fx.Graph().placeholder("input")
         self._facts: dict[Any, schemas.OpFacts] = {}
         self._stood_in_for: list[str] = []
@@ -101,8 +101,10 @@ class _KernelMaker:
             case records.Given(results):
                 return kernels.Fixed([*map(value, results)])
             case records.Stored(cases):
-                known_cases = [stand_ins.Case([*map(value, a)], [*map(value, r)]) for a, r in cases]
-                return stand_ins.Lookup(known_cases, to_numpy, self._slack)
+                known_cases = [
+                    stand_ins.OpCall([*map(value, a)], [*map(value, r)]) for a, r in cases
+                ]
+                return stand_ins.StoredResults(known_cases, to_numpy, self._slack)
             case records.Dropout(mask, scale):
                 return moved.Masking(value(mask), scale)
             case records.Fails(reason, cannot_replay):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
-from stepper.engine.graph_files import GraphFile, Index
-from stepper.values.folders import Record
+from stepper.saving.folder import Record
+from stepper.saving.graph_file import GraphFile, Index
 
 
 class Tagged(Record, tag=str.lower, tag_field="kind"):
@@ -40,7 +40,7 @@ class Plain(Tagged):
     value: Any
 
 
-Kept: TypeAlias = Dense | Sparse | Plain
+ValueRecord: TypeAlias = Dense | Sparse | Plain
 
 
 class Draw(Record):
@@ -54,13 +54,13 @@ class Draw(Record):
 class Given(Tagged):
     """Results that do not depend on the node's inputs."""
 
-    results: list[Kept]
+    results: list[ValueRecord]
 
 
 class Stored(Tagged):
     """The arguments and the results of each time that an op ran."""
 
-    cases: list[tuple[list[Kept], list[Kept]]]
+    cases: list[tuple[list[ValueRecord], list[ValueRecord]]]
 
 
 class Dropout(Tagged):
@@ -108,7 +108,7 @@ class View(Tagged):
 
 class Read(Tagged):
     op: Op | None
-    recorded: Kept
+    recorded: ValueRecord
     refuses: bool
 
 
@@ -123,8 +123,8 @@ class Simple(Tagged):
 Kernel: TypeAlias = Op | Rule | View | Read | Zero | Simple | Given | Stored | Dropout | Fails
 
 
-class File(GraphFile[Kernel, Kept]):
+class File(GraphFile[Kernel, ValueRecord]):
     """`graph.json`, with how each entry of `inputs.npz` and `variables.npz` lies in memory."""
 
-    inputs: dict[str, Kept]
-    variables: dict[str, Kept]
+    inputs: dict[str, ValueRecord]
+    variables: dict[str, ValueRecord]

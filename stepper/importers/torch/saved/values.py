@@ -14,11 +14,11 @@ from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import Layout, assemble, is_dense
-from stepper.importers.torch.saved.records import Dense, Kept, Plain, Sparse
+from stepper.importers.torch.saved.records import Dense, Plain, Sparse, ValueRecord
 from stepper.importers.torch.tensors import numpy_dtype, sharing, to_numpy, typical_layout
+from stepper.saving.folder import DamagedError
+from stepper.saving.literals import NotALiteralError, from_literal, to_literal
 from stepper.text import size_text
-from stepper.values.folders import DamagedError
-from stepper.values.literals import NotALiteralError, from_literal, to_literal
 
 #: The kinds of torch's constants that ops take, such as `torch.float32`.
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -44,7 +44,7 @@ def describe(layout: Layout, entry: str | None = None) -> Dense:
     return Dense(name_of(dtype), *place, str(device), is_conjugate, is_negated, entry)
 
 
-def describe_example(example: Any) -> Kept | None:
+def describe_example(example: Any) -> ValueRecord | None:
     """What a tensor is like, as far as a value that is fed or injected must be made to match."""
     if isinstance(example, Layout):
         return describe(example)
@@ -53,7 +53,7 @@ def describe_example(example: Any) -> Kept | None:
     return None if example is None else Plain(0)
 
 
-class Keeper:
+class ValueWriter:
     """Collects the values for `stored.npz`, each once."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Keeper:
         entry, _ = self._kept.setdefault(id(tensor), (str(len(self._kept)), tensor))
         return describe(Layout.of(tensor), entry)
 
-    def keep(self, value: Value, *, has_entry: bool = False) -> Kept:
+    def keep(self, value: Value, *, has_entry: bool = False) -> ValueRecord:
         """Keep any value. A dense tensor that `has_entry` in another archive is only described."""
         if not isinstance(value, torch.Tensor):
             return Plain(to_literal(value))
@@ -91,7 +91,7 @@ class Keeper:
         return Sparse(layout, (*value.shape,), (*map(self.dense, parts),), is_coalesced)
 
 
-class Restorer:
+class ValueReader:
     """Makes values from their records, on the CPU where their own device is missing."""
 
     def __init__(self, stored: dict[str, Value]) -> None:
@@ -132,11 +132,11 @@ class Restorer:
             )
         return layout
 
-    def example(self, record: Kept | None) -> Any:
+    def example(self, record: ValueRecord | None) -> Any:
         """What `describe_example` was given, or something that serves as well."""
         return self.layout(record) if isinstance(record, Dense) else record and 0
 
-    def value(self, record: Kept, array: Value = None) -> Value:
+    def value(self, record: ValueRecord, array: Value = None) -> Value:
         """A value. `array` has the elements of a tensor that has no entry of its own."""
         if isinstance(record, Plain):
             return from_literal(record.value)

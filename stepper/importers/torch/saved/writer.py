@@ -11,9 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from stepper.engine import stand_ins
-from stepper.engine.graph_files import GRAPH, GraphWriter
-from stepper.engine.parts import STORED, Blanked, Part
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Graph, Kernel, Node, Role, Value
 from stepper.importers.torch import kernels, kernels as recorded, private
@@ -22,16 +19,19 @@ from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.saved import known, moved, records
 from stepper.importers.torch.saved.values import (
     CONSTANTS,
-    Keeper,
+    ValueWriter,
     describe,
     describe_example,
     name_of,
 )
 from stepper.importers.torch.values import TorchValues
+from stepper.saving import kernels as stand_ins
+from stepper.saving.folder import write_json
+from stepper.saving.graph_file import GRAPH, GraphWriter
+from stepper.saving.literals import NotALiteralError, refuse, to_literal
+from stepper.saving.saver import STORED, Snapshot, ZeroedMemory
 from stepper.values.archives import save_archive
 from stepper.values.dtypes import dtype_name
-from stepper.values.folders import write_json
-from stepper.values.literals import NotALiteralError, refuse, to_literal
 
 #: The kinds of device that every machine has.
 EVERYWHERE = ("cpu", "meta")
@@ -42,26 +42,30 @@ _ONLY_DRAW = {
 }
 
 
-def write(part: Part, folder: Path) -> Sequence[Node]:
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     """As `Saver.write`."""
     with torch.no_grad():
-        return _Writer(part).write(folder)
+        return _Writer(snapshot).write(folder)
 
 
 class _Writer:
-    def __init__(self, part: Part) -> None:
-        assert isinstance(part.backend, TorchValues)
-        self._part, self._examples = part, part.backend.examples
-        self._keeper = Keeper()
-        self._rehearsal = stand_ins.Rehearsal(part, [*filter(self._needs_stand_in, part.all_nodes)])
+    def __init__(self, snapshot: Snapshot) -> None:
+        assert isinstance(snapshot.backend, TorchValues)
+        self._snapshot, self._examples = snapshot, snapshot.backend.examples
+        self._keeper = ValueWriter()
+        self._rehearsal = stand_ins.ResultLog(
+            snapshot, [*filter(self._needs_stand_in, snapshot.all_nodes)]
+        )
         self._stored: list[Node] = []
 
     def write(self, folder: Path) -> Sequence[Node]:
-        part = self._part
-        inputs = {t.name: self._start(t.name, value) for t, value in part.feeds.items()}
-        names = part.state_names
-        variables = {names[s]: self._start(s.name, value) for s, value in part.states.items()}
-        graphs = GraphWriter(part, self._node, lambda t: describe_example(self._examples.get(t)))
+        snapshot = self._snapshot
+        inputs = {t.name: self._start(t.name, value) for t, value in snapshot.feeds.items()}
+        names = snapshot.state_names
+        variables = {names[s]: self._start(s.name, value) for s, value in snapshot.states.items()}
+        graphs = GraphWriter(
+            snapshot, self._node, lambda t: describe_example(self._examples.get(t))
+        )
         file = graphs.file()
         write_json(
             folder / GRAPH, records.File(file.graphs, file.lines, file.absent, inputs, variables)
@@ -70,7 +74,7 @@ class _Writer:
             save_archive(folder / STORED, self._keeper)
         return self._stored
 
-    def _start(self, name: str, value: Value) -> records.Kept:
+    def _start(self, name: str, value: Value) -> records.ValueRecord:
         try:
             return self._keeper.keep(value, has_entry=True)
         except NotALiteralError as error:
@@ -106,11 +110,11 @@ class _Writer:
     def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
         keep = self._keeper.keep
         match kernel:
-            case Blanked(recorded.Replay(garbage=torch.Tensor() as garbage) as replay, blank):
+            case ZeroedMemory(recorded.Replay(garbage=torch.Tensor() as garbage) as replay, blank):
                 kept = blank(garbage)
-                is_zero = self._part.backend.all_finite(kept)
+                is_zero = self._snapshot.backend.all_finite(kept)
                 return self._kernel(node, replace(replay, garbage=None if is_zero else kept))
-            case Blanked(compute) | moved.Moved(compute):
+            case ZeroedMemory(compute) | moved.Moved(compute):
                 return self._kernel(node, compute)
             case kernels.identity | kernels.replace_variable | kernels.copy_to_variable:
                 does: Any = kernel.__name__
@@ -126,7 +130,7 @@ class _Writer:
                 return records.Read(_call_record(op) if op else None, keep(value), refuses)
             case recorded.Failure(error):
                 return self._fails(error)
-            case stand_ins.Lookup(cases):
+            case stand_ins.StoredResults(cases):
                 self._stored.append(node)
                 return self._cases(cases)
             case moved.Masking(mask, scale):
@@ -135,7 +139,7 @@ class _Writer:
                 return records.Given([*map(keep, kernel())])
         record = self._op(kernel)
         if "assert" in record.op:
-            record.args = self._part.wording.within(record.args)
+            record.args = self._snapshot.text_filter.within(record.args)
         if node in self._rehearsal.cases:
             record.elsewhere = self._stand_in(node)
         return record
@@ -187,10 +191,10 @@ class _Writer:
             return self._fails(refusal.error)
 
     def _fails(self, error: Exception) -> records.Fails:
-        reason = self._part.wording.message(str(error).strip() or type(error).__name__)
+        reason = self._snapshot.text_filter.message(str(error).strip() or type(error).__name__)
         return records.Fails(reason, isinstance(error, UnimplementedError))
 
-    def _cases(self, cases: Sequence[stand_ins.Case]) -> records.Stored:
+    def _cases(self, cases: Sequence[stand_ins.OpCall]) -> records.Stored:
         keep = self._keeper.keep
         return records.Stored([([*map(keep, took)], [*map(keep, gave)]) for took, gave in cases])
 

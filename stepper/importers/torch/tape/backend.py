@@ -9,7 +9,6 @@ import torch
 
 from stepper.closure import reach
 from stepper.engine.frame import Frame
-from stepper.engine.parts import Replaying
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import OpError, UnimplementedError
@@ -20,9 +19,10 @@ from stepper.importers.torch.tape.builder import TapeBuilder
 from stepper.importers.torch.tape.recording import TapeRecording
 from stepper.importers.torch.tensors import matches_fingerprint
 from stepper.importers.torch.values import TorchValues
+from stepper.saving.saver import ReplayBackend
 
 
-class RecordedBackend(Replaying, TorchValues):
+class RecordedBackend(ReplayBackend, TorchValues):
     """No run changes its variables or the program's. Only `write_back` reaches the program."""
 
     def __init__(self, recording: TapeRecording, name: str = "") -> None:

@@ -9,23 +9,23 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from stepper.engine.parts import Part
 from stepper.errors import NotStoredError
 from stepper.graph import Kernel, Node, Value
 from stepper.patches import replaced
+from stepper.saving.saver import Snapshot
 from stepper.values.arrays import arrays_in, largest_difference, size_of
 from stepper.values.dtypes import float_info, is_float, widened
 
 #: The share of a tensor's largest element that another machine's rounding may account for, with
 #: the same kind of device and with another.
-SLACK, SLACK_IF_MOVED = 1e-5, 2e-2
+TOLERANCE, CROSS_DEVICE_TOLERANCE = 1e-5, 2e-2
 #: What the results of an analysis's trials may take. Those of the call itself are always kept.
 _MOST_FOR_TRIALS = 1 << 28
 
 ToNumpy: TypeAlias = Callable[[Value], Value]
 
 
-class Case(NamedTuple):
+class OpCall(NamedTuple):
     """One run of an op."""
 
     arguments: Sequence[Value]
@@ -33,14 +33,14 @@ class Case(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Lookup:
+class StoredResults:
     """Gives what an op gave for the same arguments, and for any others says that it cannot."""
 
-    cases: Sequence[Case]
+    cases: Sequence[OpCall]
     to_numpy: ToNumpy
-    slack: float = SLACK
+    slack: float = TOLERANCE
 
-    def find(self, values: Sequence[Value], slack: float) -> Case | None:
+    def find(self, values: Sequence[Value], slack: float) -> OpCall | None:
         """The first case whose arguments are these, but for this share of their size."""
         given = [*map(self.to_numpy, values)]
         for case in self.cases:
@@ -77,22 +77,22 @@ def _is_near(known: Value, given: Value, slack: float) -> bool:
     return gap <= max(slack, 2 * float(float_info(known.dtype).eps)) * largest
 
 
-class Rehearsal:
+class ResultLog:
     """What some of a part's nodes take and give, or how they fail. It runs if there are any."""
 
-    def __init__(self, part: Part, nodes: Sequence[Node]) -> None:
-        self.cases: dict[Node, list[Case]] = {node: [] for node in nodes}
+    def __init__(self, snapshot: Snapshot, nodes: Sequence[Node]) -> None:
+        self.cases: dict[Node, list[OpCall]] = {node: [] for node in nodes}
         self.errors: dict[Node, Exception] = {}
-        self._to_numpy = part.backend.to_numpy
+        self._to_numpy = snapshot.backend.to_numpy
         self._room = _MOST_FOR_TRIALS
         self._is_trial = False
         with ExitStack() as undo:
             for node in nodes:
                 undo.enter_context(replaced(node, "compute", self._noting(node)))
             if nodes:
-                part.replay()
+                snapshot.replay()
                 self._is_trial = True
-                part.analyse()
+                snapshot.analyse()
 
     def _noting(self, node: Node) -> Kernel:
         compute, cases = node.compute, self.cases[node]
@@ -104,10 +104,10 @@ class Rehearsal:
             except Exception as error:
                 self.errors.setdefault(node, error)
                 raise
-            if Lookup(cases, self._to_numpy).find(values, 0.0) is None:
+            if StoredResults(cases, self._to_numpy).find(values, 0.0) is None:
                 self._room -= size_of([*values, *results]) if self._is_trial else 0
                 if self._room >= 0:
-                    cases.append(Case(values, [*results]))
+                    cases.append(OpCall(values, [*results]))
             return results
 
         return note

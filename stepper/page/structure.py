@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from stepper.analysis.modules.tree import Module, module_tree
 from stepper.analysis.report import Report, Site
 from stepper.closure import Closure
 from stepper.graph import Element, Node, Tensor, node_of
-from stepper.page.readings import Reading
+from stepper.page.summaries import ValueSummary
 
 BOX_WIDTH, BOX_HEIGHT = 148, 60
 _COLUMNS, _MOST_BOXES_IN_A_COLUMN, _LONGEST_NAME = 5, 4, 20
@@ -26,7 +28,7 @@ class Box:
     y: float = 0
     is_origin: bool = False
     is_on_path: bool = False
-    reading: Reading | None = None
+    reading: ValueSummary | None = None
     #: How many of its inputs are not drawn, if any are.
     hidden_inputs: int = 0
 
@@ -53,7 +55,7 @@ class Edge(NamedTuple):
 
 
 @dataclass
-class Drawing:
+class Diagram:
     """Boxes in columns, from left to right."""
 
     columns: list[list[Box]]
@@ -65,16 +67,16 @@ class Drawing:
     def boxes(self) -> list[Box]:
         return [box for column in self.columns for box in column]
 
-    def label(self, readings: Mapping[Element, Reading]) -> None:
+    def label(self, readings: Mapping[Element, ValueSummary]) -> None:
         """Give each box its value's reading, where there is one."""
         for box in self.boxes:
             box.reading = readings.get(box.element)
 
 
-def draw(report: Report, site: Site, closure: Closure) -> Drawing:
+def draw(report: Report, site: Site, closure: Closure) -> Diagram:
     """Up to five columns: the site's inputs, the site, and its path or else its consumers."""
     origin = Box(site.node, is_origin=True)
-    drawing = Drawing([[origin]])
+    drawing = Diagram([[origin]])
     nodes = closure.graph.nodes
     # The path begins with the site's own name, which in a body may be that of an outer node too.
     path = [nodes[name] for name in report.path[1:] if name in nodes]
@@ -88,7 +90,7 @@ def draw(report: Report, site: Site, closure: Closure) -> Drawing:
     return drawing
 
 
-def _add_path(drawing: Drawing, site: Site, path: list[Node]) -> None:
+def _add_path(drawing: Diagram, site: Site, path: list[Node]) -> None:
     shown = path if len(path) <= 2 else [path[0], path[-1]]
     boxes = [drawing.columns[0][0], *(Box(node, is_on_path=True) for node in shown)]
     labels = ["inside" if site.path else "", f"{len(path) - 2:,} more" if len(path) > 2 else ""]
@@ -98,7 +100,7 @@ def _add_path(drawing: Drawing, site: Site, path: list[Node]) -> None:
     ]
 
 
-def _add_consumers(drawing: Drawing, origin: Box, closure: Closure | None) -> None:
+def _add_consumers(drawing: Diagram, origin: Box, closure: Closure | None) -> None:
     users = dict.fromkeys(node for tensor in origin.node.outputs for node in tensor.consumers)
     running = [node for node in users if closure is None or node in closure.position]
     if boxes := [*map(Box, running[:_MOST_BOXES_IN_A_COLUMN])]:
@@ -106,7 +108,7 @@ def _add_consumers(drawing: Drawing, origin: Box, closure: Closure | None) -> No
         drawing.edges += [Edge(origin, box) for box in boxes]
 
 
-def _add_inputs(drawing: Drawing, closure: Closure | None) -> bool:
+def _add_inputs(drawing: Diagram, closure: Closure | None) -> bool:
     """Put a column in front, and say whether there was anything to put."""
 
     def inputs_of(box: Box) -> Iterable[Tensor]:
@@ -125,7 +127,7 @@ def _add_inputs(drawing: Drawing, closure: Closure | None) -> bool:
     return bool(column)
 
 
-def _lay_out(drawing: Drawing) -> None:
+def _lay_out(drawing: Diagram) -> None:
     pitch, labelled = BOX_HEIGHT + _GAP_DOWN, {edge.end for edge in drawing.edges if edge.label}
     rows = max(map(len, drawing.columns))
     x = -_GAP_ACROSS
@@ -135,3 +137,60 @@ def _lay_out(drawing: Drawing) -> None:
             box.x, box.y = x, (row + (rows - len(column)) / 2) * pitch
         x += BOX_WIDTH
     drawing.width, drawing.height = x, rows * pitch - _GAP_DOWN
+
+
+_MOST_ROWS, _MOST_CHILDREN, _DEEPEST = 2000, 250, 16
+
+
+@dataclass
+class Row:
+    """A module, with the counts of all that is inside it."""
+
+    name: str
+    nodes: int
+    unhealthy: int
+    #: What the report says of its nodes, and of how many.
+    marks: dict[str, int]
+    #: Whether the node that the report names is inside it.
+    has_site: bool
+    children: list[Row] = field(default_factory=list)
+    #: How many of its children have no row.
+    hidden: int = 0
+
+
+def rows_of(
+    nodes: Iterable[Node], named: Node | None, marks: Mapping[Node, str], unhealthy: Container[Node]
+) -> Row | None:
+    """The root's row, or None if there are no modules. Outer levels are the last to be cut."""
+
+    def row_of(module: Module, name: str) -> Row:
+        inside = module.all_nodes()
+        own = [marks[node] for node in inside if node in marks]
+        counts = {mark: own.count(mark) for mark in dict.fromkeys(own)}
+        bad = sum(node in unhealthy for node in inside)
+        return Row(name, len(inside), bad, counts, named in inside)
+
+    tree = module_tree(nodes)
+    if not tree.children:
+        return None
+    root, left = row_of(tree, "all"), _MOST_ROWS
+    queue = deque([(tree, root, 0)])
+    while queue:
+        module, row, depth = queue.popleft()
+        for child in module.children.values() if depth < _DEEPEST else ():
+            inner = _past_empty(child)
+            child_row = row_of(inner, inner.path[len(child.path) - len(child.name) :])
+            has_room = (left > 0 or row.has_site) and len(row.children) < _MOST_CHILDREN
+            if has_room or child_row.has_site or child_row.marks:
+                left -= 1
+                row.children.append(child_row)
+                queue.append((inner, child_row, depth + 1))
+        row.hidden = len(module.children) - len(row.children)
+    return root
+
+
+def _past_empty(module: Module) -> Module:
+    """A module that only holds another shares that one's row, unless it is one of a list."""
+    while len(module.children) == 1 and not (module.nodes or module.name.isdigit()):
+        (module,) = module.children.values()
+    return module

@@ -17,13 +17,14 @@ from stepper.analysis.diff.calls import compare_calls
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site
+from stepper.closure import needs, reach
 from stepper.engine.frame import Frame
-from stepper.engine.parts import Part, Wording
 from stepper.engine.run import Run
 from stepper.errors import OpError, RecordedPathWarning, StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers import FRAMEWORKS
-from stepper.saving.manifest import (
+from stepper.internal_errors import is_bug_in_kernel
+from stepper.saving.folder import (
     ACTUAL,
     EXPECTED,
     INPUTS,
@@ -34,10 +35,21 @@ from stepper.saving.manifest import (
     VARIABLES,
     VERSION,
     Manifest,
+    digest_of,
     partial_note,
+    write_json,
 )
-from stepper.saving.opening import saver_of
-from stepper.sharing.calls import Trimmed, redactor_for, trimmed
+from stepper.saving.saver import Snapshot, TextFilter
+from stepper.sharing.calls import (
+    TrimmedCall,
+    masked,
+    redactor_for,
+    trimmed,
+    values_from_zeroed_memory,
+    zeroing_empty_memory,
+)
+from stepper.sharing.elements import ReadTracker
+from stepper.sharing.load import saver_of
 from stepper.sharing.text import Redactor
 from stepper.sources import package_of
 from stepper.text import abridged, printable
@@ -45,7 +57,6 @@ from stepper.values.archives import save_archive
 from stepper.values.arrays import is_opaque, leaves
 from stepper.values.dtypes import Array, is_text
 from stepper.values.files import filling
-from stepper.values.folders import digest_of, write_json
 from stepper.version import __version__
 
 _SOURCES = (Role.PLACEHOLDER, Role.CONSTANT, Role.VARIABLE)
@@ -59,7 +70,7 @@ def save_call(run: Run, folder: Path) -> None:
     ours = as_it_began(run)
     with filling(folder) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", RecordedPathWarning)
-        write_part(_whole(Trimmed(ours, {}), lambda: check(ours), Wording()), scratch)
+        write_snapshot(_whole(TrimmedCall(ours, {}), lambda: check(ours), TextFilter()), scratch)
 
 
 def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = None) -> str:
@@ -84,7 +95,7 @@ def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = No
 
 
 def _write_calls(
-    calls: Sequence[Trimmed], report: Report, redactor: Redactor, folder: Path
+    calls: Sequence[TrimmedCall], report: Report, redactor: Redactor, folder: Path
 ) -> list[Manifest]:
     """Write a call and, from `diff` of two, the reference's, which comes second."""
     against, ours, theirs = report.against, calls[0].run, calls[1].run if calls[1:] else None
@@ -97,8 +108,8 @@ def _write_calls(
             check(ours)
 
     write_json(folder / REPORT, redactor.report(report).to_dict(), indent=1)
-    part, *others = (_whole(call, analyse, redactor) for call in calls)
-    part.results = _values_at(ours, report.site, {tensor.name for tensor in part.masks})
+    snapshot, *others = (_whole(call, analyse, redactor) for call in calls)
+    snapshot.results = _values_at(ours, report.site, {tensor.name for tensor in snapshot.masks})
     more: dict[str, Any] = {"question": "check"}
     if against is not None:
         more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
@@ -106,39 +117,46 @@ def _write_calls(
     listings = []
     for other in others:
         (folder / REFERENCE).mkdir()
-        listings.append(write_part(other, folder / REFERENCE))
-    return [write_part(part, folder, **more), *listings]
+        listings.append(write_snapshot(other, folder / REFERENCE))
+    return [write_snapshot(snapshot, folder, **more), *listings]
 
 
-def write_part(part: Part, folder: Path, **more: Any) -> Manifest:
+def write_snapshot(snapshot: Snapshot, folder: Path, **more: Any) -> Manifest:
     """Fill a folder with a part and, last, its manifest."""
-    backend, saver = part.backend, saver_of(part.backend.saved_as)
-    stored = [node.name for node in saver.write(part, folder)]
+    backend, saver = snapshot.backend, saver_of(snapshot.backend.saved_as)
+    stored = [node.name for node in saver.write(snapshot, folder)]
     # An ONNX model runs on its inputs as they are in the file.
-    rows = {} if saver.HAS_WEIGHTS else _rows_read(part)
-    inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in part.feeds.items())
+    rows = {} if saver.HAS_WEIGHTS else _rows_read(snapshot)
+    inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in snapshot.feeds.items())
     save_archive(folder / INPUTS, ((n, v[rows[n]] if n in rows else v) for n, v in inputs))
     _save_values(folder / ROWS, rows)
-    states = {part.state_names[s]: backend.to_numpy(value) for s, value in part.states.items()}
+    states = {
+        snapshot.state_names[s]: backend.to_numpy(value) for s, value in snapshot.states.items()
+    }
     arrays = {name: v for name, v in states.items() if isinstance(v, np.ndarray | np.generic)}
     _save_values(folder / VARIABLES, arrays)
-    _save_values(folder / ACTUAL, part.results)
+    _save_values(folder / ACTUAL, snapshot.results)
     files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != REPORT]
     digests = {file.name: digest_of(file) for file in files}
-    partial = tuple(t.name for t in part.masks if t in part.feeds or t.node.role is Role.CONSTANT)
+    partial = tuple(
+        t.name for t in snapshot.masks if t in snapshot.feeds or t.node.role is Role.CONSTANT
+    )
     listing = Manifest(
-        VERSION, backend.saved_as, _libraries(part), digests, stored, partial, **more
+        VERSION, backend.saved_as, _libraries(snapshot), digests, stored, partial, **more
     )
     write_json(folder / MANIFEST, listing, indent=1)
     return listing
 
 
-def _rows_read(part: Part) -> dict[str, Array]:
+def _rows_read(snapshot: Snapshot) -> dict[str, Array]:
     """For each input of numbers that is mostly left out, which of its rows hold anything."""
     rows = {}
-    for tensor, mask in part.masks.items():
-        if tensor in part.feeds and tensor.dtype is not None and not is_text(tensor.dtype):
-            array, others = part.backend.to_numpy(part.feeds[tensor]), (*range(1, mask.ndim),)
+    for tensor, mask in snapshot.masks.items():
+        if tensor in snapshot.feeds and tensor.dtype is not None and not is_text(tensor.dtype):
+            array, others = (
+                snapshot.backend.to_numpy(snapshot.feeds[tensor]),
+                (*range(1, mask.ndim),),
+            )
             # Those that are not read may have the NaN that the report is about.
             flags = mask.any(others) | (array != 0).any(others)
             if 2 * flags.sum() <= len(flags):
@@ -156,7 +174,7 @@ def as_it_began(run: Run) -> Run:
     return run.trial(overrides={}, muted=True)
 
 
-def _whole(call: Trimmed, analyse: Callable[[], object], wording: Wording) -> Part:
+def _whole(call: TrimmedCall, analyse: Callable[[], object], text_filter: TextFilter) -> Snapshot:
     run = call.run
     closure, feeds = run.closure, run.context.feeds
     # A variable stays one although it is fed, since its updates apply to the stored value.
@@ -168,7 +186,7 @@ def _whole(call: Trimmed, analyse: Callable[[], object], wording: Wording) -> Pa
     unread = [state for node in nodes for state in node.states if state not in states]
     states.update(zip(unread, run.backend.read(unread), strict=True))
 
-    return Part(
+    return Snapshot(
         run.backend,
         closure.graph,
         [*unused, *nodes],
@@ -179,7 +197,7 @@ def _whole(call: Trimmed, analyse: Callable[[], object], wording: Wording) -> Pa
         run.context.effects,
         lambda: _values_at(run, None),
         analyse,
-        wording=wording,
+        text_filter=text_filter,
         masks=call.masks,
     )
 
@@ -212,7 +230,7 @@ def _is_workspace(tensor: Tensor) -> bool:
     return is_extra and all(user.forward is node for user in tensor.consumers)
 
 
-def _expected(calls: Sequence[Trimmed], report: Report) -> Mapping[str, Value]:
+def _expected(calls: Sequence[TrimmedCall], report: Report) -> Mapping[str, Value]:
     ours = calls[0].run
     for theirs, masks in calls[1:]:
         name = (report.reference or {}).get("node", "")
@@ -224,10 +242,100 @@ def _expected(calls: Sequence[Trimmed], report: Report) -> Mapping[str, Value]:
     return {}
 
 
-def _libraries(part: Part) -> dict[str, str]:
-    own = (p for each in FRAMEWORKS if each.name == part.backend.saved_as for p in each.packages)
-    files = {line.file for node in part.all_nodes for line in node.trace}
+def _libraries(snapshot: Snapshot) -> dict[str, str]:
+    own = (
+        p for each in FRAMEWORKS if each.name == snapshot.backend.saved_as for p in each.packages
+    )
+    files = {line.file for node in snapshot.all_nodes for line in node.trace}
     names = ["numpy", *own, *sorted(map(package_of, files))]
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     found = {name: str(version) for name, version in versions.items() if version}
     return {"stepper": __version__, "python": platform.python_version(), **found}
+
+
+def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
+    """Both nodes, and all that lie on a way from one to the other."""
+    closure = frame.closure
+    if last not in closure.position:
+        raise StepperError(f"{first.name} and {last.name} are not in the same body.")
+    after = reach([first], closure.successors.__getitem__)
+    if last not in after:
+        raise StepperError(f"{last.name} does not follow from {first.name}.")
+    if first.role is not Role.OP:
+        raise StepperError(f"{first.name} computes nothing, so there is nothing to extract.")
+    return closure.sorted(reach([last], lambda node: after.intersection(needs(node))))
+
+
+def inputs_of(nodes: list[Node]) -> list[Tensor]:
+    """The tensors that these nodes take from any other."""
+    inside = set(nodes)
+    return [*dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside)]
+
+
+def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
+    """Save nodes whose inputs are computed. Returns the files of the inputs and the graph."""
+    saver = saver_of(run.backend.saved_as)
+    tensors = dict.fromkeys(t for node in nodes for t in (*node.inputs, *node.outputs))
+    values = {tensor: frame.value(tensor) for tensor in tensors if frame.has_value(tensor)}
+    values |= values_from_zeroed_memory(run, values)
+    fed = [
+        tensor
+        for tensor in inputs_of(nodes)
+        if not saver.HAS_WEIGHTS or tensor.node.role is not Role.CONSTANT or tensor in frame.given
+    ]
+    masks = _elements_read(frame, nodes, fed, values)
+    values |= {t: masked(run.backend, t, values[t], mask) for t, mask in masks.items()}
+    snapshot = _snapshot(frame, nodes, fed, values)
+    snapshot.masks, snapshot.text_filter = masks, redactor_for([run], None, nodes)
+    with filling(folder) as scratch, zeroing_empty_memory(run):
+        write_snapshot(snapshot, scratch)
+    return [folder / INPUTS, folder / saver.GRAPH_FILE]
+
+
+def _elements_read(
+    frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
+) -> dict[Tensor, Array]:
+    tracker = ReadTracker(frame.context.backend)
+    for tensor in fed:
+        if tensor.node.role is not Role.VARIABLE:
+            tracker.follow(tensor, values[tensor])
+    for node in nodes:
+        if node in frame.done and not any(tensor in frame.given for tensor in node.outputs):
+            results = [values[tensor] for tensor in node.outputs]
+            tracker.note(node, _arguments(frame, node, values), results, True)
+        else:
+            tracker.note_not_run(node, [*map(values.get, node.inputs)])
+    tracker.read_whole(map(values.get, nodes[-1].outputs))
+    return tracker.masks()
+
+
+def _arguments(frame: Frame, node: Node, values: Mapping[Tensor, Value]) -> list[Value]:
+    return [*(values[t] for t in node.inputs), *frame.arguments(node)[len(node.inputs) :]]
+
+
+def _snapshot(
+    frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
+) -> Snapshot:
+    backend, last = frame.context.backend, nodes[-1]
+    # What follows a node that fails cannot run.
+    ready = [node for node in nodes if all(map(frame.has_value, node.inputs))]
+    states = {state: frame.state(state) for node in nodes for state in node.states}
+    for node in reversed(ready):
+        states.update(zip(node.states, frame.arguments(node)[len(node.inputs) :], strict=False))
+
+    def replay() -> None:
+        for node in ready:
+            if node.compute is not None and node.role is Role.OP:
+                arguments = _arguments(frame, node, values)
+                try:
+                    node.compute(*arguments)
+                except Exception as error:
+                    if is_bug_in_kernel(error):
+                        raise
+
+    feeds = {tensor: values[tensor] for tensor in fed}
+    results = {t.name: backend.to_numpy(values[t]) for t in last.outputs if t in values}
+    graph, effects = frame.closure.graph, frame.context.effects
+    return Snapshot(
+        backend, graph, nodes, feeds, states, last.outputs, nodes, effects, replay, results=results
+    )

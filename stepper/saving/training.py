@@ -6,9 +6,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from stepper.graph import Graph, Node, Role, Tensor
+from stepper.saving.folder import Record
+from stepper.saving.literals import from_literal
 from stepper.training import OptimizerState, Parameter, Training, find_phases
-from stepper.values.folders import Record
-from stepper.values.literals import from_literal
 
 
 class ParameterRecord(Record):

@@ -15,13 +15,13 @@ from msgspec import Meta
 from numpy.lib.format import read_array, write_array
 
 from stepper.engine.frame import MAX_DEPTH
-from stepper.engine.parts import Part
-from stepper.engine.saved_training import TrainingRecord, read_training, training_record
 from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
+from stepper.saving.folder import DamagedError, Record as Record
+from stepper.saving.literals import dtype_named, from_literal, to_literal
+from stepper.saving.saver import Snapshot
+from stepper.saving.training import TrainingRecord, read_training, training_record
 from stepper.sources import SavedLine, SourceLine
 from stepper.values.dtypes import Array, is_text
-from stepper.values.folders import DamagedError, Record as Record
-from stepper.values.literals import dtype_named, from_literal, to_literal
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -97,9 +97,9 @@ class GraphWriter(Generic[K, T]):
     """Describes a part. `kernel` is asked of each node that is neither fed nor a variable."""
 
     def __init__(
-        self, part: Part, kernel: Callable[[Node], K], like: Callable[[Tensor], T | None]
+        self, snapshot: Snapshot, kernel: Callable[[Node], K], like: Callable[[Tensor], T | None]
     ) -> None:
-        self._part, self._kernel, self._like = part, kernel, like
+        self._snapshot, self._kernel, self._like = snapshot, kernel, like
         self._lines: dict[SourceLine, int] = {}
         self._absent: dict[Node, int] = {}
         self._graphs: list[GraphRecord[K, T]] = []
@@ -107,14 +107,14 @@ class GraphWriter(Generic[K, T]):
 
     def file(self) -> GraphFile[K, T]:
         """What is to be written."""
-        part, inside = self._part, set(self._part.nodes)
-        cut = [tensor for tensor in part.feeds if tensor.node not in inside]
-        own = [t for t in part.graph.inputs if t.node in inside or t in part.feeds]
-        fed = [t for t in part.feeds if t in cut or t.node.role is Role.PLACEHOLDER]
+        snapshot, inside = self._snapshot, set(self._snapshot.nodes)
+        cut = [tensor for tensor in snapshot.feeds if tensor.node not in inside]
+        own = [t for t in snapshot.graph.inputs if t.node in inside or t in snapshot.feeds]
+        fed = [t for t in snapshot.feeds if t in cut or t.node.role is Role.PLACEHOLDER]
         inputs = [*dict.fromkeys([*own, *fed])]
-        self._add(part.graph, part.nodes, cut, inputs, part.outputs, part.targets)
+        self._add(snapshot.graph, snapshot.nodes, cut, inputs, snapshot.outputs, snapshot.targets)
         absent = [self._label(node) for node in self._absent]
-        worded = map(part.wording.line, self._lines)
+        worded = map(snapshot.text_filter.line, self._lines)
         lines = [(line.file, line.line, line.function, line.code) for line in worded]
         return GraphFile(self._graphs, lines, absent)
 
@@ -127,7 +127,7 @@ class GraphWriter(Generic[K, T]):
         outputs: Sequence[Tensor],
         targets: Sequence[Element],
     ) -> int:
-        inside, shown, within = set(nodes), set(outputs), self._part.wording.within
+        inside, shown, within = set(nodes), set(outputs), self._snapshot.text_filter.within
         tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
         targets = [t for t in dict.fromkeys(targets) if t not in shown]
         record = GraphRecord(
@@ -168,7 +168,7 @@ class GraphWriter(Generic[K, T]):
         return record
 
     def _node(self, node: Node, inside: set[Node]) -> NodeRecord[K, T]:
-        record, states = self._label(node), self._part.state_names
+        record, states = self._label(node), self._snapshot.state_names
         record.role, record.computed_by = node.role, node.computed_by
         record.inputs = tuple(_names(node.inputs))
         record.outputs = tuple(map(self._tensor, node.outputs))
@@ -187,7 +187,7 @@ class GraphWriter(Generic[K, T]):
         return record
 
     def _literal(self, value: Any) -> Any:
-        within = self._part.wording.within
+        within = self._snapshot.text_filter.within
         return to_literal(within(value), lambda other: within(str(other)))
 
     def _tensor(self, tensor: Tensor) -> TensorRecord[T]:

@@ -12,15 +12,15 @@ from stepper.engine.backend import Backend
 from stepper.engine.effects import Effects
 from stepper.engine.numpy_backend import NumpyBackend
 from stepper.graph import Element, Graph, Kernel, Node, State, Tensor, Value
+from stepper.saving.folder import Folder
 from stepper.sources import SourceLine
 from stepper.values.dtypes import Array
-from stepper.values.folders import Folder
 
 #: The archive for the values that a graph holds: constants, and results that cannot be computed.
 STORED = "stored.npz"
 
 
-class Wording:
+class TextFilter:
     """How the text in a graph is written. This class leaves it as it is."""
 
     def line(self, line: SourceLine) -> SourceLine:
@@ -37,7 +37,7 @@ class Wording:
 
 
 @dataclass(eq=False, slots=True)
-class Blanked:
+class ZeroedMemory:
     """The kernel of an op that gives uninitialized memory, with `blank` to wipe that."""
 
     compute: Kernel
@@ -48,7 +48,7 @@ class Blanked:
 
 
 @dataclass
-class Part:
+class Snapshot:
     """Some of a graph's nodes, with all that they start from."""
 
     backend: Backend
@@ -65,7 +65,7 @@ class Part:
     analyse: Callable[[], object] = lambda: None
     #: The outputs' values by name, as far as they are at hand.
     results: Mapping[str, Value] = field(default_factory=dict)
-    wording: Wording = field(default_factory=Wording)
+    text_filter: TextFilter = field(default_factory=TextFilter)
     #: For each input or constant that has zeros where it is never read, a mask of the rest.
     masks: Mapping[Tensor, Array] = field(default_factory=dict)
 
@@ -82,7 +82,7 @@ class Part:
         return {state: names.unique_name(state.name) for state in self.states}
 
 
-class Start(NamedTuple):
+class StartValues(NamedTuple):
     """What a saved call begins with, by name and in numpy form."""
 
     inputs: dict[str, Value]
@@ -98,31 +98,31 @@ class Saver(Protocol):
     #: Whether a few nodes' weights go in that file. If not, they are inputs like any other.
     HAS_WEIGHTS: bool
 
-    def write(self, part: Part, folder: Path) -> Sequence[Node]:
+    def write(self, snapshot: Snapshot, folder: Path) -> Sequence[Node]:
         """Write the nodes and their constants. Returns those whose results are stored instead."""
 
-    def read(self, folder: Folder, start: Start) -> Reopened:
+    def read(self, folder: Folder, start: StartValues) -> OpenedFolder:
         """Open what `write` wrote, running none of it. Any error is taken for damage.
 
         Any keyword arguments that it adds are the options of `st.load`.
         """
 
 
-class Reopened(NamedTuple):
+class OpenedFolder(NamedTuple):
     """A saved call's backend, and what the user should know of how it differs from the original."""
 
     backend: Backend
     notes: Sequence[str] = ()
 
 
-class Replaying(NumpyBackend):
+class ReplayBackend(NumpyBackend):
     """A backend whose every run begins with the same variables, and changes none."""
 
     starts: Mapping[State, Value]
     #: The outputs of the framework's own run by name, if they were saved.
     whole: Mapping[str, Value] = {}
 
-    def begin_with(self, start: Start, states: Mapping[str, State]) -> None:
+    def begin_with(self, start: StartValues, states: Mapping[str, State]) -> None:
         """Take a saved call's values, which need only be in numpy's form."""
         self.whole = start.whole
         self.starts = {state: start.variables.get(name) for name, state in states.items()}

@@ -9,7 +9,7 @@ from stepper.graph import Value
 from stepper.values.arrays import describe, is_opaque
 
 
-class Reading(NamedTuple):
+class ValueSummary(NamedTuple):
     """A value's dtype and shape, and its range or else how much of it is not finite."""
 
     kind: str
@@ -17,13 +17,15 @@ class Reading(NamedTuple):
     health: Literal["", "nan", "inf"] = ""
 
 
-def read(value: Value) -> Reading:
+def read(value: Value) -> ValueSummary:
     """The reading of a value in numpy's form."""
     if value is None or is_opaque(value):
-        return Reading(describe(value))
+        return ValueSummary(describe(value))
     found = statistics(value)
     health: Literal["", "nan", "inf"] = "nan" if found.nans else "inf" if found.infs else ""
-    return Reading(describe(value), bad_counts(found) or range_text(found.low, found.high), health)
+    return ValueSummary(
+        describe(value), bad_counts(found) or range_text(found.low, found.high), health
+    )
 
 
 def bad_counts(found: Statistics) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, cast, get_type_hints
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -16,12 +17,12 @@ from stepper.analysis.report import Report
 from stepper.analysis.training.history import is_sound
 from stepper.build import saved as native
 from stepper.engine.backend import Backend
-from stepper.engine.parts import Saver, Start
+from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import StepperError
+from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Value
 from stepper.importers import FRAMEWORKS, open_model
-from stepper.saving.manifest import (
+from stepper.saving.folder import (
     EXPECTED,
     INPUTS,
     MANIFEST,
@@ -30,13 +31,14 @@ from stepper.saving.manifest import (
     ROWS,
     VARIABLES,
     VERSION,
+    DamagedError,
+    Folder,
     Manifest,
     Versioned,
     partial_note,
 )
-from stepper.saving.verdicts import CHECKED
+from stepper.saving.saver import Saver, StartValues
 from stepper.text import abridged, one_line
-from stepper.values.folders import DamagedError, Folder
 
 #: All that `extract` wrote for an ONNX model before there was a manifest.
 _FIRST_EXTRACT = {INPUTS, "model.onnx"}
@@ -94,7 +96,7 @@ def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedC
         listing = _manifest(folder)
         folder.verify(listing.files)
         whole = folder.arrays(EXPECTED) if listing.question == "whole_run" else {}
-        start = Start(_inputs(folder), folder.arrays(VARIABLES), whole)
+        start = StartValues(_inputs(folder), folder.arrays(VARIABLES), whole)
         read = saver_of(listing.framework).read
         for option in options.keys() - inspect.signature(read).parameters.keys():
             raise StepperError(f"the option {option} does not apply to this kind of call")
@@ -161,3 +163,49 @@ def _report(folder: Folder) -> Report:
     except (ValueError, TypeError, LookupError) as error:
         raise DamagedError(f"{REPORT} is not a report") from error
     return report
+
+
+#: The report of `check` that each open call was saved with.
+CHECKED: WeakKeyDictionary[Backend, Report] = WeakKeyDictionary()
+
+
+def is_as_saved(run: Run) -> bool:
+    """Whether a run has its backend's own feeds and fetches, and no injection."""
+    feeds, own, graph = run.context.feeds, run.backend.example_feeds, run.backend.graph
+    return (
+        all(own.get(tensor) is value for tensor, value in feeds.items())
+        and not any(run.context.overrides.values())
+        and {*run.closure.targets} == {*graph.outputs, *graph.targets}
+    )
+
+
+def with_saved_check(run: Run, fresh: Report) -> Report:
+    """What `check` has found of a run, in the light of what it found when that was saved."""
+    saved = CHECKED.get(run.backend)
+    return merge_with_saved(fresh, saved) if saved is not None and is_as_saved(run) else fresh
+
+
+def merge_with_saved(fresh: Report, saved: Report) -> Report:
+    """The verdict of a replay, with all that only the program's own run could tell.
+
+    A fault that was seen and does not show here is not gone, so that is never clean.
+    """
+    if saved.run and saved.differing_inputs and fresh.kind == saved.kind == "mismatch":
+        # Only the programs' own runs could tell where their data began to differ.
+        return replace(saved, site=fresh.site if fresh.node == saved.node else None)
+    if (fresh.kind, fresh.node) == (saved.kind, saved.node):
+        lacking = (f.name for f in fields(Report) if getattr(fresh, f.name) in (None, [], {}))
+        return replace(fresh, **{name: getattr(saved, name) for name in lacking})
+    if saved.kind == "cannot_tell" and saved.made_up:
+        return replace(saved, site=fresh.site if fresh.node == saved.node else None)
+    if saved.stepped or (saved.real_results and saved.node is None):
+        # It showed only in the program's own run, so no replay could give it.
+        return replace(saved) if fresh.ok else replace(fresh, when_saved=saved.summary)
+    if isinstance(fresh.error, UnimplementedError):
+        fresh = Report.cannot_tell(f"the node {fresh.node} fails: {fresh.cause}")
+    elif fresh.ok and saved.status == 1:
+        fresh = Report.cannot_tell(
+            "the fault does not show in this replay. It may depend on the device, on the versions "
+            "of the libraries, or on an op that is not deterministic."
+        )
+    return replace(fresh, when_saved=saved.summary, made_up=saved.made_up)
