@@ -166,7 +166,7 @@ def test_under_every_command(script, plant, forked, words, part):
 
 def test_a_node_that_fails_only_in_a_replay_is_no_finding(script, plant):
     path = script("call(-1.0)", "torch")
-    plant("importers.torch.kernels.Replay.__call__")
+    plant("importers.torch.kernels.OpKernel.__call__")
     done = stepper("check", path)
     assert "Only when it is stepped" in done.out and "fails." not in done.out
 

@@ -211,7 +211,7 @@ def test_a_device_is_waited_for_once_a_step(script, monkeypatch):
     readings = pytest.importorskip("stepper.importers.torch.screen")
     program = script(MODEL, LOOPS["clipped"].replace("note(", "("), BAD_STEP=7)
     waits, fetch = [], readings.DeviceScalars._fetch_all
-    monkeypatch.setattr(readings, "are_at_hand", lambda tensors: False)
+    monkeypatch.setattr(readings, "are_on_cpu", lambda tensors: False)
     monkeypatch.setattr(
         readings.DeviceScalars, "_fetch_all", lambda self: waits.append(fetch(self))
     )

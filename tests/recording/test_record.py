@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import stepper as st
+from stepper.errors import OpError
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -202,3 +203,26 @@ def test_torchs_own_check_of_its_arguments_is_a_finding():
     report = st.check(lambda x: nn.functional.cross_entropy(x, labels), (torch.ones(5, 3),))
     assert (report.kind, report.node) == ("error", "cross_entropy")
     assert report.inputs["x"] == "float32 (5, 3)"
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda x: nn.BatchNorm1d(2)(x),
+        lambda x: nn.BatchNorm1d(2).eval()(x),
+        lambda x: nn.functional.scaled_dot_product_attention(x[None], *torch.ones(2, 1, 5, 2, 7)),
+    ],
+)
+def test_an_op_that_does_not_check_its_shapes_is_not_run_on_others(apply):
+    """torch would read and write past the end of the tensors that have only two channels."""
+    keep = torch.arange(64) < 2
+    call = st.record(lambda x, keep: apply(x[:, keep]), (torch.randn(5, 64, 7), keep))
+    with pytest.raises(OpError, match="recorded on the shapes"):
+        call.run(call.graph.outputs, {"keep": np.ones(64, bool)})
+
+
+def test_such_an_op_still_runs_on_another_number_of_rows():
+    norm, x = nn.BatchNorm1d(2), torch.randn(9, 2)
+    call = st.record(lambda x, keep: norm(x[keep]), (x, torch.arange(9) < 5))
+    (output,) = call.run(call.graph.outputs, {"keep": np.ones(9, bool)})
+    np.testing.assert_array_equal(output, norm(x).detach())

@@ -19,11 +19,12 @@ from stepper.graph import Graph, Node, Role, State, Tensor, Value
 from stepper.importers.torch import ops, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import (
+    Blank,
     Bound,
-    Call,
     Drawing,
     Fixed,
     GeneratorStore,
+    OpKernel,
     VariableStore,
     copy_to_variable,
     identity,
@@ -271,14 +272,14 @@ class _Scope:
         op: Any = source.target
         example: Any = source.meta.get("val")
         several = isinstance(example, list | tuple)
-        # Only the nodes that stand for single tensors stay in the arguments, as blanks to fill.
         arguments: Any = fx.map_arg((source.args, source.kwargs), self._blank_or_fixed)
         args, kwargs = arguments
+        taken = map(self.values.get, ops.nodes_in((source.args, source.kwargs)))
         node = self.node(
             source.name,
             ops.full_name(op),
             example if several else [example] if example is not None or source.users else [],
-            inputs=[self.values[blank] for blank in ops.nodes_in(arguments)],
+            inputs=[value for value in taken if isinstance(value, Tensor)],
             attrs=ops.attributes(source),
             meaning=ops.meaning(op),
             computed_by="torch",
@@ -290,7 +291,7 @@ class _Scope:
             node.bodies = [argument for argument in given if isinstance(argument, Graph)]
             node.rule = Bound(RULES[ops.bare_name(op)], given, kwargs)
         else:
-            node.compute = Call(op, args, kwargs, several=several)
+            node.compute = OpKernel(op, args, kwargs, several=several)
             if ops.bare_name(op) == "with_effects" or not (node.outputs or ops.is_assertion(op)):
                 node.role = Role.EFFECT
             elif ops.is_random(source):
@@ -308,7 +309,7 @@ class _Scope:
 
     def _blank_or_fixed(self, source: fx.Node) -> Any:
         value = self.values[source]
-        return source if isinstance(value, Tensor) else value
+        return Blank() if isinstance(value, Tensor) else value
 
     def _body(self, owner: Node, module: fx.GraphModule) -> Graph:
         name = next(name for name, child in self._module.named_children() if child is module)

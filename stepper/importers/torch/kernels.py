@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import fx
+from torch.fx.node import map_aggregate
 
 from stepper.errors import RecordedPathWarning, UnimplementedError
-from stepper.graph import Kernel, Node, Value
+from stepper.graph import Kernel, Node, Shape, Value
 from stepper.importers.torch import ops, private
 from stepper.importers.torch.layouts import Layout, assemble, copy_in_place_of, is_dense, write
-from stepper.importers.torch.ops import OpFacts, given
 from stepper.importers.torch.tensors import matches_fingerprint
+
+# These leave out what their backward needs, unless an input requires a gradient.
+_KEEP_MORE_FOR_GRADIENTS = ("_sparse_mm_reduce_impl",)
 
 
 @dataclass
@@ -61,8 +63,16 @@ class GeneratorStore:
         return cls(torch.default_generator if device.type == "cpu" else device)
 
 
+@dataclass(frozen=True, slots=True)
+class Blank:
+    """The place of a tensor among an op's fixed arguments, to be filled when the op runs."""
+
+    #: For an `out` argument, which is no input of the node, how to allocate it.
+    layout: Layout | None = None
+
+
 class Bound:
-    """A function with these arguments, taking a value for each fx node among them, in order."""
+    """A function with fixed arguments. It is called with a value for each `Blank` among them."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -76,44 +86,113 @@ class Bound:
 
 
 def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
-    if isinstance(argument, fx.Node):
+    """A function that rebuilds an argument, taking the next of some values for each blank."""
+    if isinstance(argument, Blank):
         return next
-    if not ops.nodes_in(argument):
+    if not _has_blank(argument):
         return lambda given: argument
     if not isinstance(argument, list | tuple):
-        return lambda given: fx.map_arg(argument, lambda _: next(given))
+        return lambda given: map_aggregate(
+            argument, lambda a: next(given) if type(a) is Blank else a
+        )
     fillers, kind = [*map(_filler, argument)], list if isinstance(argument, list) else tuple
     return lambda given: kind([fill(given) for fill in fillers])
 
 
-class Call:
-    """An op of an fx graph. `several` says that it gives a sequence of outputs, rather than one."""
+def _has_blank(argument: Any) -> bool:
+    leaves: list[Any] = []
+    map_aggregate(argument, leaves.append)
+    return any(isinstance(leaf, Blank) for leaf in leaves)
 
-    __slots__ = ("_call", "_rest", "args", "kwargs", "op", "several")
 
-    def __init__(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, several: bool
-    ) -> None:
-        self.op, self.args, self.kwargs, self.several = op, args, kwargs, several
+@dataclass(eq=False)
+class OpKernel:
+    """Calls one torch op, with a node's inputs in the place of the blanks in its arguments.
+
+    An exported op alters no argument, and its results are the node's outputs. A recorded op may
+    work in place, so it is given copies. Its node's outputs are the results in `kept`, and then
+    the copies that it wrote to.
+    """
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    #: For an exported op, whether it returns a sequence of outputs and not just one.
+    several: bool = False
+    #: For a recorded op, positions among its flattened results. None for an exported one.
+    kept: Sequence[int] | None = None
+    #: Whether autograd was on when it was recorded. Some kernels then return more.
+    has_grad_enabled: bool = False
+    #: For an op such as `empty`, what the memory happened to hold. Without it, zeros are given.
+    garbage: torch.Tensor | None = None
+    #: For a recorded op, the shapes that its inputs had.
+    shapes: Sequence[Shape | None] = ()
+
+    def __post_init__(self) -> None:
+        if self.kept is None:
+            function, kwargs = _exported_function(self.op), self.kwargs
+        else:
+            outs = ops.facts_of(self.op).outs
+            function, kwargs = self._replay, {n: v for n, v in self.kwargs.items() if n not in outs}
+        self._checks_shapes = bool(self.shapes) and ops.facts_of(self.op).trusts_shapes
+        self._gives_sequence = self.several or self.kept is not None
         # Most ops take their inputs first, and then there is nothing to fill in.
-        leading = len(list(takewhile(lambda argument: isinstance(argument, fx.Node), args)))
-        self._call, self._rest = _function(op), tuple(args[leading:])
-        if ops.nodes_in((self._rest, kwargs)):
-            self._call, self._rest = Bound(self._call, args, kwargs), ()
+        leading = len(list(takewhile(lambda argument: isinstance(argument, Blank), self.args)))
+        self._call, self._rest = function, tuple(self.args[leading:])
+        if _has_blank((self._rest, kwargs)):
+            self._call, self._rest = Bound(function, self.args, kwargs), ()
         elif kwargs:
-            self._call = partial(self._call, **kwargs)
+            self._call = partial(function, **kwargs)
 
     def __call__(self, *values: Value) -> Any:
-        # The graph has its casts already. Those of the code around the stepper are not its own.
+        if self._checks_shapes:
+            _check_shapes(self.shapes, values)
+        # The graph has its casts as nodes. An autocast around the stepper must not add more.
         if private.is_autocasting():
             with private.without_autocast():
                 result = self._call(*values + self._rest)
         else:
             result = self._call(*values + self._rest)
-        return result if self.several else (result,)
+        return result if self._gives_sequence else (result,)
+
+    def _replay(self, /, *given: Any, **kwargs: Any) -> Sequence[Value]:
+        facts, args = ops.facts_of(self.op), [*given]
+        slots = facts.written(args, kwargs)
+        for position, name in slots:
+            if position < len(args):
+                args[position] = _copied(args[position])
+            elif name in kwargs:
+                kwargs[name] = _copied(kwargs[name])
+        kwargs |= {
+            name: _allocated(self.kwargs[name]) for name in facts.outs if name in self.kwargs
+        }
+        if facts.name in _KEEP_MORE_FOR_GRADIENTS and self.has_grad_enabled:
+            args = [a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in args]
+        with torch.set_grad_enabled(self.has_grad_enabled):
+            result = self.op(*args, **kwargs)
+        if facts.is_uninitialized and is_dense(result):
+            is_known = self.garbage is not None and self.garbage.shape == result.shape
+            write(result, self.garbage if is_known else result.new_zeros(()))  # type: ignore[arg-type]
+        results = [r.detach() if getattr(r, "requires_grad", False) else r for r in flat(result)]
+        written = flat([ops.given(slot, args, kwargs) for slot in slots])
+        return [*(results[i] for i in self.kept or ()), *(t for t in written if t is not None)]
 
 
-def _function(op: Any) -> Any:
+def _check_shapes(recorded: Sequence[Shape | None], values: Sequence[Value]) -> None:
+    """Refuse inputs that may not fit each other, on behalf of an op that would not notice.
+
+    The recorded shapes did fit. A size of the first input, such as the batch's, may change if it
+    changes alike wherever it occurs. No other size may.
+    """
+    pairs = [(old, v.shape) for old, v in zip(recorded, values, strict=True) if old and is_dense(v)]
+    new_sizes = dict(zip(*pairs[0], strict=False)) if pairs else {}
+    if any(tuple(new_sizes.get(size, size) for size in old) != new for old, new in pairs):
+        then, now = (", ".join(str([*pair[side]]) for pair in pairs) for side in (0, 1))
+        raise RuntimeError(f"it was recorded on the shapes {then}, and cannot run on {now}")
+
+
+def _exported_function(op: Any) -> Any:
+    """An exported op, or a stand-in where the op would not give what the model gives."""
     if ops.is_detach_in_place(op):
         return torch.ops.aten.detach.default
     if op is torch.ops.aten.bernoulli.p:
@@ -122,6 +201,33 @@ def _function(op: Any) -> Any:
     if ops.is_uninitialized(op):
         return lambda *args, **kwargs: op(*args, **kwargs).zero_()
     return op
+
+
+def flat(result: Any) -> Iterator[Any]:
+    """The leaves of an op's result. On a tape, a tensor is a tuple that begins with a weakref."""
+    is_ref = isinstance(result, tuple) and bool(result) and callable(result[0])
+    if isinstance(result, list | tuple) and not is_ref:
+        for item in result:
+            yield from flat(item)
+    else:
+        yield result
+
+
+def _allocated(out: Any) -> Any:
+    """Zeroed memory for an `out` argument, which is a blank or a list of them."""
+    if not isinstance(out, Blank):
+        return [*map(_allocated, out)] if isinstance(out, list) else out
+    if out.layout is None:
+        raise UnimplementedError(
+            "it writes to an `out` tensor that is not dense, so it cannot be replayed"
+        )
+    return assemble(out.layout, [])
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_copied, value)]
+    return None if value is None else copy_in_place_of(value)
 
 
 @dataclass(eq=False, slots=True)
@@ -166,88 +272,6 @@ def copy_to_variable(read: Value, new: Value, stored: Value) -> Sequence[Value]:
     return (torch.ops.aten.copy(stored, new),)
 
 
-# These leave out what their backward needs, unless an input requires a gradient.
-_KEEP_MORE_FOR_GRADIENTS = ("_sparse_mm_reduce_impl",)
-
-
-class Blank(NamedTuple):
-    """Stands for a tensor among an op's arguments. For an `out` one, its layout is all there is."""
-
-    layout: Layout | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Replay:
-    """Gives an op's flat results in the `kept` positions, and then all that it wrote."""
-
-    facts: OpFacts
-    args: list[Any]
-    kwargs: dict[str, Any]
-    kept: Sequence[int]
-    has_grad_enabled: bool
-    #: What uninitialized memory happened to hold.
-    garbage: torch.Tensor | None = None
-
-    def __call__(self, *values: Value) -> Sequence[Value]:
-        facts, inputs = self.facts, iter(values)
-        args = _filled(self.args, Blank, lambda blank: next(inputs))
-        kwargs = {
-            name: _filled(value, Blank, _zeros if name in facts.outs else lambda _: next(inputs))
-            for name, value in self.kwargs.items()
-        }
-        places = facts.written(self.args, self.kwargs)
-        for position, name in places:
-            if position < len(args):
-                args[position] = _copied(args[position])
-            elif name in kwargs and name not in facts.outs:
-                kwargs[name] = _copied(kwargs[name])
-        if facts.name in _KEEP_MORE_FOR_GRADIENTS and self.has_grad_enabled:
-            args = [a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in args]
-        # The tape has the casts of autocast already. Some kernels keep more for a backward pass.
-        with private.without_autocast(), torch.set_grad_enabled(self.has_grad_enabled):
-            result = facts.op(*args, **kwargs)
-        if facts.is_uninitialized and is_dense(result):
-            is_known = self.garbage is not None and self.garbage.shape == result.shape
-            write(result, self.garbage if is_known else result.new_zeros(()))  # type: ignore[arg-type]
-        results = [*flat(result)]
-        results = [r.detach() if getattr(r, "requires_grad", False) else r for r in results]
-        written = flat([given(place, args, kwargs) for place in places])
-        return [*(results[place] for place in self.kept), *(t for t in written if t is not None)]
-
-
-def flat(result: Any) -> Iterator[Any]:
-    """The leaves of an op's real result. A recorded one has the same, with a `Ref` for a tensor."""
-    if isinstance(result, list) or (isinstance(result, tuple) and not _is_ref(result)):
-        for item in result:
-            yield from flat(item)
-    else:
-        yield result
-
-
-def _is_ref(value: tuple[Any, ...]) -> bool:
-    return bool(value) and callable(value[0])
-
-
-def _filled(value: Any, kind: type, fill: Callable[[Any], Value]) -> Any:
-    if type(value) is kind:
-        return fill(value)
-    return [_filled(item, kind, fill) for item in value] if type(value) is list else value
-
-
-def _zeros(blank: Blank) -> torch.Tensor:
-    if blank.layout is None:
-        raise UnimplementedError(
-            "it writes to an `out` tensor that is not dense, so it cannot be replayed"
-        )
-    return assemble(blank.layout, [])
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, list):
-        return [*map(_copied, value)]
-    return None if value is None else copy_in_place_of(value)
-
-
 @dataclass(eq=False, slots=True)
 class Redraw:
     """Draws the numbers that an op drew, from the state that its generator then had."""
@@ -286,7 +310,7 @@ class Read:
 
     node: Node
     #: The op that gave Python some numbers, with those, or else the fingerprint of a whole tensor.
-    op: Replay | None
+    op: OpKernel | None
     recorded: Any
     #: Whether another value is an error, and not just a warning.
     refuses: bool

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -129,6 +130,8 @@ _TRAINING = ("training", "use_input_stats")
 _RELOCATING = ("as_strided", "resize", "resize_as", "lift_fresh", "record_stream")
 # These give the buffers that they write to another size, if those are still empty.
 _RESIZING = ("_fused_moving_avg_obs_fq_helper",)
+# Only autograd or a checking wrapper calls these, so a wrong shape makes them overrun their memory.
+_TRUSTS_SHAPES = re.compile("backward|batch_norm|weight_norm|rnn|lstm|attention|embedding_bag|ctc")
 
 
 @dataclass(slots=True)
@@ -160,6 +163,8 @@ class OpFacts:
     relocates: bool = False
     is_view: bool = False
     is_detach: bool = False
+    #: Whether it leaves it to its caller to check that its tensors' shapes fit each other.
+    trusts_shapes: bool = False
     is_uninitialized: bool = False
     #: Whether it hands a number or a truth value to Python.
     is_read: bool = False
@@ -197,8 +202,18 @@ def given(place: ArgumentSlot, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return args[position] if position < len(args) else kwargs.get(name)
 
 
-def describe(op: Any) -> OpFacts:
-    """The facts of one of torch's ops."""
+#: By the op's id, which is quicker to hash than the op. Each entry keeps its op alive.
+FACTS_BY_ID: dict[int, OpFacts] = {}
+
+
+def facts_of(op: Any) -> OpFacts:
+    """What recording and replaying must know of an op. It is worked out once for each."""
+    if id(op) not in FACTS_BY_ID:
+        FACTS_BY_ID[id(op)] = _read_schema(op)
+    return FACTS_BY_ID[id(op)]
+
+
+def _read_schema(op: Any) -> OpFacts:
     name = bare_name(op)
     if not isinstance(op, private.OpOverload):
         return OpFacts(op, op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
@@ -242,6 +257,9 @@ def describe(op: Any) -> OpFacts:
         only_receives=is_collective and bool(writes) and (len(tensors) > 1 or "recv" in name),
         relocates=relocates,
         is_view=op.is_view or name == "_unsafe_view",
+        trusts_shapes=op.namespace == "aten"
+        and bool(_TRUSTS_SHAPES.search(name))
+        and torch.Tag.pointwise not in op.tags,
         is_detach=op is torch.ops.aten.detach.default,
         is_uninitialized=is_uninitialized(op),
         is_read=bool(gives) and not any("Tensor" in kind for kind in gives) and not is_collective,

@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepper.importers.torch import private
-from stepper.importers.torch.ops import OpFacts, describe
+from stepper.importers.torch.ops import FACTS_BY_ID, OpFacts, facts_of
 from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.numpy_reads import follow
 from stepper.importers.torch.tape.tape import Tape
@@ -23,8 +23,6 @@ from stepper.importers.torch.tensors import plain_parts
 from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
 from stepper.patches import replaced
 from stepper.sources import positional_names
-
-_facts: dict[int, OpFacts] = {}
 
 
 class _ThisThread(threading.local):
@@ -150,8 +148,7 @@ class Observer(private.TorchDispatchMode):
             # The subclass comes first, and the ops that it runs on plain tensors come back here.
             return NotImplemented
         with guard:
-            if (facts := _facts.get(id(op))) is None:
-                facts = _facts[id(op)] = describe(op)
+            facts = FACTS_BY_ID.get(id(op)) or facts_of(op)
             if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
                 return forward(facts.kernel, *args, **kwargs)
             try:

@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 import torch
-from torch import fx
 
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Kernel, Node
-from stepper.importers.torch import kernels, kernels as recorded, ops as schemas, private
+from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.saved import known, moved, records
@@ -55,8 +54,6 @@ class _KernelMaker:
     def __init__(self, values: ValueReader) -> None:
         self._values = values
         self._slack = stand_ins.CROSS_DEVICE_TOLERANCE if values.missing else stand_ins.TOLERANCE
-        self._blank = fx.Graph().placeholder("input")
-        self._facts: dict[Any, schemas.OpFacts] = {}
         self._stood_in_for: list[str] = []
 
     def notes(self) -> list[str]:
@@ -73,7 +70,7 @@ class _KernelMaker:
         """Give a node its kernel or its rule."""
         if isinstance(record, records.Rule):
             others: dict[str, Any] = {
-                "input": lambda _: self._blank,
+                "input": lambda _: kernels.Blank(),
                 "body": node.bodies.__getitem__,
             }
             node.rule = kernels.Bound(RULES[record.op], *self._arguments(record, others))
@@ -88,13 +85,13 @@ class _KernelMaker:
             case records.View(wanted, pieces):
                 if len(pieces) != len(node.inputs):
                     raise DamagedError(f"its node {node.name} is incomplete")
-                return recorded.Assembly(layout(wanted), [*map(layout, pieces)])
+                return kernels.Assembly(layout(wanted), [*map(layout, pieces)])
             case records.Read(op, seen, refuses):
                 slack = self._slack if self._values.missing else 0.0
-                reader = self._replay(op) if op else None
-                return recorded.Read(node, reader, value(seen), refuses, slack)
+                reader = self._op_kernel(node, op) if op else None
+                return kernels.Read(node, reader, value(seen), refuses, slack)
             case records.Zero(stale):
-                return recorded.Zeroing(value(stale))
+                return kernels.Zeroing(value(stale))
             case records.Simple(does):
                 simple: Kernel = getattr(kernels, does)
                 return simple
@@ -108,7 +105,7 @@ class _KernelMaker:
             case records.Dropout(mask, scale):
                 return moved.Masking(value(mask), scale)
             case records.Fails(reason, cannot_replay):
-                return recorded.Failure(
+                return kernels.Failure(
                     (UnimplementedError if cannot_replay else RuntimeError)(reason)
                 )
         raise DamagedError(f"its node {node.name} is incomplete")
@@ -120,40 +117,39 @@ class _KernelMaker:
             self._stood_in_for.append(record.op)
             return self._kernel(node, record.elsewhere)
         if draw and draw.device in values.missing:
-            return recorded.refusing(f"it drew its numbers on {draw.device}")
+            return kernels.refusing(f"it drew its numbers on {draw.device}")
         if (
             values.missing
             and isinstance(op, private.OpOverload)
             and not private.has_kernel(op, "cpu")
         ):
-            return recorded.refusing("torch does not have it for a CPU")
+            return kernels.refusing("torch does not have it for a CPU")
         own = torch.Generator(device) if draw and not draw.is_default else None
-        compute: Kernel
-        if record.kept is not None:
-            compute = self._replay(record, own)
-        else:
-            others = {"input": lambda _: self._blank, "generator": lambda _: own}
-            compute = kernels.Call(op, *self._arguments(record, others), several=record.several)
+        compute: Kernel = self._op_kernel(node, record, own)
         if draw is not None:
             generator = GeneratorStore(own) if own else GeneratorStore.default(device)
             compute = drawing = kernels.Drawing(generator, compute, len(node.outputs))
             if draw.state is not None:
-                compute = recorded.Redraw(drawing, values.value(draw.state))
+                compute = kernels.Redraw(drawing, values.value(draw.state))
         # An op that failed on its own device too gave nothing to tell its outputs' types by.
         has_failed = any(tensor.dtype is None for tensor in node.outputs)
         return moved.Moved(compute) if values.missing and not has_failed else compute
 
-    def _replay(self, record: records.Op, own: torch.Generator | None = None) -> recorded.Replay:
-        def blank(layout: Any) -> recorded.Blank:
+    def _op_kernel(
+        self, node: Node, record: records.Op, own: torch.Generator | None = None
+    ) -> kernels.OpKernel:
+        def blank(layout: Any) -> kernels.Blank:
             described = msgspec.convert(layout, records.Dense | None)
-            return recorded.Blank(self._values.layout(described) if described else None)
+            return kernels.Blank(self._values.layout(described) if described else None)
 
-        if (op := _known(record.op)) not in self._facts:
-            self._facts[op] = schemas.describe(op)
-        args, kwargs = self._arguments(record, {"input": blank, "generator": lambda _: own})
-        garbage = self._values.value(record.garbage) if record.garbage else None
-        return recorded.Replay(
-            self._facts[op], args, kwargs, record.kept or [], record.has_grad_enabled, garbage
+        return kernels.OpKernel(
+            _known(record.op),
+            *self._arguments(record, {"input": blank, "generator": lambda _: own}),
+            several=record.several,
+            kept=record.kept,
+            has_grad_enabled=record.has_grad_enabled,
+            garbage=self._values.value(record.garbage) if record.garbage else None,
+            shapes=() if record.kept is None else [tensor.shape for tensor in node.inputs],
         )
 
     def _arguments(

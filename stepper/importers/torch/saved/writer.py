@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import fx
 
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Graph, Kernel, Node, Role, Value
-from stepper.importers.torch import kernels, kernels as recorded, private
+from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.saved import known, moved, records
@@ -91,7 +90,7 @@ class _Writer:
             return True
         examples = map(self._examples.get, (*node.inputs, *node.outputs))
         devices = {each.device.type for each in examples if isinstance(each, Layout | torch.Tensor)}
-        if devices.issubset(EVERYWHERE) or not isinstance(op := _op_of(call), private.OpOverload):
+        if devices.issubset(EVERYWHERE) or not isinstance(op := call.op, private.OpOverload):
             return False
         return call is not node.compute or _widens(node) or not private.has_kernel(op, "cpu")
 
@@ -110,7 +109,7 @@ class _Writer:
     def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
         keep = self._keeper.keep
         match kernel:
-            case ZeroedMemory(recorded.Replay(garbage=torch.Tensor() as garbage) as replay, blank):
+            case ZeroedMemory(kernels.OpKernel(garbage=torch.Tensor() as garbage) as replay, blank):
                 kept = blank(garbage)
                 is_zero = self._snapshot.backend.all_finite(kept)
                 return self._kernel(node, replace(replay, garbage=None if is_zero else kept))
@@ -122,13 +121,13 @@ class _Writer:
             case kernels.Fixed(results):
                 self._stored += [node] if node.meaning == "collective" else []
                 return records.Given([*map(keep, results)])
-            case recorded.Assembly(wanted, pieces):
+            case kernels.Assembly(wanted, pieces):
                 return records.View(describe(wanted), [*map(describe, pieces)])
-            case recorded.Zeroing(stale):
+            case kernels.Zeroing(stale):
                 return records.Zero(self._keeper.dense(stale))
-            case recorded.Read(_, op, value, refuses):
+            case kernels.Read(_, op, value, refuses):
                 return records.Read(_call_record(op) if op else None, keep(value), refuses)
-            case recorded.Failure(error):
+            case kernels.Failure(error):
                 return self._fails(error)
             case stand_ins.StoredResults(cases):
                 self._stored.append(node)
@@ -146,7 +145,7 @@ class _Writer:
 
     def _op(self, kernel: Kernel | None) -> records.Op:
         match kernel:
-            case recorded.Redraw(drawing, state):
+            case kernels.Redraw(drawing, state):
                 record = self._op(drawing)
                 assert record.draw is not None
                 record.draw.state = self._keeper.dense(state)
@@ -156,12 +155,10 @@ class _Writer:
                 device = source.device if isinstance(source, torch.Generator) else source
                 is_default = not is_own or source is torch.default_generator
                 record.draw = records.Draw(str(device), is_default)
-            case recorded.Replay():
+            case kernels.OpKernel():
                 record = _call_record(kernel)
                 if kernel.garbage is not None:
                     record.garbage = self._keeper.dense(kernel.garbage)
-            case kernels.Call():
-                record = _call_record(kernel)
             case _:
                 raise TypeError(f"{kernel} is no kind of kernel that can be saved")
         return record
@@ -187,7 +184,7 @@ class _Writer:
         try:
             return self._cases(cases)
         except NotALiteralError as error:
-            refusal = recorded.refusing(f"it takes or gives a {error}, which is not saved")
+            refusal = kernels.refusing(f"it takes or gives a {error}, which is not saved")
             return self._fails(refusal.error)
 
     def _fails(self, error: Exception) -> records.Fails:
@@ -206,22 +203,18 @@ def _widens(node: Node) -> bool:
     return bool(node.attrs.get("half_to_float"))
 
 
-def _call_in(kernel: Kernel | None) -> recorded.Replay | kernels.Call | None:
+def _call_in(kernel: Kernel | None) -> kernels.OpKernel | None:
     """The op inside a kernel that may draw numbers for it."""
     match kernel:
-        case recorded.Redraw(inner) | kernels.Drawing(_, inner) | moved.Moved(inner):
+        case kernels.Redraw(inner) | kernels.Drawing(_, inner) | moved.Moved(inner):
             return _call_in(inner)
-    return kernel if isinstance(kernel, recorded.Replay | kernels.Call) else None
+    return kernel if isinstance(kernel, kernels.OpKernel) else None
 
 
-def _op_of(call: recorded.Replay | kernels.Call) -> Any:
-    return call.facts.op if isinstance(call, recorded.Replay) else call.op
-
-
-def _call_record(call: recorded.Replay | kernels.Call) -> records.Op:
-    name = known.name_of(_op_of(call)) or refuse(_op_of(call))
+def _call_record(call: kernels.OpKernel) -> records.Op:
+    name = known.name_of(call.op) or refuse(call.op)
     record = records.Op(name, *_arguments(call.args, call.kwargs))
-    if isinstance(call, recorded.Replay):
+    if call.kept is not None:
         record.kept, record.has_grad_enabled = [*call.kept], call.has_grad_enabled
     else:
         record.several = call.several
@@ -237,10 +230,8 @@ def _arguments(
 
 def _argument(bodies: Sequence[Graph], value: Any) -> Any:
     match value:
-        case recorded.Blank(layout):
+        case kernels.Blank(layout):
             return {"input": layout and describe(layout)}
-        case fx.Node():
-            return {"input": None}
         case Graph():
             return {"body": bodies.index(value)}
         case torch.device():

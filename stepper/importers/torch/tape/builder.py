@@ -21,10 +21,9 @@ from stepper.importers.torch.kernels import (
     Failure,
     Fixed,
     GeneratorStore,
+    OpKernel,
     Read,
     Redraw,
-    Replay,
-    _filled,
     flat,
 )
 from stepper.importers.torch.screen import Screen
@@ -43,6 +42,7 @@ from stepper.importers.torch.tape.events import (
 )
 from stepper.importers.torch.tape.memory import StorageState, TapeMemory, last_writes
 from stepper.importers.torch.tape.recording import ProgramNames, RejectedCall, TapeRecording
+from stepper.importers.torch.tensors import shape_of
 from stepper.sources import belongs_to, read_markers
 from stepper.text import unique
 from stepper.training import OptimizerState, Parameter, Training, find_phases
@@ -140,7 +140,7 @@ class TapeBuilder:
                 self._arguments.setdefault(tensor, "loss")
 
     def _add_read(
-        self, name: str, op: str, inputs: list[Tensor], reader: Replay | None, recorded: Any
+        self, name: str, op: str, inputs: list[Tensor], reader: OpKernel | None, recorded: Any
     ) -> None:
         node = self.values.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
         is_torchs = bool(node.trace) and belongs_to(node.trace[-1].file, "torch")
@@ -318,16 +318,28 @@ def _like(ref: Ref) -> torch.Tensor | None:
     return tensor.detach() if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
 
 
-def _kernel_of(entry: TapeEntry, kept: Sequence[int]) -> Replay:
-    """The kernel of a recorded op."""
-    args = _filled(entry.args, tuple, lambda ref: Blank())
+def _kernel_of(entry: TapeEntry, kept: Sequence[int]) -> OpKernel:
+    """The kernel that runs a recorded op again, and gives its results in the `kept` positions."""
+
+    def blanked(value: Any, is_out: bool = False) -> Any:
+        if type(value) is tuple:
+            return Blank(layout_in(value) if is_out else None)
+        return [blanked(item, is_out) for item in value] if type(value) is list else value
+
+    outs = entry.outs or entry.kwargs
     kwargs = {
-        name: _filled((entry.outs or entry.kwargs)[name], tuple, lambda r: Blank(layout_in(r)))
-        if name in entry.facts.outs
-        else _filled(value, tuple, lambda ref: Blank())
+        name: blanked(outs[name], True) if name in entry.facts.outs else blanked(value)
         for name, value in entry.kwargs.items()
     }
-    return Replay(entry.facts, args, kwargs, kept, entry.has_grad_enabled, entry.garbage)
+    return OpKernel(
+        entry.facts.op,
+        blanked(entry.args),
+        kwargs,
+        kept=kept,
+        has_grad_enabled=entry.has_grad_enabled,
+        garbage=entry.garbage,
+        shapes=[shape_of(layout_in(ref)) for ref in input_refs(entry)],
+    )
 
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
