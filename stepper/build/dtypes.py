@@ -8,8 +8,7 @@ import numpy as np
 
 from stepper.errors import StepperError
 from stepper.kernels.op import ANYTHING
-from stepper.saving.literals import dtype_named
-from stepper.values.dtypes import DType, dtype_name, is_text, kind_of
+from stepper.values.dtypes import DType, dtype_name, dtype_named, is_text, kind_of
 
 float16, float32, float64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 half, double = float16, float64

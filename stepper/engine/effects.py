@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from stepper.graph import FramePath, Node, Value
-from stepper.values.arrays import arrays_in, map_arrays
-from stepper.values.dtypes import is_text
+from stepper.values.checksums import digest
 
 
 class Effects:
@@ -48,15 +44,3 @@ class Effects:
         if node.outputs or node.updates:
             raise RuntimeError("it cannot be undone, so a trial does not run it")
         return ()
-
-
-def digest(inputs: Sequence[Value]) -> bytes:
-    """What tells an effect's inputs from any others."""
-    arrays = list(arrays_in(inputs))
-    # Sparse indices and row splits tell values apart too.
-    map_arrays(arrays.append, [value for value in inputs if not isinstance(value, np.ndarray)])
-    hashed = hashlib.blake2b()
-    for array in arrays:
-        hashed.update(f"{array.dtype}{array.shape}".encode())
-        hashed.update(repr(array.tolist()).encode() if is_text(array.dtype) else array.tobytes())
-    return hashed.digest()

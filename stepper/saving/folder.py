@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.text import abridged
 from stepper.values.archives import Archive
+from stepper.values.checksums import file_digest
 from stepper.values.files import protect
 
 VERSION = 2
@@ -73,12 +73,6 @@ def write_json(path: Path, data: Any, indent: int | None = None) -> None:
     path.write_text(json.dumps(msgspec.to_builtins(data), indent=indent, allow_nan=False))
 
 
-def digest_of(path: Path) -> str:
-    """A file's SHA-256, as `sha256sum` prints it."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class Folder:
     """A folder that someone else may have written."""
 
@@ -106,7 +100,7 @@ class Folder:
     def verify(self, digests: Mapping[str, str]) -> None:
         """Refuse files that are not those that were saved."""
         for name, digest in digests.items():
-            if digest_of(self.file(name)) != digest:
+            if file_digest(self.file(name)) != digest:
                 raise DamagedError(f"{name} is cut off, or has changed since it was saved")
 
     def json(self, name: str, kind: type[T]) -> T:

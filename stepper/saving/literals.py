@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stepper.errors import import_extra
-from stepper.values.dtypes import DType
+from stepper.values.dtypes import dtype_named
 
 
 class NotALiteralError(TypeError):
@@ -67,14 +66,6 @@ def from_literal(data: Any, others: Mapping[str, Callable[[Any], Any]] | None = 
     if kind not in _READERS:
         raise ValueError(f"no value is of the kind {kind!r:.40}")
     return _READERS[kind](from_literal(content, others))
-
-
-def dtype_named(name: str) -> DType:
-    """The dtype of this name, which may be one of ml_dtypes'."""
-    if name in np.sctypeDict:
-        return np.dtype(name)
-    narrow: type[np.generic] = getattr(import_extra("ml_dtypes", "onnx"), name)
-    return np.dtype(narrow)
 
 
 def _array(parts: list[Any]) -> Any:

@@ -35,7 +35,6 @@ from stepper.saving.folder import (
     VARIABLES,
     VERSION,
     Manifest,
-    digest_of,
     partial_note,
     write_json,
 )
@@ -55,6 +54,7 @@ from stepper.sources import package_of
 from stepper.text import abridged, printable
 from stepper.values.archives import save_archive
 from stepper.values.arrays import is_opaque, leaves
+from stepper.values.checksums import file_digest
 from stepper.values.dtypes import Array, is_text
 from stepper.values.files import filling
 from stepper.version import __version__
@@ -137,7 +137,7 @@ def write_snapshot(snapshot: Snapshot, folder: Path, **more: Any) -> Manifest:
     _save_values(folder / VARIABLES, arrays)
     _save_values(folder / ACTUAL, snapshot.results)
     files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != REPORT]
-    digests = {file.name: digest_of(file) for file in files}
+    digests = {file.name: file_digest(file) for file in files}
     partial = tuple(
         t.name for t in snapshot.masks if t in snapshot.feeds or t.node.role is Role.CONSTANT
     )

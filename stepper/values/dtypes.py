@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stepper.errors import import_extra
+
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
@@ -39,6 +41,14 @@ def dtype_name(dtype: DType | None) -> str:
     if dtype is None:
         return "?"
     return "string" if is_text(dtype) else dtype.name
+
+
+def dtype_named(name: str) -> DType:
+    """The dtype of this name, which may be one of ml_dtypes'."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    narrow: type[np.generic] = getattr(import_extra("ml_dtypes", "onnx"), name)
+    return np.dtype(narrow)
 
 
 def is_numpys_own(dtype: DType) -> bool:

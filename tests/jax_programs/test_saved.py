@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import stepper as st
-from stepper.saving.folder import digest_of
+from stepper.values.checksums import file_digest
 from tests.support import ROOT, stepper
 
 
@@ -31,7 +31,7 @@ def edit_graph(folder, old, new):
     graph, manifest = folder / "graph.json", folder / "call.json"
     graph.write_text(graph.read_text().replace(old, new))
     listing = json.loads(manifest.read_text())
-    listing["files"]["graph.json"] = digest_of(graph)
+    listing["files"]["graph.json"] = file_digest(graph)
     manifest.write_text(json.dumps(listing))
 
 

@@ -195,7 +195,10 @@ def test_wording(monkeypatch, before, after):
 
 @pytest.mark.parametrize(
     ("option", "broken"),
-    [("--save", "stepper.sharing.save.write_part"), ("--html", "stepper.page.document.page_of")],
+    [
+        ("--save", "stepper.sharing.save.write_snapshot"),
+        ("--html", "stepper.page.document.page_of"),
+    ],
 )
 def test_a_file_that_cannot_be_written_is_never_passed_over(monkeypatch, option, broken):
     monkeypatch.setattr(broken, lambda *args, **more: {}["the cause"])

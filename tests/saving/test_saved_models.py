@@ -222,7 +222,7 @@ def test_a_save_that_fails_leaves_nothing_and_keeps_the_verdict(monkeypatch):
         raise OSError(28, "No space left on device")
 
     write("m.onnx", LOG, w=np.float32(2))
-    monkeypatch.setattr("stepper.sharing.save.digest_of", full)
+    monkeypatch.setattr("stepper.sharing.save.file_digest", full)
     done = stepper("check", "m.onnx", "--feed", "x=[[1, 1]]", "--save", "deep/bug")
     assert done.status == 1 and "t_node" in done.out and "No space left" in done.err
     assert os.listdir() == ["m.onnx"]

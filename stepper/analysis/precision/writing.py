@@ -23,7 +23,7 @@ from stepper.engine.backend import Backend
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
-from stepper.saving.folder import digest_of
+from stepper.values.checksums import file_digest
 from stepper.values.files import replacing
 
 #: Up to this many times the tolerance, an error may be no more than another kernel's rounding.
@@ -134,7 +134,7 @@ class _Check:
 
 
 def _digests(paths: Iterable[Path]) -> tuple[str, ...]:
-    return tuple(digest_of(path) for path in paths if path.exists())
+    return tuple(file_digest(path) for path in paths if path.exists())
 
 
 def _what(outcome: Outcome) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepper.engine.effects import digest
 from stepper.errors import UnimplementedError
 from stepper.graph import Kernel, Node, Value
 from stepper.importers.tensorflow import kernels, private, wrapping
@@ -22,6 +21,7 @@ from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader
 from stepper.saving.kernels import OpCall, StoredResults, not_stored
 from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
 from stepper.values.arrays import is_opaque
+from stepper.values.checksums import digest
 
 _COMPOSITES = {"SparseTensor": SparseValue, "RaggedTensor": ragged_value}
 _NOT_SAVED = Opaque("a resource that was not saved")

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 from msgspec.structs import replace
 
-from stepper.engine.effects import digest
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, Value
 from stepper.importers.tensorflow import kernels, kinds, wrapping
@@ -22,6 +21,7 @@ from stepper.saving.kernels import ResultLog
 from stepper.saving.saver import STORED, Snapshot
 from stepper.values.archives import save_archive
 from stepper.values.arrays import is_opaque
+from stepper.values.checksums import digest
 
 
 def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:

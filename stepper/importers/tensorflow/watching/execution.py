@@ -11,7 +11,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepper.engine.effects import digest
 from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.concrete import loss_scale_of
 from stepper.importers.tensorflow.functions import Site
@@ -21,6 +20,7 @@ from stepper.importers.tensorflow.watching.rewriting import Rewritten, with_orig
 from stepper.importers.tensorflow.watching.variables import Updated, run
 from stepper.internal_errors import forward, is_for_the_program, is_from_a_signal
 from stepper.values.arrays import all_finite
+from stepper.values.checksums import digest
 
 # A test can keep TensorFlow from fusing two ops, and so change the last bit of a result. This many
 # calls of a function are made both ways to find out.
