@@ -14,7 +14,7 @@ import numpy as np
 import stepper as st
 from benchmarks.measuring import Row, medians, megabytes, ratio, seconds, timed, timing
 from stepper.analysis.filters import Filters
-from stepper.engine.numpy_backend import NumpyBackend
+from stepper.engine.backend import Backend
 from stepper.graph import Graph, Node, Pass, Role, Tensor
 from stepper.prompt.calls import StoppedCall
 from stepper.prompt.settings import Settings
@@ -49,7 +49,7 @@ def counting_loop(passes, size, add_one=lambda x: (x + 1,)):
     body.outputs = [add(body, "next", *body.inputs, compute=add_one)]
     zeros = add(graph, "zeros", role=Role.CONSTANT, compute=lambda: (np.zeros(size, np.float32),))
     graph.outputs = [add(graph, "loop", zeros, rule=rule, bodies=[body])]
-    return st.Session(backend=NumpyBackend(graph))
+    return st.Session(backend=Backend(graph))
 
 
 def walking_back(passes, size, limit, clock):

@@ -10,7 +10,6 @@ from typing import Any
 from stepper import graph as plain
 from stepper.engine import session
 from stepper.engine.backend import Backend
-from stepper.engine.numpy_backend import NumpyBackend
 from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, node_of, only_tensor
 
@@ -111,7 +110,7 @@ class Session(session.Session):
     """
 
     def __init__(self, graph: plain.Graph | None = None, *, backend: Backend | None = None) -> None:
-        super().__init__(backend or NumpyBackend(graph or get_default_graph()))
+        super().__init__(backend or Backend(graph or get_default_graph()))
 
     def graph_as_default(self) -> AbstractContextManager[Any]:
         return self.graph.as_default() if isinstance(self.graph, Graph) else nullcontext()

@@ -17,6 +17,7 @@ from stepper.cli.data_sets import judge_folder
 from stepper.cli.feeds import is_data_set
 from stepper.cli.models import FedModel, ModelFiles, doubt_made_up, feed, is_script, open_file
 from stepper.cli.output import conclude, write_if_asked
+from stepper.engine.capabilities import WholeRun
 from stepper.engine.frame import Stop
 from stepper.engine.host import Step
 from stepper.engine.run import Run
@@ -51,7 +52,7 @@ def _check_model(
     if report.in_float16 and options.fetch is None:
         # Whoever runs the model to see this overflow may not, and needs to be told why.
         with suppress(StepperError):
-            results = run.backend.run_whole(run.context.feeds)
+            results = WholeRun.of(run.backend).run_whole(run.context.feeds)
             add_real_results(report, run, results)
     return with_saved_check(run, report), run
 

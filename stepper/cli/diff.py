@@ -44,6 +44,7 @@ from stepper.cli.models import (
     teller,
 )
 from stepper.cli.output import conclude
+from stepper.engine.capabilities import Cuts, WholeRun
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
 from stepper.engine.session import Session
@@ -101,8 +102,8 @@ def _sides(models: ModelFiles) -> str:
     options, backend = models.options, models.sessions[0].backend
     if options.candidate:
         return "The models"
-    whole = backend.run_by(options.runtime) if options.runtime else backend
-    return f"Stepping and {whole.whole_run_name}"
+    whole = Cuts.of(backend).with_runtime(options.runtime) if options.runtime else backend
+    return f"Stepping and {WholeRun.of(whole).whole_run_name}"
 
 
 def _compare_on_one_of_many(models: ModelFiles, file: Path) -> tuple[Report, Run]:

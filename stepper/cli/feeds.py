@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from stepper.engine.backend import Backend
+from stepper.engine.capabilities import SideFiles
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Graph, Tensor, Value, only_tensor
 from stepper.prompt.expressions import Expression
@@ -57,7 +58,9 @@ def feeds_from_archive(
     if is_data_set(path):
         raise StepperError(f"{path} is a folder of feeds, and this command takes just one.")
     if path.is_dir():
-        return backend.feeds_in(path)
+        if not isinstance(backend, SideFiles):
+            raise StepperError(f"{path} is ONNX's test data, which only an ONNX model takes.")
+        return backend.read_test_data(path)
     graph = backend.graph
     inputs = graph.placeholders()
     named = {name: tensor for tensor in inputs for name in graph.names_of(tensor)}

@@ -27,6 +27,7 @@ from dask.system import CPU_COUNT
 
 from stepper.cli.feeds import names_a_file
 from stepper.cli.models import ModelFiles, SkippedFeed, Work, attempt
+from stepper.engine.capabilities import SideFiles
 from stepper.errors import StepperError
 from stepper.version import __version__
 
@@ -264,7 +265,9 @@ class PackedOptions:
     def __init__(self, models: ModelFiles) -> None:
         self._options = options = models.options
         self._models = {
-            name: PackedFile.of(path, sess.backend.weight_files())
+            name: PackedFile.of(
+                path, sess.backend.weight_files() if isinstance(sess.backend, SideFiles) else ()
+            )
             for (name, path), sess in zip(models.paths.items(), models.sessions, strict=True)
         }
         self._feeds = [_split_off_file(feed) for feed in options.feed]

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from stepper.engine.backend import Backend
+from stepper.engine.capabilities import WholeRun
 from stepper.engine.effects import Effects
-from stepper.engine.numpy_backend import NumpyBackend
+from stepper.errors import StepperError
 from stepper.graph import Element, Graph, Kernel, Node, State, Tensor, Value
 from stepper.saving.folder import Folder
 from stepper.sources import SourceLine
@@ -115,7 +116,7 @@ class OpenedFolder(NamedTuple):
     notes: Sequence[str] = ()
 
 
-class ReplayBackend(NumpyBackend):
+class ReplayBackend(Backend, WholeRun):
     """A backend whose every run begins with the same variables, and changes none."""
 
     starts: Mapping[State, Value]
@@ -132,7 +133,7 @@ class ReplayBackend(NumpyBackend):
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         if not self.whole or any(self.example_feeds.get(t) is not v for t, v in feeds.items()):
-            return super().run_whole(feeds)
+            raise StepperError(WholeRun.if_missing)
         return [self.from_numpy(self.whole[t.name], t) for t in self.graph.outputs]
 
     def home(self, state: State) -> Hashable:

@@ -18,6 +18,7 @@ from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report, Site
 from stepper.closure import needs, reach
+from stepper.engine.capabilities import WholeRun
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.errors import OpError, RecordedPathWarning, StepperError
@@ -237,7 +238,7 @@ def _expected(calls: Sequence[TrimmedCall], report: Report) -> Mapping[str, Valu
         node = theirs.closure.graph.nodes.get(name)
         return _values_at(theirs, Site((), node) if node else None, {t.name for t in masks})
     with suppress(StepperError):
-        whole = map(ours.backend.to_numpy, ours.backend.run_whole(ours.context.feeds))
+        whole = map(ours.backend.to_numpy, WholeRun.of(ours.backend).run_whole(ours.context.feeds))
         return {t.name: value for t, value in zip(ours.backend.graph.outputs, whole, strict=True)}
     return {}
 

@@ -21,6 +21,7 @@ from stepper.analysis.diff.sides import ahead, behind, is_weight, own_tolerance,
 from stepper.analysis.diff.weights import changed_weight, is_same_node
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays
+from stepper.engine.capabilities import FusedOps
 from stepper.engine.frame import Stop
 from stepper.graph import Tensor, Value
 from stepper.values.arrays import largest_difference
@@ -130,6 +131,8 @@ def wrong_part(matching: Matching, fault: Divergence) -> Divergence | None:
     """The first tensor of the stretch that is unlike its step inside the reference's fused node."""
     reference, fused = matching.reference, fault.theirs.node
     if len(fault.nodes) < 2 or not fault.counterparts or fault.theirs in reference.run.root.given:
+        return None
+    if not isinstance(reference.backend, FusedOps):
         return None
     parts = reference.backend.inner_values(fused, reference.run.root.arguments(fused))
     tensors = (tensor for node in fault.nodes for tensor in node.outputs if parts)

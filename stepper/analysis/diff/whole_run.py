@@ -20,6 +20,7 @@ from stepper.analysis.report import Compared, Report, Site, called, report_error
 from stepper.analysis.tolerance import Limits, compare
 from stepper.closure import needs, reach
 from stepper.engine.backend import Backend
+from stepper.engine.capabilities import Cuts, WholeRun, quantised_op
 from stepper.engine.frame import Stop, in_turn
 from stepper.engine.run import Run
 from stepper.errors import OpError, RunnerCrashError, RunnerError, StepperError
@@ -32,8 +33,8 @@ def against_whole_run(
 ) -> Report:
     """Whether stepping a model gives what a runtime gives when it runs the model whole."""
     if runner is not None:
-        run = run.trial(backend=run.backend.run_by(runner))
-    if run.backend.runs_cuts:
+        run = run.trial(backend=Cuts.of(run.backend).with_runtime(runner))
+    if isinstance(run.backend, Cuts):
         run = with_feeds(run, draws_of(run))
     backend, side = run.backend, Side(run, muted=run.context.muted)
     outputs = backend.graph.outputs
@@ -43,7 +44,7 @@ def against_whole_run(
         return report_error(error)
     try:
         with np.errstate(all="ignore"):
-            whole = map(backend.to_numpy, backend.run_whole(run.context.feeds))
+            whole = map(backend.to_numpy, WholeRun.of(backend).run_whole(run.context.feeds))
     except RunnerError as error:
         return _report_refusal(side, error)
     results = dict(zip(outputs, whole, strict=True))
@@ -53,7 +54,11 @@ def against_whole_run(
             gap = gap_from(wrong.tensor.name, wrong.other, stepped, wrong.difference)
             report.whole_run_gap, report.compared = gap, Compared(gap, wrong.other, stepped)
             return report
-    return agreement(f"Stepping and {backend.whole_run_name}", side.run, outputs)
+    return agreement(f"Stepping and {_run_name(side)}", side.run, outputs)
+
+
+def _run_name(side: Side) -> str:
+    return WholeRun.of(side.backend).whole_run_name
 
 
 def _report_mismatch(
@@ -66,7 +71,7 @@ def _report_mismatch(
 
     side, search = wrong.side, CutSearch(wrong.side, spoils_the_output)
     search.check_order(whole)
-    stretch = search.smallest() if side.backend.runs_cuts else []
+    stretch = search.smallest() if isinstance(side.backend, Cuts) else []
     if (not stretch or search.only_rounds(stretch)) and wrong.only_rounds(watch):
         return None
     suspects = stretch or side.closure.sorted(_computed_for(wrong.tensor, side))
@@ -80,7 +85,7 @@ def _report_mismatch(
     where = (
         f"at node {called(site.node)}" if stretch else f"from node {called(site.node)} or before"
     )
-    summary = f"Stepping and {side.backend.whole_run_name} differ, {where}."
+    summary = f"Stepping and {_run_name(side)} differ, {where}."
     report = Report.at(site, "mismatch", summary, None if origin.site or stretch else wrong.tensor)
     if origin.cause:
         report.cause = f"node by node, {origin.cause}"
@@ -108,7 +113,7 @@ def _report_refusal(side: Side, error: RunnerError) -> Report:
     if not (stretch := search.smallest()):
         raise error
     node, does = _first_with_data(stretch), "crashes" if is_crash else "fails in"
-    summary = f"Node {called(node)} can be stepped, but {does} {side.backend.whole_run_name}."
+    summary = f"Node {called(node)} can be stepped, but {does} {_run_name(side)}."
     report = Report.at(Site((), node), "error", summary)
     report.cause, report.stretch = error.reason, [node.name for node in stretch]
     return report
@@ -121,7 +126,7 @@ def _first_with_data(stretch: Sequence[Node]) -> Node:
 
 def _cause(stretch: Sequence[Node], search: CutSearch, backend: Backend) -> str:
     if search.only_rounds(stretch):
-        if any(map(backend.quantised_op, stretch)):
+        if any(quantised_op(backend, node) for node in stretch):
             return "its codes are one step off at most, as when fused nodes round differently"
         return "the difference here is as small as rounding, and later nodes magnify it"
     if len(stretch) == 1:
@@ -220,7 +225,7 @@ class CutSearch:
             alone = self._run(nodes or self._nodes, tensor)
             if not isinstance(alone, StepperError) and self._is_close(tensor, alone[tensor]):
                 raise StepperError(
-                    f"The outputs of {self._side.backend.whole_run_name} are out of order: it gave "
+                    f"The outputs of {_run_name(self._side)} are out of order: it gave "
                     f"{tensor.name} in the place of {place.name}. They must be in the order of "
                     "`graph.output`, in each model that it is given."
                 )
@@ -230,7 +235,7 @@ class CutSearch:
 
     def _is_a_step(self, tensor: Tensor, value: Value) -> bool:
         """Whether a tensor of codes, or of their real values, is at most one step off."""
-        op, stepped = self._side.backend.quantised_op(tensor.node), self._side.array(tensor)
+        op, stepped = quantised_op(self._side.backend, tensor.node), self._side.array(tensor)
         if op is None or stepped is None or np.shape(value) != stepped.shape:
             return False
         if op.gives and op.gives.codes is tensor and op.gives.scale:
@@ -256,7 +261,8 @@ class CutSearch:
         leaving = [only] if only else (t for t in made if self._leaves(t, inside))
         outputs = {t: side.stored(t) for t in leaving}
         try:
-            return dict(zip(outputs, side.backend.run_cut(nodes, feeds, outputs), strict=True))
+            results = Cuts.of(side.backend).run_cut(nodes, feeds, outputs)
+            return dict(zip(outputs, results, strict=True))
         except StepperError as error:
             return error
 

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from stepper.analysis.precision.survey import Survey, is_weight, is_written
 from stepper.closure import reach
 from stepper.engine.backend import Backend
-from stepper.engine.formats import MixedPrecision
+from stepper.engine.capabilities import ConversionRules, MixedModel, MixedPrecision
 from stepper.graph import Graph, Node, Role, Tensor
 
 Plan: TypeAlias = frozenset[str]
@@ -30,7 +30,11 @@ class Choices:
 
     def __init__(self, backend: Backend, survey: Survey) -> None:
         self.survey = survey
-        self.conversion = conversion = backend.conversion(survey.dtype, survey.extents)
+        self.conversion = conversion = (
+            backend.conversion_rules(survey.dtype, survey.extents)
+            if isinstance(backend, MixedPrecision)
+            else ConversionRules(set(), set(), {}, {})
+        )
         #: Gives where a tensor goes, also within the bodies that read it.
         self.uses = cache(self._uses)
         graphs = backend.graph.with_bodies()
@@ -144,10 +148,10 @@ class Choices:
                 left -= group
         return groups
 
-    def mixed(self, plan: Plan) -> MixedPrecision:
+    def mixed(self, plan: Plan) -> MixedModel:
         """The model under a plan, for its importer to write."""
         narrow = frozenset(self.narrow(plan))
-        return MixedPrecision(self.survey.dtype, self.survey.extents, narrow, self.names)
+        return MixedModel(self.survey.dtype, self.survey.extents, narrow, self.names)
 
     def block_list(self, plan: Plan) -> list[str]:
         """A plan's names, each after those of the loops, branches and calls around it."""

@@ -20,6 +20,7 @@ from stepper.analysis.precision.judging import Outcome
 from stepper.analysis.precision.trials import Reference
 from stepper.analysis.report import Kind, gap_text
 from stepper.engine.backend import Backend
+from stepper.engine.capabilities import MixedPrecision, WholeRun
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import StepperError
@@ -69,7 +70,7 @@ class Draft:
         """Write the model, read it back, and run it on every feed. Returns the worst fault."""
         self._weights.unlink(missing_ok=True)
         paths = self._scratch, self._weights
-        written = Session(self._backend.save_mixed(choices.mixed(plan), *paths))
+        written = Session(MixedPrecision.of(self._backend).save_mixed(choices.mixed(plan), *paths))
         names = self._scratch.name, self._weights.name
         work = _Check(feeds.portable(plan, self._backend.graph), names, _digests(paths))
         feeds.calls.kept[work.digests] = written
@@ -105,7 +106,7 @@ class _Check:
             folder, backend = Path(tempfile.mkdtemp(dir=kept[Path])), call.backend
             paths = [folder / name for name in self.names]
             mixed = self.portable.choices(backend).mixed(self.portable.plan)
-            copy = Session(backend.save_mixed(mixed, *paths))
+            copy = Session(MixedPrecision.of(backend).save_mixed(mixed, *paths))
             kept[self.digests] = copy if _digests(paths) == self.digests else None
         written = kept[self.digests]
         return None if written is None else self.of(written, self.portable.reference(call))
@@ -119,10 +120,10 @@ class _Check:
         outcome = reference.judge_run(run)
         if outcome.excess <= 1 and runs_whole:
             try:
-                outcome = reference.judge(run.backend.run_whole(run.context.feeds))
+                outcome = reference.judge(WholeRun.of(run.backend).run_whole(run.context.feeds))
             except StepperError as error:
                 with suppress(StepperError):
-                    call.backend.run_whole(call.context.feeds)
+                    WholeRun.of(call.backend).run_whole(call.context.feeds)
                     return Fault("error", str(error).removesuffix(".")), True
                 runs_whole = False
         if outcome.excess <= 1:
@@ -149,10 +150,8 @@ class _DiscardedError(Exception):
 @contextmanager
 def drafting(backend: Backend, path: Path) -> Iterator[Draft]:
     """A draft that becomes the file at `path` in the end, if it has proved right."""
-    if backend.mixed_suffix is None:
-        raise StepperError("Only an ONNX model can be written in mixed precision.")
-    if path.suffix.lower() != backend.mixed_suffix:
-        raise StepperError(f"Cannot write {path}: its name must end in {backend.mixed_suffix}.")
+    if path.suffix.lower() != (suffix := MixedPrecision.of(backend).mixed_suffix):
+        raise StepperError(f"Cannot write {path}: its name must end in {suffix}.")
     with suppress(_DiscardedError), replacing(path) as file:
         draft = Draft(backend, path, Path(file.name))
         yield draft

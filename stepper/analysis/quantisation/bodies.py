@@ -15,8 +15,8 @@ from stepper.analysis.quantisation.outputs import Outputs
 from stepper.analysis.quantisation.ranking import Ranked, rank
 from stepper.analysis.quantisation.steps import Steps
 from stepper.analysis.report import Site
+from stepper.engine.capabilities import QuantisedOp, QuantisedTensor, quantised_op
 from stepper.engine.frame import Stop
-from stepper.engine.quantised import Coded, QuantisedOp
 from stepper.engine.run import Run
 from stepper.graph import Node, Role, Tensor
 
@@ -82,12 +82,12 @@ class WrittenOut:
 
     def _quantised_op(self, node: Node) -> QuantisedOp | None:
         original = self.site_of(node).node
-        if node.role is not Role.OP or (op := self._backend.quantised_op(original)) is None:
+        if node.role is not Role.OP or (op := quantised_op(self._backend, original)) is None:
             return None
         ends = (*original.inputs, *original.outputs), (*node.inputs, *node.outputs)
         copies: dict[Tensor | None, Tensor] = dict(zip(*ends, strict=True))
 
-        def copied(coded: Coded) -> Coded:
+        def copied(coded: QuantisedTensor) -> QuantisedTensor:
             scale, zero_point = copies.get(coded.scale), copies.get(coded.zero_point)
             return coded._replace(codes=copies[coded.codes], scale=scale, zero_point=zero_point)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.quantisation.grids import Grid
 from stepper.engine.backend import Backend
+from stepper.engine.capabilities import Quantisation, QuantisedOp, QuantisedTensor, quantised_op
 from stepper.engine.frame import Frame
-from stepper.engine.quantised import Coded, QuantisedOp
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor, Value
@@ -28,28 +29,28 @@ def is_quantised(call: Run) -> bool:
 
 def _any_quantised(backend: Backend, nodes: Sequence[Node]) -> bool:
     inner = (each for node in nodes for body in node.bodies for each in body.all_nodes())
-    return any(map(backend.quantised_op, chain(nodes, inner)))
+    return any(quantised_op(backend, node) for node in chain(nodes, inner))
 
 
 class Codes:
     """What the graph of one call says about its quantisation."""
 
     def __init__(
-        self, call: Run, quantised_op: Callable[[Node], QuantisedOp | None] | None = None
+        self, call: Run, describe: Callable[[Node], QuantisedOp | None] | None = None
     ) -> None:
-        """`quantised_op` stands in for the backend's, if the nodes are copies."""
+        """`describe` stands in for the backend's `quantised_op`, if the nodes are copies."""
         self._backend = backend = call.backend
-        order, quantised_op = call.closure.order, quantised_op or backend.quantised_op
-        self.ops: dict[Node, QuantisedOp] = {n: op for n in order if (op := quantised_op(n))}
+        order, describe = call.closure.order, describe or partial(quantised_op, backend)
+        self.ops: dict[Node, QuantisedOp] = {n: op for n in order if (op := describe(n))}
         #: The loops, branches and calls that have quantised nodes.
         self.quantised_bodies = [n for n in order if n.bodies and _any_quantised(backend, [n])]
         #: The nodes that round values which no tensor of the outermost graph holds.
         self.rounding_within = {node for node, op in self.ops.items() if op.rounds_within}
         self.rounding_within.update(self.quantised_bodies)
         #: Computed codes whose real values are known, with what their producer was told of them.
-        self.written: dict[Tensor, Coded] = {}
+        self.written: dict[Tensor, QuantisedTensor] = {}
         #: Weights that are stored as codes, with what their consumer is told of them.
-        self.weights: dict[Tensor, Coded] = {}
+        self.weights: dict[Tensor, QuantisedTensor] = {}
         #: The stored codes behind each tensor that is such a weight, but for its form.
         self.weight_behind: dict[Tensor, Tensor] = {}
         #: Tensors with no real values of their own, such as sums of products of codes.
@@ -76,6 +77,10 @@ class Codes:
         """What a node does to real values."""
         return self.ops[node].word if node in self.ops else node.word
 
+    def float_name(self, node: Node) -> str:
+        """What a node was called before the model was quantised."""
+        return Quantisation.of(self._backend).float_name(node)
+
     def is_conversion(self, node: Node) -> bool:
         """Whether a node only turns real values into codes, or back."""
         return node in self.ops and self.ops[node].is_conversion
@@ -90,7 +95,7 @@ class Codes:
         is_quantised = node in self.ops or node in self.rounding_within
         return is_quantised or (node is not None and not coded.isdisjoint(node.inputs))
 
-    def grid(self, frame: Frame, coded: Coded) -> Grid:
+    def grid(self, frame: Frame, coded: QuantisedTensor) -> Grid:
         """The grid of some codes in a run."""
         return Grid.of(coded, lambda t: np.asarray(self._backend.to_numpy(frame.value(t))))
 
@@ -112,7 +117,7 @@ class Codes:
         is_plain = bool(node.inputs) and node not in self.ops and node.word != "cast"
         return is_plain and (traits_of(node).layout or node.word in _KEEP_THE_GRID)
 
-    def _trace_to_weight(self, coded: Coded) -> None:
+    def _trace_to_weight(self, coded: QuantisedTensor) -> None:
         way = [coded.codes]
         while self.keeps_the_grid(way[-1].node):
             way.append(way[-1].node.inputs[0])
@@ -154,5 +159,5 @@ class Codes:
             self.unreadable.update(node.outputs)
 
 
-def _has_one_scale(coded: Coded) -> bool:
+def _has_one_scale(coded: QuantisedTensor) -> bool:
     return coded.scale is not None and coded.scale.shape in (None, (), (1,))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.engine.quantised import Coded
+from stepper.engine.capabilities import QuantisedTensor
 from stepper.graph import Tensor
 from stepper.values.dtypes import Array, DType, float_info, is_float, widened
 
@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     dtype: DType
 
     @classmethod
-    def of(cls, coded: Coded, value_of: Callable[[Tensor], Array]) -> Grid:
+    def of(cls, coded: QuantisedTensor, value_of: Callable[[Tensor], Array]) -> Grid:
         """The grid that a node uses for some codes, given the values in a run."""
         codes = value_of(coded.codes)
 

@@ -69,7 +69,7 @@ class Layers:
     def their_core(self, step: Step) -> Node:
         """The reference's node that a step is named after."""
         core, nodes = step.core, self.steps.their_nodes(step)
-        namesake = self.steps.reference.closure.graph.nodes.get(self.steps.backend.float_name(core))
+        namesake = self.steps.reference.closure.graph.nodes.get(self._codes.float_name(core))
         word = self._codes.word(core)
         # A quantiser keeps the name of a node, also of one that changes nothing on these inputs.
         if namesake is not None and namesake.word == word and _is_beside(namesake, nodes):
@@ -84,7 +84,7 @@ class Layers:
             for node in step.parts
             if node in codes.ops or any(codes.is_conversion(t.node) for t in node.inputs)
         )
-        ours = [*map(backend.float_name, dict.fromkeys([step.core, *quantised]))]
+        ours = [*map(codes.float_name, dict.fromkeys([step.core, *quantised]))]
         theirs = self.their_core(step).name
         # onnxruntime turns a Gemm into a MatMul, and adds to its name, before it reads the list.
         if ours[0].startswith(theirs) or type(backend) is not type(self.steps.reference.backend):

@@ -230,7 +230,7 @@ class Steps(Side):
             is_coded = step.end in self.codes.written and len(starts[0].consumers) == 1
             return [starts[0], *(t for t in clamps if is_coded and t in reference.sizes)]
         graph = reference.closure.graph
-        namesake = graph.nodes.get(self.backend.float_name(step.core))
+        namesake = graph.nodes.get(self.codes.float_name(step.core))
         named = [graph.tensors.get(step.end.name), *(namesake.outputs if namesake else ())]
         nearby = [t for t in named if t is not None and reference.sizes.get(t) == size]
         nearby += following(reference, starts, size, _MOST_OPTIONS)
@@ -240,7 +240,7 @@ class Steps(Side):
         return [t for t in dict.fromkeys(nearby) if self.may_pair(step.end, t)]
 
     def _is_namesake(self, step: Step, theirs: Tensor) -> bool:
-        is_cores = theirs.node.name == self.backend.float_name(step.core)
+        is_cores = theirs.node.name == self.codes.float_name(step.core)
         is_cores &= theirs.slot == step.end.slot
         return theirs.name == step.end.name or (is_cores and step.core is step.end.node)
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from stepper.closure import Closure
-from stepper.engine.numpy_backend import NumpyBackend
+from stepper.engine.backend import Backend
+from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, State, Tensor, Value
 from stepper.importers.jax import private, values
@@ -21,7 +22,7 @@ from stepper.importers.jax.signatures import Function
 from stepper.values import arrays
 
 
-class JaxValues(NumpyBackend):
+class JaxValues(Backend):
     """Values are JAX's arrays, or numpy's, which its primitives take too."""
 
     saved_as = "jax"
@@ -69,7 +70,7 @@ class JaxValues(NumpyBackend):
         super().spill(value if is_key(value) else jax.device_get(value), file)
 
 
-class JaxBackend(JaxValues):
+class JaxBackend(JaxValues, WholeRun):
     """A function with its arguments. Weights are variables, and the other arguments are feeds."""
 
     whole_run_name = "the run under jax.jit"

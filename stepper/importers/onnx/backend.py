@@ -16,9 +16,16 @@ import onnx
 from onnxruntime import GraphOptimizationLevel
 
 from stepper.closure import Closure
-from stepper.engine.formats import Conversion, MixedPrecision
-from stepper.engine.numpy_backend import NumpyBackend
-from stepper.engine.quantised import QuantisedOp
+from stepper.engine.backend import Backend
+from stepper.engine.capabilities import (
+    ConversionRules,
+    Cuts,
+    MixedModel,
+    MixedPrecision,
+    Quantisation,
+    QuantisedOp,
+    SideFiles,
+)
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
 from stepper.importers.onnx.data_sets import read_inputs
@@ -40,12 +47,11 @@ from stepper.saving.saver import Snapshot
 from stepper.values.dtypes import DType
 
 
-class OnnxBackend(NumpyBackend):
+class OnnxBackend(Backend, Cuts, MixedPrecision, Quantisation, SideFiles):
     """One open ONNX model. `session` is the program's own for it, if there is one."""
 
     text = str
     saved_as = "onnx"
-    runs_cuts = True
     other_runtime: OtherRuntime | None = None
     mixed_suffix = ".onnx"
     _optimisation = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -97,7 +103,7 @@ class OnnxBackend(NumpyBackend):
             model = onnx.load(path)
         return self.other_runtime.run(model, named)
 
-    def run_by(self, runner: Any) -> Self:
+    def with_runtime(self, runner: Any) -> Self:
         backend = copy(self)
         backend.other_runtime = OtherRuntime.of(runner)
         backend.whole_run_name = backend.other_runtime.name
@@ -106,7 +112,7 @@ class OnnxBackend(NumpyBackend):
     def weight_files(self) -> Sequence[str]:
         return self.weights.locations
 
-    def feeds_in(self, folder: Path) -> dict[Tensor, Value]:
+    def read_test_data(self, folder: Path) -> dict[Tensor, Value]:
         return read_inputs(self.reader, folder)
 
     def _run_optimised(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
@@ -119,10 +125,10 @@ class OnnxBackend(NumpyBackend):
         key = None if draws else self._key
         return run_optimised(self.reader.runtime, source, feeds, self._optimisation, key)
 
-    def conversion(self, dtype: DType, floats: Container[Tensor]) -> Conversion:
+    def conversion_rules(self, dtype: DType, floats: Container[Tensor]) -> ConversionRules:
         return conversion_of(self.reader, dtype, floats)
 
-    def save_mixed(self, mixed: MixedPrecision, path: Path, weights: Path) -> Self:
+    def save_mixed(self, mixed: MixedModel, path: Path, weights: Path) -> Self:
         save_mixed(self.reader, mixed, path, weights)
         model, apart = read_model(path)
         written = type(self)(model, Weights(path, apart), self.reader.runtime)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 from onnx import NodeProto
 
-from stepper.engine.formats import Conversion, MixedPrecision
+from stepper.engine.capabilities import ConversionRules, MixedModel
 from stepper.graph import Node, Role, Tensor
 from stepper.importers.onnx.functions import subgraphs
 from stepper.importers.onnx.private import runtime_schemas
@@ -40,9 +40,9 @@ Signature: TypeAlias = list[list[Parameter]]
 
 def conversion_of(
     reader: ModelReader, dtype: DType, floats: Container[Tensor], raised_to: int = _ALL_BFLOAT16
-) -> Conversion:
+) -> ConversionRules:
     """What ONNX allows if the tensors `floats` are to have this dtype, once the opset is raised."""
-    conversion, opsets = Conversion(set(), set(), {}, {}), opsets_of(reader)
+    conversion, opsets = ConversionRules(set(), set(), {}, {}), opsets_of(reader)
     for node, proto in reader.protos.items():
         conversion.names[node] = proto.name
         if node.bodies:
@@ -67,7 +67,7 @@ def opsets_of(reader: ModelReader) -> dict[str, int]:
     }
 
 
-def opset_for(reader: ModelReader, mixed: MixedPrecision) -> int:
+def opset_for(reader: ModelReader, mixed: MixedModel) -> int:
     """The oldest opset, from the model's own on, in which the narrow nodes can have their dtype."""
     own = opsets_of(reader).get("", 1)
     if mixed.dtype.name != "bfloat16":

@@ -12,7 +12,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from stepper.closure import Closure
-from stepper.engine.formats import Conversion, MixedPrecision
+from stepper.engine.capabilities import ConversionRules, MixedModel
 from stepper.errors import StepperError
 from stepper.graph import Graph, Node, Role, Tensor
 from stepper.importers.onnx.conversion import conversion_of, is_call, opset_for, opsets_of
@@ -48,7 +48,7 @@ class Slot:
     node_name: str = ""
 
 
-def save_mixed(reader: ModelReader, mixed: MixedPrecision, path: Path, weights: Path) -> None:
+def save_mixed(reader: ModelReader, mixed: MixedModel, path: Path, weights: Path) -> None:
     """Write the model to `path` and, if they are large, its weights to the file beside it."""
     model = onnx.ModelProto()
     for described, value in reader.model.ListFields():
@@ -84,7 +84,7 @@ def _raised(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
 
 class _Writer:
     def __init__(
-        self, reader: ModelReader, mixed: MixedPrecision, conversion: Conversion, weights: Path
+        self, reader: ModelReader, mixed: MixedModel, conversion: ConversionRules, weights: Path
     ) -> None:
         self._reader = reader
         self._mixed = mixed

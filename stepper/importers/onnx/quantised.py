@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from stepper.engine.quantised import Coded, QuantisedOp
+from stepper.engine.capabilities import QuantisedOp, QuantisedTensor
 from stepper.graph import Node, Tensor
 from stepper.importers.onnx.traits import meaning
 
@@ -68,13 +68,15 @@ def quantised_op(node: Node, proto: NodeProto) -> QuantisedOp | None:
     if op in ("QuantizeLinear", "DequantizeLinear") and 0 in inputs:
         grid = inputs.get(1), inputs.get(2), attrs.get("axis", 1), attrs.get("block_size", 0)
         if op == "QuantizeLinear":
-            return QuantisedOp("quantize", gives=Coded(output, *grid))
-        return QuantisedOp("dequantize", [Coded(inputs[0], *grid)])
+            return QuantisedOp("quantize", gives=QuantisedTensor(output, *grid))
+        return QuantisedOp("dequantize", [QuantisedTensor(inputs[0], *grid)])
     if op == "DynamicQuantizeLinear" and len(node.outputs) == 3:
-        return QuantisedOp("quantize", gives=Coded(output, node.outputs[1], node.outputs[2]))
+        return QuantisedOp(
+            "quantize", gives=QuantisedTensor(output, node.outputs[1], node.outputs[2])
+        )
     if op in _PACKED and _PACKED[op][1] in inputs:
         float_op, position = _PACKED[op]
-        packed = Coded(inputs[position], bits=attrs.get("bits", 4))
+        packed = QuantisedTensor(inputs[position], bits=attrs.get("bits", 4))
         return QuantisedOp(meaning(float_op), [packed])
 
     form = _FORMS.get(op)
@@ -84,13 +86,15 @@ def quantised_op(node: Node, proto: NodeProto) -> QuantisedOp | None:
         return None
     is_transposed = attrs.get("transB")
     takes = [
-        Coded(inputs[codes], inputs.get(scale), inputs.get(zero), 0 if is_transposed else axis)
+        QuantisedTensor(
+            inputs[codes], inputs.get(scale), inputs.get(zero), 0 if is_transposed else axis
+        )
         for codes, scale, zero, axis in form.takes
         if codes in inputs
     ]
-    gives = Coded(output) if op in ("ConvInteger", "MatMulInteger") else None
+    gives = QuantisedTensor(output) if op in ("ConvInteger", "MatMulInteger") else None
     if form.gives is not None and form.gives in inputs:
-        gives = Coded(output, inputs[form.gives], inputs.get(form.gives + 1))
+        gives = QuantisedTensor(output, inputs[form.gives], inputs.get(form.gives + 1))
     rounds = inputs.get(0) if op.startswith("DynamicQuantize") else None
     rounds_within = form.float_op == "LSTM"
     return QuantisedOp(meaning(form.float_op), takes, gives, rounds, rounds_within)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stepper.closure import Closure
-from stepper.engine.numpy_backend import NumpyBackend
+from stepper.engine.backend import Backend
 from stepper.errors import StepperError
 from stepper.graph import Node, Value
 from stepper.importers.tensorflow.kinds import first_refusal, is_fired_once
 from stepper.interrupts import despite_interrupts
 
 
-class TensorFlowBackend(NumpyBackend):
+class TensorFlowBackend(Backend):
     """Values are numpy's arrays, and variables live in TensorFlow."""
 
     # That takes an op which the user's graph does not have.

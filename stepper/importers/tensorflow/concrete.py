@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepper.closure import reach
+from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError
 from stepper.graph import Element, Graph, State, Tensor, Value
 from stepper.importers.tensorflow import kinds, private
@@ -25,7 +26,7 @@ _WRAPPING = {"Placeholder", "Identity", "NoOp"}
 _LOSS_SCALE = re.compile(r"(^|/)(dynamic_scale|current_loss_scale):0$")
 
 
-class ConcreteBackend(TensorFlowBackend):
+class ConcreteBackend(TensorFlowBackend, WholeRun):
     """The backend of a `tf.function`, a Keras model or a version 2 SavedModel."""
 
     def __init__(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError, suggestion
 from stepper.graph import Element, Form, Graph, Node, State, Tensor, Value
 from stepper.importers.tensorflow import private
@@ -28,7 +29,7 @@ class SparseValue(SparseTensorValue, tf.compat.v1.SparseTensorValue):  # type: i
     """A sparse value that both stepper and the user's program know as their own."""
 
 
-class SessionBackend(TensorFlowBackend):
+class SessionBackend(TensorFlowBackend, WholeRun):
     """The backend of a session, a frozen graph or a version 1 SavedModel."""
 
     def __init__(
@@ -143,7 +144,7 @@ class SessionBackend(TensorFlowBackend):
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
         if self._signature is None:
-            return super().run_whole(feeds)
+            raise StepperError(WholeRun.if_missing)
         fed = [(self._find(tensor.name), value) for tensor, value in feeds.items()]
         if self._writers is not None:
             self._writers.check("Cannot make a whole run", needed_by(self._signature.outputs))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError
 from stepper.graph import Role, State, Tensor, Value
 from stepper.importers.torch.export import ModelGraph
@@ -19,7 +20,7 @@ from stepper.importers.torch.values import TorchValues
 from stepper.interrupts import despite_interrupts
 
 
-class TorchBackend(TorchValues):
+class TorchBackend(TorchValues, WholeRun):
     """A module or an exported program, whose runs read and update the user's own tensors."""
 
     def __init__(self, model: Model, built: ModelGraph, backward: bool) -> None:

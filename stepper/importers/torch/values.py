@@ -10,7 +10,8 @@ from typing import IO, Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stepper.engine.numpy_backend import NumpyBackend
+from stepper.engine.backend import Backend
+from stepper.engine.capabilities import FusedOps
 from stepper.graph import Graph, Node, Tensor, Value
 from stepper.importers.torch import ops
 from stepper.importers.torch.layouts import copy_in_place_of, write
@@ -30,7 +31,7 @@ from stepper.values.arrays import map_nested
 from stepper.values.dtypes import Array
 
 
-class TorchValues(NumpyBackend):
+class TorchValues(Backend, FusedOps):
     """Values are torch's tensors, and Python's numbers."""
 
     text = str
