@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,16 +14,17 @@ from stepper.build.scopes import graph_elements
 from stepper.build.tensor import Operation, Tensor
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
-from stepper.graph import Kernel, Node, Role
+from stepper.graph import Kernel, Node, Role, Value
 from stepper.kernels.arrays import IDENTITY, Span
 from stepper.kernels.op import OPS, Op
 from stepper.kernels.state import READ
 from stepper.kernels.text import PRINT
-from stepper.saving.folder import Folder, Record, write_json
-from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader, GraphWriter
+from stepper.saving.codec import KernelRecord, OpCodec
+from stepper.saving.folder import GRAPH, Folder
+from stepper.saving.graph_file import GraphFile, GraphReader
+from stepper.saving.kernels import returning
 from stepper.saving.literals import from_literal, refuse, to_literal
-from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, Snapshot, StartValues
-from stepper.values.archives import save_archive
+from stepper.saving.saver import OpenedFolder, ReplayBackend, Snapshot, StartValues
 from stepper.values.arrays import read_only
 from stepper.values.dtypes import DType, kind_of
 
@@ -31,16 +32,18 @@ GRAPH_FILE = GRAPH
 HAS_WEIGHTS = False
 
 
-class KernelRecord(Record):
-    """The attributes of a node's op. A constant's value is in `stored.npz`."""
+class NativeRecord(KernelRecord):
+    """The attributes of a node's op."""
 
-    fixed: dict[str, Any]
-    #: Those that hold tensors, each of which is `{"input": null}`.
-    computed: dict[str, Any]
+    kind: Literal["op", "constant"] = "op"
+    fixed: dict[str, Any] = {}  # noqa: RUF012
+    #: The attributes that hold tensors, each of which is `{"input": null}`.
+    computed: dict[str, Any] = {}  # noqa: RUF012
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class _SavedNode(Node):
+    computed_attrs: Mapping[str, Any] = field(default_factory=dict)
     bind: Callable[[DType], Kernel] | None = None
 
     def wide_kernel(self) -> Kernel | None:
@@ -48,11 +51,51 @@ class _SavedNode(Node):
         return self.bind(np.dtype(np.float64)) if self.bind and is_float else self.compute
 
 
-class SavedBackend(ReplayBackend):
-    """A call that was opened from a folder."""
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
+    """Write a native graph. See `Saver.write`."""
+    return _NativeCodec().write(snapshot, folder)
 
-    #: For each node, what it was opened from.
-    records: dict[Node, KernelRecord]
+
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
+    """Open a native graph. See `Saver.read`."""
+    graphs = GraphReader(folder.json(GRAPH, GraphFile[NativeRecord, None]), _SavedNode)
+    backend = ReplayBackend(graphs.graph)
+    backend.begin_with(start, graphs.states)
+    _NativeCodec().read(folder, graphs.kernels)
+    for node in graphs.kernels:
+        if node.role is Role.CONSTANT and node.compute:
+            node.attrs = {"value": node.compute()[0]}
+    return OpenedFolder(backend)
+
+
+class _NativeCodec(OpCodec[NativeRecord]):
+    record_type = NativeRecord
+
+    def encode(self, node: Node, snapshot: Snapshot) -> NativeRecord:
+        is_builtin = isinstance(node, Operation) and node.definition is _op_of(node)
+        if not (is_builtin or isinstance(node, _SavedNode)):
+            raise StepperError(f"{node.name} cannot be saved: {node.op} is not an op of stepper's.")
+        assert isinstance(node, Operation | _SavedNode)
+        fixed = {} if _op_of(node) is None else _printing_nowhere_else(node, node.attrs)
+        fixed = snapshot.text_filter.within(fixed) if traits_of(node).hands_over else fixed
+        return NativeRecord(fixed=_literals(fixed), computed=_literals(node.computed_attrs))
+
+    def decode(self, node: Node, record: NativeRecord) -> None:
+        assert isinstance(node, _SavedNode)
+        if node.op == "NoOp":
+            node.compute = returning()
+            return
+        if (op := _op_of(node)) is None:
+            raise StepperError(f"its op {node.op!r:.80} is not one of this stepper's")
+        node.attrs = _printing_nowhere_else(node, _attributes(node, record.fixed))
+        node.computed_attrs = computed = _attributes(node, record.computed)
+        own_inputs = len(node.inputs) - len([*graph_elements(computed.values())])
+        node.bind = binder(op, node.attrs, computed, own_inputs)
+        dtype: Any = node.outputs[0].dtype if node.outputs else op.gives
+        node.compute = node.bind(dtype)
+
+    def from_stored(self, node: Node, results: list[Value]) -> list[Value]:
+        return [*map(read_only, results)]
 
 
 def _op_of(node: Node) -> Op | None:
@@ -60,25 +103,6 @@ def _op_of(node: Node) -> Op | None:
     if node.op == READ.type:
         return READ if node.reads else IDENTITY
     return OPS.get(node.op)
-
-
-def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
-    """As `Saver.write`."""
-
-    def record(node: Node) -> KernelRecord:
-        if isinstance(snapshot.backend, SavedBackend):
-            return snapshot.backend.records[node]
-        if not isinstance(node, Operation) or node.definition is not _op_of(node):
-            raise StepperError(f"{node.name} cannot be saved: {node.op} is not an op of stepper's.")
-        fixed = {} if node.definition is None else _printing_nowhere_else(node, node.attrs)
-        fixed = snapshot.text_filter.within(fixed) if traits_of(node).hands_over else fixed
-        return KernelRecord(_literals(fixed), _literals(node.computed_attrs))
-
-    write_json(folder / GRAPH, GraphWriter(snapshot, record, lambda tensor: None).file())
-    constants = (node for node in snapshot.nodes if node.role is Role.CONSTANT)
-    if values := [(node.name, node.compute()[0]) for node in constants if node.compute]:
-        save_archive(folder / STORED, values)
-    return ()
 
 
 def _literals(attrs: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,36 +126,3 @@ def _printing_nowhere_else(node: Node, attrs: Mapping[str, Any]) -> Mapping[str,
     """A print may have named a file or a function, and a saved call reaches neither."""
     is_elsewhere = node.op == PRINT.type and attrs["output_stream"] != "stdout"
     return {**attrs, "output_stream": "stderr"} if is_elsewhere else attrs
-
-
-def read(folder: Folder, start: StartValues) -> OpenedFolder:
-    """As `Saver.read`."""
-    graphs = GraphReader(folder.json(GRAPH, GraphFile[KernelRecord, None]), _SavedNode)
-    backend, stored = SavedBackend(graphs.graph), folder.arrays(STORED)
-    backend.records = graphs.kernels
-    backend.begin_with(start, graphs.states)
-    for node, record in graphs.kernels.items():
-        assert isinstance(node, _SavedNode)
-        if node.role is Role.CONSTANT:
-            node.attrs = {"value": read_only(stored[node.name])}
-            node.compute = _giving(node.attrs["value"])
-        elif node.op == "NoOp":
-            node.compute = _giving()
-        else:
-            _give_kernel(node, record)
-    return OpenedFolder(backend)
-
-
-def _giving(*results: Any) -> Kernel:
-    return lambda: results
-
-
-def _give_kernel(node: _SavedNode, record: KernelRecord) -> None:
-    if (op := _op_of(node)) is None:
-        raise StepperError(f"its op {node.op!r:.80} is not one of this stepper's")
-    node.attrs = _printing_nowhere_else(node, _attributes(node, record.fixed))
-    computed = _attributes(node, record.computed)
-    own_inputs = len(node.inputs) - len([*graph_elements(computed.values())])
-    node.bind = binder(op, node.attrs, computed, own_inputs)
-    dtype: Any = node.outputs[0].dtype if node.outputs else op.gives
-    node.compute = node.bind(dtype)

@@ -1,4 +1,4 @@
-"""The names in a saved call's folder, and `call.json`, which lists them."""
+"""A saved call's folder: its files' names, the manifest `call.json`, and safe reading."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from msgspec import Meta, Struct
 from stepper.errors import StepperError
 from stepper.graph import Value
 from stepper.text import abridged
-from stepper.values.archives import Archive
+from stepper.values.archives import Archive, save_archive
+from stepper.values.arrays import is_opaque
 from stepper.values.checksums import file_digest
 from stepper.values.files import protect
+
+T = TypeVar("T")
 
 VERSION = 2
 
@@ -24,6 +27,9 @@ MANIFEST, REPORT = "call.json", "report.json"
 INPUTS, VARIABLES = "inputs.npz", "variables.npz"
 #: For an input of which `inputs.npz` has only some rows, a flag for each row of the whole.
 ROWS = "rows.npz"
+GRAPH = "graph.json"
+#: The values that a graph holds: its constants, and the results of ops that cannot run elsewhere.
+STORED = "stored.npz"
 ACTUAL, EXPECTED = "actual.npz", "expected.npz"
 #: The folder, within that of a comparison, that is the other side's saved call.
 REFERENCE = "reference"
@@ -57,10 +63,7 @@ def partial_note(names: Sequence[str]) -> str:
     return f"It has only the elements of {abridged([*names])} that the call reads. The rest are 0."
 
 
-T = TypeVar("T")
-
-
-class Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """An object in a saved call's JSON."""
 
 
@@ -71,6 +74,12 @@ class DamagedError(ValueError):
 def write_json(path: Path, data: Any, indent: int | None = None) -> None:
     """Write plain values and structs. With no `indent`, there is no line end for git to convert."""
     path.write_text(json.dumps(msgspec.to_builtins(data), indent=indent, allow_nan=False))
+
+
+def save_values(path: Path, values: Mapping[str, Value]) -> None:
+    """Write an archive of those values that numpy can hold, or no file if there are none."""
+    if plain := [(name, value) for name, value in values.items() if not is_opaque(value)]:
+        save_archive(path, plain)
 
 
 class Folder:

@@ -16,7 +16,7 @@ from numpy.lib.format import read_array, write_array
 
 from stepper.engine.frame import MAX_DEPTH
 from stepper.graph import Element, Form, Graph, Node, Role, State, Tensor
-from stepper.saving.folder import DamagedError, Record as Record
+from stepper.saving.folder import DamagedError, Record
 from stepper.saving.literals import from_literal, to_literal
 from stepper.saving.saver import Snapshot
 from stepper.saving.training import TrainingRecord, read_training, training_record
@@ -26,8 +26,6 @@ from stepper.values.dtypes import Array, dtype_named, is_text
 K = TypeVar("K")
 T = TypeVar("T")
 Index = Annotated[int, Meta(ge=0)]
-
-GRAPH = "graph.json"
 
 
 class TensorRecord(Record, Generic[T]):

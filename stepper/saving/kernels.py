@@ -25,6 +25,22 @@ _MOST_FOR_TRIALS = 1 << 28
 ToNumpy: TypeAlias = Callable[[Value], Value]
 
 
+def returning(*results: Value) -> Kernel:
+    """A kernel that gives these results, whatever it takes."""
+    return lambda *values: results
+
+
+@dataclass(eq=False, slots=True)
+class ZeroedMemory:
+    """Wraps the kernel of an op such as `empty`, and wipes each result with `blank`."""
+
+    compute: Kernel
+    blank: Callable[[Value], Value]
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        return [*map(self.blank, self.compute(*values))]
+
+
 class OpCall(NamedTuple):
     """One run of an op."""
 

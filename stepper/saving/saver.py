@@ -12,13 +12,10 @@ from stepper.engine.backend import Backend
 from stepper.engine.capabilities import WholeRun
 from stepper.engine.effects import Effects
 from stepper.errors import StepperError
-from stepper.graph import Element, Graph, Kernel, Node, State, Tensor, Value
+from stepper.graph import Element, Graph, Node, State, Tensor, Value
 from stepper.saving.folder import Folder
 from stepper.sources import SourceLine
 from stepper.values.dtypes import Array
-
-#: The archive for the values that a graph holds: constants, and results that cannot be computed.
-STORED = "stored.npz"
 
 
 class TextFilter:
@@ -35,17 +32,6 @@ class TextFilter:
     def within(self, value: Any) -> Any:
         """Any other text, or a list, tuple or dict with text in it."""
         return value
-
-
-@dataclass(eq=False, slots=True)
-class ZeroedMemory:
-    """The kernel of an op that gives uninitialized memory, with `blank` to wipe that."""
-
-    compute: Kernel
-    blank: Callable[[Value], Value]
-
-    def __call__(self, *values: Value) -> Sequence[Value]:
-        return [*map(self.blank, self.compute(*values))]
 
 
 @dataclass

@@ -23,7 +23,7 @@ from stepper.engine.traits import traits_of
 from stepper.errors import OpError, RecordedPathWarning
 from stepper.graph import Element, Graph, Node, Role, Tensor, Value
 from stepper.patches import replaced
-from stepper.saving.saver import ZeroedMemory
+from stepper.saving.kernels import ZeroedMemory
 from stepper.sharing.elements import elements_read, picks
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine

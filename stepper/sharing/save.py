@@ -37,6 +37,7 @@ from stepper.saving.folder import (
     VERSION,
     Manifest,
     partial_note,
+    save_values,
     write_json,
 )
 from stepper.saving.saver import Snapshot, TextFilter
@@ -54,7 +55,7 @@ from stepper.sharing.text import Redactor
 from stepper.sources import package_of
 from stepper.text import abridged, printable
 from stepper.values.archives import save_archive
-from stepper.values.arrays import is_opaque, leaves
+from stepper.values.arrays import leaves
 from stepper.values.checksums import file_digest
 from stepper.values.dtypes import Array, is_text
 from stepper.values.files import filling
@@ -114,7 +115,7 @@ def _write_calls(
     more: dict[str, Any] = {"question": "check"}
     if against is not None:
         more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
-        _save_values(folder / EXPECTED, _expected(calls, report))
+        save_values(folder / EXPECTED, _expected(calls, report))
     listings = []
     for other in others:
         (folder / REFERENCE).mkdir()
@@ -130,13 +131,13 @@ def write_snapshot(snapshot: Snapshot, folder: Path, **more: Any) -> Manifest:
     rows = {} if saver.HAS_WEIGHTS else _rows_read(snapshot)
     inputs = ((tensor.name, backend.to_numpy(value)) for tensor, value in snapshot.feeds.items())
     save_archive(folder / INPUTS, ((n, v[rows[n]] if n in rows else v) for n, v in inputs))
-    _save_values(folder / ROWS, rows)
+    save_values(folder / ROWS, rows)
     states = {
         snapshot.state_names[s]: backend.to_numpy(value) for s, value in snapshot.states.items()
     }
     arrays = {name: v for name, v in states.items() if isinstance(v, np.ndarray | np.generic)}
-    _save_values(folder / VARIABLES, arrays)
-    _save_values(folder / ACTUAL, snapshot.results)
+    save_values(folder / VARIABLES, arrays)
+    save_values(folder / ACTUAL, snapshot.results)
     files = [p for p in sorted(folder.iterdir()) if p.is_file() and p.name != REPORT]
     digests = {file.name: file_digest(file) for file in files}
     partial = tuple(
@@ -163,11 +164,6 @@ def _rows_read(snapshot: Snapshot) -> dict[str, Array]:
             if 2 * flags.sum() <= len(flags):
                 rows[tensor.name] = flags
     return rows
-
-
-def _save_values(path: Path, values: Mapping[str, Value]) -> None:
-    if plain := [(name, value) for name, value in values.items() if not is_opaque(value)]:
-        save_archive(path, plain)
 
 
 def as_it_began(run: Run) -> Run:

@@ -16,7 +16,7 @@ from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.parts import write_model
 from stepper.importers.onnx.runtime import Provider, Runtime
 from stepper.importers.onnx.weights import Weights
-from stepper.saving.folder import Folder, Record, write_json
+from stepper.saving.folder import STORED, Folder, Record, write_json
 from stepper.saving.kernels import (
     CROSS_DEVICE_TOLERANCE,
     TOLERANCE,
@@ -25,14 +25,7 @@ from stepper.saving.kernels import (
     StoredResults,
 )
 from stepper.saving.literals import from_literal, to_literal
-from stepper.saving.saver import (
-    STORED,
-    OpenedFolder,
-    ReplayBackend,
-    Snapshot,
-    StartValues,
-    TextFilter,
-)
+from stepper.saving.saver import OpenedFolder, ReplayBackend, Snapshot, StartValues, TextFilter
 from stepper.sources import SavedLine, SourceLine
 from stepper.values.archives import save_archive
 

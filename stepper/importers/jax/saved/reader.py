@@ -14,10 +14,10 @@ from stepper.importers.jax.backend import JaxValues
 from stepper.importers.jax.kernels import EquationKernel
 from stepper.importers.jax.rules import RULES
 from stepper.importers.jax.saved.records import KernelRecord, equation_of
-from stepper.saving.folder import Folder
-from stepper.saving.graph_file import GRAPH, GraphFile, GraphReader
+from stepper.saving.folder import GRAPH, STORED, Folder
+from stepper.saving.graph_file import GraphFile, GraphReader
 from stepper.saving.kernels import OpCall, StoredResults
-from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
+from stepper.saving.saver import OpenedFolder, ReplayBackend, StartValues
 
 
 class SavedBackend(ReplayBackend, JaxValues):

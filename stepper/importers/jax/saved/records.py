@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from stepper.errors import StepperError
 from stepper.importers.jax import private
-from stepper.saving.graph_file import Record
+from stepper.saving.folder import Record
 from stepper.saving.literals import from_literal, refuse, to_literal
 
 # Those that only compute. A callback or a foreign call is in neither module.

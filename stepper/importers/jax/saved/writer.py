@@ -11,11 +11,11 @@ from stepper.graph import Node, Role, Value
 from stepper.importers.jax import values
 from stepper.importers.jax.kernels import EquationKernel
 from stepper.importers.jax.saved.records import KernelRecord, record_of
-from stepper.saving.folder import write_json
-from stepper.saving.graph_file import GRAPH, GraphWriter
+from stepper.saving.folder import GRAPH, STORED, write_json
+from stepper.saving.graph_file import GraphWriter
 from stepper.saving.kernels import ResultLog, StoredResults
 from stepper.saving.literals import NotALiteralError
-from stepper.saving.saver import STORED, Snapshot
+from stepper.saving.saver import Snapshot
 from stepper.values.archives import save_archive
 from stepper.values.arrays import map_nested
 

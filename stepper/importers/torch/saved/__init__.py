@@ -2,7 +2,7 @@
 
 from stepper.importers.torch.saved.reader import read as read
 from stepper.importers.torch.saved.writer import write as write
-from stepper.saving.graph_file import GRAPH
+from stepper.saving.folder import GRAPH
 
 GRAPH_FILE = GRAPH
 HAS_WEIGHTS = False

@@ -18,10 +18,10 @@ from stepper.importers.torch.saved.values import ValueReader, constant_named
 from stepper.importers.torch.tensors import to_numpy
 from stepper.importers.torch.values import TorchValues
 from stepper.saving import kernels as stand_ins
-from stepper.saving.folder import DamagedError, Folder
-from stepper.saving.graph_file import GRAPH, GraphReader
+from stepper.saving.folder import GRAPH, STORED, DamagedError, Folder
+from stepper.saving.graph_file import GraphReader
 from stepper.saving.literals import from_literal
-from stepper.saving.saver import STORED, OpenedFolder, ReplayBackend, StartValues
+from stepper.saving.saver import OpenedFolder, ReplayBackend, StartValues
 from stepper.text import abridged
 
 

@@ -25,10 +25,11 @@ from stepper.importers.torch.saved.values import (
 )
 from stepper.importers.torch.values import TorchValues
 from stepper.saving import kernels as stand_ins
-from stepper.saving.folder import write_json
-from stepper.saving.graph_file import GRAPH, GraphWriter
+from stepper.saving.folder import GRAPH, STORED, write_json
+from stepper.saving.graph_file import GraphWriter
+from stepper.saving.kernels import ZeroedMemory
 from stepper.saving.literals import NotALiteralError, refuse, to_literal
-from stepper.saving.saver import STORED, Snapshot, ZeroedMemory
+from stepper.saving.saver import Snapshot
 from stepper.values.archives import save_archive
 from stepper.values.dtypes import dtype_name
 

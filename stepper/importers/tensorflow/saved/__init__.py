@@ -1,8 +1,0 @@
-"""Saves a TensorFlow call as `graph.json` and `stored.npz`, and opens it again."""
-
-from stepper.importers.tensorflow.saved.reader import read as read
-from stepper.importers.tensorflow.saved.writer import write as write
-from stepper.saving.graph_file import GRAPH
-
-GRAPH_FILE = GRAPH
-HAS_WEIGHTS = False
