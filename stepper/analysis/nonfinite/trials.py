@@ -29,7 +29,7 @@ from stepper.analysis.tolerance import EXACT, Tolerance, compare, scale_of
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
-from stepper.engine.traits import BUFFER, traits_of
+from stepper.engine.traits import traits_of
 from stepper.errors import NotStoredError, OpError
 from stepper.graph import FramePath, Node, Role, Tensor, Value
 from stepper.values.dtypes import Array, is_text
@@ -91,7 +91,7 @@ def _handed_over_by(node: Node) -> list[Tensor]:
 def _is_buffer(tensor: Tensor) -> bool:
     """Whether it is a variable that is not trained. A script's first call may have made it."""
     node = tensor.node
-    return not tensor.trainable and (node.role is Role.VARIABLE or BUFFER in node.attrs)
+    return not tensor.trainable and (node.role is Role.VARIABLE or tensor.is_buffer)
 
 
 class Trials:

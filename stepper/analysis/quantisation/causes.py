@@ -51,10 +51,10 @@ def rounding_cause(steps: Steps, ranked: Ranked) -> str:
     if row["clipped_share"] > 0.5 and np.abs(grid.clipped(right) - right).max() > grid.scale.max():
         least, greatest = grid.bounds
         return f"{span}, and is clipped to between {least.min():z.3g} and {greatest.max():.3g}"
-    step = f"in steps of {grid.scale.max():.3g}"
+    spacing = f"in steps of {grid.scale.max():.3g}"
     if is_result and tensor is not layer.step.end:
-        return f"its result is rounded {step} by {tensor.node.name}"
-    return f"{span}, {step}"
+        return f"its result is rounded {spacing} by {tensor.node.name}"
+    return f"{span}, {spacing}"
 
 
 def fault_cause(layers: Layers, step: Step) -> str | None:

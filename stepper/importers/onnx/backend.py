@@ -28,7 +28,7 @@ from stepper.engine.capabilities import (
 )
 from stepper.graph import Node, Tensor, Value
 from stepper.importers.onnx.conversion import conversion_of
-from stepper.importers.onnx.data_sets import read_inputs
+from stepper.importers.onnx.data_sets import read_test_data
 from stepper.importers.onnx.files import read_model
 from stepper.importers.onnx.mixed import save_mixed
 from stepper.importers.onnx.parts import write_model
@@ -113,7 +113,7 @@ class OnnxBackend(Backend, Cuts, MixedPrecision, Quantisation, SideFiles):
         return self.weights.locations
 
     def read_test_data(self, folder: Path) -> dict[Tensor, Value]:
-        return read_inputs(self.reader, folder)
+        return read_test_data(folder, self.graph.inputs, self.reader.types)
 
     def _run_optimised(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         if self._session is not None and (session := self._session()) is not None:

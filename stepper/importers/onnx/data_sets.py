@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from onnx import external_data_helper, numpy_helper
 
 from stepper.errors import StepperError
 from stepper.graph import Tensor, Value
-from stepper.importers.onnx.reader import ModelReader
 from stepper.text import counted
 from stepper.values.files import protect
 
@@ -23,9 +22,11 @@ _READERS: dict[str, tuple[Any, Callable[[Any], Value]]] = {
 }
 
 
-def read_inputs(reader: ModelReader, folder: Path) -> dict[Tensor, Value]:
+def read_test_data(
+    folder: Path, inputs: Sequence[Tensor], types: Mapping[Tensor, onnx.TypeProto]
+) -> dict[Tensor, Value]:
     """`input_N.pb` is the input whose name it holds, or else the one at that position."""
-    inputs, feeds = reader.graph.inputs, {}
+    feeds = {}
     by_name = {tensor.name: tensor for tensor in inputs}
     for file in sorted(folder.glob("input_*.pb")):
         number = file.stem.removeprefix("input_")
@@ -33,7 +34,7 @@ def read_inputs(reader: ModelReader, folder: Path) -> dict[Tensor, Value]:
             raise StepperError(f"{file} is not one of the model's {counted(len(inputs), 'input')}.")
         protect(file, "a file of feeds that is open")
         tensor = inputs[int(number)]
-        name, value = _read(file, reader.types.get(tensor, onnx.TypeProto()))
+        name, value = _read(file, types.get(tensor, onnx.TypeProto()))
         feeds[by_name.get(name, tensor)] = value
     if not feeds:
         raise StepperError(f"{folder} has no input_0.pb.")

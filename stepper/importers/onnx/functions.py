@@ -15,17 +15,17 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from attribute.graphs
 
 
-def instantiate(function: FunctionProto, call: NodeProto) -> GraphProto:
+def instantiate(function: FunctionProto, caller: NodeProto) -> GraphProto:
     """The function with the call's attributes filled in, and its omitted inputs left empty."""
-    given = {name for name, actual in zip(function.input, call.input, strict=False) if actual}
+    given = {name for name, actual in zip(function.input, caller.input, strict=False) if actual}
     graph = GraphProto(
         name=function.name,
         node=function.node,
-        input=[ValueInfoProto(name=name) for name in function.input[: len(call.input)]],
+        input=[ValueInfoProto(name=name) for name in function.input[: len(caller.input)]],
         output=[ValueInfoProto(name=name) for name in function.output],
         value_info=function.value_info,
     )
-    attributes = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+    attributes = {a.name: a for a in (*function.attribute_proto, *caller.attribute)}
     _fill(graph.node, attributes, set(function.input) - given)
     return graph
 

@@ -28,7 +28,7 @@ MOST_EMBEDDED = 1 << 30
 #: These give the same dtype for an input of either width, so they need no cast before them.
 _TAKE_ANY_WIDTH = ("Cast", "Shape", "Size")
 #: A weight with no more elements is stored in each width that is needed, and never cast.
-_SMALL = 64
+_NEVER_CAST = 64
 
 
 @dataclass(eq=False)
@@ -230,7 +230,9 @@ class _Writer:
         """The name of a tensor in one width, which is made now if it is not there yet."""
         if narrow in slot.versions:
             return slot.versions[narrow]
-        if slot.weight is not None and (narrow == slot.is_narrow or slot.weight.size <= _SMALL):
+        if slot.weight is not None and (
+            narrow == slot.is_narrow or slot.weight.size <= _NEVER_CAST
+        ):
             array = self._narrowed(slot.weight) if slot.is_narrow else slot.weight
             if narrow != slot.is_narrow:
                 with np.errstate(all="ignore"):

@@ -30,7 +30,7 @@ class _Form(NamedTuple):
 
 _FIRST, _SECOND = _Takes(0, 1, 2), _Takes(3, 4, 5)
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
-_FORMS = {
+_QUANTISED_OPS = {
     **{f"QLinear{op}": _Form(op, [_FIRST], 3) for op in _UNARY},
     **{f"QLinear{op}": _Form(op, [_FIRST, _SECOND], 6) for op in ("Add", "MatMul", "Mul")},
     "QLinearConv": _Form("Conv", [_FIRST, _Takes(3, 4, 5, axis=0), _Takes(8)], 6),
@@ -79,7 +79,7 @@ def quantised_op(node: Node, proto: NodeProto) -> QuantisedOp | None:
         packed = QuantisedTensor(inputs[position], bits=attrs.get("bits", 4))
         return QuantisedOp(meaning(float_op), [packed])
 
-    form = _FORMS.get(op)
+    form = _QUANTISED_OPS.get(op)
     if op == "QLinearConcat":
         form = _Form("Concat", [_Takes(i, i + 1, i + 2) for i in range(2, len(proto.input), 3)], 0)
     if form is None:

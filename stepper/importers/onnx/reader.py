@@ -15,11 +15,12 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 
 from stepper.errors import StepperError
 from stepper.graph import Graph, Kernel, Node, Pass, Role, State, Tensor, Value
-from stepper.importers.onnx import rules, traits
+from stepper.importers.onnx import traits
 from stepper.importers.onnx.functions import instantiate, subgraphs
 from stepper.importers.onnx.inference import infer_types
 from stepper.importers.onnx.kernels import Computed, Kind
 from stepper.importers.onnx.modules import assign_modules
+from stepper.importers.onnx.rules import OnnxRule, Passes, call, loop, rule_for
 from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.streams import Stream, is_random
 from stepper.importers.onnx.types import declare, numpy_dtype
@@ -165,10 +166,10 @@ class GraphReader:
         function_key = (proto.domain, proto.op_type, proto.overload)
         if function_key in self._model.functions:
             bodies = {"body": self._function(function_key, proto)}
-            rule: rules.OnnxRule | None = rules.call
+            rule: OnnxRule | None = call
         else:
             bodies = {a.name: self._body(a.g) for a in proto.attribute if a.HasField("g")}
-            rule = None if proto.domain else rules.rule_for(node.op, self._opsets.get("", 1))
+            rule = None if proto.domain else rule_for(node.op, self._opsets.get("", 1))
         captured = list(dict.fromkeys(name for body in bodies.values() for name in body.captured))
         node.inputs = [self._tensor(name) for name in (*filter(None, proto.input), *captured)]
         if rule is not None:
@@ -206,13 +207,13 @@ class GraphReader:
     def _body(self, proto: GraphProto, opsets: Mapping[str, int] | None = None) -> Body:
         return GraphReader(self._model, opsets or self._opsets, self._depth + 1).read(proto)
 
-    def _function(self, key: tuple[str, str, str], call: NodeProto) -> Body:
-        attributes = (attribute.SerializeToString() for attribute in call.attribute)
-        signature = (key, *map(bool, call.input), *attributes)
+    def _function(self, key: tuple[str, str, str], proto: NodeProto) -> Body:
+        attributes = (attribute.SerializeToString() for attribute in proto.attribute)
+        signature = (key, *map(bool, proto.input), *attributes)
         if signature not in self._model.calls:
             function = self._model.functions[key]
             opsets = {**self._opsets, **_opsets(function.opset_import)}
-            self._model.calls[signature] = self._body(instantiate(function, call), opsets)
+            self._model.calls[signature] = self._body(instantiate(function, proto), opsets)
         return self._model.calls[signature]
 
     def _kind(self, proto: NodeProto, captured: Sequence[str]) -> Kind:
@@ -258,7 +259,7 @@ def _kernel(node: Node, evaluate: Callable[[Sequence[Value]], Computed]) -> Kern
 def _give_bodies(
     node: Node,
     proto: NodeProto,
-    rule: rules.OnnxRule,
+    rule: OnnxRule,
     bodies: Mapping[str, Body],
     captured: Sequence[str],
     without_pass: Callable[[Sequence[Value]], Computed],
@@ -266,7 +267,7 @@ def _give_bodies(
     graphs = {name: body.graph for name, body in bodies.items()}
     present, wanted = [*map(bool, proto.input)], [*map(bool, proto.output)]
 
-    def passes(*arguments: Value) -> rules.Passes:
+    def passes(*arguments: Value) -> Passes:
         rest = iter(arguments)
         inputs = [next(rest) if is_present else None for is_present in present]
         outer = dict(zip(captured, rest, strict=True))
@@ -278,7 +279,7 @@ def _give_bodies(
             return Pass(body.graph, [*own, *(outer[name] for name in body.captured)], iteration)
 
         results = yield from rule(enter, graphs, node.attrs, inputs)
-        if rule is rules.loop and not has_passed:
+        if rule is loop and not has_passed:
             # Where onnxruntime lacks an op of the body, the body's declarations have to do.
             with suppress(Exception):
                 return without_pass(arguments)[1]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto
@@ -20,12 +20,11 @@ from onnxruntime import GraphOptimizationLevel
 
 from stepper.errors import RunnerError, StepperError, import_extra
 from stepper.graph import Value
-from stepper.importers.onnx.child import in_child
+from stepper.importers.onnx.child import T, in_child
 from stepper.importers.onnx.runtime import Runtime, plain_reason, runner_of
 from stepper.text import counted
 from stepper.values.arrays import map_nested
 
-T = TypeVar("T")
 #: The session of the latest model, for its next feed.
 _kept: dict[Hashable, Any] = {}
 
