@@ -425,7 +425,7 @@ def precision(
     ['exp', 'log']
     """
     from stepper.analysis.precision.feeds import Calls
-    from stepper.analysis.precision.planning import plan_precision
+    from stepper.analysis.precision.search import plan_precision
 
     sess, feed_dict = _session_and_feeds(model, feed_dict, args, kwargs)
     start = partial(sess.start, _default_fetches(sess), memory_limit=memory_limit)

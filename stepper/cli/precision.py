@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from stepper.analysis.precision.feeds import Calls, FeedWork, Progress
-from stepper.analysis.precision.planning import Interrupted, plan_precision
+from stepper.analysis.precision.search import Interrupted, plan_precision
 from stepper.analysis.tolerance import Limits
 from stepper.cli.data_sets import DataSet
 from stepper.cli.feeds import is_data_set, passed_over

@@ -9,7 +9,7 @@ from typing import Any
 import cmd2
 
 from stepper.analysis.filters import Filters
-from stepper.analysis.nonfinite.failures import index_out_of_range
+from stepper.analysis.nonfinite.causes import index_out_of_range
 from stepper.analysis.profile import costs
 from stepper.analysis.report import Report
 from stepper.engine.inspector import Position

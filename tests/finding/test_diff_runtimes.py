@@ -166,7 +166,7 @@ def test_a_crash_of_onnxruntime_is_a_finding(tmp_path):
     ],
 )
 def test_how_the_other_process_ended_is_told(work, words):
-    from stepper.importers.onnx.child import in_child
+    from stepper.importers.onnx.runners import in_child
 
     with pytest.raises(StepperError, match=words):
         in_child("it", work)

@@ -138,7 +138,7 @@ def test_any_other_crash_names_its_node(tmp_path):
 
 
 def test_a_part_with_big_weights_keeps_them_in_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepper.importers.onnx.parts._MOST_EMBEDDED", 0)
+    monkeypatch.setattr("stepper.importers.onnx.writer._MOST_EMBEDDED", 0)
     monkeypatch.chdir(tmp_path)
     draw = np.random.default_rng(0)
     w, q = draw.normal(size=3001).astype(np.float32), draw.integers(-8, 8, 3001)

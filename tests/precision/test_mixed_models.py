@@ -136,7 +136,7 @@ def test_outputs_that_no_node_of_their_own_gives(tmp_path):
 
 
 def test_large_weights_get_a_new_file_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepper.importers.onnx.mixed.MOST_EMBEDDED", 1000)
+    monkeypatch.setattr("stepper.importers.onnx.mixed_precision.MOST_EMBEDDED", 1000)
     wide = np.tile(W, (1, 4))
     proto = model("g (float[4, 16] x) => (float[4, 64] y) { y = MatMul (x, w) }", w=wide)
     onnx.save(proto, tmp_path / "in.onnx", save_as_external_data=True, location="out.onnx.data")
@@ -149,7 +149,9 @@ def test_large_weights_get_a_new_file_of_their_own(tmp_path, monkeypatch):
 
 
 def test_a_wrong_model_does_not_replace_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepper.importers.onnx.mixed.clamped", lambda array, dtype: -array)
+    monkeypatch.setattr(
+        "stepper.importers.onnx.mixed_precision.clamped", lambda array, dtype: -array
+    )
     (path := tmp_path / "out.onnx").write_text("old")
     report = st.precision(norm(), {"x": X}, write=path)
     assert (report.status, report.written) == (1, None) and "its output y differs" in report.summary

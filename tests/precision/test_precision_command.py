@@ -86,7 +86,7 @@ def interrupt(monkeypatch, target, at_call):
 
 
 def test_ctrl_c_keeps_the_plan_and_leaves_no_file(folder, monkeypatch):
-    interrupt(monkeypatch, "stepper.analysis.precision.writing._Check.of", 2)
+    interrupt(monkeypatch, "stepper.analysis.precision.draft._Check.of", 2)
     done = precision("--feeds", "feeds", "-w", "out.onnx")
     assert done.status == 130 and done.out.splitlines() == [
         "Cannot tell: the work was not finished. Keeping 2 nodes in float32 is enough on 2 of 2 "

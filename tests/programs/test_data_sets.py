@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
-from stepper.analysis.precision.writing import _Check
+from stepper.analysis.precision.draft import _Check
 from stepper.cli import data_sets as verdicts
 from tests.onnx_support import model, onnx
 from tests.support import stepper

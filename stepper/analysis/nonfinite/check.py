@@ -9,18 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from stepper.analysis.nonfinite.causes import WHOLLY_MASKED, explain
-from stepper.analysis.nonfinite.failures import explain_failure
+from stepper.analysis.nonfinite.causes import WHOLLY_MASKED, explain, explain_failure
 from stepper.analysis.nonfinite.origins import holds
-from stepper.analysis.nonfinite.rewrites import is_rewritten
-from stepper.analysis.nonfinite.screening import nodes_run_cleanly
+from stepper.analysis.nonfinite.overflows import hidden_overflow
 from stepper.analysis.nonfinite.trials import Focus, Harm, Trials
 from stepper.analysis.report import Report, Site, about, about_failure, called
+from stepper.analysis.tolerance import Tolerance
 from stepper.closure import needs, reach
-from stepper.engine.frame import Stop
+from stepper.engine.frame import Frame, Stop
 from stepper.engine.run import Run
-from stepper.errors import NotStoredError
-from stepper.graph import Node, Tensor
+from stepper.engine.schedule import Schedule
+from stepper.engine.traits import traits_of
+from stepper.errors import NotStoredError, OpError
+from stepper.graph import Node, Role, Tensor
 from stepper.text import counted
 
 # Each origin that matters costs a few runs to find, and a fault in an optimizer has hundreds.
@@ -65,18 +66,18 @@ def _check(run: Run, focus: Focus | None, watch: Stop | None, finite: Set[Tensor
         return _with_harmless(_clean(count), ())
     with np.errstate(all="ignore"):
         trials = Trials(run, focus, watch)
-        original, sorted_out = trials.original, _Sorting(trials, finite)
+        original, search = trials.original, _OriginSearch(trials, finite)
     is_plain = original.spoiled and len(trials.independent) == 1
     if trials.blocked and not isinstance(original.error, NotStoredError) and not is_plain:
         return Report.cannot_tell(
             f"to see what a NaN or an Inf does, the node {trials.blocked.op.name} must run on "
             "other inputs than those that it was saved with, and its op is not here."
         )
-    if sorted_out.harmful:
-        return _report_origins(trials, sorted_out)
+    if search.harmful:
+        return _report_origins(trials, search)
     if original.error is not None:
         report = explain_failure(run, original.error)
-    elif spoiled := [t for t in original.spoiled if not (sorted_out.rewritten and t in finite)]:
+    elif spoiled := [t for t in original.spoiled if not (search.rewritten and t in finite)]:
         report = _report_deliberate(trials, spoiled)
     elif (draw := trials.draws_from_nothing()) is not None:
         report = Report.at(draw, "inf", f"Node {called(draw.node)} has no class to draw.")
@@ -99,7 +100,7 @@ def _clean(count: int) -> Report:
 
 
 @dataclass
-class _Sorting:
+class _OriginSearch:
     """Sorts the first origin of each chain into harmful and harmless, by halving the list."""
 
     trials: Trials
@@ -146,8 +147,8 @@ class _Sorting:
                 self._sort(first, beside + second)
 
 
-def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
-    (site, harm), *others = sorted_out.harmful.items()
+def _report_origins(trials: Trials, search: _OriginSearch) -> Report:
+    (site, harm), *others = search.harmful.items()
     survey, origin = trials.survey, trials.survey.origins[site]
     path = _path(trials, site, harm.changed, harm.handed_to)
     infinite = origin.is_infinite_weight and not origin.is_nan
@@ -173,8 +174,8 @@ def _report_origins(trials: Trials, sorted_out: _Sorting) -> Report:
         report.changes = harm.changed[0].name if still_finite else None
     nodes = dict.fromkeys(other.node for other, _ in others if other.node is not site.node)
     report.other_origins = [*map(about, nodes)]
-    report.untried_origins = sorted_out.untried or None
-    return _with_harmless(report, sorted_out.harmless)
+    report.untried_origins = search.untried or None
+    return _with_harmless(report, search.harmless)
 
 
 def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
@@ -244,3 +245,60 @@ def _with_harmless(report: Report, harmless: Sequence[Site]) -> Report:
     report.harmless = len(harmless)
     report.harmless_nodes = list(dict.fromkeys(site.node.name for site in harmless))
     return report
+
+
+def _carried(schedule: Schedule) -> set[Tensor]:
+    """The tensors that need no look, since a later one would show their NaNs and Infs."""
+    carried: set[Tensor] = set()
+    for node in schedule.steps.keys() - schedule.idle:
+        if (shows := traits_of(node).shows) != "none":
+            carried.update(node.inputs if shows == "all" else node.inputs[:1])
+    return carried
+
+
+def nodes_run_cleanly(run: Run, watch: Stop | None) -> int | None:
+    """How many nodes ran, if none failed or overflowed, and no value had a NaN or an Inf."""
+    if any(run.context.overrides.values()):
+        return None
+    all_finite, carried, count = run.backend.all_finite, _carried(run.root.plan), 0
+
+    def is_spoiled(frame: Frame, node: Node) -> bool:
+        nonlocal count
+        count += 1
+        if watch is not None:
+            watch(frame, node)
+        held, updates = frame.handles.held, () if node in frame.schedule.idle else node.updates
+        values = [held.get(tensor) for tensor in node.outputs if tensor not in carried]
+        values += [frame.journal.after(s, node) for s in updates if s.is_variable]
+        return not all(map(all_finite, values)) or hidden_overflow(frame, node) is not None
+
+    try:
+        return None if run.trial().advance(is_spoiled) else count
+    except OpError:
+        return None
+
+
+def is_rewritten(trials: Trials, site: Site, harm: Harm, finite: Set[Tensor]) -> bool:
+    """Whether the results that are `finite` in the framework's run show that it has no such origin.
+
+    They do if all that the origin does is to spoil them, by ops that cannot lose a NaN or an Inf.
+    """
+    survey, origin = trials.survey, trials.survey.origins[site]
+    # A CPU keeps float32 between nodes, but half-precision hardware has the overflow.
+    is_half = not origin.is_nan and origin.tolerance == Tolerance.of([np.float16(0)])
+    if is_half or harm.by_decision or not (harm.spoils_all and finite >= set(harm.changed)):
+        return False
+    after = reach([site.outermost], trials.run.closure.successors.__getitem__)
+    after |= {inner for node in after for body in node.bodies for inner in body.all_nodes()}
+    if any(decision.node in after for decision in survey.decisions):
+        return False
+    return all(map(_passes_on, (after & survey.unhealthy) - {site.node}))
+
+
+def _passes_on(node: Node) -> bool:
+    """Whether every kernel for it keeps a NaN. A fused relu, for one, may turn it into 0."""
+    traits = traits_of(node)
+    moves = traits.layout or traits.joins or traits.selects or traits.looks_up
+    is_arithmetic = traits.overflows or traits.shows != "none"
+    is_plumbing = node.role is not Role.OP or bool(node.bodies or node.updates)
+    return moves or is_arithmetic or is_plumbing or node.word == "where"

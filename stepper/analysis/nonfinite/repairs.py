@@ -186,7 +186,7 @@ class Repairs:
                         frame, node, slot, np.where(changed, value, widened(np.asarray(array)))
                     )
             elif slot in made:
-                change = _InTurn(self._sample, iter(made[slot]))
+                change = _RepairEachArray(self._sample, iter(made[slot]))
                 frame.substitute(node, slot, rewrite(backend, tensor, stored, change))
 
     def _store(self, frame: Frame, node: Node, slot: int, value: Array) -> None:
@@ -200,7 +200,7 @@ class Repairs:
         frame.substitute(node, slot, self._backend.from_numpy(narrow, tensor, stored))
 
 
-class _InTurn:
+class _RepairEachArray:
     """A change for `rewrite` that repairs a value's float arrays, each at its own places."""
 
     def __init__(self, sample: float, places: Iterator[Array]) -> None:

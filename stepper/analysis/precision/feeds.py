@@ -12,11 +12,10 @@ import numpy as np
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.nonfinite.check import check
-from stepper.analysis.precision.choices import Choices, Plan
-from stepper.analysis.precision.judging import Outcome
+from stepper.analysis.precision.plans import Choices, Plan
+from stepper.analysis.precision.ranges import NodeRanges, Ranges
 from stepper.analysis.precision.simulation import Simulation
-from stepper.analysis.precision.survey import Seen, Survey
-from stepper.analysis.precision.trials import Reference, try_plan
+from stepper.analysis.precision.trials import Baseline, Deviation, try_plan
 from stepper.analysis.report import called
 from stepper.analysis.tolerance import Limits
 from stepper.engine.backend import Backend
@@ -74,13 +73,13 @@ class Feeds:
     """The feeds of one search: which are of use, and what the float32 model does on them."""
 
     def __init__(self, calls: Calls, dtype: DType, limits: Limits, progress: Progress) -> None:
-        self.survey = Survey(dtype)
+        self.ranges = Ranges(dtype)
         self.usable: list[str] = []
         #: The feeds on which the float32 model is wrong itself, and those that were of no use.
-        self.failures: dict[str, Failure] = {}
+        self.failures: dict[str, Float32Failure] = {}
         self.unread: dict[str, str] = {}
         #: The references that are not computed again.
-        self.held: dict[str, Reference] = {}
+        self.held: dict[str, Baseline] = {}
         self.calls = calls
         self.limits = limits
         self._progress = progress
@@ -88,11 +87,11 @@ class Feeds:
     def look_at_all(self, graph: Graph) -> None:
         """Survey the float32 model on every feed, and set aside those that can prove nothing."""
         self._progress.begin("Running in float32", len(names := [*self.calls.starts]))
-        results = self.calls.results(partial(_look_at, self.survey.dtype, self.limits), names)
+        results = self.calls.results(partial(_look_at, self.ranges.dtype, self.limits), names)
         for name, result in zip(names, results, strict=True):
             seen, reason = ([], str(result)) if isinstance(result, StepperError) else result
-            self.survey.take_in(seen, graph)
-            if isinstance(reason, Failure):
+            self.ranges.merge(seen, graph)
+            if isinstance(reason, Float32Failure):
                 self.failures[name] = reason
             elif reason:
                 self.unread[name] = reason
@@ -101,11 +100,11 @@ class Feeds:
             self._progress.done += 1
         for name in self.usable[:1]:
             # Unless another process ran it, it is still here.
-            self.held[name] = self.calls.kept.pop(Reference, None) or self.reference(name)
+            self.held[name] = self.calls.kept.pop(Baseline, None) or self.baseline(name)
 
-    def reference(self, name: str) -> Reference:
+    def baseline(self, name: str) -> Baseline:
         """What float32 gives on a feed."""
-        return Reference.of(self.calls.starts[name](), self.survey.dtype, self.limits)
+        return Baseline.of(self.calls.starts[name](), self.ranges.dtype, self.limits)
 
     def on_the_rest(self, task: str, work: FeedWork[T]) -> Iterator[tuple[str, T]]:
         """What the work gives for each feed that is of use, and is not held."""
@@ -119,17 +118,17 @@ class Feeds:
 
     def portable(self, plan: Plan, graph: Graph) -> PortablePlan:
         """A plan in a form that another process can use."""
-        seen = self.survey.seen_of(self.survey.ran, graph)
-        return PortablePlan(plan, seen, self.survey.dtype, self.limits)
+        seen = self.ranges.export(self.ranges.ran, graph)
+        return PortablePlan(plan, seen, self.ranges.dtype, self.limits)
 
-    def outcomes(self, simulation: Simulation, plan: Plan) -> Iterator[tuple[str, Outcome]]:
+    def deviations(self, simulation: Simulation, plan: Plan) -> Iterator[tuple[str, Deviation]]:
         """How a plan does on each feed that is not held."""
         self.calls.kept[Simulation] = simulation
         work = partial(_try, self.portable(plan, simulation.original), simulation.keeps_weights)
         return self.on_the_rest("Trying the plan", work)
 
 
-class Failure(NamedTuple):
+class Float32Failure(NamedTuple):
     """How the float32 model goes wrong on a feed, and at which node if that is known."""
 
     text: str
@@ -141,63 +140,63 @@ class PortablePlan(NamedTuple):
     """A plan with all that it rests on, but for the model."""
 
     plan: Plan
-    seen: list[Seen]
+    seen: list[NodeRanges]
     dtype: DType
     limits: Limits
 
     def choices(self, backend: Backend) -> Choices:
         """The choices that it was made from, for this process's copy of the model."""
-        survey = Survey(self.dtype)
-        survey.take_in(self.seen, backend.graph)
-        return Choices(backend, survey)
+        ranges = Ranges(self.dtype)
+        ranges.merge(self.seen, backend.graph)
+        return Choices(backend, ranges)
 
-    def reference(self, call: Run) -> Reference:
+    def baseline(self, call: Run) -> Baseline:
         """What float32 gives on a call."""
-        return Reference.of(call, self.dtype, self.limits)
+        return Baseline.of(call, self.dtype, self.limits)
 
 
 def _look_at(
     dtype: DType, limits: Limits, call: Run, kept: dict[Any, Any]
-) -> tuple[list[Seen], Failure | str | None]:
+) -> tuple[list[NodeRanges], Float32Failure | str | None]:
     """What the float32 model does on one feed, and any reason to set that aside."""
     _refuse_what_cannot_be_tried(call)
     # One survey for all feeds, so that each weight is looked at once.
-    survey, ran = kept.setdefault(Survey, Survey(dtype)), dict[Node, None]()
+    ranges, ran = kept.setdefault(Ranges, Ranges(dtype)), dict[Node, None]()
 
     def note(frame: Frame, node: Node) -> None:
-        survey.note(frame, node)
+        ranges.note(frame, node)
         ran[node] = None
 
     try:
-        reference = Reference.of(call, dtype, limits, note)
-        if (reason := _reason_to_set_aside(reference)) is None:
-            kept.setdefault(Reference, reference)
+        baseline = Baseline.of(call, dtype, limits, note)
+        if (reason := _reason_to_set_aside(baseline)) is None:
+            kept.setdefault(Baseline, baseline)
     except UnimplementedError as error:
         reason = f"Cannot run the node {error.op.name}: {error.reason}"
     except OpError as error:
         node = error.op
-        reason = Failure(f"Node {called(node)} fails: {error.reason}", node.name, node.op)
-    return survey.seen_of(ran, call.backend.graph), reason
+        reason = Float32Failure(f"Node {called(node)} fails: {error.reason}", node.name, node.op)
+    return ranges.export(ran, call.backend.graph), reason
 
 
-def _reason_to_set_aside(reference: Reference) -> Failure | str | None:
-    outputs = dict(zip(reference.expected, reference.values, strict=True))
+def _reason_to_set_aside(baseline: Baseline) -> Float32Failure | str | None:
+    outputs = dict(zip(baseline.expected, baseline.values, strict=True))
     arrays = [(t, a) for t, value in outputs.items() for a in arrays_in(value) if a.size]
     floats = ((tensor, widened(a)) for tensor, a in arrays if is_float(a.dtype))
     # An Inf among finite numbers can be a mask, and can be compared.
-    if spoiled := [t for t, a in floats if np.isnan(a).any() or np.isinf(a).all()]:
-        origin = check(reference.call)
-        text = f"The output {spoiled[0].name} is not finite."
+    if not_finite := [t for t, a in floats if np.isnan(a).any() or np.isinf(a).all()]:
+        origin = check(baseline.call)
+        text = f"The output {not_finite[0].name} is not finite."
         text += f" {origin.summary}" * (origin.status == 1)
-        return Failure(text, origin.node or "", origin.op or "")
+        return Float32Failure(text, origin.node or "", origin.op or "")
     return None if arrays else "The outputs are empty."
 
 
-def _try(portable: PortablePlan, keeps_weights: bool, call: Run, kept: dict[Any, Any]) -> Outcome:
+def _try(portable: PortablePlan, keeps_weights: bool, call: Run, kept: dict[Any, Any]) -> Deviation:
     """Tries a plan on a feed, in a process that may have no simulation yet."""
     if Simulation not in kept:
         kept[Simulation] = Simulation(call.backend, portable.choices(call.backend), keeps_weights)
-    return try_plan(kept[Simulation], portable.plan, portable.reference(call))
+    return try_plan(kept[Simulation], portable.plan, portable.baseline(call))
 
 
 def _refuse_what_cannot_be_tried(call: Run) -> None:

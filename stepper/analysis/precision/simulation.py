@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.precision.choices import Choices, Plan
-from stepper.analysis.precision.survey import is_weight, is_written
+from stepper.analysis.precision.plans import Choices, Plan
+from stepper.analysis.precision.ranges import is_literal, is_weight
 from stepper.closure import Closure
 from stepper.engine.backend import Backend
 from stepper.engine.run import Run
@@ -33,7 +33,7 @@ class Rounding(NamedTuple):
     method: Callable[[Array, DType], Array]
 
 
-class Evaluation(NamedTuple):
+class KernelCall(NamedTuple):
     """What a kernel took and gave."""
 
     rounding: Rounding | None
@@ -51,12 +51,12 @@ class Simulation:
         #: What the kernels do when they next run.
         self.roundings: Mapping[Node, Rounding] = {}
         #: If there is one, a kernel that gets what it got last time does not run again.
-        self.latest: dict[Node, Evaluation] | None = None
+        self.latest: dict[Node, KernelCall] | None = None
         self.nodes: dict[Node, Node] = {}
         self.tensors: dict[Tensor, Tensor] = {}
         self.original = backend.graph
         self._backend = backend
-        self._dtype = choices.survey.dtype
+        self._dtype = choices.ranges.dtype
         self._graphs: dict[Graph, Graph] = {}
         self._body_plans: dict[Graph, Schedule] = {}
         self._schedules: dict[Hashable, Schedule] = {}
@@ -88,7 +88,7 @@ class Simulation:
         return roundings
 
     def _rounding(self, node: Node, narrow: set[Node]) -> Rounding:
-        floats, fixed = self.choices.survey.extents, self.choices.conversion.fixed_inputs
+        floats, fixed = self.choices.ranges.by_tensor, self.choices.conversion.fixed_inputs
         inputs = tuple(
             [
                 at
@@ -99,7 +99,7 @@ class Simulation:
         if node.inputs and node.inputs[0] in floats and _only_moves(node):
             return Rounding(inputs, (), rounded)
         outputs = tuple([tensor.slot for tensor in node.outputs if tensor in floats])
-        return Rounding(inputs, outputs, clamped if is_written(node) else rounded)
+        return Rounding(inputs, outputs, clamped if is_literal(node) else rounded)
 
     def _copy(self, graph: Graph) -> Graph:
         if graph in self._graphs:
@@ -171,7 +171,7 @@ class Simulation:
             results = kernel(*arguments)
             if last:
                 results = [*map(_old_if_equal, results, last.results)]
-            self.latest[node] = Evaluation(rounding, arguments, results)
+            self.latest[node] = KernelCall(rounding, arguments, results)
             return results
 
         return compute

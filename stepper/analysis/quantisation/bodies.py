@@ -10,10 +10,9 @@ import numpy as np
 from stepper.analysis.diff.bodies import Unrolled
 from stepper.analysis.diff.sides import Reference, Side
 from stepper.analysis.quantisation.codes import Codes
-from stepper.analysis.quantisation.layers import Layer, Layers
-from stepper.analysis.quantisation.outputs import Outputs
-from stepper.analysis.quantisation.ranking import Ranked, rank
-from stepper.analysis.quantisation.steps import Steps
+from stepper.analysis.quantisation.layers import Layer, Layers, RankedLayer, rank
+from stepper.analysis.quantisation.match import Segments
+from stepper.analysis.quantisation.noise import ExpectedOutputs
 from stepper.analysis.report import Site
 from stepper.engine.capabilities import QuantisedOp, QuantisedTensor, quantised_op
 from stepper.engine.frame import Stop
@@ -24,7 +23,7 @@ from stepper.graph import Node, Role, Tensor
 _MOST_PASSES = 8
 
 
-class WrittenOut:
+class UnrolledModels:
     """Both models as plain graphs, with a copy of a body for each pass that it had."""
 
     def __init__(
@@ -46,9 +45,11 @@ class WrittenOut:
         self.outputs = dict(zip(ours, theirs, strict=True))
         self._passes = _passes(self._ours, candidate) | _passes(self._theirs, reference)
 
-    def steps(self) -> Steps:
+    def segments(self) -> Segments:
         """The candidate's run on the reference's values, which has yet to begin."""
-        return Steps(self._reference, self._candidate, self.codes, self.outputs, {}, self._may_pair)
+        return Segments(
+            self._reference, self._candidate, self.codes, self.outputs, {}, self._may_pair
+        )
 
     def _may_pair(self, ours: Tensor, theirs: Tensor) -> bool:
         """A loop that settles has much the same values in each pass, so only like passes pair."""
@@ -63,14 +64,18 @@ class WrittenOut:
         """The original of a node of the reference."""
         return _original(self._theirs, node).node
 
-    def faulty(self, layers: Layers, outputs: Outputs, watch: Stop | None) -> Iterator[Ranked]:
+    def faulty(
+        self, layers: Layers, outputs: ExpectedOutputs, watch: Stop | None
+    ) -> Iterator[RankedLayer]:
         """Each faulty node of a body in the first pass that shows it, with the cost of all."""
         by_node: dict[Node, list[Layer]] = {}
-        for step, layer in layers.of_step.items():
-            site = self.site_of(step.core)
+        for segment, layer in layers.of_segment.items():
+            site = self.site_of(segment.core)
             # An output pairs even if rounding has led to another number of passes.
-            is_astray = not self._may_pair(step.end, layers.steps.pairs[step.end].tensor)
-            if site.path and not (step.is_explained or is_astray):
+            is_other_iteration = not self._may_pair(
+                segment.end, layers.segments.pairs[segment.end].tensor
+            )
+            if site.path and not (segment.is_explained or is_other_iteration):
                 by_node.setdefault(site.node, []).append(layer)
         for passes in by_node.values():
             places = np.linspace(0, len(passes) - 1, min(len(passes), _MOST_PASSES), dtype=int)

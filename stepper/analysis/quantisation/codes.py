@@ -5,18 +5,120 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.quantisation.grids import Grid
 from stepper.engine.backend import Backend
 from stepper.engine.capabilities import Quantisation, QuantisedOp, QuantisedTensor, quantised_op
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, DType, float_info, is_float, widened
+
+
+class QuantGrid(NamedTuple):
+    """The real values that one tensor's codes can stand for."""
+
+    #: Both broadcast against the codes.
+    scale: Array
+    zero_point: Array
+    dtype: DType
+
+    @classmethod
+    def of(cls, coded: QuantisedTensor, value_of: Callable[[Tensor], Array]) -> QuantGrid:
+        """The grid that a node uses for some codes, given the values in a run."""
+        codes = value_of(coded.codes)
+
+        def spread(tensor: Tensor | None, default: float) -> Array:
+            array = np.asarray(default if tensor is None else widened(value_of(tensor)), np.float32)
+            if array.size == 1:
+                return array.reshape(())
+            if coded.block_size:
+                blocks = np.arange(codes.shape[coded.axis]) // coded.block_size
+                return array.take(blocks, coded.axis)
+            if array.ndim == 1:
+                return array.reshape(-1, *[1] * (codes.ndim - 1 - coded.axis % codes.ndim))
+            return array
+
+        return cls(spread(coded.scale, 1), spread(coded.zero_point, 0), codes.dtype)
+
+    @classmethod
+    def spanning(cls, values: Array) -> QuantGrid:
+        """The 8-bit grid over these values and 0, as dynamic quantisation makes it."""
+        low, high = np.float32(values.min(initial=0)), np.float32(values.max(initial=0))
+        scale = (high - low) / np.float32(255) or np.float32(1)
+        return cls(np.asarray(scale), np.asarray(np.rint(-low / scale)), np.dtype(np.uint8))
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """The least and the greatest real value."""
+        least, greatest = (self.decode(np.float32(code)) for code in _code_range(self.dtype))
+        return least, greatest
+
+    def is_same(self, other: QuantGrid | None) -> bool:
+        """Whether another grid has the same real values."""
+        return (
+            other is not None
+            and np.array_equal(self.scale, other.scale)
+            and np.array_equal(self.bounds, other.bounds)
+        )
+
+    def decode(self, codes: Array | np.float32) -> Array:
+        """The real values of some codes."""
+        return np.asarray((codes.astype(np.float32) - self.zero_point) * self.scale)
+
+    def encode(self, values: Array) -> Array:
+        """The codes that are nearest to some real values."""
+        with np.errstate(all="ignore"):
+            places = widened(values) / self.scale
+            places = places if is_float(self.dtype) else np.rint(places)
+            places = np.clip(places + self.zero_point, *_code_range(self.dtype))
+            return np.asarray(places).astype(self.dtype)
+
+    def rounded(self, values: Array) -> Array:
+        """Real values, moved to the nearest on the grid."""
+        return self.decode(self.encode(values))
+
+    def clipped(self, values: Array) -> Array:
+        """Real values, brought within the grid's bounds but not rounded."""
+        return np.asarray(np.clip(widened(values), *self.bounds))
+
+    def step_power(self, values: Array) -> float:
+        """The noise if each of these values were off by one step."""
+        steps = np.broadcast_to(self.scale, values.shape).astype(np.float64)
+        if is_float(self.dtype):
+            info = float_info(self.dtype)
+            steps = np.maximum(np.abs(values), steps * float(info.tiny)) * float(info.eps)
+        return float(np.square(steps).sum())
+
+
+def _code_range(dtype: DType) -> tuple[float, float]:
+    if is_float(dtype):
+        return float(float_info(dtype).min), float(float_info(dtype).max)
+    bits = int(dtype.name.rpartition("int")[2])
+    return (0, 2**bits - 1) if dtype.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def nudged(codes: Array, bits: int | None, random: np.random.Generator) -> Array:
+    """Each code moved one step, up or down. `bits` is a code's size if a byte holds several."""
+
+    def moved(codes: Array, least: float, greatest: float) -> Array:
+        up = random.integers(0, 2, codes.shape, bool) & (codes < greatest) | (codes == least)
+        return np.asarray(codes + up - ~up)
+
+    if is_float(codes.dtype):
+        signs = random.choice(np.array([-1, 1], np.float32), codes.shape)
+        places = widened(codes) * (1 + signs * float(float_info(codes.dtype).eps))
+        return np.asarray(np.clip(places, *_code_range(codes.dtype))).astype(codes.dtype)
+    if bits is None or codes.dtype != np.uint8:
+        return moved(widened(codes), *_code_range(codes.dtype)).astype(codes.dtype)
+    most = 2**bits - 1
+    fields = [moved(codes >> shift & most, 0, most) << shift for shift in range(0, 8, bits)]
+    return np.asarray(np.bitwise_or.reduce(fields))
+
 
 # Float ops that quantisers apply to codes as they are, besides those that only change a layout.
 _KEEP_THE_GRID = frozenset(("gather", "maxpool", "pad", "relu", "resize", "slice", "split"))
@@ -56,7 +158,7 @@ class Codes:
         #: Tensors with no real values of their own, such as sums of products of codes.
         self.unreadable: set[Tensor] = set()
         #: Weights, scales, shapes and what is made of just those.
-        self.settled: set[Tensor] = set()
+        self.static: set[Tensor] = set()
         taken = [(op, coded) for op in self.ops.values() for coded in op.takes]
         for _, coded in taken:
             self._trace_to_weight(coded)
@@ -95,11 +197,11 @@ class Codes:
         is_quantised = node in self.ops or node in self.rounding_within
         return is_quantised or (node is not None and not coded.isdisjoint(node.inputs))
 
-    def grid(self, frame: Frame, coded: QuantisedTensor) -> Grid:
+    def grid(self, frame: Frame, coded: QuantisedTensor) -> QuantGrid:
         """The grid of some codes in a run."""
-        return Grid.of(coded, lambda t: np.asarray(self._backend.to_numpy(frame.value(t))))
+        return QuantGrid.of(coded, lambda t: np.asarray(self._backend.to_numpy(frame.value(t))))
 
-    def grid_of(self, frame: Frame, tensor: Tensor) -> Grid | None:
+    def grid_of(self, frame: Frame, tensor: Tensor) -> QuantGrid | None:
         """The grid that a tensor was written on, if it holds computed codes."""
         return self.grid(frame, self.written[tensor]) if tensor in self.written else None
 
@@ -136,10 +238,10 @@ class Codes:
         op, first = self.ops.get(node), next(iter(node.inputs), None)
         only_reforms = traits_of(node).layout or self.is_conversion(node)
         if node.role in (Role.CONSTANT, Role.VARIABLE) or node.word in ("shape", "size"):
-            self.settled.update(node.outputs)
-        elif first is not None and self.settled.issuperset(node.inputs):
+            self.static.update(node.outputs)
+        elif first is not None and self.static.issuperset(node.inputs):
             if only_reforms or self.weight_behind.keys().isdisjoint(node.inputs):
-                self.settled.update(node.outputs)
+                self.static.update(node.outputs)
             if only_reforms and first in self.weight_behind:
                 self.weight_behind |= dict.fromkeys(node.outputs, self.weight_behind[first])
         if op is not None and (gives := op.gives) is not None and gives.codes not in self.weights:
@@ -148,7 +250,7 @@ class Codes:
             else:
                 self.written[gives.codes] = gives
             # Dynamic quantisation also gives the scale and the zero point that it chose.
-            self.settled.update(tensor for tensor in node.outputs if tensor is not gives.codes)
+            self.static.update(tensor for tensor in node.outputs if tensor is not gives.codes)
         elif first in self.written and self.keeps_the_grid(node):
             written = self.written[first]
             if _has_one_scale(written):

@@ -1,7 +1,7 @@
 """The steps of a comparison with a quantised model, from two calls to the report.
 
 1. Run both models. The verdict is on the signal-to-noise ratio of the `outputs`.
-2. Cut the candidate into `steps` that the reference has too, and find the `faults`: the steps
+2. Cut the candidate into `segments` that the reference has too, and find the `faults`: the steps
    that are further off than `nudging` their codes can take them. Loops and branches are
    written out for this (`bodies`).
 3. Group the steps into `layers`, and put those in a `ranking` by what they cost the outputs.
@@ -18,16 +18,13 @@ from typing import TypeVar
 
 from stepper.analysis.diff.comparison import Comparison
 from stepper.analysis.diff.judge import AccumulatedError
-from stepper.analysis.quantisation.bodies import WrittenOut
+from stepper.analysis.quantisation.bodies import UnrolledModels
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
 from stepper.analysis.quantisation.codes import Codes, is_quantised
-from stepper.analysis.quantisation.faults import with_faults_paired
-from stepper.analysis.quantisation.keeping import layers_to_keep
-from stepper.analysis.quantisation.layers import Layers
-from stepper.analysis.quantisation.outputs import Output, Outputs
-from stepper.analysis.quantisation.ranking import Ranked, rank
-from stepper.analysis.quantisation.step import Step
-from stepper.analysis.quantisation.steps import Steps
+from stepper.analysis.quantisation.layers import Layers, RankedLayer, layers_to_keep, rank
+from stepper.analysis.quantisation.match import Segments, with_faults_paired
+from stepper.analysis.quantisation.noise import ExpectedOutput, ExpectedOutputs
+from stepper.analysis.quantisation.segments import Segment
 from stepper.analysis.report import Report, Site, about, called, report_error
 from stepper.analysis.report.quantisation import LayerFault, LayerNoise, OutputNoise, decibels
 from stepper.analysis.tolerance import Limits, Signal
@@ -106,9 +103,10 @@ class QuantisedComparison(Comparison):
             return report_error(error)
         value_of = partial(their_codes.real_value, reference.run.root)
         expected = {
-            ours: Output(Signal.of(theirs, value_of)) for ours, theirs in self._outputs.items()
+            ours: ExpectedOutput(Signal.of(theirs, value_of))
+            for ours, theirs in self._outputs.items()
         }
-        self._expected, self._wanted = Outputs(expected, self._codes), [*expected.values()]
+        self._expected, self._wanted = ExpectedOutputs(expected, self._codes), [*expected.values()]
         actual = {ours: self._codes.real_value(plain.root, ours) for ours in expected}
         self._figures = {t: output.figures(t.name, actual[t]) for t, output in expected.items()}
         self._snr_db = self._expected.snr_db(actual)
@@ -116,9 +114,9 @@ class QuantisedComparison(Comparison):
         verdict = self._agreement()
         if verdict.status == 1 or (verdict.status == 2 and self._snr_db >= self._min_snr):
             return verdict
-        if spoiled := [t.name for t, o in expected.items() if o.has_nan_unlike(actual[t])]:
+        if with_nans := [t.name for t, o in expected.items() if o.has_nan_unlike(actual[t])]:
             return Report.cannot_tell(
-                f"the reference gives NaN in {abridged(spoiled)}, which no code can stand for. "
+                f"the reference gives NaN in {abridged(with_nans)}, which no code can stand for. "
                 "`stepper check` finds where it starts."
             )
         if not their_codes:
@@ -147,8 +145,8 @@ class QuantisedComparison(Comparison):
 
     def _by_layers(self, agreement: Report) -> Report:
         sides = self._reference, self._candidate, self._codes, self._outputs
-        layers = self._layers(Steps(*sides, {}, lambda ours, theirs: True))
-        ranked = rank(layers, layers.of_step.values(), self._expected, self._watch)
+        layers = self._layers(Segments(*sides, {}, lambda ours, theirs: True))
+        ranked = rank(layers, layers.of_segment.values(), self._expected, self._watch)
         faults, culprit = self._faults(layers, ranked)
         finding = None if culprit is None else _parting(layers, culprit, faults.pop(culprit))
         others, unseen = [*faults.values()], None
@@ -173,32 +171,32 @@ class QuantisedComparison(Comparison):
         report.ranking = _one_for_each_node([each.row for each in ranked])
         return report
 
-    def _layers(self, steps: Steps) -> Layers:
-        steps = with_faults_paired(steps.advance(self._watch), self._watch)
-        for step in steps.ending_in.values():
-            step.is_explained &= not misread_codes(steps, step)
-        return Layers(steps)
+    def _layers(self, segments: Segments) -> Layers:
+        segments = with_faults_paired(segments.advance(self._watch), self._watch)
+        for segment in segments.ending_in.values():
+            segment.is_explained &= not misread_codes(segments, segment)
+        return Layers(segments)
 
     def _faults(
-        self, layers: Layers, ranked: Sequence[Ranked]
-    ) -> tuple[dict[Step, LayerFault], Step | None]:
+        self, layers: Layers, ranked: Sequence[RankedLayer]
+    ) -> tuple[dict[Segment, LayerFault], Segment | None]:
         """The faults among these layers, in the order that they run, and the first that matters."""
-        steps = layers.steps
+        segments = layers.segments
         faults = {
-            each.layer.step: _fault(layers, each)
-            for each in sorted(ranked, key=lambda e: steps.closure.position[e.layer.end.node])
-            if not each.layer.step.is_explained
+            each.layer.segment: _fault(layers, each)
+            for each in sorted(ranked, key=lambda e: segments.closure.position[e.layer.end.node])
+            if not each.layer.segment.is_explained
         }
-        return faults, next((s for s, f in faults.items() if self._matters(steps, s, f)), None)
+        return faults, next((s for s, f in faults.items() if self._matters(segments, s, f)), None)
 
     def _in_bodies(self) -> tuple[Report | None, list[LayerFault]]:
         """With loops and branches written out: any finding, and the other faults within them."""
-        flat = WrittenOut(self._reference.call, self._candidate, self._outputs, self._watch)
-        layers = self._layers(flat.steps())
-        outputs = Outputs(dict(zip(flat.outputs, self._wanted, strict=True)), flat.codes)
+        flat = UnrolledModels(self._reference.call, self._candidate, self._outputs, self._watch)
+        layers = self._layers(flat.segments())
+        outputs = ExpectedOutputs(dict(zip(flat.outputs, self._wanted, strict=True)), flat.codes)
         faults, culprit = self._faults(layers, [*flat.faulty(layers, outputs, self._watch)])
-        for step, fault in faults.items():
-            fault["node"] = flat.site_of(step.core).node.name
+        for segment, fault in faults.items():
+            fault["node"] = flat.site_of(segment.core).node.name
         finding = None
         if culprit is not None:
             site, theirs = flat.site_of(culprit.core), layers.their_core(culprit)
@@ -208,23 +206,25 @@ class QuantisedComparison(Comparison):
             finding.reference = about(flat.their_original(theirs))
         return finding, [*faults.values()]
 
-    def _matters(self, steps: Steps, step: Step, fault: LayerFault) -> bool:
-        if fault["output_db"] < self._min_snr or not is_float(steps.real(step.end).dtype):
+    def _matters(self, segments: Segments, segment: Segment, fault: LayerFault) -> bool:
+        if fault["output_db"] < self._min_snr or not is_float(segments.real(segment.end).dtype):
             return True
         # Integer kernels overflow on some processors. That is noise, and no fault of the model's.
-        may_be_the_kernel = step.takes_codes and step.weights and "cause" not in fault
+        may_be_the_kernel = segment.takes_codes and segment.weights and "cause" not in fault
         return not may_be_the_kernel and fault["output_db"] <= self._snr_db + _A_TENTH_DB
 
-    def _with_remedy(self, verdict: Report, layers: Layers, ranked: Sequence[Ranked]) -> Report:
-        report = self._with_figures(_at(layers, ranked[0].layer.step, "Worst is node {}."))
+    def _with_remedy(
+        self, verdict: Report, layers: Layers, ranked: Sequence[RankedLayer]
+    ) -> Report:
+        report = self._with_figures(_at(layers, ranked[0].layer.segment, "Worst is node {}."))
         report.summary = f"{verdict.summary}\n{report.summary}"
-        if ranked[0].layer.step.is_explained:
-            report.cause = rounding_cause(layers.steps, ranked[0])
+        if ranked[0].layer.segment.is_explained:
+            report.cause = rounding_cause(layers.segments, ranked[0])
         worst_first = [each.layer for each in ranked]
         found = layers_to_keep(layers, worst_first, self._expected, self._min_snr, self._watch)
         if found is not None:
             kept, report.kept_snr_db = found
-            names = (name for layer in kept for name in layers.names_to_exclude(layer.step))
+            names = (name for layer in kept for name in layers.names_to_exclude(layer.segment))
             report.keep = [*dict.fromkeys(names)]
         return report
 
@@ -259,21 +259,21 @@ class QuantisedComparison(Comparison):
         return report
 
 
-def _parting(layers: Layers, step: Step, fault: LayerFault) -> Report:
-    report = _at(layers, step, _PARTING)
+def _parting(layers: Layers, segment: Segment, fault: LayerFault) -> Report:
+    report = _at(layers, segment, _PARTING)
     report.cause, report.faults = fault.get("cause"), [fault]
     if report.cause is None and report.stretch:
         report.cause = f"the fault is in one of these nodes: {abridged(report.stretch)}"
     return report
 
 
-def _at(layers: Layers, step: Step, summary: str) -> Report:
-    core = step.core
+def _at(layers: Layers, segment: Segment, summary: str) -> Report:
+    core = segment.core
     report = Report.at(Site((), core), "mismatch", summary.format(called(core)))
-    report.reference = about(layers.their_core(step))
-    if not step.is_explained and len(step.parts) > 1:
-        report.stretch = [node.name for node in step.parts]
-        report.reference_stretch = [node.name for node in layers.steps.their_nodes(step)]
+    report.reference = about(layers.their_core(segment))
+    if not segment.is_explained and len(segment.parts) > 1:
+        report.stretch = [node.name for node in segment.parts]
+        report.reference_stretch = [node.name for node in layers.segments.their_nodes(segment)]
     return report
 
 
@@ -285,9 +285,9 @@ def _one_for_each_node(rows: Sequence[_Row]) -> list[_Row]:
     return list(first.values())
 
 
-def _fault(layers: Layers, ranked: Ranked) -> LayerFault:
-    step, row = ranked.layer.step, ranked.row
+def _fault(layers: Layers, ranked: RankedLayer) -> LayerFault:
+    segment, row = ranked.layer.segment, ranked.row
     fault = LayerFault(node=row["node"], local_db=row["local_db"], output_db=row["output_db"])
-    if cause := fault_cause(layers, step):
+    if cause := fault_cause(layers, segment):
         fault["cause"] = cause
     return fault

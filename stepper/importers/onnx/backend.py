@@ -27,12 +27,8 @@ from stepper.engine.capabilities import (
     SideFiles,
 )
 from stepper.graph import Node, Tensor, Value
-from stepper.importers.onnx.conversion import conversion_of
-from stepper.importers.onnx.data_sets import read_test_data
-from stepper.importers.onnx.files import read_model
-from stepper.importers.onnx.mixed import save_mixed
-from stepper.importers.onnx.parts import write_model
-from stepper.importers.onnx.quantised import float_name, quantised_op
+from stepper.importers.onnx.files import Weights, read_model, read_test_data
+from stepper.importers.onnx.mixed_precision import conversion_rules, save_mixed
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runners import (
     OtherRuntime,
@@ -41,8 +37,9 @@ from stepper.importers.onnx.runners import (
     run_session,
 )
 from stepper.importers.onnx.runtime import Runtime
+from stepper.importers.onnx.traits import float_name, quantised_op
 from stepper.importers.onnx.types import declare, fit, type_of
-from stepper.importers.onnx.weights import Weights
+from stepper.importers.onnx.writer import write_model
 from stepper.saving.saver import Snapshot
 from stepper.values.dtypes import DType
 
@@ -126,7 +123,7 @@ class OnnxBackend(Backend, Cuts, MixedPrecision, Quantisation, SideFiles):
         return run_optimised(self.reader.runtime, source, feeds, self._optimisation, key)
 
     def conversion_rules(self, dtype: DType, floats: Container[Tensor]) -> ConversionRules:
-        return conversion_of(self.reader, dtype, floats)
+        return conversion_rules(self.reader, dtype, floats)
 
     def save_mixed(self, mixed: MixedModel, path: Path, weights: Path) -> Self:
         save_mixed(self.reader, mixed, path, weights)

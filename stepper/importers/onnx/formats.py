@@ -11,11 +11,9 @@ import onnxruntime
 
 from stepper.errors import StepperError
 from stepper.importers.onnx.backend import OnnxBackend
-from stepper.importers.onnx.files import read_model
-from stepper.importers.onnx.recording import MODELS
+from stepper.importers.onnx.files import Weights, read_model
 from stepper.importers.onnx.runtime import Provider, Runtime
-from stepper.importers.onnx.sessions import open_session
-from stepper.importers.onnx.weights import Weights
+from stepper.importers.onnx.sessions import MODELS, open_session
 
 
 def load(

@@ -20,16 +20,16 @@ from stepper.errors import BadCallError, StepperError
 from stepper.graph import Graph, Value
 from stepper.importers.onnx import formats, private
 from stepper.importers.onnx.backend import OnnxBackend
-from stepper.importers.onnx.exchange import from_ortvalue, to_ortvalue, write_into
-from stepper.importers.onnx.recording import (
+from stepper.importers.onnx.kernels import WOULD_CRASH
+from stepper.importers.onnx.sessions import (
     MODELS,
-    Buffer,
+    RUN_AS_A_SCRIPT,
+    BoundBuffer,
     inputs_given_to,
     outputs_bound_to,
     recording,
 )
-from stepper.importers.onnx.sessions import RUN_AS_A_SCRIPT
-from stepper.importers.onnx.traps import WOULD_CRASH
+from stepper.importers.onnx.types import from_ortvalue, to_ortvalue, write_into
 from stepper.patches import replaced
 from stepper.values.arrays import map_nested
 from stepper.values.dtypes import dtype_name
@@ -44,20 +44,20 @@ class OnnxHost(SessionHost):
     session_class = onnxruntime.InferenceSession
 
     @contextmanager
-    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
+    def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
         def take_over(name: str, make_call: Callable[..., Any]) -> None:
             original = getattr(self.session_class, name)
 
             @wraps(original)
             def method(sess: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return make_call(on_call, sess, partial(original, sess), *args, **kwargs)
+                return make_call(on_step, sess, partial(original, sess), *args, **kwargs)
 
             undo.enter_context(replaced(self.session_class, name, method))
 
         with ExitStack() as undo:
-            if not interest.module_class:
+            if not options.module_class:
                 undo.enter_context(recording())
-                undo.enter_context(super().watching(on_call, interest))
+                undo.enter_context(super().watching(on_step, options))
                 take_over("run_async", _run_async)
                 take_over("run_with_iobinding", _run_with_iobinding)
                 take_over("run_with_ort_values", _run_with_ort_values)
@@ -89,7 +89,7 @@ def _plain_call(
 
 
 def _run_with_ort_values(
-    on_call: OnStep,
+    on_step: OnStep,
     sess: Any,
     run: Method,
     /,
@@ -100,11 +100,11 @@ def _run_with_ort_values(
     pending = _plain_call(sess, run, output_names, input_dict_ort_values, run_options)
     pending.deliver = lambda results: [*map(to_ortvalue, results)]
     pending.real_results = _tensors_in
-    return on_call(pending)
+    return on_step(pending)
 
 
 def _run_with_iobinding(
-    on_call: OnStep, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
+    on_step: OnStep, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
 ) -> None:
     def deliver(results: Sequence[Value]) -> None:
         for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
@@ -114,7 +114,7 @@ def _run_with_iobinding(
 
     feeds, names = inputs_given_to(iobinding), outputs_bound_to(iobinding)
     outputs = iobinding.get_outputs_as_ortvaluevector
-    on_call(
+    on_step(
         Step(
             _starter_from_now(sess, names, feeds, run_options),
             _natively(run, iobinding, run_options),
@@ -126,7 +126,7 @@ def _run_with_iobinding(
 
 
 def _run_with_ortvaluevector(
-    on_call: OnStep,
+    on_step: OnStep,
     sess: Any,
     run: Method,
     /,
@@ -145,7 +145,7 @@ def _run_with_ortvaluevector(
             raise StepperError("The results do not fit the values that the program gave for them.")
 
     named = dict(zip(feed_names, _wrapped(feeds), strict=False))
-    on_call(
+    on_step(
         Step(
             _starter_from_now(sess, fetch_names, named, run_options),
             _natively(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
@@ -161,7 +161,7 @@ class AsyncRunError(Exception):
 
 
 def _run_async(
-    on_call: OnStep,
+    on_step: OnStep,
     sess: Any,
     run: Method,
     /,
@@ -183,7 +183,7 @@ def _run_async(
 
     try:
         pending = _plain_call(sess, run_and_wait, output_names, input_feed, run_options)
-        results, error = on_call(pending), ""
+        results, error = on_step(pending), ""
     except AsyncRunError as failure:
         results, error = [], str(failure)
     threading.Thread(target=callback, args=(results, user_data, error)).start()
@@ -207,7 +207,7 @@ def _starter_from_now(
     """The feeds are copied at once, since the call may write its outputs over them."""
 
     def copied(value: Any) -> Any:
-        if isinstance(value, Buffer):
+        if isinstance(value, BoundBuffer):
             return value.read(sess)
         if isinstance(value, OrtValue):
             return from_ortvalue(value) if value.is_tensor() else value

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import secrets
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper
 
 from stepper.errors import InvalidArgumentError, UnimplementedError
 from stepper.graph import Value
-from stepper.importers.onnx.functions import subgraphs
+from stepper.importers.onnx.control_flow import subgraphs
 from stepper.importers.onnx.private import NoKernel
-from stepper.importers.onnx.reference import reference_evaluator
 from stepper.importers.onnx.runtime import Runtime, plain_reason
-from stepper.importers.onnx.traps import safe_to_divide
 from stepper.importers.onnx.types import dtype_of, type_key, type_of
 from stepper.values.arrays import all_finite
-from stepper.values.dtypes import Array, DType, widened
+from stepper.values.dtypes import Array, DType, is_float, is_integer, is_text, widened
+from stepper.version import version_numbers
 
 #: The name of what computed a node's outputs, and the outputs.
 Computed: TypeAlias = tuple[str, Sequence[Value]]
@@ -34,7 +38,7 @@ _BOUND_TO_TYPES = ("BitCast", "Cast", "CastLike", "Pack", "QuantizeLinear", "Unp
 
 
 @dataclass(eq=False)
-class Kind:
+class OpKernel:
     """An op with its attributes. Nodes of a kind share one evaluator for each set of types."""
 
     #: The node, with names that do not depend on where in the model it stands.
@@ -215,3 +219,168 @@ def _is_half(value: Value) -> bool:
 
 def _is_double(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float64
+
+
+_RANDOM_OPS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+
+#: All of an input that decides how many numbers are drawn: a shape, or a ratio or a switch.
+InputSpec: TypeAlias = tuple[tuple[int, ...], DType, object]
+#: The earlier draws, as their inputs and how many times in a row those came.
+Draws: TypeAlias = tuple[tuple[tuple[InputSpec, ...], int], ...]
+
+
+def is_random(proto: NodeProto) -> bool:
+    """Whether a node may draw random numbers."""
+    may_train = proto.op_type == "Dropout" and any(proto.input[2:])
+    return not proto.domain and (proto.op_type in _RANDOM_OPS or may_train)
+
+
+class RandomStream:
+    """onnxruntime's generator cannot be wound back, so a new one is wound forward instead."""
+
+    def __init__(self, kind: OpKernel) -> None:
+        if not any(attribute.name == "seed" for attribute in kind.proto.attribute):
+            seed = secrets.randbelow(1 << 24)
+            is_dropout = kind.proto.op_type == "Dropout"
+            kind.proto.attribute.append(
+                helper.make_attribute("seed", seed if is_dropout else 1.0 * seed)
+            )
+        self._kind = replace(kind, has_state=True)
+        self._draws: Draws | None = ()
+
+    def evaluate(self, arguments: Sequence[Value]) -> tuple[str, Sequence[Value]]:
+        """Takes the node's inputs and its draws so far. Gives its outputs and its draws after."""
+        *inputs, draws = arguments
+        draws, position, self._draws = draws or (), self._draws, None
+        if draws != position:
+            self._kind = replace(self._kind)
+            for outlines, times in draws:
+                for _ in range(times):
+                    self._kind.evaluate([np.full(s, fill, dtype) for s, dtype, fill in outlines])
+        name, outputs = self._kind.evaluate(inputs)
+        outline = tuple((x.shape, x.dtype, 0 if x.ndim else x.item()) for x in inputs)
+        if draws and draws[-1][0] == outline:
+            self._draws = (*draws[:-1], (outline, draws[-1][1] + 1))
+        else:
+            self._draws = (*draws, (outline, 1))
+        return name, [*outputs, self._draws]
+
+
+#: Takes a node's inputs, its attributes and its first output's dtype. Gives inputs that mean the
+#: same, and that the reference evaluator gets right.
+Workaround: TypeAlias = Callable[[list[Array], Mapping[str, Any], DType | None], list[Array]]
+
+
+def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    """Computes a model of one node, whose outputs have their types, from its inputs in order."""
+    from onnx.reference import ReferenceEvaluator
+
+    node = model.graph.node[0]
+    if node.op_type == "Attention" and onnx.__version__ == "1.19.0":
+        raise UnimplementedError(
+            "this onnxruntime cannot compute Attention, and onnx 1.19.0 gets grouped heads and "
+            "cached keys wrong. Install onnx 1.19.1, or inject its outputs to go on."
+        )
+    names = [each.name for each in model.graph.input]
+    types = [output.type for output in model.graph.output]
+    attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    workaround = _WORKAROUNDS.get(node.op_type)
+    if node.op_type == "PRelu" and model.opset_import[0].version < 7:
+        workaround = _align_to_channels
+    elif attrs.get("broadcast") and node.op_type != "Gemm":
+        # Aligned, the inputs broadcast as they do today.
+        workaround = _align_to_axis
+        del node.attribute[:]
+    evaluator = ReferenceEvaluator(model)
+
+    def run(values: Sequence[Value]) -> Sequence[Value]:
+        # Some of its ops write to their inputs.
+        inputs = deepcopy(list(values))
+        with warnings.catch_warnings(action="ignore"):
+            inputs = workaround(inputs, attrs, dtype_of(types[0])) if workaround else inputs
+            outputs = evaluator.run(None, dict(zip(names, inputs, strict=True)))
+            return [*map(_as_onnxruntime_would, outputs, types)]
+
+    return run
+
+
+def _as_onnxruntime_would(value: Value, kind: TypeProto) -> Value:
+    """The reference evaluator is loose with dtypes, and gives scalars for arrays with no axes."""
+    if isinstance(value, list):
+        return [_as_onnxruntime_would(item, kind) for item in value]
+    if value is None or isinstance(value, dict):
+        return value
+    array = np.asarray(value)
+    return array.astype(object if is_text(array.dtype) else dtype_of(kind) or array.dtype, "C")
+
+
+def _align_to_axis(inputs: list[Array], attrs: Mapping[str, Any], _: DType | None) -> list[Array]:
+    """Before opset 7, `axis` says where the second input's shape begins in the first's."""
+    if "axis" not in attrs or inputs[1].size == 1:
+        return inputs
+    first, second = inputs
+    after = first.ndim - attrs["axis"] % first.ndim - second.ndim
+    if after < 0:
+        raise ValueError(f"{second.shape} does not fit {first.shape} from axis {attrs['axis']}")
+    return [first, second.reshape(second.shape + (1,) * after)]
+
+
+def _align_to_channels(
+    inputs: list[Array], _: Mapping[str, Any], dtype: DType | None
+) -> list[Array]:
+    """Before opset 7, `PRelu` has a slope for each channel."""
+    return _align_to_axis(inputs, {"axis": 1}, dtype) if inputs[1].ndim == 1 else inputs
+
+
+def _saturate(inputs: list[Array], attrs: Mapping[str, Any], dtype: DType | None) -> list[Array]:
+    """It quantises by way of int32, in which a huge quotient or an Inf changes its sign."""
+    x, scale, *rest = inputs
+    if dtype is None or not is_integer(dtype) or not is_float(x.dtype):
+        return inputs
+    steps, axis = np.abs(widened(scale)), attrs.get("axis", 1)
+    if block := attrs.get("block_size"):
+        steps = steps.take(np.arange(x.shape[axis]) // block, axis)
+    elif steps.size > 1:
+        steps = steps.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    # Far outside every quantised type, and far inside int32.
+    limit = steps * (1 << 20)
+    clipped = np.clip(widened(x), -limit, limit).reshape(x.shape)
+    return [clipped, widened(scale), *rest]
+
+
+_WORKAROUNDS: dict[str, Workaround] = {"QuantizeLinear": _saturate}
+
+
+#: Why the call that this thread last stepped would crash the process, if it would.
+WOULD_CRASH: ContextVar[str] = ContextVar("would_crash", default="")
+
+_LOOKS_FOR_ZERO = version_numbers(onnxruntime.__version__) >= (1, 26)
+
+
+def safe_to_divide(op: str, values: Sequence[Value]) -> Sequence[Value]:
+    """Inputs that give a `Div` or a `Mod` the same result with no trap, or else an error."""
+    if len(values) != 2 or not all(np.asarray(value).dtype.kind in "iu" for value in values):
+        return values
+    dividend, divisor = values
+    if not _LOOKS_FOR_ZERO and dividend.size and not divisor.all():
+        _refuse(f"Integer {'division' if op == 'Div' else 'modulo'} by zero")
+    if dividend.dtype not in ("i4", "i8") or not (divisor == -1).any():
+        return values
+    if op == "Mod":
+        return [dividend, np.where(divisor == -1, np.ones_like(divisor), divisor)]
+    lowest = np.iinfo(dividend.dtype).min
+    if ((dividend == lowest) & (divisor == -1)).any():
+        _refuse(f"{lowest} / -1 does not fit {dividend.dtype}")
+    return values
+
+
+def _refuse(reason: str) -> NoReturn:
+    WOULD_CRASH.set(reason)
+    raise InvalidArgumentError(reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,20 +12,36 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
+from stepper.closure import Closure
 from stepper.errors import StepperError
 from stepper.graph import Graph, Kernel, Node, Pass, Role, State, Tensor, Value
 from stepper.importers.onnx import traits
-from stepper.importers.onnx.functions import instantiate, subgraphs
-from stepper.importers.onnx.inference import infer_types
-from stepper.importers.onnx.kernels import Computed, Kind
+from stepper.importers.onnx.control_flow import (
+    OnnxRule,
+    Passes,
+    call,
+    instantiate,
+    loop,
+    rule_for,
+    subgraphs,
+)
+from stepper.importers.onnx.files import Weights
+from stepper.importers.onnx.kernels import Computed, OpKernel, RandomStream, is_random
 from stepper.importers.onnx.modules import assign_modules
-from stepper.importers.onnx.rules import OnnxRule, Passes, call, loop, rule_for
 from stepper.importers.onnx.runtime import Runtime
-from stepper.importers.onnx.streams import Stream, is_random
 from stepper.importers.onnx.types import declare, numpy_dtype
-from stepper.importers.onnx.weights import Weights
 from stepper.sources import SourceLine
 
 #: Bodies within bodies. It also stops a function that calls itself.
@@ -34,7 +51,7 @@ _TRACE_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?
 
 
 @dataclass
-class Body:
+class Subgraph:
     """A graph that has been read, with what it needs from the one around it."""
 
     graph: Graph
@@ -50,13 +67,13 @@ class ModelReader:
         self.weights = weights
         self.runtime = runtime
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.kinds: dict[Hashable, Kind] = {}
-        self.calls: dict[Hashable, Body] = {}
+        self.kinds: dict[Hashable, OpKernel] = {}
+        self.calls: dict[Hashable, Subgraph] = {}
         self.protos: dict[Node, NodeProto] = {}
         #: Each random node's op alone, with the seed that it is given here if it had none.
         self.seeded: dict[Node, NodeProto] = {}
         self.types: dict[Tensor, onnx.TypeProto] = {}
-        body = GraphReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
+        body = _GraphProtoReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
         if body.captured:
             raise StepperError(f"The model uses {body.captured[0]}, which nothing in it produces.")
         self.graph = body.graph
@@ -75,7 +92,7 @@ class ModelReader:
                 self.embed_weights_of_bodies(inner)
 
 
-class GraphReader:
+class _GraphProtoReader:
     """Reads one graph: the model's own, a body or a function."""
 
     def __init__(self, model: ModelReader, opsets: Mapping[str, int], depth: int) -> None:
@@ -88,7 +105,7 @@ class GraphReader:
         self._tensors: dict[str, Tensor] = {}
         self._captured: list[str] = []
 
-    def read(self, proto: GraphProto) -> Body:
+    def read(self, proto: GraphProto) -> Subgraph:
         """Make a node of each weight, input and op."""
         graph = self._graph
         graph.name = proto.name
@@ -122,7 +139,7 @@ class GraphReader:
             if tensor.form == "optional":
                 # An optional input that is not fed is empty.
                 tensor.node.compute = lambda: (None,)
-        return Body(graph, self._captured)
+        return Subgraph(graph, self._captured)
 
     def _node(self, name: str, op: str, outputs: Sequence[str], reserved: bool = False) -> Node:
         node = Node(name if reserved else self._graph.unique_name(name), op)
@@ -179,7 +196,7 @@ class GraphReader:
         elif is_random(proto):
             node.updates = (State(node.name),)
             kind = self._kind(proto, captured)
-            node.compute = _kernel(node, Stream(kind).evaluate)
+            node.compute = _kernel(node, RandomStream(kind).evaluate)
             self._model.seeded[node] = kind.proto
         else:
             kind = self._kind(proto, captured)
@@ -189,7 +206,7 @@ class GraphReader:
                 node.role, node.compute = Role.CONSTANT, cache(node.compute)
 
     def _without_pass(
-        self, node: Node, kind: Callable[[], Kind], arguments: Sequence[Value]
+        self, node: Node, kind: Callable[[], OpKernel], arguments: Sequence[Value]
     ) -> Computed:
         """A loop with no pass has empty outputs, whose types onnxruntime infers from the model."""
         types = ChainMap(self._model.types, self._model.inferred_types)
@@ -204,10 +221,10 @@ class GraphReader:
         value = helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _body(self, proto: GraphProto, opsets: Mapping[str, int] | None = None) -> Body:
-        return GraphReader(self._model, opsets or self._opsets, self._depth + 1).read(proto)
+    def _body(self, proto: GraphProto, opsets: Mapping[str, int] | None = None) -> Subgraph:
+        return _GraphProtoReader(self._model, opsets or self._opsets, self._depth + 1).read(proto)
 
-    def _function(self, key: tuple[str, str, str], proto: NodeProto) -> Body:
+    def _function(self, key: tuple[str, str, str], proto: NodeProto) -> Subgraph:
         attributes = (attribute.SerializeToString() for attribute in proto.attribute)
         signature = (key, *map(bool, proto.input), *attributes)
         if signature not in self._model.calls:
@@ -216,7 +233,7 @@ class GraphReader:
             self._model.calls[signature] = self._body(instantiate(function, proto), opsets)
         return self._model.calls[signature]
 
-    def _kind(self, proto: NodeProto, captured: Sequence[str]) -> Kind:
+    def _kind(self, proto: NodeProto, captured: Sequence[str]) -> OpKernel:
         inputs = [name and f"input {index}" for index, name in enumerate(proto.input)]
         outputs = [name and f"output {index}" for index, name in enumerate(proto.output)]
         alone = NodeProto(op_type=proto.op_type, domain=proto.domain, input=inputs, output=outputs)
@@ -225,12 +242,12 @@ class GraphReader:
         runtime = self._model.runtime
         if any(subgraphs(alone)):
             self._model.embed_weights_of_bodies(alone)
-            return Kind(alone, names, self._opsets, runtime, self._model.model.functions)
+            return OpKernel(alone, names, self._opsets, runtime, self._model.model.functions)
         version = _oldest_equal_opset(
             proto.op_type, proto.domain, self._opsets.get(proto.domain, 1)
         )
         default = min(self._opsets.get("", 17), 17)
-        return Kind(alone, names, {"": default, proto.domain: version}, runtime)
+        return OpKernel(alone, names, {"": default, proto.domain: version}, runtime)
 
 
 def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -260,7 +277,7 @@ def _give_bodies(
     node: Node,
     proto: NodeProto,
     rule: OnnxRule,
-    bodies: Mapping[str, Body],
+    bodies: Mapping[str, Subgraph],
     captured: Sequence[str],
     without_pass: Callable[[Sequence[Value]], Computed],
 ) -> None:
@@ -294,3 +311,52 @@ def _note_origin(node: Node, proto: NodeProto) -> None:
         if entry.key == "pkg.torch.onnx.stack_trace":
             lines = _TRACE_ENTRY.findall(entry.value)
             node.trace = [SourceLine(file, int(line), *rest) for file, line, *rest in lines]
+
+
+#: A weight with no more elements than this may be a shape, which inference reads.
+_SMALL = 64
+
+
+def model_like(model: ModelProto, graph: GraphProto) -> ModelProto:
+    """A model of this graph, with another model's opsets and functions."""
+    return helper.make_model(
+        graph,
+        opset_imports=model.opset_import,
+        functions=model.functions,
+        ir_version=max(model.ir_version, 4),
+    )
+
+
+def infer_types(
+    model: ModelProto,
+    graph: Graph,
+    protos: Mapping[Node, NodeProto],
+    declared: Mapping[Tensor, TypeProto],
+) -> dict[Tensor, TypeProto]:
+    """The types that ONNX infers for a graph and its bodies. No big weight is read."""
+    # In order, since inference goes through the nodes once.
+    order = Closure(graph, list(graph.nodes.values()), ()).order
+    outline = helper.make_graph([protos[node] for node in order if node in protos], "types", [], [])
+    for tensor in graph.inputs:
+        outline.input.append(onnx.ValueInfoProto(name=tensor.name, type=declared.get(tensor)))
+    for weight in (node for node in order if node.op == "Initializer"):
+        tensor = weight.outputs[0]
+        if tensor.dtype is None or weight.compute is None:
+            continue
+        if math.prod(map(int, filter(None, tensor.shape or ()))) <= _SMALL:
+            outline.initializer.append(numpy_helper.from_array(weight.compute()[0], tensor.name))
+        else:
+            element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            outline.input.append(helper.make_tensor_value_info(tensor.name, element, tensor.shape))
+    types: dict[Tensor, TypeProto] = {}
+
+    def take(graph: Graph, nodes: Sequence[Node], inferred: GraphProto) -> None:
+        for info in inferred.value_info:
+            if info.name in graph.tensors:
+                types[graph.tensors[info.name]] = info.type
+        for node, proto in zip((n for n in nodes if n in protos), inferred.node, strict=True):
+            for body, inner in zip(node.bodies, subgraphs(proto), strict=False):
+                take(body, list(body.nodes.values()), inner)
+
+    take(graph, order, onnx.shape_inference.infer_shapes(model_like(model, outline)).graph)
+    return types

@@ -21,7 +21,7 @@ from onnx import ModelProto, helper
 
 from stepper.errors import StepperError
 from stepper.graph import Value
-from stepper.importers.onnx.exchange import from_ortvalue, is_raw, to_ortvalue
+from stepper.importers.onnx.types import from_ortvalue, is_raw, to_ortvalue
 from stepper.patches import replaced
 from stepper.values.arrays import size_of
 from stepper.values.dtypes import Array

@@ -12,10 +12,9 @@ import onnx
 
 from stepper.graph import Node
 from stepper.importers.onnx.backend import OnnxBackend
-from stepper.importers.onnx.files import read_model
-from stepper.importers.onnx.parts import write_model
+from stepper.importers.onnx.files import Weights, read_model
 from stepper.importers.onnx.runtime import Provider, Runtime
-from stepper.importers.onnx.weights import Weights
+from stepper.importers.onnx.writer import write_model
 from stepper.saving.folder import STORED, Folder, Record, write_json
 from stepper.saving.kernels import (
     CROSS_DEVICE_TOLERANCE,

@@ -11,9 +11,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.importers.onnx.functions import subgraphs
-from stepper.importers.onnx.inference import model_like
-from stepper.importers.onnx.reader import ModelReader
+from stepper.importers.onnx.control_flow import subgraphs
+from stepper.importers.onnx.reader import ModelReader, model_like
 from stepper.importers.onnx.types import is_packed, shape_of, type_of
 from stepper.saving.saver import Snapshot
 from stepper.values.dtypes import Array, is_text

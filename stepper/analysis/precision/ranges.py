@@ -26,13 +26,13 @@ def is_weight(node: Node) -> bool:
     return node.role in (Role.CONSTANT, Role.VARIABLE)
 
 
-def is_written(node: Node) -> bool:
+def is_literal(node: Node) -> bool:
     """Whether a node gives numbers that are written in the model, which converters clamp."""
     return node.role is Role.CONSTANT or node.word == "full"
 
 
 @dataclass
-class Extent:
+class ValueRange:
     """The finite values that a tensor took, as a narrow dtype sees them."""
 
     #: The largest size of an element that is too large, or 0. Masks are counted apart.
@@ -60,31 +60,31 @@ class Extent:
                 tiny += small.size
         self.has_many_underflows |= tiny > _MANY * flat.size
 
-    def widen(self, other: Extent) -> None:
+    def widen(self, other: ValueRange) -> None:
         """Take in the values that another has seen."""
         self.overflow, self.mask = max(self.overflow, other.overflow), min(self.mask, other.mask)
         self.underflow = min(self.underflow, other.underflow)
         self.has_many_underflows |= other.has_many_underflows
 
 
-class Seen(NamedTuple):
+class NodeRanges(NamedTuple):
     """What a survey knows of one node, in a form that another process can take in."""
 
     #: The node's place among all the model's, those in bodies included.
     position: int
     #: By output.
-    extents: dict[int, Extent]
+    by_tensor: dict[int, ValueRange]
     is_narrow: bool
     weight_bytes: int
 
 
-class Survey:
+class Ranges:
     """Watches float32 runs. It grows with the model, and not with the number of runs."""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
         #: Every float32 tensor that was seen.
-        self.extents: dict[Tensor, Extent] = {}
+        self.by_tensor: dict[Tensor, ValueRange] = {}
         #: The nodes that ran, in the order that they first did.
         self.ran: dict[Node, None] = {}
         #: The nodes that give floats of 16 bits as it is.
@@ -107,36 +107,36 @@ class Survey:
             if not isinstance(array, np.ndarray | np.generic):
                 continue
             if array.dtype == np.float32:
-                self.extents.setdefault(tensor, Extent()).add(np.asarray(array), self.dtype)
+                self.by_tensor.setdefault(tensor, ValueRange()).add(np.asarray(array), self.dtype)
                 self._weight_bytes[node] += array.nbytes * is_weight(node)
             elif array.dtype.name.endswith("float16") and node.role is Role.OP:
                 self.already_narrow.add(node)
         self.ran[node] = None
 
-    def seen_of(self, nodes: Iterable[Node], graph: Graph) -> list[Seen]:
+    def export(self, nodes: Iterable[Node], graph: Graph) -> list[NodeRanges]:
         """What is known of these nodes of a model."""
         positions = {node: position for position, node in enumerate(graph.all_nodes())}
         return [
-            Seen(
+            NodeRanges(
                 positions[node],
-                {t.slot: self.extents[t] for t in node.outputs if t in self.extents},
+                {t.slot: self.by_tensor[t] for t in node.outputs if t in self.by_tensor},
                 node in self.already_narrow,
                 self._weight_bytes[node],
             )
             for node in nodes
         ]
 
-    def take_in(self, seen: Iterable[Seen], graph: Graph) -> None:
+    def merge(self, seen: Iterable[NodeRanges], graph: Graph) -> None:
         """Add what another survey of the same model knows. Doing so twice changes nothing."""
         nodes = graph.all_nodes()
-        for position, extents, is_narrow, weight_bytes in seen:
+        for position, by_tensor, is_narrow, weight_bytes in seen:
             node = nodes[position]
             self.ran[node], self._weight_bytes[node] = None, weight_bytes
-            for slot, extent in extents.items():
-                self.extents.setdefault(node.outputs[slot], Extent()).widen(extent)
+            for slot, value_range in by_tensor.items():
+                self.by_tensor.setdefault(node.outputs[slot], ValueRange()).widen(value_range)
             if is_narrow:
                 self.already_narrow.add(node)
 
     def floats_at(self, node: Node) -> list[Tensor]:
         """A node's float32 outputs and inputs."""
-        return [tensor for tensor in (*node.outputs, *node.inputs) if tensor in self.extents]
+        return [tensor for tensor in (*node.outputs, *node.inputs) if tensor in self.by_tensor]

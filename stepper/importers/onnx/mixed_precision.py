@@ -1,11 +1,14 @@
-"""Writes a model in which some nodes are narrow, with a `Cast` wherever the two kinds meet."""
+"""Which of a model's nodes have a float16 or bfloat16 form, by their ops' schemas."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain, repeat
 from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -15,13 +18,155 @@ from stepper.closure import Closure
 from stepper.engine.capabilities import ConversionRules, MixedModel
 from stepper.errors import StepperError
 from stepper.graph import Graph, Node, Role, Tensor
-from stepper.importers.onnx.conversion import conversion_of, is_call, opset_for, opsets_of
-from stepper.importers.onnx.functions import subgraphs
-from stepper.importers.onnx.parts import stored
+from stepper.importers.onnx.control_flow import subgraphs
+from stepper.importers.onnx.private import runtime_schemas
 from stepper.importers.onnx.reader import ModelReader
 from stepper.importers.onnx.runtime import plain_reason
-from stepper.values.dtypes import Array
+from stepper.importers.onnx.writer import stored
+from stepper.values.dtypes import Array, DType
 from stepper.values.narrow_floats import clamped
+
+#: The opset that brought bfloat16, and the one that gave it to nearly all the other ops.
+_FIRST_BFLOAT16, _ALL_BFLOAT16 = 13, 22
+_FLOAT16, _BFLOAT16 = "tensor(float16)", "tensor(bfloat16)"
+#: The ops whose output has the type that an attribute gives, and that the writer knows how to set.
+_TYPED_BY_ATTRIBUTE = ("Cast", "ConstantOfShape")
+#: Another type would change these ops' codes, bits or random numbers, and not just round them.
+_BOUND_TO_FLOAT32 = ("BitCast", "DequantizeLinear", "QuantizeLinear")
+
+
+class FormalParameter(NamedTuple):
+    """One input or output of an op."""
+
+    #: Those with the same one, such as `T`, have the same type.
+    variable: str
+    types: Container[str]
+
+
+#: An op's inputs, and its outputs.
+Signature: TypeAlias = list[list[FormalParameter]]
+
+
+def conversion_rules(
+    reader: ModelReader, dtype: DType, floats: Container[Tensor], raised_to: int = _ALL_BFLOAT16
+) -> ConversionRules:
+    """What ONNX allows if the tensors `floats` are to have this dtype, once the opset is raised."""
+    conversion, opsets = ConversionRules(set(), set(), {}, {}), opsets_of(reader)
+    for node, proto in reader.protos.items():
+        conversion.names[node] = proto.name
+        if node.bodies:
+            conversion.captures.update(_captures(reader, node, proto))
+        elif node.role is not Role.CONSTANT:
+            version = opsets.get(proto.domain, 1)
+            signature = _signature(proto.op_type, proto.domain, version, raised_to)
+            places = _fixed_inputs(node, proto, signature, f"tensor({dtype.name})", floats)
+            if places is None:
+                conversion.fixed.add(node)
+            else:
+                conversion.fixed_inputs.update((node, place) for place in places)
+    return conversion
+
+
+def opsets_of(reader: ModelReader) -> dict[str, int]:
+    """The version of each domain that a model or one of its functions uses."""
+    return {
+        "" if opset.domain == "ai.onnx" else opset.domain: opset.version
+        for holder in (*reader.model.functions, reader.model)
+        for opset in holder.opset_import
+    }
+
+
+def opset_for(reader: ModelReader, mixed: MixedModel) -> int:
+    """The oldest opset, from the model's own on, in which the narrow nodes can have their dtype."""
+    own = opsets_of(reader).get("", 1)
+    if mixed.dtype.name != "bfloat16":
+        return own
+
+    def obstacles(version: int) -> tuple[set[Node], set[tuple[Node, int]]]:
+        fixed, inputs, *_ = conversion_rules(reader, mixed.dtype, mixed.floats, version)
+        return fixed & mixed.narrow, {each for each in inputs if each[0] in mixed.narrow}
+
+    fewest, versions = obstacles(_ALL_BFLOAT16), range(max(own, _FIRST_BFLOAT16), _ALL_BFLOAT16)
+    return next((each for each in versions if obstacles(each) == fewest), max(own, _ALL_BFLOAT16))
+
+
+def is_call(reader: ModelReader, proto: NodeProto) -> bool:
+    """Whether a node calls one of the model's own functions."""
+    return (proto.domain, proto.op_type, proto.overload) in reader.functions
+
+
+def _captures(
+    reader: ModelReader, node: Node, proto: NodeProto
+) -> Iterator[tuple[tuple[Node, int], list[Tensor]]]:
+    given = [at for at, name in enumerate(proto.input) if name]
+    if is_call(reader, proto):
+        yield from (((node, place), [node.bodies[0].inputs[at]]) for place, at in enumerate(given))
+        return
+    outer = [
+        tensor
+        for body, inner in zip(node.bodies, subgraphs(proto), strict=True)
+        for tensor in body.inputs
+        if all(tensor.name != own.name for own in inner.input)
+    ]
+    for place, tensor in list(enumerate(node.inputs))[len(given) :]:
+        yield (node, place), [each for each in outer if each.name == tensor.name]
+
+
+def _fixed_inputs(
+    node: Node,
+    proto: NodeProto,
+    signature: Signature | None,
+    narrow: str,
+    floats: Container[Tensor],
+) -> list[int] | None:
+    """The inputs that are float32 even in the node's narrow form, or None if it has none."""
+    holds_tensors = "Sequence" in proto.op_type or "Optional" in proto.op_type
+    is_special = holds_tensors or node.updates or proto.op_type in _BOUND_TO_FLOAT32
+    if signature is None or is_special or any(subgraphs(proto)):
+        return None
+    inputs = _of_floats(signature[0], proto.input, node.inputs, floats)
+    outputs = _of_floats(signature[1], proto.output, node.outputs, floats)
+    variables = {each.variable for each in inputs.values()}
+    if proto.op_type in _TYPED_BY_ATTRIBUTE:
+        variables.update(each.variable for each in outputs.values())
+    variables -= {
+        p.variable for p in (*inputs.values(), *outputs.values()) if narrow not in p.types
+    }
+    if not variables or any(each.variable not in variables for each in outputs.values()):
+        return None
+    return [place for place, each in inputs.items() if each.variable not in variables]
+
+
+def _of_floats(
+    parameters: Sequence[FormalParameter],
+    names: Sequence[str],
+    tensors: Sequence[Tensor],
+    floats: Container[Tensor],
+) -> dict[int, FormalParameter]:
+    # The last parameter may stand for any number of tensors.
+    present = (parameters[min(at, len(parameters) - 1)] for at, name in enumerate(names) if name)
+    pairs = enumerate(zip(present, tensors, strict=True))
+    return {place: parameter for place, (parameter, tensor) in pairs if tensor in floats}
+
+
+@cache
+def _signature(op: str, domain: str, version: int, raised_to: int) -> Signature | None:
+    """An op's inputs and outputs, from ONNX or else from onnxruntime."""
+    if not onnx.defs.has(op, version, domain):
+        found = runtime_schemas(op, domain)
+        newest = max((each for each in found if each <= version), default=None)
+        return None if newest is None else [[*map(FormalParameter._make, s)] for s in found[newest]]
+    old = onnx.defs.get_schema(op, version, domain)
+    new = old if domain else onnx.defs.get_schema(op, max(version, raised_to), domain)
+
+    def parameter(formal: Any, later: Any) -> FormalParameter:
+        # What takes float16 now takes bfloat16 too, if it does in the later version.
+        gained = later.types & {_BFLOAT16} if later and _FLOAT16 in formal.types else set()
+        return FormalParameter(formal.type_str, formal.types | gained)
+
+    sides = (old.inputs, new.inputs), (old.outputs, new.outputs)
+    return [[*map(parameter, now, chain(then, repeat(None)))] for now, then in sides]
+
 
 #: Past this many bytes the weights go to a file of their own. A message holds 2 GiB at most.
 MOST_EMBEDDED = 1 << 30
@@ -32,7 +177,7 @@ _NEVER_CAST = 64
 
 
 @dataclass(eq=False)
-class Slot:
+class MixedTensor:
     """One tensor of the old model, with its name in each width that the new one has it in."""
 
     name: str
@@ -59,8 +204,8 @@ def save_mixed(reader: ModelReader, mixed: MixedModel, path: Path, weights: Path
     model.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
     # Before version 4, every weight has to be an input as well.
     model.ir_version = max(model.ir_version, 4)
-    conversion = conversion_of(reader, mixed.dtype, mixed.floats)
-    _Writer(reader, mixed, conversion, weights).write_main(model.graph)
+    conversion = conversion_rules(reader, mixed.dtype, mixed.floats)
+    _MixedWriter(reader, mixed, conversion, weights).write_main(model.graph)
     if (version := opset_for(reader, mixed)) > opsets[""]:
         model = _raised(model, version)
     path.write_bytes(model.SerializeToString())
@@ -82,7 +227,7 @@ def _raised(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
     return raised
 
 
-class _Writer:
+class _MixedWriter:
     def __init__(
         self, reader: ModelReader, mixed: MixedModel, conversion: ConversionRules, weights: Path
     ) -> None:
@@ -112,20 +257,22 @@ class _Writer:
         for name in {each.name for each in (*into.input, *old.output)}:
             self._tensor_names.unique_name(name)
         self._outputs = set(graph.outputs)
-        slots = [Slot(t.name, into, versions={False: t.name}) for t in graph.inputs]
+        slots = [MixedTensor(t.name, into, versions={False: t.name}) for t in graph.inputs]
         results = self._write_nodes(graph, slots, into)
         for name, slot in dict(zip((t.name for t in graph.outputs), results, strict=True)).items():
             self._name_output(slot, name, into)
         into.output.extend(old.output)
 
-    def _name_output(self, slot: Slot, name: str, into: GraphProto) -> None:
+    def _name_output(self, slot: MixedTensor, name: str, into: GraphProto) -> None:
         if False in slot.versions or slot.is_output:
             if (source := self._as(slot, False)) != name:
                 self._add(into, "Identity", source, name)
         else:
             self._as(slot, False, name)
 
-    def _write_nodes(self, graph: Graph, inputs: Sequence[Slot], into: GraphProto) -> list[Slot]:
+    def _write_nodes(
+        self, graph: Graph, inputs: Sequence[MixedTensor], into: GraphProto
+    ) -> list[MixedTensor]:
         """Write what a graph's outputs need, and return those."""
         slots = dict(zip(graph.inputs, inputs, strict=True))
         for node in Closure(graph, graph.outputs, ()).order:
@@ -136,11 +283,13 @@ class _Writer:
                 slots.update(zip(node.outputs, made, strict=True))
         return [slots[tensor] for tensor in graph.outputs]
 
-    def _write_node(self, node: Node, inputs: list[Slot], into: GraphProto) -> list[Slot]:
+    def _write_node(
+        self, node: Node, inputs: list[MixedTensor], into: GraphProto
+    ) -> list[MixedTensor]:
         old, is_narrow = self._reader.protos[node], node in self._mixed.narrow
         if is_call(self._reader, old):
             given = iter(inputs)
-            arguments = [next(given) if name else Slot("", into) for name in old.input]
+            arguments = [next(given) if name else MixedTensor("", into) for name in old.input]
             results = self._write_nodes(node.bodies[0], arguments, into)
             return [slot for slot, name in zip(results, old.output, strict=False) if name]
         if node.bodies:
@@ -182,7 +331,7 @@ class _Writer:
         inputs: Iterable[str],
         widths: Sequence[bool],
         into: GraphProto,
-    ) -> list[Slot]:
+    ) -> list[MixedTensor]:
         """Connect a node, and add it to the graph."""
         slots = [*map(self._named_slot, node.outputs, widths, [into] * len(widths))]
         given, made = iter(inputs), (slot.versions[slot.is_narrow] for slot in slots)
@@ -191,15 +340,15 @@ class _Writer:
         into.node.append(new)
         return slots
 
-    def _slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> Slot:
-        return Slot(tensor.name, home, is_narrow, tensor in self._outputs)
+    def _slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> MixedTensor:
+        return MixedTensor(tensor.name, home, is_narrow, tensor in self._outputs)
 
-    def _named_slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> Slot:
+    def _named_slot(self, tensor: Tensor, is_narrow: bool, home: GraphProto) -> MixedTensor:
         slot = self._slot(tensor, is_narrow, home)
         slot.versions[is_narrow] = self._name_for(slot, is_narrow)
         return slot
 
-    def _name_for(self, slot: Slot, narrow: bool) -> str:
+    def _name_for(self, slot: MixedTensor, narrow: bool) -> str:
         """A tensor keeps its name in the first width that is written, and an output in float32."""
         if slot.is_output and not narrow:
             return slot.name
@@ -209,7 +358,7 @@ class _Writer:
 
     # Weights and casts
 
-    def _weight(self, node: Node, into: GraphProto) -> Slot:
+    def _weight(self, node: Node, into: GraphProto) -> MixedTensor:
         assert node.compute is not None
         slot = self._slot(node.outputs[0], node in self._mixed.narrow, into)
         slot.weight = node.compute()[0]
@@ -218,7 +367,7 @@ class _Writer:
     def _narrowed(self, array: Array) -> Array:
         return clamped(array, self._mixed.dtype).astype(self._mixed.dtype)
 
-    def _cast(self, node: Node, source: Slot, into: GraphProto) -> Slot:
+    def _cast(self, node: Node, source: MixedTensor, into: GraphProto) -> MixedTensor:
         """A `Cast` to float32 goes straight to the width that is needed, or is left out."""
         if node.inputs[0] in self._mixed.floats:
             return source
@@ -226,7 +375,7 @@ class _Writer:
         slot.cast_from, slot.node_name = self._as(source, False), self._mixed.names[node]
         return slot
 
-    def _as(self, slot: Slot, narrow: bool, name: str | None = None) -> str:
+    def _as(self, slot: MixedTensor, narrow: bool, name: str | None = None) -> str:
         """The name of a tensor in one width, which is made now if it is not there yet."""
         if narrow in slot.versions:
             return slot.versions[narrow]
@@ -257,12 +406,14 @@ class _Writer:
 
     # Loops and branches
 
-    def _write_bodies(self, node: Node, inputs: list[Slot], into: GraphProto) -> list[Slot]:
+    def _write_bodies(
+        self, node: Node, inputs: list[MixedTensor], into: GraphProto
+    ) -> list[MixedTensor]:
         old, new = self._reader.protos[node], self._copy(node)
         count = len([*filter(None, old.input)])
         outer = {t.name: slot for t, slot in zip(node.inputs[count:], inputs[count:], strict=True)}
         given = iter(inputs)
-        own = [next(given) if name else Slot("", into) for name in old.input]
+        own = [next(given) if name else MixedTensor("", into) for name in old.input]
         carried = _carried(node, len(own))
         widths = self._entry_widths(node, own, carried)
         names = [self._as(slot, w) for slot, w in zip(own, widths, strict=True) if slot.name]
@@ -282,7 +433,9 @@ class _Writer:
         wanted = [width for width, name in zip(ends, old.output, strict=False) if name]
         return self._finish(node, new, names, wanted, into)
 
-    def _entry_widths(self, node: Node, own: Sequence[Slot], carried: dict[int, int]) -> list[bool]:
+    def _entry_widths(
+        self, node: Node, own: Sequence[MixedTensor], carried: dict[int, int]
+    ) -> list[bool]:
         """Which values go into a body narrow: those that are, and those that it would round."""
         widths, body = [slot.is_narrow for slot in own], node.bodies[0]
         narrow, floats = self._mixed.narrow, self._mixed.floats
@@ -299,8 +452,8 @@ class _Writer:
         old: GraphProto,
         new: GraphProto,
         widths: Sequence[bool],
-        outer: dict[str, Slot],
-    ) -> list[Slot]:
+        outer: dict[str, MixedTensor],
+    ) -> list[MixedTensor]:
         new.Clear()
         new.name, own = old.name, {}
         for at, formal in enumerate(old.input):
@@ -310,7 +463,9 @@ class _Writer:
                 new.input.append(self._declared(formal, slot.versions[is_narrow], is_narrow))
         return self._write_nodes(body, [own.get(t) or outer[t.name] for t in body.inputs], new)
 
-    def _add_output(self, body: GraphProto, old: ValueInfoProto, slot: Slot, narrow: bool) -> None:
+    def _add_output(
+        self, body: GraphProto, old: ValueInfoProto, slot: MixedTensor, narrow: bool
+    ) -> None:
         name = self._as(slot, narrow)
         # Each output of a body has to be made by a node of that body, and be its only such output.
         is_made_here = any(name in node.output for node in body.node)

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
 from typing import TypeAlias
 
-from stepper.analysis.precision.survey import Survey, is_weight, is_written
+from stepper.analysis.precision.ranges import Ranges, is_literal, is_weight
 from stepper.closure import reach
 from stepper.engine.backend import Backend
 from stepper.engine.capabilities import ConversionRules, MixedModel, MixedPrecision
@@ -28,10 +28,10 @@ Use: TypeAlias = tuple[Node, int] | None
 class Choices:
     """The nodes of one model that can be either float32 or narrow."""
 
-    def __init__(self, backend: Backend, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, backend: Backend, ranges: Ranges) -> None:
+        self.ranges = ranges
         self.conversion = conversion = (
-            backend.conversion_rules(survey.dtype, survey.extents)
+            backend.conversion_rules(ranges.dtype, ranges.by_tensor)
             if isinstance(backend, MixedPrecision)
             else ConversionRules(set(), set(), {}, {})
         )
@@ -43,7 +43,7 @@ class Choices:
         self.names: dict[Node, str] = {}
         self.owners: dict[Node, list[Node]] = {}
         self._name_nodes(graphs)
-        touching = [node for node in survey.ran if survey.floats_at(node) and not node.bodies]
+        touching = [node for node in ranges.ran if ranges.floats_at(node) and not node.bodies]
         self.unsupported = [node for node in touching if node in conversion.fixed]
         #: The nodes that go by each name, in the order that they run.
         self.nodes: dict[str, list[Node]] = {}
@@ -51,7 +51,7 @@ class Choices:
         for node in touching:
             if is_weight(node):
                 uses = self.uses(node.outputs[0])
-                if uses and all(use and use[0] not in survey.ran for use in uses):
+                if uses and all(use and use[0] not in ranges.ran for use in uses):
                     continue
                 if node not in conversion.names:
                     self._weights[node] = uses
@@ -102,11 +102,11 @@ class Choices:
     def _is_wide(self, use: Use, narrow: set[Node]) -> bool:
         return use is None or use[0] not in narrow or use in self.conversion.fixed_inputs
 
-    def spared(self, node: Node, narrow: set[Node]) -> list[Tensor]:
+    def unrounded(self, node: Node, narrow: set[Node]) -> list[Tensor]:
         """The tensors that a wide node takes or hands on in float32, with no rounding."""
         return [
             tensor
-            for tensor in self.survey.floats_at(node)
+            for tensor in self.ranges.floats_at(node)
             if tensor.node not in narrow
             and (
                 tensor.node is not node or any(self._is_wide(u, narrow) for u in self.uses(tensor))
@@ -121,29 +121,31 @@ class Choices:
             for name in plan
             for node in self.nodes[name]
             # A constant that is kept is not clamped.
-            for tensor in (node.outputs if is_written(node) else self.spared(node, narrow))
+            for tensor in (node.outputs if is_literal(node) else self.unrounded(node, narrow))
         )
 
     def groups(self, plan: Plan) -> list[Plan]:
         """The parts of a plan that float32 values hold together."""
         narrow = self.narrow(plan)
-        spared = {
+        unrounded = {
             name: [
                 tensor
                 for node in self.nodes[name]
-                for tensor in self.spared(node, narrow)
+                for tensor in self.unrounded(node, narrow)
                 if tensor.node.role is not Role.PLACEHOLDER
             ]
             for name in plan
         }
         sharing: dict[Tensor, list[str]] = {}
-        for name, tensors in spared.items():
+        for name, tensors in unrounded.items():
             for tensor in tensors:
                 sharing.setdefault(tensor, []).append(name)
         groups, left = [], set(plan)
         for name in self.in_order(plan):
             if name in left:
-                group = reach([name], lambda n: (other for t in spared[n] for other in sharing[t]))
+                group = reach(
+                    [name], lambda n: (other for t in unrounded[n] for other in sharing[t])
+                )
                 groups.append(frozenset(group))
                 left -= group
         return groups
@@ -151,7 +153,7 @@ class Choices:
     def mixed(self, plan: Plan) -> MixedModel:
         """The model under a plan, for its importer to write."""
         narrow = frozenset(self.narrow(plan))
-        return MixedModel(self.survey.dtype, self.survey.extents, narrow, self.names)
+        return MixedModel(self.ranges.dtype, self.ranges.by_tensor, narrow, self.names)
 
     def block_list(self, plan: Plan) -> list[str]:
         """A plan's names, each after those of the loops, branches and calls around it."""

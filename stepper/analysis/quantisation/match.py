@@ -16,21 +16,19 @@ import numpy as np
 from stepper.analysis.diff.layouts import layouts, with_masks_of
 from stepper.analysis.diff.sides import Reference, Side, is_weight, made_from, stand_in
 from stepper.analysis.diff.signatures import pair_inputs
-from stepper.analysis.quantisation.codes import Codes
-from stepper.analysis.quantisation.counterparts import (
+from stepper.analysis.quantisation.codes import Codes, QuantGrid
+from stepper.analysis.quantisation.noise import NudgedRuns, powers
+from stepper.analysis.quantisation.segments import (
     Counterpart,
+    Segment,
     following,
     nodes_between,
     recomputed,
 )
-from stepper.analysis.quantisation.grids import Grid
-from stepper.analysis.quantisation.noise import powers
-from stepper.analysis.quantisation.nudging import NudgedRuns
-from stepper.analysis.quantisation.step import Step
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
-from stepper.errors import StepperError
+from stepper.errors import OpError, StepperError
 from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array, is_float
 
@@ -39,7 +37,7 @@ _CLAMPS = ("relu", "clip")
 # Ops that no exporter splits into several.
 _SINGLE_OPS = frozenset(("add", "conv", "matmul", "mul", "sigmoid", "sub", "tanh", *_CLAMPS))
 _MOST_OPTIONS = 24
-_LONGEST_STEP = 300
+_LONGEST_SEGMENT = 300
 _SAMPLE = 2048
 # With more noise than this, a tensor is known only by its name or its op.
 _LEAST_DB = 6.0
@@ -47,7 +45,7 @@ _LEAST_DB = 6.0
 _FEW_ELEMENTS, _ROOM_FOR_FEW = 64, 9
 
 
-class Option(NamedTuple):
+class ValuedMatch(NamedTuple):
     """A tensor of the reference that a step may end in."""
 
     counterpart: Counterpart
@@ -57,14 +55,14 @@ class Option(NamedTuple):
     is_in_place: bool
 
 
-class Guess(NamedTuple):
+class PossibleMatch(NamedTuple):
     """An option without its value, which would hold memory for the rest of the run."""
 
     counterpart: Counterpart
     is_in_place: bool
 
 
-class Steps(Side):
+class Segments(Side):
     """The candidate's run on the reference's values, with the steps that it falls into."""
 
     def __init__(
@@ -85,15 +83,15 @@ class Steps(Side):
         self.may_pair = may_pair
         self.pairs: dict[Tensor, Counterpart] = {}
         #: The step that ends in each tensor that pairs, in order. An input has none.
-        self.ending_in: dict[Tensor, Step] = {}
+        self.ending_in: dict[Tensor, Segment] = {}
         #: For tensors that pair with nothing or not with their namesake: what they may be.
-        self.doubtful: dict[Tensor, list[Guess]] = {}
+        self.doubtful: dict[Tensor, list[PossibleMatch]] = {}
         self._found: set[Tensor] = set()
         self._nudged = NudgedRuns(candidate, codes)
         # Tensors that lost values beyond their grid's range, which nudging does not measure.
         self._clipped: set[Tensor] = set()
 
-    def advance(self, watch: Stop | None) -> Steps:
+    def advance(self, watch: Stop | None) -> Segments:
         """Run to the end, and pair each tensor as it comes."""
         graphs = self.reference.closure.graph, self.closure.graph
         for ours, theirs in pair_inputs(*graphs).items():
@@ -111,39 +109,39 @@ class Steps(Side):
         """The real values of a tensor that pairs."""
         return np.asarray(self.codes.real_value(self.run.root, tensor))
 
-    def grid_of(self, tensor: Tensor) -> Grid | None:
+    def grid_of(self, tensor: Tensor) -> QuantGrid | None:
         """The grid of a tensor that holds codes."""
         return self.codes.grid_of(self.run.root, tensor)
 
-    def right_value(self, tensor: Tensor) -> Array:
+    def reference_value(self, tensor: Tensor) -> Array:
         """The reference's value for a tensor that pairs, in the candidate's layout."""
         pair = self.pairs[tensor]
         return pair.as_ours(np.asarray(self.reference.value(pair.tensor)))
 
-    def rounded_inputs(self, step: Step) -> dict[Tensor, Array]:
+    def rounded_inputs(self, segment: Segment) -> dict[Tensor, Array]:
         """The real values of the inputs that a step has only on a grid."""
-        inner = {op.rounds for node in step.nodes if (op := self.codes.ops.get(node))}
-        coded = {t: self.real(t) for t in step.inputs if t in self.codes.written}
-        floats = {t: self.real(t) for t in step.inputs if t in inner}
-        return coded | {t: Grid.spanning(array).rounded(array) for t, array in floats.items()}
+        inner = {op.rounds for node in segment.nodes if (op := self.codes.ops.get(node))}
+        coded = {t: self.real(t) for t in segment.inputs if t in self.codes.written}
+        floats = {t: self.real(t) for t in segment.inputs if t in inner}
+        return coded | {t: QuantGrid.spanning(array).rounded(array) for t, array in floats.items()}
 
     def as_reference(self, counterpart: Counterpart, inputs: Mapping[Tensor, Array]) -> Array:
         """What the reference's nodes make of these values for some of the candidate's tensors."""
         values = {self.pairs[t].tensor: self.pairs[t].as_theirs(v) for t, v in inputs.items()}
         return counterpart.as_ours(recomputed(self.reference, counterpart.tensor, values))
 
-    def their_nodes(self, step: Step, end: Tensor | None = None) -> list[Node]:
+    def their_nodes(self, segment: Segment, end: Tensor | None = None) -> list[Node]:
         """The reference's nodes that a step does the work of, if possible without the layouts."""
-        starts = [self.pairs[tensor].tensor for tensor in step.inputs]
-        end = end or self.pairs[step.end].tensor
+        starts = [self.pairs[tensor].tensor for tensor in segment.inputs]
+        end = end or self.pairs[segment.end].tensor
         nodes = nodes_between(self.reference, starts, end) or [end.node]
         return [node for node in nodes if not traits_of(node).layout] or nodes
 
-    def is_written_out(self, step: Step, end: Tensor | None = None) -> bool:
+    def is_decomposed(self, segment: Segment, end: Tensor | None = None) -> bool:
         """Whether a step may be the parts of an op that the reference has in one node."""
-        first, *later = self.their_nodes(step, end)
-        is_input = any(self.pairs[tensor].tensor.node is first for tensor in step.inputs)
-        is_split = len(step.working) > 1 and first.word not in _SINGLE_OPS and not is_input
+        first, *later = self.their_nodes(segment, end)
+        is_input = any(self.pairs[tensor].tensor.node is first for tensor in segment.inputs)
+        is_split = len(segment.compute_nodes) > 1 and first.word not in _SINGLE_OPS and not is_input
         return is_split and all(node.word in _CLAMPS for node in later)
 
     def _after(self, frame: Frame, node: Node) -> None:
@@ -155,46 +153,46 @@ class Steps(Side):
     def _pair(self, ours: Tensor) -> None:
         codes, frame = self.codes, self.run.root
         is_output = ours in self.outputs
-        is_passed_over = ours in codes.settled or ours in codes.unreadable
+        is_passed_over = ours in codes.static or ours in codes.unreadable
         if ours in self.pairs or (is_passed_over and not is_output):
             return
-        actual, step = codes.real(frame, ours), self._step_to(ours)
-        if actual is None or step is None or not (is_output or actual.size):
+        actual, segment = codes.real(frame, ours), self._segment_to(ours)
+        if actual is None or segment is None or not (is_output or actual.size):
             return
-        options = self._options(step, actual)
-        if options and self._is_accepted(step, options[0], actual):
-            self._take(step, options[0], actual)
-            namesakes = [o for o in options if self._is_namesake(step, o.counterpart.tensor)]
-            if namesakes and powers(namesakes[0].expected, actual).db < _LEAST_DB:
-                self.doubtful[ours] = _as_guesses(o for o in namesakes if o is not options[0])
+        options = self._options(segment, actual)
+        if options and self._is_accepted(segment, options[0], actual):
+            self._take(segment, options[0], actual)
+            same_named = [o for o in options if self._has_same_name(segment, o.counterpart.tensor)]
+            if same_named and powers(same_named[0].expected, actual).db < _LEAST_DB:
+                self.doubtful[ours] = _as_guesses(o for o in same_named if o is not options[0])
             return
-        self.doubtful[ours] = _as_guesses(o for o in options if not self._lacks_bias(step, o))
+        self.doubtful[ours] = _as_guesses(o for o in options if not self._lacks_bias(segment, o))
         if (grid := self.grid_of(ours)) is not None and _reaches_bounds(grid, actual):
             self._clipped.add(ours)
 
-    def _step_to(self, end: Tensor) -> Step | None:
+    def _segment_to(self, end: Tensor) -> Segment | None:
         nodes, inputs = [end.node], dict[Tensor, None]()
         seen = set(nodes)
         for node in nodes:
-            if len(nodes) > _LONGEST_STEP and end not in self.outputs:
+            if len(nodes) > _LONGEST_SEGMENT and end not in self.outputs:
                 return None
             is_run = node in self.run.root.done
             for tensor in self.closure.inputs_of(node) if is_run else ():
                 if tensor in self.pairs:
                     inputs[tensor] = None
-                elif tensor not in self.codes.settled and tensor.node not in seen:
+                elif tensor not in self.codes.static and tensor.node not in seen:
                     seen.add(tensor.node)
                     nodes.append(tensor.node)
-        return Step(end, self.closure.sorted(nodes), self.in_order(inputs)[::-1], self.codes)
+        return Segment(end, self.closure.sorted(nodes), self.in_order(inputs)[::-1], self.codes)
 
     # What a tensor may be
 
-    def _options(self, step: Step, actual: Array) -> list[Option]:
+    def _options(self, segment: Segment, actual: Array) -> list[ValuedMatch]:
         """The likeliest of the reference's tensors, the nearest in value first."""
         ranked = sorted(
-            self._counterparts(step, actual), key=lambda each: self._doubt(step, each, actual)
+            self._counterparts(segment, actual), key=lambda each: self._doubt(segment, each, actual)
         )
-        if not (inputs := self.rounded_inputs(step)):
+        if not (inputs := self.rounded_inputs(segment)):
             return ranked
         likeliest = [*ranked[:2], *[each for each in ranked[2:] if each.is_in_place][:3]]
         redone = {option.counterpart: option for option in ranked}
@@ -203,60 +201,66 @@ class Steps(Side):
             with suppress(StepperError):
                 expected = self.as_reference(option.counterpart, inputs)
                 redone[option.counterpart] = option._replace(expected=expected)
-        return sorted(redone.values(), key=lambda each: self._doubt(step, each, actual))
+        return sorted(redone.values(), key=lambda each: self._doubt(segment, each, actual))
 
-    def _counterparts(self, step: Step, actual: Array) -> Iterator[Option]:
-        if (guess := self.guesses.get(step.end)) is not None:
-            yield Option(guess, guess.as_ours(np.asarray(self.reference.value(guess.tensor))), True)
+    def _counterparts(self, segment: Segment, actual: Array) -> Iterator[ValuedMatch]:
+        if (guess := self.guesses.get(segment.end)) is not None:
+            yield ValuedMatch(
+                guess, guess.as_ours(np.asarray(self.reference.value(guess.tensor))), True
+            )
             return
-        is_output = step.end in self.outputs
-        for theirs in self._nearby(step, actual.size):
+        is_output = segment.end in self.outputs
+        for theirs in self._nearby(segment, actual.size):
             array = self.reference.array(theirs)
             if array is None or not (is_output or is_float(array.dtype) == is_float(actual.dtype)):
                 continue
-            is_in_place = is_output or step.is_conversion or self._is_in_place(step, theirs)
+            is_in_place = is_output or segment.is_conversion or self._is_in_place(segment, theirs)
             views = [array] if is_output else [*layouts(array, actual.shape)]
-            is_passed_on = step.is_conversion and not is_output
-            turn = self.pairs[step.inputs[0]].turn if is_passed_on else _best_turn(views, actual)
+            is_passed_on = segment.is_conversion and not is_output
+            turn = self.pairs[segment.inputs[0]].turn if is_passed_on else _best_turn(views, actual)
             shape = array.shape if is_output else actual.shape
-            yield Option(Counterpart(theirs, array.shape, shape, turn), views[turn], is_in_place)
+            yield ValuedMatch(
+                Counterpart(theirs, array.shape, shape, turn), views[turn], is_in_place
+            )
 
-    def _nearby(self, step: Step, size: int) -> list[Tensor]:
-        reference, starts = self.reference, [self.pairs[t].tensor for t in step.inputs]
-        if step.end in self.outputs:
-            return [self.outputs[step.end]]
-        if step.is_conversion:
+    def _nearby(self, segment: Segment, size: int) -> list[Tensor]:
+        reference, starts = self.reference, [self.pairs[t].tensor for t in segment.inputs]
+        if segment.end in self.outputs:
+            return [self.outputs[segment.end]]
+        if segment.is_conversion:
             clamps = (t for t in made_from(starts[0]) if t.node.word in _CLAMPS)
-            is_coded = step.end in self.codes.written and len(starts[0].consumers) == 1
+            is_coded = segment.end in self.codes.written and len(starts[0].consumers) == 1
             return [starts[0], *(t for t in clamps if is_coded and t in reference.sizes)]
         graph = reference.closure.graph
-        namesake = graph.nodes.get(self.codes.float_name(step.core))
-        named = [graph.tensors.get(step.end.name), *(namesake.outputs if namesake else ())]
+        same_name = graph.nodes.get(self.codes.float_name(segment.core))
+        named = [graph.tensors.get(segment.end.name), *(same_name.outputs if same_name else ())]
         nearby = [t for t in named if t is not None and reference.sizes.get(t) == size]
         nearby += following(reference, starts, size, _MOST_OPTIONS)
-        if not any(is_float(self.real(tensor).dtype) for tensor in step.inputs):
+        if not any(is_float(self.real(tensor).dtype) for tensor in segment.inputs):
             unfound = (t for t, n in reference.sizes.items() if n == size and t not in self._found)
             nearby += islice(unfound, _MOST_OPTIONS)
-        return [t for t in dict.fromkeys(nearby) if self.may_pair(step.end, t)]
+        return [t for t in dict.fromkeys(nearby) if self.may_pair(segment.end, t)]
 
-    def _is_namesake(self, step: Step, theirs: Tensor) -> bool:
-        is_cores = theirs.node.name == self.codes.float_name(step.core)
-        is_cores &= theirs.slot == step.end.slot
-        return theirs.name == step.end.name or (is_cores and step.core is step.end.node)
+    def _has_same_name(self, segment: Segment, theirs: Tensor) -> bool:
+        is_cores = theirs.node.name == self.codes.float_name(segment.core)
+        is_cores &= theirs.slot == segment.end.slot
+        return theirs.name == segment.end.name or (is_cores and segment.core is segment.end.node)
 
-    def _is_in_place(self, step: Step, theirs: Tensor) -> bool:
+    def _is_in_place(self, segment: Segment, theirs: Tensor) -> bool:
         """Whether a tensor has the step's name, or comes from the same op on the same inputs."""
-        if self._is_namesake(step, theirs):
+        if self._has_same_name(segment, theirs):
             return True
-        is_first = step.core is step.working[0] and theirs not in self._found
-        if not is_first or theirs.node.word != self.codes.word(step.core):
+        is_first = segment.core is segment.compute_nodes[0] and theirs not in self._found
+        if not is_first or theirs.node.word != self.codes.word(segment.core):
             return False
-        equals = (self.reference.equals(self.pairs[tensor].tensor) for tensor in step.inputs)
+        equals = (self.reference.equals(self.pairs[tensor].tensor) for tensor in segment.inputs)
         return all(any(t in theirs.node.inputs for t in each) for each in equals)
 
-    def _doubt(self, step: Step, option: Option, actual: Array) -> tuple[float, bool, bool]:
+    def _doubt(
+        self, segment: Segment, option: ValuedMatch, actual: Array
+    ) -> tuple[float, bool, bool]:
         """Less for a likelier option. Between two that are about as near, the place decides."""
-        if step.is_conversion:
+        if segment.is_conversion:
             # However much is clipped at the top, the other end tells whether there was a ReLU.
             return powers(option.expected, actual).noise, False, False
         ratio = _sampled(option.expected, actual)
@@ -265,16 +269,18 @@ class Steps(Side):
 
     # Whether it is that
 
-    def _is_accepted(self, step: Step, option: Option, actual: Array) -> bool:
+    def _is_accepted(self, segment: Segment, option: ValuedMatch, actual: Array) -> bool:
         """Fills in whether rounding explains the step, and says whether it pairs."""
-        ours, grid = step.end, self.grid_of(step.end)
+        ours, grid = segment.end, self.grid_of(segment.end)
         expected = option.expected
         measured = error = powers(expected, actual)
-        allowed = self._nudged.spread(ours, actual) if step.rounds else 0.0
+        allowed = self._nudged.spread(ours, actual) if segment.rounds else 0.0
         allowed *= _ROOM_FOR_FEW if actual.size < _FEW_ELEMENTS else 1
         if grid is not None and expected.shape == actual.shape:
             # Clipped, a step's own input can look much like its result.
-            is_input = any(self.pairs[t].tensor is option.counterpart.tensor for t in step.inputs)
+            is_input = any(
+                self.pairs[t].tensor is option.counterpart.tensor for t in segment.inputs
+            )
             if option.is_in_place or not is_input:
                 error = powers(grid.clipped(expected), actual)
             allowed += grid.step_power(actual)
@@ -282,44 +288,44 @@ class Steps(Side):
         atol = self.reference.fitted(self.precision[ours], option.counterpart.tensor).atol
         allowed += rtol**2 * measured.signal + atol**2 * actual.size
         is_near = measured.db >= _LEAST_DB
-        step.is_explained = error.noise <= allowed or (
-            is_near and self._is_unmeasured(step, option)
+        segment.is_explained = error.noise <= allowed or (
+            is_near and self._is_unmeasured(segment, option)
         )
 
-        if ours in self.outputs or ours in self.guesses or step.is_conversion:
+        if ours in self.outputs or ours in self.guesses or segment.is_conversion:
             return True
-        if self._lacks_bias(step, option):
+        if self._lacks_bias(segment, option):
             return False
-        if step.is_explained:
+        if segment.is_explained:
             return is_near or option.is_in_place
         # Integer kernels overflow on some processors, in every layer alike.
-        return is_near and step.takes_codes and bool(step.weights) and option.is_in_place
+        return is_near and segment.takes_codes and bool(segment.weights) and option.is_in_place
 
-    def _is_unmeasured(self, step: Step, option: Option) -> bool:
+    def _is_unmeasured(self, segment: Segment, option: ValuedMatch) -> bool:
         """Whether a step has noise that nudging does not show: in a body, or from clipping."""
-        if not self.codes.rounding_within.isdisjoint(step.nodes):
+        if not self.codes.rounding_within.isdisjoint(segment.nodes):
             return True
         # Clipping is seen where it happens, unless that is within one op of the reference's.
-        clips = any(not self._clipped.isdisjoint(node.outputs) for node in step.nodes)
-        return clips and self.is_written_out(step, option.counterpart.tensor)
+        clips = any(not self._clipped.isdisjoint(node.outputs) for node in segment.nodes)
+        return clips and self.is_decomposed(segment, option.counterpart.tensor)
 
-    def _lacks_bias(self, step: Step, option: Option) -> bool:
+    def _lacks_bias(self, segment: Segment, option: ValuedMatch) -> bool:
         """Whether the candidate has yet to add a bias that the reference's op includes."""
         return (
-            step.rounds
+            segment.rounds
             and option.counterpart.tensor.node.word in ("conv", "gemm", "linear", "batch_norm")
-            and _is_biased_next(step.end, self.codes)
+            and _is_biased_next(segment.end, self.codes)
             and not any(
                 node.word == "add" and any(map(is_weight, node.inputs))
                 for node in option.counterpart.tensor.consumers
             )
         )
 
-    def _take(self, step: Step, option: Option, actual: Array) -> None:
-        ours, frame = step.end, self.run.root
-        self.pairs[ours], self.ending_in[ours] = option.counterpart, step
+    def _take(self, segment: Segment, option: ValuedMatch, actual: Array) -> None:
+        ours, frame = segment.end, self.run.root
+        self.pairs[ours], self.ending_in[ours] = option.counterpart, segment
         self._found.add(option.counterpart.tensor)
-        right = self.right_value(ours)
+        right = self.reference_value(ours)
         if right.shape == actual.shape and ours not in frame.given:
             grid = self.grid_of(ours)
             right = with_masks_of(actual, right) if grid is None else grid.encode(right)
@@ -327,8 +333,8 @@ class Steps(Side):
             self._nudged.share({ours: frame.value(ours)})
 
 
-def _as_guesses(options: Iterable[Option]) -> list[Guess]:
-    return [Guess(option.counterpart, option.is_in_place) for option in options]
+def _as_guesses(options: Iterable[ValuedMatch]) -> list[PossibleMatch]:
+    return [PossibleMatch(option.counterpart, option.is_in_place) for option in options]
 
 
 def _sampled(expected: Array, actual: Array) -> float:
@@ -348,7 +354,7 @@ def _best_turn(views: Sequence[Array], actual: Array) -> int:
     return best if 2 * distances[best] < distances[0] else 0
 
 
-def _reaches_bounds(grid: Grid, values: Array) -> bool:
+def _reaches_bounds(grid: QuantGrid, values: Array) -> bool:
     return any(((values == bound) & (values != 0)).any() for bound in grid.bounds)
 
 
@@ -357,6 +363,77 @@ def _is_biased_next(tensor: Tensor, codes: Codes) -> bool:
     while len(tensor.consumers) == 1 and (node := tensor.consumers[0]).outputs:
         if not (codes.is_conversion(node) or traits_of(node).layout):
             others = (t for t in node.inputs if t is not tensor)
-            return codes.word(node) == "add" and codes.settled.issuperset(others)
+            return codes.word(node) == "add" and codes.static.issuperset(others)
         tensor = node.outputs[0]
     return False
+
+
+_MOST_TRIALS = 24
+# How many tensors are tried whose names or ops give them a place, and how many in one long step.
+_MOST_IN_PLACE, _MOST_IN_A_SEGMENT = 3, 6
+_OPTIONS_EACH = 3
+
+
+def with_faults_paired(segments: Segments, watch: Stop | None) -> Segments:
+    """The steps when each faulty one has its place too, and so ends in the reference's value.
+
+    A guess at such a place is proved if rounding then explains more of the steps after it.
+    """
+    tried: set[tuple[Tensor, Counterpart]] = set()
+    while len(tried) < _MOST_TRIALS:
+        untried = ((t, o) for t, o in _suspects(segments) if (t, o.counterpart) not in tried)
+        tensor, option = next(untried, (None, None))
+        if tensor is None or option is None:
+            break
+        tried.add((tensor, option.counterpart))
+        theirs, guesses = (
+            option.counterpart.tensor,
+            {**segments.guesses, tensor: option.counterpart},
+        )
+        with suppress(OpError):
+            trial = Segments(
+                segments.reference,
+                segments.call,
+                segments.codes,
+                segments.outputs,
+                guesses,
+                segments.may_pair,
+            )
+            before, after = (
+                _explained(each) - {theirs} for each in (segments, trial.advance(watch))
+            )
+            if len(after) > len(before) or (option.is_in_place and after >= before):
+                segments = trial
+    return segments
+
+
+def _explained(segments: Segments) -> set[Tensor]:
+    """The reference's tensors that the candidate has, but for rounding."""
+    return {
+        segments.pairs[end].tensor
+        for end, segment in segments.ending_in.items()
+        if segment.is_explained
+    }
+
+
+def _suspects(segments: Segments) -> Iterator[tuple[Tensor, PossibleMatch]]:
+    """Tensors that may be where a fault starts, each with what it may stand for."""
+    doubtful = {tensor: options for tensor, options in segments.doubtful.items() if options}
+    in_place = ((t, o) for t, options in doubtful.items() for o in options if o.is_in_place)
+    yield from islice(in_place, _MOST_IN_PLACE)
+    for segment in segments.ending_in.values():
+        # A long step has room for much rounding, in which a fault can hide.
+        has_room = len(segment.compute_nodes) > 1 and len(segments.their_nodes(segment)) > 1
+        if not segment.is_explained or (has_room and not segments.is_decomposed(segment)):
+            inside = (t for node in segment.nodes for t in node.outputs if t in doubtful)
+            for tensor in islice(inside, _MOST_IN_A_SEGMENT):
+                yield from ((tensor, option) for option in _likeliest(segments, doubtful[tensor]))
+
+
+def _likeliest(segments: Segments, options: list[PossibleMatch]) -> list[PossibleMatch]:
+    """A wrong value says little of what it should be, so the place counts most."""
+    found = {pair.tensor for pair in segments.pairs.values()}
+    position = segments.reference.closure.position
+    fresh = [option for option in options if option.counterpart.tensor not in found]
+    earliest = sorted(fresh, key=lambda option: position[option.counterpart.tensor.node])
+    return [*(o for o in fresh if o.is_in_place), *earliest[:_OPTIONS_EACH], *fresh[:1]]

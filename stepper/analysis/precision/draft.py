@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.signatures import is_random, shared_draws
-from stepper.analysis.precision.choices import Choices, Plan
 from stepper.analysis.precision.feeds import Feeds, PortablePlan
-from stepper.analysis.precision.judging import Outcome
-from stepper.analysis.precision.trials import Reference
+from stepper.analysis.precision.plans import Choices, Plan
+from stepper.analysis.precision.trials import Baseline, Deviation
 from stepper.analysis.report import Kind, gap_text
 from stepper.engine.backend import Backend
 from stepper.engine.capabilities import MixedPrecision, WholeRun
@@ -31,7 +30,7 @@ from stepper.values.files import replacing
 _SLIGHT = 3
 
 
-class Fault(NamedTuple):
+class DraftFault(NamedTuple):
     """What is wrong with a model that was written."""
 
     kind: Kind
@@ -66,7 +65,7 @@ class Draft:
         name = next(name for name in names if not os.path.lexists(self._folder / name))
         self._weights = scratch.with_name(name)
 
-    def write(self, choices: Choices, plan: Plan, feeds: Feeds) -> Fault | None:
+    def write(self, choices: Choices, plan: Plan, feeds: Feeds) -> DraftFault | None:
         """Write the model, read it back, and run it on every feed. Returns the worst fault."""
         self._weights.unlink(missing_ok=True)
         paths = self._scratch, self._weights
@@ -78,7 +77,7 @@ class Draft:
         rest = feeds.on_the_rest("Checking the mixed model", work)
         self.ran_whole, worst = True, None
         for name, result in itertools.chain(held, rest):
-            fault, ran_whole = result or work.of(written, feeds.reference(name))
+            fault, ran_whole = result or work.of(written, feeds.baseline(name))
             self.ran_whole &= ran_whole
             if fault and (worst is None or fault.excess > worst.excess):
                 worst = fault._replace(feed=name if len(feeds.usable) > 1 else "")
@@ -100,7 +99,7 @@ class _Check:
     names: tuple[str, str]
     digests: tuple[str, ...]
 
-    def __call__(self, call: Run, kept: dict[Any, Any]) -> tuple[Fault | None, bool] | None:
+    def __call__(self, call: Run, kept: dict[Any, Any]) -> tuple[DraftFault | None, bool] | None:
         """A worker writes a copy of its own. Unless that has the same bytes, it checks nothing."""
         if self.digests not in kept:
             folder, backend = Path(tempfile.mkdtemp(dir=kept[Path])), call.backend
@@ -109,38 +108,38 @@ class _Check:
             copy = Session(MixedPrecision.of(backend).save_mixed(mixed, *paths))
             kept[self.digests] = copy if _digests(paths) == self.digests else None
         written = kept[self.digests]
-        return None if written is None else self.of(written, self.portable.reference(call))
+        return None if written is None else self.of(written, self.portable.baseline(call))
 
-    def of(self, written: Session, reference: Reference) -> tuple[Fault | None, bool]:
+    def of(self, written: Session, baseline: Baseline) -> tuple[DraftFault | None, bool]:
         """What is wrong node by node or in a whole run, and whether there was such a run."""
-        call, runs_whole = reference.call, self.portable.dtype.name == "float16"
+        call, runs_whole = baseline.call, self.portable.dtype.name == "float16"
         inputs = {tensor.name: value for tensor, value in call.context.feeds.items()}
         run = written.start(None, inputs, memory_limit=call.context.memory_limit)
         run = with_feeds(run, shared_draws(call, run)).trial()
-        outcome = reference.judge_run(run)
-        if outcome.excess <= 1 and runs_whole:
+        deviation = baseline.judge_run(run)
+        if deviation.excess <= 1 and runs_whole:
             try:
-                outcome = reference.judge(WholeRun.of(run.backend).run_whole(run.context.feeds))
+                deviation = baseline.judge(WholeRun.of(run.backend).run_whole(run.context.feeds))
             except StepperError as error:
                 with suppress(StepperError):
                     WholeRun.of(call.backend).run_whole(call.context.feeds)
-                    return Fault("error", str(error).removesuffix(".")), True
+                    return DraftFault("error", str(error).removesuffix(".")), True
                 runs_whole = False
-        if outcome.excess <= 1:
+        if deviation.excess <= 1:
             return None, runs_whole
         if any(is_random(node) for node in run.closure.order if node not in run.closure.cut):
             text = "it draws other random numbers, so it cannot be checked"
-            return Fault("cannot_tell", text), runs_whole
-        return Fault("mismatch", _what(outcome), outcome.excess), runs_whole
+            return DraftFault("cannot_tell", text), runs_whole
+        return DraftFault("mismatch", _what(deviation), deviation.excess), runs_whole
 
 
 def _digests(paths: Iterable[Path]) -> tuple[str, ...]:
     return tuple(file_digest(path) for path in paths if path.exists())
 
 
-def _what(outcome: Outcome) -> str:
-    gap = outcome.gap
-    return str(outcome.failure) if gap is None else f"its output {gap['tensor']} {gap_text(gap)}"
+def _what(deviation: Deviation) -> str:
+    gap = deviation.gap
+    return str(deviation.failure) if gap is None else f"its output {gap['tensor']} {gap_text(gap)}"
 
 
 class _DiscardedError(Exception):
