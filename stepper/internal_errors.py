@@ -44,7 +44,10 @@ def raise_in_program(error: BaseException) -> NoReturn:
 
 
 class _Guard:
-    """Every op passes through one, and a generator would be several times slower."""
+    """Sends an error of stepper's in its block to the handler.
+
+    It is a class, since every op passes through it and a generator is several times slower.
+    """
 
     def __enter__(self) -> None:
         pass

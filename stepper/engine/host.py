@@ -21,52 +21,6 @@ from stepper.internal_errors import forward
 from stepper.patches import Patch, around, patched
 from stepper.training import StepStats
 
-
-@dataclass
-class ResultChecksums:
-    """The checksums of a call's real results."""
-
-    #: Its outputs and losses, in order.
-    outputs: list[int]
-    #: Its gradients and all that it wrote, sorted, since a refactor may change their order.
-    updates: list[int] = field(default_factory=list)
-    #: The values that Python read.
-    reads: list[int] = field(default_factory=list)
-    #: The objects that it returned and that could not be looked into.
-    opaque: list[str] = field(default_factory=list)
-    is_training: bool = False
-    #: Whether its results hold a NaN that no mask or loss scaler accounts for.
-    is_nonfinite: bool = False
-    #: Whether the program ended in it with an error, and whether that was an op's.
-    is_cut_short: bool = False
-    has_failed_op: bool = False
-
-
-class ValueOrigin(NamedTuple):
-    """How a value came to be, in the program's own run."""
-
-    #: The random op that it follows from or, if there is none, the op that made it.
-    op: str = ""
-    source: str = ""
-    #: For a random op, the checksum of its generator's state.
-    draw: int | None = None
-    #: Whether the model computed it in an earlier call, so that it holds that call's rounding.
-    is_carried: bool = False
-
-
-class CallChecksums(Protocol):
-    """What saw a call's real values."""
-
-    def summary(self) -> ResultChecksums:
-        """Every call is asked for this, so it is cheap."""
-
-    def checksums(self, run: Run) -> Mapping[Tensor, int]:
-        """The checksums of the real values of a replay's tensors, as far as they were taken."""
-
-    def origins(self, run: Run) -> Mapping[Tensor, ValueOrigin]:
-        """The origins of a replay's inputs, variables and random numbers, as far as known."""
-
-
 #: What a host knows of a step's numbers when it hands the step over.
 #:
 #: - `pending`: nothing, since the step has not run. The program is waiting for its results.
@@ -159,7 +113,7 @@ class Step:
         return forward(self.natively or (lambda: self.finish(self.open(keep=False))))
 
     def complete(self, run: Run) -> Any:
-        """The program's results, from a run that has had no injection."""
+        """What the program gets, after a run with no injection: the framework's results if best."""
         if self.natively is not None and self.prefers_native:
             return self.unwatched()
         return self.finish(run)
@@ -181,7 +135,7 @@ class Step:
         return error is not None and self.is_end_of_data(self.exception_for(error))
 
     def exception_for(self, error: OpError) -> BaseException:
-        """What the program would have got without the debugger."""
+        """The exception that the program would have got for a node's error, without stepper."""
         cause: BaseException = error
         while self.natively is not None and cause.__cause__ is not None:
             cause = cause.__cause__
@@ -189,14 +143,59 @@ class Step:
 
 
 @dataclass
+class ResultChecksums:
+    """The checksums of a call's real results."""
+
+    #: Its outputs and losses, in order.
+    outputs: list[int]
+    #: Its gradients and all that it wrote, sorted, since a refactor may change their order.
+    updates: list[int] = field(default_factory=list)
+    #: The values that Python read.
+    reads: list[int] = field(default_factory=list)
+    #: The objects that it returned and that could not be looked into.
+    opaque: list[str] = field(default_factory=list)
+    is_training: bool = False
+    #: Whether its results hold a NaN that no mask or loss scaler accounts for.
+    is_nonfinite: bool = False
+    #: Whether the program ended in it with an error, and whether that was an op's.
+    is_cut_short: bool = False
+    has_failed_op: bool = False
+
+
+class ValueOrigin(NamedTuple):
+    """How a value came to be, in the program's own run."""
+
+    #: The random op that it follows from or, if there is none, the op that made it.
+    op: str = ""
+    source: str = ""
+    #: For a random op, the checksum of its generator's state.
+    draw: int | None = None
+    #: Whether the model computed it in an earlier call, so that it holds that call's rounding.
+    is_carried: bool = False
+
+
+class CallChecksums(Protocol):
+    """Checksums of what a call really computed, which `diff` compares with another process's."""
+
+    def summary(self) -> ResultChecksums:
+        """The checksums of the call's results. Every call is asked for these, so they are cheap."""
+
+    def checksums(self, run: Run) -> Mapping[Tensor, int]:
+        """The checksums of the real values of a replay's tensors, as far as they were taken."""
+
+    def origins(self, run: Run) -> Mapping[Tensor, ValueOrigin]:
+        """The origins of a replay's inputs, variables and random numbers, as far as known."""
+
+
+@dataclass
 class HostOptions:
-    """What `check`, the prompt or `diff` asks of the hosts, and how they may answer."""
+    """What `check`, the prompt or `diff` asks of the hosts, and how a host tells of trouble."""
 
     #: The class of module whose calls are the program's, if only one's are.
     module_class: str | None = None
     #: Whether the next call is only to be counted, and so need not be recorded.
     skips_next: Callable[[], bool] = lambda: False
-    #: Whether someone will look at the values, so that each must be shown to be the real one.
+    #: Whether the prompt may open on a call, so that its replay must show the real values.
     is_stepped: bool = False
     #: Whether an op that fails is to be handed over at once, while the program is still alive.
     stops_at_errors: bool = False
@@ -224,7 +223,7 @@ class Host(Protocol):
 
 
 class SessionHost(Host):
-    """The host of a framework whose calls are a session's `run`. As it stands, it is stepper's."""
+    """The host of stepper's own sessions, and the base for any framework with a `Session.run`."""
 
     session_class: type[Any] = Session
 

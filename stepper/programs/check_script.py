@@ -20,7 +20,7 @@ from stepper.prompt.render.progress import Ticker
 from stepper.text import counted
 
 #: Shows a verdict, and returns the exit status. A finding in this process comes with its run, and
-#: one in another with what the commands printed there.
+#: one in another process with what the `-c` commands printed there.
 Conclude: TypeAlias = Callable[[Report, Run | None, str], int]
 
 #: Opens the prompt at an op that failed, and returns the result that the program goes on with.
@@ -44,7 +44,7 @@ def check_script(
 
 class _ScriptCheck:
     def __init__(self, program: Program, conclude: Conclude, on_failure: OnFailure | None) -> None:
-        self._program, self._shared, self._ending = program, program.shared, program.ending
+        self._program, self._shared, self._shutdown = program, program.shared, program.shutdown
         self._conclude = conclude
         self._checker = StepChecker(program.shared, self._on_finding)
         self._driver = self._checker.driver
@@ -62,25 +62,25 @@ class _ScriptCheck:
                 stops_at_errors=bool(self._on_failure),
             )
             failure = self._program.run(self._driver, options, self._poll)
-        left = self._ending.still_running() if self._ending.status is None else []
+        left = self._shutdown.still_running() if self._shutdown.status is None else []
         self._take_finding()
         # A daemon thread may be at the prompt, and none may find anything from here on.
         self._concluding.acquire()
         self._program.raise_internal_error()
-        if self._ending.status is None and self._has_failed:
+        if self._shutdown.status is None and self._has_failed:
             return 1
-        if self._ending.status is None:
+        if self._shutdown.status is None:
             return self._conclude(self._verdict(failure, left), None, "")
         if self._closed_pipe is not None:
             raise self._closed_pipe
-        return self._ending.status
+        return self._shutdown.status
 
     @property
     def _calls(self) -> int:
         return self._driver.count + self._shared.calls
 
     def _progress(self) -> str:
-        if self._concluding.locked() or self._ending.status is not None:
+        if self._concluding.locked() or self._shutdown.status is not None:
             return ""
         nodes = self._checker.nodes
         where = f"Run #{self._calls}" if self._calls else "Starting"
@@ -88,7 +88,7 @@ class _ScriptCheck:
 
     def _poll(self) -> None:
         """Look out for a finding in another process."""
-        if self._ending.status is None and self._shared.transcript is not None:
+        if self._shutdown.status is None and self._shared.transcript is not None:
             self._take_finding()
 
     def _take_finding(self) -> None:
@@ -108,7 +108,7 @@ class _ScriptCheck:
         if self._shared.claim(report):
             self._show(report, run, "", shown)
         # Whoever came first is still showing theirs.
-        while self._ending.status is None:
+        while self._shutdown.status is None:
             time.sleep(0.05)
         raise Quit
 
@@ -120,7 +120,7 @@ class _ScriptCheck:
         shown: Callable[[], None] = lambda: None,
     ) -> None:
         with self._concluding:
-            if self._ending.status is not None:
+            if self._shutdown.status is not None:
                 return
             try:
                 self._conclude(report, run, transcript)
@@ -133,12 +133,12 @@ class _ScriptCheck:
                 # Before the program is stopped, after which it may end at once.
                 self._shared.note_internal_error(describe(error))
             finally:
-                self._ending.stop(report.status)
+                self._shutdown.stop(report.status)
 
     def _verdict(self, failure: BaseException | None, left: Sequence[str]) -> Report:
         """What can be said of a program that had no finding."""
         path, calls, unseen = self._program.path, counted(self._calls, "call"), self._shared.unseen
-        first = self._shared.watch.first_call
+        first = self._shared.options.first_call
         if isinstance(failure, SystemExit):
             unseen.append(f"{path} exited with {failure.code!r} after {calls}.")
         elif failure is not None:
@@ -154,6 +154,6 @@ class _ScriptCheck:
             return report
         if first > 1:
             calls = f"the calls from #{first} on, of {calls}"
-        if (module_class := self._shared.watch.module_class) is not None:
+        if (module_class := self._shared.options.module_class) is not None:
             calls += f" of {module_class}"
         return Report(True, f"Clean: no NaN or Inf matters in {calls}.")

@@ -1,4 +1,9 @@
-"""Checks the calls of one process: each is stepped, made in its framework, and screened."""
+"""Checks each step of one process for a NaN, an Inf or an error.
+
+A step that has run already is replayed only if its host saw something suspect. A pending one is
+screened or stepped node by node, and is then made by its own framework, whose results have the
+last word.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +50,7 @@ class StepChecker:
         on_finding: Callable[[Report, Run | None, Callable[[], None]], NoReturn],
         on_count: Callable[[], None] = lambda: None,
     ) -> None:
-        self.driver = Driver(self._take, shared.watch.first_call, on_count)
+        self.driver = Driver(self._take, shared.options.first_call, on_count)
         #: The nodes that have been stepped, which shows progress within a call.
         self.nodes = 0
         #: Opens the prompt at a failed op, and returns the result for the program to go on with.
@@ -73,7 +78,7 @@ class StepChecker:
         try:
             try:
                 with self._stepping():
-                    run = step.open(keep=False, memory_limit=self._shared.watch.memory_limit)
+                    run = step.open(keep=False, memory_limit=self._shared.options.memory_limit)
             except Exception as refusal:
                 if is_from_a_signal(refusal):
                     raise
@@ -96,7 +101,7 @@ class StepChecker:
         """Check a step that has run already, and in which its host saw something suspect."""
         with self._stepping():
             try:
-                run = step.open(keep=False, memory_limit=self._shared.watch.memory_limit)
+                run = step.open(keep=False, memory_limit=self._shared.options.memory_limit)
                 report = check(run, None, self._count_node, step.finite_results(run))
             except StepperError as error:
                 run, report = None, Report.cannot_tell(str(error))
@@ -145,7 +150,9 @@ class StepChecker:
             if not is_stepped:
                 return self._make_unstepped(step, StepperError(reason))
             self._note_unseen(step, reason)
-        elif not (report.ok or step.is_routine(report.error) or _sets_a_bound(report, step.number)):
+        elif not (
+            report.ok or step.is_routine(report.error) or _initializes_to_inf(report, step.number)
+        ):
             # The program ends here, so its variables are spared the update.
             if is_stepped or run.closure.updated_variables or not step.takes_results:
                 raise _Finding(report, run)
@@ -172,7 +179,7 @@ class StepChecker:
             return screen_unstepped(results, str(error))
 
     def _confirm(self, step: Step, report: Report, run: Run) -> Any:
-        """Set a finding beside the program's own run, which has the last word on a failure."""
+        """Have the framework make a call in which stepping found a fault, to see if it agrees."""
         try:
             returned = step.unwatched()
         except Exception as error:
@@ -191,7 +198,11 @@ class StepChecker:
     def _make_unstepped(self, step: Step, why: Exception) -> Any:
         """Have the framework make a call that stepper cannot. A later one may yet be a finding."""
         is_refusal = isinstance(why, StepperError)
-        if self._shared.watch.save is not None and is_refusal and not isinstance(why, BadCallError):
+        if (
+            self._shared.options.save is not None
+            and is_refusal
+            and not isinstance(why, BadCallError)
+        ):
             # Now, and not when a fault has turned up hours later.
             reason = f"--save needs calls that can be stepped, so leave it out. {why}"
             raise _Finding(Report.cannot_tell(reason), None)
@@ -223,7 +234,7 @@ class StepChecker:
 
 
 def _up_to_end_of_data(report: Report) -> Report:
-    """Such a call has no results, by which to tell whether a NaN or an Inf in it is harmless."""
+    """The verdict on a call that ran out of data, and so has no results to judge a NaN by."""
     if not report.harmless_nodes:
         return Report(True, "Clean up to the end of its data.")
     return Report.cannot_tell(
@@ -235,8 +246,8 @@ def _fails_only_when_stepped(report: Report) -> str:
     return f"Only when it is stepped does the node {report.node} fail: {report.cause}"
 
 
-def _sets_a_bound(report: Report, number: int | None) -> bool:
-    """Whether a variable just starts at an Inf that was written out, as a running minimum does."""
+def _initializes_to_inf(report: Report, number: int | None) -> bool:
+    """Whether a variable is only initialized to Inf on purpose, as a running minimum is."""
     return number is None and report.kind == "inf" and report.reaches is not None
 
 
@@ -245,7 +256,7 @@ _WORDS = {"nan": "a NaN", "inf": "an Inf"}
 
 
 def health(value: Value) -> Health:
-    """The worst that a numpy value holds."""
+    """Whether a numpy value holds a NaN, or else an Inf, or is finite."""
     if all_finite(value):
         return "finite"
     return (
@@ -300,7 +311,7 @@ def _side_by_side(fetches: Any, real: Any, stepped: Any) -> Iterator[tuple[Any, 
 
 def confirmed_finding(report: Report, run: Run, results: Any) -> Report | None:
     """What remains of a finding from stepping, given the program's own results of that call."""
-    if report.kind in ("nan", "inf") and (trial := _ended(run)) is not None:
+    if report.kind in ("nan", "inf") and (trial := _run_to_end(run)) is not None:
         rows = [*_side_by_side(run.fetches, results, trial.results())]
         finite = {t for t, real, _ in rows if isinstance(t, Tensor) and all_finite(real)}
         if any(t in finite and not all_finite(v) for t, _, v in rows if isinstance(t, Tensor)):
@@ -311,7 +322,7 @@ def confirmed_finding(report: Report, run: Run, results: Any) -> Report | None:
     return report
 
 
-def _ended(run: Run) -> Run | None:
+def _run_to_end(run: Run) -> Run | None:
     """A copy of a run that has been stepped to its end, unless a node fails."""
     trial = run.trial(muted=True)
     try:
@@ -337,7 +348,7 @@ def add_real_results(report: Report, run: Run, results: Any) -> None:
 
 
 def nonfinite_only_natively(reason: str = "") -> Report:
-    """A finding for a recorded call whose real results are not finite, if no replay says why."""
+    """A finding for a call whose real results are not finite, where no replay says why."""
     reason = reason or (
         "A replay gives none, so an op is fused or not deterministic, or reads memory that is "
         "uninitialized or was written from outside the framework. Try `check` at the prompt."

@@ -1,4 +1,4 @@
-"""The watch in a process that the program has forked or spawned."""
+"""Checks or counts the calls of a process that the program has forked or spawned."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from stepper.programs.debugger import open_at_finding
 from stepper.programs.findings import PageFile, save_finding, write_page
 from stepper.programs.hosts import at_end_of_child, watching
 from stepper.programs.interrupts import shield_worker
-from stepper.programs.processes import passing_on
+from stepper.programs.processes import watching_children
 from stepper.programs.shared_state import SharedState
 from stepper.programs.shutdown import Quit, is_unwinding
 
@@ -36,7 +36,7 @@ def watch_this_process(folder: str) -> None:
     shared = SharedState(folder)
     options = HostOptions(note_unseen=shared.note_unseen)
     handler = partial(child_handler, shared, options)
-    _for_life.enter_context(passing_on(shared))
+    _for_life.enter_context(watching_children(shared))
     watch = watching(handler(), options, handler, partial(fail_in_child, shared))
     at_end_of_child(_for_life.enter_context(watch))
 
@@ -50,20 +50,20 @@ def child_handler(shared: SharedState, options: HostOptions) -> OnStep:
         return step.unwatched()
 
     def handle(step: Step) -> Any:
-        if not shared.is_ending:
-            return driver(step) if shared.watch.checks else let_by(step)
+        if not shared.is_shutdown:
+            return driver(step) if shared.options.checks else let_by(step)
         if is_part_of_clean_up or is_unwinding() or step.extent == "piece":
             return step.unwatched()
         raise Quit
 
-    if shared.watch.has_prompt:
+    if shared.options.has_prompt:
         shield_worker()
-    is_part_of_clean_up = shared.is_ending
-    driver = StepChecker(shared, partial(_hand_over, shared), shared.count_call).driver
-    options.module_class = shared.watch.module_class
+    is_part_of_clean_up = shared.is_shutdown
+    driver = StepChecker(shared, partial(_send_finding, shared), shared.count_call).driver
+    options.module_class = shared.options.module_class
     options.is_stepped = options.stops_at_errors = False
     options.checksums = None
-    options.skips_next = driver.skips_next if shared.watch.checks else lambda: True
+    options.skips_next = driver.skips_next if shared.options.checks else lambda: True
     return handle
 
 
@@ -73,16 +73,17 @@ def fail_in_child(shared: SharedState, error: Exception) -> NoReturn:
     _quit_with_the_program(shared)
 
 
-def _hand_over(
+def _send_finding(
     shared: SharedState, report: Report, run: Run | None, shown: Callable[[], None]
 ) -> NoReturn:
+    """Give a finding to the main process, with the files and the commands' output for it."""
     name = multiprocessing.current_process().name
     report.process = str(os.getpid()) if name == "MainProcess" else name
     if report.was_received:
         # The program has one finding, and that is for the process in which it began.
         shown()
     if shared.claim(report):
-        printed, watch = io.StringIO(), shared.watch
+        printed, watch = io.StringIO(), shared.options
         try:
             tell = partial(print, file=sys.stderr, flush=True)
             if watch.save is not None:
@@ -101,7 +102,7 @@ def _hand_over(
 
 
 def _quit_with_the_program(shared: SharedState) -> NoReturn:
-    """To leave before the main process does would look to the program like a crash."""
-    while not shared.is_ending and shared.folder.exists() and psutil.pid_exists(shared.main_pid):
+    """Wait until the program is being ended, and then quit. Sooner, it would look like a crash."""
+    while not shared.is_shutdown and shared.folder.exists() and psutil.pid_exists(shared.main_pid):
         time.sleep(0.1)
     raise Quit

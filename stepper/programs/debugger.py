@@ -49,9 +49,9 @@ Passing: TypeAlias = Sequence[tuple[FramePath, Tensor]]
 
 
 class Debugger:
-    """Stands between a program and its calls. Each goes by, or stops and opens the prompt.
+    """Lets each of a program's calls run through, or stops it and opens the prompt.
 
-    `next_stop` says which. A call that goes by still stops for a filter, an error or Ctrl-C.
+    `next_stop` says which. A call that runs through still stops for a filter, an error or Ctrl-C.
     """
 
     def __init__(
@@ -201,7 +201,7 @@ class Debugger:
         if next_stop is not None and next_stop.skip:
             next_stop.skip -= 1
         elif next_stop is not None:
-            watchers.append(filtering(next_stop, passing))
+            watchers.append(_filter_tensors(next_stop, passing))
         if step.natively is not None and not watchers:
             return self._pass_by_natively(step, next_stop)
         run = step.open(keep=False, **self._limits)
@@ -216,11 +216,11 @@ class Debugger:
         return step.complete(run)
 
     def _step_by(self, step: Step, next_stop: NextStop) -> Any:
-        """As `_pass_by`, but in a stepper, so that a breakpoint can open the prompt."""
+        """Make the call node by node, so that a breakpoint can open the prompt."""
         with self._attached(step, step.open(**self._limits)) as call:
             call.stepper.observers += self._observers()
             try:
-                return self._converse(step, call, next_stop)
+                return self._take_commands(step, call, next_stop)
             except OpError as error:
                 failure = error
         return self._fail(step, failure)
@@ -240,11 +240,12 @@ class Debugger:
         return self._stop(step, run, replace(next_stop, skip=0, at_start=False, passes=None))
 
     def _recorders(self) -> list[Stop]:
+        """What logs each node that runs: the TensorBoard writer and the tracer, if on."""
         recorders: list[Stop] = [] if self.board is None else [self.board.observe]
         return recorders if self._tracer is None else [*recorders, self._trace]
 
     def _observers(self) -> list[Stop]:
-        """As `_recorders`, for a call in which the user may yet turn tracing on."""
+        """What logs each node of a stopped call, in which the user may yet turn tracing on."""
         return [self._trace] if self.board is None else [self._trace, self.board.observe]
 
     def _trace(self, frame: Frame, node: Node) -> None:
@@ -292,7 +293,7 @@ class Debugger:
         self._long_run.end()
         with self._attached(step, run) as call:
             if trouble is not None or passing:
-                self._take_over(call, next_stop, trouble, passing)
+                self._move_to_stop(call, next_stop, trouble, passing)
             call.stepper.observers += self._observers()
             if self.finding is not None:
                 self.repl.show_report(self.finding)
@@ -303,7 +304,7 @@ class Debugger:
                     self.repl.show_start()
             self.finding = None
             try:
-                return self._converse(step, call)
+                return self._take_commands(step, call)
             except OpError as error:
                 failure = error
         return self._fail(step, failure)
@@ -323,14 +324,14 @@ class Debugger:
             return cache(partial(self.driver.trend, step))
         return lambda: finding.history
 
-    def _take_over(
+    def _move_to_stop(
         self,
         call: StoppedCall,
         next_stop: NextStop,
         trouble: BaseException | None,
         passing: Passing,
     ) -> None:
-        """Stand where a call that was going by was interrupted, failed or passed the filter."""
+        """Move the prompt to where a running call was interrupted, failed or passed the filter."""
         if isinstance(trouble, KeyboardInterrupt):
             self.repl.say(f"Run #{call.number}: interrupted")
             self.repl.note_interruption()
@@ -343,10 +344,12 @@ class Debugger:
         if isinstance(trouble, StepperError) and not isinstance(trouble, OpError):
             self.repl.show_error(trouble)
 
-    def _converse(self, step: Step, call: StoppedCall, standing: NextStop | None = None) -> Any:
+    def _take_commands(
+        self, step: Step, call: StoppedCall, standing: NextStop | None = None
+    ) -> Any:
         """Take commands until the call is over, and return what the program gets.
 
-        A `standing` order, given at an earlier call, is followed before any command is read.
+        A `standing` stop, asked for at an earlier call, is run to before any command is read.
         """
         while True:
             if standing is None:
@@ -356,23 +359,23 @@ class Debugger:
             if next_stop is not None and (next_stop.skip or next_stop.passes):
                 self._long_run.begin()
             if next_stop is None or call.ended:
-                return self._hand_over(step, call)
+                return self._results_for_program(step, call)
             if call.error is not None and not call.repaired:
                 # Running on from an error, with nothing repaired, is asking for the exception.
                 next_stop.skip = max(next_stop.skip - 1, 0)
-                return self._hand_over(step, call)
+                return self._results_for_program(step, call)
             if step.extent == "failed":
                 # The rest of the call is still to run, and `next_stop` applies to that.
                 if self._reach_end(call, breaks=next_stop.breaks):
-                    return self._hand_over(step, call)
+                    return self._results_for_program(step, call)
             elif not next_stop.skip:
                 if self._run_to_end(call, next_stop):
-                    return self._hand_over(step, call)
+                    return self._results_for_program(step, call)
             elif (
                 self._is_untouched(step, call) and not self._may_break(next_stop)
             ) or self._reach_end(call, breaks=next_stop.breaks):
                 next_stop.skip -= 1
-                return self._hand_over(step, call)
+                return self._results_for_program(step, call)
 
     def _ask_for_next_stop(self, call: StoppedCall) -> NextStop | None:
         try:
@@ -396,7 +399,7 @@ class Debugger:
             stepper.run.root.done or stepper.run.context.effects.nodes
         )
 
-    def _hand_over(self, step: Step, call: StoppedCall) -> Any:
+    def _results_for_program(self, step: Step, call: StoppedCall) -> Any:
         """Give the program the framework's own results where it can, and else the stepped ones."""
         stepper = call.stepper
         if step.natively is not None and self._is_untouched(step, call):
@@ -444,7 +447,7 @@ class Debugger:
     ) -> bool:
         """Stop at the call's end. Returns True instead if it has nothing that passes the filter."""
         call.scope, found = next_stop.scope, list(passing)
-        watchers = [forgetting(next_stop)] if next_stop.scope else []
+        watchers = [_free_tensors(next_stop)] if next_stop.scope else []
         breaks = self._may_break(next_stop)
         if next_stop.passes is not None:
             if breaks and call.stepper.run.root.has_begun:
@@ -454,7 +457,7 @@ class Debugger:
                 breaks = False
             # The filter sees the tensors that were stepped by hand too.
             call.stepper.restart()
-            watchers.insert(0, filtering(next_stop, found))
+            watchers.insert(0, _filter_tensors(next_stop, found))
         if not self._reach_end(call, watchers, breaks=breaks):
             return False
         if next_stop.passes is not None and not found:
@@ -491,7 +494,7 @@ def open_at_finding(
 
 
 def _replayable(step: Step, limits: dict[str, Any]) -> Run | None:
-    """A call that failed natively, if running it again can do no harm and shows the same."""
+    """A run of a call that failed in its framework, if it has no effect and writes no variable."""
     try:
         run = step.open(**limits)
     except StepperError:
@@ -499,8 +502,8 @@ def _replayable(step: Step, limits: dict[str, Any]) -> Run | None:
     return None if run.closure.effects or run.closure.updated_variables else run
 
 
-def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> Stop:
-    """A watcher that adds the tensors that pass `run`'s filter to a list."""
+def _filter_tensors(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> Stop:
+    """A callback for each node that adds the tensors that pass `run`'s filter to a list."""
     passes, excluded, scope = next_stop.passes, next_stop.excluded, next_stop.scope or None
     assert passes is not None
 
@@ -521,8 +524,8 @@ def filtering(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]) -> S
     return watch
 
 
-def forgetting(next_stop: NextStop) -> Stop:
-    """A watcher that frees the tensors outside `run`'s scope after their last use."""
+def _free_tensors(next_stop: NextStop) -> Stop:
+    """A callback for each node that frees the tensors outside `run`'s scope after their last use."""
 
     def watch(frame: Frame, node: Node) -> None:
         *_, frees = frame.schedule.steps[node]

@@ -1,4 +1,4 @@
-"""Ctrl-C while the `stepper` command is still being imported, before any `try` of its own."""
+"""Makes Ctrl-C exit with no traceback while the `stepper` command is still being imported."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Writes what a command line asks to keep of its verdict, in whichever process has the call."""
+"""Writes the files that `--save` and `--html` ask for, in whichever process has the call."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from stepper.values.files import check_writable, replacing
 
 
 class PageFile(NamedTuple):
-    """What `--html` asks for."""
+    """The HTML file that `--html` asks for, and the title of its page."""
 
-    #: From the root, since a script may change the current folder.
+    #: Absolute, since a script may change the current folder.
     path: str
     #: As the user typed it.
     name: str

@@ -1,4 +1,4 @@
-"""Ctrl-C while many calls go by."""
+"""Makes Ctrl-C stop at the prompt while many calls run, and keeps it from ending workers."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def tell(line: str) -> None:
 
 
 class PendingWrites:
-    """The files that some processes are writing, apart from logs. Make it as the ending begins.
+    """The files that some processes are writing, apart from logs. Make it as they are told to end.
 
     A log is opened for appending, or holds text and was open from the start.
     """
@@ -61,7 +61,7 @@ class PendingWrites:
         return self._last_seen is not None and now < self._last_seen + _GAP
 
     def wait(self, stall: float, *, at_least: float = 0.0, at_most: float = _LONGEST_WAIT) -> None:
-        """Wait until none is under way."""
+        """Wait until no file that has changed in the last `stall` seconds is still open."""
         began = time.monotonic()
         while time.monotonic() < began + (at_most if self.are_under_way(stall) else at_least):
             time.sleep(0.05)
@@ -87,7 +87,7 @@ class PendingWrites:
                         yield file, status
 
     def _seconds_unchanged(self, path: str, status: os.stat_result) -> float:
-        """By this machine's clock as far as possible, since that of a network disk may be off."""
+        """How long a file has not changed, by our own clock, as a network disk's may be off."""
         now, version = time.monotonic(), (status.st_mtime, status.st_size)
         at_first = version, now - max(time.time() - status.st_mtime, 0.0)
         if self._last_changes.setdefault(path, at_first)[0] != version:

@@ -1,4 +1,4 @@
-"""The processes that a program starts: passing the watch on to them, finding them, ending them."""
+"""The processes that a program starts: having stepper load in them, finding and ending them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import psutil  # type: ignore[import-untyped]
 
-from stepper.patches import replaced
+from stepper.patches import Patch, around, patched
 from stepper.programs.shared_state import SharedState
 
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -30,52 +29,55 @@ _UNWATCHABLE = re.compile(
 _SERVER = re.compile(r"from multiprocessing\.(resource_tracker|forkserver) import main")
 
 
+def _before_command(shared: SharedState, command: Any) -> None:
+    # The program may have set its own PYTHONPATH since.
+    os.environ.update(_variables(shared, os.environ))
+    words = [command] if isinstance(command, str | bytes | os.PathLike) else command
+    if _UNWATCHABLE.search(text := " ".join(map(os.fsdecode, words))):
+        shared.note_unseen(
+            f"`{text:.200}` starts a Python that ignores PYTHONPATH, so it was not watched. "
+            "Check its script separately."
+        )
+
+
+def _popen(shared: SharedState, popen: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(popen).bind(*args, **kwargs)
+    if isinstance(call.arguments["args"], Iterator):
+        call.arguments["args"] = list(call.arguments["args"])
+    _before_command(shared, call.arguments["args"])
+    if (given := call.arguments.get("env")) is not None:
+        own = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        call.arguments["env"] = own | _variables(shared, own)
+    popen(*call.args, **call.kwargs)
+
+
+def _system(shared: SharedState, system: Callable[[Any], int], command: Any) -> int:
+    _before_command(shared, command)
+    return system(command)
+
+
+def _start(shared: SharedState, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    # A spawned process gets this one's options.
+    options = ["-E"] * sys.flags.ignore_environment + ["-S"] * sys.flags.no_site
+    is_fork = type(process).__name__ == "ForkProcess"
+    _before_command(shared, [] if is_fork else [sys.executable, *options])
+    start(process)
+
+
+PATCHES = [
+    Patch(subprocess.Popen, "__init__", around(_popen), "watch the Pythons that it starts"),
+    Patch(os, "system", around(_system), "watch the Pythons that it starts"),
+    Patch(BaseProcess, "start", around(_start), "watch a spawned worker"),
+]
+
+
 @contextmanager
-def passing_on(shared: SharedState) -> Iterator[None]:
-    """Have each Python that this process starts join the ledger, or note that it cannot."""
-    popen, system, start = subprocess.Popen.__init__, os.system, BaseProcess.start
-    signature = inspect.signature(popen)
-
-    def announce(command: Any) -> None:
-        # The program may have set its own PYTHONPATH since.
-        os.environ.update(_variables(shared, os.environ))
-        words = [command] if isinstance(command, str | bytes | os.PathLike) else command
-        if _UNWATCHABLE.search(text := " ".join(map(os.fsdecode, words))):
-            shared.note_unseen(
-                f"`{text:.200}` starts a Python that ignores PYTHONPATH, so it was not watched. "
-                "Check its script separately."
-            )
-
-    @wraps(popen)
-    def watched_popen(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        if isinstance(call.arguments["args"], Iterator):
-            call.arguments["args"] = list(call.arguments["args"])
-        announce(call.arguments["args"])
-        if (given := call.arguments.get("env")) is not None:
-            own = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-            call.arguments["env"] = own | _variables(shared, own)
-        popen(*call.args, **call.kwargs)
-
-    @wraps(system)
-    def watched_system(command: Any) -> int:
-        announce(command)
-        return system(command)
-
-    @wraps(start)
-    def watched_start(process: BaseProcess) -> None:
-        # A spawned process gets this one's options.
-        options = ["-E"] * sys.flags.ignore_environment + ["-S"] * sys.flags.no_site
-        announce([] if type(process).__name__ == "ForkProcess" else [sys.executable, *options])
-        start(process)
-
-    with ExitStack() as undo:
+def watching_children(shared: SharedState) -> Iterator[None]:
+    """Have stepper watch each Python that this process starts, or note that it cannot."""
+    with patched(PATCHES, shared), ExitStack() as undo:
         for name, value in _variables(shared, os.environ).items():
             undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        undo.enter_context(replaced(subprocess.Popen, "__init__", watched_popen))
-        undo.enter_context(replaced(os, "system", watched_system))
-        undo.enter_context(replaced(BaseProcess, "start", watched_start))
         yield
 
 
@@ -83,7 +85,7 @@ def _variables(shared: SharedState, environment: Mapping[str, str]) -> dict[str,
     given = environment.get("PYTHONPATH")
     others = [folder for folder in given.split(os.pathsep) if folder != _STARTUP] if given else []
     return {
-        "STEPPER_LEDGER": str(shared.folder),
+        "STEPPER_STATE": str(shared.folder),
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
     }
 
@@ -110,7 +112,7 @@ class Descendants:
             with suppress(psutil.Error):
                 # The id may have passed to a process that is not the program's.
                 process = psutil.Process(pid)
-                if process.environ().get("STEPPER_LEDGER") == str(self._shared.folder):
+                if process.environ().get("STEPPER_STATE") == str(self._shared.folder):
                     self._known.add(process)
         return [process for process in list(self._known) if works_for_the_program(process)]
 

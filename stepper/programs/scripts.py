@@ -24,7 +24,7 @@ from stepper.programs.children import child_handler, fail_in_child
 from stepper.programs.debugger import Debugger
 from stepper.programs.hosts import watching
 from stepper.programs.pending_writes import tell
-from stepper.programs.processes import passing_on
+from stepper.programs.processes import watching_children
 from stepper.programs.shared_state import ScratchFolder, SharedState, WatchOptions
 from stepper.programs.shutdown import Quit, Shutdown, exit_at_once
 from stepper.sources import belongs_to
@@ -43,7 +43,7 @@ class Program:
         self.path = path
         self._scratch = ScratchFolder()
         self.shared = SharedState.create(self._scratch.path, watch)
-        self.ending = Shutdown(self.shared)
+        self.shutdown = Shutdown(self.shared)
         self._arguments = arguments
         self._internal_error: str | None = None
         self._telling = threading.Lock()
@@ -55,17 +55,17 @@ class Program:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self.ending.close()
+            self.shutdown.close()
         finally:
             self._scratch.remove()
 
     def run(
         self, on_step: OnStep, options: HostOptions, poll: Callable[[], None] = lambda: None
     ) -> BaseException | None:
-        """Run to the end, or until `ending` is stopped. Returns what the script failed with, if so.
+        """Run to the end, or until `shutdown` stops it. Returns what the script failed with, if so.
 
         That is a `ScriptError`, or a `SystemExit` with a status. If stepper fails, this raises
-        `InternalError`. Another thread calls `poll` now and then, to look at the ledger.
+        `InternalError`. Another thread calls `poll` now and then, to read the shared state.
         """
         path, shared = self.path, self.shared
         try:
@@ -76,23 +76,23 @@ class Program:
         main = types.ModuleType("__main__")
         main.__file__ = str(path.absolute())
         handle, in_fork = partial(self._handle, on_step), partial(child_handler, shared, options)
-        options.module_class, options.tell = shared.watch.module_class, tell
+        options.module_class, options.tell = shared.options.module_class, tell
         with ExitStack() as undo:
             undo.enter_context(self._polling(poll))
             finish = undo.enter_context(watching(handle, options, in_fork, self._fail))
-            undo.enter_context(passing_on(shared))
+            undo.enter_context(watching_children(shared))
             undo.enter_context(replaced(sys, "argv", [str(path), *self._arguments]))
             undo.enter_context(replaced(sys, "path", [str(path.resolve().parent), *sys.path[1:]]))
             undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = main
-            self.ending.begin()
+            self.shutdown.begin()
             try:
                 failure = self._execute(source, main, finish)
-                self.ending.finish()
+                self.shutdown.finish()
             except (KeyboardInterrupt, BrokenPipeError) as error:
                 failure = error
                 if os.getpid() == shared.main_pid:
-                    self.ending.break_off(130 if isinstance(error, KeyboardInterrupt) else 141)
+                    self.shutdown.break_off(130 if isinstance(error, KeyboardInterrupt) else 141)
                     raise
             if os.getpid() != shared.main_pid:
                 # A fork that ran to the script's end has no verdict of its own to give.
@@ -108,7 +108,7 @@ class Program:
 
     def why_no_call(self) -> str:
         """What to tell the user of a script that made no call."""
-        if (module_class := self.shared.watch.module_class) is not None:
+        if (module_class := self.shared.options.module_class) is not None:
             return f"{self.path} ended without calling a module of the class {module_class}."
         return (
             f"{self.path} never ran a graph that can be stepped: it ran no PyTorch op, "
@@ -117,20 +117,20 @@ class Program:
         )
 
     def _handle(self, on_step: OnStep, step: Step) -> Any:
-        if self.ending.status is None:
+        if self.shutdown.status is None:
             try:
                 return on_step(step)
             except Quit as quit:
-                if self.ending.has_told_this_thread():
+                if self.shutdown.has_told_this_thread():
                     raise
-                self.ending.stop(quit.status)
-        elif self.ending.is_cleaning_up() or step.extent == "piece":
+                self.shutdown.stop(quit.status)
+        elif self.shutdown.is_cleaning_up() or step.extent == "piece":
             return step.unwatched()
-        raise self.ending.quit()
+        raise self.shutdown.quit()
 
     @contextmanager
     def _polling(self, poll: Callable[[], None]) -> Iterator[None]:
-        """Look out for what the program's other processes enter in the ledger."""
+        """Look out for what the program's other processes write to the shared state."""
         done = threading.Event()
 
         def listen() -> None:
@@ -150,7 +150,7 @@ class Program:
             fail_in_child(self.shared, error)
         self.shared.note_internal_error(describe(error))
         self._take_internal_error()
-        raise self.ending.quit()
+        raise self.shutdown.quit()
 
     def _take_internal_error(self) -> None:
         with self._telling:
@@ -158,26 +158,26 @@ class Program:
                 self._internal_error = text
                 with suppress(OSError):
                     print(f"ERROR: {text}", file=self._stderr, flush=True)
-                self.ending.stop(2)
+                self.shutdown.stop(2)
                 # Whatever the program was being ended for
-                self.ending.status = 2
+                self.shutdown.status = 2
 
     def _execute(
         self, source: bytes, main: types.ModuleType, finish: Callable[[BaseException | None], None]
     ) -> BaseException | None:
         try:
-            with self.ending.interruptible():
+            with self.shutdown.interruptible():
                 try:
                     exec(compile(source, str(self.path), "exec", dont_inherit=True), vars(main))
                 except (Exception, SystemExit) as error:
-                    if self.ending.status is None:
+                    if self.shutdown.status is None:
                         finish(error if getattr(error, "code", True) else None)
                     raise
                 finish(None)
         except SystemExit as end:
             return end if end.code else None
         except Exception as error:
-            if self.ending.status is not None:
+            if self.shutdown.status is not None:
                 return error
             if isinstance(error, BrokenPipeError) and _has_no_reader():
                 raise
@@ -204,8 +204,8 @@ def run_script(
     with Program(path, arguments, replace(watch, has_prompt=True)) as program:
         options = HostOptions(skips_next=debugger.skips_next, is_stepped=True, stops_at_errors=True)
         failure, elsewhere = program.run(on_step, options), program.shared.calls
-    if program.ending.status is not None:
-        raise Quit(program.ending.status)
+    if program.shutdown.status is not None:
+        raise Quit(program.shutdown.status)
     if failure is not None:
         raise failure
     if elsewhere:

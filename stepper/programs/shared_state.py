@@ -38,7 +38,7 @@ class WatchOptions:
 
 
 class SharedState:
-    """A program's count of calls, what was not seen of it, and its one finding.
+    """What all of a program's processes share: a count of calls, what went unseen, one finding.
 
     A process that outlives the program finds the folder gone, and its entries are dropped.
     """
@@ -46,13 +46,13 @@ class SharedState:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         settings = json.loads((self.folder / "settings.json").read_bytes())
-        self.watch = WatchOptions(**settings["watch"])
+        self.options = WatchOptions(**settings["watch"])
         #: The process that runs the script itself.
         self.main_pid: int = settings["main_pid"]
 
     @classmethod
     def create(cls, folder: Path, watch: WatchOptions) -> SharedState:
-        """A new ledger, for a program that is about to run in this process."""
+        """A new shared state, for a program that is about to run in this process."""
         settings = {
             "watch": asdict(watch),
             "main_pid": os.getpid(),
@@ -68,17 +68,17 @@ class SharedState:
         self._append("ending", "")
 
     @property
-    def is_ending(self) -> bool:
+    def is_shutdown(self) -> bool:
         """Whether `end` has been called."""
         return (self.folder / "ending").exists()
 
     def note_internal_error(self, text: str) -> None:
-        """Enter what the user is to be told of an error of stepper's, if it is the first."""
+        """Record what the user is to be told of an error of stepper's, if it is the first."""
         self._write_once("internal_error", text)
 
     @property
     def internal_error(self) -> str | None:
-        """What was entered of the first error of stepper's."""
+        """The text for the first error of stepper's, in any process."""
         return self._read("internal_error")
 
     def count_call(self) -> None:
@@ -95,7 +95,7 @@ class SharedState:
 
     @property
     def spawned(self) -> list[int]:
-        """The process ids that the program's Pythons entered as they started."""
+        """The ids of the Python processes that the program has started."""
         return [*map(int, (self._read("spawned") or "").split())]
 
     def note_unseen(self, reason: str) -> None:
@@ -109,7 +109,7 @@ class SharedState:
         return list(dict.fromkeys(map(json.loads, lines)))
 
     def claim(self, finding: Report) -> bool:
-        """Enter a finding, and say whether it is the program's first."""
+        """Record a finding, and say whether it is the program's first."""
         return self._write_once("finding", json.dumps(finding.to_dict()))
 
     @property
@@ -124,7 +124,7 @@ class SharedState:
 
     @property
     def transcript(self) -> str | None:
-        """What was handed over, or None if nothing has been."""
+        """What the commands printed at another process's finding, or None until it is done."""
         return self._read("transcript")
 
     def _read(self, name: str) -> str | None:
@@ -153,7 +153,10 @@ _CLEANER = 'trap "" HUP INT TERM USR1 USR2; exec 3<&0; (read line <&3; rm -rf --
 
 
 class ScratchFolder:
-    """A signal may end the process at once, and a handler for it would change the program."""
+    """A temporary folder that is deleted however this process ends.
+
+    A shell in the background does that, since a signal handler would change the program.
+    """
 
     def __init__(self, parent: Path | None = None) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=".stepper-" if parent else "stepper-", dir=parent))

@@ -1,4 +1,7 @@
-"""Ends a program: as Python would, or early. Its saves are waited for, and what hangs is not."""
+"""Ends a watched program, as Python would at its last line, or early at a finding or a `quit`.
+
+Files that it is writing are waited for, and threads or processes that hang are cut off.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from typing import ClassVar, NoReturn
 import psutil  # type: ignore[import-untyped]
 
 from stepper.patches import replaced
-from stepper.programs import pending_writes as saves
+from stepper.programs import pending_writes
 from stepper.programs.processes import Descendants
 from stepper.programs.shared_state import SharedState
 from stepper.sources import is_users
@@ -53,7 +56,7 @@ class Shutdown:
 
     #: Whether this process exists only for the command. If not, it is never shut down from here.
     owns_process: ClassVar[bool] = False
-    _saves: saves.PendingWrites
+    _writes: pending_writes.PendingWrites
     _threads_at_stop: list[threading.Thread]
 
     def __init__(self, shared: SharedState) -> None:
@@ -106,7 +109,7 @@ class Shutdown:
             return
         own = [psutil.Process()] if self.owns_process else []
         # This also notes the descendants, which are lost from sight when their parents end.
-        self._saves = saves.PendingWrites(lambda: [*own, *self._descendants.living()])
+        self._writes = pending_writes.PendingWrites(lambda: [*own, *self._descendants.living()])
         self._threads_at_stop = threading.enumerate()
         self.status = status
         if self.owns_process:
@@ -118,12 +121,15 @@ class Shutdown:
         enforcer.start()
 
     def quit(self) -> Quit:
-        """What unwinds this thread of a stopped program. The main one can catch it only once."""
+        """The exception that ends this thread of a stopped program.
+
+        If the main thread catches it and makes another call, the process is ended by force.
+        """
         thread = threading.current_thread()
         if thread not in self._told:
             self._told.add(thread)
             # Unwinding may end a pool that is saving, or write to the same file.
-            self._saves.wait(_STALL, at_most=_LONGEST_DELAY)
+            self._writes.wait(_STALL, at_most=_LONGEST_DELAY)
         elif thread is self._thread and self.owns_process:
             self._wait_for_threads()
             self._force()
@@ -160,7 +166,7 @@ class Shutdown:
         self._is_hurried = True
 
     def close(self) -> None:
-        """Say that the program has had its turn. If it was stopped, see its processes out."""
+        """Say that the script is over. If it was stopped, wait for its processes to end too."""
         try:
             waits = self.status is not None and self.owns_process and not self._is_hurried
             while waits and self._descendants.living():
@@ -190,22 +196,23 @@ class Shutdown:
         if self.status is not None and (self._threads() or self._descendants.living()):
             # Python does not wait for daemons, but their saves had no reason to expect the end.
             may_begin = self.owns_process and not self._is_overdue
-            self._saves.wait(_STALL, at_least=_MOMENT if may_begin else 0.0)
+            self._writes.wait(_STALL, at_least=_MOMENT if may_begin else 0.0)
 
     def _enforce(self, was_stopped_elsewhere: bool) -> None:
+        """In a thread of its own, see that a stopped program ends, by force if it hangs."""
         if was_stopped_elsewhere:
             # The main thread may be the one that is saving.
-            self._saves.wait(saves.PATIENCE)
+            self._writes.wait(pending_writes.PATIENCE)
             self._interrupt()
         self._shared.end()
         # What follows a part that hangs, such as the exit handlers, gets a turn of its own.
         for _ in range(2):
-            if self._saves.allow_to_end(self._closed.wait, saves.PATIENCE):
+            if self._writes.allow_to_end(self._closed.wait, pending_writes.PATIENCE):
                 # Python now exits by itself, unless a thread holds it up.
                 time.sleep(_MOMENT)
                 break
-            processes = map(saves.name_of, self._descendants.living())
-            saves.tell_cut_off([*self._main_line(), *self._awaited_threads(), *processes])
+            processes = map(pending_writes.name_of, self._descendants.living())
+            pending_writes.tell_cut_off([*self._main_line(), *self._awaited_threads(), *processes])
             self._is_overdue = True
             self._interrupt()
             self._descendants.kill()

@@ -152,7 +152,7 @@ def test_in_a_spawned_process(script):
     ("words", "part"),
     [
         (["s.py", "-c", "run"], "engine.frame.Frame.advance"),
-        (["diff", "s.py"], "programs.diffing.sessions.SessionCalls.checksums_of"),
+        (["diff", "s.py"], "programs.diffing.sessions.PendingCalls.checksums_of"),
         (["diff", "s.py"], "programs.diffing.messages.Call.has_results_of"),
         (["check", EXAMPLES / "opt_graph.py"], "programs.checking.Report"),
     ],

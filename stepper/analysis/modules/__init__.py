@@ -1,5 +1,5 @@
-"""`modules`: what each module has given so far in a call, and whether that is healthy.
+"""A graph's modules, and for the `modules` command, whether each is healthy so far in a call.
 
-`flow` tells activations from gradients, `borders` finds those that leave each module, and `survey`
-measures and judges them.
+`tree` arranges the nodes by module, `flow` finds the outputs and gradients that leave each, and
+`health` measures and judges those.
 """

@@ -1,4 +1,4 @@
-"""What each node is for: the forward pass, the gradients, or the update that follows them."""
+"""Tells activations from gradients, and finds those of each kind that leave each module."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from stepper.analysis.modules.tree import Module, module_tree, with_inner_nodes
 from stepper.closure import Closure, reach
-from stepper.engine.traits import GRADIENT, KIND, OWNER, STEPPED, traits_of
+from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor
+from stepper.training import Training, find_phases, users_by_tensor
 
 
 class DataFlow:
@@ -19,21 +20,15 @@ class DataFlow:
         self.nodes = with_inner_nodes(closure.order)
         self.tree = module_tree(self.nodes)
         self.fetched = {target for target in closure.targets if isinstance(target, Tensor)}
-        #: A loop, branch or call counts as the user of its bodies' outputs.
-        self.users: dict[Tensor, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            for tensor in (*node.inputs, *(t for body in node.bodies for t in body.outputs)):
-                self.users[tensor].append(node)
-
-        gradients = [node for node in self.nodes if node.forward is not None]
-        differentiated = {node.forward for node in gradients}
-        later = reach(
-            gradients, lambda n: (u for u in self._users_of(n) if u not in differentiated)
-        )
-        earlier = reach(gradients, lambda node: (tensor.node for tensor in node.inputs))
-        #: With the nodes that only add up or pass on gradients, which no forward node stands for.
-        self.backward = later & earlier
-        self.updating = later - earlier
+        self.users = users_by_tensor(self.nodes)
+        # A graph that a session may yet add to has no `training`, but each of its calls has phases.
+        training = closure.graph.training or Training(phase=find_phases(self.nodes))
+        self._parameters = training.parameters
+        self.backward = {node for node in self.nodes if training.phase.get(node) == "backward"}
+        self.updating = {node for node in self.nodes if training.phase.get(node) == "update"}
+        known = {t for each in self._parameters for t in (each.gradient, each.old_gradient) if t}
+        #: The parameters' gradients in this call, as far as the importer knows which they are.
+        self.weight_gradients = {t for node in self.nodes for t in node.outputs if t in known}
 
         weights = [weight.node for module in self.tree.walk() for weight in module.weights]
         self.has_weights = bool(weights)
@@ -41,11 +36,11 @@ class DataFlow:
         self._weighted = reach(weights, self._takers_of_numbers)
         sources = [n for n in self.nodes if n.role in (Role.PLACEHOLDER, Role.VARIABLE)]
         self._varying = reach([*sources, *weights], self._varying_with)
-        if gradients:
+        if self.backward:
             self._stored |= {*filter(self._is_unused_weight, self.nodes)}
 
     def is_forward(self, node: Node) -> bool:
-        """Whether a node is neither part of a gradient nor of what is done with one."""
+        """Whether a node is part of neither the backward pass nor the update."""
         return node not in self.backward and node not in self.updating
 
     def computes(self, node: Node) -> bool:
@@ -60,23 +55,25 @@ class DataFlow:
     def is_gradient(self, tensor: Tensor) -> bool:
         """Whether it is a gradient, and not the zeros or ones that one is built from."""
         node = tensor.node
-        return is_named_gradient(node) or (node in self.backward and node in self._varying)
+        return tensor in self.weight_gradients or (node in self.backward and node in self._varying)
 
     def weights_without_gradient(self) -> set[Tensor]:
-        """In a call that trains, the weights that it should train and has no gradient for."""
-        variables = [node for node in self.nodes if node.role is Role.VARIABLE]
+        """The trainable weights that a training step has no gradient for."""
+        variables = (t for node in self.nodes if node.role is Role.VARIABLE for t in node.outputs)
         # The others may be another optimizer's, as a generator's are in its critic's step.
-        variables = [node for node in variables if STEPPED in node.attrs] or variables
-        weights = {t for node in variables for t in node.outputs if t.trainable}
-        if owners := {node.attrs[OWNER] for node in self.nodes if is_named_gradient(node)}:
-            return {weight for weight in weights if weight.name not in owners}
+        stepped = [each.value for each in self._parameters if each.optimizer]
+        weights = {tensor for tensor in stepped or variables if tensor.trainable}
+        if self.weight_gradients:
+            return weights - {p.value for p in self._parameters if p.gradient or p.old_gradient}
         updated = {state.tensor for node in self.nodes for state in node.updates}
         return weights - updated if self.backward and weights & updated else set()
 
     def _is_unused_weight(self, node: Node) -> bool:
         """Whether it names a weight that a script's first call only initializes."""
         is_idle = not (node in self._varying or any(self._users_of(node)))
-        return is_idle and node.word == "identity" and not is_named_gradient(node)
+        return (
+            is_idle and node.word == "identity" and self.weight_gradients.isdisjoint(node.outputs)
+        )
 
     def _users_of(self, node: Node) -> Iterator[Node]:
         return (user for tensor in node.outputs for user in self.users.get(tensor, ()))
@@ -104,15 +101,9 @@ class DataFlow:
         return stored
 
 
-def is_named_gradient(node: Node) -> bool:
-    """Whether a node gives what a recorded program ends up with as a weight's gradient."""
-    kind = node.attrs.get(KIND)
-    return isinstance(kind, str) and kind == GRADIENT
-
-
 @dataclass
 class ModuleBoundary:
-    """What leaves one module."""
+    """The tensors that leave one module: its outputs, and its gradients."""
 
     #: What the rest of the forward pass takes from it, and what the call returns of it.
     passed_on: list[Tensor] = field(default_factory=list)
@@ -132,11 +123,10 @@ class ModuleBoundary:
         return self.of_weights or self.passed_back
 
 
-def borders(flow: DataFlow) -> dict[Module, ModuleBoundary]:
-    """Each module's border."""
+def boundaries(flow: DataFlow) -> dict[Module, ModuleBoundary]:
+    """The outputs and the gradients that leave each module."""
     found: dict[Module, ModuleBoundary] = defaultdict(ModuleBoundary)
     around = _modules_around(flow.tree)
-    has_names = any(map(is_named_gradient, flow.nodes))
 
     def left_for(node: Node, users: Iterable[Node]) -> list[Module]:
         """The modules that hold a node, but not all of these."""
@@ -148,7 +138,12 @@ def borders(flow: DataFlow) -> dict[Module, ModuleBoundary]:
             users = flow.users.get(tensor, [])
             is_fetched = tensor in flow.fetched
             is_applied = is_fetched or any(user in flow.updating for user in users)
-            if is_named_gradient(node) if has_names else (node in flow.backward and is_applied):
+            is_of_weight = (
+                tensor in flow.weight_gradients
+                if flow.weight_gradients
+                else node in flow.backward and is_applied
+            )
+            if is_of_weight:
                 for module in around[node]:
                     found[module].of_weights.append(tensor)
             elif flow.is_forward(node):
@@ -163,7 +158,7 @@ def borders(flow: DataFlow) -> dict[Module, ModuleBoundary]:
 
 
 def _own_share(gradient: Tensor, module: Module, around: dict[Node, list[Module]]) -> list[Tensor]:
-    """A sum with what came round the module, as over a residual connection, is not its own."""
+    """The part of a gradient that came through a module, and not round it by a residual."""
     node = gradient.node
     inside = [tensor for tensor in node.inputs if module in around.get(tensor.node, ())]
     return inside if node.word == "add" and len(inside) < len(node.inputs) else [gradient]

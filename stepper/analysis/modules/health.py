@@ -1,4 +1,7 @@
-"""Measures what has left each module so far, and judges it. The run stays where it is."""
+"""Measures each module's outputs and gradients so far, and flags the unhealthy ones.
+
+The run stays where it is.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from stepper.analysis.modules.flow import DataFlow, borders
+from stepper.analysis.modules.flow import DataFlow, boundaries
 from stepper.analysis.modules.tree import Module, with_inner_nodes
 from stepper.analysis.statistics import Extent, extent
 from stepper.engine.frame import Frame
@@ -57,8 +60,8 @@ class ModuleOverview:
 
     def __init__(self, run: Run, flow: DataFlow) -> None:
         self.flow = flow
-        self._borders = borders(flow)
-        self._wanted = {t for b in self._borders.values() for t in (*b.outputs, *b.gradients)}
+        self._boundaries = boundaries(flow)
+        self._wanted = {t for b in self._boundaries.values() for t in (*b.outputs, *b.gradients)}
         self._seconds: dict[Node, float] = defaultdict(float)
         self._floats: dict[Tensor, Extent] = {}
         self._integers: dict[Tensor, Extent] = {}
@@ -68,7 +71,7 @@ class ModuleOverview:
         self._zeroed_by: dict[Tensor, set[Module]] = {}
         self._pending = self._measure_all(run)
         self._without_gradient = set() if self._pending else flow.weights_without_gradient()
-        whole = self._extent(self._borders[flow.tree].of_weights)
+        whole = self._extent(self._boundaries[flow.tree].of_weights)
         #: A gradient with no element as large as this has vanished.
         self.least_gradient = max(
             _VANISHED_SHARE * min(whole.largest if whole else 0, 1), _VANISHED_SIZE
@@ -83,7 +86,7 @@ class ModuleOverview:
         return sum(self._seconds[n] for n in ran) if any(map(self.flow.computes, ran)) else None
 
     def _measure_all(self, run: Run) -> set[Node]:
-        """Returns the nodes that are still to run."""
+        """Measure the nodes that have run, and return those that are still to."""
         opened = {node for node in self.flow.nodes if _has_other_modules(node)}
 
         def visit(frame: Frame, node: Node) -> None:
@@ -121,17 +124,17 @@ class ModuleOverview:
             if not any(array.any() for array in arrays_in(value)):
                 self._zeroed_by[tensor] = modules
 
-    def _waits_for_another(self, gradients: list[Tensor]) -> bool:
-        """Whether these are 0 only until a layer that starts at zero, as in LoRA, has learnt."""
+    def _is_behind_zero_init(self, gradients: list[Tensor]) -> bool:
+        """Whether gradients are 0 only until a layer that starts at 0, as in LoRA, has learnt."""
 
         def learns(module: Module) -> bool:
-            found = self._extent(self._borders[module].of_weights)
+            found = self._extent(self._boundaries[module].of_weights)
             return found is not None and not found.is_all_zero
 
         return all(any(map(learns, self._zeroed_by.get(t, ()))) for t in gradients)
 
     def _extent(self, tensors: list[Tensor]) -> Extent | None:
-        """Of the floats or, if there are none, of the rest. Sizes and indices go with most."""
+        """The range of these tensors' values. Integers count only if there are no floats."""
         for known in (self._floats, self._integers):
             found = sum((known[t] for t in dict.fromkeys(tensors) if t in known), Extent())
             if found.finite or found.nans or found.infs:
@@ -142,13 +145,13 @@ class ModuleOverview:
         return any(tensor.node in self._pending for tensor in tensors)
 
     def _summary(self, module: Module) -> ModuleHealth:
-        border = self._borders[module]
-        leaving = [*border.outputs, *border.gradients]
+        boundary = self._boundaries[module]
+        leaving = [*boundary.outputs, *boundary.gradients]
         children = [self.summaries[child] for child in module.children.values()]
         summary = ModuleHealth(
             self.seconds_of(module.all_nodes()),
-            self._extent(self._activations(border.outputs) or border.outputs),
-            self._extent(border.gradients),
+            self._extent(self._activations(boundary.outputs) or boundary.outputs),
+            self._extent(boundary.gradients),
             is_unfinished=self._is_pending(leaving) or any(c.is_unfinished for c in children),
             is_opaque=not self._opaque.isdisjoint(leaving),
         )
@@ -165,18 +168,20 @@ class ModuleOverview:
     def _faults(
         self, module: Module, outputs: Extent | None, gradients: Extent | None
     ) -> list[ModuleFault]:
-        border = self._borders[module]
-        activations = self._activations(border.outputs)
+        boundary = self._boundaries[module]
+        activations = self._activations(boundary.outputs)
         # Nothing is dead, and nothing has vanished, while more of it is still to come.
-        are_all_in = not self._is_pending(border.gradients)
+        are_all_in = not self._is_pending(boundary.gradients)
         is_stuck = (
             gradients is not None
             and gradients.is_all_zero
-            and not self._waits_for_another(border.gradients)
+            and not self._is_behind_zero_init(boundary.gradients)
         )
         found = {
             ModuleFault.NAN_OUTPUT: outputs and outputs.nans,
-            ModuleFault.INF_OUTPUT: outputs and outputs.infs and not self._is_mask(border.outputs),
+            ModuleFault.INF_OUTPUT: outputs
+            and outputs.infs
+            and not self._is_mask(boundary.outputs),
             ModuleFault.NAN_GRADIENT: gradients and gradients.nans,
             ModuleFault.INF_GRADIENT: gradients and gradients.infs,
             # One zero may be a loss that is met, and a layer that starts at zero still learns.
@@ -189,7 +194,7 @@ class ModuleOverview:
             ModuleFault.NO_GRADIENT: not self._without_gradient.isdisjoint(module.weights),
             ModuleFault.ZERO_GRADIENT: are_all_in and is_stuck,
             ModuleFault.TINY_GRADIENT: are_all_in
-            and border.of_weights
+            and boundary.of_weights
             and gradients
             and gradients.finite == gradients.elements
             and 0 < gradients.largest < self.least_gradient,
@@ -197,7 +202,7 @@ class ModuleOverview:
         return [fault for fault, is_there in found.items() if is_there]
 
     def _is_mask(self, outputs: list[Tensor]) -> bool:
-        """Whether these are only -Inf where they are infinite, and owe nothing to any weight."""
+        """Whether outputs look like a mask: they have no +Inf, and depend on no weight."""
         found = self._extent(outputs)
         has_weights = bool(self._activations(outputs)) or not self.flow.has_weights
         return not (has_weights or found is None or found.positive_infs)

@@ -1,1 +1,1 @@
-"""TODO: say what this package is."""
+"""A training run over many steps: `history` keeps its losses and norms, and `growth` reads them."""

@@ -1,4 +1,8 @@
-"""Reads a run's history for what grew first on the way to a fault."""
+"""Finds which loss, gradient norm or weight norm grew first on the way to a NaN.
+
+Each series of a `Trend` is a `Curve`, and a lasting growth in one is a `Rise`. `growth_lines` puts
+the earliest into words for a report.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,7 @@ def points_of(trend: Trend, quantity: Quantity, name: str) -> list[Point]:
 
 
 class Rise(NamedTuple):
-    """A series' way from one level to a much higher one."""
+    """A growth of one loss or norm, from its usual level to a much higher one."""
 
     quantity: Quantity
     name: str
@@ -68,7 +72,7 @@ class Rise(NamedTuple):
 
 
 class Curve:
-    """One series before the faulty call, whose own loss and gradients are the fault's doing."""
+    """One loss or norm over time. The faulty call's own loss and gradients are left out."""
 
     def __init__(self, trend: Trend, quantity: Quantity, name: str) -> None:
         self.quantity, self.name = quantity, name
@@ -79,12 +83,12 @@ class Curve:
         self._sizes = [point.size for point in self.points]
         self.start = self._sizes[0] if self._sizes else 0
         calls = [point.last for point in self.points]
-        #: For each point, the first of the later half of the run up to it.
+        #: For each point, the position at which the later half of the run up to it begins.
         self._halfway = [
             bisect_left(calls, (calls[0] + call - 1) // 2, hi=_level_start(i))
             for i, call in enumerate(calls)
         ]
-        #: The peak of that half, which neither noise nor a fall from the start can pass by much.
+        #: For each point, the peak of that half. It is the level that is usual at the time.
         self._usual = [max(self._sizes[half : i + 1]) for i, half in enumerate(self._halfway)]
 
     def rise(self, floor: float) -> Rise | None:
@@ -121,7 +125,7 @@ class Curve:
         return _FACTOR[self.quantity]
 
     def _was_as_high(self, size: float, steps: int) -> bool:
-        """Whether the run's second quarter had this level. No brief spike matches a long rise."""
+        """Whether the run's second quarter was this high too, for more than a brief spike."""
         end = self._halfway[-1]
         quarter = sorted(self._sizes[self._halfway[end] : end + 1], reverse=True)
         return quarter[min(steps, len(quarter)) // 4] > size
@@ -157,7 +161,10 @@ def rises_in(curves: list[Curve]) -> list[Rise]:
 
 
 def _with_floors(curves: list[Curve]) -> Iterator[tuple[Curve, float]]:
-    """What starts at about 0 grows manyfold just to become like the others. That is its floor."""
+    """Each curve, with a level below which its growth does not count.
+
+    A norm that starts at about 0, as a bias does, grows manyfold just to become like the others.
+    """
     for quantity in QUANTITIES:
         own = [curve for curve in curves if curve.quantity == quantity and curve.points]
         starts = sorted(curve.start for curve in own)
@@ -198,7 +205,7 @@ def _followers(first: Rise, others: list[Rise]) -> list[str]:
 
 
 def _skips(trend: Trend) -> list[str]:
-    """A loss scaler skips a step now and then. Several in a row leave no gradients to judge by."""
+    """A line on it, if a loss scaler skipped several steps in a row just before the last."""
     spans = zip(trend["spans"], trend["skipped"], strict=True)
     before = [(skipped, a == b) for (a, b), skipped in spans if b < trend["call"]]
     count = sum(1 for _ in takewhile(lambda span: span == (1, True), reversed(before)))

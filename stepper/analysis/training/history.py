@@ -14,7 +14,7 @@ from stepper.training import StepStats, WeightGroup
 Quantity: TypeAlias = Literal["loss", "gradients", "weights"]
 QUANTITIES: tuple[Quantity, ...] = ("loss", "gradients", "weights")
 
-#: So many of the latest steps have a span each. Past the most, older spans are joined.
+#: The latest 64 steps have a span each. With more than 192 spans, older ones are joined, to 160.
 _IN_FULL, _MOST_SPANS, _SPANS_AFTER_THINNING = 64, 192, 160
 
 #: A value for each span, or None where there is none. JSON has no NaN or Inf, so those are text.
@@ -22,7 +22,7 @@ Series: TypeAlias = list[float | Literal["nan", "inf", "-inf"] | None]
 
 
 class Trend(TypedDict):
-    """A run's history as plain data. Of a span of several steps it has the peaks."""
+    """A run's history as plain data. Old steps are joined into spans, which keep their peaks."""
 
     #: The call that it leads up to, and whether some calls before that went by unmeasured.
     call: int

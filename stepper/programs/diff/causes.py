@@ -1,4 +1,4 @@
-"""The findings in which no node is wrong: two calls were given other weights, data or draws."""
+"""The findings in which no node is wrong: the calls got other weights, data or random numbers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ UNSEEDED_PYTHON = "unseeded numpy or `random` calls, the clock, or the order of 
 
 @dataclass
 class InputCauses:
-    """Puts what two calls were given into words, with the line that it came from."""
+    """Writes the reports on an input that differs, with the line that made that input."""
 
     reference: Outline
     candidate: Outline
@@ -29,7 +29,7 @@ class InputCauses:
     is_repeated: bool
 
     def other_variable(self, ours: OutlineRow, theirs: OutlineRow) -> Report:
-        """A weight, a buffer or some optimizer state differs."""
+        """The report for a weight, a buffer or some optimizer state that differs at the start."""
         report = ours.finding(f"{ours.name} differs as the call begins.")
         report.weight, report.source = ours.name, ours.origin.source or None
         if is_drawn_otherwise(ours, theirs):
@@ -43,7 +43,7 @@ class InputCauses:
         return report
 
     def other_data(self, arguments: list[str], ours: OutlineRow, theirs: OutlineRow) -> Report:
-        """These inputs differ. The rows are where that begins, for the first of them."""
+        """The report for `arguments` that differ. The rows are where the first begins to."""
         report = ours.finding(f'The data differed, first in "{arguments[0]}".')
         report.differing_inputs = arguments
         report.source = report.source or ours.origin.source or None
@@ -63,7 +63,7 @@ class InputCauses:
         return report
 
     def other_draw(self, ours: OutlineRow) -> Report:
-        """A random op gives other numbers."""
+        """The report for a random op that gives other numbers."""
         summary = f"Node {ours.called} draws other random numbers."
         return ours.finding(summary, f"it draws from {self._generator}")
 
@@ -90,7 +90,10 @@ def is_drawn_otherwise(ours: OutlineRow, theirs: OutlineRow) -> bool:
 
 
 class RepeatedCall:
-    """Two runs of one call. Their tensors have the same names, as long as they take one path."""
+    """Finds why a program's second run of a call did not give the bits of its first.
+
+    The two runs' tensors have the same names, as long as they take the same path.
+    """
 
     def __init__(self, first: Outline, second: Outline) -> None:
         self._first, self._second = first, second
@@ -170,7 +173,10 @@ class RepeatedCall:
 
 
 class CauseFinder:
-    """A recording does not say where its weights, its data and its generators came from."""
+    """Traces a mismatch of two recordings back to the line that made a weight, data or a draw.
+
+    A recording itself does not say where those came from, but the call's `Outline` does.
+    """
 
     def __init__(self, causes: InputCauses, reference: Run, candidate: Run) -> None:
         self._causes, self._runs = causes, (reference, candidate)

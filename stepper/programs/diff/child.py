@@ -1,4 +1,7 @@
-"""The process in which one program runs. It waits after each call, to be told what to do."""
+"""The process in which one of `diff`'s programs runs.
+
+After each call it sends the checksums of the results to `diff`, and waits for a `Request`.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,7 @@ def serve(descriptor: int, for_files: int) -> None:
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), Connection(descriptor) as parent:
         script, began = parent.recv()
         with Program(script.path, script.arguments, WatchOptions(script.module_class)) as program:
-            watch = partial(_end_with_parent, os.getppid(), program.ending)
+            watch = partial(_end_with_parent, os.getppid(), program.shutdown)
             threading.Thread(target=watch, daemon=True).start()
             # A loader's workers share the second, and would else each leave their own if killed.
             parent.send([program.shared.folder, Path(util.get_temp_dir())])
@@ -59,11 +62,11 @@ def serve(descriptor: int, for_files: int) -> None:
         parent.send(end)
 
 
-def _end_with_parent(parent: int, ending: Shutdown) -> None:
-    """A parent that is killed would else be missed only at the next call, which may never come."""
+def _end_with_parent(parent: int, shutdown: Shutdown) -> None:
+    """Stop the program if `diff` is killed, without waiting for a call that may never come."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    ending.stop(1)
+    shutdown.stop(1)
 
 
 class _Calls:
@@ -73,7 +76,7 @@ class _Calls:
         self._script, self._program, self._parent = script, program, parent
         self._driver = Driver(self._take)
         self._dropped_reads = 0
-        self._sessions = SessionCalls()
+        self._pending_calls = PendingCalls()
         self._collector = GraphCollector()
         self._turn = threading.Lock()
 
@@ -120,7 +123,7 @@ class _Calls:
         returned = step.unwatched()
         with self._turn:
             results = step.real_results(returned)
-            call_checksums = self._sessions.checksums_of(run, results)
+            call_checksums = self._pending_calls.checksums_of(run, results)
             call = CallMade(step.number, call_checksums.summary())
             self._wait(call, lambda: run, call_checksums, partial(check_replay, run, results))
         return returned
@@ -181,7 +184,9 @@ class _Calls:
 
 
 @dataclass
-class _SessionChecksums:
+class _PendingChecksums:
+    """The `CallChecksums` of a pending step, of which only the inputs and results are seen."""
+
     results: ResultChecksums
     #: The checksums of what earlier calls computed.
     carried: set[int]
@@ -215,25 +220,30 @@ def check_replay(run: Run, results: Any) -> None:
         raise StepperError("Node by node it gives other results than the program's session did.")
 
 
-class SessionCalls:
+class PendingCalls:
     """Remembers what one program's calls have computed, which later ones may be given."""
 
     def __init__(self) -> None:
         self._outputs: list[int] = []
+        #: A functional step returns its new weights, which outlast any evaluation in between.
+        self._last_trained: list[int] = []
         self._variables: dict[str, int] = {}
 
-    def checksums_of(self, run: Run, results: Any) -> _SessionChecksums:
-        """The witness of a call that has just been made. `run` was started before it was."""
-        carried = {*self._outputs, *self._variables.values()}
+    def checksums_of(self, run: Run, results: Any) -> _PendingChecksums:
+        """The checksums of a call that has just been made. `run` was opened before it was."""
+        carried = {*self._outputs, *self._last_trained, *self._variables.values()}
         states = [*run.closure.updated_variables]
         values = [*map(run.backend.to_numpy, run.backend.read(states))] if states else []
         updates = {state.name: checksum(v) for state, v in zip(states, values, strict=True)}
         self._outputs = [*map(checksum, arrays_in(results))]
         self._variables |= updates
+        is_training = bool(states) or run.closure.graph.training is not None
+        if is_training:
+            self._last_trained = self._outputs
         summary = ResultChecksums(
             self._outputs,
             sorted(updates.values()),
-            is_training=bool(states),
+            is_training=is_training,
             is_nonfinite=health([results, values]) == "nan",
         )
-        return _SessionChecksums(summary, carried)
+        return _PendingChecksums(summary, carried)

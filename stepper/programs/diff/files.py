@@ -14,15 +14,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-import wrapt
-
+from stepper.patches import Patch, around, patched
 from stepper.programs.shared_state import ScratchFolder
 
 #: What a program is about to do with a path. To `take` a file is to delete or rename it.
@@ -30,20 +28,34 @@ Use: TypeAlias = Literal["read", "write", "append", "take"]
 
 REFERENCE, CANDIDATE = 0, 1
 
-# These open their files in native code, of which Python hears nothing. Each row finds the path.
-_NATIVE_WRITERS: list[tuple[str, str, Callable[..., Any]]] = [
-    ("torch", "save", lambda obj=None, f=None, *args, **kwargs: f),
-    ("torch.jit", "save", lambda m=None, f=None, *args, **kwargs: f),
+
+def _native_writer(module: str, name: str, path_of: Callable[..., Any]) -> Patch:
+    """A patch for a function that opens its file in native code, of which Python hears nothing."""
+
+    def write(reporter: FileUseReporter, writer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reporter.announce(path_of(*args, **kwargs), "write", follows_link=True)
+        return writer(*args, **kwargs)
+
+    return Patch(module, name, around(write), "give each of diff's programs its own file")
+
+
+PATCHES = [
+    _native_writer("torch", "save", lambda obj=None, f=None, *args, **kwargs: f),
+    _native_writer("torch.jit", "save", lambda m=None, f=None, *args, **kwargs: f),
     *(
-        (f"safetensors.{kind}", "save_file", lambda data=None, filename=None, *a, **k: filename)
-        for kind in ("torch", "numpy", "flax", "tensorflow")
+        _native_writer(module, "save_file", lambda data=None, filename=None, *a, **k: filename)
+        for module in (f"safetensors.{kind}" for kind in ("torch", "numpy", "flax", "tensorflow"))
     ),
-    ("h5py", "File.__init__", lambda name=None, mode="r", *a, **k: name if mode == "w" else None),
+    _native_writer(
+        "h5py",
+        "File.__init__",
+        lambda self, name=None, mode="r", *args, **kwargs: name if mode == "w" else None,
+    ),
 ]
 
 
 class FileUseReporter:
-    """In a program's process, tells `Files` of each use of a file, and waits until it is ready.
+    """In a program's process, tells `diff` of each use of a file, and waits until it is in place.
 
     So a thread that opens a file out of turn waits for its program's next turn.
     """
@@ -54,47 +66,40 @@ class FileUseReporter:
         self._pid = os.getpid()
         self._began = began
         self._unanswered = 0
+        self._for_life = ExitStack()
         # A signal handler may save a file while another is being announced.
         self._lock = threading.RLock()
 
     def install(self) -> None:
-        """Announce from now on. What has not changed since `diff` began is read with no word."""
+        """Report for the rest of the process's life, but no read of a file older than `diff`."""
         sys.addaudithook(self._on_event)
-        for module, name, path_of in _NATIVE_WRITERS:
-            wrapper = partial(self._call_native_writer, path_of)
-            patch = partial(wrapt.wrap_function_wrapper, name=name, wrapper=wrapper)
-            wrapt.register_post_import_hook(patch, module)
-
-    def _call_native_writer(
-        self, path_of: Callable[..., Any], writer: Any, instance: Any, args: Any, kwargs: Any
-    ) -> Any:
-        self._announce(path_of(*args, **kwargs), "write", follows_link=True)
-        return writer(*args, **kwargs)
+        self._for_life.enter_context(patched(PATCHES, self))
 
     def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             path, _, flags = args
             if flags & os.O_APPEND:
-                self._announce(path, "append", follows_link=True)
+                self.announce(path, "append", follows_link=True)
             elif flags & (os.O_TRUNC | os.O_EXCL):
-                self._announce(path, "write", follows_link=True)
+                self.announce(path, "write", follows_link=True)
             elif not self._is_unchanged(path):
-                self._announce(path, "read", follows_link=True)
+                self.announce(path, "read", follows_link=True)
         # A name that is relative to an open folder, as in `rmtree`, cannot be resolved here.
         elif event == "os.remove" and args[1] == -1:
-            self._announce(args[0], "take")
+            self.announce(args[0], "take")
         elif event == "os.rename" and args[2:] == (-1, -1):
-            self._announce(args[0], "take")
-            self._announce(args[1], "write")
+            self.announce(args[0], "take")
+            self.announce(args[1], "write")
         elif event in ("os.link", "os.symlink") and args[-1] == -1:
-            self._announce(args[1], "write")
+            self.announce(args[1], "write")
 
     def _is_unchanged(self, path: Any) -> bool:
         with suppress(OSError, ValueError):
             return os.stat(path).st_ctime < self._began
         return False
 
-    def _announce(self, name: Any, use: Use, *, follows_link: bool = False) -> None:
+    def announce(self, name: Any, use: Use, *, follows_link: bool = False) -> None:
+        """Report a use of a path, and wait until this program's version lies there."""
         if os.getpid() != self._pid or not isinstance(name, str | bytes | os.PathLike):
             return
         # The connection is closed as the process ends, and a bad name is for the call to refuse.
@@ -129,7 +134,7 @@ class _Written:
     size: int = 0
 
 
-class Files:
+class FileVersions:
     """In the process of `diff`, puts the right version of each file in place."""
 
     def __init__(self) -> None:

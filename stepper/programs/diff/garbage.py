@@ -11,13 +11,13 @@ _FIRST_WAIT = 1.0
 
 
 class GraphCollector:
-    """A graph is a reference cycle that may hold gigabytes, and Python counts only its objects."""
+    """Runs the garbage collector, since a graph is a reference cycle that may hold gigabytes."""
 
     def __init__(self) -> None:
         self._due: float | None = None
 
     def collect(self) -> None:
-        """Collect garbage, as often as takes a tenth of the time. Quick calls leave little."""
+        """Collect garbage, but so seldom that it takes at most a tenth of the time."""
         started = time.monotonic()
         if self._due is None:
             self._due = started + _FIRST_WAIT

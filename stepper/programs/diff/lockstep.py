@@ -9,7 +9,7 @@ from typing import TextIO
 
 from stepper.analysis.report import Report
 from stepper.analysis.tolerance import Limits
-from stepper.programs.diff.files import CANDIDATE, REFERENCE, Files
+from stepper.programs.diff.files import CANDIDATE, REFERENCE, FileVersions
 from stepper.programs.diff.judge import Judge, Verdict
 from stepper.programs.diff.messages import CallMade, ProgramEnded, Script
 from stepper.programs.diff.process import ProgramProcess
@@ -21,14 +21,14 @@ from stepper.text import abridged, counted
 def diff_scripts(
     reference: Script, candidate: Script, limits: Limits, stdout: TextIO, *, wants_calls: bool
 ) -> Verdict:
-    """Where two programs part. Both have ended by then, and what they print goes to `stdout`.
+    """Find where two programs first differ. Both have ended by then, and what they print goes to `stdout`.
 
     With `wants_calls`, a finding comes with both sides' calls even if it was made without them.
     """
     names = _names(reference, candidate)
     signals = Signals()
     with (
-        closing(Files()) as files,
+        closing(FileVersions()) as files,
         ProgramProcess(CANDIDATE, names[1], candidate, stdout, files, signals) as ours,
         ProgramProcess(REFERENCE, names[0], reference, stdout, files, signals) as theirs,
     ):
@@ -61,6 +61,8 @@ def _names(reference: Script, candidate: Script) -> tuple[str, str]:
 
 
 class _Lockstep:
+    """Takes a call from each program in turn, until a pair differs or a program ends."""
+
     def __init__(
         self, reference: ProgramProcess, candidate: ProgramProcess, judge: Judge, is_repeated: bool
     ) -> None:
@@ -146,8 +148,8 @@ class _Lockstep:
             self._unseen.setdefault("opaque", f"{reason} Return its tensors instead.")
         if summary.is_nonfinite and theirs.summary.is_nonfinite:
             reason = f"both sides have a NaN or an Inf {where}, which proves nothing."
-            self._unseen.setdefault("spoiled", f"{reason} `stepper check` finds its cause.")
-        self._agreeing += ours.number is not None and "spoiled" not in self._unseen
+            self._unseen.setdefault("nonfinite", f"{reason} `stepper check` finds its cause.")
+        self._agreeing += ours.number is not None and "nonfinite" not in self._unseen
         self._has_trained |= summary.is_training
         self._has_evidence |= theirs.has_results and ours.has_results
         return None

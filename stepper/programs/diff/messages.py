@@ -31,12 +31,12 @@ class Script:
     memory_limit: int | None = None
 
 
-#: A file of this name in a program's ledger has it run on alone when the connection closes.
+#: A file of this name in a program's shared folder has it run on alone when the connection closes.
 RUNS_ON = "runs_on"
 
 
 class Request(Enum):
-    """What a process that waits is to do. It ends when the connection closes."""
+    """What `diff` asks of a program that waits after a call. It ends when the connection closes."""
 
     #: Run until a `CallMade` or the `ProgramEnded`.
     GO_ON = auto()
@@ -48,7 +48,7 @@ class Request(Enum):
 
 @dataclass
 class CallMade:
-    """A call that has run."""
+    """The message that a program sends after each call."""
 
     #: None for what the program does after its last call.
     number: int | None
@@ -60,7 +60,7 @@ class CallMade:
 
     @property
     def has_results(self) -> bool:
-        """Whether anything left it that could show a fault."""
+        """Whether it has any output, update or printed value that could show a fault."""
         summary = self.summary
         return bool(summary.outputs or summary.updates or summary.reads or self.dropped_reads)
 
@@ -88,7 +88,7 @@ _GIVEN = (Role.PLACEHOLDER, Role.VARIABLE)
 
 
 class OutlineRow(NamedTuple):
-    """One tensor of a call."""
+    """One tensor of an `Outline`."""
 
     name: str
     #: The fields of a report at its node.
@@ -109,7 +109,7 @@ class OutlineRow(NamedTuple):
 
     @property
     def called(self) -> str:
-        """Its node as a sentence names it."""
+        """Its node's name and op, for use in a sentence."""
         return '"{node}" ({op})'.format_map(self.place)
 
     def finding(self, summary: str, cause: str | None = None) -> Report:
@@ -119,7 +119,7 @@ class OutlineRow(NamedTuple):
 
 @dataclass
 class Outline:
-    """Enough of a call to say where another run of it first differs."""
+    """A call's graph with a checksum in place of each value, to find where two runs first differ."""
 
     #: By name, in the order in which they are computed.
     rows: dict[str, OutlineRow]

@@ -1,4 +1,4 @@
-"""A program in its own process, which runs only when it is told to."""
+"""Starts one of `diff`'s programs in its own process, and lets it run one call at a time."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ import psutil  # type: ignore[import-untyped]
 
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
-from stepper.programs import pending_writes as saves
-from stepper.programs.diff.files import Files
+from stepper.programs import pending_writes
+from stepper.programs.diff.files import FileVersions
 from stepper.programs.diff.messages import RUNS_ON, CallMade, Outline, ProgramEnded, Request, Script
 from stepper.programs.diff.signals import Signalled, Signals
 from stepper.programs.pending_writes import PendingWrites
@@ -97,7 +97,13 @@ class ProgramProcess:
     """One side of a comparison. Use it in a `with` block, which leaves nothing of it behind."""
 
     def __init__(
-        self, side: int, name: str, script: Script, stdout: TextIO, files: Files, signals: Signals
+        self,
+        side: int,
+        name: str,
+        script: Script,
+        stdout: TextIO,
+        files: FileVersions,
+        signals: Signals,
     ) -> None:
         self.side, self.name = side, name
         self._files, self._signals = files, signals
@@ -174,12 +180,14 @@ class ProgramProcess:
             self._connection.close()
             if self._is_running and self._process.poll() is None:
                 self.send_signal(signal.SIGINT)
-            # It sees to its own ending, and says what it waits for, unless it is stuck.
+            # It sees to its own shutdown, and says what it waits for, unless it is stuck.
             PendingWrites(self._session, quiet=True).allow_to_end(
-                self._ends_within, 3 * saves.PATIENCE
+                self._ends_within, 3 * pending_writes.PATIENCE
             )
-            if not PendingWrites(self._session).allow_to_end(self._all_end_within, saves.PATIENCE):
-                saves.tell_cut_off(map(saves.name_of, self._session()))
+            if not PendingWrites(self._session).allow_to_end(
+                self._all_end_within, pending_writes.PATIENCE
+            ):
+                pending_writes.tell_cut_off(map(pending_writes.name_of, self._session()))
         except Signalled:
             # It has got the signal too, and is closed again after that.
             raise
@@ -276,4 +284,4 @@ class ProgramProcess:
 
 
 class _GoneError(StepperError):
-    """The process ended with no word."""
+    """The process ended without sending its last message."""

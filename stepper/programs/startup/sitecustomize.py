@@ -67,9 +67,9 @@ class _FrameworkFinder:
 def _start() -> None:
     # The folder is gone if this process has outlived the program.
     with contextlib.suppress(KeyError, OSError):
-        shared = os.environ["STEPPER_LEDGER"]
-        sys.meta_path.insert(0, _FrameworkFinder(shared))
-        with open(os.path.join(shared, "spawned"), "a", encoding="utf-8") as file:
+        folder = os.environ["STEPPER_STATE"]
+        sys.meta_path.insert(0, _FrameworkFinder(folder))
+        with open(os.path.join(folder, "spawned"), "a", encoding="utf-8") as file:
             file.write(f"{os.getpid()}\n")
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     # This module hides the installation's own, if there is one.
