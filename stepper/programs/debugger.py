@@ -525,7 +525,7 @@ def _filter_tensors(next_stop: NextStop, passing: list[tuple[FramePath, Tensor]]
 
 
 def _free_tensors(next_stop: NextStop) -> Stop:
-    """A callback for each node that frees the tensors outside `run`'s scope after their last use."""
+    """A callback for each node that frees tensors outside `run`'s scope after their last use."""
 
     def watch(frame: Frame, node: Node) -> None:
         *_, frees = frame.schedule.steps[node]

@@ -1,4 +1,8 @@
-"""Judges a pair of calls whose results are not the same bits."""
+"""Judges a pair of calls whose results are not the same bits.
+
+Both are saved, opened in this process and compared as recordings. Rounding that has added up over
+earlier calls is taken out first, so that it is not mistaken for a fault of this one.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +92,7 @@ class Judge:
     def _compare_replays(self, causes: InputCauses) -> Verdict:
         theirs, own = self._fetch()
         taken = self.objects.taken_by(causes.candidate)
-        ours = self.drift.level(theirs, own, causes.reference, causes.candidate, taken)
+        ours = self.drift.without_drift(theirs, own, causes.reference, causes.candidate, taken)
         report = rest = compare_calls(theirs, ours, self._limits, self._count_node)
         if not report.ok and attributes_of(theirs.closure.graph):
             with without_objects(theirs, ours):
@@ -153,10 +157,10 @@ class DriftTracker:
         self.furthest: Drift | None = None
         self._widest: dict[str, float] = {}
         self._logged = LoggedNumbers()
-        #: The variables that stand for each other. Once they drift, their values no longer say.
+        #: The matched variables, kept since they cannot be matched by value once they drift.
         self._links: dict[tuple[_Form, _Form], tuple[TensorView, TensorView]] = {}
 
-    def level(
+    def without_drift(
         self, reference: Run, candidate: Run, theirs: Outline, ours: Outline, faulty: Container[str]
     ) -> Run:
         """The candidate's call, begun with the reference's values wherever those have drifted.
@@ -220,7 +224,10 @@ def _variable_of(tensor: Tensor) -> Tensor:
 
 
 class DifferingObjects:
-    """Follows the tensors of returned objects that differ into the calls that take them."""
+    """Lets later calls show whether it matters that a returned object, such as a cache, differs.
+
+    Two caches may differ at padded positions, or in their layout, and lead to the same results.
+    """
 
     def __init__(self) -> None:
         #: Whether a call has taken such tensors, each side its own, and has agreed.

@@ -21,7 +21,9 @@ from stepper.text import abridged, counted
 def diff_scripts(
     reference: Script, candidate: Script, limits: Limits, stdout: TextIO, *, wants_calls: bool
 ) -> Verdict:
-    """Find where two programs first differ. Both have ended by then, and what they print goes to `stdout`.
+    """Find where two programs first differ. Both have ended when this returns.
+
+    What they print goes to `stdout`.
 
     With `wants_calls`, a finding comes with both sides' calls even if it was made without them.
     """

@@ -119,7 +119,7 @@ class OutlineRow(NamedTuple):
 
 @dataclass
 class Outline:
-    """A call's graph with a checksum in place of each value, to find where two runs first differ."""
+    """A call's graph with a checksum for each value, to find where two runs first differ."""
 
     #: By name, in the order in which they are computed.
     rows: dict[str, OutlineRow]
