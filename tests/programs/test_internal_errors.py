@@ -48,7 +48,7 @@ except Exception as error:
 finally:
     print("cleaned up")
 """
-ANALYSIS = "programs.call_checker.check"
+ANALYSIS = "programs.check_step.check"
 
 
 @pytest.fixture
@@ -152,9 +152,9 @@ def test_in_a_spawned_process(script):
     ("words", "part"),
     [
         (["s.py", "-c", "run"], "engine.frame.Frame.advance"),
-        (["diff", "s.py"], "programs.diffing.sessions.PendingCalls.checksums_of"),
-        (["diff", "s.py"], "programs.diffing.messages.Call.has_results_of"),
-        (["check", EXAMPLES / "opt_graph.py"], "programs.checking.Report"),
+        (["diff", "s.py"], "programs.diff.child.PendingCalls.checksums_of"),
+        (["diff", "s.py"], "programs.diff.messages.CallMade.has_results_of"),
+        (["check", EXAMPLES / "opt_graph.py"], "programs.check_script.Report"),
     ],
 )
 def test_under_every_command(script, plant, forked, words, part):
