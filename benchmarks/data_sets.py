@@ -11,10 +11,10 @@ import onnx
 import psutil
 
 from benchmarks.measuring import Row, megabytes, minilm_path, tokens
-from stepper.cli.check import check_one_of_many
+from stepper.cli import parse
+from stepper.cli.check import check_feed
 from stepper.cli.data_sets import DataSet, report_on
 from stepper.cli.models import ModelFiles
-from stepper.cli.options import parse
 
 
 def reports(model, folder, jobs):
@@ -23,7 +23,7 @@ def reports(model, folder, jobs):
         ModelFiles(parse(["check", str(model), f"--feeds={folder}", f"--jobs={jobs}"]))
     )
     with data_set:
-        for _, report in data_set.results(partial(report_on, check_one_of_many), data_set.files):
+        for _, report in data_set.results(partial(report_on, check_feed), data_set.files):
             assert report.ok
             yield
 

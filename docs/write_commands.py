@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from stepper.cli.options import parsers
+from stepper.cli import parsers
 from stepper.prompt.commands import syntaxes
 
 INTRODUCTION = """\
@@ -30,7 +30,7 @@ This page is generated from the parsers by `docs/write_commands.py`.
 
 def page() -> str:
     parts = [INTRODUCTION, "## The command line\n"]
-    for parser in parsers().values():
+    for parser in parsers():
         parser.formatter_class = partial(argparse.HelpFormatter, width=96, max_help_position=34)
         parts.append(f"```text\n{parser.format_help()}```\n")
     for category, group in syntaxes().items():

@@ -5,23 +5,34 @@ from __future__ import annotations
 import json
 import os
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from stepper.analysis.nonfinite.check import check
 from stepper.analysis.report import Report
-from stepper.cli.data_sets import judge_folder
+from stepper.cli.data_sets import report_on_folder
 from stepper.cli.feeds import is_data_set
-from stepper.cli.models import FedModel, ModelFiles, doubt_made_up, feed, is_script, open_file
-from stepper.cli.output import conclude, write_if_asked
+from stepper.cli.models import FedModel, ModelFiles, inconclusive
+from stepper.cli.options import (
+    EXIT_STATUSES,
+    Options,
+    Parser,
+    add_commands,
+    add_file,
+    add_model,
+    add_report,
+    add_workers,
+)
+from stepper.cli.output import Reporter
+from stepper.closure import upstream
 from stepper.engine.capabilities import WholeRun
 from stepper.engine.frame import Stop
 from stepper.engine.host import Step
 from stepper.engine.run import Run
-from stepper.errors import StepperError
+from stepper.errors import StepperError, UnimplementedError
 from stepper.programs.check_script import check_script
 from stepper.programs.check_step import add_real_results
 from stepper.programs.debugger import open_at_finding
@@ -31,70 +42,110 @@ from stepper.prompt.render.progress import NodeCounter
 from stepper.sharing.load import with_saved_check
 
 
-def check_command(options: Namespace) -> int:
+@dataclass(kw_only=True)
+class CheckOptions(Options):
+    """The options of `stepper check`."""
+
+    name = "check"
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Parser(
+            "stepper check",
+            None,
+            "Find the node where a NaN, an Inf or an error starts. "
+            "Harmless ones, such as masks, are ignored.",
+            EXIT_STATUSES,
+        )
+        add_file(parser)
+        add_report(parser)
+        add_commands(parser)
+        add_model(parser)
+        add_workers(parser)
+        return parser
+
+
+def check_command(options: CheckOptions, reporter: Reporter) -> int:
     """Check the file that the command line names, and return the exit status."""
-    if is_script(options):
-        return _check_script(options)
+    if options.names_scripts():
+        return _check_script(options, reporter)
+    models = ModelFiles(options)
     if is_data_set(options.feeds):
-        all_is_well = "Clean: no NaN or Inf matters in {}."
-        return judge_folder(ModelFiles(options), check_one_of_many, all_is_well)
-    model = feed(open_file(options.file, options), options, options.feeds)
+        return report_on_folder(models, check_feed, "Clean: no NaN or Inf matters in {}.", reporter)
+    model = models.fed(options.feeds)
     with NodeCounter() as counter:
         report, run = _check_model(model, options, counter)
-    return conclude(options, report, run)
+    return reporter.conclude(report, run)
+
+
+def check_feed(models: ModelFiles[CheckOptions], file: Path) -> tuple[Report, Run]:
+    """Check a model on one file of a folder of feeds."""
+    return _check_model(models.fed(file, quiet=True), models.options)
 
 
 def _check_model(
-    model: FedModel, options: Namespace, watch: Stop | None = None
+    model: FedModel, options: CheckOptions, watch: Stop | None = None
 ) -> tuple[Report, Run]:
     run = model.start(memory_limit=options.memory_limit)
-    report = doubt_made_up(model, check(run, watch=watch), check)
+    report = _unless_from_made_up_inputs(model, check(run, watch=watch))
     if report.in_float16 and options.fetch is None:
-        # Whoever runs the model to see this overflow may not, and needs to be told why.
+        # The runtime may keep float32 between nodes and not overflow. The report then says so.
         with suppress(StepperError):
             results = WholeRun.of(run.backend).run_whole(run.context.feeds)
             add_real_results(report, run, results)
     return with_saved_check(run, report), run
 
 
-def check_one_of_many(models: ModelFiles, file: Path) -> tuple[Report, Run]:
-    return _check_model(feed(models.sessions[0], models.options, file, quiet=True), models.options)
+def _unless_from_made_up_inputs(model: FedModel, report: Report) -> Report:
+    """A finding of `check`, or "cannot tell" if made-up inputs may be what caused it.
+
+    The finding is kept if its node depends on no made-up input. A NaN or Inf is also kept if it
+    starts at the same node both on random inputs and on positive floats and zero integers.
+    """
+    report.made_up = model.made_up
+    if report.status != 1 or report.site is None or isinstance(report.error, UnimplementedError):
+        return report
+    if upstream([report.site.outermost]).isdisjoint(t.node for t in model.generator.unfed):
+        return report
+    if report.kind != "error":
+        other = check(model.start(model.guess._replace(conservative=not model.guess.conservative)))
+        if (other.kind, other.node) == (report.kind, report.node):
+            return report
+    return inconclusive(report)
 
 
-def _check_script(options: Namespace) -> int:
+def _check_script(options: CheckOptions, reporter: Reporter) -> int:
     watch = WatchOptions(
-        options.module,
-        True,
-        options.memory_limit,
-        options.command,
-        options.first_call or 1,
-        options.save and str(options.save),
-        options.page,
+        module_class=options.module,
+        checks=True,
+        memory_limit=options.memory_limit,
+        commands=options.command,
+        first_call=options.first_call or 1,
+        save=str(reporter.folder) if reporter.folder else None,
+        page=reporter.page,
     )
-    with _output_set_aside() if options.json else nullcontext(sys.stdout) as stdout:
+    with _stdout_to_stderr() if options.json else nullcontext(sys.stdout) as stdout:
 
         def show(report: Report, run: Run | None, transcript: str) -> int:
             if options.json:
-                return conclude(options, report, run, transcript, stdout)
+                return reporter.conclude(report, run, transcript, stdout)
             # The script may have sent its own output elsewhere.
             with redirect_stdout(stdout):
-                return conclude(options, report, run, transcript)
+                return reporter.conclude(report, run, transcript)
 
         def stop_at(report: Report, run: Run, call: Step) -> Any:
-            write_if_asked(options, report, run)
-            # The program may go on to another finding, and the files are for the first.
-            options.save = options.page = None
+            reporter.write_files(report, run)
             if options.json:
                 print(json.dumps(report.to_dict()), file=stdout, flush=True)
             return open_at_finding(report, run, options.command, True, options.memory_limit, call)
 
         on_failure = stop_at if options.interactive else None
-        return check_script(options.file, options.arguments, watch, show, on_failure)
+        return check_script(options.files[0], options.arguments, watch, show, on_failure)
 
 
 @contextmanager
-def _output_set_aside() -> Iterator[TextIO]:
-    """Send what the script prints to standard error, and give the real standard output."""
+def _stdout_to_stderr() -> Iterator[TextIO]:
+    """Send what the script prints to standard error, and yield the real standard output."""
     stdout = sys.stdout
     with ExitStack() as undo:
         if Shutdown.owns_process:

@@ -1,8 +1,4 @@
-"""`--feeds FOLDER`: one question asked of many inputs, here or on Dask's workers.
-
-`files` lists the inputs and gives each to a function, `verdicts` sums up what comes back, and
-`workers` and `parcels` take the work to other processes and machines.
-"""
+"""`--feeds FOLDER`: runs a command on each file of a folder, and sums up the reports in one."""
 
 from __future__ import annotations
 
@@ -12,26 +8,46 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from stepper.analysis.report import Report, by_node
 from stepper.cli.feeds import feeds_in, passed_over
-from stepper.cli.models import ModelFiles, SkippedFeed, Work, attempt
-from stepper.cli.output import conclude
+from stepper.cli.models import ModelFiles
+from stepper.cli.options import Options
+from stepper.cli.output import Reporter
 from stepper.engine.run import Run
-from stepper.errors import UnimplementedError, import_extra
+from stepper.errors import StepperError, UnimplementedError, import_extra
 from stepper.prompt.render.progress import Ticker, bar
 from stepper.text import counted
 
 T = TypeVar("T")
 
+#: What a command does with one feed, given its path. It and its result must be picklable.
+Work: TypeAlias = Callable[[ModelFiles[Any], Path], T]
+
+
+class SkippedFeed(NamedTuple):
+    """A feed that could not be read or run."""
+
+    reason: str
+
+
+def try_on_feed(work: Work[T], models: ModelFiles[Options], file: Path) -> T | SkippedFeed:
+    """Do the work on one feed. An error is returned, so that it does not stop the other feeds."""
+    try:
+        return work(models, file)
+    except StepperError as error:
+        return SkippedFeed(str(error))
+
 
 class DataSet:
-    """The feeds of `--feeds FOLDER`. Any workers are there for the length of a `with` block."""
+    """The files of a folder of feeds. Its `with` block starts and stops any workers."""
 
-    def __init__(self, models: ModelFiles) -> None:
+    def __init__(self, models: ModelFiles[Options]) -> None:
+        assert models.options.feeds is not None
         self.models = models
         self.files = feeds_in(models.options.feeds)
+        self.passed_over = passed_over(models.options.feeds)
         self._workers: Any = None
         self._undo = ExitStack()
 
@@ -55,20 +71,19 @@ class DataSet:
     ) -> Iterator[tuple[Path, T | SkippedFeed]]:
         """Each file with what the work gives for it, in order."""
         if self._workers is None:
-            return ((file, attempt(work, self.models, file)) for file in files)
+            return ((file, try_on_feed(work, self.models, file)) for file in files)
         return zip(files, self._workers.results(work, files), strict=True)
 
 
-#: Gives the report on one feed, and the call that it is about.
-Judge: TypeAlias = Callable[[ModelFiles, Path], tuple[Report, Run]]
+def report_on_folder(
+    models: ModelFiles[Options], work: Work[tuple[Report, Run]], if_clean: str, reporter: Reporter
+) -> int:
+    """Output one report on a folder of feeds, and return the exit status.
 
-
-def judge_folder(models: ModelFiles, judge: Judge, all_is_well: str) -> int:
-    """Print the report on a folder, and return the exit status.
-
-    `all_is_well` is the summary if no file fails, with `{}` for how many there are.
+    `work` gives the report on one feed, with the call that it is about. `if_clean` is the summary
+    if no feed fails, with `{}` in the place of their count.
     """
-    data_set, options = DataSet(models), models.options
+    data_set = DataSet(models)
     tally, status = _Tally(len(data_set.files)), None
 
     def progress() -> str:
@@ -76,32 +91,33 @@ def judge_folder(models: ModelFiles, judge: Judge, all_is_well: str) -> int:
 
     try:
         with Ticker(progress), data_set:
-            for file, result in data_set.results(partial(report_on, judge), data_set.files):
+            for file, result in data_set.results(partial(report_on, work), data_set.files):
                 tally.add(file, result)
     except KeyboardInterrupt:
         tally.stopped_by, status = "Ctrl-C", 130
     except ConnectionAbortedError as error:
         tally.stopped_by = str(error)
     report, run = tally.worst_report, None
-    needs_call = options.interactive or options.command or options.save or options.page
-    if tally.worst and needs_call and status is None:
-        report, run = judge(models, tally.worst)
-    report = tally.summed_up(report, all_is_well)
-    report.passed_over = passed_over(options.feeds)
-    concluded = conclude(options, report, run)
+    if tally.worst and models.options.needs_run and status is None:
+        report, run = work(models, tally.worst)
+    report = tally.summed_up(report, if_clean)
+    report.passed_over = data_set.passed_over
+    concluded = reporter.conclude(report, run)
     return status or concluded
 
 
-def report_on(judge: Judge, models: ModelFiles, file: Path) -> Report | SkippedFeed:
-    report = judge(models, file)[0]
+def report_on(
+    work: Work[tuple[Report, Run]], models: ModelFiles[Options], file: Path
+) -> Report | SkippedFeed:
+    """The report on one feed, without the live objects that would keep its call in memory."""
+    report = work(models, file)[0]
     if isinstance(report.error, UnimplementedError):
         return SkippedFeed(f"Cannot run the node {report.node}: {report.cause}")
-    # Without its call's values, as a worker would send it.
     return Report.from_dict(report.to_dict())
 
 
-def _badness(report: Report) -> float:
-    """How far a feed's outputs are off. An error, a NaN and an Inf are all as bad as can be."""
+def _error_size(report: Report) -> float:
+    """How wrong the outputs are, to rank the feeds by. It is inf for an error, a NaN or an Inf."""
     if report.snr_db is not None:
         return -report.snr_db
     gap = report.output_gap or report.whole_run_gap or {}
@@ -114,7 +130,7 @@ def _badness(report: Report) -> float:
 
 @dataclass
 class _Tally:
-    """What the files so far have shown. Of those that pass it keeps only the noisiest."""
+    """The results of the files so far, by file name. Only the worst file's report is kept whole."""
 
     total: int
     done: int = 0
@@ -123,7 +139,8 @@ class _Tally:
     worst_report: Report | None = None
     failures: dict[str, str] = field(default_factory=dict)
     unread: dict[str, str] = field(default_factory=dict)
-    badness: dict[str, float] = field(default_factory=dict)
+    error_sizes: dict[str, float] = field(default_factory=dict)
+    #: The name and op of the node that each file fails at.
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
     made_up: dict[str, None] = field(default_factory=dict)
 
@@ -133,9 +150,9 @@ class _Tally:
         elif result.kind == "cannot_tell":
             self.unread[file.name] = result.summary
         elif not result.ok or result.snr_db is not None:
-            self.badness[file.name] = badness = _badness(result)
+            self.error_sizes[file.name] = size = _error_size(result)
             worst = self.worst_report
-            if worst is None or (not result.ok, badness) > (not worst.ok, _badness(worst)):
+            if worst is None or (not result.ok, size) > (not worst.ok, _error_size(worst)):
                 self.worst, self.worst_report = file, result
             if not result.ok:
                 self.places[file.name] = result.node or "", result.op or ""
@@ -150,12 +167,13 @@ class _Tally:
             f"{bar(self.done / self.total)} {self.done:,} of {counted(self.total, 'file')}{failing}"
         )
 
-    def summed_up(self, worst: Report | None, all_is_well: str) -> Report:
+    def summed_up(self, worst: Report | None, if_clean: str) -> Report:
+        """The folder's report: the worst file's, with the counts and failures of all."""
         checked = self.done - len(self.unread)
         if worst is not None and not worst.ok:
             report = worst
         elif checked == self.total:
-            summary = all_is_well.format(counted(checked, "file"))
+            summary = if_clean.format(counted(checked, "file"))
             report = Report(True, summary) if worst is None else replace(worst, summary=summary)
         else:
             missed = f"{self.total - checked:,} of {counted(self.total, 'file')}"
@@ -166,7 +184,7 @@ class _Tally:
         report.worst = self.worst.name if self.worst and report.status != 2 else None
         report.groups = by_node(self.places)
         for group in report.groups:
-            group["files"].sort(key=lambda file: -self.badness[file])
+            group["files"].sort(key=lambda file: -self.error_sizes[file])
         if self.done < self.total:
             report.stopped_by, report.not_reached = self.stopped_by, self.total - self.done
         return report

@@ -1,10 +1,10 @@
-"""`stepper diff`."""
+"""`stepper diff`, of model files, saved calls, .npz files of tensors, or scripts."""
 
 from __future__ import annotations
 
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -29,21 +29,23 @@ from stepper.analysis.diff.whole_run import against_whole_run
 from stepper.analysis.quantisation.comparison import check_min_snr, compare_models, is_from_clipping
 from stepper.analysis.report import Against, Report
 from stepper.analysis.tolerance import Limits
-from stepper.cli.data_sets import judge_folder
-from stepper.cli.feeds import is_data_set
+from stepper.cli.data_sets import report_on_folder
+from stepper.cli.feeds import given_feeds, is_data_set
 from stepper.cli.made_up import InputGuess
-from stepper.cli.models import (
-    FedModel,
-    ModelFiles,
-    feed,
-    given_feeds,
-    inconclusive,
-    open_file,
-    open_saved,
-    refuse_other_options,
-    teller,
+from stepper.cli.models import FedModel, ModelFiles, feed, inconclusive, open_file, open_saved
+from stepper.cli.options import (
+    EXIT_STATUSES,
+    Options,
+    Parser,
+    add_commands,
+    add_model,
+    add_module,
+    add_report,
+    add_tolerances,
+    add_workers,
+    refuse,
 )
-from stepper.cli.output import conclude
+from stepper.cli.output import Reporter
 from stepper.engine.capabilities import Cuts, WholeRun
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
@@ -59,46 +61,120 @@ from stepper.values.files import protect
 _MOST_GUESSES = 4
 
 
-class Attempt(NamedTuple):
-    """A comparison on one set of inputs, and the candidate's call."""
+@dataclass(kw_only=True)
+class DiffOptions(Options):
+    """The options of `stepper diff`."""
 
-    report: Report
-    run: Run
-    comparison: Comparison | None = None
-    reference: Run | None = None
+    name = "diff"
+
+    runtime: str | None
+    min_snr: float | None
+    plot: Path | None
+
+    @property
+    def reference(self) -> Path:
+        """The side that is taken to be right."""
+        return self.files[0]
+
+    @property
+    def candidate(self) -> Path | None:
+        """The side to test, if there are two."""
+        return self.files[1] if len(self.files) > 1 else None
+
+    def model_paths(self) -> list[Path]:
+        return [reference_side(self.reference), *self.files[1:]]
+
+    def _for_models(self) -> dict[str, object]:
+        return super()._for_models() | {"--plot": self.plot, "--runtime": self.runtime}
+
+    @staticmethod
+    def parser() -> Parser:
+        parser = Parser(
+            "stepper diff",
+            None,
+            "Find where a model or a script first differs from the original.",
+            EXIT_STATUSES,
+        )
+        parser.add_argument(
+            "reference", type=Path, help="the model, script or .npz of tensors that you trust"
+        )
+        parser.add_argument(
+            "candidate",
+            type=Path,
+            nargs="?",
+            help="the one that you doubt; without it, a script is run twice, "
+            "and a model is run both node by node and whole",
+        )
+        add_tolerances(parser, "the dtypes")
+        parser.add_argument(
+            "--runtime",
+            choices=["openvino"],
+            type=str.lower,
+            help="compare one ONNX model with its results in this runtime",
+        )
+        parser.add_argument(
+            "--min-snr",
+            type=float,
+            metavar="DB",
+            help="the signal-to-noise ratio that a quantised model's outputs need; by default, 20",
+        )
+        parser.add_argument(
+            "--plot",
+            type=Path,
+            metavar="FILE.png",
+            help="draw the error of each tensor, or of each quantised layer",
+        )
+        add_module(parser)
+        add_report(parser)
+        add_commands(parser)
+        add_model(parser)
+        add_workers(parser)
+        return parser
 
 
-def diff_command(options: Namespace) -> int:
-    """Compare the models that the command line names, and return the exit status."""
-    limits = Limits(options.rtol, options.atol)
+def diff_command(options: DiffOptions, reporter: Reporter) -> int:
+    """Compare the files that the command line names, and return the exit status."""
+    are_scripts, has_archive = options.names_scripts(), any(map(is_archive, options.files))
+    # A saved comparison holds both sides.
     is_pair = options.candidate is not None or is_saved_call(options.reference)
-    has_two_models = is_pair and not (are_scripts(options) or has_archive(options))
-    check_min_snr(options.min_snr, limits, has_two_models=has_two_models)
-    if are_scripts(options):
-        return diff_scripts_command(options)
+    has_two_models = is_pair and not (are_scripts or has_archive)
+    check_min_snr(options.min_snr, options.limits, has_two_models=has_two_models)
+    if are_scripts:
+        return reporter.conclude(*_diff_scripts(options))
     if options.plot is not None:
         if options.candidate is None:
             raise StepperError("--plot needs two models.")
         import_extra("matplotlib", "plot")
     if options.runtime and (options.candidate or options.save):
         raise StepperError("--runtime is the other side, so it takes one model and no --save.")
-    if has_archive(options):
-        return diff_archives_command(options)
+    if has_archive:
+        return reporter.conclude(*_diff_archives(options))
     if is_data_set(options.feeds):
         if options.plot is not None:
             raise StepperError("--plot takes one feed, not a folder of them.")
         models = ModelFiles(options)
-        return judge_folder(models, _compare_on_one_of_many, f"{_sides(models)} agree on {{}}.")
-    if are_saved_calls(options) and not options.runtime:
-        return diff_saved_command(options)
+        return report_on_folder(models, _diff_feed, f"{_sides(models)} agree on {{}}.", reporter)
+    if all(map(is_saved_call, options.files)) and not options.runtime:
+        return reporter.conclude(*_diff_saved_calls(options))
     models = ModelFiles(options)
     model = _feed_either(models, options.feeds)
     with NodeCounter() as counter:
-        report, run = _compare(models, model, counter)
-    return conclude(options, report, run)
+        report, run = _diff_models(models, model, counter)
+    return reporter.conclude(report, run)
 
 
-def _sides(models: ModelFiles) -> str:
+class _Attempt(NamedTuple):
+    """The result of comparing models on one set of inputs."""
+
+    report: Report
+    #: The candidate's call or, with one model, the only call.
+    run: Run
+    comparison: Comparison | None = None
+    reference: Run | None = None
+
+
+def _sides(models: ModelFiles[DiffOptions]) -> str:
+    """What is compared, as the subject of a sentence."""
     options, backend = models.options, models.sessions[0].backend
     if options.candidate:
         return "The models"
@@ -106,29 +182,32 @@ def _sides(models: ModelFiles) -> str:
     return f"Stepping and {WholeRun.of(whole).whole_run_name}"
 
 
-def _compare_on_one_of_many(models: ModelFiles, file: Path) -> tuple[Report, Run]:
-    return _compare(models, _feed_either(models, file, quiet=True), None)
+def _diff_feed(models: ModelFiles[DiffOptions], file: Path) -> tuple[Report, Run]:
+    return _diff_models(models, _feed_either(models, file, quiet=True), None)
 
 
-def _compare(models: ModelFiles, model: FedModel, counter: Stop | None) -> tuple[Report, Run]:
+def _diff_models(
+    models: ModelFiles[DiffOptions], model: FedModel, counter: Stop | None
+) -> tuple[Report, Run]:
+    """Compare two models, or one with its runtime's own run. If they agree, try a second size."""
     options, reference = models.options, models.sessions[0]
     candidate = models.sessions[1] if options.candidate else None
-    limits, how = Limits(options.rtol, options.atol), {"memory_limit": options.memory_limit}
+    limits, how = options.limits, {"memory_limit": options.memory_limit}
 
-    latest: Attempt
+    latest: _Attempt
 
     def compare(calls: Sequence[Run]) -> Report:
         nonlocal latest
         if candidate is None:
-            latest = Attempt(
+            latest = _Attempt(
                 against_whole_run(calls[0], limits, counter, options.runtime), calls[0]
             )
         else:
             comparison = compare_models(calls[0], calls[1], limits, counter, options.min_snr)
-            latest = Attempt(comparison.report, calls[1], comparison, calls[0])
+            latest = _Attempt(comparison.report, calls[1], comparison, calls[0])
         return latest.report
 
-    def attempt(guess: InputGuess) -> Attempt:
+    def attempt(guess: InputGuess) -> _Attempt:
         calls = [model.start(guess, **how)]
         if candidate is not None and model.sess is reference:
             calls.append(start_with_same_feeds(candidate, calls[0], **how))
@@ -139,10 +218,10 @@ def _compare(models: ModelFiles, model: FedModel, counter: Stop | None) -> tuple
         except ReferenceFailsError as failure:
             if not model.made_up or isinstance(failure.__cause__, UnimplementedError):
                 raise
-            return Attempt(inconclusive(Report(False, str(failure))), calls[1], None, calls[0])
+            return _Attempt(inconclusive(Report(False, str(failure))), calls[1], None, calls[0])
         return latest
 
-    first = _most_telling(model, attempt)
+    first = _first_conclusive(model, attempt)
     calls = [call for call in (first.reference, first.run) if call is not None]
     report = with_second_size(first.report, calls, compare, {*model.given, *dict(options.dim)})
     _, run, comparison, theirs = first if report is first.report else latest
@@ -152,7 +231,7 @@ def _compare(models: ModelFiles, model: FedModel, counter: Stop | None) -> tuple
         save_drift(options.plot, comparison.drift(), report.node)
     if model.made_up and is_from_clipping(report):
         report = inconclusive(report)
-    if report.ok and (unseen := model.generator.unseen_keys()):
+    if report.ok and (unseen := model.generator.inputs_with_unknown_vocabulary()):
         report = Report.cannot_tell(
             f"{unseen[0].name} is looked up in a table, and made-up text is unlikely to be in it. "
             "Give real text with --feed or --feeds."
@@ -161,14 +240,18 @@ def _compare(models: ModelFiles, model: FedModel, counter: Stop | None) -> tuple
     return report, run
 
 
-def _most_telling(model: FedModel, attempt: Callable[[InputGuess], Attempt]) -> Attempt:
-    """The first attempt whose inputs prove something, or else the first of all."""
+def _first_conclusive(model: FedModel, attempt: Callable[[InputGuess], _Attempt]) -> _Attempt:
+    """Try each way to make up inputs, until one gives a verdict that can be trusted.
+
+    "Cannot tell" is no such verdict, nor is agreement on an output that is all 0 or partly NaN.
+    If no guess does better, the first such agreement is returned, or else the first result.
+    """
     if not model.made_up:
         return attempt(model.guess)
     first = None
     for guess in islice(chain([model.guess], model.other_guesses), _MOST_GUESSES):
-        for turn in model.generator.turns(guess):
-            result = attempt(turn)
+        for batch in model.generator.batches(guess):
+            result = attempt(batch)
             if not result.report.ok:
                 break
         report = result.report
@@ -185,15 +268,20 @@ def _most_telling(model: FedModel, attempt: Callable[[InputGuess], Attempt]) -> 
     return first
 
 
-def _feed_either(models: ModelFiles, archive: Path | None, *, quiet: bool = False) -> FedModel:
-    """Feeds may use either model's names. One that is to be made up fits the stricter model."""
+def _feed_either(
+    models: ModelFiles[DiffOptions], archive: Path | None, *, quiet: bool = False
+) -> FedModel:
+    """Feed whichever model the feeds' names fit. The other gets its inputs from that one.
+
+    The candidate is tried first if it says more about its inputs: by an example, or by fixed sizes.
+    """
 
     def fixed_sizes(sess: Session) -> int:
         return sum(isinstance(size, int) for t in sess.graph.inputs for size in t.shape or ())
 
     options = models.options
     if options.candidate is None:
-        return feed(models.sessions[0], options, archive, quiet=quiet)
+        return models.fed(archive, quiet=quiet)
     first, second = reference, candidate = models.sessions
     if is_saved_call(options.candidate) or (
         not reference.backend.example_feeds
@@ -209,17 +297,12 @@ def _feed_either(models: ModelFiles, archive: Path | None, *, quiet: bool = Fals
             raise error from None
 
 
-def are_saved_calls(options: Namespace) -> bool:
-    """Whether all that is to be compared was saved, and so has inputs of its own."""
-    return all(is_saved_call(path) for path in (options.reference, options.candidate) if path)
-
-
-def diff_saved_command(options: Namespace) -> int:
-    """Compare the saved calls that the command line names, and return the exit status."""
+def _diff_saved_calls(options: DiffOptions) -> tuple[Report, Run]:
+    """Compare two saved calls, or the two sides of one, on the inputs that were saved."""
     saved, other = open_saved(options.candidate or options.reference, options), None
     if (path := reference_side(options.reference)) != options.reference or options.candidate:
         other = open_saved(path, options)
-    limits, before = Limits(options.rtol, options.atol), None
+    limits, before = options.limits, None
     is_as_saved = options.candidate is None and limits == Limits() and options.min_snr is None
     if is_as_saved and saved.manifest.question != "check":
         limits, before = Limits(saved.manifest.rtol, saved.manifest.atol), saved.report
@@ -244,53 +327,34 @@ def diff_saved_command(options: Namespace) -> int:
     if before is not None and not given:
         report = merge_with_saved(report, before)
     report.against = Against(theirs, limits)
-    return conclude(options, report, ours)
+    return report, ours
 
 
-def has_archive(options: Namespace) -> bool:
-    """Whether the command line names a .npz file as a side."""
-    return is_archive(options.reference) or is_archive(options.candidate)
-
-
-def diff_archives_command(options: Namespace) -> int:
-    """Compare saved tensors with a model or with each other, and return the exit status."""
-    sides, limits = [options.reference, options.candidate], Limits(options.rtol, options.atol)
+def _diff_archives(options: DiffOptions) -> tuple[Report, Run | None]:
+    """Compare the tensors of a .npz file with a model, or with those of another."""
+    sides, limits = options.files, options.limits
     if options.candidate is None:
         raise StepperError(f"{options.reference} needs a model or another .npz to compare with.")
-    for name in ("plot", "save", "dim"):
-        if getattr(options, name):
-            raise StepperError(f"--{name} does not apply to a .npz file.")
+    refuse({"--plot": options.plot, "--save": options.save, "--dim": options.dim}, "a .npz file")
     saved = [NamedValues.of(side) for side in sides if is_archive(side)]
     if len(saved) == 2:
-        return conclude(options, between_named_values(saved[0], saved[1], limits), None)
+        return between_named_values(saved[0], saved[1], limits), None
     is_reference = is_archive(options.reference)
     sess = open_file(options.candidate if is_reference else options.reference, options)
-    given = given_feeds(sess, options, options.feeds, teller(options))
+    given = given_feeds(sess.backend, options.feeds, options.feed, options.tell)
     run = sess.start(memory_limit=options.memory_limit)
     run = saved[0].feeding(run, stored_feeds(sess.backend, given))
     with NodeCounter() as counter:
         report = AgainstNamedValues(run, saved[0], limits, counter, is_reference).report()
-    return conclude(options, report, run)
+    return report, run
 
 
-def are_scripts(options: Namespace) -> bool:
-    """Whether scripts are to be compared. Options that are for the other kind are refused."""
-    paths = [path for path in (options.reference, options.candidate) if path is not None]
-    scripts = [path for path in paths if path.suffix.lower() == ".py"]
-    if scripts and scripts != paths:
-        raise StepperError(f"{scripts[0]} is a script, and can only be compared with a script.")
-    refuse_other_options(options, script=bool(scripts))
-    return bool(scripts)
-
-
-def diff_scripts_command(options: Namespace) -> int:
-    """Compare the programs that the command line names, and return the exit status."""
-    paths = [
-        _readable(path) for path in (options.reference, options.candidate or options.reference)
-    ]
+def _diff_scripts(options: DiffOptions) -> tuple[Report, Run | None]:
+    """Compare two scripts, or two runs of one, call by call."""
+    paths = [_readable(options.files[0]), _readable(options.files[-1])]
     arguments = _arguments_of_each(options.arguments)
     is_repeated = paths[0].samefile(paths[1]) and arguments[0] == arguments[1]
-    if is_repeated and (options.rtol, options.atol) != (None, None):
+    if is_repeated and options.limits != Limits():
         raise StepperError("A script that runs twice is compared bit for bit, with no tolerance.")
     reference, candidate = (
         Script(path, tuple(own), is_repeated, options.module, options.memory_limit)
@@ -299,11 +363,11 @@ def diff_scripts_command(options: Namespace) -> int:
     verdict = diff_scripts(
         reference,
         candidate,
-        Limits(options.rtol, options.atol),
+        options.limits,
         sys.stderr if options.json else sys.stdout,
-        wants_calls=bool(options.interactive or options.command or options.save or options.page),
+        wants_calls=options.needs_run,
     )
-    return conclude(options, verdict.report, verdict.run)
+    return verdict.report, verdict.run
 
 
 def _readable(path: Path) -> Path:
@@ -317,7 +381,7 @@ def _readable(path: Path) -> Path:
 
 
 def _arguments_of_each(words: list[str]) -> tuple[list[str], list[str]]:
-    """What follows a second `--` is the candidate's, in the place of what comes before."""
+    """The reference's arguments and the candidate's. They are the same without a second `--`."""
     if "--" not in words:
         return words, words
     return words[: words.index("--")], words[words.index("--") + 1 :]

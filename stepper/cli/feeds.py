@@ -1,4 +1,4 @@
-"""The feeds that a command line gives."""
+"""Reads the inputs that `--feed` and `--feeds` give: expressions, .npy and .npz files, folders."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_data_set(path: Path | None) -> bool:
 
 
 def feeds_in(folder: Path) -> list[Path]:
-    """The .npz files of a data set, and its folders of ONNX test data, in order."""
+    """The .npz files in a folder of feeds, and its folders of ONNX test data, sorted by name."""
     paths = [path for path in _entries(folder) if _is_feed(path)]
     if not paths:
         raise StepperError(f"{folder} has no .npz files, and no test_data_set_N folders.")
@@ -31,13 +31,13 @@ def feeds_in(folder: Path) -> list[Path]:
 
 
 def passed_over(folder: Path) -> list[str]:
-    """The names of a data set's other files and folders, apart from a model."""
+    """The names of the entries of a folder of feeds that are neither feeds nor a model."""
     others = (path for path in _entries(folder) if not _is_feed(path))
     return [f"{p.name}/" if p.is_dir() else p.name for p in others if p.suffix.lower() != ".onnx"]
 
 
 def _entries(folder: Path) -> list[Path]:
-    # Names that begin with a dot are the litter of file managers.
+    # File managers leave hidden files, such as .DS_Store.
     return sorted(folder.glob("[!.]*"))
 
 
@@ -51,7 +51,15 @@ def _is_test_data(path: Path) -> bool:
     )
 
 
-def feeds_from_archive(
+def given_feeds(
+    backend: Backend, archive: Path | None, assignments: Sequence[str], tell: Callable[[str], None]
+) -> dict[Tensor, Value]:
+    """The feeds in an archive, overridden by the `NAME=VALUE` assignments of `--feed`."""
+    feeds = {} if archive is None else _feeds_from_archive(backend, archive, tell)
+    return feeds | _feeds_from_options(backend.graph, assignments)
+
+
+def _feeds_from_archive(
     backend: Backend, path: Path, tell: Callable[[str], None]
 ) -> dict[Tensor, Value]:
     """A model's inputs, out of a .npz file or a folder of ONNX test data."""
@@ -75,7 +83,7 @@ def feeds_from_archive(
     return {named[name]: value for name, value in values.items()}
 
 
-def feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Value]:
+def _feeds_from_options(graph: Graph, options: Sequence[str]) -> dict[Tensor, Value]:
     """Each option is `NAME=FILE.npy` or `NAME=EXPRESSION`."""
     feeds = {}
     for option in options:
@@ -115,5 +123,5 @@ def shapes_fed(options: Sequence[str], archive: Path | None) -> dict[str, tuple[
 
 
 def names_a_file(text: str) -> bool:
-    """A file such as `in.json`. A number is a number, even beside a file of that name."""
+    """Whether text is the path of an existing file. A number such as `1.5` never is."""
     return os.path.splitext(text)[1][1:2].isalpha() and os.path.isfile(os.path.expanduser(text))

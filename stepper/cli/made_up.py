@@ -1,4 +1,4 @@
-"""Feeds for the inputs that the command line leaves unfed: small, seeded, and likely valid."""
+"""Makes up values for the inputs that have no feed: small, seeded, and likely to be valid."""
 
 from __future__ import annotations
 
@@ -26,23 +26,25 @@ _TRIAL_SECONDS = 3.0
 _TRIAL_BYTES = 200 << 20
 _MOST_ELEMENTS = 1 << 28
 _MOST_CATEGORIES = 1024
-_MOST_TURNS = 32
+_MOST_BATCHES = 32
 _WORDS = ["the", "quick", "brown", "fox"]
 
 
 class InputGuess(NamedTuple):
-    """One way to make inputs up."""
+    """A guess at what inputs a model accepts: their sizes, and the range of their values."""
 
-    #: The sizes that free dimensions get in turn. The last one repeats.
+    #: The sizes of the dynamic dimensions, in order of appearance. The last one repeats.
     sizes: Sequence[int]
     #: Whether floats are all positive and integers all 0, which more models accept.
     conservative: bool = False
-    #: Whether masks end in padding, and text has room for all the model's categories.
-    probing: bool = False
-    #: Which of the model's categories the text begins with, as a number of whole inputs.
-    turn: int = 0
+    #: Whether to exercise more of the model: masks end in padding, and a text input is large
+    #: enough to hold each of the categories that the model looks up.
+    thorough: bool = False
+    #: If those categories do not fit in one input, which batch of them to use.
+    batch: int = 0
 
 
+#: The `sizes` to try, in order.
 _SHAPES = (
     range(2, 10_000),
     (2, 64, 96, 128),
@@ -74,7 +76,7 @@ class InputGenerator:
         for name in dims.keys() - named:
             there_are = abridged(sorted(named)) or "none"
             raise StepperError(f"No input has a dimension named {name}. There are: {there_are}.")
-        #: The sizes that the feeds and the user have settled, by name or else by axis.
+        #: The sizes that the feeds and `--dim` fix, by a dimension's name or else its axis.
         self._sizes: dict[str | int, int] = {
             size or axis: real
             for tensor, value in fed.items()
@@ -85,46 +87,48 @@ class InputGenerator:
         }
         self._sizes.update(dims.items())
 
-    def guesses(self, *, probing: bool = False) -> Iterator[InputGuess]:
-        """The guesses that the model takes, the likeliest first; or the first, if it takes none."""
+    def guesses(self, *, thorough: bool = False) -> Iterator[InputGuess]:
+        """The guesses on which the model runs, likeliest first. If there are none, the first."""
         guesses = [
-            InputGuess(sizes, plain, probing) for sizes in _SHAPES for plain in (False, True)
+            InputGuess(sizes, plain, thorough) for sizes in _SHAPES for plain in (False, True)
         ]
         if not any(map(_has_choices, self.unfed)):
             yield from guesses[: 2 if self.unfed else 1]
             return
-        is_stuck, seconds = True, 0.0
+        none_ran, seconds = True, 0.0
         for guess in guesses:
             started = time.monotonic()
             feeds = {**self._feeds, **self.values(guess)}
             if _runs(self._sess, self._fetches, feeds, started + _TRIAL_SECONDS - seconds):
-                is_stuck = False
+                none_ran = False
                 yield guess
             elif (seconds := seconds + time.monotonic() - started) > _TRIAL_SECONDS:
                 break
-        if is_stuck:
+        if none_ran:
             yield guesses[0]
 
-    def turns(self, guess: InputGuess) -> list[InputGuess]:
-        """The guess, and as many more like it as it takes to try each of the model's categories."""
+    def batches(self, guess: InputGuess) -> list[InputGuess]:
+        """A copy of the guess for each batch that it takes to feed every category of text."""
         shapes = self._shapes(guess).items()
         needed = (math.ceil(len(_categories(t)) / max(math.prod(s), 1)) for t, s in shapes)
-        return [guess._replace(turn=turn) for turn in range(min(max([1, *needed]), _MOST_TURNS))]
+        return [
+            guess._replace(batch=batch) for batch in range(min(max([1, *needed]), _MOST_BATCHES))
+        ]
 
-    def unseen_keys(self) -> list[Tensor]:
+    def inputs_with_unknown_vocabulary(self) -> list[Tensor]:
         """The text inputs that are looked up in a table, with no way to know what it holds."""
         texts = (t for t in self.unfed if t.dtype is not None and is_text(t.dtype))
         return [t for t in texts if any(map(_hides_keys, reach(t.consumers, _consumers)))]
 
     def values(self, guess: InputGuess) -> dict[Tensor, Value]:
-        """The inputs that a guess gives."""
+        """A value for each unfed input. The same guess always gives the same values."""
         shapes = self._shapes(guess)
         length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=3)
         return {tensor: _value(tensor, shape, length, guess) for tensor, shape in shapes.items()}
 
     def _shapes(self, guess: InputGuess) -> dict[Tensor, tuple[int, ...]]:
         sizes, fresh = dict(self._sizes), list(guess.sizes)
-        if guess.probing and fresh[0] > 1:
+        if guess.thorough and fresh[0] > 1:
             counts = (len(_categories(tensor)) for tensor in self.unfed)
             fresh[0] = min(max([fresh[0], *counts]), _MOST_CATEGORIES)
         unused = itertools.chain(fresh, itertools.repeat(fresh[-1]))
@@ -145,6 +149,7 @@ class InputGenerator:
 
 
 def _has_choices(tensor: Tensor) -> bool:
+    """Whether a wrong guess could make the model fail: by a size, or by an index."""
     is_index = tensor.dtype is not None and is_integer(tensor.dtype)
     return (
         is_index or tensor.shape is None or not all(isinstance(size, int) for size in tensor.shape)
@@ -186,10 +191,10 @@ def _value(tensor: Tensor, shape: tuple[int, ...], length: int, guess: InputGues
     if is_text(dtype):
         words, size = np.array(_categories(tensor) or _WORDS, object), math.prod(shape)
         # Each input has an order of its own, so that they do not all pick the same category.
-        array = random.permutation(words).take(np.arange(size) + guess.turn * size, mode="wrap")
+        array = random.permutation(words).take(np.arange(size) + guess.batch * size, mode="wrap")
         array = array.reshape(shape)
     elif "mask" in name or dtype.kind == "b":
-        array = _mask(shape, padded=guess.probing).astype(dtype)
+        array = _mask(shape, padded=guess.thorough).astype(dtype)
     elif is_float(dtype):
         positive = guess.conservative or any(w in name for w in ("scale", "speed", "temperature"))
         array = random.uniform(0.5, 1, shape) if positive else random.standard_normal(shape)
@@ -228,7 +233,7 @@ def _hides_keys(node: Node) -> bool:
 
 
 def _categories(tensor: Tensor) -> list[str | bytes]:
-    """The text that the first nodes to hold any look a text input up in, or compare it with."""
+    """The strings that a text input is looked up in or compared with, by the nearest nodes."""
 
     def text_of(node: Node) -> list[str | bytes]:
         lists = [value for value in node.attrs.values() if isinstance(value, list)]
@@ -248,7 +253,7 @@ def _categories(tensor: Tensor) -> list[str | bytes]:
 
 
 def _rows_indexed_by(tensor: Tensor) -> int | None:
-    """The rows of the smallest table that the tensor picks from."""
+    """The number of rows in the smallest table, such as an embedding, that a tensor indexes."""
 
     def reshaped(earlier: Tensor) -> list[Tensor]:
         return [t for node in earlier.consumers if traits_of(node).layout for t in node.outputs]

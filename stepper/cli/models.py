@@ -1,113 +1,80 @@
-"""Opens the file that a command line names."""
+"""Opens the model files that a command line names, and gives each input a value."""
 
 from __future__ import annotations
 
-import sys
-from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
 
 from stepper.analysis.report import Report
-from stepper.build import graphs
-from stepper.cli.feeds import feeds_from_archive, feeds_from_options, shapes_fed
+from stepper.cli.feeds import given_feeds, shapes_fed
 from stepper.cli.made_up import InputGenerator, InputGuess
-from stepper.closure import upstream
+from stepper.cli.options import Options
 from stepper.engine.run import Run
 from stepper.engine.session import Session
-from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Tensor, Value
-from stepper.sharing.load import SavedCall, is_saved_call, open_backend, open_call, reference_side
-from stepper.text import abridged, printable, wrapped
+from stepper.sharing.load import SavedCall, is_saved_call, open_backend, open_call
+from stepper.text import abridged
 from stepper.values.arrays import describe
 
-_FOR_MODELS = (
-    "feed",
-    "feeds",
-    "fetch",
-    "dim",
-    "signature",
-    "backward",
-    "provider",
-    "custom_ops",
-    "plot",
-    "runtime",
-)
-_FOR_SCRIPTS = ("module", "arguments", "first_call")
-_SPELLED = {"arguments": "what follows --", "first_call": "--from"}
+OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
 
 
-def is_script(options: Namespace) -> bool:
-    """Whether the file is a script. Options that do not apply to its kind are refused."""
-    script: bool = options.file.suffix.lower() == ".py"
-    refuse_other_options(options, script=script)
-    return script
+class ModelFiles(Generic[OptionsT]):
+    """A command's options, and a session for each of its models. Each worker opens its own."""
+
+    def __init__(self, options: OptionsT) -> None:
+        self.options = options
+        self.paths = options.model_paths()
+        self.sessions = [open_file(path, options) for path in self.paths]
+        #: A cache for what is derived from the models and serves every feed of a folder.
+        #: In a worker, `cache[Path]` is a temporary folder that lasts as long.
+        self.cache: dict[Any, Any] = {}
+
+    def fed(self, archive: Path | None, *, quiet: bool = False) -> FedModel:
+        """The first model with its feeds. See `feed`."""
+        return feed(self.sessions[0], self.options, archive, quiet=quiet)
 
 
-def refuse_other_options(options: Namespace, *, script: bool) -> None:
-    """Refuse the options for model files if this is a script, and the other way round."""
-    for name in _FOR_MODELS if script else _FOR_SCRIPTS:
-        if getattr(options, name, None):
-            option = _SPELLED.get(name, f"--{name.replace('_', '-')}")
-            kind = "a script, which makes its own calls" if script else "a model file"
-            raise StepperError(f"{option} does not apply to {kind}.")
+def open_file(path: Path, options: Options) -> Session:
+    """A session for a model file or a saved call."""
+    return Session(open_backend(path.expanduser(), options.tell, **_load_options(path, options)))
 
 
-def open_file(path: Path, options: Namespace) -> graphs.Session:
-    """A model file or a saved call, opened with those of the options that are for it."""
-    backend = open_backend(path.expanduser(), teller(options), **_extras(path, options))
-    return graphs.Session(backend=backend)
-
-
-def open_saved(path: Path, options: Namespace) -> SavedCall:
+def open_saved(path: Path, options: Options) -> SavedCall:
     """A saved call, with the report that it holds."""
-    return open_call(path, teller(options), **_extras(path, options))
+    return open_call(path, options.tell, **_load_options(path, options))
 
 
-def teller(options: Namespace) -> Callable[[str], None]:
-    """What prints a remark, out of the way of any JSON."""
-    return lambda text: print(
-        wrapped(printable(text)), file=sys.stderr if options.json else sys.stdout, flush=True
-    )
-
-
-def _extras(path: Path, options: Namespace) -> dict[str, Any]:
+def _load_options(path: Path, options: Options) -> dict[str, Any]:
+    """The options of `st.load` for a file. Of two models, each gets only those of its format."""
     extras: dict[str, Any] = {"backward": True} if options.backward else {}
-    # Of two models, only a SavedModel has signatures.
-    if options.signature and (
-        (path.is_dir() and not is_saved_call(path)) or options.verb != "diff"
-    ):
+    is_saved_model = path.is_dir() and not is_saved_call(path)
+    if options.signature and (is_saved_model or options.name != "diff"):
         extras["signature"] = options.signature
     if path.suffix.lower() == ".keras":
         extras["shapes"] = shapes_fed(options.feed, options.feeds)
-    # Only an ONNX model has these, and the other of two may be of any kind.
-    others = (options.reference, options.candidate) if options.verb == "diff" else ()
-    if _is_onnx(path) or not any(map(_is_onnx, others)):
+    if _is_onnx(path) or not any(map(_is_onnx, options.files)):
         given = {"providers": options.provider, "custom_ops": options.custom_ops}
         extras |= {name: value for name, value in given.items() if value}
     return extras
 
 
-def _is_onnx(path: Path | None) -> bool:
-    return path is not None and (path.suffix.lower() == ".onnx" or (path / "model.onnx").exists())
-
-
-MAY_BE_THE_INPUTS = (
-    "made-up inputs may be the cause of this. Give real ones with --feed or --feeds."
-)
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" or (path / "model.onnx").exists()
 
 
 @dataclass
 class FedModel:
-    """A model file, with the feeds that the options give it and those that are made up."""
+    """A model with the feeds that the command line gives, and made-up values for other inputs."""
 
     sess: Session
-    fetches: Any
+    fetches: list[str] | None
     given: dict[Tensor, Value]
     generator: InputGenerator
     guess: InputGuess
-    #: The further guesses at the made-up inputs, should the first not do.
+    #: Other ways to make up the inputs, in case the first gives no verdict.
     other_guesses: Iterator[InputGuess]
 
     @property
@@ -116,93 +83,34 @@ class FedModel:
         return [tensor.name for tensor in self.generator.unfed]
 
     def start(self, guess: InputGuess | None = None, **how: Any) -> Run:
-        """A call with these feeds."""
+        """Start a call with these feeds. `how` has the keyword arguments of `Session.start`."""
         feeds = self.given | self.generator.values(guess or self.guess)
         return self.sess.start(self.fetches, feeds, **how)
 
 
-def given_feeds(
-    sess: Session, options: Namespace, archive: Path | None, tell: Callable[[str], None]
-) -> dict[Tensor, Value]:
-    """The feeds of the archive and of `--feed`."""
-    feeds = {} if archive is None else feeds_from_archive(sess.backend, archive, tell)
-    return feeds | feeds_from_options(sess.graph, options.feed)
+def feed(sess: Session, options: Options, archive: Path | None, *, quiet: bool = False) -> FedModel:
+    """Feed a model from an archive and from `--feed`, and make up the rest of its inputs.
 
-
-def feed(
-    sess: Session, options: Namespace, archive: Path | None, *, quiet: bool = False
-) -> FedModel:
-    """A model with the feeds of the archive and of `--feed`, and with the rest made up."""
-    tell = (lambda text: None) if quiet else teller(options)
-    feeds = given_feeds(sess, options, archive, tell)
+    Unless it is `quiet`, it tells the user of values that were left out or came from elsewhere.
+    """
+    tell = (lambda text: None) if quiet else options.tell
+    feeds = given_feeds(sess.backend, archive, options.feed, tell)
     if feeds and (saved := [t.name for t in sess.backend.example_feeds if t not in feeds]):
         tell(f"Taken from the model's saved example: {abridged(saved)}.")
     generator = InputGenerator(sess, options.fetch, feeds, dict(options.dim))
-    guesses = generator.guesses(probing=options.verb in ("diff", "precision"))
+    guesses = generator.guesses(thorough=options.name in ("diff", "precision"))
     model = FedModel(sess, options.fetch, feeds, generator, next(guesses), guesses)
-    if model.made_up and (options.verb == "step" or options.interactive):
-        invented = generator.values(model.guess).items()
-        listed = ", ".join(f"{tensor.name} {describe(value)}" for tensor, value in invented)
+    if model.made_up and (options.name == "step" or options.interactive):
+        values = generator.values(model.guess).items()
+        listed = ", ".join(f"{tensor.name} {describe(value)}" for tensor, value in values)
         tell(f"Made up inputs: {listed}. Give real ones with --feed or --feeds.")
     return model
 
 
-def doubt_made_up(model: FedModel, report: Report, check: Callable[[Run], Report]) -> Report:
-    """A finding of `check`, or "cannot tell" if made-up inputs may be what caused it.
-
-    It stands if no made-up input leads to its node. A NaN or Inf also stands if it starts at the
-    same node on inputs of the other kind: with floats all positive, and integers all 0.
-    """
-    report.made_up = model.made_up
-    if report.status != 1 or report.site is None or isinstance(report.error, UnimplementedError):
-        return report
-    if upstream([report.site.outermost]).isdisjoint(t.node for t in model.generator.unfed):
-        return report
-    if report.kind != "error":
-        other = check(model.start(model.guess._replace(conservative=not model.guess.conservative)))
-        if (other.kind, other.node) == (report.kind, report.node):
-            return report
-    return inconclusive(report)
-
-
 def inconclusive(report: Report) -> Report:
-    """A finding turned into "cannot tell", since real inputs may not have it."""
-    verdict = Report.cannot_tell(f"{MAY_BE_THE_INPUTS}\n{report.summary}")
+    """A finding on made-up inputs as "cannot tell", since real inputs may not cause it."""
+    verdict = Report.cannot_tell(
+        "made-up inputs may be the cause of this. Give real ones with --feed or --feeds.\n"
+        + report.summary
+    )
     return replace(report, summary=verdict.summary, kind=verdict.kind)
-
-
-T = TypeVar("T")
-
-
-class ModelFiles:
-    """Each process that works on a data set opens these once."""
-
-    def __init__(self, options: Namespace) -> None:
-        self.options = options
-        paths = {name: getattr(options, name, None) for name in ("file", "reference", "candidate")}
-        #: The file of each, by the name of its option.
-        self.paths = {name: path for name, path in paths.items() if path is not None}
-        if "reference" in self.paths:
-            self.paths["reference"] = reference_side(options.reference)
-        self.sessions = [open_file(path, options) for path in self.paths.values()]
-        #: For work to keep what it has made from the models, from one feed to the next.
-        #: In a worker, `kept[Path]` is a folder that lasts as long.
-        self.kept: dict[Any, Any] = {}
-
-
-class SkippedFeed(NamedTuple):
-    """Why nothing could be learnt from a feed."""
-
-    reason: str
-
-
-#: Takes the models and a feed's path. It and its result must survive pickle.
-Work: TypeAlias = Callable[[ModelFiles, Path], T]
-
-
-def attempt(work: Work[T], models: ModelFiles, file: Path) -> T | SkippedFeed:
-    """Do the work. What is wrong with one feed does not stop the others."""
-    try:
-        return work(models, file)
-    except StepperError as error:
-        return SkippedFeed(str(error))

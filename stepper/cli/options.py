@@ -1,33 +1,130 @@
-"""The command line's arguments."""
+"""The options that several commands share: their typed record, and their argparse declarations."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
-from stepper.cli.feeds import is_data_set
-from stepper.errors import StepperError, suggestion
+from stepper.analysis.tolerance import Limits
+from stepper.errors import StepperError
 from stepper.prompt.syntax import positive
-from stepper.prompt.tracer import MODES
-from stepper.values.narrow_floats import NARROW_TYPES
-from stepper.version import __version__
+from stepper.text import printable, wrapped
 
-_USAGE = """\
-stepper MODEL [feeds] [-c COMMAND]...
-       stepper SCRIPT.py [-c COMMAND]... [-- ARGS]
-       stepper check FILE [feeds] [--json] [-i]
-       stepper diff REFERENCE [CANDIDATE] [feeds] [--json] [-i]
-       stepper diff A.py [B.py] [--json] [-i] [-- ARGS [-- CANDIDATE_ARGS]]
-       stepper precision MODEL --to DTYPE [feeds] [-w OUT.onnx] [--json]
-       stepper help [check | diff | precision | COMMAND]"""
-_STATUS = "Exit status: 0 no fault, 1 a fault was found, 2 cannot tell."
+EXIT_STATUSES = "Exit status: 0 no fault, 1 a fault was found, 2 cannot tell."
 
 
-class _Parser(argparse.ArgumentParser):
+@dataclass(kw_only=True)
+class Options:
+    """A parsed command line. Each command has a subclass, with the options that it alone takes.
+
+    A field has the name of its option, and keeps its default if the command lacks that option.
+    """
+
+    #: The command's name.
+    name: ClassVar[str]
+
+    #: The model or script or, for `diff`, the reference and any candidate.
+    files: list[Path]
+    #: What follows `--`, for a script.
+    arguments: list[str]
+    module: str | None = None
+    #: `--from`.
+    first_call: int | None = None
+
+    memory_limit: int | None
+    signature: str | None
+    provider: list[str] | None
+    custom_ops: list[str] | None
+    backward: bool = False
+    fetch: list[str] | None = None
+    feed: list[str]
+    feeds: Path | None
+    dim: list[tuple[str, int]]
+    jobs: int | None = None
+    scheduler: str | None = None
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    json: bool = False
+    html: Path | None = None
+    save: Path | None = None
+    command: list[str] = field(default_factory=list)
+    interactive: bool = False
+
+    @staticmethod
+    def parser() -> Parser:
+        """The command's parser. Each of its options is a field of this class."""
+        raise NotImplementedError
+
+    @property
+    def limits(self) -> Limits:
+        """The tolerances that were given."""
+        return Limits(self.rtol, self.atol)
+
+    @property
+    def needs_run(self) -> bool:
+        """Whether the report is not enough: the prompt, `--save` and `--html` use its call."""
+        return bool(self.interactive or self.command or self.save or self.html)
+
+    def model_paths(self) -> list[Path]:
+        """The model files or saved calls to open."""
+        return self.files
+
+    def tell(self, text: str) -> None:
+        """Print a remark. With `--json` it goes to standard error, so that the output parses."""
+        print(wrapped(printable(text)), file=sys.stderr if self.json else sys.stdout, flush=True)
+
+    def names_scripts(self) -> bool:
+        """Whether the files are scripts and not models. Options for the other kind are refused."""
+        scripts = [path for path in self.files if is_script(path)]
+        if not scripts:
+            given = {
+                "--module": self.module,
+                "what follows --": self.arguments,
+                "--from": self.first_call,
+            }
+            refuse(given, "a model file")
+        elif scripts != self.files:
+            raise StepperError(f"{scripts[0]} is a script, and can only be compared with a script.")
+        else:
+            refuse(self._for_models(), "a script, which makes its own calls")
+        return bool(scripts)
+
+    def _for_models(self) -> dict[str, object]:
+        return {
+            "--feed": self.feed,
+            "--feeds": self.feeds,
+            "--fetch": self.fetch,
+            "--dim": self.dim,
+            "--signature": self.signature,
+            "--backward": self.backward,
+            "--provider": self.provider,
+            "--custom-ops": self.custom_ops,
+        }
+
+
+def is_script(path: Path) -> bool:
+    """Whether a path names a Python script."""
+    return path.suffix.lower() == ".py"
+
+
+def refuse(options: Mapping[str, object], kind_of_file: str) -> None:
+    """Raise an error if any of these options was given, since they do not apply to the file."""
+    for option, value in options.items():
+        if value:
+            raise StepperError(f"{option} does not apply to {kind_of_file}.")
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser that raises an error on a wrong command line, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise StepperError(f"{message}. See: {self.prog} --help")
 
@@ -53,7 +150,8 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text} is not a number of 0 or more")
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def add_commands(parser: Parser) -> None:
+    """Add `-c`."""
     parser.add_argument(
         "-c",
         "--command",
@@ -61,10 +159,10 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="run this prompt command first; may be repeated",
     )
-    _add_model_and_feeds(parser)
 
 
-def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: Parser) -> None:
+    """Add the options that say how to open a model file, and what to feed it."""
     parser.add_argument(
         "--memory-limit",
         type=_size,
@@ -113,7 +211,15 @@ def _add_model_and_feeds(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_file(parser: argparse.ArgumentParser) -> None:
+def add_module(parser: Parser) -> None:
+    """Add `--module`."""
+    parser.add_argument(
+        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
+    )
+
+
+def add_file(parser: Parser) -> None:
+    """Add the model or script, and the options that choose what of it to run."""
     parser.add_argument(
         "file",
         type=Path,
@@ -125,9 +231,7 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="compute this tensor instead of the model's outputs",
     )
-    parser.add_argument(
-        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
-    )
+    add_module(parser)
     parser.add_argument(
         "--from",
         dest="first_call",
@@ -142,7 +246,8 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_tolerances(parser: argparse.ArgumentParser, dtype: str) -> None:
+def add_tolerances(parser: Parser, dtype: str) -> None:
+    """Add `--rtol` and `--atol`. `dtype` is what the help says that their defaults depend on."""
     default = f"the default depends on {dtype}"
     parser.add_argument(
         "--rtol", type=_tolerance, metavar="R", help=f"the relative tolerance; {default}"
@@ -152,7 +257,8 @@ def _add_tolerances(parser: argparse.ArgumentParser, dtype: str) -> None:
     )
 
 
-def _add_workers(parser: argparse.ArgumentParser) -> None:
+def add_workers(parser: Parser) -> None:
+    """Add `--jobs` and `--scheduler`."""
     workers = parser.add_argument_group(
         "workers", "These work through a folder of feeds in parallel."
     )
@@ -163,171 +269,20 @@ def _add_workers(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_page(parser: argparse.ArgumentParser) -> None:
+def add_report(parser: Parser, *, has_finding: bool = True) -> None:
+    """Add the ways to output a report and, if it `has_finding`, to save or inspect that call."""
     parser.add_argument(
         "--html", type=Path, metavar="FILE.html", help="write the report as a web page to share"
     )
-
-
-def _add_finding(parser: argparse.ArgumentParser) -> None:
-    _add_page(parser)
-    parser.add_argument(
-        "--save",
-        type=Path,
-        metavar="FOLDER",
-        help="save the call and the report in a new folder, to open later",
-    )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "-i", "--interactive", action="store_true", help="open the prompt at the finding"
-    )
-
-
-def _precision_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        "stepper precision",
-        None,
-        "Find the nodes that must stay float32 when a model is converted to a 16-bit dtype.",
-        "Exit status: 0 the nodes were found, 1 the model for -w failed its check, 2 cannot tell.",
-    )
-    parser.add_argument("file", type=Path, help="a model (.onnx, .pt2, .keras, .pb, SavedModel)")
-    parser.add_argument("--to", choices=NARROW_TYPES, required=True, help="the dtype to convert to")
-    parser.add_argument(
-        "-w",
-        "--write",
-        type=Path,
-        metavar="OUT.onnx",
-        help="convert all other nodes, check the new model and write it",
-    )
-    _add_tolerances(parser, "--to")
-    _add_page(parser)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    _add_model_and_feeds(parser)
-    _add_workers(parser)
-    parser.set_defaults(backward=False, fetch=None, interactive=False, command=[], save=None)
-    return parser
-
-
-def parsers() -> dict[str, argparse.ArgumentParser]:
-    """The parser of each verb: step, check, diff and precision."""
-    step = _Parser(
-        "stepper",
-        _USAGE,
-        "A debugger for tensor graphs. Opens a prompt on a model, or on a script's first call.",
-    )
-    step.add_argument("--version", action="version", version=f"stepper {__version__}")
-    _add_file(step)
-    _add_shared(step)
-    tracing = step.add_argument_group(
-        "tracing",
-        "With --trace or --tensorboard and no -c, stepper runs to the end and opens no prompt.",
-    )
-    tracing.add_argument(
-        "--trace",
-        nargs="?",
-        const="",
-        metavar="RE",
-        help="print each tensor as it is computed, or only those whose names match RE",
-    )
-    tracing.add_argument(
-        "-m",
-        "--trace-mode",
-        choices=MODES,
-        default="part",
-        help="what the trace shows of each value",
-    )
-    tracing.add_argument(
-        "-w", "--trace-file", type=Path, metavar="FILE", help="write the trace to a file"
-    )
-    tracing.add_argument(
-        "--brief",
-        action="store_true",
-        help="print each name once, with a number that replaces it from then on",
-    )
-    tracing.add_argument(
-        "--tensorboard", metavar="LOGDIR", help="log each call for TensorBoard's Debugger V2"
-    )
-
-    check = _Parser(
-        "stepper check",
-        None,
-        "Find the node where a NaN, an Inf or an error starts. "
-        "Harmless ones, such as masks, are ignored.",
-        _STATUS,
-    )
-    _add_file(check)
-    _add_finding(check)
-    _add_shared(check)
-    _add_workers(check)
-
-    diff = _Parser(
-        "stepper diff",
-        None,
-        "Find where a model or a script first differs from the original.",
-        _STATUS,
-    )
-    diff.add_argument(
-        "reference", type=Path, help="the model, script or .npz of tensors that you trust"
-    )
-    diff.add_argument(
-        "candidate",
-        type=Path,
-        nargs="?",
-        help="the one that you doubt; without it, a script is run twice, "
-        "and a model is run both node by node and whole",
-    )
-    _add_tolerances(diff, "the dtypes")
-    diff.add_argument(
-        "--runtime",
-        choices=["openvino"],
-        type=str.lower,
-        help="compare one ONNX model with its results in this runtime",
-    )
-    diff.add_argument(
-        "--min-snr",
-        type=float,
-        metavar="DB",
-        help="the signal-to-noise ratio that a quantised model's outputs need; by default, 20",
-    )
-    diff.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE.png",
-        help="draw the error of each tensor, or of each quantised layer",
-    )
-    diff.add_argument(
-        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
-    )
-    _add_finding(diff)
-    _add_shared(diff)
-    _add_workers(diff)
-    step.set_defaults(json=False, save=None, html=None)
-    diff.set_defaults(backward=False, fetch=None)
-    return {"step": step, "check": check, "diff": diff, "precision": _precision_parser()}
-
-
-def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The options, with the `verb` and the `arguments` that follow `--`."""
-    own, rest = list(arguments), []
-    if "--" in own:
-        own, rest = own[: own.index("--")], own[own.index("--") + 1 :]
-    verb = own.pop(0) if own[:1] in (["check"], ["diff"], ["precision"]) else "step"
-    if own[:1] == ["--trace"] and own[1:2] and Path(own[1]).exists():
-        own[0] = "--trace="
-    options, unknown = parsers()[verb].parse_known_intermixed_args(own)
-    if unknown:
-        is_script = (
-            str(options.reference if verb == "diff" else options.file).lower().endswith(".py")
+    if has_finding:
+        parser.add_argument(
+            "--save",
+            type=Path,
+            metavar="FOLDER",
+            help="save the call and the report in a new folder, to open later",
         )
-        hint = ". A script's own arguments go after --" if is_script else ""
-        near = suggestion(unknown[0], re.findall(r"--[\w-]+", parsers()[verb].format_help()))
-        if verb == "step" and not options.file.exists():
-            near = suggestion(str(options.file), ["check", "diff", "precision", "help"]) or near
-        prog = parsers()[verb].prog
-        advice = near or f" See: {prog} --help"
-        raise StepperError(f"unrecognized arguments: {' '.join(unknown)}{hint}.{advice}")
-    wants_workers = getattr(options, "jobs", None) or getattr(options, "scheduler", None)
-    if wants_workers and not is_data_set(options.feeds):
-        parsers()[verb].error("--jobs and --scheduler need --feeds with a folder")
-    options.verb, options.arguments = verb, rest
-    return options
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    if has_finding:
+        parser.add_argument(
+            "-i", "--interactive", action="store_true", help="open the prompt at the finding"
+        )

@@ -1,4 +1,7 @@
-"""Spreads the work on a data set over Dask's workers. Only this file knows of Dask."""
+"""`--jobs` and `--scheduler`: spreads a folder of feeds over Dask's workers.
+
+A worker on another machine shares no disk with this process, so files are sent to it as bytes.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +9,28 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 import uuid
 import warnings
-from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing import resource_tracker
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, NamedTuple
 
 import dask
 import distributed
 from dask.system import CPU_COUNT
 
+from stepper.cli.data_sets import SkippedFeed, Work, try_on_feed
 from stepper.cli.feeds import names_a_file
-from stepper.cli.models import ModelFiles, SkippedFeed, Work, attempt
+from stepper.cli.models import ModelFiles
+from stepper.cli.options import Options
 from stepper.engine.capabilities import SideFiles
 from stepper.errors import StepperError
 from stepper.version import __version__
@@ -34,7 +38,7 @@ from stepper.version import __version__
 # Enough that no worker waits while another is slow, and few enough to keep memory flat.
 _FEEDS_PER_WORKER = 4
 _SECONDS_TO_CONNECT = 10
-_SECONDS_BETWEEN_LOOKS = 0.005
+_SECONDS_BETWEEN_POLLS = 0.005
 _LOCAL_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -47,10 +51,74 @@ _LOCAL_SETTINGS: dict[str, Any] = {
 }
 
 
-class _OpenModels(distributed.WorkerPlugin):
-    """Has the models on each worker, also on one that joins or restarts later."""
+class PackedFile(NamedTuple):
+    """The bytes of a file or a folder, and of the files that it needs, such as its weights."""
 
-    def __init__(self, options: Namespace | PackedOptions) -> None:
+    name: str
+    #: Each file's bytes, by its path from the parent folder.
+    contents: dict[str, bytes]
+
+    @classmethod
+    def of(cls, path: Path, beside: Iterable[str] = ()) -> PackedFile:
+        """Read a file or a folder, and the files that are named `beside` it."""
+        path = path.expanduser().absolute()
+        own = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+        names = [*(file.relative_to(path.parent).as_posix() for file in own), *beside]
+        return cls(path.name, {name: (path.parent / name).read_bytes() for name in names})
+
+    def unpack(self, folder: Path) -> Path:
+        """Write it in a new folder inside this one, and return its path there."""
+        home = Path(mkdtemp(dir=folder))
+        for name, data in self.contents.items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).write_bytes(data)
+        return home / self.name
+
+
+class PackedOptions:
+    """A command's options, with the bytes of every file that they name but the folder of feeds."""
+
+    def __init__(self, models: ModelFiles[Options]) -> None:
+        self._options = options = models.options
+        self._models = [
+            PackedFile.of(
+                path, sess.backend.weight_files() if isinstance(sess.backend, SideFiles) else ()
+            )
+            for path, sess in zip(models.paths, models.sessions, strict=True)
+        ]
+        self._feeds = [_split_off_file(feed) for feed in options.feed]
+        self._libraries = [_file_or_text(library) for library in options.custom_ops or ()]
+
+    def unpack(self, folder: Path) -> Options:
+        """Write the files into a folder, and return options that name them there."""
+
+        def text(part: str | PackedFile) -> str:
+            return part if isinstance(part, str) else str(part.unpack(folder))
+
+        return replace(
+            self._options,
+            files=[packed.unpack(folder) for packed in self._models],
+            feed=[start + text(rest) for start, rest in self._feeds],
+            custom_ops=[*map(text, self._libraries)],
+        )
+
+
+def _file_or_text(text: str) -> str | PackedFile:
+    return PackedFile.of(Path(text.strip())) if names_a_file(text.strip()) else text
+
+
+def _split_off_file(feed: str) -> tuple[str, str | PackedFile]:
+    """`NAME=` and its file, if it has one. Either may hold an equals sign itself."""
+    for at in (at + 1 for at, character in enumerate(feed) if character == "="):
+        if isinstance(rest := _file_or_text(feed[at:]), PackedFile):
+            return feed[:at], rest
+    return "", feed
+
+
+class _OpenModels(distributed.WorkerPlugin):
+    """A Dask plugin that opens the models once on each worker, even one that joins later."""
+
+    def __init__(self, options: Options | PackedOptions) -> None:
         self.name = f"stepper-{uuid.uuid4()}"
         self._options = options
         self._version = __version__
@@ -58,8 +126,8 @@ class _OpenModels(distributed.WorkerPlugin):
     def setup(self, worker: Any) -> None:
         self._folder = TemporaryDirectory(prefix="stepper-", dir=worker.local_directory)
         self._lock = threading.Lock()
-        self._models: ModelFiles | None = None
-        if isinstance(self._options, Namespace):
+        self._models: ModelFiles[Options] | None = None
+        if isinstance(self._options, Options):
             # Ctrl-C reaches every process of the terminal, and is for the main one to act on.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -67,21 +135,21 @@ class _OpenModels(distributed.WorkerPlugin):
         self._folder.cleanup()
 
     def do(self, work: Work[Any], file: Path, packed: PackedFile | None) -> Any:
-        """The work's result for one feed. Its kernels use threads, so feeds take turns."""
+        """Do the work on one feed. Feeds run one at a time, since kernels use all the cores."""
         with self._lock, TemporaryDirectory(dir=self._folder.name) as folder:
             here = file if packed is None else packed.unpack(Path(folder))
-            result = attempt(work, self._open(), here)
+            result = try_on_feed(work, self._open(), here)
         is_unread = isinstance(result, SkippedFeed)
         return SkippedFeed(result.reason.replace(str(here), str(file))) if is_unread else result
 
-    def _open(self) -> ModelFiles:
+    def _open(self) -> ModelFiles[Options]:
         if self._version != __version__:
             raise StepperError(f"it has stepper {__version__}, and this is {self._version}.")
         if self._models is None:
             if isinstance(self._options, PackedOptions):
                 self._options = self._options.unpack(Path(self._folder.name))
             self._models = ModelFiles(self._options)
-            self._models.kept[Path] = Path(self._folder.name)
+            self._models.cache[Path] = Path(self._folder.name)
         return self._models
 
 
@@ -93,7 +161,7 @@ def _do_on_worker(plugin: str, work: Work[Any], file: Path, packed: PackedFile |
 
 
 class Workers:
-    """Workers that have the models."""
+    """A connection to Dask's workers, on which the plugin that opens the models is registered."""
 
     def __init__(self, client: Any, plugin: str, *, shares_disk: bool) -> None:
         self._client = client
@@ -132,7 +200,7 @@ class Workers:
                 if future.done():
                     # With no timeout: one that ends while the result is on its way breaks Dask.
                     return future.result()
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_SECONDS_BETWEEN_POLLS)
         except distributed.KilledWorker:
             return SkippedFeed("Each worker that took it died.")
         except (StepperError, ImportError) as error:
@@ -149,15 +217,14 @@ class Workers:
 
 
 @contextmanager
-def started(models: ModelFiles) -> Iterator[Workers]:
-    """The workers that `--jobs` or `--scheduler` asks for."""
-    options, is_local = models.options, models.options.scheduler is None
+def started(models: ModelFiles[Options]) -> Iterator[Workers]:
+    """Start or connect to the workers that `--jobs` or `--scheduler` asks for."""
+    options, jobs = models.options, models.options.jobs
+    is_local = jobs is not None
     with ExitStack() as undo:
         undo.enter_context(_quietly())
-        with _ctrl_c_put_off() if is_local else nullcontext():
-            address = (
-                undo.enter_context(_local_cluster(options.jobs)) if is_local else options.scheduler
-            )
+        with _ctrl_c_deferred() if is_local else nullcontext():
+            address = undo.enter_context(_local_cluster(jobs)) if jobs else options.scheduler
             client = undo.enter_context(_client(address))
         plugin = _OpenModels(options if is_local else PackedOptions(models))
         undo.callback(_remove, client, plugin.name)
@@ -176,8 +243,8 @@ def _client(address: Any) -> Any:
 
 
 @contextmanager
-def _ctrl_c_put_off() -> Iterator[None]:
-    """Ctrl-C acts once the block ends, and never on the processes that it starts.
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Defer Ctrl-C until the block ends, and block it in the processes that the block starts.
 
     Dask cannot close what has half started, and a worker would print a traceback.
     """
@@ -226,73 +293,10 @@ def _local_cluster(jobs: int) -> Iterator[Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Dask logs and warns of what stepper reports itself, or has allowed for."""
+    """Silence Dask's logs and warnings, since stepper reports or handles those events itself."""
     with ExitStack() as undo, warnings.catch_warnings():
         for logger in map(logging.getLogger, ("distributed", "distributed.client")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL + 1)
         warnings.filterwarnings("ignore", module="distributed")
         yield
-
-
-class PackedFile(NamedTuple):
-    """A file or a folder, with the files beside it that it needs."""
-
-    name: str
-    #: By their paths from the folder that holds it.
-    contents: dict[str, bytes]
-
-    @classmethod
-    def of(cls, path: Path, beside: Iterable[str] = ()) -> PackedFile:
-        """Read them all."""
-        path = path.expanduser().absolute()
-        own = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
-        names = [*(file.relative_to(path.parent).as_posix() for file in own), *beside]
-        return cls(path.name, {name: (path.parent / name).read_bytes() for name in names})
-
-    def unpack(self, folder: Path) -> Path:
-        """Write it in a new folder inside this one, and return its path there."""
-        home = Path(tempfile.mkdtemp(dir=folder))
-        for name, data in self.contents.items():
-            (home / name).parent.mkdir(parents=True, exist_ok=True)
-            (home / name).write_bytes(data)
-        return home / self.name
-
-
-class PackedOptions:
-    """A command line's options, with every file that they name but the folder of feeds."""
-
-    def __init__(self, models: ModelFiles) -> None:
-        self._options = options = models.options
-        self._models = {
-            name: PackedFile.of(
-                path, sess.backend.weight_files() if isinstance(sess.backend, SideFiles) else ()
-            )
-            for (name, path), sess in zip(models.paths.items(), models.sessions, strict=True)
-        }
-        self._feeds = [_split_off_file(feed) for feed in options.feed]
-        self._libraries = [_file_or_text(library) for library in options.custom_ops or ()]
-
-    def unpack(self, folder: Path) -> Namespace:
-        """The options, with their files now in this folder."""
-
-        def text(part: str | PackedFile) -> str:
-            return part if isinstance(part, str) else str(part.unpack(folder))
-
-        changed = {name: packed.unpack(folder) for name, packed in self._models.items()}
-        options = Namespace(**vars(self._options) | changed)
-        options.feed = [start + text(rest) for start, rest in self._feeds]
-        options.custom_ops = [*map(text, self._libraries)]
-        return options
-
-
-def _file_or_text(text: str) -> str | PackedFile:
-    return PackedFile.of(Path(text.strip())) if names_a_file(text.strip()) else text
-
-
-def _split_off_file(feed: str) -> tuple[str, str | PackedFile]:
-    """`NAME=` and its file, if it has one. Either may hold an equals sign itself."""
-    for at in (at + 1 for at, character in enumerate(feed) if character == "="):
-        if isinstance(rest := _file_or_text(feed[at:]), PackedFile):
-            return feed[:at], rest
-    return "", feed
