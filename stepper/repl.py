@@ -39,13 +39,13 @@ class Repl(Prompt):
         """Take commands until one sends the program on, or quits. Raises EOFError at their end."""
         self.next_stop = None
         while True:
-            self._is_typed = not self._queue and self.attended()
+            self._is_typed = not self._queue and self.has_user()
             if self.fancy:
                 self._status = self._status_line()
             try:
                 line = self.next_line()
             except KeyboardInterrupt:
-                if not self.attended():
+                if not self.has_user():
                     raise
                 self.say("^C (type quit to leave)")
                 continue

@@ -17,7 +17,7 @@ from stepper.cli.options import Options
 from stepper.cli.output import Reporter
 from stepper.engine.run import Run
 from stepper.errors import StepperError, UnimplementedError, import_extra
-from stepper.prompt.render.progress import Ticker, bar
+from stepper.prompt.render.progress import ProgressLine, bar
 from stepper.text import counted
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def report_on_folder(
         return "Waiting for workers" if data_set.waits_for_workers else tally.progress()
 
     try:
-        with Ticker(progress), data_set:
+        with ProgressLine(progress), data_set:
             for file, result in data_set.results(partial(report_on, work), data_set.files):
                 tally.add(file, result)
     except KeyboardInterrupt:

@@ -26,7 +26,7 @@ from stepper.cli.options import (
 from stepper.cli.output import Reporter
 from stepper.engine.run import Run
 from stepper.errors import StepperError
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 from stepper.values.narrow_floats import NARROW_TYPES
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def precision_command(options: PrecisionOptions, reporter: Reporter) -> int:
     models, progress = ModelFiles(options), Progress()
     data_set = DataSet(models) if is_data_set(options.feeds) else None
     status, run = None, None
-    with Ticker(partial(str, progress)), data_set or nullcontext():
+    with ProgressLine(partial(str, progress)), data_set or nullcontext():
         if data_set is not None:
             folder = _FolderCalls(data_set)
             calls: Calls = folder

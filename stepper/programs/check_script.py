@@ -16,7 +16,7 @@ from stepper.programs.check_step import StepChecker
 from stepper.programs.scripts import Program
 from stepper.programs.shared_state import WatchOptions
 from stepper.programs.shutdown import Quit
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 from stepper.text import counted
 
 #: Shows a verdict, and returns the exit status. A finding in this process comes with its run, and
@@ -55,7 +55,7 @@ class _ScriptCheck:
         self._closed_pipe: BrokenPipeError | None = None
 
     def run(self) -> int:
-        with Ticker(self._progress):
+        with ProgressLine(self._progress):
             options = HostOptions(
                 skips_next=self._driver.skips_next,
                 note_unseen=self._shared.note_unseen,

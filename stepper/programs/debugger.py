@@ -435,7 +435,7 @@ class Debugger:
         if call.stepper.hit is not None:
             self._long_run.end()
             self.repl.say(f"Run #{call.number}: breakpoint")
-            self.repl.show_arrival(call.stepper.reached)
+            self.repl.show_reached(call.stepper.reached)
             self.repl.after_move()
         return call.stepper.hit is None
 

@@ -12,7 +12,7 @@ from stepper.analysis.report import Report
 from stepper.engine.run import Run
 from stepper.errors import StepperError
 from stepper.internal_errors import describe
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 from stepper.sharing.save import save_and_tell
 from stepper.text import printable
 from stepper.values.files import check_writable, replacing
@@ -57,7 +57,7 @@ def save_finding(
         elif report.was_received:
             text = "This rank saves nothing, since the fault began in another."
         else:
-            with Ticker(lambda: "Saving the call"):
+            with ProgressLine(lambda: "Saving the call"):
                 text = save_and_tell(run, folder, report, name)
     except Exception as error:
         return _failed(f"save the call in {name or folder}", error)
@@ -73,7 +73,7 @@ def write_page(
     from stepper.page.document import page_of
 
     try:
-        with Ticker(lambda: "Writing the page"):
+        with ProgressLine(lambda: "Writing the page"):
             page = page_of(report, run, file.title)
         with replacing(Path(file.path)) as stream:
             stream.write(page.encode())

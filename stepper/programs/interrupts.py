@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 
 
 class LongRun:
@@ -28,7 +28,7 @@ class LongRun:
         if self._undo is not None:
             return
         self._undo = ExitStack()
-        self._undo.enter_context(Ticker(lambda: f"Run #{self._number()}", logs=False))
+        self._undo.enter_context(ProgressLine(lambda: f"Run #{self._number()}", logs=False))
         # A program that has its own handler keeps it.
         if _in_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, self._on_interrupt)

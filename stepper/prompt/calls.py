@@ -103,18 +103,18 @@ class StoppedCall:
     #: The injections that `run` does not drop.
     standing: set[tuple[FramePath, Tensor]] = field(default_factory=set)
     #: The node that the last move pointed at.
-    arrived: Position | None = None
+    moved_to: Position | None = None
     #: How many levels `up` has gone since then, less those of `down`.
-    climbed: int = 0
+    levels_up: int = 0
 
     @cached_property
     def names(self) -> NameResolver:
         """Looks up the names that the user types."""
         return NameResolver(self.stepper, lambda: self.frame)
 
-    def arrive(self, position: Position | None) -> None:
+    def set_current(self, position: Position | None) -> None:
         """Make a node the current one. With None, that is the next to run, or else the last."""
-        self.arrived, self.climbed = position, 0
+        self.moved_to, self.levels_up = position, 0
 
     @property
     def current(self) -> Position:
@@ -130,7 +130,7 @@ class StoppedCall:
     def stack(self) -> tuple[list[StackLevel], int]:
         """The levels that lead to the last move's node, outermost first, and the chosen index."""
         frames = self.stepper.run.frames
-        here = self.arrived if self.arrived and self.arrived.frame in frames else self._next()
+        here = self.moved_to if self.moved_to and self.moved_to.frame in frames else self._next()
         positions = [*map(Position, frames, (place.node for place in here.frame.path)), here]
 
         def split(position: Position) -> tuple[list[StackLevel], list[StackLevel]]:
@@ -141,7 +141,7 @@ class StoppedCall:
 
         levels = split(positions[0])[0]
         levels += [StackLevel(each, each.node.source, is_frame=True) for each in positions]
-        chosen = len(levels) - 1 - self.climbed
+        chosen = len(levels) - 1 - self.levels_up
         levels += split(here)[1]
         return levels, min(max(chosen, 0), len(levels) - 1)
 
@@ -161,6 +161,6 @@ class StoppedCall:
         """Which of its tensors are activations, and which are gradients."""
         return DataFlow(self.stepper.run.closure)
 
-    def offers(self, frame: Frame, tensor: Tensor) -> bool:
+    def is_listed(self, frame: Frame, tensor: Tensor) -> bool:
         """Whether a tensor is to be listed."""
         return not self.scope or self.scope.includes(frame, tensor)

@@ -8,7 +8,7 @@ import cmd2
 
 from stepper.engine.frame import Frame
 from stepper.graph import Role
-from stepper.prompt.names import inside, modules_of, names_of
+from stepper.prompt.names import contains, modules_of, names_of
 from stepper.prompt.render.tables import shortened, without_shared_start
 
 _MOST_COMPLETIONS = 500
@@ -16,7 +16,7 @@ _MOST_COMPLETIONS = 500
 
 def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
     """Names that hold some text. A tensor's is left out where its node's would do."""
-    holds = inside(text)
+    holds = contains(text)
     graph = frames[0].closure.graph
     yield from (
         a for a in (*graph.input_aliases, *graph.output_aliases) if holds(a) and a.isprintable()
@@ -31,7 +31,7 @@ def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
 
 def modules_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
     """The modules' paths that hold some text."""
-    holds = inside(text)
+    holds = contains(text)
     paths = modules_of(node for frame in frames for node in frame.closure.order)
     return (path for path in paths if holds(path) and path.isprintable())
 

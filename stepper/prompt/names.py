@@ -150,16 +150,16 @@ class NameResolver:
 
 def matches(text: str, nodes: Sequence[Node]) -> list[Element]:
     """The nodes and tensors that the narrowest reading of a part of a name picks."""
-    for reading in _readings(text):
+    for rule in _match_rules(text):
         found: list[Element] = []
         for node in nodes:
-            found += [node] if reading(node.name) else [t for t in node.outputs if reading(t.name)]
+            found += [node] if rule(node.name) else [t for t in node.outputs if rule(t.name)]
         if found:
             return found
     return []
 
 
-def inside(text: str) -> Callable[[str], object]:
+def contains(text: str) -> Callable[[str], object]:
     """The widest reading, for completion: anywhere in a name, in either case."""
     holds = _pattern(text, flags=re.IGNORECASE)
     # A plain search for one piece rules out most names, and is several times as fast.
@@ -167,7 +167,7 @@ def inside(text: str) -> Callable[[str], object]:
     return lambda name: piece in name.lower() and holds(name)
 
 
-def _readings(text: str) -> Iterator[Callable[[str], object]]:
+def _match_rules(text: str) -> Iterator[Callable[[str], object]]:
     """An end comes before a part, and whole words before pieces of them."""
     if not _GAPS.sub("", text):
         return
@@ -206,11 +206,11 @@ def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
 
 def matcher(pattern: str, texts: Collection[str]) -> Test:
     """The narrowest reading that picks something: a regex from the start, anywhere, or a glob."""
-    readings: list[Test] = []
+    rules: list[Test] = []
     with suppress(re.error):
-        readings += [re.compile(pattern).match, re.compile(pattern).search]
-    readings += [lambda text: text == pattern or fnmatchcase(text, pattern)]
-    return next((test for test in readings if any(map(test, texts))), None) or regex(pattern).match
+        rules += [re.compile(pattern).match, re.compile(pattern).search]
+    rules += [lambda text: text == pattern or fnmatchcase(text, pattern)]
+    return next((test for test in rules if any(map(test, texts))), None) or regex(pattern).match
 
 
 def in_module(node: Node, path: str) -> bool:
@@ -244,7 +244,7 @@ def names_of(node: Node) -> list[str]:
     return [node.name, *(tensor.name for tensor in node.outputs)]
 
 
-_PLACE = re.compile(r"(.+\.py):([0-9]{1,9})", re.IGNORECASE)
+_FILE_LINE = re.compile(r"(.+\.py):([0-9]{1,9})", re.IGNORECASE)
 
 
 def _computes_forward(node: Node) -> bool:
@@ -303,7 +303,7 @@ class FileLine:
     @classmethod
     def parse(cls, text: str) -> FileLine | None:
         """The place that some text names, or None if it is not `FILE.py:LINE`."""
-        found = _PLACE.fullmatch(text)
+        found = _FILE_LINE.fullmatch(text)
         return cls(found[1], int(found[2])) if found else None
 
     def file_made(self, node: Node) -> bool:

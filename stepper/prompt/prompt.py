@@ -55,7 +55,7 @@ class Prompt(Terminal):
         self.breakpoints: dict[int, Breakpoint] = {}
         #: The name of the command before the one that is running.
         self.previous_command = ""
-        self._effects_told: set[Node] = set()
+        self._effects_reported: set[Node] = set()
 
     def format(self) -> ArrayFormat:
         """How arrays are printed under the current settings."""
@@ -69,7 +69,7 @@ class Prompt(Terminal):
 
     def attach(self, call: StoppedCall) -> None:
         """Have the commands work on this call from now on."""
-        self.call, self._effects_told = call, set()
+        self.call, self._effects_reported = call, set()
         call.stepper.breakpoints = self.breakpoints
 
     def set_tracer(self, tracer: TensorTracer | None) -> None:
@@ -82,7 +82,7 @@ class Prompt(Terminal):
 
     def show_start(self) -> None:
         """Announce a call's start, with its first nodes."""
-        self.call.arrive(None)
+        self.call.set_current(None)
         stepper, frame = self.call.stepper, self.call.stepper.frame
         shown = nodes.around(frame, next(frame.pending(), None), max(self.screen.lines - 10, 5))
         lines = listings.order_lines(stepper, frame, shown, len(frame.closure.order), self.width)
@@ -91,7 +91,7 @@ class Prompt(Terminal):
     def show_end(self, next_stop: NextStop, passing: Sequence[tuple[FramePath, Tensor]]) -> None:
         """Announce a call's end, with what passed the filter, the profile or the fetches."""
         call, run = self.call, self.call.stepper.run
-        call.arrive(None)
+        call.set_current(None)
         self.say(f"Run #{call.number}: end")
         if passing:
             self.say(*listings.passing_lines(next_stop.filter_name, passing))
@@ -103,12 +103,12 @@ class Prompt(Terminal):
             self.say(*listings.fetch_lines(call.stepper))
         self.after_move()
 
-    def show_arrival(self, position: Position | None) -> None:
+    def show_reached(self, position: Position | None) -> None:
         """Make a node the current one. Print the rows around it, and any breakpoint that hit."""
         stepper = self.call.stepper
-        self.call.arrive(position)
+        self.call.set_current(position)
         if position is not None:
-            self.say(*nodes.surroundings(stepper, *position, self.width), "")
+            self.say(*nodes.context_rows(stepper, *position, self.width), "")
         if stepper.hit is not None:
             self.say(f"Breakpoint {stepper.hit}: {stepper.breakpoints[stepper.hit].description}")
 
@@ -116,10 +116,10 @@ class Prompt(Terminal):
         """Make a node the current one, by default the next to run, and print the rows around it."""
         stepper = self.call.stepper
         following = next(stepper.frame.pending(), None)
-        self.call.arrive(at)
+        self.call.set_current(at)
         frame, node = at or (stepper.frame, following)
         where = "At the end." if following is None else f"Next to run: {one_line(following.name)}"
-        self.say(*nodes.surroundings(stepper, frame, node, self.width), "", *notes, where)
+        self.say(*nodes.context_rows(stepper, frame, node, self.width), "", *notes, where)
 
     def show_interruption(self) -> None:
         """Say that Ctrl-C stopped a move, and where."""
@@ -138,12 +138,14 @@ class Prompt(Terminal):
         if isinstance(error, OpError) and error.op is not None:
             if found := index_out_of_range(self.call.stepper.frame, error.op):
                 self.say(f"  {found[-1]}")
-            self._stand_at(error)
+            self._stop_at_error(error)
 
-    def _stand_at(self, error: OpError) -> None:
+    def _stop_at_error(self, error: OpError) -> None:
         self.call.error, self.call.repaired = error, False
         node, frames = error.op, self.call.stepper.run.frames[::-1]
-        self.call.arrive(next((Position(f, node) for f in frames if f.path == error.path), None))
+        self.call.set_current(
+            next((Position(f, node) for f in frames if f.path == error.path), None)
+        )
         hints = [
             f"ni -a {as_typed(node.name)}",
             *(f"pt {as_typed(t.name)}" for t in node.inputs[:2]),
@@ -169,24 +171,24 @@ class Prompt(Terminal):
             with counting(stepper):
                 stepper.go_to(*report.site)
         except OpError as error:
-            self._stand_at(error)
+            self._stop_at_error(error)
             return
         self.call.error = None
-        self.call.arrive(stepper.reached)
+        self.call.set_current(stepper.reached)
         if stepper.reached is not None:
-            self.say("", *nodes.surroundings(stepper, *stepper.reached, self.width))
+            self.say("", *nodes.context_rows(stepper, *stepper.reached, self.width))
         self.after_move()
 
     def after_move(self) -> None:
         """Mention any new effect that cannot be undone, and print the watches."""
         fired = self.call.stepper.run.context.effects.nodes
         # That a print, or Python's read of a value, cannot be taken back goes without saying.
-        untold = [
-            n for n in fired if n not in self._effects_told and n.word not in ("print", "read")
+        unreported = [
+            n for n in fired if n not in self._effects_reported and n.word not in ("print", "read")
         ]
-        self._effects_told.update(untold)
-        if untold:
-            names = one_line(abridged([node.name for node in untold]))
+        self._effects_reported.update(unreported)
+        if unreported:
+            names = one_line(abridged([node.name for node in unreported]))
             self.say(
                 f"Note: {names} touched state that cannot be undone. Leaving will not undo it."
             )

@@ -101,7 +101,7 @@ class Terminal(cmd2.Cmd):
         # The pager keeps the last column for itself.
         return max(self.screen.columns - 1, 40) if sys.stdout.isatty() else None
 
-    def attended(self) -> bool:
+    def has_user(self) -> bool:
         """Whether a person answers `input()`: at a terminal, or in a notebook that replaced it."""
         return self.interactive or not inspect.isbuiltin(input)
 
@@ -129,7 +129,7 @@ class Terminal(cmd2.Cmd):
         if self.fancy:
             return self.main_session.prompt(self.prompt)
         try:
-            if self.attended():
+            if self.has_user():
                 return input(self.prompt)
             return self._echoed(input().encode().decode("utf-8-sig"))
         except UnicodeError as error:

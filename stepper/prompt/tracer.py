@@ -14,7 +14,7 @@ from stepper.engine.frame import Frame
 from stepper.errors import StepperError
 from stepper.graph import Node, Value
 from stepper.prompt.names import names_of, regex
-from stepper.prompt.render.tensors import ArrayFormat, glimpse, value_text
+from stepper.prompt.render.tensors import ArrayFormat, preview, value_text
 from stepper.text import one_line, printable
 from stepper.values.arrays import describe, is_opaque
 from stepper.values.files import replacing
@@ -62,7 +62,7 @@ class TensorTracer:
         if self._mode == "full" or is_opaque(value):
             return value_text(value, ArrayFormat(), everything=True)
         if self._mode == "part":
-            return glimpse(value) or value_text(value, ArrayFormat())
+            return preview(value) or value_text(value, ArrayFormat())
         if self._mode == "nan-inf":
             found = statistics(value)
             return f"{found.nans} NaN, {found.infs} Inf" if found.nans or found.infs else "finite"

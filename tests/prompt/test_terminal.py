@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 from tests.support import ROOT
 
 pexpect = pytest.importorskip("pexpect")
@@ -95,7 +95,7 @@ def test_progress_is_not_drawn_on_a_line_that_the_program_has_just_begun(monkeyp
 
     screen, asked = Screen(io.BytesIO()), threading.Event()
     monkeypatch.setattr(sys, "stderr", screen)
-    with Ticker(text):
+    with ProgressLine(text):
         assert asked.wait(60)
     assert screen.buffer.getvalue().replace(b"half", b"") == b""
 

@@ -14,7 +14,7 @@ from stepper.programs.diff.judge import Judge, Verdict
 from stepper.programs.diff.messages import CallMade, ProgramEnded, Script
 from stepper.programs.diff.process import ProgramProcess
 from stepper.programs.diff.signals import Signalled, Signals
-from stepper.prompt.render.progress import Ticker
+from stepper.prompt.render.progress import ProgressLine
 from stepper.text import abridged, counted
 
 
@@ -40,7 +40,7 @@ def diff_scripts(
             theirs.send_signal(number)
             ours.send_signal(number)
 
-        with signals.passed_to(send), Ticker(lambda: _progress(ours.calls, judge.nodes)):
+        with signals.passed_to(send), ProgressLine(lambda: _progress(ours.calls, judge.nodes)):
             try:
                 return _Lockstep(theirs, ours, judge, candidate.is_repeated).run()
             except Signalled:

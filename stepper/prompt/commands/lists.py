@@ -122,7 +122,7 @@ class ListCommands(Commands):
     @command(*_SELECTION, example="list_tensors -f has_inf_or_nan")
     def do_list_tensors(self, args: Namespace) -> None:
         """List the values computed so far, with their size and health."""
-        found = [each for each in self.stepper.computed() if self.repl.call.offers(*each)]
+        found = [each for each in self.stepper.computed() if self.repl.call.is_listed(*each)]
         picks = node_filter(
             (t.node for _, t in found), args.node_name_filter, args.op_type_filter, args.module
         )

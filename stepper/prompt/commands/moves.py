@@ -82,17 +82,17 @@ class MoveCommands(Commands):
 
     def _forward(self, move: Callable[[], object], goal: str | None = None) -> None:
         stepper = self.stepper
-        before = self.repl.call.arrived
+        before = self.repl.call.moved_to
         with counting(self.stepper):
             move()
         self.repl.call.error = None
-        arrived = stepper.reached
-        if goal == _THE_END and stepper.hit is None and arrived is not None:
-            arrived = Position(arrived.frame, arrived.frame.closure.order[-1])
-        jumps_back = goal is None and _is_before(arrived, before)
-        if arrived is not None and (goal is None or stepper.hit is not None):
-            goal = arrived.node.name
-        self.repl.show_arrival(arrived)
+        moved_to = stepper.reached
+        if goal == _THE_END and stepper.hit is None and moved_to is not None:
+            moved_to = Position(moved_to.frame, moved_to.frame.closure.order[-1])
+        jumps_back = goal is None and _is_before(moved_to, before)
+        if moved_to is not None and (goal is None or stepper.hit is not None):
+            goal = moved_to.node.name
+        self.repl.show_reached(moved_to)
         on_screen = self.repl.width is not None
         feeds = [f"{name} : {kind}" for name, kind in stepper.last_feed_types().items()]
         lines = [

@@ -80,19 +80,19 @@ class ProgramCommands(Commands):
         )
         if args.keep:
             self.repl.call.standing.update(self.stepper.overrides())
-        return self._give(next_stop)
+        return self._resume(next_stop)
 
     @command(example="invoke_stepper")
     def do_invoke_stepper(self, args: Namespace) -> bool:
         """Stop at the start of this call or, from an end, of the next."""
         if self.repl.call.ended:
-            return self._give(NextStop(at_start=True))
+            return self._resume(NextStop(at_start=True))
         self.stepper.restart()
         self.repl.call.error = None
         self.repl.show_start()
         return False
 
-    def _give(self, next_stop: NextStop) -> bool:
+    def _resume(self, next_stop: NextStop) -> bool:
         stepper, standing = self.stepper, self.repl.call.standing
         dropped = [each[1].name for each in stepper.overrides() if each not in standing]
         stepper.drop_overrides(keep=standing)

@@ -146,7 +146,7 @@ class StackCommands(Commands):
         call = self.repl.call
         levels, chosen = call.stack()
         for index, level in enumerate(levels):
-            self.repl.say("> " * (index == chosen and call.climbed != 0) + one_line(str(level)))
+            self.repl.say("> " * (index == chosen and call.levels_up != 0) + one_line(str(level)))
 
     @command(COUNT, example="up")
     def do_up(self, args: Namespace) -> None:
@@ -167,7 +167,7 @@ class StackCommands(Commands):
         index = min(max(chosen - count, 0), len(levels) - 1)
         if index == chosen:
             raise StepperError(f"This is the {end} frame. {instead}.")
-        call.climbed += chosen - index
+        call.levels_up += chosen - index
         self.repl.say(one_line(f"> {levels[index]}"))
 
     @command(

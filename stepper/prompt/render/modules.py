@@ -145,13 +145,13 @@ def _hint(survey: ModuleOverview, module: Module, children: Sequence[Module]) ->
     if survey.summaries[module].seconds is None:
         return "None of it has run. `cont` runs the call."
 
-    def gravity(child: Module) -> tuple[int, bool, bool]:
+    def severity(child: Module) -> tuple[int, bool, bool]:
         worst = min(
             map([*ModuleFault].index, survey.summaries[child].places), default=len(ModuleFault)
         )
         return worst, not child.parameters(), not _level(survey, child)[1]
 
-    chosen = min(children, key=gravity, default=module)
+    chosen = min(children, key=severity, default=module)
     if chosen is not module and _level(survey, chosen)[1]:
         return f"Look inside: modules {one_line(chosen.path)}"
     return f"List its nodes: lt -m {one_line(chosen.path)}" if chosen.path else ""

@@ -117,7 +117,7 @@ def place_of(frame: Frame) -> list[str]:
     return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
 
 
-def surroundings(
+def context_rows(
     stepper: NodeStepper, frame: Frame, node: Node | None, width: int | None
 ) -> list[str]:
     """The pass that a node is in, and the few rows around it, with the arrow on it."""

@@ -34,7 +34,7 @@ def bar(share: float, width: int = 20) -> str:
     return f"[{'#' * int(share * width):<{width}}]"
 
 
-class Ticker:
+class ProgressLine:
     """Shows `text()`, unless it is empty, once work has gone on for a while.
 
     A terminal gets one line that changes. With `logs`, a file or pipe gets one now and then.
@@ -102,7 +102,7 @@ class Ticker:
                 silence = min(2 * silence, _LONGEST_SILENCE)
 
 
-class NodeCounter(Ticker):
+class NodeCounter(ProgressLine):
     """A ticker that counts the nodes that it is called for."""
 
     def __init__(self) -> None:

@@ -109,7 +109,7 @@ def tensor_lines(
     return [*lines, "", value_text(value, style, everything, ranges)]
 
 
-def glimpse(value: Value, most: int = 4) -> str:
+def preview(value: Value, most: int = 4) -> str:
     """A value's first few elements, for the end of a row."""
     if not isinstance(value, np.ndarray | np.generic):
         return ""
@@ -125,7 +125,7 @@ def glimpse(value: Value, most: int = 4) -> str:
 
 def summary(value: Value, most: int = 4) -> str:
     """A value's dtype, shape and first few elements, on one line."""
-    return f"{describe(value)} {glimpse(value, most)}".rstrip()
+    return f"{describe(value)} {preview(value, most)}".rstrip()
 
 
 def health(value: Value, tensor: Tensor, flow: DataFlow) -> str:
