@@ -241,7 +241,7 @@ def test_a_program_too_long_to_keep_is_compared_to_its_start(write, monkeypatch)
             torch.ones(1).item()
         """
     name = write(text=text)
-    monkeypatch.setattr("stepper.importers.torch.monitor.monitor._MAX_EVENTS", 50)
+    monkeypatch.setattr("stepper.importers.torch.monitor.tapes._MAX_EVENTS", 50)
     assert diff(name)["status"] != 0
 
 

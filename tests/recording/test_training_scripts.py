@@ -400,5 +400,7 @@ def test_under_torchrun_the_rank_where_it_starts_reports_it(script):
 
 
 def test_a_healthy_step_is_not_replayed(script, monkeypatch):
-    monkeypatch.setattr("stepper.importers.torch.monitor.tapes.Handover._open", lambda *call: 1 / 0)
+    monkeypatch.setattr(
+        "stepper.importers.torch.monitor.tapes.TapeKeeper._open", lambda *call: 1 / 0
+    )
     assert stepper("check", script(MODEL, LOOPS["plain"], BAD_STEP=0).path).status == 0

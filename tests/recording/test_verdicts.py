@@ -83,10 +83,10 @@ def test_what_is_a_finding(script, body):
 
 
 def test_an_unfilled_buffer_is_replayed_in_the_first_calls_only(script, monkeypatch):
-    from stepper.importers.torch.monitor.tapes import Handover
+    from stepper.importers.torch.monitor.tapes import TapeKeeper
 
-    opened, original = [], Handover._open
-    monkeypatch.setattr(Handover, "_open", lambda *args: opened.append(1) or original(*args))
+    opened, original = [], TapeKeeper._open
+    monkeypatch.setattr(TapeKeeper, "_open", lambda *args: opened.append(1) or original(*args))
     text = "log = Log(torch.tensor([torch.nan] * 99))\nfor place in range(9): log(place, row[0, 0])"
     assert stepper("check", script(GIVEN, text).path).status == 0
     assert 0 < len(opened) <= 2

@@ -1,4 +1,8 @@
-"""Has torch tell this thread's recorder of what is no op: module calls, steps, backward, reads."""
+"""The hooks in torch, which tell the current thread's `Observer` of all that is no op.
+
+`PATCHES`, at the end, lists them. Each hook takes the observer, the original function, and then the
+arguments of the program's call.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,8 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -18,11 +24,10 @@ from torch.optim.optimizer import (
 
 from stepper.importers.torch import private
 from stepper.importers.torch.monitor.observer import Observer, this_thread
+from stepper.importers.torch.tape.mode import TapeMode
 from stepper.internal_errors import forward, guard
-from stepper.patches import replaced
+from stepper.patches import Patch, patched, replaced
 from stepper.sources import belongs_to
-
-_READS = ("tolist", "numpy", "__repr__", "__dlpack__", "__reduce_ex__")
 
 _lock = threading.Lock()
 _users = 0
@@ -35,7 +40,7 @@ def hooked() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _install(_undo)
+            _install()
         _users += 1
     try:
         yield
@@ -48,21 +53,24 @@ def hooked() -> Iterator[None]:
 
 @contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
-    """Have a recorder take this thread's ops, in the place of any that has them now."""
+    """Give this thread another observer for a `with` block, and suspend the one that it has."""
     outer = this_thread.observer
-    was_on = outer is not None and outer.is_on
+    was_on = outer is not None and outer.mode.is_on
     with hooked(), ExitStack() as undo:
         if outer is not None:
-            outer.switch(False)
-            undo.callback(outer.switch, was_on)
+            outer.mode.switch(False)
+            undo.callback(outer.mode.switch, was_on)
         undo.enter_context(replaced(this_thread, "observer", observer))
-        undo.callback(observer.switch, False)
-        observer.switch(observer.tape is not None)
+        undo.callback(observer.mode.switch, False)
+        observer.mode.switch(observer.tape is not None)
         yield
 
 
 def through_observer(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    """While this thread has a recorder, `hook(recorder, original, ...)` takes a function's call."""
+    """Wrap a function so that its calls become `hook(observer, original, *args, **kwargs)`.
+
+    In a thread with no observer, and under torch's compiler, the original is called directly.
+    """
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -76,14 +84,15 @@ def through_observer(original: Callable[..., Any], hook: Callable[..., Any]) -> 
     return wrapper
 
 
-def _install(undo: ExitStack) -> None:
-    def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        undo.enter_context(replaced(owner, name, through_observer(getattr(owner, name), hook)))
+def observed(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """The `wrap` of a `Patch` whose calls go through `hook`, as in `through_observer`."""
+    return partial(through_observer, hook=hook)
 
-    module_call = torch.nn.Module.__call__
+
+def _module_call(module_call: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's global module hooks see no keyword arguments, and turn its fast paths off."""
     forwarded = partial(forward, module_call)
 
-    # torch's global hooks see no keyword arguments, and turn its fast paths off.
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         observer = None if torch.compiler.is_compiling() else this_thread.observer
         if observer is None or observer.ignores_modules:
@@ -91,28 +100,7 @@ def _install(undo: ExitStack) -> None:
         with guard:
             return observer.call_module(forwarded, module, args, kwargs)
 
-    undo.enter_context(replaced(torch.nn.Module, "__call__", call_module))
-    around(torch.autograd, "backward", _backward)
-    around(torch.autograd, "grad", _grad)
-    for method in _READS:
-        around(torch.Tensor, method, partial(_read, method))
-    around(torch.amp.GradScaler, "scale", _scale)
-    around(torch.amp.GradScaler, "step", _scaled_step)
-    around(torch.amp.GradScaler, "update", _rescale)
-    around(torch.inference_mode, "__exit__", _leave_inference_mode)
-    around(torch.optim.Optimizer, "add_param_group", _new_optimizer)
-    for scheduler in (LRScheduler, *LRScheduler.__subclasses__()):
-        if "step" in vars(scheduler):
-            around(scheduler, "step", _schedule)
-    around(torch, "compile", _compile)
-    around(torch.linalg, "matrix_rank", _matrix_rank)
-    around(*private.PAD_PACKED, _pad_packed)
-    if not hasattr(private.TorchDispatchMode, "supports_higher_order_operators"):
-        around(private.HigherOrderOperator, "dispatch", _higher_order_op)
-    if private.COMPILER in sys.modules:
-        _run_eagerly()
-    undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
-    undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    return call_module
 
 
 def _backward(observer: Observer, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +135,7 @@ def _schedule(
 
 
 def _compile(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A compiled function's ops would go unseen, so only torch's own needs for one are met."""
+    """Ops inside compiled code would go unseen, so only what torch compiles for itself stays so."""
     caller = sys._getframe(2).f_code
     if not belongs_to(caller.co_filename, "torch") or caller is torch.nn.Module.compile.__code__:
         observer.on_compile()
@@ -164,7 +152,7 @@ def _matrix_rank(observer: Observer, original: Any, /, *args: Any, **kwargs: Any
 
 
 def _pad_packed(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """torch fills in the lengths through a pointer, which is no op. So they are made again."""
+    """torch writes the lengths through a pointer, unseen by the tape. An op makes them again."""
     padded, lengths = original(*args, **kwargs)
     with observer.internal_ops():
         numbers = lengths.tolist()
@@ -175,8 +163,8 @@ def _higher_order_op(
     observer: Observer, original: Any, op: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """torch 2.8 hands an op such as `cond` only to the modes that the op has a rule for."""
-    if type(observer) not in op.python_key_table:
-        rule = op.py_impl(type(observer))
+    if TapeMode not in op.python_key_table:
+        rule = op.py_impl(TapeMode)
         rule(lambda mode, /, *args, **kwargs: mode.__torch_dispatch__(op, (), args, kwargs))
     return original(op, *args, **kwargs)
 
@@ -216,22 +204,61 @@ def _rescale(observer: Observer, original: Any, scaler: Any, /, *args: Any, **kw
 
 
 def _leave_inference_mode(observer: Observer, original: Any, /, *args: Any) -> None:
+    """On exit, torch resets its flag for having dispatch modes. Pushing them again mends it."""
     original(*args)
-    # torch has put back whether the thread had modes on entry, and recording may have switched.
     modes = [private.pop_mode(None) for _ in range(private.mode_count())]
-    private.push_mode(observer)
+    private.push_mode(observer.mode)
     private.pop_mode(None)
     for mode in reversed(modes):
         private.push_mode(mode)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if this_thread.observer is not None:
         with guard:
             this_thread.observer.before_step(optimizer, len(args) > 1 or bool(kwargs))
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
+def _after_step(optimizer: Optimizer, *call: Any) -> None:
     if this_thread.observer is not None:
         with guard:
             this_thread.observer.after_step(optimizer)
+
+
+_READS = ("tolist", "numpy", "__repr__", "__dlpack__", "__reduce_ex__")
+_SCHEDULE = Patch(LRScheduler, "step", observed(_schedule), "undo a change of the learning rate")
+
+PATCHES = [
+    Patch(torch.nn.Module, "__call__", _module_call, "find where inference ends, and name ops"),
+    Patch(
+        torch.autograd, "backward", observed(_backward), "find the losses, and measure gradients"
+    ),
+    Patch(torch.autograd, "grad", observed(_grad), "find the losses and their gradients"),
+    Patch(Optimizer, "add_param_group", observed(_new_optimizer), "learn that the program trains"),
+    _SCHEDULE,
+    Patch(GradScaler, "scale", observed(_scale), "find the loss scale"),
+    Patch(GradScaler, "step", observed(_scaled_step), "learn whether a step is skipped"),
+    Patch(GradScaler, "update", observed(_rescale), "end a step that was skipped"),
+    *(
+        Patch(torch.Tensor, name, observed(partial(_read, name)), "find what Python reads")
+        for name in _READS
+    ),
+    Patch(torch, "compile", observed(_compile), "run compiled code eagerly"),
+    Patch(torch.inference_mode, "__exit__", observed(_leave_inference_mode), "go on recording"),
+    Patch(torch.linalg, "matrix_rank", observed(_matrix_rank), "have it write its `out`"),
+    Patch(*private.PAD_PACKED, observed(_pad_packed), "record the lengths that it returns"),
+]
+if not hasattr(private.TorchDispatchMode, "supports_higher_order_operators"):
+    PATCHES.append(
+        Patch(private.HigherOrderOperator, "dispatch", observed(_higher_order_op), "record `cond`")
+    )
+
+
+def _install() -> None:
+    # A scheduler with a `step` of its own need not call the one that it overrides.
+    schedulers = (each for each in LRScheduler.__subclasses__() if "step" in vars(each))
+    _undo.enter_context(patched([*PATCHES, *(_SCHEDULE._replace(owner=s) for s in schedulers)]))
+    _undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    _undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    if private.COMPILER in sys.modules:
+        _run_eagerly()

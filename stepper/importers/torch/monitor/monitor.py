@@ -1,10 +1,25 @@
-"""Cuts one thread of a running program into calls."""
+"""The monitor: finds where each call of a running program ends, and measures it, by hooks alone.
+
+A *call* is what a report numbers: a training step, or one pass of inference. The current call has a
+`CallState`, which says how far it has got, and a `WatchLevel`, which says how much of it is kept.
+
+    SETUP ------ an outermost module returns ----------------------------> FORWARD
+    FORWARD ---- no backward pass is to follow --------------------------> the call ends
+    any state -- a backward pass runs, or a module's result awaits one --> TRAINING
+    TRAINING --- the program has no optimizer, and calls the model again -> the call ends
+    any state -- an optimizer steps, or a loss scaler skips its step ----> STEPPED
+    STEPPED ---- no step, backward pass or library's step is still open -> the call ends
+
+The next call then begins in SETUP. An error, or the end of the thread, ends a call in any state.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable, Sequence
+from enum import IntEnum, auto
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,131 +28,209 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from stepper.importers.torch import private
-from stepper.importers.torch.monitor import ranks
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
-from stepper.importers.torch.monitor.outcome import RetainedValues, has_clean_outcome, update_bounds
 from stepper.importers.torch.monitor.stats import StepMeter, TimeBudget
-from stepper.importers.torch.monitor.tapes import Handover, WatchedProgram
+from stepper.importers.torch.monitor.tapes import TapeKeeper, WatchedProgram
 from stepper.importers.torch.ops import OpFacts, given
-from stepper.importers.torch.screen import Norms, Screen
+from stepper.importers.torch.screen import Screen
 from stepper.importers.torch.structures import ReturnValue, named_tensors
-from stepper.importers.torch.tape.checksums import ChecksumTape, mark_returned
-from stepper.importers.torch.tape.recording import rejected_call_in
-from stepper.importers.torch.tape.tape import (
-    Tape,
-    is_cause,
-)
+from stepper.importers.torch.tape.checksums import ChecksumTape
+from stepper.importers.torch.tape.tape import Tape, is_cause
 from stepper.patches import replaced
-
-# Outside a training step, a tape this long is checked and dropped, so that memory stays flat.
-_MAX_EVENTS, _MAX_BYTES = 20_000, 256 << 20
-# Any tape is, at this length: a step of several hundred micro-batches, say.
-_MAX_EVENTS_IN_A_CALL = 400_000
 
 T = TypeVar("T")
 
 
+class CallState(IntEnum):
+    """How far the current call has got. The states follow each other in this order."""
+
+    #: Nothing has run yet but the making of weights or data, or a module that has not returned.
+    SETUP = auto()
+    #: An outermost module has returned.
+    FORWARD = auto()
+    #: A backward pass has run or is awaited, so a module's return no longer ends the call.
+    TRAINING = auto()
+    #: An optimizer has stepped, or a loss scaler has skipped its step.
+    STEPPED = auto()
+
+
+class WatchLevel(IntEnum):
+    """How much is kept of the current call. Each level includes those before it."""
+
+    #: It only gets its number.
+    COUNTED = auto()
+    #: Its loss and its norms go into the history. No dispatch mode is on.
+    MEASURED = auto()
+    #: Its ops go on a tape.
+    RECORDED = auto()
+    #: It was recorded up to its optimizer's step, which cannot overflow and so runs unrecorded.
+    PROVEN_CLEAN = auto()
+
+
 class Monitor(Observer):
-    """A call ends with an optimizer's step, or with an outermost module that awaits no gradient."""
+    """Cuts one thread of a watched program into calls, and hands each over as a `Step`."""
 
     def __init__(self, program: WatchedProgram) -> None:
         super().__init__(None)
         self._program = program
-        self._class = program.interest.module_class
-        self._is_in_class = self._is_in_one_call = False
-        self._steps_open = self._steps_before = 0
-        self._handover = Handover(program, self._labels)
-        self._meter, self._budget = StepMeter(program.parts), TimeBudget()
-        self._shown_error: Exception | None = None
-        #: Whether a stretch of the program has been checked and dropped without being a call.
-        self._has_pieces = False
-        self.begin()
+        #: The name given to `--module`. Only calls that run a module of that class are wanted.
+        self._class = program.options.module_class
+        self._tapes = TapeKeeper(program, self, self._labels)
+        self._meter, self._budget = StepMeter(program.groups), TimeBudget()
+        #: No call ends within an optimizer's step, of which one can wrap another, or a library's.
+        self._open_steps, self._is_in_library_step = 0, False
+        #: How many optimizer steps came before the last call that was recorded.
+        self._steps_before = 0
+        self._begin()
 
-    def begin(self, carried: Tape | None = None) -> None:
-        """Start on the next call, on a new tape unless the last call's is carried on."""
-        is_wanted = get_worker_info() is None and not self._program.interest.skips_next()
-        self.tape = (carried or self._new_tape()) if is_wanted else None
-        self._meter.begin(
-            is_wanted or (self._program.interest.is_stepped and self._budget.is_left())
-        )
+    # Beginning and ending a call
+
+    def _begin(self, carried: Tape | None = None) -> None:
+        """Start on the next call. `carried` is the last call's tape, if it is to go on."""
+        self._state, self._level = CallState.SETUP, self._choose_level()
+        self._is_wanted, self.ignores_modules = self._class is None, False
         self.objects = self.objects.continued() if carried else CallObjects()
-        self._is_carried = carried is not None
-        #: Whether a backward pass has run or is awaited, so that only a step can end the call.
-        self._is_training = False
-        self._has_class = self._class is None
-        self._has_module = self._has_stepped = self._is_clean = False
-        self.ignores_modules = False
-        if is_wanted:
+        self._meter.begin(self._level >= WatchLevel.MEASURED)
+        if is_recorded := self._level is WatchLevel.RECORDED:
+            self._tapes.start(carried)
             self._steps_before = max(self._program.steps.values(), default=0)
-        if is_wanted != self.is_on and private.running_gradient() is None:
-            self.switch(is_wanted)
+        else:
+            self.mode.tape = None
+        if is_recorded != self.mode.is_on and private.running_gradient() is None:
+            self.mode.switch(is_recorded)
 
-    def _new_tape(self) -> Tape:
-        interest = self._program.interest
-        checksums = interest.checksums
-        tape = ChecksumTape(checksums == "ops") if checksums else Tape(interest.is_stepped)
-        tape.max_events, tape.max_bytes = _MAX_EVENTS, _MAX_BYTES
-        self._retained = RetainedValues(tape)
-        return tape
+    def _choose_level(self) -> WatchLevel:
+        options = self._program.options
+        if get_worker_info() is None and not options.skips_next():
+            return WatchLevel.RECORDED
+        has_time = options.is_stepped and self._budget.is_left()
+        return WatchLevel.MEASURED if has_time else WatchLevel.COUNTED
+
+    def _reach(self, state: CallState) -> None:
+        """Move the call on to a state, unless it is past that already."""
+        self._state = max(self._state, state)
+
+    def _end_if_stepped(self) -> None:
+        is_open = self._open_steps or self._is_in_library_step
+        if self._state is CallState.STEPPED and not is_open and private.running_gradient() is None:
+            self._end()
+
+    def _end(
+        self, extent: str = "whole", error: BaseException | None = None, is_last: bool = False
+    ) -> None:
+        """Hand the call over, if it is wanted, and begin the next."""
+        tape, self.mode.tape, is_carried = self.tape, None, False
+        if not self._is_wanted or get_worker_info() is not None:
+            tape = None
+        elif tape is None:
+            self._tapes.count_unrecorded(extent, self._measure(self._meter.read, self.objects))
+        else:
+            is_carried = self._tapes.end(
+                tape,
+                extent,
+                partial(self._meter.read, self.objects),
+                error,
+                is_proven_clean=self._level is WatchLevel.PROVEN_CLEAN,
+                is_last=is_last,
+            )
+        # With two optimizers, as in a GAN, one call's backward pass runs through another's ops.
+        self._tapes.close_call(tape, len(self._program.steps) > 1 or self._steps_before == 0)
+        self._begin(tape if is_carried else None)
+
+    def finish(self, error: BaseException | None) -> None:
+        """The thread has ended. Hand over what it has run since its last call."""
+        is_call = self._state > CallState.SETUP or bool(self.objects.outermost and error)
+        has_ops = self._tapes.has_pieces or (self.tape is not None and self.tape.events)
+        if (is_call or has_ops) and not is_cause(self._tapes.shown_error, error):
+            # A thread that made no call, such as one that loads weights, takes no number.
+            rest = "rest" if threading.current_thread() is threading.main_thread() else "piece"
+            self._end("whole" if is_call else rest, error, is_last=True)
+        self.mode.tape = None
 
     def begin_in_fork(self) -> None:
-        """Drop the parent's call. Whether this is a data loader's worker shows only later."""
+        """This process has just been forked. Drop the call that its parent was in."""
         self.calling.clear()
-        self._steps_open = 0
-        self._is_in_class = self._is_in_one_call = self._has_pieces = False
-        self.begin()
-        if self.tape is not None:
-            self.tape.max_events = 0
+        self._open_steps, self._is_in_library_step = 0, False
+        self._begin()
+        self._tapes.start_in_fork()
 
-    # Where calls end
+    def _measure(self, measure: Callable[..., T], *args: Any) -> T | None:
+        """Call one of the meter's methods, unless this call is only counted."""
+        if self._level is WatchLevel.COUNTED:
+            return None
+        began = time.perf_counter()
+        with self.internal_ops():
+            result = measure(*args)
+        if self.mode.tape is None:
+            self._budget.spend(time.perf_counter() - began)
+        return result
+
+    def _labels(self) -> dict[str, Any]:
+        """The fields of a report that place this call among the optimizer's steps."""
+        if not (self._program.has_optimizer and self._state >= CallState.TRAINING):
+            return {"after_optimizer_step": self._steps_before} if self._steps_before else {}
+        if self._state is CallState.TRAINING:
+            return {"optimizer_step": self._steps_before + 1}
+        counts = [self._program.steps.get(each, 0) for each in self.objects.optimizers.values()]
+        return {"optimizer_step": max(counts)}
+
+    # A library that has steps of its own, as Keras has
 
     def discard_setup(self) -> None:
-        if self._is_in_one_call or self.calling:
+        if self._is_in_library_step or self.calling:
             return
-        self._is_training = False
+        self._state = CallState.SETUP
         if (tape := self.tape) is not None and tape.events:
-            self._drop_piece(tape)
+            self._tapes.drop_piece(tape, self._is_wanted)
             tape.begins = None
             tape.release_savepoint()
         if self.tape is not tape:
             self.objects = CallObjects()
 
     def run_as_one_call(self, call: Callable[[], Any]) -> Any:
-        if self._is_in_one_call or private.running_gradient() is not None:
+        if self._is_in_library_step or private.running_gradient() is not None:
             return call()
-        with replaced(self, "_is_in_one_call", True):
+        with replaced(self, "_is_in_library_step", True):
             try:
                 result = call()
             finally:
-                self._steps_open = 0
-        self._end("whole")
+                self._open_steps = 0
+        self._end()
         return result
+
+    # The forward pass
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
-        is_outermost = not self.calling if self._class is None else self._is_of_class(module)
+        is_outermost = not self.calling if self._class is None else self._is_first_of_class(module)
         if not is_outermost or private.running_gradient() is not None or _is_traced():
-            return self._call_in_step(call, module, args, kwargs)
-        if self._is_clean:
+            return self._run_module(call, module, args, kwargs)
+        if self._level is WatchLevel.PROVEN_CLEAN:
             # The step that was not recorded has ended in an error, which the program has caught.
-            self._steps_open = 0
-            self._end("whole")
-        if not self._is_in_one_call:
-            self._before_module(module, (args, kwargs))
-        self._is_in_class = self._has_class = True
+            self._open_steps = 0
+            self._end()
+        if not self._is_in_library_step:
+            self._before_outermost(module, (args, kwargs))
+        self._is_wanted = True
         if self.calling:
             self.on_outermost(module, args, kwargs)
-        # In a call that is only counted, the modules inside this one make no difference.
-        self.ignores_modules = not self._meter.is_on
+        self.ignores_modules = self._level is WatchLevel.COUNTED
         try:
-            result = self._call_in_step(call, module, args, kwargs)
+            result = self._run_module(call, module, args, kwargs)
         finally:
-            self._is_in_class = self.ignores_modules = False
-        if not (self._is_training or self._steps_open or self._is_in_one_call):
-            self._after_module(module, (args, kwargs), result)
+            self.ignores_modules = False
+        if self._state < CallState.TRAINING and not (self._open_steps or self._is_in_library_step):
+            self._after_outermost(module, (args, kwargs), result)
         return result
 
-    def _call_in_step(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
-        if (tape := self.tape) is not None:
+    def _is_first_of_class(self, module: Module) -> bool:
+        """Whether a module is of the class that `--module` names, and inside no other such."""
+        return type(module).__name__ == self._class and all(
+            type(outer).__name__ != self._class for outer in self.calling
+        )
+
+    def _run_module(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
+        """Call a module, having kept what a rollback of this call would need."""
+        if (tape := self.mode.tape) is not None:
             if buffers := private.own_buffers(module):
                 self.objects.note_bindings(buffers)
             # A module with no state, such as a transform of the data, may run between two steps.
@@ -145,51 +238,18 @@ class Monitor(Observer):
                 tape.set_savepoint()
         return super().call_module(call, module, args, kwargs)
 
-    def _is_of_class(self, module: Module) -> bool:
-        return type(module).__name__ == self._class and not self._is_in_class
-
-    def _before_module(self, module: Module, arguments: Any) -> None:
+    def _before_outermost(self, module: Module, arguments: Any) -> None:
+        """End the call if this module begins the next, or drop what `--module` has no use for."""
         if self._program.has_optimizer:
-            if self._has_class or torch.is_grad_enabled():
+            if self._is_wanted or torch.is_grad_enabled():
                 return
         elif id(module) in self.objects.outermost:
-            # With no optimizer to say where a step ends, the model's next call does.
+            # A NaN in its arguments is left for the call that made it to account for.
             if self._are_finite(arguments):
-                self._end("whole")
+                self._end()
             return
-        if not (self._has_class or self._is_training):
-            self.begin()
-
-    def _after_module(self, module: Module, arguments: Any, result: Any) -> None:
-        program = self._program
-        if program.has_optimizer and type(result) is torch.Tensor and result.requires_grad:
-            self._is_training = True
-            return
-        returned = ReturnValue(result, self.objects.took_part)
-        outputs = returned.tensors()
-        if program.has_optimizer and self._class is None and not _has_weights(module):
-            # Between the steps of a training program, this is a transform of its data, or a loss.
-            self._is_training = any(tensor.requires_grad for tensor in outputs)
-            return
-        self._has_module = True
-        if _awaits_gradient(outputs):
-            is_for_inference = not (
-                program.has_optimizer or (module.training and self._class is None)
-            )
-            if not is_for_inference or any(
-                t.requires_grad for _, t in named_tensors("", arguments)
-            ):
-                self._is_training = True
-                if not program.has_optimizer:
-                    self._mark_outputs(returned)
-                return
-        self._mark_outputs(returned)
-        self._end("whole")
-
-    def _mark_outputs(self, returned: ReturnValue) -> None:
-        if self.tape is not None:
-            with self.internal_ops():
-                mark_returned(returned, self.tape, computed_only=True)
+        if not self._is_wanted and self._state < CallState.TRAINING:
+            self._begin()
 
     def _are_finite(self, value: Any) -> bool:
         screen = Screen()
@@ -198,63 +258,78 @@ class Monitor(Observer):
                 screen.add(tensor)
             return screen.is_finite
 
+    def _after_outermost(self, module: Module, arguments: Any, result: Any) -> None:
+        """End the call if this was inference, or else wait for the backward pass."""
+        has_optimizer = self._program.has_optimizer
+        if has_optimizer and type(result) is torch.Tensor and result.requires_grad:
+            self._reach(CallState.TRAINING)
+            return
+        returned = ReturnValue(result, self.objects.took_part)
+        outputs = returned.tensors()
+        if has_optimizer and self._class is None and not _has_weights(module):
+            # Between the steps of a training program, this is a transform of its data, or a loss.
+            if any(tensor.requires_grad for tensor in outputs):
+                self._reach(CallState.TRAINING)
+            return
+        trains = _awaits_gradient(outputs) and (
+            has_optimizer
+            or (module.training and self._class is None)
+            or any(tensor.requires_grad for _, tensor in named_tensors("", arguments))
+        )
+        self._reach(CallState.TRAINING if trains else CallState.FORWARD)
+        if not (trains and has_optimizer):
+            self.mark_returned(returned, computed_only=True)
+        if not trains:
+            self._end()
+
+    # The backward pass
+
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
-        if self.tape is not None and self.tape.begins is None:
-            self.tape.begins = 0
-        self._is_training = True
+        if (tape := self.tape) is not None and tape.begins is None:
+            tape.begins = 0
+        self._reach(CallState.TRAINING)
         result = super().differentiate(backward, losses)
         # An optimizer may take its step in a hook, as each gradient is ready.
         self._end_if_stepped()
         return result
 
     def after_backward(self, losses: Any) -> None:
-        if self._meter.is_on and private.running_gradient() is None and not _is_traced():
+        if private.running_gradient() is None and not _is_traced():
             self._measure(self._meter.after_backward, losses, self.objects)
 
     def on_scale(self, scale: torch.Tensor) -> None:
         super().on_scale(scale)
-        if self._meter.is_on:
-            self._measure(self._meter.on_scale, scale)
+        self._measure(self._meter.on_scale, scale)
+
+    # The update
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         if self.tape is not None and not self._program.has_optimizer:
             # A module that has run was only tried out, and a checkpoint may yet be loaded.
             self.tape.release_savepoint()
             self.objects.bindings.clear()
-        self._note_optimizer(optimizer)
-
-    def _note_optimizer(self, optimizer: Optimizer) -> None:
-        self._program.has_optimizer = True
-        self._program.parts.add_optimizer(optimizer)
+        self._program.add_optimizer(optimizer)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         super().before_step(optimizer, has_closure)
-        if isinstance(self.tape, ChecksumTape):
+        if isinstance(tape := self.tape, ChecksumTape):
             with self.internal_ops():
-                self.tape.treat_as_external(optimizer)
-        is_last = not (has_closure or self._steps_open or private.running_gradient() is not None)
-        self._steps_open += 1
-        if not self._meter.is_on:
-            return
+                tape.treat_as_external(optimizer.state)
+        ends_call = not (has_closure or self._open_steps or private.running_gradient() is not None)
+        self._open_steps += 1
         weights = self._measure(self._meter.before_step, optimizer, has_closure, self.objects)
-        tape = self.tape
-        if is_last and tape is not None and not tape.is_verified and private.mode_count() == 1:
-            with self.internal_ops():
-                self._is_clean = self._can_skip_recording_update(tape, optimizer, weights)
-            self.switch(not self._is_clean)
-        if tape is not None and not self._is_clean:
+        if weights is None or tape is None or self._level is WatchLevel.PROVEN_CLEAN:
+            return
+        if ends_call and self._tapes.can_skip_recording_update(tape, optimizer, weights):
+            self._level = WatchLevel.PROVEN_CLEAN
+            self.mode.switch(False)
+        else:
             tape.set_savepoint()
             self.objects.note_bindings(optimizer.state, *optimizer.state.values())
 
-    def _can_skip_recording_update(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
-        """Whether a call is sure to, with only this step to come. It takes one wait to tell."""
-        if (bounds := update_bounds(optimizer, weights)) is None:
-            return False
-        return self._screen(tape, bounds.tensors) and bounds.hold and not self._must_carry(tape)
-
     def after_step(self, optimizer: Optimizer) -> None:
-        self._steps_open = max(self._steps_open - 1, 0)
-        if not self._steps_open:
+        self._open_steps = max(self._open_steps - 1, 0)
+        if not self._open_steps:
             self._count_step(optimizer)
             self._end_if_stepped()
 
@@ -262,20 +337,19 @@ class Monitor(Observer):
         self, step: Callable[[], Any], has_skipped: Callable[[], bool], optimizer: Optimizer
     ) -> Any:
         self.objects.optimizers[id(optimizer)] = optimizer
-        self._steps_open += 1
+        self._open_steps += 1
         try:
             result = super().step_scaled(step, has_skipped, optimizer)
         finally:
-            self._steps_open = 0
+            self._open_steps = 0
         self._count_step(optimizer)
         with self.internal_ops():
             is_skipped = has_skipped()
-        # After a skip, other optimizers' gradients may overflow too. The scaler's update ends it.
-        if not is_skipped:
+        if is_skipped:
+            # Other optimizers' gradients may overflow too, so the scaler's update ends the call.
+            self._measure(self._meter.on_skip, optimizer)
+        else:
             self._end_if_stepped()
-        elif self._meter.is_on:
-            self._meter.is_skipped = True
-            self._measure(self._meter.measure_weights, optimizer)
         return result
 
     def before_rescale(self) -> None:
@@ -284,152 +358,40 @@ class Monitor(Observer):
     def _count_step(self, optimizer: Optimizer) -> None:
         if not (steps := self._program.steps.get(optimizer, 0)):
             # It may have been made before torch was watched, or unpickled.
-            self._note_optimizer(optimizer)
+            self._program.add_optimizer(optimizer)
         self._program.steps[optimizer] = steps + 1
-        self._is_training = self._has_stepped = True
-
-    def _end_if_stepped(self) -> None:
-        is_open = self._steps_open or self._is_in_one_call
-        if self._has_stepped and not is_open and private.running_gradient() is None:
-            self._end("whole")
+        self._reach(CallState.STEPPED)
 
     def on_compile(self) -> None:
         if not self._program.has_compiled:
             self._program.has_compiled = True
-            self._program.interest.tell("torch.compile runs eagerly while stepper watches.")
+            self._program.options.tell("torch.compile runs eagerly while stepper watches.")
+
+    # What the dispatch mode reports
 
     def on_long_tape(self) -> None:
-        tape = self.tape
-        assert tape is not None
+        assert self.tape is not None
         if get_worker_info() is not None:
-            self.tape = None
-        elif not tape.max_events:
-            tape.max_events = _MAX_EVENTS
-        elif len(tape.events) < _MAX_EVENTS_IN_A_CALL and self._is_in_a_call():
-            tape.max_events, tape.max_bytes = (
-                len(tape.events) + 1000,
-                tape.held_bytes + _MAX_BYTES,
-            )
-        else:
-            self._drop_piece(tape)
-
-    def _is_in_a_call(self) -> bool:
-        is_stepping = self._is_in_one_call or (self._is_training and self._program.has_optimizer)
-        return is_stepping or bool(self.calling) or private.running_gradient() is not None
-
-    def _drop_piece(self, tape: Tape) -> None:
-        with self.internal_ops():
-            is_clean = self._screen(tape)
-            if (
-                is_clean
-                and len(tape.events) < _MAX_EVENTS_IN_A_CALL
-                and self._retained.have_nonfinite()
-            ):
-                # It is no result yet, and only this tape can say where it came from.
-                tape.max_events, tape.max_bytes = (
-                    2 * len(tape.events),
-                    2 * tape.held_bytes + _MAX_BYTES,
-                )
-                return
-            if self._has_class and (self._program.interest.checksums or not is_clean):
-                self._handover.recorded(tape, self.objects, "piece", None, is_clean)
-        self.tape, self._has_pieces = self._new_tape(), True
+            self.mode.tape = None
+            return
+        awaits_step = self._state >= CallState.TRAINING and self._program.has_optimizer
+        is_in_a_pass = bool(self.calling) or private.running_gradient() is not None
+        is_in_a_call = awaits_step or is_in_a_pass or self._is_in_library_step
+        self._tapes.shorten(self.tape, is_in_a_call=is_in_a_call, is_wanted=self._is_wanted)
 
     def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
-        if not (self._program.interest.stops_at_errors and self._has_class) or get_worker_info():
+        if not (self._program.options.stops_at_errors and self._is_wanted) or get_worker_info():
             raise error
-        tape = self.tape
-        assert tape is not None
-        self._shown_error = error
-        try:
-            with self.internal_ops():
-                outputs = self._handover.recorded(
-                    tape, self.objects, "failed", error, is_clean=False
-                )
-        finally:
-            self.tape, self._handover.continues = self._new_tape(), True
-            self.tape.begins = 0
-        if places := facts.written(args, kwargs):
-            outputs = [given(place, args, kwargs) for place in places]
+        assert self.tape is not None
+        outputs = self._tapes.end_at_failure(self.tape, error)
+        if slots := facts.written(args, kwargs):
+            outputs = [given(slot, args, kwargs) for slot in slots]
         count = len(private.schema_of(facts.op).returns)
         return tuple(outputs[:count]) if count > 1 else outputs[0] if count else None
 
-    def finish(self, error: BaseException | None) -> None:
-        """The thread has ended. Hand over what it has run since its last call."""
-        is_call = self._is_training or self._has_module or bool(self.objects.outermost and error)
-        has_ops = self._has_pieces or (self.tape is not None and self.tape.events)
-        if (is_call or has_ops) and not is_cause(self._shown_error, error):
-            # A thread that made no call, such as one that loads weights, takes no number.
-            rest = "rest" if threading.current_thread() is threading.main_thread() else "piece"
-            self._end("whole" if is_call else rest, error, is_last=True)
-        self.tape = None
-
-    # Handing over
-
-    def _end(self, extent: Any, error: BaseException | None = None, is_last: bool = False) -> None:
-        tape, self.tape, carried = self.tape, None, None
-        if self._has_class and get_worker_info() is None:
-            if tape is None:
-                stats = self._measure(self._meter.read, self.objects) if self._meter.is_on else None
-                self._handover.skipped(extent, stats)
-            else:
-                with self.internal_ops():
-                    is_clean = self._is_clean or (
-                        self._screen(tape) and not tape.has_failed_with(error)
-                    )
-                    # A NaN is the likelier cause of any error, and would be reported first.
-                    rejected_call = rejected_call_in(error, tape) if is_clean else None
-                    self._handover.recorded(
-                        tape,
-                        self.objects,
-                        extent,
-                        error,
-                        is_clean and not rejected_call,
-                        is_last,
-                        rejected_call,
-                        self._meter.read(self.objects),
-                    )
-                    if is_clean and not (is_last or self._is_clean) and self._must_carry(tape):
-                        carried = tape
-                        tape.carry_over()
-                may_be_needed = len(self._program.steps) > 1 or self._steps_before == 0
-                events = tape.events if may_be_needed else []
-                self._handover.earlier_ops = [event for event in events if type(event) is tuple]
-        self._handover.continues = False
-        self.begin(carried)
-
-    def _measure(self, gauge: Callable[..., T], *args: Any) -> T:
-        began = time.perf_counter()
-        with self.internal_ops():
-            result = gauge(*args)
-        if self.tape is None:
-            self._budget.spend(time.perf_counter() - began)
-        return result
-
-    def _must_carry(self, tape: Tape) -> bool:
-        """Whether a later call may meet a NaN that only this clean tape can account for."""
-        return self._may_carry(tape) and self._retained.have_nonfinite()
-
-    def _may_carry(self, tape: Tape) -> bool:
-        is_long = len(tape.events) > _MAX_EVENTS or tape.held_bytes > _MAX_BYTES
-        return not (tape.is_verified or self._class is not None or (is_long and self._is_carried))
-
-    def _screen(self, tape: Tape, bounded: Sequence[torch.Tensor] = ()) -> bool:
-        if self._may_carry(tape):
-            self._retained.enqueue()
-        return has_clean_outcome(tape, self.objects, self._program.seen_weights, bounded)
-
-    def _labels(self) -> dict[str, Any]:
-        labels: dict[str, Any] = {"rank": ranks.rank()}
-        if self._program.has_optimizer and self._is_training:
-            counts = [self._program.steps.get(each, 0) for each in self.objects.optimizers.values()]
-            labels["optimizer_step"] = max(counts) if self._has_stepped else self._steps_before + 1
-        elif self._steps_before:
-            labels["after_optimizer_step"] = self._steps_before
-        return labels
-
 
 def _is_traced() -> bool:
+    """Whether `torch.func` or `torch.jit.trace` is running, under which no call ends."""
     return private.is_transforming() or private.is_tracing()
 
 
@@ -438,6 +400,7 @@ def _has_weights(module: Module) -> bool:
 
 
 def _awaits_gradient(outputs: Sequence[torch.Tensor]) -> bool:
+    """Whether a backward pass could yet run through the module that returned these."""
     if torch.is_grad_enabled():
         return any(tensor.requires_grad for tensor in outputs)
     # The forward of a custom function, as a reentrant checkpoint is, runs with autograd off.

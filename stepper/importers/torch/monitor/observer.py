@@ -1,4 +1,9 @@
-"""The dispatch mode that puts one thread's ops on a tape, and what Python does around them."""
+"""The observer: what torch's hooks report to, in one thread.
+
+The dispatch mode sees only ops. The hooks tell an observer the rest: which module is running, which
+tensor is a loss, and when an optimizer steps. `Observer` notes those on the tape, which is enough
+to record one function. `Monitor` extends it to watch a whole program.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +20,29 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepper.importers.torch import private
-from stepper.importers.torch.ops import FACTS_BY_ID, OpFacts, facts_of
-from stepper.importers.torch.structures import named_tensors
+from stepper.importers.torch.ops import OpFacts
+from stepper.importers.torch.structures import ReturnValue, named_tensors
+from stepper.importers.torch.tape.events import ref_of
+from stepper.importers.torch.tape.mode import TapeMode
 from stepper.importers.torch.tape.numpy_reads import follow
 from stepper.importers.torch.tape.tape import Tape
 from stepper.importers.torch.tensors import plain_parts
-from stepper.internal_errors import forward, guard, is_for_the_program, is_from_a_signal
 from stepper.patches import replaced
 from stepper.sources import positional_names
 
 
 class _ThisThread(threading.local):
-    """Which recorder has a thread's ops. A new thread has none until it is first asked."""
+    """Holds each thread's observer. It is None while stepper's own code runs."""
 
     observer: Observer | None
-    #: Gives a thread of a watched program its recorder.
+    #: Makes the observer of a thread that has none yet. The host sets it while it watches.
     adopt: Callable[[], Observer | None] = staticmethod(lambda: None)
 
     def __getattr__(self, name: str) -> Observer | None:
         if private.running_gradient() is not None:
             # One of autograd's own threads, which has the modes of the thread that it works for.
             modes = map(private.mode_at, range(private.mode_count()))
-            return next((mode for mode in modes if isinstance(mode, Observer)), None)
+            return next((mode.listener for mode in modes if isinstance(mode, TapeMode)), None)
         return type(self).adopt()
 
 
@@ -45,13 +51,14 @@ this_thread = _ThisThread()
 
 @dataclasses.dataclass
 class CallObjects:
-    """The program's objects that took part in a call. They give its tensors their names."""
+    """The modules and optimizers that took part in one call. Its tensors are named after them."""
 
-    #: By their ids.
+    #: By their ids: the modules that were called, those that no other called, and the optimizers
+    #: that stepped.
     modules: dict[int, Module] = dataclasses.field(default_factory=dict)
     outermost: dict[int, Module] = dataclasses.field(default_factory=dict)
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
-    #: The ids of the modules within an outermost one, where that was asked.
+    #: A cache: by an outermost module's id, the ids of all its submodules.
     members: dict[int, set[int]] = dataclasses.field(default_factory=dict)
     #: The names of the arguments that are to get a gradient, by their ids.
     leaf_arguments: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -61,23 +68,23 @@ class CallObjects:
     gradients: dict[int, torch.Tensor | None] = dataclasses.field(default_factory=dict)
     #: Whether a loss scaler has scaled a loss, and has not taken a step since.
     is_scaled: bool = False
-    #: By their ids, the dicts of buffers and of optimizer state, each with what it first held.
+    #: For a rollback: the dicts of buffers and of optimizer state by id, each with a first copy.
     bindings: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def note_bindings(self, *mappings: Any) -> None:
-        """Note what these dicts hold, as a step may put new tensors in them."""
+        """Copy each of these dicts when it is first seen, as a step may replace its items."""
         for mapping in mappings:
             if id(mapping) not in self.bindings and isinstance(mapping, dict):
                 self.bindings[id(mapping)] = mapping, dict(mapping)
 
     def took_part(self, value: Any) -> bool:
-        """Whether it is a module or an optimizer of the call, whose tensors are its variables."""
+        """Whether a value is an optimizer of this call, or a module that it ran any part of."""
         if isinstance(value, Module):
             return any(id(module) in self.modules for module in value.modules())
         return id(value) in self.optimizers
 
     def continued(self) -> CallObjects:
-        """The scene that the next call starts with, if it is recorded on the same tape."""
+        """The objects that the next call starts with, if it is recorded on the same tape."""
         return CallObjects(self.modules, optimizers=self.optimizers)
 
     def variables(self) -> list[tuple[torch.Tensor, bool]]:
@@ -95,12 +102,12 @@ class CallObjects:
 
 
 class _InternalOps:
-    """Every call pays for several of these, which a generator would make twice as slow."""
+    """See `Observer.internal_ops`. It is a class, since a generator would be twice as slow."""
 
-    __slots__ = ("_had_grad_enabled", "_recorder", "_without_modes")
+    __slots__ = ("_had_grad_enabled", "_observer", "_without_modes")
 
     def __enter__(self) -> None:
-        self._recorder, this_thread.observer = this_thread.observer, None
+        self._observer, this_thread.observer = this_thread.observer, None
         self._had_grad_enabled = torch.is_grad_enabled()
         self._without_modes = private.without_modes()
         self._without_modes.__enter__()
@@ -109,95 +116,57 @@ class _InternalOps:
     def __exit__(self, *error: Any) -> None:
         private.set_grad_enabled(self._had_grad_enabled)
         self._without_modes.__exit__(*error)
-        this_thread.observer = self._recorder
+        this_thread.observer = self._observer
 
 
-class Observer(private.TorchDispatchMode):
-    """Records while it has a tape. The hooks call its other methods, where calls can be cut."""
+class Observer:
+    """Takes one thread's hooks, and notes on the tape what they say about tensors and modules.
 
-    supports_higher_order_operators = True
+    A method that is given a function must call it: that is the program's own call. A method with no
+    body is there for subclasses.
+    """
 
     def __init__(self, tape: Tape | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tape = tape
+        self.mode = TapeMode(self)
+        self.mode.tape = tape
         self.objects = CallObjects()
-        #: The modules that are being called, innermost last.
-        self.calling: list[Module] = []
-        self.is_on = False
-        #: Whether the calls of modules are of no interest for now.
+        #: The modules whose `forward` is running, innermost last.
+        self.calling = self.mode.calling
+        #: While this is set, the hook on `Module.__call__` passes calls straight on, to save time.
         self.ignores_modules = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The wrapper that torch would add costs more than recording does.
-        return False
+    @property
+    def tape(self) -> Tape | None:
+        """The tape that the thread's ops go on, or None if they are not being recorded."""
+        return self.mode.tape
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # torch.cond and its like must be compiled to be differentiable. Their ops then come here.
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, tape = kwargs or {}, self.tape
-        # Only a tracer's modes lie beneath this one, and their tensors have no values.
-        if tape is None or private.mode_count():
-            return op(*args, **kwargs)
-        if types and any(
-            kind.__torch_dispatch__ is not private.no_dispatch_override for kind in types
-        ):
-            # The subclass comes first, and the ops that it runs on plain tensors come back here.
-            return NotImplemented
-        with guard:
-            facts = FACTS_BY_ID.get(id(op)) or facts_of(op)
-            if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
-                return forward(facts.kernel, *args, **kwargs)
-            try:
-                result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)
-            except Exception as error:
-                if is_from_a_signal(error) or not is_for_the_program(error):
-                    raise
-                return self.on_failure(error, facts, args, kwargs)
-            if len(tape.events) > tape.max_events or tape.held_bytes > tape.max_bytes:
-                self.on_long_tape()
-            return result
-
-    # Switching
-
-    def switch(self, on: bool) -> None:
-        """Join this thread's dispatch modes or, unless another has come on top, leave them."""
-        count = private.mode_count()
-        if on and not self.is_on:
-            private.push_mode(self)
-            self.is_on = True
-        elif not on and self.is_on and count and private.mode_at(count - 1) is self:
-            private.pop_mode(None)
-            self.is_on = False
+    # Keeping things off the tape
 
     def internal_ops(self) -> AbstractContextManager[None]:
-        """Keep stepper's own use of torch off the tape."""
+        """A block for stepper's own use of torch, with no recording, no hooks and no autograd."""
         return _InternalOps()
 
     def without_read_hooks(self) -> AbstractContextManager[None]:
-        """Keep from this recorder the reads that one read makes on its way."""
+        """A block in which no hook fires, so that `repr(x)` is not noted again as `x.tolist()`."""
         return replaced(this_thread, "observer", None)
 
     @contextmanager
     def without_recording(self) -> Iterator[None]:
-        """Keep a stretch of the program itself off the tape. What it makes is taken as given."""
-        with self.without_read_hooks(), replaced(self, "tape", None):
+        """A block of the program's own that stays off the tape. What it makes is external input."""
+        with self.without_read_hooks(), replaced(self.mode, "tape", None):
             yield
 
     # What the hooks report
 
     def discard_setup(self) -> None:
-        """A call is about to begin, so all since the last one has only been setting up."""
+        """A library is about to begin a step, so all since the last call was only setup."""
 
     def run_as_one_call(self, call: Callable[[], Any]) -> Any:
-        """Run something that ends a call, and within which no call ends."""
+        """Run a library's step, such as Keras's. A call ends after it, and never within it."""
         return call()
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
-        """Make a module's call."""
+        """Run `call(module, *args, **kwargs)`, with the ops inside it put down to that module."""
         if not self.calling and private.running_gradient() is None:
             self.on_outermost(module, args, kwargs)
         elif self.calling and self._is_helper(module):
@@ -210,7 +179,10 @@ class Observer(private.TorchDispatchMode):
             self.calling.pop()
 
     def _is_helper(self, module: Module) -> bool:
-        """Whether a module has no state and no place in the model, so its ops are its caller's."""
+        """Whether a module is a throwaway, such as an `nn.Softmax()` made inside a `forward`.
+
+        It has no state and no path in the model, so its ops count as its caller's.
+        """
         if (
             id(module) in self.objects.modules
             or private.own_parameters(module)
@@ -233,7 +205,7 @@ class Observer(private.TorchDispatchMode):
     def name_arguments(
         self, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        """Note the names under which a function takes its tensors. The call proper has begun."""
+        """Mark a function's tensor arguments with their names. This ends the tape's setup."""
         if (tape := self.tape) is None:
             return
         if tape.begins is None:
@@ -245,8 +217,25 @@ class Observer(private.TorchDispatchMode):
                     if tensor.requires_grad and tensor.is_leaf:
                         self.objects.leaf_arguments.setdefault(id(tensor), label)
 
+    def mark_returned(self, returned: ReturnValue, *, computed_only: bool) -> None:
+        """Mark the tensors that a call returned as its results.
+
+        With `computed_only`, leave out the attributes that no op of the call gave, such as the
+        data set that a returned object refers to.
+        """
+        if (tape := self.tape) is None:
+            return
+        with self.internal_ops():
+            for _, tensor in returned.outputs:
+                tape.mark("output", tensor)
+            computed = tape.computed_storages() if computed_only and returned.attributes else None
+            for path, tensor in returned.attributes.items():
+                if computed is None or ref_of(tensor)[0] in computed:
+                    tape.mark("attribute", tensor, path)
+        tape.opaque += returned.opaque
+
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
-        """Make a backward pass from these losses."""
+        """Mark the losses, and run `backward`, which is the program's backward pass from them."""
         if self.tape is not None and private.running_gradient() is None:
             with self.internal_ops():
                 for _, loss in named_tensors("", losses):
@@ -260,13 +249,13 @@ class Observer(private.TorchDispatchMode):
         """The program has asked for `torch.compile`, and is going to run eagerly."""
 
     def on_read(self, tensor: torch.Tensor, method: str, caller: FrameType) -> None:
-        """Python is about to take a tensor's values, by a way that is no op."""
+        """Python is about to read a tensor by a method that is no op, such as `tolist`."""
         if (tape := self.tape) is not None and not private.is_transforming():
             with self.internal_ops():
                 known = len(tape.nans_read)
                 tape.mark("read", tensor, method, tape.locate(caller))
                 if len(tape.nans_read) > known:
-                    follow(tape.nans_read, caller, lambda: self.tape is tape and self.is_on)
+                    follow(tape.nans_read, caller, lambda: self.tape is tape and self.mode.is_on)
 
     def on_gradients(self, gradients: Any) -> None:
         """A backward pass has returned these, rather than adding them to the weights' own."""
@@ -297,7 +286,7 @@ class Observer(private.TorchDispatchMode):
     def after_step(self, optimizer: Optimizer) -> None:
         """An optimizer has taken its step."""
         if self.tape is not None:
-            self.tape.stepped = len(self.tape.events)
+            self.tape.gradients_used_at = len(self.tape.events)
 
     def before_schedule(self, scheduler: Any) -> None:
         """A scheduler is about to set the learning rate."""
@@ -305,7 +294,7 @@ class Observer(private.TorchDispatchMode):
     def step_scaled(
         self, step: Callable[[], Any], has_skipped: Callable[[], bool], optimizer: Optimizer
     ) -> Any:
-        """Have a loss scaler take an optimizer's step, or skip it."""
+        """Run `step`, in which a loss scaler steps the optimizer or, on an overflow, skips it."""
         result = step()
         with self.internal_ops():
             self.objects.is_scaled &= has_skipped()
@@ -314,14 +303,17 @@ class Observer(private.TorchDispatchMode):
     def before_rescale(self) -> None:
         """A loss scaler is about to update its scale."""
 
+    # What the dispatch mode reports
+
     def on_failure(self, error: Exception, facts: OpFacts, args: Any, kwargs: Any) -> Any:
-        """An op has failed. Returns the result that the program is to get instead, or raises."""
+        """An op has raised. Raise the error, or return a result for the program in its place."""
         raise error
 
     def on_long_tape(self) -> None:
-        """The tape has passed its limits."""
+        """The tape has passed its `max_events` or its `max_bytes`."""
 
 
 @lru_cache(maxsize=256)
 def _forward_names(kind: Any, count: int) -> list[str]:
+    """The names of the first `count` positional arguments of a module class's `forward`."""
     return positional_names(getattr(kind, "forward", None), count + 1)[1:]

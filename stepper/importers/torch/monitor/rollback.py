@@ -13,7 +13,6 @@ from stepper.importers.torch.layouts import is_dense, write
 from stepper.importers.torch.monitor.observer import CallObjects
 from stepper.importers.torch.tape.events import (
     Key,
-    TapeEntry,
     current_value,
     layout_in,
     ref_of,
@@ -48,7 +47,7 @@ def roll_back(tape: Tape, objects: CallObjects) -> None:
 
 def _stored_to(tape: Tape) -> set[Key]:
     """The memory that the program has assigned to, as in `losses[step] = loss`."""
-    entries = (TapeEntry(*event) for event in tape.events if type(event) is tuple)
+    entries = tape.entries()
     stores = (each for each in entries if meaning(each.facts.name) in ("copy", "scatter", "full"))
     return {ref[0] for each in stores if each.facts.writes for ref in refs_in(each.args[:1])}
 

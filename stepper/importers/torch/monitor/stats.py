@@ -162,13 +162,12 @@ class StepMeter:
 
     def begin(self, is_on: bool) -> None:
         """Start on the next call, which is to be measured or not."""
-        self.is_on = is_on
         if not is_on:
             self._follows_a_gap, self._gradients = self._has_read, {}
             self._weights.clear()
             return
         #: Whether a loss scaler has skipped this call's step.
-        self.is_skipped = False
+        self._is_skipped = False
         self._weights: dict[WeightOwner, _Measure] = {}
         #: The trainers that have taken their gradients, so that no later pass counts for them.
         self._served: set[int] = set()
@@ -223,6 +222,11 @@ class StepMeter:
                 self._measure_gradients(optimizer, objects, None)
         return self.measure_weights(optimizer)
 
+    def on_skip(self, optimizer: Optimizer) -> None:
+        """A loss scaler has skipped an optimizer's step, so `before_step` was not called."""
+        self._is_skipped = True
+        self.measure_weights(optimizer)
+
     def measure_weights(self, owner: WeightOwner) -> Norms:
         """The norms of a trainer's weights now. The call's first are those of its history."""
         norms = Norms({id(weight): weight for weight in weights_of(owner)})
@@ -232,7 +236,7 @@ class StepMeter:
     def read(self, objects: CallObjects) -> StepStats | None:
         """What was measured of the call that has ended, if it was a step."""
         stats = StepStats(
-            is_skipped=self.is_skipped,
+            is_skipped=self._is_skipped,
             follows_a_gap=self._follows_a_gap,
             find_names=self._parts.names,
         )
@@ -243,7 +247,7 @@ class StepMeter:
             gradients = self._gradients.pop(id(owner), None)
             for part, norm in gradients.by_part(parts) if gradients else ():
                 # An overflow that the scaler skips is the scale's doing, and says nothing of size.
-                if math.isfinite(norm) or not self.is_skipped:
+                if math.isfinite(norm) or not self._is_skipped:
                     stats.gradient_norms[part] = norm
         if not (stats.weight_norms or stats.gradient_norms):
             return None

@@ -19,10 +19,9 @@ from stepper.importers.torch.monitor.names import find_names
 from stepper.importers.torch.monitor.observer import Observer
 from stepper.importers.torch.structures import ReturnValue, as_call, named_tensors
 from stepper.importers.torch.tape.backend import RecordedBackend
-from stepper.importers.torch.tape.checksums import mark_returned
 from stepper.importers.torch.tape.recording import TapeRecording, rejected_call_in
 from stepper.importers.torch.tape.tape import Tape
-from stepper.patches import replaced
+from stepper.patches import Patch, patched
 from stepper.sources import positional_names
 
 
@@ -42,7 +41,7 @@ def record(
     )
     tape, error = Tape(is_verified=True), None
     with ExitStack() as putting_back:
-        observer = _Undoing(tape, putting_back) if undo else Observer(tape)
+        observer = _UndoingObserver(tape, putting_back) if undo else Observer(tape)
         with observed_by(observer):
             observer.name_arguments(names, args, kwargs)
             try:
@@ -51,7 +50,7 @@ def record(
                 error, result = raised, None
             with observer.internal_ops():
                 returned = ReturnValue(result, observer.objects.took_part)
-                mark_returned(returned, tape, computed_only=False)
+            observer.mark_returned(returned, computed_only=False)
         with observer.internal_ops():
             # A NaN is the likelier cause of any error, and would be reported first.
             is_clean = tape.hiding_inputs.is_finite and tape.results.is_finite
@@ -78,7 +77,7 @@ def record(
     return Recorded(backend, None if backend.failed else error)
 
 
-class _Undoing(Observer):
+class _UndoingObserver(Observer):
     """Notes how each thing was before the call first changed it, on a stack that puts it back."""
 
     def __init__(self, tape: Tape, undo: ExitStack) -> None:
@@ -87,14 +86,13 @@ class _Undoing(Observer):
         self._noted: set[int] = set()
         undo.enter_context(generators_preserved())
         undo.callback(tape.undo)
-        for name in ("grad", "data"):
-            undo.enter_context(replaced(torch.Tensor, name, self._noting_property(name)))
+        undo.enter_context(patched(PATCHES, self))
 
-    def _noting_property(self, name: str) -> property:
-        original = getattr(torch.Tensor, name)
+    def undoable(self, original: Any) -> property:
+        """A property of `Tensor`, such that an assignment to it on a leaf is undone too."""
 
         def assign(tensor: torch.Tensor, value: Any) -> None:
-            if self.is_on and tensor.is_leaf:
+            if self.mode.is_on and tensor.is_leaf:
                 with private.without_modes():
                     self._undo.callback(original.__set__, tensor, original.__get__(tensor))
             original.__set__(tensor, value)
@@ -133,3 +131,9 @@ class _Undoing(Observer):
         is_new = id(thing) not in self._noted
         self._noted.add(id(thing))
         return is_new
+
+
+PATCHES = [
+    Patch(torch.Tensor, name, _UndoingObserver.undoable, "undo assignments, which are no ops")
+    for name in ("grad", "data")
+]

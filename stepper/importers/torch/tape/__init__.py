@@ -1,1 +1,6 @@
-"""TODO: say what this package is."""
+"""Records the ops that PyTorch really runs, and turns that record into a graph.
+
+The dispatch `mode` appends `events` to a `tape`. A finished tape with its names is a `recording`,
+from which the `builder` makes a graph, and the `backend` replays that. Nothing here knows where a
+training step begins or ends.
+"""

@@ -77,7 +77,7 @@ class TapeBuilder:
     def _build(self) -> None:
         tape, first_node = self._recording.tape, 0
         events = self._recording.events()
-        named_at = last_writes(events, self.values.named_by_key, tape.stepped)
+        named_at = last_writes(events, self.values.named_by_key, tape.gradients_used_at)
         for position, event in enumerate(events):
             if position == tape.begins:
                 first_node = len(self.values.nodes)

@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from stepper.engine.host import ResultChecksums, ValueOrigin
 from stepper.engine.run import Run
@@ -21,7 +20,7 @@ from stepper.graph import Node, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.layouts import is_dense
 from stepper.importers.torch.ops import OpFacts, given
-from stepper.importers.torch.structures import ReturnValue, named_tensors
+from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.events import (
     ExternalInput,
     Key,
@@ -31,7 +30,6 @@ from stepper.importers.torch.tape.events import (
     current_stack,
     lines_of,
     ref_of,
-    refs_in,
     written_parts,
 )
 from stepper.importers.torch.tape.tape import Tape
@@ -69,7 +67,7 @@ class ChecksumTape(Tape):
         super().__init__(is_verified=True)
         self._checks_ops = checks_ops
         self._modules: set[int] = set()
-        self._optimizers: set[int] = set()
+        self._states: set[int] = set()
         #: The ids of the variables that were made before the call began, until it uses them.
         self._new: set[int] = set()
         #: The memory in which a loss scaler keeps its scale, which is no result.
@@ -77,8 +75,6 @@ class ChecksumTape(Tape):
         self._buffers: dict[int, torch.Tensor] = {}
         self.outputs: list[int] = []
         self.reads: list[int] = []
-        #: The returned objects that could not be looked into.
-        self.opaque: list[str] = []
         self.provenances: dict[ExternalInput, _Provenance] = {}
         #: By the id of an entry's `args`, which the events keep alive: the checksum of the state of
         #: the generator that it drew from, and those of its results.
@@ -121,11 +117,11 @@ class ChecksumTape(Tape):
             _note([tensor], provenance)
         self.provenances[external] = provenance
 
-    def treat_as_external(self, optimizer: Optimizer) -> None:
-        """Make an optimizer's state a variable of the call, even if the tape has seen it loaded."""
-        if id(optimizer) not in self._optimizers:
-            self._optimizers.add(id(optimizer))
-            for _, tensor in named_tensors("", [*optimizer.state.values()]):
+    def treat_as_external(self, state: Mapping[Any, Any]) -> None:
+        """Make the tensors in a dict inputs of the call, even if the tape saw them being loaded."""
+        if id(state) not in self._states:
+            self._states.add(id(state))
+            for _, tensor in named_tensors("", [*state.values()]):
                 if self._is_set_up(tensor):
                     self.add_external(tensor)
 
@@ -270,24 +266,3 @@ class TapeChecksums:
             for tensor, (entry, _) in backend.made_by.items()
             if (draw := self.tape.draws.get(id(entry.args))) is not None
         }
-
-
-def mark_returned(returned: ReturnValue, tape: Tape, *, computed_only: bool) -> None:
-    """Note the tensors as a call's results.
-
-    With `computed_only`, leave out the attributes that no op gave, such as a data set.
-    """
-    for _, tensor in returned.outputs:
-        tape.mark("output", tensor)
-    computed = _computed_on(tape) if computed_only and returned.attributes else None
-    for path, tensor in returned.attributes.items():
-        if computed is None or ref_of(tensor)[0] in computed:
-            tape.mark("attribute", tensor, path)
-    if isinstance(tape, ChecksumTape):
-        tape.opaque += returned.opaque
-
-
-def _computed_on(tape: Tape) -> set[Key]:
-    """The storages of the results of a call's ops, leaving out those that only set it up."""
-    entries = (TapeEntry(*event) for event in tape.events[tape.begins :] if type(event) is tuple)
-    return {ref[0] for entry in entries for ref in refs_in(entry.result)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import ref as weak
 
@@ -30,6 +30,7 @@ from stepper.importers.torch.tape.events import (
     TapeMark,
     current_stack,
     ref_of,
+    refs_in,
 )
 from stepper.importers.torch.tape.numpy_reads import NansRead, nans_in
 from stepper.importers.torch.tensors import fingerprint, plain_parts, tensors_in
@@ -56,8 +57,8 @@ class Tape:
         #: part of such memory held before the step overwrote it.
         self.known_at_savepoint: set[Key] | None = None
         self.before_step: dict[Ref, Tensor] = {}
-        #: Where the last step of an optimizer ended, in a function that went on after it.
-        self.stepped = sys.maxsize
+        #: Once the gradients have been applied, where. Later writes to them are no part of them.
+        self.gradients_used_at = sys.maxsize
         #: The arrival of each storage that is known, or None for one that the tape made.
         self.known: dict[Key, ExternalInput | None] = {}
         self.externals: list[ExternalInput] = []
@@ -73,6 +74,8 @@ class Tape:
         self.strict_results = Screen()
         #: These NaNs are results too, unless numpy is seen to leave them out.
         self.nans_read: list[NansRead] = []
+        #: The returned objects that could not be looked into.
+        self.opaque: list[str] = []
 
     def ref(self, tensor: Tensor) -> Ref:
         """The reference to a tensor that an op takes."""
@@ -116,10 +119,13 @@ class Tape:
             if external and external.storage is not None and not external.storage.resizable():
                 del self.known[key]
 
+    def entries(self, start: int | None = 0) -> Iterator[TapeEntry]:
+        """The ops among the events, from a position on."""
+        return (TapeEntry(*event) for event in self.events[start:] if type(event) is tuple)
+
     def has_failed_with(self, error: BaseException | None) -> bool:
         """Whether one of the tape's ops raised this error, or one that caused it."""
-        entries = (TapeEntry(*event) for event in self.events if type(event) is tuple)
-        return error is not None and any(is_cause(entry.error, error) for entry in entries)
+        return error is not None and any(is_cause(entry.error, error) for entry in self.entries())
 
     @property
     def has_read_a_nan(self) -> bool:
@@ -129,6 +135,10 @@ class Tape:
     def made(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory was made by one of the tape's ops."""
         return self.known.get(ref_of(tensor)[0], tensor) is None
+
+    def computed_storages(self) -> set[Key]:
+        """The storages of the results of the ops that followed setup."""
+        return {ref[0] for entry in self.entries(self.begins) for ref in refs_in(entry.result)}
 
     def mark(self, kind: Any, tensor: Tensor, name: str = "", place: Any = ()) -> None:
         """Note that Python did something with a tensor. All but an argument is a result."""
@@ -312,9 +322,8 @@ class Tape:
 
     def rewind_generators(self, position: int) -> None:
         """Undo the random draws from this event on."""
-        for event in reversed(self.events[position:]):
-            if type(event) is tuple and (draw := TapeEntry(*event).draw) is not None:
-                draw[0].write(draw[1])
+        for generator, state in reversed([e.draw for e in self.entries(position) if e.draw]):
+            generator.write(state)
 
 
 def _draw(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GeneratorStore, Tensor] | None:
