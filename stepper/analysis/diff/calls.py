@@ -1,4 +1,9 @@
-"""Where `diff` begins, for two calls that may have been given different inputs."""
+"""Compares two calls that may have begun with other inputs or weights.
+
+A node is to blame only if it is wrong on what the reference began with. For two recordings,
+`variables` matches what they began with and `results` what they leave, and a `Comparison` judges
+each group of results.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +26,8 @@ from stepper.analysis.diff.signatures import differing_inputs, share_inputs
 from stepper.analysis.diff.training_steps import (
     ChangedSettings,
     cut_gradient,
-    lone_update,
     lost_state,
+    one_sided_update,
     wrong_accumulation,
 )
 from stepper.analysis.diff.variables import OWN, RecordedSide, VariableMatches
@@ -44,7 +49,11 @@ def compare_calls(
     watch: Stop | None = None,
     compare: Callable[[Run, Run, Limits, Stop | None], Comparison] = Comparison,
 ) -> Report:
-    """Where two calls part, which may have been given different inputs. Neither is changed."""
+    """The report on where two calls part. Neither is changed.
+
+    `watch` is called after each node. `compare` takes the place of `Comparison` for two models, as
+    one that knows of quantisation does.
+    """
     graphs = reference.closure.graph, candidate.closure.graph
     if is_whole_recording(reference) and is_whole_recording(candidate):
         return unless_uncompared(compare_recordings(reference, candidate, limits, watch), *graphs)
@@ -92,26 +101,30 @@ def compare_recordings(
                 raise ReferenceFailsError(f"The reference cannot run. {error}") from error
             theirs, ours = reference.trial(muted=True), candidate.trial(muted=True)
             return Comparison(theirs, ours, limits, watch, outputs={}).report
-    return _Verdict(VariableMatches(*sides), limits, watch).report()
+    return _RecordingComparison(VariableMatches(*sides), limits, watch).report()
 
 
-class _Verdict:
-    def __init__(self, starts: VariableMatches, limits: Limits, watch: Stop | None) -> None:
-        self._starts, self._limits, self._watch = starts, limits, watch
-        self._stages = ResultMatches(starts)
+class _RecordingComparison:
+    """Compares two recorded calls, once their inputs and variables are matched."""
+
+    def __init__(self, variables: VariableMatches, limits: Limits, watch: Stop | None) -> None:
+        self._variables, self._limits, self._watch = variables, limits, watch
+        self._results = ResultMatches(variables)
 
     def report(self) -> Report:
-        """A node is only to blame if it is wrong on what the reference began with."""
-        starts = self._starts
-        rounded = [*starts.rounded, *LoggedNumbers().rounded(starts, self._stages.results, ())]
-        report = shared = self._compare(starts.feeds([*rounded, *starts.differing]))
-        differing = [*dict.fromkeys([*(link.ours for link in starts.differing), *starts.one_sided])]
+        """Compare from the reference's starting values and, if those differ, from their own."""
+        variables = self._variables
+        logged = LoggedNumbers().rounded(variables, self._results.results, ())
+        rounded = [*variables.rounded, *logged]
+        report = shared = self._compare(variables.feeds([*rounded, *variables.differing]))
+        changed = (match.ours for match in variables.differing)
+        differing = [*dict.fromkeys([*changed, *variables.one_sided])]
         if differing:
-            own = self._compare(starts.feeds(rounded), locates=False)
+            own = self._compare(variables.feeds(rounded), locates=False)
             # Other weights can make up for other nodes, as when a batch norm is folded into them.
-            if own.ok or not self._names_a_node_for_sure(shared):
+            if own.ok or not self._can_be_trusted(shared):
                 report = self._blame_start(differing[0], own, shared) if own.status == 1 else own
-        graphs = starts.reference.graph, starts.candidate.graph
+        graphs = variables.reference.graph, variables.candidate.graph
         if report.ok and (returned := wrong_return(*graphs, self._limits)) is not None:
             report = returned
         report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
@@ -119,121 +132,131 @@ class _Verdict:
         return report
 
     def _compare(self, feeds: Mapping[Tensor, Value], locates: bool = True) -> Report:
-        """Both stages, with these values in the place of the candidate's own."""
-        starts, stages, limits = self._starts, self._stages, self._limits
-        first = self._judge(stages.first, {}, feeds, limits, locates)
-        if first.status != 1 or self._is_in_backward_pass(first):
-            cut = cut_gradient(starts, stages.lone, stages.gradients if first.status == 1 else [])
-            if cut is not None:
-                cut.output_gap = first.output_gap
-                return cut
-        is_pinned = first.local_gap and not first.stretch
-        if stages.is_split and not is_pinned and self._is_at_gradient(first):
-            accumulated = wrong_accumulation(starts, stages.gradients)
-            accumulated.output_gap = first.output_gap
-            return accumulated
+        """Compare both groups of results, with `feeds` in the place of the candidate's values."""
+        first = self._judge(self._results.first, {}, feeds, self._limits, locates)
+        if (finding := self._gradient_fault(first)) is not None:
+            finding.output_gap = first.output_gap
+            return finding
         if first.status == 1:
             return first
-        settings = ChangedSettings(starts)
+        second = self._compare_updates(feeds, locates)
+        if first.ok and second.ok:
+            return self._agreement(first, second)
+        return second if first.ok or second.status == 1 else first
+
+    def _gradient_fault(self, first: Report) -> Report | None:
+        """A cut gradient or a wrong accumulation, unless the `first` group has a better finding."""
+        variables, results = self._variables, self._results
+        if first.status != 1 or self._is_in_backward_pass(first):
+            doubted = results.gradients if first.status == 1 else []
+            if (cut := cut_gradient(variables, results.one_sided, doubted)) is not None:
+                return cut
+        is_pinned = first.local_gap and not first.stretch
+        if results.is_split and not is_pinned and self._is_at_gradient(first):
+            return wrong_accumulation(variables, results.gradients)
+        return None
+
+    def _compare_updates(self, feeds: Mapping[Tensor, Value], locates: bool) -> Report:
+        """Compare the second group, with the reference's gradients on both sides."""
+        variables, results, limits = self._variables, self._results, self._limits
+        settings = ChangedSettings(variables)
         if limits == Limits() and settings.has_number():
             # A slight decay moves a weight by no more than rounding does, but at every step.
             limits = Limits(*EXACT)
-        gradients = [each.ends for each in stages.gradients if each.ends and stages.second.pairs]
-        theirs = {link.theirs: starts.reference.stored(link.theirs) for link in gradients}
-        ours = {**feeds, **starts.feeds(gradients)}
-        second = self._judge(stages.second, theirs, ours, limits, locates=False)
+        gradients = [each.ends for each in results.gradients if each.ends and results.second.pairs]
+        theirs = {match.theirs: variables.reference.stored(match.theirs) for match in gradients}
+        ours = {**feeds, **variables.feeds(gradients)}
+        second = self._judge(results.second, theirs, ours, limits, locates=False)
         if locates and second.output_gap and second.site is None:
             # Every variable is updated alike, so the first that is wrong will do for the search.
-            first_wrong = stages.second.only(second.output_gap["tensor"])
+            first_wrong = results.second.only(second.output_gap["tensor"])
             second = self._judge(first_wrong, theirs, ours, limits, locates)
             if second.status != 1:
-                second = self._judge(stages.second, theirs, ours, limits, locates)
-        finding = second if second.status == 1 else lone_update(starts, stages.lone)
-        if finding is not None:
-            finding.cause, finding.differing_settings = (
-                str(settings) or finding.cause,
-                settings.texts(),
-            )
-            return finding
-        if first.ok and second.ok:
-            return self._agreement(first, second)
-        return second if first.ok else first
+                second = self._judge(results.second, theirs, ours, limits, locates)
+        finding = second if second.status == 1 else one_sided_update(variables, results.one_sided)
+        if finding is None:
+            return second
+        finding.cause = str(settings) or finding.cause
+        finding.differing_settings = settings.texts()
+        return finding
 
     def _judge(
         self,
-        stage: ResultGroup,
+        group: ResultGroup,
         their_feeds: Mapping[Tensor, Value],
         our_feeds: Mapping[Tensor, Value],
         limits: Limits,
         locates: bool,
     ) -> Report:
-        theirs, ours = [*stage.pairs.values(), *stage.their_spare], [*stage.pairs, *stage.our_spare]
+        theirs = [*group.pairs.values(), *group.their_unmatched]
+        ours = [*group.pairs, *group.our_unmatched]
         if not theirs:
             return Report(True, "", extra_outputs=[tensor.name for tensor in ours])
-        bases = filter(None, map(stage.scales.bases.get, theirs))
+        old_values = filter(None, map(group.scales.old_values.get, theirs))
         report = Comparison(
-            _fetching(self._starts.reference, theirs, their_feeds, bases),
-            _fetching(self._starts.candidate, ours, our_feeds),
+            _fetching(self._variables.reference, theirs, their_feeds, old_values),
+            _fetching(self._variables.candidate, ours, our_feeds),
             limits,
             self._watch,
-            outputs=stage.pairs,
-            scales=stage.scales,
+            outputs=group.pairs,
+            scales=group.scales,
             locates=locates,
         ).report
-        report = at_the_write(report, self._starts.reference.graph)
+        report = at_the_write(report, self._variables.reference.graph)
         if gap := report.output_gap:
-            gap["tensor"] = stage.labels.get(gap["tensor"], gap["tensor"])
+            gap["tensor"] = group.labels.get(gap["tensor"], gap["tensor"])
         return report
 
     def _is_at_gradient(self, finding: Report) -> bool:
-        """Whether the outputs and the losses are right, as far as they pair."""
-        stage = self._stages.first
-        gradients = {
-            stage.labels[o.name] for o, t in stage.pairs.items() if t in stage.scales.peers
-        }
+        """Whether the first wrong result is a gradient, so that outputs and losses are right."""
+        group = self._results.first
+        scaled = group.scales.module_gradients
+        gradients = {group.labels[ours.name] for ours, t in group.pairs.items() if t in scaled}
         return (finding.output_gap or {}).get("tensor") in gradients
 
     def _is_in_backward_pass(self, finding: Report) -> bool:
         """Whether only gradients are wrong, and no forward node was found to be."""
         tensors = () if finding.site is None else finding.site.node.outputs
         return self._is_at_gradient(finding) and all(
-            map(self._starts.candidate.is_backward, tensors)
+            map(self._variables.candidate.is_backward, tensors)
         )
 
     def _agreement(self, first: Report, second: Report) -> Report:
-        stages = self._stages
-        states = (each for each in stages.lone if each.kind not in (OWN, GRADIENT))
-        unseen = [*self._starts.unlinked_results(), *(s.ours.name or s.theirs.name for s in states)]
+        results = self._results
+        states = (each for each in results.one_sided if each.kind not in (OWN, GRADIENT))
+        unseen = self._variables.unmatched_results()
+        unseen += [state.ours.name or state.theirs.name for state in states]
         if unseen:
-            rest = f" The models agree on {stages}." if stages else ""
+            rest = f" The models agree on {results}." if results else ""
             report = Report.cannot_tell(f"only one side has {abridged(unseen)}.{rest}")
-        elif not stages:
+        elif not results:
             report = Report.cannot_tell("the calls have no result in common. Have both return one.")
         else:
-            report = Report(True, f"The models agree on {stages}.")
-        report.uncompared, report.extra_outputs = stages.uncompared, first.extra_outputs
-        graphs = self._starts.reference.graph, self._starts.candidate.graph
+            report = Report(True, f"The models agree on {results}.")
+        report.uncompared, report.extra_outputs = results.uncompared, first.extra_outputs
+        graphs = self._variables.reference.graph, self._variables.candidate.graph
         theirs, ours = (attributes_of(graph) | graph.returned for graph in graphs)
         report.uncompared = [*report.uncompared, *(key for key in ours if key not in theirs)]
         report.paired = (first.paired or 0) + (second.paired or 0)
         report.unpaired = (first.unpaired or 0) + (second.unpaired or 0)
         return report
 
-    def _names_a_node_for_sure(self, shared: Report) -> bool:
-        """Whether a finding on the reference's starting values is to be believed.
+    def _can_be_trusted(self, shared: Report) -> bool:
+        """Whether a finding on the reference's starting values names the right node.
 
-        A number that Python read, such as an optimizer's step, stays as it was recorded.
+        It may not if Python read a value that was replaced, such as an optimizer's count of steps,
+        since the ops that followed stay as they were recorded.
         """
-        if shared.status != 1 or shared.site is None or self._starts.one_sided:
+        if shared.status != 1 or shared.site is None or self._variables.one_sided:
             return False
-        changed = reach((link.ours for link in self._starts.differing), made_from)
+        changed = reach((match.ours for match in self._variables.differing), made_from)
         reads = (node for tensor in changed for node in tensor.consumers if node.word == "read")
         return all(read.rank > shared.site.node.rank for read in reads)
 
     def _blame_start(self, start: Tensor, own: Report, shared: Report) -> Report:
         """The finding that an input or a variable differs, at the line that first uses it."""
-        starts, user, is_input = self._starts, first_use(start), _is_input(start)
-        if (lost := lost_state(starts, start)) is not None:
+        variables, user, is_input = self._variables, first_use(start), _is_input(start)
+        if (lost := lost_state(variables, start)) is not None:
             lost.output_gap = own.output_gap
             return lost
         what = "input" if is_input else "weight"
@@ -243,13 +266,13 @@ class _Verdict:
         report = Report.at(Site((), start.node if is_input else user), "mismatch", summary)
         report.module, report.source = about(user).get("module"), about(user).get("source")
         report.weight, report.output_gap = None if is_input else start.name, own.output_gap
-        if link := next((each for each in starts.differing if each.ours is start), None):
-            gap = gap_of(link.our_view.label(start.name), *starts.values(link), EXACT)
-            report.reference = about(first_use(link.theirs))
+        if match := next((each for each in variables.differing if each.ours is start), None):
+            gap = gap_of(match.our_view.label(start.name), *variables.values(match), EXACT)
+            report.reference = about(first_use(match.theirs))
             report.cause = f"the {what} {gap['tensor']} {gap_text(gap)}"
             report.cause += f"; on the same {what}s the models agree" * shared.ok
             return report
-        is_ours = start.node in starts.candidate.closure.position
+        is_ours = start.node in variables.candidate.closure.position
         report.site = report.site if is_ours else None
         report.cause = f"only the {'candidate' if is_ours else 'reference'} began with {start.name}"
         if start.node.attrs.get(KIND) == GRADIENT:
@@ -267,7 +290,7 @@ def _fetching(
     feeds: Mapping[Tensor, Value],
     more: Iterable[Tensor] = (),
 ) -> Run:
-    """A side's call for just these results. What Python read is of no concern to it."""
+    """A side's call that fetches just these results, with `feeds`, and also computes `more`."""
     call = with_feeds(side.call, feeds, [*results, *more]).trial(muted=True)
     call.fetches = results
     return call

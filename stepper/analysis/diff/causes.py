@@ -1,17 +1,23 @@
-"""What differs between the two stretches of a fault: a mode, a weight, an attribute or an op."""
+"""Stage 4, word: says what differs between the two sides of a `Divergence`.
+
+Each rule in `_CAUSES` knows one kind of difference, and the first that applies gives the cause.
+Where it can, a rule proves its cause: it makes the change, and sees the two sides agree.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import islice, product, zip_longest
+from itertools import islice, permutations, product, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
+from stepper.analysis.diff.judge import accumulated_errors, gap_of
 from stepper.analysis.diff.layouts import numbers
-from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.locate import NarrowPositions, wrong_step_of_fused_node
+from stepper.analysis.diff.match import Match, Matching
 from stepper.analysis.diff.search import Divergence
-from stepper.analysis.diff.sides import Side, is_same_op, is_weight
+from stepper.analysis.diff.sides import Side, behind, is_same_op, is_weight
 from stepper.analysis.diff.signatures import is_random
 from stepper.analysis.diff.weights import (
     ConstantPair,
@@ -20,7 +26,7 @@ from stepper.analysis.diff.weights import (
     own_name,
     shown,
 )
-from stepper.analysis.report import Report
+from stepper.analysis.report import Compared, Report, Site, about, called
 from stepper.analysis.tolerance import compare
 from stepper.closure import reach
 from stepper.engine.traits import GENERATOR, settings_of, traits_of
@@ -29,10 +35,12 @@ from stepper.text import abridged
 from stepper.values.dtypes import is_float
 
 _MOST_TRIALS = 64
+# An error below this share of the tolerance is one node's rounding, and growth is counted from it.
+_ROUNDING = 0.01
 
 
 class Cause(NamedTuple):
-    """The node to name, the reference's node beside it, and what differs."""
+    """The candidate's node to name, the reference's node for it, and what differs."""
 
     node: Node
     counterpart: Node
@@ -41,24 +49,47 @@ class Cause(NamedTuple):
     #: False if the fault lies somewhere in the stretch, and perhaps not at this very node.
     is_pinned: bool = True
     #: Whether it is a loop's own setting, such as its trip count, and no part of its body.
-    is_about_passes: bool = False
+    is_loop_setting: bool = False
 
 
-def cause_of(matching: Matching, fault: Divergence) -> Cause | None:
-    """What differs, if the evidence shows it."""
-    finders: list[Callable[[Matching, Divergence], Cause | None]] = [
-        _training_mode,
-        _proved_constant,
-        _transposed_weight,
-        _changed_heads,
-        _changed_attribute,
-        _changed_weight,
-        _other_steps,
-        _other_inputs,
-        _other_op,
-    ]
-    causes = (find(matching, fault) for find in finders)
-    return next(filter(None, causes), None)
+def report_of(fault: Divergence, cause: Cause | None, missing: Sequence[Tensor]) -> Report:
+    """The finding for a fault and for what `cause_of` gave.
+
+    `missing` holds the inputs of the reference that the candidate does not have.
+    """
+    wrong, expected = fault.ours, fault.matching.expected(fault.match)
+    if not (cause and cause.is_pinned) and (lost := _missing_input(fault, missing)):
+        text = f"the reference uses its input {lost.name} here, which the candidate lacks"
+        cause = stretch_of(fault)._replace(text=text)
+    elif cause is None and (step := wrong_step_of_fused_node(fault)):
+        (wrong, expected), fused = step, fault.theirs.node
+        cause = Cause(wrong.node, fused, f"it is unlike the same step inside {fused.name}")
+    cause = cause or stretch_of(fault)
+    tensor = wrong if cause.node is wrong.node else None
+    report = Report.parting(cause.node, cause.counterpart, cause.text, tensor)
+    report.weight = cause.weight
+    nodes = with_neighbours(fault)
+    if not cause.is_pinned and max(len(nodes), len(fault.counterparts)) > 1:
+        report.stretch = [*dict.fromkeys(node.name for node in nodes)]
+        report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
+    actual = fault.matching.value(wrong)
+    tolerance = fault.matching.tolerance(Match(wrong, fault.theirs))
+    report.local_gap = gap_of(wrong.name, expected, actual, tolerance)
+    report.compared = Compared(report.local_gap, expected, actual)
+    return report
+
+
+def cause_of(fault: Divergence) -> Cause | None:
+    """What differs, if a rule in `_CAUSES` can tell."""
+    return next(filter(None, (rule(fault) for rule in _CAUSES)), None)
+
+
+def _missing_input(fault: Divergence, missing: Sequence[Tensor]) -> Tensor | None:
+    """The first of these inputs that leads to the fault through tensors the candidate lacks."""
+    matching = fault.matching
+    unshared = matching.reference.closure.tensors - matching.found if missing else set()
+    taken = behind([fault.theirs], unshared)
+    return next((tensor for tensor in missing if tensor in taken), None)
 
 
 def _computing(nodes: Sequence[Node]) -> list[Node]:
@@ -71,8 +102,9 @@ def _names(nodes: Sequence[Node]) -> str:
     return abridged([*dict.fromkeys(node.name for node in nodes)])
 
 
-def _corresponding(matching: Matching, fault: Divergence) -> list[tuple[Node, Node]]:
+def _corresponding(fault: Divergence) -> list[tuple[Node, Node]]:
     """The nodes that certainly stand for each other: the only ones, or the only ones of an op."""
+    matching = fault.matching
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if len(ours) == len(theirs) == 1:
         return [(ours[0], theirs[0])]
@@ -84,7 +116,10 @@ def _corresponding(matching: Matching, fault: Divergence) -> list[tuple[Node, No
 # Modes and attributes
 
 
-def _training_mode(matching: Matching, fault: Divergence) -> Cause | None:
+def _training_mode(fault: Divergence) -> Cause | None:
+    """Only one side draws random numbers or uses batch statistics, or their generators differ."""
+    matching = fault.matching
+
     def sign_of_training(nodes: list[Node], owner: str) -> tuple[Node, str] | None:
         for node in nodes:
             draws = is_random(node) and not node.bodies
@@ -122,8 +157,10 @@ def _other_draws(matching: Matching, node: Node, other: Node) -> Cause | None:
     return Cause(node, other, f"it draws random numbers, and {why}")
 
 
-def _changed_attribute(matching: Matching, fault: Divergence) -> Cause | None:
-    for node, other in _corresponding(matching, fault):
+def _changed_attribute(fault: Divergence) -> Cause | None:
+    """Corresponding nodes have other attributes."""
+    matching = fault.matching
+    for node, other in _corresponding(fault):
         mine, right = _settings(matching, node), _settings(matching.reference, other)
         if matching.is_same_framework and node.op == other.op:
             names = [*mine | right]
@@ -139,7 +176,7 @@ def _changed_attribute(matching: Matching, fault: Divergence) -> Cause | None:
         ]
         if changes:
             text = f"its attribute {', '.join(changes)}"
-            return Cause(node, other, text, is_about_passes=bool(node.bodies))
+            return Cause(node, other, text, is_loop_setting=bool(node.bodies))
     return None
 
 
@@ -160,7 +197,10 @@ def _setting(node: Node, shared: str, with_default: bool = False) -> str:
     return shown((settings_of(node) if with_default else {}).get(shared, node.attrs.get(name)))
 
 
-def _changed_heads(matching: Matching, fault: Divergence) -> Cause | None:
+def _changed_heads(fault: Divergence) -> Cause | None:
+    """The two sides split attention into other numbers of heads."""
+    matching = fault.matching
+
     def heads(side: Side, nodes: list[Node]) -> tuple[Node, int] | None:
         # The reshape that splits the heads is some changes of layout before the attention.
         later = reach(nodes[-1:], lambda n: consumers(side, n) if traits_of(n).layout else ())
@@ -195,9 +235,10 @@ def _changed_heads(matching: Matching, fault: Divergence) -> Cause | None:
 # Weights
 
 
-def _proved_constant(matching: Matching, fault: Divergence) -> Cause | None:
+def _proved_constant(fault: Divergence) -> Cause | None:
     """A constant that makes one stretch give the other's result when it takes the other's value."""
-    reference, tolerance = matching.reference, matching.tolerance(fault.theirs, fault.ours)
+    matching = fault.matching
+    reference, tolerance = matching.reference, matching.tolerance(fault.match)
     # A step that changes nothing on these inputs may have been meant.
     idle = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
     theirs = list(constants_of(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
@@ -205,17 +246,19 @@ def _proved_constant(matching: Matching, fault: Divergence) -> Cause | None:
     nodes, end = [*dict.fromkeys([*fault.nodes, *around])], [fault.ours, *fault.after][-1]
     ours = list(constants_of(matching, nodes))
     changes = (ConstantPair(*pair) for pair in product(ours, theirs))
-    plausible = (change for change in changes if change.is_plausible() and not change.is_none())
+    plausible = (
+        change for change in changes if change.are_interchangeable() and not change.are_equal()
+    )
     actual = matching.value(end)
     for change in islice(plausible, _MOST_TRIALS):
         mine, right = change
         if mine.tensor is not None:
             result = matching.result(nodes, {mine.tensor: change.expected}, end)
-            goal, start = fault.expected, actual
+            goal, start = matching.expected(fault.match), actual
         elif right.tensor is not None and fault.counterparts:
             changed = {right.tensor: mine.array.reshape(right.array.shape)}
             result = reference.result(fault.counterparts, changed, fault.theirs)
-            goal, start = actual, fault.expected
+            goal, start = actual, matching.expected(fault.match)
         else:
             continue
         to_goal, to_start = (compare(value, result, tolerance).excess for value in (goal, start))
@@ -223,34 +266,36 @@ def _proved_constant(matching: Matching, fault: Divergence) -> Cause | None:
             is_count = bool(mine.node.bodies) and not is_float(mine.array.dtype)
             # A constant that several of the nodes take does not single out one of them.
             is_pinned = sum(mine.tensor in node.inputs for node in nodes) <= 1
-            return _blaming(change)._replace(is_pinned=is_pinned, is_about_passes=is_count)
+            return _cause_at(change)._replace(is_pinned=is_pinned, is_loop_setting=is_count)
     return None
 
 
-def _transposed_weight(matching: Matching, fault: Divergence) -> Cause | None:
-    """A square matrix fits either way round, so a port may have it as the other framework does."""
-    tolerance = matching.tolerance(fault.theirs, fault.ours)
+def _transposed_weight(fault: Divergence) -> Cause | None:
+    """A square weight that makes the two sides agree when it is transposed."""
+    matching = fault.matching
+    tolerance = matching.tolerance(fault.match)
     for node, name, array, tensor, _ in islice(constants_of(matching, fault.nodes), _MOST_TRIALS):
         if tensor is not None and array.ndim == 2 and len(array) == len(array.T) > 1:
             result = matching.result(fault.nodes, {tensor: array.T}, fault.ours)
-            if compare(fault.expected, result, tolerance).excess <= 1:
+            if compare(matching.expected(fault.match), result, tolerance).excess <= 1:
                 text = f"the weight {name} is the wrong way round: transposed, it agrees"
                 return Cause(node, stretch_of(fault).counterpart, text, name)
     return None
 
 
-def _changed_weight(matching: Matching, fault: Divergence) -> Cause | None:
+def _changed_weight(fault: Divergence) -> Cause | None:
     """A weight that differs between corresponding nodes, though it is not all that does."""
+    matching = fault.matching
     steps, their_steps = len(_computing(fault.nodes)), len(_computing(fault.counterparts))
-    for node, other in _corresponding(matching, fault):
+    for node, other in _corresponding(fault):
         change = changed_weight(matching, node, other)
         # Folding nodes together, or splitting one, changes a weight all over, and rightly so.
         if change and (steps == their_steps or np.mean(change.expected != change.ours.array) < 0.5):
-            return _blaming(change)
+            return _cause_at(change)
     return None
 
 
-def _blaming(change: ConstantPair) -> Cause:
+def _cause_at(change: ConstantPair) -> Cause:
     ours, theirs = change
     return Cause(ours.node, theirs.node, str(change), ours.name if ours.is_weight else None)
 
@@ -258,14 +303,15 @@ def _blaming(change: ConstantPair) -> Cause:
 # Ops and wiring
 
 
-def _other_steps(matching: Matching, fault: Divergence) -> Cause | None:
+def _other_steps(fault: Divergence) -> Cause | None:
     """A step that only the candidate has, or a last step that only the reference has."""
+    matching = fault.matching
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if not theirs:
         text = "the reference has no such step"
         text += f" as these {len(ours)} nodes: {_names(ours)}" if len(ours) > 1 else ""
         return Cause(ours[-1], fault.theirs.node, text, is_pinned=len(ours) == 1)
-    actual, tolerance = matching.value(fault.ours), matching.tolerance(fault.theirs, fault.ours)
+    actual, tolerance = matching.value(fault.ours), matching.tolerance(fault.match)
     for at, node in reversed([*enumerate(theirs[:-1])][-8:]):
         value = matching.reference.value(node.outputs[0])
         if numbers(value) is not None and compare(value, actual, tolerance).excess <= 1:
@@ -276,23 +322,22 @@ def _other_steps(matching: Matching, fault: Divergence) -> Cause | None:
     return None
 
 
-def _other_inputs(matching: Matching, fault: Divergence) -> Cause | None:
-    """The reference's last op, on other tensors."""
+def _other_inputs(fault: Divergence) -> Cause | None:
+    """The same op takes other tensors, or the same two in the other order."""
+    matching = fault.matching
     ours, other = _computing(fault.nodes), _computing(fault.counterparts)[-1]
     node, reference = ours[-1], matching.reference
     if len(ours) > 1 or node.word != other.word or len(node.inputs) != len(other.inputs):
         return None
 
-    def are_equal(mine: Tensor, right: Tensor) -> bool:
-        expected, actual = reference.value(right), matching.value(mine)
-        return compare(expected, actual, matching.tolerance(right, mine)).excess <= 1
-
-    inputs = list(zip(node.inputs, other.inputs, strict=True))
-    unequal = [(mine, right) for mine, right in inputs if not are_equal(mine, right)]
-    if len(unequal) == 2 and all(are_equal(unequal[i][0], unequal[1 - i][1]) for i in (0, 1)):
+    unequal = [each for each in map(Match, node.inputs, other.inputs) if not matching.holds(each)]
+    crossed = (Match(a.ours, b.theirs) for a, b in permutations(unequal, 2))
+    if len(unequal) == 2 and all(map(matching.holds, crossed)):
         return Cause(node, other, "its operands are swapped")
-    for mine, right in unequal:
-        is_known = is_weight(mine) or (mine in matching.pairs and mine not in matching.rearranged)
+    for mine, right, *_ in unequal:
+        is_known = is_weight(mine) or (
+            mine in matching.matches and not matching.is_rearranged(mine)
+        )
         if is_known and right in reference.sizes:
             return Cause(
                 node, other, f"it takes {mine.name} where the reference takes {right.name}"
@@ -300,7 +345,9 @@ def _other_inputs(matching: Matching, fault: Divergence) -> Cause | None:
     return None
 
 
-def _other_op(matching: Matching, fault: Divergence) -> Cause | None:
+def _other_op(fault: Divergence) -> Cause | None:
+    """One node on each side, with another op."""
+    matching = fault.matching
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if len(ours) > 1 or len(theirs) > 1:
         return None
@@ -308,16 +355,31 @@ def _other_op(matching: Matching, fault: Divergence) -> Cause | None:
     # Two frameworks have different names for the same op.
     if node.op != other.op and matching.is_same_framework:
         text = f"it is {node.op} where the reference has {other.op}"
-        is_alone = len(with_neighbours(matching, fault)) == len(fault.nodes)
+        is_alone = len(with_neighbours(fault)) == len(fault.nodes)
         return Cause(node, other, text, is_pinned=is_alone)
     return None
 
 
-def with_neighbours(matching: Matching, fault: Divergence) -> list[Node]:
+#: The rules that can name a cause, the most specific first.
+_CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
+    _training_mode,
+    _proved_constant,
+    _transposed_weight,
+    _changed_heads,
+    _changed_attribute,
+    _changed_weight,
+    _other_steps,
+    _other_inputs,
+    _other_op,
+)
+
+
+def with_neighbours(fault: Divergence) -> list[Node]:
     """A fault's nodes, with the steps beside them that could as well be the wrong ones.
 
     Such a step may wrongly change nothing, and a wrong layout may have begun earlier.
     """
+    matching = fault.matching
     idle = {tensor.node.word for tensor in matching.reference.equals(fault.theirs)[1:]}
     after = (
         t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
@@ -329,7 +391,7 @@ def with_neighbours(matching: Matching, fault: Divergence) -> list[Node]:
 
 
 def stretch_of(fault: Divergence) -> Cause:
-    """Only the place: the stretch, and its last node that the reference does not have as it is."""
+    """A cause that gives only the place: the last wrong node that the reference has no copy of."""
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     unlike = [node for node in ours if not any(is_same_op(node, other) for other in theirs[-64:])]
     if len(ours) > 1:
@@ -343,6 +405,39 @@ def stretch_of(fault: Divergence) -> Cause:
     return Cause((unlike or ours)[-1], theirs[-1], text, is_pinned=False)
 
 
+# Findings that no `Divergence` stands behind
+
+
+def report_of_narrow_positions(matching: Matching, positions: NarrowPositions) -> Report:
+    """The finding that positions are computed in a narrower dtype than the reference's."""
+    first, rounded = positions.first, positions.rounded
+    cause = (
+        f"it is computed in {rounded.ours.dtype}, where the reference keeps {rounded.theirs.dtype}"
+    )
+    counterpart = matching.counterpart(first) or rounded.theirs
+    return Report.parting(first.node, counterpart.node, cause, first)
+
+
+def report_of_error_growth(matching: Matching) -> Report:
+    """The finding for outputs that differ with no wrong node: where the error grows most."""
+    errors = accumulated_errors(matching)
+    worst = max(errors, key=lambda error: error.after / max(error.before, _ROUNDING))
+    node = worst.tensor.node
+    summary = (
+        "No single node is wrong, but the outputs differ. "
+        f"The error grows most at node {called(node)}."
+    )
+    report = Report.at(Site((), node), "mismatch", summary, worst.tensor)
+    report.reference = about(worst.theirs.node)
+    report.cause = (
+        f"the error goes from {worst.before:.2g} to {worst.after:.2g} times the tolerance"
+    )
+    return report
+
+
+# Writes to a slice
+
+
 class _Write(NamedTuple):
     tensor: Tensor
     #: Its offset in the memory, and then its strides.
@@ -350,9 +445,10 @@ class _Write(NamedTuple):
 
 
 def at_the_write(report: Report, reference: Graph) -> Report:
-    """After `h[:, :3] *= 2`, a recording puts `h` together where it is next read.
+    """Move a finding from a tensor that was written to in slices, to the write that differs.
 
-    That node is on an innocent line, and can only be wrong if a write went to other elements.
+    After `h[:, :3] *= 2`, a recording puts `h` together where it is next read. That node is on an
+    innocent line, and can only be wrong if a write went to other elements.
     """
     if report.site is None or not (ours := _writes_in(report.site.node)):
         return report

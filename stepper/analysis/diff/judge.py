@@ -1,4 +1,10 @@
-"""How a wrong value differs from the right one, as a report holds it."""
+"""Stage 3, judge: tells outputs that are wrong from those that rounding explains.
+
+A tolerance that follows a tensor's scale is too loose for its small elements, and too strict where
+a model magnifies rounding. So doubtful elements are measured: the models run again with a little
+noise on every tensor, and an element may be off by as much as that moves it. Outputs that agree
+count only if they could have shown a fault, which an empty or all-NaN one could not.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +12,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from stepper.analysis.diff.layouts import closest_layout, numbers, with_masks_of
-from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.match import Match, Matching
 from stepper.analysis.diff.sides import (
     Side,
     is_weight,
@@ -37,11 +43,88 @@ from stepper.analysis.tolerance import (
 )
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
+from stepper.engine.traits import traits_of
 from stepper.errors import OpError, StepperError
 from stepper.graph import Tensor, Value
 from stepper.text import abridged, counted
 from stepper.values.arrays import arrays_in, describe, size_of
 from stepper.values.dtypes import Array, is_float, widened
+
+# The noise as a share of `rtol`, which makes it several times a dtype's real rounding.
+_NOISE = 0.25
+# The test ends when this many draws in a row explain no further element.
+_PATIENCE = 5
+# In a single row, a small element may be a value near zero. This share of the scale is let pass.
+_NEAR_ZERO = 2e-6
+# Magnified rounding may take an output this many times past `rtol`, but not past this `rtol`.
+_MOST_MAGNIFIED, _LOOSEST_RTOL = 100, 1e-2
+_CHUNK = 1 << 20
+_MOST_ELEMENTS = 1 << 16
+# Of a large error, a cause must bring about at most this many times the tolerance.
+_PLAINLY_WRONG = 100.0
+
+
+# The outputs of two models
+
+
+def compare_outputs(
+    matching: Matching, run: Run
+) -> tuple[dict[Tensor, Gap], dict[Tensor, Outliers]]:
+    """Compare the outputs of a run of the candidate with the reference's.
+
+    Returns those that are past the tolerance, and those in which only small elements may be wrong.
+    """
+    gaps, outliers, reference = {}, {}, matching.reference
+    for ours, theirs in matching.outputs.items():
+        if matching.is_identical(theirs, run.root.value(ours)):
+            continue
+        expected, actual = reference.value(theirs), value_in(run, ours)
+        tolerance = matching.tolerance(Match(ours, theirs))
+        difference = reference.signal(theirs).compare(actual, tolerance)
+        if difference.excess > 1:
+            gaps[ours] = gap_from(ours.name, expected, actual, difference)
+        elif not reference.is_of_training(theirs):
+            # By the output's own dtype: a narrower one on one way to it must not excuse the rest.
+            own = reference.fitted(Tolerance.of([expected, actual]), theirs)
+            if found := Outliers.of(theirs, expected, actual, matching.limits.over(own)):
+                outliers[ours] = found
+    return gaps, outliers
+
+
+def is_rounding(matching: Matching, run: Run, wrong: Collection[Tensor]) -> bool:
+    """Whether rounding explains outputs of `run` that are past the tolerance with no wrong node."""
+    return _crosses_a_kink(matching, wrong) or _is_within_noise(matching, run, wrong)
+
+
+def _crosses_a_kink(matching: Matching, wrong: Collection[Tensor]) -> bool:
+    """Whether gradients differ only because rounding took a ReLU's input across 0."""
+    are_gradients = all(matching.reference.is_gradient(matching.outputs[ours]) for ours in wrong)
+    if not are_gradients or matching.limits != Limits():
+        return False
+    forward = (tensor for tensor in matching.matches if tensor not in matching.backward)
+    kinks = [t for t in forward if any(traits_of(node).jumps for node in t.consumers)]
+    replaced = {tensor: partial(matching.stored, tensor) for tensor in kinks}
+    return bool(kinks) and not compare_outputs(matching, matching.rerun(replaced))[0]
+
+
+def _is_within_noise(matching: Matching, run: Run, wrong: Collection[Tensor]) -> bool:
+    """Whether the outputs are only a little past the tolerance, and noise moves them as far."""
+    outliers, reference = {}, matching.reference
+    for ours in wrong:
+        theirs = matching.outputs[ours]
+        tolerance = matching.tolerance(Match(ours, theirs))
+        found = Outliers.near_misses(
+            theirs, reference.signal(theirs), value_in(run, ours), tolerance, matching.limits
+        )
+        if found is None:
+            return False
+        outliers[ours] = found
+    return not beyond_rounding(outliers, matching, reference, matching.watch)
+
+
+def value_in(run: Run, tensor: Tensor) -> Value:
+    """A tensor's value in a run, in numpy's form."""
+    return run.backend.to_numpy(run.root.value(tensor))
 
 
 def gap_of(name: str, expected: Value, actual: Value, tolerance: Tolerance) -> Gap:
@@ -50,7 +133,7 @@ def gap_of(name: str, expected: Value, actual: Value, tolerance: Tolerance) -> G
 
 
 def gap_from(name: str, expected: Value, actual: Value, difference: Difference) -> Gap:
-    """As `gap_of`, for values that have been compared."""
+    """As `gap_of`, where `compare` has already given the `difference`."""
     if (index := difference.where) is None:
         shapes = describe(expected), describe(actual)
         detail = " with other keys, indices or shapes" * (shapes[0] == shapes[1])
@@ -64,7 +147,10 @@ def gap_from(name: str, expected: Value, actual: Value, difference: Difference) 
 
 
 def agreement(subject: str, run: Run, outputs: Collection[Tensor]) -> Report:
-    """The report for outputs that are the same on both sides. `run` has one side's values."""
+    """The report for outputs that agree: clean, or "cannot tell" if one is empty or all NaN.
+
+    `subject` names the two sides, and `run` has one side's values.
+    """
     # An output that is declared to be empty has nothing to get wrong.
     expected = [tensor for tensor in outputs if 0 not in (tensor.shape or ())] or list(outputs)
     blank = {t.name: reason for t in expected if (reason := _why_blank(run, t))}
@@ -95,16 +181,7 @@ def why_blank(value: Value) -> str | None:
     return "is all NaN or Inf"
 
 
-# The noise as a share of `rtol`, which makes it several times a dtype's real rounding.
-_NOISE = 0.25
-# The test ends when this many draws in a row explain no further element.
-_PATIENCE = 5
-# In a single row, a small element may be a value near zero. This share of the scale is let pass.
-_NEAR_ZERO = 2e-6
-# Magnified rounding may take an output this many times past `rtol`, but not past this `rtol`.
-_MOST_MAGNIFIED, _LOOSEST_RTOL = 100, 1e-2
-_CHUNK = 1 << 20
-_MOST_ELEMENTS = 1 << 16
+# Measured noise
 
 
 @dataclass
@@ -151,7 +228,7 @@ class Outliers:
         tolerance: Tolerance,
         limits: Limits,
     ) -> Outliers | None:
-        """An output's elements that are past the tolerance, unless it is too far off to excuse."""
+        """An output's elements that are past the tolerance. None if too far off to be rounding."""
         floats, is_default = signal.like(actual), limits == Limits()
         if floats is None or signal.floats is None:
             return None
@@ -166,8 +243,8 @@ class Outliers:
         places = places[np.argsort(-excess[places])[:_MOST_ELEMENTS]]
         return cls(theirs, places, *(each.flat[places] for each in (signal.floats, *errors)))
 
-    def are_mended_in(self, value: Array) -> bool:
-        """Whether another value of the tensor has lost most of the error of nearly all of them."""
+    def are_fixed_in(self, value: Array) -> bool:
+        """Whether most of the error is gone from nearly all these elements in another `value`."""
         left = np.abs(widened(value.flat[self.places]) - self.expected)
         return bool(np.mean(left <= np.maximum(self.allowed, self.errors / 4)) > 0.9)
 
@@ -178,8 +255,8 @@ class Outliers:
         where = np.unravel_index(self.places[excess.argmax()], shape)
         return Difference(float(excess.max()), tuple(map(int, where)), self.places.size)
 
-    def excuse(self, moved: Array) -> int:
-        """Drop the elements whose error is no more than they were moved by. Returns how many."""
+    def drop_within(self, moved: Array) -> int:
+        """Drop each element whose error is no more than noise `moved` it. Returns how many."""
         keep = ~(self.errors <= self.allowed + moved)
         self.places, self.expected = self.places[keep], self.expected[keep]
         self.errors, self.allowed = self.errors[keep], self.allowed[keep]
@@ -189,7 +266,7 @@ class Outliers:
 def beyond_rounding(
     outliers: Mapping[Tensor, Outliers], candidate: Side, reference: Side | None, watch: Stop | None
 ) -> dict[Tensor, Outliers]:
-    """What is left of the candidate's outliers when each side's rounding has been allowed for."""
+    """The outliers whose error is larger than noise on either side can make it."""
     watched = {candidate: dict(outliers)}
     if reference is not None:
         watched[reference] = {o.theirs: o for o in outliers.values() if o.theirs is not None}
@@ -199,8 +276,10 @@ def beyond_rounding(
         while idle < _PATIENCE and (tensors := {t: o for t, o in tensors.items() if o.places.size}):
             up, down = (_with_noise(side, tensors, seed, sign, watch) for sign in (1, -1))
             with np.errstate(all="ignore"):
-                excused = sum(tensors[t].excuse(np.abs(up[t] - down[t])) for t in up.keys() & down)
-            seed, idle = seed + 1, 0 if excused else idle + 1
+                dropped = sum(
+                    tensors[t].drop_within(np.abs(up[t] - down[t])) for t in up.keys() & down
+                )
+            seed, idle = seed + 1, 0 if dropped else idle + 1
     return {tensor: each for tensor, each in outliers.items() if each.places.size}
 
 
@@ -239,13 +318,12 @@ def _moved(array: Array, random: np.random.Generator, size: float) -> Array:
     return np.asarray(array * (1 + size * (2 * factors - 1)))
 
 
-# Of a large error, a cause must bring about at most this many times the tolerance.
-_PLAINLY_WRONG = 100.0
+# One model's outputs, against values that were computed elsewhere
 
 
 @dataclass
 class WrongOutput:
-    """An output whose stepped value is not the one from elsewhere."""
+    """An output whose value, computed node by node, is not the one from another runtime."""
 
     side: Side
     tensor: Tensor
@@ -255,7 +333,7 @@ class WrongOutput:
     tolerance: Tolerance
     #: The small elements, if only they are wrong.
     small: Outliers | None = None
-    #: The elements that are past the tolerance, if they are near enough for rounding to excuse.
+    #: The elements that are past the tolerance, if they are near enough to be rounding.
     near_misses: Outliers | None = None
 
     def only_rounds(self, watch: Stop | None) -> bool:
@@ -269,20 +347,20 @@ class WrongOutput:
         return Signal.of(self.tensor, self.side.value)
 
     def is_caused_by(self, values: Mapping[Tensor, Value], watch: Stop | None) -> bool:
-        """Whether stepping on from these stored values makes this output wrong too."""
+        """Whether injecting these values, in the framework's form, reproduces the error."""
         call = with_feeds(self.side.call, values, [self.tensor])
         trial = call.trial(muted=True, memory_limit=share_of_memory(call))
         try:
             trial.advance(watch)
         except OpError:
             return True
-        result = self.side.backend.to_numpy(trial.root.value(self.tensor))
+        result = value_in(trial, self.tensor)
         excess = self._stepped.compare(result, self.tolerance).excess
         if self.small is None or excess > 1:
             # Beside a large error, one that is just past the tolerance is not the cause.
             return excess > min(math.sqrt(max(self.difference.excess, 1)), _PLAINLY_WRONG)
         as_stepped = replace(self.small, expected=self._stepped.expected.flat[self.small.places])
-        return not as_stepped.are_mended_in(result)
+        return not as_stepped.are_fixed_in(result)
 
 
 def wrong_outputs(
@@ -304,8 +382,11 @@ def wrong_outputs(
             yield WrongOutput(side, tensor, other, difference, tolerance, small)
 
 
+# How the error builds up
+
+
 class AccumulatedError(NamedTuple):
-    """How far a tensor is from its pair in a plain run, as a multiple of the tolerance."""
+    """A tensor's error when the candidate runs on its own, as a multiple of the tolerance."""
 
     tensor: Tensor
     theirs: Tensor
@@ -314,22 +395,22 @@ class AccumulatedError(NamedTuple):
     after: float
 
 
-def drift_of(matching: Matching, watch: Stop | None) -> list[AccumulatedError]:
-    """The error of each tensor that pairs, in order, up to any failure."""
+def accumulated_errors(matching: Matching) -> list[AccumulatedError]:
+    """The error of each matched tensor, in order, up to any node that fails."""
     errors: dict[Tensor, float] = {}
-    drifts = []
+    rows = []
 
     def measure(frame: Frame, ours: Tensor) -> None:
         before = errors[ours] = max((errors.get(t, 0.0) for t in ours.node.inputs), default=0.0)
-        if (theirs := matching.outputs.get(ours, matching.pairs.get(ours))) is not None:
+        if (theirs := matching.outputs.get(ours, matching.counterpart(ours))) is not None:
             expected = matching.reference.value(theirs)
             actual = matching.backend.to_numpy(frame.value(ours))
             if (left := numbers(expected)) is not None and (right := numbers(actual)) is not None:
                 expected = with_masks_of(right, closest_layout(left, right))
-            errors[ours] = compare(expected, actual, matching.tolerance(theirs, ours)).excess
-            drifts.append(AccumulatedError(ours, theirs, before, errors[ours]))
+            errors[ours] = compare(expected, actual, matching.tolerance(Match(ours, theirs))).excess
+            rows.append(AccumulatedError(ours, theirs, before, errors[ours]))
 
     with suppress(OpError):
         trial = matching.call.trial(muted=True, memory_limit=share_of_memory(matching.call))
-        trial.advance(in_turn(on_outputs(measure), watch))
-    return drifts
+        trial.advance(in_turn(on_outputs(measure), matching.watch))
+    return rows

@@ -1,11 +1,15 @@
-"""Arrays that hold the same or nearly the same elements, perhaps in another shape or order."""
+"""The same elements in another layout: reshaped, transposed, or as a slice of a larger array.
+
+A converter turns NCHW into NHWC, a refactor joins q, k and v into one weight, and a padded batch
+holds a single sample. A `TensorView` describes any of these.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, permutations
-from typing import SupportsInt, TypeAlias
+from typing import NamedTuple, SupportsInt, TypeAlias
 
 import numpy as np
 
@@ -13,8 +17,41 @@ from stepper.analysis.tolerance import Tolerance, compare_arrays
 from stepper.graph import Tensor, Value
 from stepper.values.dtypes import Array, is_float, is_text, widened
 
+#: The index of a box of elements, with a slice for each axis.
+Window: TypeAlias = tuple[slice, ...]
+
 _MOST_LAYOUTS = 24
+_MOST_WINDOWS = 64
+_PROBES = 6
 _CHUNK = 1 << 20
+
+
+class TensorView(NamedTuple):
+    """A way to rearrange an array without a copy: slice it, then transpose it, then reshape it.
+
+    Each step is optional, so `TensorView()` leaves an array as it is.
+    """
+
+    window: Window = ()
+    #: The new order of the axes, as `numpy.transpose` takes it.
+    axes: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it leaves an array as it is."""
+        return self == TensorView()
+
+    def of(self, value: Value) -> Value:
+        """Apply it to a numpy array. Writing to the result of a slice changes that array."""
+        value = value[self.window] if self.window else value
+        value = value if self.axes is None else value.transpose(self.axes)
+        return value if self.shape is None else value.reshape(self.shape)
+
+    def label(self, name: str) -> str:
+        """What to call this view of a tensor, such as `qkv.weight[0:8, 0:4]`."""
+        slices = ", ".join(f"{each.start}:{each.stop}" for each in self.window)
+        return f"{name}[{slices}]" if slices else name
 
 
 def numbers(value: Value) -> Array | None:
@@ -24,17 +61,24 @@ def numbers(value: Value) -> Array | None:
     return None
 
 
-def layouts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
-    """The ways in which an array's elements may lie in another shape, the plainest first."""
-    if array.size != math.prod(shape):
+def views(source: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[TensorView]:
+    """The views that turn an array of shape `source` into `shape`: a reshape, then transposes."""
+    if math.prod(source) != math.prod(shape):
         return
-    yield array.reshape(shape)
-    core, sizes = array.squeeze(), tuple(size for size in shape if size != 1)
-    if core.ndim == len(sizes) <= 5:
-        orders = islice(permutations(range(core.ndim)), 1, None)
-        turned = (core.transpose(order) for order in orders)
-        fitting = (other.reshape(shape) for other in turned if other.shape == sizes)
-        yield from islice(fitting, _MOST_LAYOUTS)
+    yield TensorView(shape=None if source == shape else shape)
+    moving = [axis for axis, size in enumerate(source) if size != 1]
+    ones = [axis for axis, size in enumerate(source) if size == 1]
+    sizes = [size for size in shape if size != 1]
+    if len(moving) == len(sizes) <= 5:
+        orders = islice(permutations(moving), 1, None)
+        fitting = (order for order in orders if [source[axis] for axis in order] == sizes)
+        for order in islice(fitting, _MOST_LAYOUTS):
+            yield TensorView(axes=(*order, *ones), shape=shape)
+
+
+def layouts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """An array in each of the `views` that give it this shape."""
+    return (view.of(array) for view in views(array.shape, shape))
 
 
 def distance(expected: Array, actual: Array) -> float:
@@ -76,20 +120,13 @@ def magnitude(array: Array) -> float:
     return total / max(flat.size, 1)
 
 
-#: The index of a box of elements, with a slice for each axis.
-Window: TypeAlias = tuple[slice, ...]
-
-_PROBES = 6
-_MOST_WINDOWS = 64
-
-
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """A recorded tensor's shape, all of whose sizes are known."""
     return tuple(size for size in tensor.shape or () if isinstance(size, int))
 
 
 def fits_in(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    """Whether an array of one shape can be a window of the other, or all of it."""
+    """Whether an array of `shape` can be a slice of one of shape `whole`, or all of it."""
     return len(shape) == len(whole) and all(0 < a <= b for a, b in zip(shape, whole, strict=True))
 
 
@@ -99,7 +136,7 @@ def window_at(offsets: Iterable[SupportsInt], shape: Sequence[int]) -> Window:
 
 
 def windows_with(part: Array, whole: Array, tolerance: Tolerance) -> Iterator[Window]:
-    """The windows of `whole` that have the values of `part`, in order."""
+    """The slices of `whole` that have the values of `part`, in order."""
     if not part.ndim or not fits_in(part.shape, whole.shape):
         return
     room = [b - a + 1 for a, b in zip(part.shape, whole.shape, strict=True)]

@@ -1,12 +1,14 @@
-"""Finds a fault that the pairing took for rounding, though the outputs show it.
+"""Stage 2, locate: finds the nodes that make the outputs wrong, and proves it by injection.
 
-It may lie in small elements, be thinned by the next node, or be slight but grow on the way.
+As a rule an output is unmatched, and `search` walks back from it. But a fault can be so slight that
+every output matches on the reference's inputs, and still add up when the candidate runs on its own.
+`_SLIGHT_FAULTS` lists the ways to find those. Nothing here changes the matching.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -15,171 +17,195 @@ import numpy as np
 
 from stepper.analysis.diff.judge import Outliers, beyond_rounding
 from stepper.analysis.diff.layouts import closest_layout, distance, layouts, with_masks_of
-from stepper.analysis.diff.match import Matching
-from stepper.analysis.diff.search import Divergence, FaultSearch, Guess
-from stepper.analysis.diff.sides import ahead, behind, is_weight, own_tolerance, stand_in
+from stepper.analysis.diff.match import Match, Matching
+from stepper.analysis.diff.search import Divergence, FaultSearch
+from stepper.analysis.diff.sides import (
+    Replacements,
+    ahead,
+    behind,
+    is_weight,
+    own_tolerance,
+    stand_in,
+)
 from stepper.analysis.diff.weights import changed_weight, is_same_node
-from stepper.analysis.report import Report
-from stepper.analysis.tolerance import EXACT, Tolerance, compare_arrays
+from stepper.analysis.tolerance import EXACT, compare_arrays
 from stepper.engine.capabilities import FusedOps
-from stepper.engine.frame import Stop
-from stepper.graph import Tensor, Value
+from stepper.graph import Tensor
 from stepper.values.arrays import largest_difference
 from stepper.values.dtypes import Array
 
-#: For some tensors, a function that gives the stored value to put in their place.
-Replacements: TypeAlias = Mapping[Tensor, Callable[[], Value]]
+#: Runs the whole candidate with some values replaced, and says whether its outputs are then right.
+FixTest: TypeAlias = Callable[[Replacements], bool]
 
 # Each guess takes a run of the whole candidate.
 _MOST_RUNS = 6
 
 
-def faint_fault(
-    matching: Matching, is_mended_by: Callable[[Replacements], bool], watch: Stop | None
-) -> Divergence | None:
-    """`is_mended_by` says whether the candidate's outputs are right with some values replaced."""
+def locate(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
+    """The first fault of a candidate whose outputs are wrong, or None if no node is wrong."""
+    wrong = {ours: t for ours, t in matching.outputs.items() if ours in matching.unmatched}
+    if not wrong:
+        return next(filter(None, (find(matching, is_fixed_by) for find in _SLIGHT_FAULTS)), None)
+    # Where the forward pass is wrong, the gradients have nothing to add.
+    forward = {ours: t for ours, t in wrong.items() if not matching.is_backward(ours)}
+    fault = FaultSearch(matching).behind_outputs(forward or wrong)
+    position = matching.closure.position
+    earlier = [t for t in matching.unmatched if position[t.node] < position[fault.ours.node]]
+    return _shrinking_error(matching, is_fixed_by, earlier) or fault
+
+
+def only_magnifies_rounding(fault: Divergence) -> bool:
+    """Whether an output is unmatched just because a correct node magnifies its inputs' rounding.
+
+    Such a node is the same on both sides, and does not overflow.
+    """
+    matching = fault.matching
     return (
-        faded_fault(matching, is_mended_by, matching.unpaired)
-        or _at_a_weight(matching, is_mended_by)
-        or _at_a_tensor(matching, is_mended_by, watch)
+        any(t in matching.unmatched and t not in matching.rejected for t in matching.outputs)
+        and is_same_node(matching, fault.ours.node, fault.theirs.node)
+        and matching.backend.all_finite(matching.stored(fault.ours))
     )
 
 
-def faded_fault(
-    matching: Matching, is_mended_by: Callable[[Replacements], bool], among: Iterable[Tensor]
+# Faults that the matching took for rounding
+
+
+def _shrinking_error(
+    matching: Matching, is_fixed_by: FixTest, among: Iterable[Tensor] | None = None
 ) -> Divergence | None:
-    """A node that is plainly wrong, though its error shrinks so far that later tensors pair."""
-    search, reference, faults = FaultSearch(matching, None), matching.reference, []
-    for ours in matching.in_order(among):
-        actual = matching.array(ours) if matching.unpaired.isdisjoint(ours.node.inputs) else None
+    """A node that is plainly wrong, though its error shrinks so far that later tensors match."""
+    search, guesses = FaultSearch(matching), []
+    for ours in matching.in_order(matching.unmatched if among is None else among):
+        actual = matching.array(ours) if matching.unmatched.isdisjoint(ours.node.inputs) else None
         for theirs in () if actual is None else search.alike(ours)[:2]:
-            expected = reference.array(theirs)
+            expected = matching.reference.array(theirs)
             if expected is not None and matching.has_same_inputs(ours.node, theirs.node):
-                gap = distance(expected, np.asarray(actual))
-                faults.append((gap, Divergence(ours, theirs, expected, [ours.node], [theirs.node])))
+                guesses.append((distance(expected, np.asarray(actual)), Match(ours, theirs)))
     # A converter's own changes, such as a scale that is applied earlier, are the larger ones.
-    for _, fault in sorted(faults, key=lambda entry: entry[0])[:_MOST_RUNS]:
-        value = partial(stand_in, matching.run.root, fault.ours, fault.expected)
-        if is_mended_by({fault.ours: value}):
-            return fault
+    for _, guess in sorted(guesses, key=lambda entry: entry[0])[:_MOST_RUNS]:
+        expected = np.asarray(matching.expected(guess))
+        if is_fixed_by({guess.ours: partial(stand_in, matching.run.root, guess.ours, expected)}):
+            return Divergence.at_node(matching, guess)
     return None
 
 
-def _at_a_weight(
-    matching: Matching, is_mended_by: Callable[[Replacements], bool]
-) -> Divergence | None:
+def _slightly_wrong_weight(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
     """A node whose weight differs, if the reference's weight puts the outputs right."""
-    pairs = ((ours, matching.pairs[ours]) for ours in matching.corrected)
     changes = (
-        (ours, theirs, change)
-        for ours, theirs in pairs
-        if ours.node.word == theirs.node.word
-        and (change := changed_weight(matching, ours.node, theirs.node))
+        (match, change)
+        for match in map(matching.matches.__getitem__, matching.corrected)
+        if match.ours.node.word == match.theirs.node.word
+        and (change := changed_weight(matching, match.ours.node, match.theirs.node))
     )
-    for ours, theirs, change in islice(changes, _MOST_RUNS):
+    for match, change in islice(changes, _MOST_RUNS):
         weight = change.ours.tensor
         assert weight is not None
-        if is_mended_by({weight: partial(stand_in, matching.run.root, weight, change.expected)}):
-            expected, own = matching.value(ours), _own_value(matching, ours)
-            _revoke(
-                matching, ours, own, largest_difference(expected, matching.backend.to_numpy(own))
-            )
-            return Divergence(ours, theirs, expected, [ours.node], [theirs.node])
+        if is_fixed_by({weight: partial(stand_in, matching.run.root, weight, change.expected)}):
+            own = matching.backend.to_numpy(matching.uncorrected(match.ours))
+            error = largest_difference(matching.value(match.ours), own)
+            return Divergence.at_node(matching.without(match.ours, error), match)
     return None
 
 
-def _at_a_tensor(
-    matching: Matching, is_mended_by: Callable[[Replacements], bool], watch: Stop | None
-) -> Divergence | None:
-    """The first tensor up to which taking the reference's values puts the outputs right."""
+def _slightly_wrong_tensor(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
+    """Bisect for the first tensor up to which the reference's values put the outputs right."""
 
     def is_enough(last: int) -> bool:
-        return is_mended_by(
-            {t: partial(matching.stored, t) for t in matching.corrected[: last + 1]}
-        )
+        return is_fixed_by({t: partial(matching.stored, t) for t in corrected[: last + 1]})
 
-    at = bisect_left(range(len(matching.corrected)), True, key=is_enough)
-    if at == len(matching.corrected):
+    corrected = matching.corrected
+    at = bisect_left(range(len(corrected)), True, key=is_enough)
+    if at == len(corrected):
         return None
-    ours = matching.corrected[at]
-    end, own = Guess(ours, matching.pairs[ours], matching.value(ours)), _own_value(matching, ours)
-    actual, theirs = matching.backend.to_numpy(own), end.theirs
-    tolerance, is_rearranged = matching.tolerance(theirs, ours), ours in matching.rearranged
-    found = Outliers.of(None if is_rearranged else theirs, end.expected, actual, tolerance)
-    wrong = beyond_rounding({ours: found}, matching, matching.reference, watch) if found else {}
-    error = float(wrong[ours].errors.max()) if wrong else largest_difference(end.expected, actual)
-    is_same = is_same_node(matching, ours.node, theirs.node)
-    _revoke(matching, ours, own, error)
-    fault = FaultSearch(matching, watch).narrowed(end)
+    match = matching.matches[corrected[at]]
+    ours, theirs = match.ours, match.theirs
+    if is_same_node(matching, ours.node, theirs.node):
+        return None
+    expected, actual = matching.value(ours), matching.backend.to_numpy(matching.uncorrected(ours))
+    same_layout = None if matching.is_rearranged(ours) else theirs
+    found = Outliers.of(same_layout, expected, actual, matching.tolerance(match))
+    outliers = {ours: found} if found else {}
+    wrong = beyond_rounding(outliers, matching, matching.reference, matching.watch)
+    error = float(wrong[ours].errors.max()) if wrong else largest_difference(expected, actual)
+    if not error:
+        return None
+    fault = FaultSearch(matching.without(ours, error)).narrowed(match)
     # An error as small as rounding is a fault only if it comes from an earlier, larger one.
-    return fault if error and not is_same and (wrong or fault.ours is not ours) else None
+    return fault if wrong or fault.ours is not ours else None
 
 
-def _own_value(matching: Matching, ours: Tensor) -> Value:
-    """What a tensor's node gave before the tensor took the reference's value."""
-    run = matching.replay([ours.node], {}, ours)
-    run.advance()
-    return run.root.value(ours)
+#: Tried in this order when every output matches on the reference's inputs.
+_SLIGHT_FAULTS: tuple[Callable[[Matching, FixTest], Divergence | None], ...] = (
+    _shrinking_error,
+    _slightly_wrong_weight,
+    _slightly_wrong_tensor,
+)
 
 
-def _revoke(matching: Matching, ours: Tensor, own: Value, error: float) -> None:
-    # From here on, the tensor is right only if most of this error is gone.
-    matching.revoke(ours, own, Tolerance(0.0, error / 4))
+# Fused nodes
 
 
-def wrong_part(matching: Matching, fault: Divergence) -> Divergence | None:
-    """The first tensor of the stretch that is unlike its step inside the reference's fused node."""
-    reference, fused = matching.reference, fault.theirs.node
+def wrong_step_of_fused_node(fault: Divergence) -> tuple[Tensor, Array] | None:
+    """Narrow a fault down where one node of the reference stands for many of the candidate's.
+
+    Returns the first tensor that is unlike the same step inside that node, and the step's value.
+    """
+    matching, reference, fused = fault.matching, fault.matching.reference, fault.theirs.node
     if len(fault.nodes) < 2 or not fault.counterparts or fault.theirs in reference.run.root.given:
         return None
     if not isinstance(reference.backend, FusedOps):
         return None
-    parts = reference.backend.inner_values(fused, reference.run.root.arguments(fused))
-    tensors = (tensor for node in fault.nodes for tensor in node.outputs if parts)
+    steps = reference.backend.inner_values(fused, reference.run.root.arguments(fused))
+    tensors = (tensor for node in fault.nodes for tensor in node.outputs if steps)
     arrays = {t: array for t in tensors if (array := matching.array(t)) is not None}
-    tolerance = matching.tolerance(fault.theirs, fault.ours)
+    tolerance = matching.tolerance(fault.match)
 
     def is_inside(array: Array) -> bool:
-        options = (option for _, part in parts for option in layouts(part, array.shape))
+        options = (option for _, step in steps for option in layouts(step, array.shape))
         unmasked = (with_masks_of(array, option) for option in options)
         return any(compare_arrays(option, array, tolerance).excess <= 1 for option in unmasked)
 
     right = {tensor for tensor, array in arrays.items() if is_inside(array)}
     for tensor in matching.in_order(behind([fault.ours], arrays.keys() - right) & arrays.keys()):
         array = arrays[tensor]
-        alike = [p for word, p in parts if word.endswith(tensor.node.word) and p.size == array.size]
+        alike = [s for word, s in steps if word.endswith(tensor.node.word) and s.size == array.size]
         if alike and right.intersection(tensor.node.inputs):
-            expected = closest_layout(alike[-1], array)
-            return Divergence(tensor, fault.theirs, expected, [tensor.node], [fused])
+            return tensor, closest_layout(alike[-1], array)
     return None
 
 
-class NarrowTable(NamedTuple):
-    """The finding, and whether nothing else can be the fault before it."""
+# Positions in a narrow dtype
 
-    report: Report
+
+class NarrowPositions(NamedTuple):
+    """Positions, such as rotary angles, that the candidate computes in too narrow a dtype.
+
+    Each of their nodes is right within that dtype's rounding, so the search would pass them all.
+    """
+
+    #: The first tensor in that dtype.
+    first: Tensor
+    #: The first that the dtype has rounded, with the reference's.
+    rounded: Match
+    #: Whether no other fault can come before it.
     is_certain: bool
 
 
-def narrow_table(matching: Matching, wrong: Collection[Tensor]) -> NarrowTable | None:
-    """The first rounded table behind these outputs that is narrower than any of the reference's."""
-    reference, root = matching.reference, matching.run.root
-    theirs = max((reference.precision[t] for t in reference.tables), default=EXACT)
-    narrow = {t for t in matching.tables if root.has_value(t) and own_tolerance(root, t) > theirs}
+def narrow_positions(matching: Matching, wrong: Collection[Tensor]) -> NarrowPositions | None:
+    """The first positions behind the `wrong` outputs that are narrower than the reference's."""
+    reference, root, positions = matching.reference, matching.run.root, matching.masks_and_positions
+    theirs = max((reference.precision[t] for t in reference.masks_and_positions), default=EXACT)
+    narrow = {t for t in positions if root.has_value(t) and own_tolerance(root, t) > theirs}
     behind_outputs = behind(wrong, matching.closure.tensors) if narrow else set()
     rounded = next((t for t in matching.corrected if t in narrow and t in behind_outputs), None)
     if rounded is None:
         return None
-    lost = behind(matching.unpaired.intersection(wrong), matching.unpaired)
-    is_magnified = not lost.isdisjoint(ahead([rounded], matching.tables))
-    if not is_magnified and all(
-        matching.precision[t] >= matching.precision[rounded] for t in wrong
-    ):
+    unmatched = behind(matching.unmatched.intersection(wrong), matching.unmatched)
+    is_magnified = not unmatched.isdisjoint(ahead([rounded], positions))
+    precision = matching.precision
+    if not is_magnified and all(precision[output] >= precision[rounded] for output in wrong):
         return None
     first = next(
         t for t in matching.in_order(behind([rounded], narrow)) if t is rounded or not is_weight(t)
     )
-    right = matching.pairs[rounded]
-    cause = f"it is computed in {rounded.dtype}, where the reference keeps {right.dtype}"
-    report = Report.parting(first.node, matching.pairs.get(first, right).node, cause, first)
-    return NarrowTable(report, is_magnified or not lost)
+    return NarrowPositions(first, matching.matches[rounded], is_magnified or not unmatched)

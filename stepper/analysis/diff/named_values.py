@@ -65,7 +65,7 @@ class NamedValues(NamedTuple):
         }
 
     def feeding(self, run: Run, keeps: Mapping[Tensor, Value]) -> Run:
-        """The call with the inputs that are held here, but for those that it `keeps`."""
+        """The call, fed with the inputs that are held here. Those in `keeps` keep that value."""
         names, examples = self.names_in(run), run.backend.example_feeds
         feeds = {
             t: value_for(run.backend, "feed", self.values[names[t]], t, examples.get(t))

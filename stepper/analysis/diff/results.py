@@ -1,7 +1,8 @@
-"""Pairs the results of two recordings, in two stages.
+"""Matches the results of two calls: outputs, losses, gradients, updates and returned numbers.
 
-The first has the outputs, losses and gradients. The second has the updates, which are compared on
-the reference's gradients: Adam makes a whole step of a gradient that is only rounding.
+The tensors fall into two groups. The first has the outputs, losses and gradients. The second has
+the updates, which are compared on the reference's gradients, because Adam makes a whole step of a
+gradient that is only rounding.
 """
 
 from __future__ import annotations
@@ -12,14 +13,15 @@ from dataclasses import dataclass, field, replace
 from itertools import starmap
 
 from stepper.analysis.diff.judge import gap_from
-from stepper.analysis.diff.sides import Scales, made_from
-from stepper.analysis.diff.training_steps import splits_otherwise
+from stepper.analysis.diff.layouts import TensorView
+from stepper.analysis.diff.match import Match
+from stepper.analysis.diff.sides import TrainingScales, made_from
+from stepper.analysis.diff.training_steps import has_other_micro_batches
 from stepper.analysis.diff.variables import (
-    Match,
     RecordedSide,
     StatePair,
-    TensorView,
     VariableMatches,
+    view_as_tensor,
     was_read,
 )
 from stepper.analysis.report import Report
@@ -30,56 +32,50 @@ from stepper.graph import Graph, Role, Tensor
 from stepper.text import abridged, counted
 from stepper.values.dtypes import is_float
 
+# What Python computes from the numbers that it read may widen their gap by this factor.
+_WIDENING = 2
+
 
 @dataclass
 class ResultGroup:
-    """The results for one `Comparison`."""
+    """The results for one `Comparison`. `pairs` has the reference's for each of the candidate's."""
 
     pairs: dict[Tensor, Tensor] = field(default_factory=dict)
-    scales: Scales = field(default_factory=lambda: Scales({}, {}))
+    scales: TrainingScales = field(default_factory=lambda: TrainingScales({}, {}))
     #: What the user calls a result of the candidate, by the name of its tensor.
     labels: dict[str, str] = field(default_factory=dict)
-    #: The outputs that the other side has nothing to set beside.
-    our_spare: list[Tensor] = field(default_factory=list)
-    their_spare: list[Tensor] = field(default_factory=list)
-
-    def add(self, link: Match, label: str = "") -> Tensor:
-        """Take in two results. Returns the tensor that stands for the reference's."""
-        ours, theirs, our_view, their_view = link
-        if our_view != TensorView() or self.pairs.get(ours, theirs) is not theirs:
-            ours = our_view.as_tensor(ours)
-        self.pairs[ours] = theirs if their_view == TensorView() else their_view.as_tensor(theirs)
-        self.labels[ours.name] = our_view.label(label or link.ours.name)
-        return self.pairs[ours]
+    #: The outputs that the other side has no counterpart for.
+    our_unmatched: list[Tensor] = field(default_factory=list)
+    their_unmatched: list[Tensor] = field(default_factory=list)
 
     def only(self, label: str) -> ResultGroup:
-        """The same stage for just one of its results."""
+        """The same group for just one of its results."""
         return replace(
             self, pairs={o: t for o, t in self.pairs.items() if self.labels[o.name] == label}
         )
 
 
 class ResultMatches:
-    """All the results of two recordings, paired as far as they can be."""
+    """All the results of two calls, matched as far as they can be. `str()` counts them."""
 
-    def __init__(self, starts: VariableMatches) -> None:
-        self._reference, self._candidate = starts.reference, starts.candidate
+    def __init__(self, variables: VariableMatches) -> None:
+        self._reference, self._candidate = variables.reference, variables.candidate
         self.first, self.second = ResultGroup(), ResultGroup()
         self._counts: Counter[str] = Counter()
-        changed = [each for each in starts.kept() if each.ours.end or each.theirs.end]
+        changed = [each for each in variables.kept() if each.ours.end or each.theirs.end]
         #: The gradients that both sides have, and whatever only one side computes.
         self.gradients = [each for each in changed if each.ends and each.kind == GRADIENT]
-        self.lone = [each for each in changed if not each.ends]
+        self.one_sided = [each for each in changed if not each.ends]
         #: The losses and the values that Python read, if they could not be paired.
         self.uncompared: list[str] = []
-        #: The paired outputs, losses and values that Python read.
+        #: The matched outputs, losses and values that Python read.
         self.results: list[Match] = []
         #: Whether the sides have other micro-batches, so that only sums over those correspond.
-        self.is_split = splits_otherwise(self._reference, self._candidate)
+        self.is_split = has_other_micro_batches(self._reference, self._candidate)
         self._other_losses = _other_losses(self._reference, self._candidate, self.is_split)
-        # What is computed from a gradient comes in the second stage, with the updates.
+        # What is computed from a gradient comes in the second group, with the updates.
         ends = (each.theirs.end for each in self.gradients)
-        self._late = reach((t for end in ends if end for t in made_from(end)), made_from)
+        self._after_gradients = reach((t for end in ends if end for t in made_from(end)), made_from)
         self._pair_outputs()
         self._pair_others(has_results=bool(changed or self._counts))
         for each in changed:
@@ -94,7 +90,7 @@ class ResultMatches:
         return f"{', '.join(most)} and {last}" if most else last
 
     def _pair_outputs(self) -> None:
-        """By their keys, or else in order. Losses are left out if they do not correspond."""
+        """Match the outputs by key or else by position, except losses that do not correspond."""
         theirs, ours = self._reference.graph, self._candidate.graph
         keys = [key for key in theirs.output_aliases if key in ours.output_aliases]
         named = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
@@ -103,13 +99,14 @@ class ResultMatches:
         losses = self._other_losses
         self._add_all([pair for pair in pairs if not losses.issuperset(pair)], "output")
         settled = losses.union(*pairs)
-        self.first.our_spare = [t for t in ours.outputs if t not in settled]
-        self.first.their_spare = [t for t in theirs.outputs if t not in settled]
+        self.first.our_unmatched = [t for t in ours.outputs if t not in settled]
+        self.first.their_unmatched = [t for t in theirs.outputs if t not in settled]
 
     def _pair_others(self, has_results: bool) -> None:
-        """In order, within each group of which the two sides have the same.
+        """Match the losses and the values that Python read, in order and group by group.
 
-        The groups are what each line reads, then all else that is read, and then the rest.
+        The groups are what each line reads, then all else that is read, and then the rest. A group
+        is matched only if it has the same shapes on both sides.
         """
         sides = [self._comparable(side, has_results) for side in (self._reference, self._candidate)]
         for group_of in (_reading_line, was_read):
@@ -123,7 +120,7 @@ class ResultMatches:
         self.uncompared = [*dict.fromkeys([*self.uncompared, *(t.name for s in sides for t in s)])]
 
     def _comparable(self, side: RecordedSide, has_results: bool) -> list[Tensor]:
-        """Beside real results, a count may rightly differ. So may what a micro-batch gives."""
+        """A side's other results, without counts and what a micro-batch gives: those may differ."""
         others = [t for t in side.others if not has_results or t.dtype is None or is_float(t.dtype)]
         if not self.is_split:
             return [tensor for tensor in others if tensor not in self._other_losses]
@@ -132,23 +129,39 @@ class ResultMatches:
         self.uncompared += [t.name for t in others if t in forward and t not in side.losses]
         return [tensor for tensor in others if tensor not in forward]
 
+    def _add(self, group: ResultGroup, match: Match, label: str = "") -> Tensor:
+        """Put two results in a group. Returns the tensor that stands for the reference's there."""
+        ours, theirs, our_view, their_view = match
+        if not our_view.is_identity or group.pairs.get(ours, theirs) is not theirs:
+            ours = view_as_tensor(our_view, ours, self._candidate.backend)
+        group.pairs[ours] = self._their_view(their_view, theirs)
+        group.labels[ours.name] = our_view.label(label or match.ours.name)
+        return group.pairs[ours]
+
+    def _their_view(self, view: TensorView, theirs: Tensor) -> Tensor:
+        return theirs if view.is_identity else view_as_tensor(view, theirs, self._reference.backend)
+
     def _add_all(self, pairs: list[tuple[Tensor, Tensor]], kind: str) -> None:
-        for link in starmap(Match, pairs):
-            (self.second if link.theirs in self._late else self.first).add(link)
-            self.results.append(link)
+        for match in starmap(Match, pairs):
+            self._add(self.second if match.theirs in self._after_gradients else self.first, match)
+            self.results.append(match)
             self._counts[kind] += 1
 
     def _pair_kept(self, each: StatePair) -> None:
         if (ends := each.ends) is None:
             return
         if each.kind == GRADIENT:
-            peer = self._reference.gradient_scales[each.owners.theirs.node.module]
-            self.first.scales.peers[self.first.add(ends)] = peer
+            largest = self._reference.gradient_scales[each.owners.theirs.node.module]
+            self.first.scales.module_gradients[self._add(self.first, ends)] = largest
         else:
-            bases, base, view = self.second.scales.bases, each.theirs.start, ends.their_view
-            bases |= dict.fromkeys(_steps_to(ends.theirs, base), base)
-            part = base if base is None or view == TensorView() else view.as_tensor(base)
-            bases[self.second.add(ends, each.ours.name)] = part
+            old_values, base, view = (
+                self.second.scales.old_values,
+                each.theirs.start,
+                ends.their_view,
+            )
+            old_values |= dict.fromkeys(_steps_to(ends.theirs, base), base)
+            part = base and self._their_view(view, base)
+            old_values[self._add(self.second, ends, each.ours.name)] = part
         self._counts["gradient" if each.kind == GRADIENT else "update"] += 1
 
 
@@ -173,9 +186,12 @@ def _other_losses(first: RecordedSide, second: RecordedSide, is_split: bool) -> 
 
 
 def _scale_of(side: RecordedSide, loss: Tensor) -> float:
-    """The value of a scalar tensor that a loss was last multiplied by, if the model has no part."""
+    """The loss scale: the scalar that a loss was last multiplied by, if no weight leads to it."""
     factors = loss.node.inputs[1:] if loss.node.word == "mul" else ()
-    return next((float(side.value(t)) for t in factors if t in side.tables and t.shape == ()), 1.0)
+    return next(
+        (float(side.value(t)) for t in factors if t in side.masks_and_positions and t.shape == ()),
+        1.0,
+    )
 
 
 def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:
@@ -188,41 +204,51 @@ def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:
     return steps[:-1] if last is start else [end]
 
 
-# What Python computes from the numbers that it read may widen their gap by this factor.
-_WIDENING = 2
+# Numbers that pass through Python
 
 
 class LoggedNumbers:
-    """Knows how far apart the numbers are that two runs have handed to Python so far."""
+    """Keeps the rounding of numbers that pass through Python out of a comparison.
+
+    After `history[step] = loss.item()`, `history` holds the loss's rounding, but no op links the
+    two. This tracks how far apart the numbers are that two runs have read so far.
+    """
 
     def __init__(self) -> None:
         #: The share by which a logged number may differ. It is 0 until Python has read one.
         self._allowed = 0.0
 
     def rounded(
-        self, starts: VariableMatches, results: list[Match], drifted: Iterable[Match]
+        self, variables: VariableMatches, results: list[Match], drifted: Iterable[Match]
     ) -> list[Match]:
         """The results that come from no variable, and differ no more than what Python has read.
 
         The `drifted` inputs were computed from variables in earlier calls.
         """
-        variables = (t for t in starts.candidate.kept if t.node.role is Role.VARIABLE)
+        weights = (t for t in variables.candidate.kept if t.node.role is Role.VARIABLE)
         inputs = [*drifted]
-        computed = reach([*variables, *(link.ours for link in inputs)], made_from)
+        computed = reach([*weights, *(match.ours for match in inputs)], made_from)
         if any(map(was_read, computed)):
-            rtol = narrowest_tolerance(starts.reference.graph, starts.candidate.graph).rtol
+            rtol = narrowest_tolerance(variables.reference.graph, variables.candidate.graph).rtol
             # Programs that have drifted apart read numbers that are further apart than that.
-            read = (link for link in (*inputs, *results) if was_read(link.ours))
-            gaps = (starts.gap(link) for link in read if link.ours in computed)
+            read = (match for match in (*inputs, *results) if was_read(match.ours))
+            gaps = (variables.gap(match) for match in read if match.ours in computed)
             shares = (_WIDENING * gap / norm for gap, norm in gaps if gap < norm)
             self._allowed = max(self._allowed, rtol, *shares)
-        logged = (link for link in results if self._allowed and link.ours not in computed)
+        logged = (match for match in results if self._allowed and match.ours not in computed)
         tolerance = Tolerance(self._allowed, 0.0)
-        return [link for link in logged if 0 < compare(*starts.values(link), tolerance).excess <= 1]
+        return [
+            match
+            for match in logged
+            if 0 < compare(*variables.values(match), tolerance).excess <= 1
+        ]
+
+
+# What a function returns besides its outputs
 
 
 def narrowest_tolerance(*graphs: Graph) -> Tolerance:
-    """Python's floats are wide, but no more precise than the tensors that they were read from."""
+    """The tolerance of the narrowest dtype in these graphs, which bounds what Python read."""
     dtypes = {tensor.dtype for graph in graphs for tensor in graph.tensors.values()}
     return max((Tolerance.of_dtype(d) for d in dtypes if d is not None), default=EXACT)
 
@@ -255,7 +281,10 @@ def unless_uncompared(report: Report, reference: Graph, candidate: Graph) -> Rep
 
 
 def wrong_return(reference: Graph, candidate: Graph, limits: Limits) -> Report | None:
-    """The finding that two calls whose tensors agree return something else under one key."""
+    """The finding that two calls whose tensors agree return other numbers, arrays or text.
+
+    Python made those, so no node stands for them and no replay changes them.
+    """
     inherited = narrowest_tolerance(reference, candidate)
     for key, expected in reference.returned.items():
         if (actual := candidate.returned.get(key)) is None:

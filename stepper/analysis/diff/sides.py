@@ -1,21 +1,24 @@
-"""One model's run with its values at hand, and ways to run it again with some of them replaced."""
+"""One side of a comparison: a model's run with its values at hand.
+
+A `Side` can replay some of its nodes with values replaced, which is how a suspect is tested. The
+`Reference` can also look a tensor up by its value, and knows how large an error each may have.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from difflib import SequenceMatcher
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from stepper.analysis.diff.layouts import magnitude, numbers
-from stepper.analysis.tolerance import EXACT, SHARE_OF_SCALE, Tolerance, scale_of
+from stepper.analysis.tolerance import EXACT, SHARE_OF_SCALE, Signal, Tolerance, scale_of
 from stepper.closure import Closure, reach
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
@@ -25,12 +28,20 @@ from stepper.errors import StepperError
 from stepper.graph import Element, Node, Role, Tensor, Value
 from stepper.values.dtypes import Array, float_info, is_float, widened
 
-# Matching two sequences can take quadratic time.
-_MOST_MATCHED = 3000
+#: For some tensors, a function that gives the value to put in their place, in the framework's form.
+Replacements: TypeAlias = Mapping[Tensor, Callable[[], Value]]
+
+_MOST_COMPARISONS = 16
+# How far back to look for terms that cancel.
+_CANCELLING_STEPS = 8
+# A gradient may have this share of the error of the largest in its module.
+_SHARE_OF_MODULE = 0.05
+# The units in the last place that storing an updated variable may cost.
+_LAST_PLACES = 2
 
 
 def weight_behind(tensor: Tensor) -> Tensor | None:
-    """The weight or constant that a tensor is, but for casts and changes of layout."""
+    """The weight or constant that a tensor is a cast, reshaped or transposed copy of, or None."""
     # A weight has a few such steps at most, while a long chain of them would be slow to walk.
     for _ in range(8):
         if tensor.node.role in (Role.CONSTANT, Role.VARIABLE):
@@ -47,7 +58,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def is_data(tensor: Tensor) -> bool:
-    """Whether a tensor is no weight, and no memory that has yet to be filled."""
+    """Whether a tensor is worth matching: it is neither a weight nor uninitialized memory."""
     return tensor.node.word != "empty" and not is_weight(tensor)
 
 
@@ -57,85 +68,25 @@ def data_inputs(node: Node) -> list[Tensor]:
 
 
 def is_same_op(ours: Node, theirs: Node) -> bool:
-    """Whether two nodes give the same results on the same inputs."""
+    """Whether two nodes have the same op and attributes, and so compute the same function."""
     ops = [(n.op, len(n.inputs), sorted(map(repr, n.attrs.items()))) for n in (ours, theirs)]
     return ops[0] == ops[1] and ours.role is Role.OP and not ours.bodies
-
-
-def align(reference: Closure, candidate: Closure) -> dict[Tensor, Tensor]:
-    """The reference's tensor for each of the candidate's that has the same neighbours.
-
-    Names are one guess at what is what, and the order of the ops is another. A guess counts only
-    where a tensor's inputs and consumers are matched too, so a name that has come to mean
-    something else is passed over.
-    """
-    theirs, ours = _nodes(reference), _nodes(candidate)
-    named = {tensor.name: tensor for node in theirs for tensor in node.outputs}
-    by_name = {t: named[t.name] for node in ours for t in node.outputs if t.name in named}
-    guesses = (_by_order(theirs, ours), by_name)
-    confirmed = [_confirmed(guess, reference, candidate) for guess in guesses]
-    # Where the two disagree, names win unless they fit fewer tensors.
-    weaker, stronger = sorted(confirmed, key=len)
-    return weaker | stronger
-
-
-def _nodes(closure: Closure) -> list[Node]:
-    return [n for n in closure.order if n.outputs and is_data(n.outputs[0])]
-
-
-def _by_order(theirs: Sequence[Node], ours: Sequence[Node]) -> dict[Tensor, Tensor]:
-    stretches = [(theirs, ours)]
-    if len(theirs) != len(ours) and max(len(theirs), len(ours)) <= _MOST_MATCHED:
-        words = ([node.word for node in nodes] for nodes in (theirs, ours))
-        blocks = SequenceMatcher(None, next(words), next(words), autojunk=False).get_opcodes()
-        stretches = [(theirs[a:b], ours[c:d]) for _, a, b, c, d in blocks]
-    pairs = (
-        p
-        for left, right in stretches
-        if len(left) == len(right)
-        for p in zip(left, right, strict=True)
-    )
-    return {o: t for their, our in pairs for t, o in zip(their.outputs, our.outputs, strict=False)}
-
-
-def _confirmed(
-    guess: Mapping[Tensor, Tensor], reference: Closure, candidate: Closure
-) -> dict[Tensor, Tensor]:
-    def made_from(closure: Closure, tensor: Tensor) -> list[Tensor]:
-        return [t for node in tensor.consumers if node in closure.position for t in node.outputs]
-
-    def have_same_ops(tensors: Iterable[Tensor]) -> bool:
-        return all(tensor.node.word == guess[tensor].node.word for tensor in tensors)
-
-    def fits(ours: Tensor, theirs: Tensor) -> bool:
-        inputs, later = data_inputs(ours.node), made_from(candidate, ours)
-        if {*map(guess.get, inputs)} != {*data_inputs(theirs.node)}:
-            return False
-        if {*map(guess.get, later)} != {*made_from(reference, theirs)}:
-            return False
-        # Any two chains are wired alike, also where one has split an op in two.
-        computed = (tensor for tensor in inputs if tensor.node.role is Role.OP)
-        return ours.node.role is Role.PLACEHOLDER or (
-            have_same_ops(later) and (have_same_ops([ours]) or have_same_ops(computed))
-        )
-
-    return {ours: theirs for ours, theirs in guess.items() if fits(ours, theirs)}
 
 
 class Tolerances(dict[Tensor, Tolerance]):
     """Each tensor's tolerance: that of the narrowest dtype that went into it."""
 
-    #: These hand their precision on only to each other. A narrow one must not excuse a whole model.
-    tables: Container[Tensor] = ()
+    #: These pass their tolerance only to each other, or one float16 mask would loosen them all.
+    masks_and_positions: Container[Tensor] = ()
 
     def __missing__(self, tensor: Tensor) -> Tolerance:
         return EXACT
 
     def note(self, frame: Frame, node: Node) -> None:
-        """Watches a run, and fills in each node's outputs."""
+        """Fill in the tolerances of a node's outputs. Pass it to `Run.advance` as a watcher."""
         earlier = (*node.inputs, *(tensor for body in node.bodies for tensor in body.outputs))
-        if node.outputs and node.outputs[0] not in self.tables:
-            earlier = tuple(tensor for tensor in earlier if tensor not in self.tables)
+        if node.outputs and node.outputs[0] not in self.masks_and_positions:
+            earlier = tuple(tensor for tensor in earlier if tensor not in self.masks_and_positions)
         inherited = max(map(self.__getitem__, earlier), default=EXACT)
         for tensor in node.outputs:
             own = own_tolerance(frame, tensor)
@@ -162,7 +113,9 @@ class Side:
             {tensor: own_tolerance(self.run.root, tensor) for tensor in self.run.root.overrides}
         )
         #: In a recording, what is computed from no activation and no weight: positions and masks.
-        self.tables = self.precision.tables = _tables(self.closure)
+        self.masks_and_positions = self.precision.masks_and_positions = _masks_and_positions(
+            self.closure
+        )
 
     @cached_property
     def backward(self) -> set[Tensor]:
@@ -173,7 +126,7 @@ class Side:
         )
 
     def is_backward(self, tensor: Tensor) -> bool:
-        """Whether a tensor is among those, or is a view of one that no graph has."""
+        """Whether a tensor is in `backward`, or is a view of one that is."""
         return tensor in self.backward or not self.backward.isdisjoint(tensor.node.inputs)
 
     def stored(self, tensor: Tensor) -> Value:
@@ -197,9 +150,9 @@ class Side:
     def replay(
         self, nodes: Sequence[Node], replaced: Mapping[Tensor, Array], end: Tensor | None = None
     ) -> Run:
-        """A run of just these nodes, on the values that they had but for those replaced.
+        """A run of just these nodes, on their inputs from the full run, except those `replaced`.
 
-        It frees its values as it goes, all but that of `end`.
+        It has not been advanced yet. It frees its values as it goes, except that of `end`.
         """
         inside = set(nodes)
         inputs = (tensor for node in nodes for tensor in self.closure.inputs_of(node))
@@ -214,7 +167,7 @@ class Side:
         return Run(context, plan, targets, self.run.root.journal.start)
 
     def result(self, nodes: Sequence[Node], replaced: Mapping[Tensor, Array], end: Tensor) -> Value:
-        """What some nodes give with some values replaced, or None if they then fail."""
+        """The value of `end` when these nodes run with some inputs replaced. None if they fail."""
         with suppress(StepperError):
             trial = self.replay(nodes, replaced, end)
             trial.advance()
@@ -222,7 +175,8 @@ class Side:
         return None
 
 
-def _tables(closure: Closure) -> set[Tensor]:
+def _masks_and_positions(closure: Closure) -> set[Tensor]:
+    """A recording's tensors that depend on no trainable weight and no matrix of input floats."""
     if not closure.graph.is_recording:
         return set()
     tensors = closure.graph.tensors.values()
@@ -234,14 +188,14 @@ def _tables(closure: Closure) -> set[Tensor]:
 
 
 def share_of_memory(call: Run) -> int:
-    """What one run may keep. The reference, two runs of the candidate and a trial can be alive."""
+    """The bytes that one run may keep: a quarter, since four runs can be alive at once."""
     return call.context.memory_limit // 4
 
 
 def with_feeds(
     call: Run, feeds: Mapping[Tensor, Value], targets: Sequence[Element] | None = None
 ) -> Run:
-    """The same call with more feeds, which are stored values, and perhaps other targets."""
+    """The same call with more feeds, in the framework's form, and perhaps other targets."""
     if not feeds and targets is None:
         return call
     feeds = {**call.context.feeds, **feeds}
@@ -251,8 +205,25 @@ def with_feeds(
     return Run(context, Schedule(closure), call.fetches, call.root.journal.start)
 
 
+def run_with(
+    call: Run, outputs: Collection[Tensor], replaced: Replacements, watch: Stop | None
+) -> Run:
+    """Run a copy of a call to its end, with some values replaced, and keep these `outputs`."""
+
+    def substitute(frame: Frame, tensor: Tensor) -> None:
+        if tensor in replaced:
+            frame.substitute(tensor.node, tensor.slot, replaced[tensor]())
+
+    if not set(call.closure.targets).issuperset(outputs):
+        call = with_feeds(call, {}, [*call.closure.targets, *outputs])
+    muted = call.context.muted or bool(replaced)
+    trial = call.trial(muted=muted, memory_limit=share_of_memory(call))
+    trial.advance(in_turn(on_outputs(substitute), watch))
+    return trial
+
+
 def stand_in(frame: Frame, tensor: Tensor, array: Array) -> Value:
-    """An array as a stored value for a tensor: of its dtype, but of any shape."""
+    """A numpy array in the framework's form, cast to a tensor's dtype. Any shape is allowed."""
     backend, like = frame.context.backend, frame.value(tensor)
     dtype = tensor.dtype or np.asarray(backend.to_numpy(like)).dtype
     with np.errstate(all="ignore"):
@@ -270,12 +241,12 @@ def on_outputs(action: Callable[[Frame, Tensor], object]) -> Stop:
 
 
 def behind(starts: Iterable[Tensor], within: Container[Tensor]) -> set[Tensor]:
-    """The starts and what leads to them, as far as that stays within a set."""
+    """`starts` and their ancestors, following only the tensors in `within`."""
     return reach(starts, lambda tensor: [t for t in tensor.node.inputs if t in within])
 
 
 def ahead(starts: Iterable[Tensor], within: Container[Tensor]) -> set[Tensor]:
-    """The starts and what follows from them, as far as that stays within a set."""
+    """`starts` and their descendants, following only the tensors in `within`."""
     return reach(starts, lambda tensor: [t for t in made_from(tensor) if t in within])
 
 
@@ -292,43 +263,35 @@ def made_from(tensor: Tensor) -> list[Tensor]:
     return [output for node in tensor.consumers for output in node.outputs]
 
 
-_MOST_COMPARISONS = 16
-# How far back to look for terms that cancel.
-_CANCELLING_STEPS = 8
-# A gradient may have this share of the error of the largest in its module.
-_SHARE_OF_PEER = 0.05
-# The units in the last place that storing an updated variable may cost.
-_LAST_PLACES = 2
-
-
 class _Entry(NamedTuple):
     magnitude: float
     tensor: Tensor
 
 
-class Scales(NamedTuple):
-    """What some results of a training step are judged against, besides their own size."""
+class TrainingScales(NamedTuple):
+    """What the errors of gradients and updates are measured against, in place of their size."""
 
     #: For each new value of a variable, the value that it began with, if any.
-    bases: dict[Tensor, Tensor | None]
+    old_values: dict[Tensor, Tensor | None]
     #: For each gradient, the size of the largest in its module.
-    peers: dict[Tensor, float]
+    module_gradients: dict[Tensor, float]
 
 
 class Reference(Side):
     """The reference, run to its end. No value leaves its device until it is asked about."""
 
-    def __init__(self, call: Run, watch: Stop | None, scales: Scales | None = None) -> None:
+    def __init__(self, call: Run, watch: Stop | None, scales: TrainingScales | None = None) -> None:
         super().__init__(call, muted=call.context.muted)
-        self._bases, self._peers = scales or Scales({}, {})
-        self._steps: dict[Tensor, tuple[float, float]] = {}
+        self._old_values, self._module_gradients = scales or TrainingScales({}, {})
+        self._step_sizes: dict[Tensor, tuple[float, float]] = {}
         #: Each tensor's number of elements, in order and without the weights. -1 for no array.
         self.sizes: dict[Tensor, int] = {}
         self._unindexed: dict[int, list[Tensor]] = {}
         self._index: dict[int, list[_Entry]] = {}
         self._equals: dict[Tensor, list[Tensor]] = {}
+        self._signals: dict[Tensor, Signal] = {}
         self._scales: dict[Tensor, float] = {}
-        self._residues: dict[Tensor, bool] = {}
+        self._cancelled: dict[Tensor, bool] = {}
         # An injected tensor's node is skipped, so it would never come up.
         for tensor in self.run.root.overrides:
             self._note_size(self.run.root, tensor)
@@ -362,11 +325,14 @@ class Reference(Side):
         return self._equals.get(tensor, [tensor])
 
     def first_with_value(self, tensor: Tensor) -> Tensor:
-        """The tensor that stands for all those that are equal to this one."""
+        """The first of the tensors that have exactly this one's value."""
         return self.equals(tensor)[0]
 
     def near(self, array: Array) -> Iterator[tuple[Tensor, float, float]]:
-        """The tensors of this size that are nearest in magnitude, with theirs and the gap to it."""
+        """The tensors that could have an array's elements, the nearest in `magnitude` first.
+
+        Each comes with its own magnitude, and with how far that is from the array's.
+        """
         entries, own = self._entries(array.size), magnitude(array)
         middle = bisect_left(entries, own, key=lambda entry: entry.magnitude)
         window = entries[max(0, middle - _MOST_COMPARISONS) : middle + _MOST_COMPARISONS]
@@ -380,58 +346,71 @@ class Reference(Side):
             self._scales[tensor] = 0.0 if array is None else scale_of(array)
         return self._scales[tensor]
 
+    def signal(self, output: Tensor) -> Signal:
+        """An output's value, with the channels and rows that its errors are measured against."""
+        if output not in self._signals:
+            if self.is_of_training(output):
+                self._signals[output] = Signal(
+                    self.value(output), has_channels=False, has_rows=False
+                )
+            else:
+                self._signals[output] = Signal.of(output, self.value)
+        return self._signals[output]
+
     def fitted(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
-        """A tolerance whose `atol` does not swallow a tensor that is small all over."""
-        if tensor in self._bases and tolerance.rtol:
+        """A dtype's tolerance, tightened for a gradient, an update or a tensor of tiny values."""
+        if tensor in self._old_values and tolerance.rtol:
             return self._for_update(tolerance, tensor)
-        if tensor in self._peers or (self.closure.graph.is_recording and tensor in self.backward):
+        if tensor in self._module_gradients or (
+            self.closure.graph.is_recording and tensor in self.backward
+        ):
             return self._for_gradient(tolerance, tensor)
         most = SHARE_OF_SCALE * self.scale(tensor)
-        if 0 < most < tolerance.atol and not self._is_residue(tensor, _CANCELLING_STEPS):
+        if 0 < most < tolerance.atol and not self._is_cancellation(tensor, _CANCELLING_STEPS):
             return Tolerance(tolerance.rtol, most)
         return tolerance
 
     def is_gradient(self, tensor: Tensor) -> bool:
         """Whether a result is the gradient of an input or a variable."""
-        return tensor in self._peers
+        return tensor in self._module_gradients
 
     def is_of_training(self, tensor: Tensor) -> bool:
-        """Whether a result is a gradient or an update, whose small elements are no channels."""
-        return tensor in self._peers or tensor in self._bases
+        """Whether a result is a gradient or the new value of a variable."""
+        return tensor in self._module_gradients or tensor in self._old_values
 
     def is_residual_gradient(self, tensor: Tensor) -> bool:
         """Whether a gradient is 0 but for rounding, as that of a bias before a softmax is."""
-        peer = self._peers.get(tensor)
-        return peer is not None and self.scale(tensor) < self.precision[tensor].rtol * peer
+        largest = self._module_gradients.get(tensor)
+        return largest is not None and self.scale(tensor) < self.precision[tensor].rtol * largest
 
     def _for_gradient(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
-        """Its size is as arbitrary as the loss's, so no error is small in itself."""
-        rtol, peer = tolerance.rtol, self._peers.get(tensor) or self.scale(tensor)
-        share = 1.0 if self.is_residual_gradient(tensor) else _SHARE_OF_PEER
-        return Tolerance(rtol, share * rtol * peer) if peer else tolerance
+        """A gradient scales with the loss, so `atol` follows the largest gradient in its module."""
+        rtol, largest = tolerance.rtol, self._module_gradients.get(tensor) or self.scale(tensor)
+        share = 1.0 if self.is_residual_gradient(tensor) else _SHARE_OF_MODULE
+        return Tolerance(rtol, share * rtol * largest) if largest else tolerance
 
     def _for_update(self, tolerance: Tolerance, tensor: Tensor) -> Tolerance:
-        """A step is far smaller than its variable, so it is judged at its own size."""
-        base, new = self._bases[tensor], self.array(tensor)
+        """An update is far smaller than its variable, so the error is held to the update's size."""
+        base, new = self._old_values[tensor], self.array(tensor)
         if base is None or new is None or not is_float(new.dtype):
             return Tolerance(tolerance.rtol, 0.0)
-        if tensor not in self._steps:
+        if tensor not in self._step_sizes:
             with np.errstate(all="ignore"):
                 step = np.abs(widened(new) - widened(self.value(base)))
             largest = float(np.max(step, initial=0, where=np.isfinite(step)))
-            self._steps[tensor] = _LAST_PLACES * float(float_info(new.dtype).eps), largest
-        storage, largest = self._steps[tensor]
+            self._step_sizes[tensor] = _LAST_PLACES * float(float_info(new.dtype).eps), largest
+        storage, largest = self._step_sizes[tensor]
         return Tolerance(storage, tolerance.rtol * largest)
 
-    def _is_residue(self, tensor: Tensor, steps: int) -> bool:
+    def _is_cancellation(self, tensor: Tensor, steps: int) -> bool:
         """Whether a tensor is only the rounding that is left of terms that cancel."""
-        if tensor not in self._residues:
+        if tensor not in self._cancelled:
             scale = self.scale(tensor)
             inputs = [t for t in tensor.node.inputs if steps and t in self.sizes]
             cancels = traits_of(tensor.node).adds and any(
                 self.scale(t) > 100 * scale for t in inputs
             )
-            self._residues[tensor] = cancels or (
-                scale < 1e-3 and any(self._is_residue(t, steps - 1) for t in inputs)
+            self._cancelled[tensor] = cancels or (
+                scale < 1e-3 and any(self._is_cancellation(t, steps - 1) for t in inputs)
             )
-        return self._residues[tensor]
+        return self._cancelled[tensor]

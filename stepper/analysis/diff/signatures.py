@@ -1,4 +1,8 @@
-"""Sets two models' inputs and outputs beside each other."""
+"""Sets up two calls to be compared: pairs their inputs and outputs, and feeds both alike.
+
+That includes the random numbers that they draw, and a second size for dynamic axes, since an
+export may have its example's size baked in.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,15 @@ from stepper.errors import OpError, StepperError
 from stepper.graph import Graph, Node, Tensor, Value, only_tensor
 from stepper.values.arrays import leaves
 from stepper.values.dtypes import Array
+
+#: The attributes that change a distribution, each with the value that it has if it is not given.
+_PARAMETERS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
+#: One axis of one input.
+Axis: TypeAlias = tuple[Tensor, int]
+
+# Inputs of more elements than this are halved rather than doubled.
+_LARGE = 1 << 20
+_MOST_SINGLE_DIMENSIONS = 4
 
 
 def pair_up(
@@ -77,7 +90,7 @@ def pair_outputs(reference: Run, candidate: Run) -> dict[Tensor, Tensor]:
 
 
 def without_labels(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """Two outputs or, if just one is a table with labels put on its columns, the plain tables."""
+    """Two outputs to compare. If only one is a table with class labels, its plain numbers."""
     tables = _table_behind(ours), _table_behind(theirs)
     return (ours, theirs) if tables[0] is not ours and tables[1] is not theirs else tables
 
@@ -97,7 +110,7 @@ def stored_feeds(backend: Backend, feed_dict: Mapping[Any, Any]) -> dict[Tensor,
 
 
 def start_with_same_feeds(sess: Session, call: Run, **how: Any) -> Run:
-    """A call of another model, with the same feeds as this one."""
+    """Start a call of the session's model, with the feeds of another model's `call`."""
     return feed_both(call, sess.start(**how), {}, keeps_own=False)[1]
 
 
@@ -146,8 +159,7 @@ def share_inputs(source: Run, call: Run, pairs: dict[Tensor, Tensor]) -> Run:
     return with_feeds(call, {t: value_for(call.backend, "feed", v, t) for t, v in values.items()})
 
 
-#: The attributes that change a distribution, each with the value that it has if it is not given.
-_PARAMETERS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
+# Random numbers
 
 
 def is_random(node: Node) -> bool:
@@ -207,12 +219,7 @@ def left_to_chance(node: Node) -> Report:
     return report
 
 
-#: One axis of one input.
-Axis: TypeAlias = tuple[Tensor, int]
-
-# Inputs of more elements than this are halved rather than doubled.
-_LARGE = 1 << 20
-_MOST_SINGLE_DIMENSIONS = 4
+# A second size
 
 
 def with_second_size(

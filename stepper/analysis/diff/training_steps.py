@@ -1,4 +1,8 @@
-"""Finds where a gradient is cut off in one recording and not in the other."""
+"""The causes that only training steps have: a cut gradient, micro-batches, and the optimizer.
+
+No injection can prove these. A gradient that is cut off has no node to be wrong, and a backward
+pass over other micro-batches has none of the other side's values.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from stepper.analysis.diff.variables import (
     StateValues,
     VariableMatches,
 )
-from stepper.analysis.diff.windows import count_parts
+from stepper.analysis.diff.windows import count_sliced_ops
 from stepper.analysis.report import Report, Site, about
 from stepper.analysis.tolerance import EXACT, Tolerance, compare, compare_arrays
 from stepper.closure import reach, upstream
@@ -26,48 +30,53 @@ from stepper.graph import Node, Role, Tensor, Value
 from stepper.text import abridged
 from stepper.values.dtypes import widened
 
+_SPLIT = "the runs split the batch differently"
+
+
+# A gradient that is cut off
+
 
 def cut_gradient(
-    starts: VariableMatches, lone: list[StatePair], paired: list[StatePair]
+    variables: VariableMatches, one_sided: list[StatePair], paired: list[StatePair]
 ) -> Report | None:
     """The place past which one side takes no gradient, if that explains all that are wrong.
 
-    `lone` has what only one side computes, and `paired` the gradients that may differ.
+    `one_sided` has what only one side computes, and `paired` the gradients that may differ.
     """
     # Clipping scales all gradients when one changes, so those that only differ so are let pass.
-    wrong = [each.owners for each in paired if _differs(starts, each, but_for_scale=True)]
-    if not (wrong or lone):
-        wrong = [each.owners for each in paired if _differs(starts, each, but_for_scale=False)]
-    gradients = [each for each in lone if each.kind == GRADIENT]
-    ours = _Cuts(starts.candidate, starts.reference, "candidate").find(
+    wrong = [each.owners for each in paired if _differs(variables, each, but_for_scale=True)]
+    if not (wrong or one_sided):
+        wrong = [each.owners for each in paired if _differs(variables, each, but_for_scale=False)]
+    gradients = [each for each in one_sided if each.kind == GRADIENT]
+    ours = _GradientCuts(variables.candidate, variables.reference, "candidate").find(
         {each.owners.ours: each.theirs.end for each in gradients if each.theirs.end},
-        [link.ours for link in wrong],
+        [match.ours for match in wrong],
     )
     if ours is not None:
         return Report.parting(*ours)
-    theirs = _Cuts(starts.reference, starts.candidate, "reference").find(
+    theirs = _GradientCuts(variables.reference, variables.candidate, "reference").find(
         {each.owners.theirs: each.ours.end for each in gradients if each.ours.end},
-        [link.theirs for link in wrong],
+        [match.theirs for match in wrong],
     )
     return theirs and Report.parting(theirs[1], theirs[0], theirs[2])
 
 
-def _differs(starts: VariableMatches, gradients: StatePair, but_for_scale: bool) -> bool:
+def _differs(variables: VariableMatches, gradients: StatePair, but_for_scale: bool) -> bool:
     assert gradients.ends is not None
-    values = starts.values(gradients.ends)
+    values = variables.values(gradients.ends)
     rtol = Tolerance.of(values).rtol
-    peer = starts.reference.gradient_scales[gradients.owners.theirs.node.module]
+    largest = variables.reference.gradient_scales[gradients.owners.theirs.node.module]
     expected, actual = map(numbers, values)
     if expected is None or actual is None or expected.shape != actual.shape:
         return True
     expected, actual = widened(expected), widened(actual)
     if but_for_scale and (size := np.abs(actual).sum()):
         actual = actual * (np.abs(expected).sum() / size)
-    return compare_arrays(expected, actual, Tolerance(rtol, rtol * peer)).excess > 1
+    return compare_arrays(expected, actual, Tolerance(rtol, rtol * largest)).excess > 1
 
 
-class _Cuts:
-    """The search in one side, which may be either."""
+class _GradientCuts:
+    """Looks for where `side` loses a gradient that `other` has. `who` names it in messages."""
 
     def __init__(self, side: RecordedSide, other: RecordedSide, who: str) -> None:
         self._side, self._other, self._who = side, other, who
@@ -120,7 +129,7 @@ class _Cuts:
         return None
 
     def _leads_to_a_loss(self, cut: Node) -> bool:
-        """What is detached only to be logged does not."""
+        """Whether a detached tensor goes on to a loss, as against only being logged."""
         later = (t for t in _forward_from(cut.inputs[0]) if t.node.rank > cut.rank)
         return not {t.node for t in reach(later, _forward_from)}.isdisjoint(self._differentiated)
 
@@ -151,19 +160,19 @@ def _forward_from(tensor: Tensor) -> list[Tensor]:
     return [later for later in made_from(tensor) if not later.node.forward]
 
 
-_SPLIT = "the runs split the batch differently"
+# Gradients that are added up over other micro-batches
 
 
-def splits_otherwise(first: RecordedSide, second: RecordedSide) -> bool:
+def has_other_micro_batches(first: RecordedSide, second: RecordedSide) -> bool:
     """Whether a call has several losses, on batches of other sizes than the other call's."""
     closures = first.closure, second.closure
     is_accumulated = len(first.losses) * len(second.losses) > 1
-    return is_accumulated and bool(count_parts(*closures) or count_parts(*closures[::-1]))
+    return is_accumulated and bool(count_sliced_ops(*closures) or count_sliced_ops(*closures[::-1]))
 
 
-def wrong_accumulation(starts: VariableMatches, gradients: list[StatePair]) -> Report:
+def wrong_accumulation(variables: VariableMatches, gradients: list[StatePair]) -> Report:
     """The report on gradients that differ, at the line of the loss that is accumulated."""
-    sides = starts.reference, starts.candidate
+    sides = variables.reference, variables.candidate
     side = max(sides[::-1], key=lambda each: len(each.losses))
     report, place = Report(False, "The gradients differ.", "mismatch"), side.losses[0].node
     counts = _unequal_counts(side)
@@ -225,10 +234,10 @@ def _common_factor(
     It is exactly 1 if they agree.
     """
     theirs = ours = both = rtol = 0.0
-    for link in (each.ends for each in gradients if each.ends):
+    for match in (each.ends for each in gradients if each.ends):
         values: tuple[Value, Value] = (
-            link.their_view.of(reference.value(link.theirs)),
-            link.our_view.of(candidate.value(link.ours)),
+            match.their_view.of(reference.value(match.theirs)),
+            match.our_view.of(candidate.value(match.ours)),
         )
         expected, actual = map(numbers, values)
         if expected is None or actual is None or expected.shape != actual.shape:
@@ -246,11 +255,14 @@ def _common_factor(
     return factor if abs(factor - 1) > rtol else 1
 
 
+# Updates that differ although the gradients agree
+
+
 class ChangedSettings(dict[str, tuple[Any, Any]]):
     """The optimizers' settings that differ, each with the candidate's value and the reference's."""
 
-    def __init__(self, starts: VariableMatches) -> None:
-        for _, _, ours, theirs in starts.kept():
+    def __init__(self, variables: VariableMatches) -> None:
+        for _, _, ours, theirs in variables.kept():
             for name, value in ours.settings.items():
                 if theirs.settings.get(name, value) != value:
                     self.setdefault(name, (value, theirs.settings[name]))
@@ -260,7 +272,7 @@ class ChangedSettings(dict[str, tuple[Any, Any]]):
         return any({*map(type, pair)} <= {int, float, list} for pair in self.values())
 
     def texts(self) -> dict[str, str]:
-        """As a report holds them."""
+        """Each as text, such as `0.002, not 0.001`."""
         return {name: f"{ours}, not {theirs}" for name, (ours, theirs) in self.items()}
 
     def __str__(self) -> str:
@@ -270,16 +282,16 @@ class ChangedSettings(dict[str, tuple[Any, Any]]):
         )
 
 
-def lost_state(starts: VariableMatches, start: Tensor) -> Report | None:
-    """The finding, if a differing start is optimizer state that one side begins afresh."""
-    states = [each for each in starts.kept() if each.kind not in (OWN, GRADIENT) and each.ends]
+def lost_state(variables: VariableMatches, start: Tensor) -> Report | None:
+    """The finding, if `start` differs because one side's optimizer has no state yet."""
+    states = [each for each in variables.kept() if each.kind not in (OWN, GRADIENT) and each.ends]
     first = next((each for each in states if start in (each.ours.start, each.theirs.start)), None)
     if first is None:
         return None
 
     def fresh_side(state: StatePair) -> str | None:
-        ours = _is_fresh(starts.candidate, state.ours)
-        is_alike = ours == _is_fresh(starts.reference, state.theirs)
+        ours = _is_fresh(variables.candidate, state.ours)
+        is_alike = ours == _is_fresh(variables.reference, state.theirs)
         return None if is_alike else "candidate" if ours else "reference"
 
     if (who := fresh_side(first)) is None:
@@ -305,11 +317,14 @@ def _is_fresh(side: RecordedSide, state: StateValues) -> bool:
     return array is not None and not array.astype(bool).any()
 
 
-def lone_update(starts: VariableMatches, lone: list[StatePair]) -> Report | None:
+def one_sided_update(variables: VariableMatches, one_sided: list[StatePair]) -> Report | None:
     """A finding for the first variable, or optimizer's state, that only one side changes."""
-    for owners, kind, ours, theirs in lone:
-        side, kept = (starts.candidate, ours) if ours.end else (starts.reference, theirs)
-        own = starts.candidate.kept[owners.ours][OWN], starts.reference.kept[owners.theirs][OWN]
+    for owners, kind, ours, theirs in one_sided:
+        side, kept = (variables.candidate, ours) if ours.end else (variables.reference, theirs)
+        own = (
+            variables.candidate.kept[owners.ours][OWN],
+            variables.reference.kept[owners.theirs][OWN],
+        )
         # A step that is written by hand keeps its state where it cannot be seen.
         if kind == GRADIENT or (kind != OWN and not (own[0].settings and own[1].settings)):
             continue

@@ -1,4 +1,8 @@
-"""What a recorded call begins with, and what leaves it."""
+"""Matches the inputs and variables of two calls, and finds those that begin with other values.
+
+A refactor renames them, reorders them, transposes them and joins several into one. So values say
+more than names, and gradients tell apart those that began alike, as biases of 0 do.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import Window, distance, numbers, shape_of, window_at
+from stepper.analysis.diff.layouts import TensorView, distance, numbers, shape_of, window_at
+from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.sides import Side, made_from, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays, scale_of
 from stepper.closure import reach
+from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.session import value_for
@@ -25,15 +31,21 @@ from stepper.graph import Node, Role, Tensor, Value
 from stepper.sources import is_users
 from stepper.values.dtypes import Array, widened
 
-#: The kind of a variable's own value, beside its gradient and its optimizer's state.
+#: The key of a variable's own value, among its gradient and its optimizer's state.
 OWN = ""
 # A view is computed after all the nodes of any graph.
 _ranks = count(1 << 40)
+# So many elements are compared first, which rules out most pairs at little cost.
+_FIRST_ELEMENTS = 8
+_TRANSPOSED = (1, 0)
 
 
 @dataclass
 class StateValues:
-    """A value that outlives the call: as the call found it, and as it left it if it changed it."""
+    """A value that outlives a call, such as a weight: its tensors before and after the call.
+
+    `start` is None if the call creates it, and `end` is None if the call leaves it as it was.
+    """
 
     name: str = ""
     start: Tensor | None = None
@@ -82,11 +94,11 @@ class RecordedSide(Side):
             tensor
             for tensor in graph.targets
             if isinstance(tensor, Tensor)
-            and not (tensor in named or tensor in scaled or _is_a_librarys(tensor))
+            and not (tensor in named or tensor in scaled or _is_read_only_by_a_library(tensor))
         ]
 
     def advance(self, watch: Stop | None) -> None:
-        """Run to the end. Past the forward pass, only the results are worth their memory."""
+        """Run to the end. The backward pass's values are freed as it goes, except for results."""
 
         def release(frame: Frame, node: Node) -> None:
             for tensor in self.backward.intersection(node.inputs):
@@ -116,7 +128,7 @@ class RecordedSide(Side):
 
 
 def was_read(tensor: Tensor) -> bool:
-    """Whether Python took its value."""
+    """Whether the program's Python code took a tensor's value, as `loss.item()` does."""
     return any(node.word == "read" for node in tensor.consumers)
 
 
@@ -125,63 +137,30 @@ def _seeds_gradient(node: Node) -> bool:
     return node.word == "ones_like" and any(n.forward for n in node.outputs[0].consumers)
 
 
-def _is_a_librarys(tensor: Tensor) -> bool:
+def _is_read_only_by_a_library(tensor: Tensor) -> bool:
     """Whether only a library read a result, as an optimizer does its count of steps."""
     lines = [node.trace[-1] for node in tensor.consumers if node.word == "read" and node.trace]
     return bool(lines) and not any(is_users(line.file) for line in lines)
 
 
-class TensorView(NamedTuple):
-    """How to get from one side's tensor to the elements that the other side's has."""
+def view_as_tensor(view: TensorView, tensor: Tensor, backend: Backend) -> Tensor:
+    """A new tensor that holds a view of another. No graph has it, but a run can fetch it."""
 
-    window: Window = ()
-    is_transposed: bool = False
-    shape: tuple[int, ...] | None = None
+    def compute(value: Value) -> tuple[Value]:
+        if view.is_identity:
+            return (value,)
+        return (backend.from_numpy(view.of(backend.to_numpy(value)), viewed, value),)
 
-    def of(self, value: Value) -> Value:
-        """The view of an array, in numpy's form or in a framework's."""
-        value = value[self.window] if self.window else value
-        value = value.T if self.is_transposed else value
-        return value if self.shape is None else value.reshape(self.shape)
-
-    def label(self, name: str) -> str:
-        """The view's name, such as `qkv.weight[0:8, 0:4]`."""
-        slices = ", ".join(f"{each.start}:{each.stop}" for each in self.window)
-        return f"{name}[{slices}]" if slices else name
-
-    def as_tensor(self, tensor: Tensor) -> Tensor:
-        """A tensor for the view. No graph has it, but a run can fetch it."""
-        name, op = self.label(tensor.name), "identity" if self == TensorView() else "view"
-        node = Node(name, op, [tensor], lambda value: (self.of(value),), rank=next(_ranks))
-        made = tensor.node
-        node.trace, node.module, node.forward = made.trace, made.module, made.forward
-        node.outputs = [replace(tensor, name=name, node=node, slot=0, shape=None, consumers=[])]
-        return node.outputs[0]
-
-
-_GLANCE = 8
-
-
-class Match(NamedTuple):
-    """Two tensors that stand for each other, whole or in these views."""
-
-    ours: Tensor
-    theirs: Tensor
-    our_view: TensorView = TensorView()
-    their_view: TensorView = TensorView()
-
-    def swapped(self) -> Match:
-        """The same link, seen from the other side."""
-        return Match(self.theirs, self.ours, self.their_view, self.our_view)
-
-    def carried_to(self, ours: Tensor, theirs: Tensor) -> Match:
-        """The link between two gradients or two states. A count of steps has no parts."""
-        is_alike = (ours.shape, theirs.shape) == (self.ours.shape, self.theirs.shape)
-        return self._replace(ours=ours, theirs=theirs) if is_alike else Match(ours, theirs)
+    name, op = view.label(tensor.name), "identity" if view.is_identity else "view"
+    node, made = Node(name, op, [tensor], compute, rank=next(_ranks)), tensor.node
+    node.trace, node.module, node.forward = made.trace, made.module, made.forward
+    viewed = replace(tensor, name=name, node=node, slot=0, shape=None, consumers=[])
+    node.outputs = [viewed]
+    return viewed
 
 
 class StatePair(NamedTuple):
-    """What each side keeps of one kind, such as the gradient, for two linked variables."""
+    """The value, the gradient or one optimizer slot of two matched variables."""
 
     owners: Match
     kind: str
@@ -196,107 +175,107 @@ class StatePair(NamedTuple):
 
 
 class VariableMatches:
-    """What the candidate's inputs and variables are in the reference."""
+    """The matches between two calls' inputs and variables, and which of them differ."""
 
     def __init__(
         self, reference: RecordedSide, candidate: RecordedSide, known: Iterable[Match] = ()
     ) -> None:
-        """The `known` links are taken as they are."""
+        """The `known` matches are taken as they are."""
         self.reference, self.candidate = reference, candidate
-        self.links = [*known]
+        self.matches = [*known]
         self._ours, self._theirs = dict.fromkeys(candidate.kept), dict.fromkeys(reference.kept)
-        for link in self.links:
-            self._ours.pop(link.ours, None)
-            self._theirs.pop(link.theirs, None)
-        self._link_all()
+        for match in self.matches:
+            self._ours.pop(match.ours, None)
+            self._theirs.pop(match.theirs, None)
+        self._match_all()
         #: The starting values that differ, and those that are equal but for rounding.
         self.differing: list[Match] = []
         self.rounded: list[Match] = []
         #: Gradients and optimizer state that only one side began with.
         self.one_sided: list[Tensor] = []
-        for link, _, ours, theirs in self.kept():
+        for match, _, ours, theirs in self.kept():
             if ours.start and theirs.start:
-                self._sort_out(link.carried_to(ours.start, theirs.start))
+                self._compare_start(match.carried_to(ours.start, theirs.start))
             elif (ours.end and theirs.end) and (start := ours.start or theirs.start):
                 array = (candidate if ours.start else reference).array(start)
                 self.one_sided += [start] if array is None or array.astype(bool).any() else []
 
     def kept(self) -> Iterator[StatePair]:
-        """For each link, what either side keeps of each kind."""
-        for link in self.links:
-            ours, theirs = self.candidate.kept[link.ours], self.reference.kept[link.theirs]
+        """For each two matched variables, their value, gradient and optimizer slots."""
+        for match in self.matches:
+            ours, theirs = self.candidate.kept[match.ours], self.reference.kept[match.theirs]
             for kind in theirs | ours:
                 yield StatePair(
-                    link, kind, ours.get(kind, StateValues()), theirs.get(kind, StateValues())
+                    match, kind, ours.get(kind, StateValues()), theirs.get(kind, StateValues())
                 )
 
-    def unlinked_results(self) -> list[str]:
-        """The gradients and the updated variables whose owners only one side has."""
+    def unmatched_results(self) -> list[str]:
+        """The names of the gradients and updates of variables that only one side has."""
         sides = (self.reference, self._theirs), (self.candidate, self._ours)
         kept = (k for side, owners in sides for owner in owners for k in side.kept[owner].values())
         return [each.name for each in kept if each.end]
 
-    def feeds(self, links: Iterable[Match]) -> dict[Tensor, Value]:
-        """The reference's values for these tensors of the candidate."""
+    def feeds(self, matches: Iterable[Match]) -> dict[Tensor, Value]:
+        """Feeds that give the candidate the reference's values for these matches."""
         arrays: dict[Tensor, Array] = {}
-        for link in links:
-            own, value = self.candidate.array(link.ours), self.reference.array(link.theirs)
+        for match in matches:
+            own, value = self.candidate.array(match.ours), self.reference.array(match.theirs)
             if own is not None and value is not None:
-                part = link.our_view.of(arrays.setdefault(link.ours, own.copy()))
-                if part.shape == (value := link.their_view.of(value)).shape:
+                part = match.our_view.of(arrays.setdefault(match.ours, own.copy()))
+                if part.shape == (value := match.their_view.of(value)).shape:
                     part[...] = value
         backend, stored = self.candidate.backend, self.candidate.stored
         return {t: value_for(backend, "feed", array, t, stored(t)) for t, array in arrays.items()}
 
-    def values(self, link: Match) -> tuple[Value, Value]:
-        """The reference's value and the candidate's, in the link's views."""
-        theirs, ours = self.reference.value(link.theirs), self.candidate.value(link.ours)
-        return link.their_view.of(theirs), link.our_view.of(ours)
+    def values(self, match: Match) -> tuple[Value, Value]:
+        """The reference's value and the candidate's, in the match's views."""
+        theirs, ours = self.reference.value(match.theirs), self.candidate.value(match.ours)
+        return match.their_view.of(theirs), match.our_view.of(ours)
 
-    def gap(self, link: Match) -> tuple[float, float]:
+    def gap(self, match: Match) -> tuple[float, float]:
         """The norm of the difference between two values, and that of the reference's."""
-        theirs, ours = map(numbers, self.values(link))
+        theirs, ours = map(numbers, self.values(match))
         if theirs is None or ours is None or theirs.shape != ours.shape:
             return math.inf, 0.0
         with np.errstate(all="ignore"):
             theirs, ours = (np.nan_to_num(widened(each)) * 1.0 for each in (theirs, ours))
             return float(np.linalg.norm(ours - theirs)), float(np.linalg.norm(theirs))
 
-    def _sort_out(self, link: Match) -> None:
-        values = self.values(link)
-        excess = compare(*values, _stored_in(values)).excess
+    def _compare_start(self, match: Match) -> None:
+        values = self.values(match)
+        excess = compare(*values, _storage_tolerance(values)).excess
         if excess > 1:
-            self.differing.append(link)
+            self.differing.append(match)
         elif excess:
-            self.rounded.append(link)
+            self.rounded.append(match)
 
-    # Linking
+    # Matching
 
-    def _link_all(self) -> None:
+    def _match_all(self) -> None:
         def weights(tensors: Iterable[Tensor]) -> dict[str, object]:
             return {t.name: t.shape for t in tensors if t.node.role is Role.VARIABLE}
 
         if weights(self._ours) == weights(self._theirs):
-            self._link_namesakes(weights(self._ours))
-        self._link_equals()
-        self.links += self._parts(self._ours, self._theirs, swapped=False)
-        self.links += self._parts(self._theirs, self._ours, swapped=True)
-        self._link_namesakes([tensor.name for tensor in self._ours])
+            self._match_by_name(weights(self._ours))
+        self._match_by_value()
+        self.matches += self._match_joined(self._ours, self._theirs, swapped=False)
+        self.matches += self._match_joined(self._theirs, self._ours, swapped=True)
+        self._match_by_name([tensor.name for tensor in self._ours])
         for role in (Role.PLACEHOLDER, Role.VARIABLE):
             ours, theirs = (
                 [t for t in s if t.node.role is role] for s in (self._ours, self._theirs)
             )
-            if [*map(_form, ours)] == [*map(_form, theirs)]:
-                for link in map(Match, ours, theirs):
-                    self._add(link)
+            if [*map(_shape_and_kind, ours)] == [*map(_shape_and_kind, theirs)]:
+                for match in map(Match, ours, theirs):
+                    self._add(match)
         position = self.candidate.closure.position
-        self.links.sort(key=lambda link: position[link.ours.node])
+        self.matches.sort(key=lambda match: position[match.ours.node])
 
-    def _add(self, link: Match) -> None:
-        self.links.append(link)
-        del self._ours[link.ours], self._theirs[link.theirs]
+    def _add(self, match: Match) -> None:
+        self.matches.append(match)
+        del self._ours[match.ours], self._theirs[match.theirs]
 
-    def _link_namesakes(self, names: Iterable[str]) -> None:
+    def _match_by_name(self, names: Iterable[str]) -> None:
         ours, theirs = ({t.name: t for t in side} for side in (self._ours, self._theirs))
         for name in names:
             if name in theirs and ours[name].shape == theirs[name].shape:
@@ -305,11 +284,11 @@ class VariableMatches:
                 # An input in another shape is no match for any other input either.
                 del self._ours[ours[name]], self._theirs[theirs[name]]
 
-    def _link_equals(self) -> None:
+    def _match_by_value(self) -> None:
         by_size: dict[int, list[Tensor]] = {}
         for tensor in self._theirs:
             by_size.setdefault(math.prod(shape_of(tensor)), []).append(tensor)
-        links: list[Match] = []
+        matches: list[Match] = []
         for ours in self._ours:
             for theirs in by_size.get(math.prod(shape := shape_of(ours)), ()):
                 other = shape_of(theirs)
@@ -318,36 +297,34 @@ class VariableMatches:
                     if other == shape
                     else [TensorView(shape=shape)] * _is_weight(ours)
                 )
-                views += [TensorView(is_transposed=True)] * (
-                    len(shape) == 2 and other == shape[::-1]
-                )
+                views += [TensorView(axes=_TRANSPOSED)] * (len(shape) == 2 and other == shape[::-1])
                 options = (Match(ours, theirs, their_view=view) for view in views)
-                links += [*filter(self._are_equal, options)][:1]
-        for link in self._likeliest_first(links):
-            if link.ours in self._ours and link.theirs in self._theirs:
-                self._add(link)
+                matches += [*filter(self._are_equal, options)][:1]
+        for match in self._likeliest_first(matches):
+            if match.ours in self._ours and match.theirs in self._theirs:
+                self._add(match)
 
-    def _parts(
+    def _match_joined(
         self, wholes: dict[Tensor, None], parts: dict[Tensor, None], *, swapped: bool
     ) -> list[Match]:
-        """Links for the variables that are several of the other side's, joined along one axis."""
+        """Matches for the variables that are several of the other side's, joined along one axis."""
         options = (
             Match(whole, part, view)
             for whole in filter(_is_weight, wholes)
             for part in filter(_is_weight, parts)
             for view in _blocks(shape_of(whole), shape_of(part))
         )
-        links = [*filter(self._are_equal, (o.swapped() if swapped else o for o in options))]
+        matches = [*filter(self._are_equal, (o.swapped() if swapped else o for o in options))]
         found: dict[Tensor, dict[str, Match]] = {}
         taken = set()
-        for link in self._likeliest_first(links):
-            whole, part, view, _ = link.swapped() if swapped else link
+        for match in self._likeliest_first(matches):
+            whole, part, view, _ = match.swapped() if swapped else match
             if part not in taken and view.label("") not in found.setdefault(whole, {}):
-                found[whole][view.label("")] = link
+                found[whole][view.label("")] = match
                 taken.add(part)
         complete: list[Match] = []
         for whole, blocks in found.items():
-            pieces = [link.ours if swapped else link.theirs for link in blocks.values()]
+            pieces = [match.ours if swapped else match.theirs for match in blocks.values()]
             if sum(math.prod(shape_of(piece)) for piece in pieces) == math.prod(shape_of(whole)):
                 complete += blocks.values()
                 del wholes[whole]
@@ -355,35 +332,40 @@ class VariableMatches:
                     del parts[piece]
         return complete
 
-    def _are_equal(self, link: Match) -> bool:
-        expected, actual = values = self.values(link)
+    def _are_equal(self, match: Match) -> bool:
+        expected, actual = values = self.values(match)
         if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
             return False
-        tolerance = _stored_in(values)
-        glance = compare_arrays(expected.flat[:_GLANCE], actual.flat[:_GLANCE], tolerance)
+        tolerance = _storage_tolerance(values)
+        glance = compare_arrays(
+            expected.flat[:_FIRST_ELEMENTS], actual.flat[:_FIRST_ELEMENTS], tolerance
+        )
         return glance.excess <= 1 and compare_arrays(expected, actual, tolerance).excess <= 1
 
-    def _likeliest_first(self, links: list[Match]) -> list[Match]:
-        def doubt(link: Match) -> tuple[float, bool]:
-            ours, theirs = self.candidate.gradient(link.ours), self.reference.gradient(link.theirs)
-            is_renamed = link.ours.name != link.theirs.name
+    def _likeliest_first(self, matches: list[Match]) -> list[Match]:
+        def doubt(match: Match) -> tuple[float, bool]:
+            ours, theirs = (
+                self.candidate.gradient(match.ours),
+                self.reference.gradient(match.theirs),
+            )
+            is_renamed = match.ours.name != match.theirs.name
             if ours is None or theirs is None:
                 return float(ours is not theirs), is_renamed
-            expected, actual = self.values(link.carried_to(ours, theirs))
+            expected, actual = self.values(match.carried_to(ours, theirs))
             gap = distance(expected, actual) if isinstance(expected, np.ndarray) else 1.0
             # Gradients that are far apart say nothing, and the order of use is the better guide.
             return (round(gap, 2) if gap < 0.25 else 1.0), is_renamed
 
-        return sorted(links, key=doubt)
+        return sorted(matches, key=doubt)
 
 
-def _stored_in(values: tuple[Value, Value]) -> Tolerance:
+def _storage_tolerance(values: tuple[Value, Value]) -> Tolerance:
     """What storing a value in the narrower of two dtypes can change."""
     rtol, atol = Tolerance.of(values)
     return Tolerance(rtol / 10, atol / 10 if rtol > 1e-3 else 0.0)
 
 
-def _form(tensor: Tensor) -> tuple[object, bool]:
+def _shape_and_kind(tensor: Tensor) -> tuple[object, bool]:
     return tensor.shape, tensor.dtype is not None and tensor.dtype.kind in "iub"
 
 
@@ -402,4 +384,4 @@ def _blocks(whole: tuple[int, ...], part: tuple[int, ...]) -> Iterator[TensorVie
             offsets = {*range(0, total - size + 1, size), *range(total - size, -1, -size)}
             for offset in sorted(offsets) if len(offsets) <= 64 else ():
                 corner = [offset * (axis == axes[0]) for axis in range(len(whole))]
-                yield TensorView(window_at(corner, shape), is_transposed)
+                yield TensorView(window_at(corner, shape), _TRANSPOSED if is_transposed else None)

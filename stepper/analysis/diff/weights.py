@@ -31,12 +31,12 @@ class NodeConstant(NamedTuple):
 
     @property
     def is_weight(self) -> bool:
-        """Whether it is an input of the node."""
+        """Whether it is an input of the node, as against an attribute."""
         return self.tensor is not None
 
 
 class ConstantPair(NamedTuple):
-    """A constant of the candidate, and the reference's that it may stand for."""
+    """A constant of the candidate and one of the reference's. `str()` says how they differ."""
 
     ours: NodeConstant
     theirs: NodeConstant
@@ -51,7 +51,7 @@ class ConstantPair(NamedTuple):
         """The reference's value, in the candidate's layout."""
         return closest_layout(self.theirs.array, self.ours.array)
 
-    def is_none(self) -> bool:
+    def are_equal(self) -> bool:
         """Whether the two are equal, in some layout."""
         options = layouts(self.theirs.array, self.ours.array.shape)
         return any(self.difference_from(option).excess <= 1 for option in options)
@@ -64,7 +64,7 @@ class ConstantPair(NamedTuple):
             return whole
         return Signal(expected, has_rows=False).compare(actual, tolerance)
 
-    def is_plausible(self) -> bool:
+    def are_interchangeable(self) -> bool:
         """Whether one can take the other's place. An integer weight is an axis or a shape."""
         whole = [c for c in self if c.is_weight and not is_float(c.array.dtype)]
         others = [c for c in self if not c.is_weight and not _is_axis(c.name)]
@@ -105,13 +105,15 @@ def constants_of(side: Side, nodes: Sequence[Node]) -> Iterator[NodeConstant]:
 
 
 def changed_weight(matching: Matching, node: Node, other: Node) -> ConstantPair | None:
-    """The largest weight of a node that the reference's node lacks, beside one of its size."""
+    """The largest weight of `node` that `other` lacks, paired with the one of its size there."""
     ours = [c for c in constants_of(matching, [node]) if c.is_weight and not node.bodies]
     theirs = [c for c in constants_of(matching.reference, [other]) if c.is_weight]
-    lacking = [right for right in theirs if not any(ConstantPair(c, right).is_none() for c in ours)]
+    lacking = [
+        right for right in theirs if not any(ConstantPair(c, right).are_equal() for c in ours)
+    ]
     for mine in sorted(ours, key=lambda constant: -constant.array.size):
         right = next((c for c in lacking if c.array.size == mine.array.size), None)
-        if right is not None and not any(ConstantPair(mine, c).is_none() for c in theirs):
+        if right is not None and not any(ConstantPair(mine, c).are_equal() for c in theirs):
             return ConstantPair(mine, right)
     return None
 
@@ -130,7 +132,7 @@ def is_same_node(matching: Matching, node: Node, other: Node) -> bool:
 
 
 def own_name(node: Node, shared: str) -> str:
-    """What a node calls the attribute that has this shared name."""
+    """A node's own name for an attribute, such as `eps` for the shared name `epsilon`."""
     return next((own for own in node.attrs if setting_name(own) == shared), shared)
 
 

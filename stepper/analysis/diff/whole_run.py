@@ -27,6 +27,14 @@ from stepper.errors import OpError, RunnerCrashError, RunnerError, StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.text import counted
 
+# Each cut is compiled anew, which takes some runtimes many seconds.
+_MOST_CUTS = 120
+# So many single nodes are tried, to see that the runtime can get anything right.
+_MOST_CONTROLS = 3
+
+#: Whether a cut has the fault, from its outputs or from the error that it ended in.
+CutTest = Callable[[Mapping[Tensor, Value] | StepperError], bool]
+
 
 def against_whole_run(
     run: Run, limits: Limits, watch: Stop | None = None, runner: Any = None
@@ -137,17 +145,13 @@ def _cause(stretch: Sequence[Node], search: CutSearch, backend: Backend) -> str:
     return f"{together} another value, and no fewer do: they may be fused"
 
 
-# Each cut is compiled anew, which takes some runtimes many seconds.
-_MOST_CUTS = 120
-# So many single nodes are tried, to see that the runtime can get anything right.
-_MOST_CONTROLS = 3
-
-#: Whether a cut has the fault, from its outputs or from the error that it ended in.
-CutTest = Callable[[Mapping[Tensor, Value] | StepperError], bool]
-
-
 class CutSearch:
-    """The search for the smallest cut that has a fault. `side` has been stepped to its end."""
+    """Finds the fewest nodes that another runtime gets wrong, by having it run cuts of the model.
+
+    A cut is a few nodes as a model of their own, fed with their stepped inputs. It has no outputs
+    but those that the rest of the model needs, so the runtime is free to fuse its nodes as in the
+    whole. `side` has been stepped to its end.
+    """
 
     def __init__(self, side: Side, has_fault: CutTest) -> None:
         self._side = side
@@ -201,7 +205,9 @@ class CutSearch:
             result = self._run(nodes)
             if not isinstance(result, StepperError):
                 self.check_order(result, nodes)
-                if all(self._is_close(*each) or self._is_a_step(*each) for each in result.items()):
+                if all(
+                    self._is_close(*each) or self._is_one_code_off(*each) for each in result.items()
+                ):
                     self._only_round.add(key)
             self._verdicts[key] = is_faulty = self._has_fault(result)
             if not is_faulty and isinstance(result, StepperError):
@@ -233,7 +239,7 @@ class CutSearch:
     def _is_close(self, tensor: Tensor, value: Value) -> bool:
         return compare(self._side.value(tensor), value, self._side.precision[tensor]).excess <= 1
 
-    def _is_a_step(self, tensor: Tensor, value: Value) -> bool:
+    def _is_one_code_off(self, tensor: Tensor, value: Value) -> bool:
         """Whether a tensor of codes, or of their real values, is at most one step off."""
         op, stepped = quantised_op(self._side.backend, tensor.node), self._side.array(tensor)
         if op is None or stepped is None or np.shape(value) != stepped.shape:
@@ -275,18 +281,18 @@ class CutSearch:
         return tensor in closure.graph.outputs or not inside.issuperset(users)
 
     def _thinned(self, nodes: list[Node]) -> list[Node]:
-        """Without the nodes that only happen to be listed between those that matter."""
-        nodes = self._less(nodes, [])
+        """A faulty stretch, without the nodes that only happen to lie between those that matter."""
+        nodes = self._without(nodes, [])
         size = len(nodes) // 2
         while size and not self.is_exhausted:
             listed = nodes[:-1]
             for at in range(0, len(listed), size):
                 if not self.is_exhausted:
-                    nodes = self._less(nodes, listed[at : at + size])
+                    nodes = self._without(nodes, listed[at : at + size])
             size = min(size, len(nodes)) // 2
         return nodes
 
-    def _less(self, nodes: list[Node], dropped: Sequence[Node]) -> list[Node]:
+    def _without(self, nodes: list[Node], dropped: Sequence[Node]) -> list[Node]:
         """What still leads to the last node without those dropped, if that has the fault."""
         allowed = set(nodes) - set(dropped)
         kept = reach(nodes[-1:], lambda node: allowed.intersection(needs(node)))
