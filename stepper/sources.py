@@ -1,4 +1,4 @@
-"""Lines of source code, and whose they are."""
+"""Source lines in stack traces, and whether they are the user's, a library's or stepper's."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _MARKER = re.compile(r"<call(?: of (.*))?>", re.DOTALL)
 
 
 class SourceLine(NamedTuple):
+    """One frame of a stack trace."""
+
     file: str
     line: int
     function: str = ""
@@ -34,7 +36,7 @@ class SourceLine(NamedTuple):
         return self.recorded or "".join(self.file_lines()[self.line - 1 : self.line]).strip()
 
     def file_lines(self) -> list[str]:
-        """A model file may name any path, so only Python source or a notebook's cell is read."""
+        """The file's lines. A model may name any path, so only Python source or a cell is read."""
         return linecache.getlines(self.file) if self.file.lower().endswith((".py", ">")) else []
 
     def __str__(self) -> str:
@@ -51,7 +53,7 @@ class SavedLine(SourceLine):
 
 
 def package_of(file: str) -> str:
-    """The installed package that a file is part of, or nothing."""
+    """The name of the installed package that a file is part of, or "" if there is none."""
     installed = _INSTALLED.search(file)
     return installed[1] if installed else ""
 
@@ -80,7 +82,11 @@ def is_users(file: str) -> bool:
 
 @lru_cache(maxsize=8192)
 def marker(path: str, file: str, line: int) -> Callable[..., Any]:
-    """A function of `(function, args, kwargs)` whose frame stands at a line and names a layer."""
+    """A function of `(function, args, kwargs)` that calls `function` with a made-up stack frame.
+
+    The frame points at a source line and is named after a layer's path. So the stack trace of each
+    op in the call tells which layer made it, which `read_markers` reads back.
+    """
     tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
     for node in ast.walk(tree):
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
@@ -91,9 +97,10 @@ def marker(path: str, file: str, line: int) -> Callable[..., Any]:
 
 
 def read_markers(stack: Iterable[SourceLine]) -> tuple[str, list[SourceLine]]:
-    """The innermost layer's path in a stack, if any, and the stack without stepper's markers.
+    """The path of the innermost layer that `marker` named in a stack, and the stack cleaned up.
 
-    Both stacks have the innermost line last. A marker that stands at a line of the user's stays.
+    Both stacks have the innermost line last. A marker is removed unless it points at the user's
+    code.
     """
     path, lines = "", []
     for line in stack:

@@ -77,7 +77,7 @@ class _NativeCodec(OpCodec[NativeRecord]):
             raise StepperError(f"{node.name} cannot be saved: {node.op} is not an op of stepper's.")
         assert isinstance(node, Operation | _SavedNode)
         fixed = {} if _op_of(node) is None else _printing_nowhere_else(node, node.attrs)
-        fixed = snapshot.text_filter.within(fixed) if traits_of(node).hands_over else fixed
+        fixed = snapshot.text_filter.apply(fixed) if traits_of(node).hands_over else fixed
         return NativeRecord(fixed=_literals(fixed), computed=_literals(node.computed_attrs))
 
     def decode(self, node: Node, record: NativeRecord) -> None:

@@ -12,7 +12,7 @@ from stepper.analysis.training.history import QUANTITIES, Quantity, Trend
 from stepper.page.summaries import number
 
 CHART_WIDTH, CHART_HEIGHT = 216, 104
-#: So many series have a colour and a name, and so many are drawn at all.
+#: How many series get a colour and a name, and how many are drawn at all.
 _NAMED, _MOST_SERIES = 3, 40
 _TITLES: dict[Quantity, str] = {
     "loss": "Loss",
@@ -36,15 +36,15 @@ class Chart(NamedTuple):
     named: list[Line]
     others: list[Line]
     undrawn: int
-    #: Labels by where they stand.
+    #: The labels of the axes, by their coordinates.
     x_ticks: dict[float, str]
     y_ticks: dict[float, str]
-    #: Where some series is not finite.
+    #: The x of each point at which some series is not finite.
     overflows: list[float]
 
 
 def charts_of(trend: Trend) -> list[Chart]:
-    """A chart for each quantity that has a finite value. One call is no history."""
+    """A chart for each quantity that has a finite value, or none if there was only one step."""
     if len(trend["spans"]) < 2:
         return []
     curves = curves_of(trend)

@@ -1,4 +1,7 @@
-"""Fills the templates. Every value is escaped, and cut to a bounded length."""
+"""Puts a report's page together: gathers its parts, and fills the templates with them.
+
+Every value is escaped, and cut to a bounded length.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,22 @@ from stepper.graph import Element, Node, Value
 from stepper.page.charts import CHART_HEIGHT, CHART_WIDTH, Chart, charts_of
 from stepper.page.heat_map import HeatMap, map_of_differences, map_of_nonfinite
 from stepper.page.structure import BOX_HEIGHT, BOX_WIDTH, Diagram, Row, draw, rows_of
-from stepper.page.summaries import ValueSummary, read
+from stepper.page.summaries import ValueSummary, summarize
+from stepper.saving.saver import with_body_nodes
 from stepper.sharing.calls import TrimmedCall, redactor_for, trimmed
 from stepper.sharing.text import Redactor
 from stepper.text import counted, printable
 from stepper.version import __version__
 
 _LONGEST_TEXT = 1000
+#: The most rows in a table, and the most nodes that are marked in the tree of modules.
+MOST_IN_A_TABLE = 200
+_COSTLIEST = 3
+_SOURCE = re.compile(r"(.+?):(\d+): (.+)")
 
 
 def page_of(report: Report, run: Run | None, title: str) -> str:
-    """A report as a whole HTML document. With the call that it is about, it shows more."""
+    """A report as a whole HTML document. Given the report's call, it also shows the graph."""
     templates = Environment(
         loader=PackageLoader("stepper.page", "."),
         autoescape=True,
@@ -74,14 +82,8 @@ def _short(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:start]}…{text[start + 1 - most :]}"
 
 
-#: A table has so many rows at most, and so many nodes are marked in the tree.
-MOST_IN_A_TABLE = 200
-_COSTLIEST = 3
-_SOURCE = re.compile(r"(.+?):(\d+): (.+)")
-
-
 class Excerpt(NamedTuple):
-    """A line that the report names."""
+    """A source line that the report names."""
 
     file: str
     line: str
@@ -90,7 +92,7 @@ class Excerpt(NamedTuple):
 
 @dataclass
 class Contents:
-    """The parts of a page."""
+    """The parts of a page. Any that the report and its call have no data for stays empty."""
 
     facts: list[tuple[str, str]]
     notes: list[str]
@@ -99,13 +101,13 @@ class Contents:
     joins_calls: bool = False
     #: By whose they are: "" for the report's own node, and "reference".
     excerpts: dict[str, Excerpt] = field(default_factory=dict)
-    drawing: Diagram | None = None
+    diagram: Diagram | None = None
     heat_map: HeatMap | None = None
     tree: Row | None = None
 
 
 def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents:
-    """Gather the parts. If the report names a node, the call is replayed."""
+    """Gather the parts of a page. If the report names a node, this runs the call again."""
     # These have tables of their own.
     notes = [*replace(report, ranking=[], outputs=[]).notes, *caveats_of(report)]
     contents = Contents([], notes)
@@ -118,10 +120,10 @@ def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents
     site, unhealthy = report.site, set()
     if site is not None and run is not None and site.outermost in run.closure.position:
         with trimmed([run], report, redactor) as (call,):
-            contents.drawing = drawing = draw(report, site, call.run.closure)
-            replay = PageValues(report, site, call, [box.element for box in drawing.boxes])
-        drawing.label(replay.readings)
-        contents.heat_map, unhealthy = replay.heat_map, replay.unhealthy
+            contents.diagram = diagram = draw(report, site, call.run.closure)
+            values = PageValues(report, site, call, [box.element for box in diagram.boxes])
+        diagram.label(values.summaries)
+        contents.heat_map, unhealthy = values.heat_map, values.unhealthy
     gaps = report.local_gap, report.output_gap, report.whole_run_gap
     if report.compared is not None and report.compared.gap in gaps:
         is_local = report.compared.gap == report.local_gap
@@ -130,12 +132,12 @@ def contents_of(report: Report, run: Run | None, redactor: Redactor) -> Contents
     if run is not None:
         contents.tree = _tree(report, run, unhealthy)
     contents.excerpts = _excerpts(report)
-    # The drawing has the path, and an excerpt its line.
+    # The diagram has the path, and an excerpt its line.
     shown = {"{}:{}: {}".format(*each) for each in contents.excerpts.values()}
     contents.facts = [
         (label, text)
         for label, text in evidence_of(report)
-        if text not in shown and not (label == "path" and contents.drawing)
+        if text not in shown and not (label == "path" and contents.diagram)
     ]
     return contents
 
@@ -147,9 +149,7 @@ def _excerpts(report: Report) -> dict[str, Excerpt]:
 
 
 def _tree(report: Report, run: Run, unhealthy: set[Node]) -> Row | None:
-    order = run.closure.order
-    bodies = dict.fromkeys(g for node in order for body in node.bodies for g in body.with_bodies())
-    nodes = [*order, *(node for body in bodies for node in body.nodes.values())]
+    nodes = with_body_nodes(run.closure.order)
     by_name = {row["node"]: "among the costliest" for row in report.ranking[:_COSTLIEST]}
     by_name |= {row["node"]: "in float32" for row in report.kept[:MOST_IN_A_TABLE]}
     marks = {node: by_name[node.name] for node in nodes if node.name in by_name}
@@ -157,12 +157,15 @@ def _tree(report: Report, run: Run, unhealthy: set[Node]) -> Row | None:
 
 
 class PageValues:
-    """What some elements held, in the pass that the report is about. The run is left as it is."""
+    """Runs a copy of a call, and summarizes the values of the tensors and nodes that are drawn.
+
+    In a loop, they are the values of the iteration that the report is about. No value is kept.
+    """
 
     def __init__(
         self, report: Report, site: Site, call: TrimmedCall, wanted: Collection[Element]
     ) -> None:
-        self.readings: dict[Element, ValueSummary] = {}
+        self.summaries: dict[Element, ValueSummary] = {}
         #: The nodes that gave a NaN or an Inf, in any pass.
         self.unhealthy: set[Node] = set()
         self.heat_map: HeatMap | None = None
@@ -200,12 +203,12 @@ class PageValues:
 
     def _note(self, element: Element | None, value: Value) -> None:
         if element is not None and element in self._wanted:
-            reading = read(self._backend.to_numpy(value))
-            has_no_range = element in self._partial and not reading.health
-            self.readings[element] = ValueSummary(reading.kind) if has_no_range else reading
+            summary = summarize(self._backend.to_numpy(value))
+            has_no_range = element in self._partial and not summary.health
+            self.summaries[element] = ValueSummary(summary.kind) if has_no_range else summary
 
     def _note_arguments(self, frame: Frame, node: Node) -> None:
-        """A variable may have been updated since its own node ran."""
+        """Summarize a node's inputs as it got them, since a variable may have been updated."""
         for tensor, value in zip(argument_tensors(node), frame.arguments(node), strict=False):
             self._note(tensor, value)
 

@@ -1,4 +1,4 @@
-"""Where a tensor's bad elements are, on a grid of bounded size."""
+"""A heat map of where a tensor is not finite or differs, on a grid of bounded size."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WIDTH, _HEIGHT = 768, 224
 
 
 class Cell(NamedTuple):
-    """A block of elements. Those that are all good have no `kind`, and nothing of their values."""
+    """A block of elements of which some are bad. Other blocks have no cell, and so show no data."""
 
     row: int
     column: int
@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 
 @dataclass
 class HeatMap:
-    """A tensor with its last axis across, and all the others down."""
+    """A picture of a tensor, with its last axis across and all the others down."""
 
     tensor: str
     kind: str
@@ -79,7 +79,7 @@ class HeatMapGrid:
         return ",".join(map(str, index))
 
     def reduced(self, how: np.ufunc, measure: Callable[..., Array], *arrays: Array) -> Array:
-        """A measure of the elements, brought together by cell. It takes a row of cells at once."""
+        """Measure each element, and reduce each cell's by `how`. It works a row at a time."""
         tables = [array.reshape(self.down, self.across) for array in arrays]
         starts = range(0, self.across, self.column_step)
         edges = pairwise([*range(0, self.down, self.row_step), self.down])
@@ -94,7 +94,7 @@ class HeatMapGrid:
 
 
 def map_of_nonfinite(name: str, value: Value, index: list[int]) -> HeatMap | None:
-    """A tensor's NaNs and Infs, provided that it has one where the report says."""
+    """A map of a tensor's NaNs and Infs, or None unless it has one at the reported index."""
     array = numbers(value)
     if array is None or not (_has(array, index) and is_float(array.dtype)):
         return None
@@ -112,7 +112,7 @@ def map_of_nonfinite(name: str, value: Value, index: list[int]) -> HeatMap | Non
 
 
 def map_of_differences(compared: Compared, subject: str) -> HeatMap | None:
-    """How far each element is from the one that was expected, if they have one shape."""
+    """A map of each element's distance from the expected one, or None if the shapes differ."""
     gap, expected, actual = compared.gap, numbers(compared.expected), numbers(compared.actual)
     if expected is None or actual is None or expected.shape != actual.shape:
         return None
@@ -141,7 +141,7 @@ def _has(array: Array, index: list[int]) -> bool:
 
 
 def _error(expected: Array, actual: Array) -> Array:
-    """NaN equals NaN, and is infinitely far from all else."""
+    """Absolute differences, in which a NaN equals a NaN and is infinitely far from all else."""
     wide = np.result_type(expected, actual, np.float64)
     with np.errstate(all="ignore"):
         error = np.abs(expected.astype(wide) - actual)

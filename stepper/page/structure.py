@@ -1,4 +1,4 @@
-"""The graph round a report's node: what feeds it, and the fault's way from it to a result."""
+"""The page's two views of a graph: a diagram around the reported node, and a tree of modules."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _GAP_ACROSS, _GAP_DOWN, _WIDE_GAP = 22, 8, 62
 
 @dataclass(eq=False)
 class Box:
-    """A tensor that leads to the report's node, or a node from there on."""
+    """A box in the diagram: a tensor that feeds the reported node, or that node or a later one."""
 
     element: Element
     x: float = 0
     y: float = 0
     is_origin: bool = False
     is_on_path: bool = False
-    reading: ValueSummary | None = None
+    summary: ValueSummary | None = None
     #: How many of its inputs are not drawn, if any are.
     hidden_inputs: int = 0
 
@@ -38,19 +38,19 @@ class Box:
 
     @property
     def name(self) -> str:
-        """A name's end says the most, and a node's only tensor may just add a suffix to it."""
+        """Its name, shortened from the front. A node's only output has the node's name."""
         name, node = self.element.name, self.node
         name = node.name if len(node.outputs) == 1 and name.startswith(node.name) else name
         return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
 
 
 class Edge(NamedTuple):
-    """An arrow, which may stand for a stretch of the path."""
+    """An arrow between two boxes. It may stand for several nodes of the fault's path."""
 
     start: Box
     end: Box
     is_on_path: bool = False
-    #: Says what it passes over, if anything.
+    #: Says what it leaves out, such as "3 more".
     label: str = ""
 
 
@@ -67,84 +67,86 @@ class Diagram:
     def boxes(self) -> list[Box]:
         return [box for column in self.columns for box in column]
 
-    def label(self, readings: Mapping[Element, ValueSummary]) -> None:
-        """Give each box its value's reading, where there is one."""
+    def label(self, summaries: Mapping[Element, ValueSummary]) -> None:
+        """Give each box the summary of its value, where there is one."""
         for box in self.boxes:
-            box.reading = readings.get(box.element)
+            box.summary = summaries.get(box.element)
 
 
 def draw(report: Report, site: Site, closure: Closure) -> Diagram:
-    """Up to five columns: the site's inputs, the site, and its path or else its consumers."""
+    """A diagram of the reported node, its inputs, and the fault's path or else its consumers."""
     origin = Box(site.node, is_origin=True)
-    drawing = Diagram([[origin]])
+    diagram = Diagram([[origin]])
     nodes = closure.graph.nodes
     # The path begins with the site's own name, which in a body may be that of an outer node too.
     path = [nodes[name] for name in report.path[1:] if name in nodes]
     if path:
-        _add_path(drawing, site, path)
+        _add_path(diagram, site, path)
     else:
-        _add_consumers(drawing, origin, None if site.path else closure)
-    while len(drawing.columns) < _COLUMNS and _add_inputs(drawing, None if site.path else closure):
+        _add_consumers(diagram, origin, None if site.path else closure)
+    while len(diagram.columns) < _COLUMNS and _add_inputs(diagram, None if site.path else closure):
         pass
-    _lay_out(drawing)
-    return drawing
+    _lay_out(diagram)
+    return diagram
 
 
-def _add_path(drawing: Diagram, site: Site, path: list[Node]) -> None:
+def _add_path(diagram: Diagram, site: Site, path: list[Node]) -> None:
     shown = path if len(path) <= 2 else [path[0], path[-1]]
-    boxes = [drawing.columns[0][0], *(Box(node, is_on_path=True) for node in shown)]
+    boxes = [diagram.columns[0][0], *(Box(node, is_on_path=True) for node in shown)]
     labels = ["inside" if site.path else "", f"{len(path) - 2:,} more" if len(path) > 2 else ""]
-    drawing.columns += [[box] for box in boxes[1:]]
-    drawing.edges += [
+    diagram.columns += [[box] for box in boxes[1:]]
+    diagram.edges += [
         Edge(*ends, True, label) for ends, label in zip(pairwise(boxes), labels, strict=False)
     ]
 
 
-def _add_consumers(drawing: Diagram, origin: Box, closure: Closure | None) -> None:
+def _add_consumers(diagram: Diagram, origin: Box, closure: Closure | None) -> None:
     users = dict.fromkeys(node for tensor in origin.node.outputs for node in tensor.consumers)
     running = [node for node in users if closure is None or node in closure.position]
     if boxes := [*map(Box, running[:_MOST_BOXES_IN_A_COLUMN])]:
-        drawing.columns.append(boxes)
-        drawing.edges += [Edge(origin, box) for box in boxes]
+        diagram.columns.append(boxes)
+        diagram.edges += [Edge(origin, box) for box in boxes]
 
 
-def _add_inputs(drawing: Diagram, closure: Closure | None) -> bool:
-    """Put a column in front, and say whether there was anything to put."""
+def _add_inputs(diagram: Diagram, closure: Closure | None) -> bool:
+    """Add a first column for the inputs of the present one. Returns whether it had any."""
 
     def inputs_of(box: Box) -> Iterable[Tensor]:
         is_cut = closure is not None and box.node in closure.cut
         return () if is_cut else dict.fromkeys(box.node.inputs)
 
     column: dict[Tensor, Box] = {}
-    for box in drawing.columns[0]:
+    for box in diagram.columns[0]:
         for tensor in inputs_of(box):
             if tensor in column or len(column) < _MOST_BOXES_IN_A_COLUMN:
-                drawing.edges.append(Edge(column.setdefault(tensor, Box(tensor)), box))
+                diagram.edges.append(Edge(column.setdefault(tensor, Box(tensor)), box))
             else:
                 box.hidden_inputs += 1
     if column:
-        drawing.columns.insert(0, [*column.values()])
+        diagram.columns.insert(0, [*column.values()])
     return bool(column)
 
 
-def _lay_out(drawing: Diagram) -> None:
-    pitch, labelled = BOX_HEIGHT + _GAP_DOWN, {edge.end for edge in drawing.edges if edge.label}
-    rows = max(map(len, drawing.columns))
+def _lay_out(diagram: Diagram) -> None:
+    pitch, labelled = BOX_HEIGHT + _GAP_DOWN, {edge.end for edge in diagram.edges if edge.label}
+    rows = max(map(len, diagram.columns))
     x = -_GAP_ACROSS
-    for column in drawing.columns:
+    for column in diagram.columns:
         x += _WIDE_GAP if column[0] in labelled else _GAP_ACROSS
         for row, box in enumerate(column):
             box.x, box.y = x, (row + (rows - len(column)) / 2) * pitch
         x += BOX_WIDTH
-    drawing.width, drawing.height = x, rows * pitch - _GAP_DOWN
+    diagram.width, diagram.height = x, rows * pitch - _GAP_DOWN
 
+
+# The tree of modules
 
 _MOST_ROWS, _MOST_CHILDREN, _DEEPEST = 2000, 250, 16
 
 
 @dataclass
 class Row:
-    """A module, with the counts of all that is inside it."""
+    """A module's row in the tree, with counts of the nodes inside it."""
 
     name: str
     nodes: int
@@ -161,7 +163,11 @@ class Row:
 def rows_of(
     nodes: Iterable[Node], named: Node | None, marks: Mapping[Node, str], unhealthy: Container[Node]
 ) -> Row | None:
-    """The root's row, or None if there are no modules. Outer levels are the last to be cut."""
+    """The tree's root row, or None if there are no modules. A large tree loses inner rows first.
+
+    `named` is the reported node and `marks` has a label for some others, whose modules always get
+    rows. `unhealthy` are the nodes that gave a NaN or an Inf.
+    """
 
     def row_of(module: Module, name: str) -> Row:
         inside = module.all_nodes()
@@ -190,7 +196,7 @@ def rows_of(
 
 
 def _past_empty(module: Module) -> Module:
-    """A module that only holds another shares that one's row, unless it is one of a list."""
+    """Skip down through modules that only wrap another, unless they are items of a list."""
     while len(module.children) == 1 and not (module.nodes or module.name.isdigit()):
         (module,) = module.children.values()
     return module

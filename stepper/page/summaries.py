@@ -1,4 +1,4 @@
-"""A value in the few words that fit a box or a row."""
+"""Short texts for values, which fit a box of the diagram or a row of a table."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class ValueSummary(NamedTuple):
     health: Literal["", "nan", "inf"] = ""
 
 
-def read(value: Value) -> ValueSummary:
-    """The reading of a value in numpy's form."""
+def summarize(value: Value) -> ValueSummary:
+    """Summarize a value in numpy's form."""
     if value is None or is_opaque(value):
         return ValueSummary(describe(value))
     found = statistics(value)
@@ -42,7 +42,7 @@ def range_text(low: float, high: float) -> str:
 
 
 def number(value: float) -> str:
-    """Three digits of a float, and all of a whole number that is not huge."""
+    """A float to three digits, or a whole number under a million in full."""
     value = float(value)
     text = f"{value:z.0f}" if value.is_integer() and abs(value) < 1e6 else f"{value:.3g}"
     return text.replace("nan", "NaN").replace("inf", "Inf")

@@ -1,1 +1,1 @@
-"""Saved calls: folders that hold all that it takes to study a call on another machine."""
+"""The format of a saved call, and all that the frameworks share in writing and reading it."""

@@ -38,28 +38,30 @@ Limit = Annotated[float, Meta(ge=0)] | None
 
 
 class Versioned(Struct):
-    """All that is read of a manifest before it is known to be one that this stepper can read."""
+    """A manifest's version, which is read first, since a newer one may have other fields."""
 
     version: Annotated[int, Meta(ge=1)]
 
 
 class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
+    """`call.json`, which says what a saved call is and lists its files."""
+
     framework: str
     libraries: dict[str, str]
     #: The SHA-256 of each file, but for this one and the report.
     files: dict[str, str]
-    #: The nodes that give the results that they had, since their ops cannot travel.
+    #: The nodes that give stored results, since their ops cannot run from a folder.
     stored: list[str]
     #: The inputs and constants that have zeros wherever the call does not read them.
     partial: tuple[str, ...] = ()
-    #: What the report answers, if there is one. `whole_run` is `diff` of one model.
+    #: The command that made the report, if there is one. `whole_run` is `diff` of one model.
     question: Literal["check", "diff", "whole_run"] | None = None
     rtol: Limit = None
     atol: Limit = None
 
 
 def partial_note(names: Sequence[str]) -> str:
-    """What to tell whoever saves or opens a call that has such inputs."""
+    """Tells the user that these inputs were saved with zeros for their unread elements."""
     return f"It has only the elements of {abridged([*names])} that the call reads. The rest are 0."
 
 
@@ -83,37 +85,37 @@ def save_values(path: Path, values: Mapping[str, Value]) -> None:
 
 
 class Folder:
-    """A folder that someone else may have written."""
+    """Reads a saved call's files, which anyone may have written, and nothing outside them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def has(self, name: str) -> bool:
-        """Whether there is anything of this name."""
+        """Whether the folder has a file, a folder or a link of this name."""
         return (self.path / name).is_symlink() or (self.path / name).exists()
 
     def inside(self, name: str) -> Path:
-        """The path of this name, which no link may lead out of the folder."""
+        """The path of an entry. A name or a link that leads out of the folder is refused."""
         path = self.path / name
         if path.resolve().parent != self.path.resolve():
             raise StepperError(f"{name} leads outside the folder")
         return path
 
     def file(self, name: str) -> Path:
-        """The path of a regular file in the folder, which no command may now write over."""
+        """The path of a regular file in the folder, which from now on no command may overwrite."""
         if not (path := self.inside(name)).is_file():
             raise DamagedError(f"{name} is missing")
         protect(path, "a part of the saved call that is open")
         return path
 
     def verify(self, digests: Mapping[str, str]) -> None:
-        """Refuse files that are not those that were saved."""
+        """Raise `DamagedError` unless each file has the SHA-256 that it was saved with."""
         for name, digest in digests.items():
             if file_digest(self.file(name)) != digest:
                 raise DamagedError(f"{name} is cut off, or has changed since it was saved")
 
     def json(self, name: str, kind: type[T]) -> T:
-        """A JSON file, which must be of this type throughout."""
+        """Read a JSON file, and check all of it against a type."""
         data = self.file(name).read_bytes()
         try:
             return msgspec.convert(json.loads(data), kind, str_keys=True)
@@ -123,7 +125,7 @@ class Folder:
             raise DamagedError(f"{name} is cut off, or is not JSON") from error
 
     def arrays(self, name: str) -> dict[str, Value]:
-        """An archive's values. One that would have been empty is not written."""
+        """An archive's values by name. A missing file is an empty archive."""
         if not self.has(name):
             return {}
         path = self.file(name)

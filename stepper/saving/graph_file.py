@@ -1,7 +1,7 @@
-"""A graph as `graph.json`, for frameworks that have no format which is safe and holds it all.
+"""Writes and reads `graph.json`, for frameworks with no file format that is both safe and whole.
 
-The shape of the graph is the same for all of them. Each says in its own terms, `K`, what computes
-a node, and in `T` what more it knows of a tensor.
+The records mirror `Graph`, `Node` and `Tensor`. A framework supplies two types: `K`, the record of
+a node's kernel, and `T`, anything more that it must know of a tensor, such as its strides.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ class TensorRecord(Record, Generic[T]):
     trainable: bool = False
     may_hold_mask: bool = False
     is_buffer: bool = False
+    #: The framework's own description of it.
     like: T | None = None
 
 
@@ -53,11 +54,11 @@ class NodeRecord(Record, Generic[K, T]):
     #: Entries of `variables.npz`.
     reads: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
-    #: Places in the file's `graphs` and `lines`.
+    #: Indices into the file's `graphs` and `lines`.
     bodies: tuple[Index, ...] = ()
     trace: tuple[Index, ...] = ()
     module: str = ""
-    #: The name of its forward node or, if that was not saved, its place in the file's `absent`.
+    #: The name of its forward node or, if that was not saved, its index in the file's `absent`.
     forward: str | Index | None = None
     meaning: str = ""
     computed_by: str = ""
@@ -88,11 +89,16 @@ class GraphFile(Record, Generic[K, T]):
     graphs: list[GraphRecord[K, T]]
     #: Each has a file, a line's number, a function and the code.
     lines: list[tuple[str, Index, str, str]]
+    #: Forward nodes that were not saved, but that saved gradient nodes refer to.
     absent: list[NodeRecord[K, T]]
 
 
 class GraphWriter(Generic[K, T]):
-    """Describes a part. `kernel` is asked of each node that is neither fed nor a variable."""
+    """Turns a snapshot into a `GraphFile`.
+
+    `kernel` gives the record of each node that is neither fed nor a variable, and `like` the
+    framework's own description of each tensor.
+    """
 
     def __init__(
         self, snapshot: Snapshot, kernel: Callable[[Node], K], like: Callable[[Tensor], T | None]
@@ -104,7 +110,7 @@ class GraphWriter(Generic[K, T]):
         self._places: dict[Graph, int] = {}
 
     def file(self) -> GraphFile[K, T]:
-        """What is to be written."""
+        """The whole contents of `graph.json`."""
         snapshot, inside = self._snapshot, set(self._snapshot.nodes)
         cut = [tensor for tensor in snapshot.feeds if tensor.node not in inside]
         own = [t for t in snapshot.graph.inputs if t.node in inside or t in snapshot.feeds]
@@ -112,8 +118,8 @@ class GraphWriter(Generic[K, T]):
         inputs = [*dict.fromkeys([*own, *fed])]
         self._add(snapshot.graph, snapshot.nodes, cut, inputs, snapshot.outputs, snapshot.targets)
         absent = [self._label(node) for node in self._absent]
-        worded = map(snapshot.text_filter.line, self._lines)
-        lines = [(line.file, line.line, line.function, line.code) for line in worded]
+        filtered = map(snapshot.text_filter.line, self._lines)
+        lines = [(line.file, line.line, line.function, line.code) for line in filtered]
         return GraphFile(self._graphs, lines, absent)
 
     def _add(
@@ -125,11 +131,12 @@ class GraphWriter(Generic[K, T]):
         outputs: Sequence[Tensor],
         targets: Sequence[Element],
     ) -> int:
-        inside, shown, within = set(nodes), set(outputs), self._snapshot.text_filter.within
+        """Add a graph's record, and return its index. Each tensor in `cut` gets a placeholder."""
+        inside, shown, filtered = set(nodes), set(outputs), self._snapshot.text_filter.apply
         tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
         targets = [t for t in dict.fromkeys(targets) if t not in shown]
         record = GraphRecord(
-            within(graph.name),
+            filtered(graph.name),
             [*map(self._placeholder, cut), *(self._node(node, inside) for node in nodes)],
             _names(inputs),
             _names(outputs),
@@ -140,8 +147,8 @@ class GraphWriter(Generic[K, T]):
             graph.sources_float,
             graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
-            {within(key): _as_npy(array, within) for key, array in graph.returned.items()},
-            within(tuple(graph.opaque)),
+            {filtered(key): _as_npy(array, filtered) for key, array in graph.returned.items()},
+            filtered(tuple(graph.opaque)),
             graph.training and training_record(graph.training, tensors, self._literal),
         )
         self._graphs.append(record)
@@ -154,6 +161,7 @@ class GraphWriter(Generic[K, T]):
         return self._places[body]
 
     def _label(self, node: Node) -> NodeRecord[K, T]:
+        """A record with only a node's name, op and origin in the source."""
         trace = tuple(self._lines.setdefault(line, len(self._lines)) for line in node.trace)
         return NodeRecord(node.name, node.op, trace=trace, module=node.module, meaning=node.meaning)
 
@@ -185,8 +193,8 @@ class GraphWriter(Generic[K, T]):
         return record
 
     def _literal(self, value: Any) -> Any:
-        within = self._snapshot.text_filter.within
-        return to_literal(within(value), lambda other: within(str(other)))
+        filtered = self._snapshot.text_filter.apply
+        return to_literal(filtered(value), lambda other: filtered(str(other)))
 
     def _tensor(self, tensor: Tensor) -> TensorRecord[T]:
         return TensorRecord(
@@ -203,9 +211,9 @@ class GraphWriter(Generic[K, T]):
         )
 
 
-def _as_npy(array: Array, reword: Callable[[Any], Any]) -> bytes:
+def _as_npy(array: Array, text_filter: Callable[[Any], Any]) -> bytes:
     if is_text(array.dtype):
-        array = np.array(reword(array.tolist()))
+        array = np.array(text_filter(array.tolist()))
     write_array(file := BytesIO(), array, allow_pickle=False)
     return file.getvalue()
 
@@ -215,9 +223,10 @@ def _names(elements: Sequence[Element]) -> list[str]:
 
 
 class GraphReader(Generic[K, T]):
-    """Builds the graph in a file. Its nodes get their kernels from whoever asked for it."""
+    """Builds the graph in a `GraphFile`. The caller then makes kernels of its `kernels`."""
 
     def __init__(self, file: GraphFile[K, T], node_class: type[Node] = Node) -> None:
+        #: The framework's records, of each node's kernel and of each tensor.
         self.kernels: dict[Node, K] = {}
         self.likes: dict[Tensor, T | None] = {}
         #: By their entries in `variables.npz`.

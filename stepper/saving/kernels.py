@@ -1,4 +1,8 @@
-"""What an op that cannot travel with a saved call gave, and a kernel that gives it again."""
+"""The kernels that saved calls of all frameworks have.
+
+Some ops cannot run from a folder, such as custom ops and callbacks. `ResultLog` notes what they
+take and give as a call is saved, and `StoredResults` gives the same again once it is opened.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from stepper.values.dtypes import float_info, is_float, widened
 #: The share of a tensor's largest element that another machine's rounding may account for, with
 #: the same kind of device and with another.
 TOLERANCE, CROSS_DEVICE_TOLERANCE = 1e-5, 2e-2
-#: What the results of an analysis's trials may take. Those of the call itself are always kept.
+#: The bytes that are logged of an analysis's extra runs. The call's own results are always kept.
 _MOST_FOR_TRIALS = 1 << 28
 
 ToNumpy: TypeAlias = Callable[[Value], Value]
@@ -42,7 +46,7 @@ class ZeroedMemory:
 
 
 class OpCall(NamedTuple):
-    """One run of an op."""
+    """The arguments and the results of one call of an op."""
 
     arguments: Sequence[Value]
     results: Sequence[Value]
@@ -50,51 +54,54 @@ class OpCall(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class StoredResults:
-    """Gives what an op gave for the same arguments, and for any others says that it cannot."""
+    """A kernel that looks up its results by its arguments, and fails for unknown ones."""
 
     cases: Sequence[OpCall]
     to_numpy: ToNumpy
-    slack: float = TOLERANCE
+    tolerance: float = TOLERANCE
 
-    def find(self, values: Sequence[Value], slack: float) -> OpCall | None:
-        """The first case whose arguments are these, but for this share of their size."""
+    def find(self, values: Sequence[Value], tolerance: float) -> OpCall | None:
+        """The first call with these arguments, up to `tolerance` times their largest element."""
         given = [*map(self.to_numpy, values)]
         for case in self.cases:
             known = map(self.to_numpy, case.arguments)
             if len(case.arguments) == len(given) and all(
-                map(_is_near, known, given, [slack] * len(given))
+                map(_is_near, known, given, [tolerance] * len(given))
             ):
                 return case
         return None
 
     def __call__(self, *values: Value) -> Sequence[Value]:
-        if (case := self.find(values, 0.0) or self.find(values, self.slack)) is None:
+        if (case := self.find(values, 0.0) or self.find(values, self.tolerance)) is None:
             raise not_stored()
         return case.results
 
 
 def not_stored() -> NotStoredError:
-    """The error of an op that has been given other inputs than any it was saved with."""
+    """The error for an op whose stored results are all for other inputs."""
     return NotStoredError(
         "it cannot run here, and its saved results are for other inputs. "
         "Inject its outputs to go on."
     )
 
 
-def _is_near(known: Value, given: Value, slack: float) -> bool:
+def _is_near(known: Value, given: Value, tolerance: float) -> bool:
     if [a.dtype for a in arrays_in(known)] != [a.dtype for a in arrays_in(given)]:
         return False
     if not (gap := largest_difference(known, given)):
         return True
-    if not (slack and isinstance(known, np.ndarray) and is_float(known.dtype)):
+    if not (tolerance and isinstance(known, np.ndarray) and is_float(known.dtype)):
         return False
     numbers = widened(known)
     largest = float(np.abs(numbers).max(initial=0, where=np.isfinite(numbers)))
-    return gap <= max(slack, 2 * float(float_info(known.dtype).eps)) * largest
+    return gap <= max(tolerance, 2 * float(float_info(known.dtype).eps)) * largest
 
 
 class ResultLog:
-    """What some of a part's nodes take and give, or how they fail. It runs if there are any."""
+    """Runs a snapshot and its analysis, and logs the calls and errors of some of its nodes.
+
+    Nothing runs if there are no such nodes.
+    """
 
     def __init__(self, snapshot: Snapshot, nodes: Sequence[Node]) -> None:
         self.cases: dict[Node, list[OpCall]] = {node: [] for node in nodes}
@@ -104,17 +111,17 @@ class ResultLog:
         self._is_trial = False
         with ExitStack() as undo:
             for node in nodes:
-                undo.enter_context(replaced(node, "compute", self._noting(node)))
+                undo.enter_context(replaced(node, "compute", self._logging(node)))
             if nodes:
                 snapshot.replay()
                 self._is_trial = True
                 snapshot.analyse()
 
-    def _noting(self, node: Node) -> Kernel:
+    def _logging(self, node: Node) -> Kernel:
         compute, cases = node.compute, self.cases[node]
         assert compute is not None
 
-        def note(*values: Value) -> Sequence[Value]:
+        def log(*values: Value) -> Sequence[Value]:
             try:
                 results = compute(*values)
             except Exception as error:
@@ -126,4 +133,4 @@ class ResultLog:
                     cases.append(OpCall(values, [*results]))
             return results
 
-        return note
+        return log

@@ -19,12 +19,12 @@ class NotALiteralError(TypeError):
 
 
 def refuse(value: Any) -> NoReturn:
-    """Say that a value is no literal."""
+    """Raise `NotALiteralError` for a value."""
     raise NotALiteralError(type(value).__name__)
 
 
 def to_literal(value: Any, other: Callable[[Any], Any] = refuse) -> Any:
-    """A value as JSON. `other` gives the form of each part that is none of Python's or numpy's."""
+    """A value as JSON. `other` encodes each part whose type is neither Python's nor numpy's."""
 
     def each(items: Any) -> list[Any]:
         return [to_literal(item, other) for item in items]

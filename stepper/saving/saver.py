@@ -1,4 +1,4 @@
-"""What is saved of a run: all of it, or a few nodes. And what an importer does to save it."""
+"""The interface between a saved call and a framework: what each gives the other."""
 
 from __future__ import annotations
 
@@ -19,38 +19,46 @@ from stepper.values.dtypes import Array
 
 
 class TextFilter:
-    """How the text in a graph is written. This class leaves it as it is."""
+    """Changes a graph's text as it is saved. This one changes nothing, unlike a `Redactor`."""
 
     def line(self, line: SourceLine) -> SourceLine:
-        """A line of a node's trace."""
+        """A line of a node's stack trace, as it is to be saved."""
         return line
 
     def message(self, text: str) -> str:
-        """An error's message."""
+        """An error's message, as it is to be saved."""
         return text
 
-    def within(self, value: Any) -> Any:
-        """Any other text, or a list, tuple or dict with text in it."""
+    def apply(self, value: Any) -> Any:
+        """Any other text, or a list, tuple or dict with text in it, as it is to be saved."""
         return value
+
+
+def with_body_nodes(nodes: Sequence[Node]) -> list[Node]:
+    """These nodes, and then each node in their loops' and branches' bodies, once."""
+    bodies = dict.fromkeys(body for node in nodes for body in node.bodies)
+    return [*nodes, *dict.fromkeys(node for body in bodies for node in body.all_nodes())]
 
 
 @dataclass
 class Snapshot:
-    """Some of a graph's nodes, with all that they start from."""
+    """What is to be saved: all or some of a graph's nodes, and the values that they start from."""
 
     backend: Backend
     graph: Graph
-    #: In order. A tensor that they take from any other node is among the `feeds`, or is a weight.
+    #: In the order in which they run.
+    #: A tensor that they take from any other node is among the `feeds`, or is a weight.
     nodes: Sequence[Node]
     feeds: Mapping[Tensor, Value]
     states: Mapping[State, Value]
     outputs: Sequence[Tensor]
     targets: Sequence[Element]
     effects: Effects = field(default_factory=Effects)
-    #: These run the nodes, and then what found the fault, for the sake of ops that cannot travel.
+    #: One runs the nodes, and the other the analysis that found the fault. They are called only
+    #: to log the results of ops that cannot run from a folder.
     replay: Callable[[], object] = lambda: None
     analyse: Callable[[], object] = lambda: None
-    #: The outputs' values by name, as far as they are at hand.
+    #: The outputs' values by name, for `actual.npz`, as far as they were computed.
     results: Mapping[str, Value] = field(default_factory=dict)
     text_filter: TextFilter = field(default_factory=TextFilter)
     #: For each input or constant that has zeros where it is never read, a mask of the rest.
@@ -59,8 +67,7 @@ class Snapshot:
     @cached_property
     def all_nodes(self) -> list[Node]:
         """Its nodes, and those in their bodies."""
-        bodies = (body for node in self.nodes for body in node.bodies)
-        return [*self.nodes, *dict.fromkeys(node for body in bodies for node in body.all_nodes())]
+        return with_body_nodes(self.nodes)
 
     @cached_property
     def state_names(self) -> dict[State, str]:
@@ -70,26 +77,30 @@ class Snapshot:
 
 
 class StartValues(NamedTuple):
-    """What a saved call begins with, by name and in numpy form."""
+    """The values that a saved call begins with, by name and in numpy form."""
 
     inputs: dict[str, Value]
     variables: dict[str, Value]
     #: The outputs of the framework's own run, if that is what the call was compared with.
-    whole: dict[str, Value]
+    whole_run_outputs: dict[str, Value]
 
 
 class Saver(Protocol):
-    """An importer's `saved` module. The inputs and the variables are written for it."""
+    """An importer's module `saved`, which saves its graphs but not their inputs or variables."""
 
+    #: The name of the file that holds the graph.
     GRAPH_FILE: str
-    #: Whether a few nodes' weights go in that file. If not, they are inputs like any other.
+    #: Whether `extract` puts weights in that file. If not, they are saved as inputs.
     HAS_WEIGHTS: bool
 
     def write(self, snapshot: Snapshot, folder: Path) -> Sequence[Node]:
-        """Write the nodes and their constants. Returns those whose results are stored instead."""
+        """Write the nodes and their constants into a folder.
+
+        Returns the nodes that cannot run from there, and whose results are stored instead.
+        """
 
     def read(self, folder: Folder, start: StartValues) -> OpenedFolder:
-        """Open what `write` wrote, running none of it. Any error is taken for damage.
+        """Open what `write` wrote, running none of it. Any exception means a damaged folder.
 
         Any keyword arguments that it adds are the options of `st.load`.
         """
@@ -107,20 +118,22 @@ class ReplayBackend(Backend, WholeRun):
 
     starts: Mapping[State, Value]
     #: The outputs of the framework's own run by name, if they were saved.
-    whole: Mapping[str, Value] = {}
+    whole_run_outputs: Mapping[str, Value] = {}
 
     def begin_with(self, start: StartValues, states: Mapping[str, State]) -> None:
-        """Take a saved call's values, which need only be in numpy's form."""
-        self.whole = start.whole
+        """Take a saved call's inputs and variables. `states` are by their names in the archive."""
+        self.whole_run_outputs = start.whole_run_outputs
         self.starts = {state: start.variables.get(name) for name, state in states.items()}
         for name, value in start.inputs.items():
             tensor = self.graph.tensors[name]
             self.example_feeds[tensor] = self.from_numpy(value, tensor)
 
     def run_whole(self, feeds: Mapping[Tensor, Value]) -> Sequence[Value]:
-        if not self.whole or any(self.example_feeds.get(t) is not v for t, v in feeds.items()):
+        if not self.whole_run_outputs or any(
+            self.example_feeds.get(t) is not v for t, v in feeds.items()
+        ):
             raise StepperError(WholeRun.if_missing)
-        return [self.from_numpy(self.whole[t.name], t) for t in self.graph.outputs]
+        return [self.from_numpy(self.whole_run_outputs[t.name], t) for t in self.graph.outputs]
 
     def home(self, state: State) -> Hashable:
         # Nothing is ever written, so no two runs share a variable.

@@ -32,7 +32,10 @@ class TrainingRecord(Record):
 def training_record(
     training: Training, saved: Container[Tensor], literal: Callable[[Any], Any]
 ) -> TrainingRecord:
-    """What a step's record says of the `saved` tensors. `literal` makes any text fit to write."""
+    """The record of a training step, without any tensor that is not among the `saved`.
+
+    `literal` turns a value into JSON, and filters the text in it.
+    """
 
     def name(tensor: Tensor | None) -> str | None:
         return tensor.name if tensor is not None and tensor in saved else None

@@ -1,1 +1,1 @@
-"""Takes out of a call and its report what must not reach whoever gets a saved call or a page."""
+"""Saves a call for someone else and opens it again, leaving out what they must not see."""

@@ -1,11 +1,11 @@
-"""Trims a call to what someone else may see: the elements that it reads, and no freed memory."""
+"""Takes out of a call what someone else must not see: unread data, freed memory and source."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -24,6 +24,7 @@ from stepper.errors import OpError, RecordedPathWarning
 from stepper.graph import Element, Graph, Node, Role, Tensor, Value
 from stepper.patches import replaced
 from stepper.saving.kernels import ZeroedMemory
+from stepper.saving.saver import with_body_nodes
 from stepper.sharing.elements import elements_read, picks
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine
@@ -39,7 +40,7 @@ _FEWEST_EXAMPLES = 50
 
 
 class TrimmedCall(NamedTuple):
-    """A call that computes what the original did, with zeros for what it never reads."""
+    """A call that computes what the original did, with zeros for the elements it never reads."""
 
     run: Run
     #: For each tensor that is only partly there, a mask of the elements that are.
@@ -48,14 +49,13 @@ class TrimmedCall(NamedTuple):
 
 @contextmanager
 def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator[list[TrimmedCall]]:
-    """A call, or both sides of a comparison, trimmed for the length of a `with` block."""
+    """Trim a call, or both sides of a comparison. Their graphs are restored after the block."""
     blamed = _blamed(report)
-    with ExitStack() as undo, warnings.catch_warnings():
-        warnings.simplefilter("ignore", RecordedPathWarning)
+    with ExitStack() as undo, without_path_warnings():
         for run in runs:
             undo.enter_context(zeroing_empty_memory(run, blamed))
-        runs = [undo.enter_context(_from_its_batch(run, blamed)) for run in runs]
-        sources = [_sources(run) for run in runs]
+        runs = [undo.enter_context(_starting_from_batch(run, blamed)) for run in runs]
+        sources = [_data_sources(run) for run in runs]
         masks = [elements_read(run, each) for run, each in zip(runs, sources, strict=True)]
         if len(runs) == 2:
             _keep_what_either_reads(runs, sources, masks)
@@ -74,10 +74,15 @@ def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator
         yield calls
 
 
+def without_path_warnings() -> AbstractContextManager[object]:
+    """A `with` block in which a replay does not warn that Python might have taken another path."""
+    return warnings.catch_warnings(action="ignore", category=RecordedPathWarning)
+
+
 def masked(
     backend: Backend, tensor: Tensor, value: Value, mask: Array | bool, keeps_faults: bool = False
 ) -> Value:
-    """A stored value with zeros outside a mask, but for NaNs and Infs if it `keeps_faults`."""
+    """A value with zeros outside a mask. With `keeps_faults`, NaNs and Infs there are kept."""
     array = np.asarray(backend.to_numpy(value))
     if is_text(array.dtype):
         kept = np.full(array.shape, array.flat[0][:0] if array.size else "", array.dtype)
@@ -113,12 +118,6 @@ def _downstream(nodes: Iterable[Node]) -> set[Node]:
     return reach(nodes, lambda node: [user for t in node.outputs for user in t.consumers])
 
 
-def _all_nodes(run: Run) -> list[Node]:
-    order = run.closure.order
-    bodies = dict.fromkeys(body for node in order for body in node.bodies)
-    return [*order, *dict.fromkeys(node for body in bodies for node in body.all_nodes())]
-
-
 def _size(tensor: Tensor) -> int:
     return math.prod(size for size in tensor.shape or () if isinstance(size, int))
 
@@ -128,9 +127,9 @@ def _size(tensor: Tensor) -> int:
 
 @contextmanager
 def zeroing_empty_memory(run: Run, blamed: Collection[str] = ()) -> Iterator[None]:
-    """Have the ops that give uninitialized memory give zeros, and any NaN that is blamed."""
+    """Make ops such as `empty` give zeros, but for the NaNs and Infs of a `blamed` one."""
     with ExitStack() as undo:
-        for node in _all_nodes(run):
+        for node in with_body_nodes(run.closure.order):
             if node.word == "empty" and node.compute is not None:
                 blank = partial(
                     masked,
@@ -144,7 +143,7 @@ def zeroing_empty_memory(run: Run, blamed: Collection[str] = ()) -> Iterator[Non
 
 
 def values_from_zeroed_memory(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, Value]:
-    """Those of these computed tensors that follow from uninitialized memory, had it held zeros."""
+    """Recompute the tensors that depend on uninitialized memory, as if it held zeros."""
     after = _downstream(node for node in run.root.done if node.word == "empty")
     wanted = {t for t in tensors if t.node in after and t not in run.root.given}
     values: dict[Tensor, Value] = {}
@@ -154,8 +153,7 @@ def values_from_zeroed_memory(run: Run, tensors: Iterable[Tensor]) -> dict[Tenso
         return len(values) == len(wanted)
 
     if wanted:
-        with zeroing_empty_memory(run), warnings.catch_warnings(), suppress(OpError):
-            warnings.simplefilter("ignore", RecordedPathWarning)
+        with zeroing_empty_memory(run), without_path_warnings(), suppress(OpError):
             trial = run.trial(muted=True)
             for tensor in wanted:
                 trial.advance(collect, tensor.node)
@@ -166,7 +164,7 @@ def values_from_zeroed_memory(run: Run, tensors: Iterable[Tensor]) -> dict[Tenso
 # Data
 
 
-def _setup(graph: Graph) -> set[Node]:
+def _setup_nodes(graph: Graph) -> set[Node]:
     """The ops that a recording ran before its call began, such as those that made the batch."""
     if not graph.is_recording:
         return set()
@@ -192,18 +190,18 @@ def _takes_a_batch(node: Node) -> bool:
 
 
 @contextmanager
-def _from_its_batch(run: Run, blamed: Collection[str]) -> Iterator[Run]:
-    """A recording that starts from its batch, and not from the data that the batch was made of."""
+def _starting_from_batch(run: Run, blamed: Collection[str]) -> Iterator[Run]:
+    """A recorded call without the ops that made its batch from a data set, and fed that batch."""
     closure, graph = run.closure, run.closure.graph
-    guilty = _downstream(node for node in closure.order if node.name in blamed)
-    setup = _setup(graph).intersection(closure.order) - guilty - closure.cut
+    affected = _downstream(node for node in closure.order if node.name in blamed)
+    setup = _setup_nodes(graph).intersection(closure.order) - affected - closure.cut
     # A weight that was made there has a node of its own name, and is kept whole.
     setup = {node for node in setup if node.op != "identity"}
     if not setup:
         yield run
         return
     # What the program printed or kept as it set up is no part of the call.
-    inputs = (tensor for tensor in run.context.feeds if tensor.node not in guilty)
+    inputs = (tensor for tensor in run.context.feeds if tensor.node not in affected)
     made = (tensor for node in setup for tensor in node.outputs)
     dropped = {*inputs, *setup, *made} - {*leaves(run.fetches)}
     with ExitStack() as undo:
@@ -222,7 +220,7 @@ def _from_its_batch(run: Run, blamed: Collection[str]) -> Iterator[Run]:
 
 
 def _batch(run: Run, setup: set[Node], targets: Sequence[Element]) -> dict[Tensor, Value]:
-    """The last values of a setup that come from something larger, or that the call picks from."""
+    """The setup's results to feed in its place: those cut from larger data, or indexed later."""
 
     def narrows(node: Node) -> bool:
         return any(_size(t) < max(map(_size, node.inputs), default=0) for t in node.outputs)
@@ -246,11 +244,11 @@ def _without(items: Iterable[T], left_out: Container[object]) -> list[T]:
     return [item for item in items if item not in left_out]
 
 
-def _sources(run: Run) -> dict[Tensor, Value]:
-    """A call's inputs and large constants. Variables are weights, as ONNX's constants are."""
+def _data_sources(run: Run) -> dict[Tensor, Value]:
+    """A call's inputs and large constants, but no weights: no variable or ONNX constant."""
     constants = {
         node.outputs[0]: node.compute()[0]
-        for node in ([] if run.backend.saved_as == "onnx" else _all_nodes(run))
+        for node in ([] if run.backend.saved_as == "onnx" else with_body_nodes(run.closure.order))
         if node.role is Role.CONSTANT and node.compute and _size(node.outputs[0]) > _LARGEST_SETTING
     }
     feeds = run.context.feeds.items()
@@ -262,7 +260,7 @@ def _keep_what_either_reads(
     sources: Sequence[dict[Tensor, Value]],
     masks: Sequence[dict[Tensor, Array]],
 ) -> None:
-    """Two sides that were given the same table must still have the same one."""
+    """Widen the masks, so that two sides that had the same table still have the same one."""
     for ours, theirs in ((0, 1), (1, 0)):
         partly_read = [tensor for tensor in sources[ours] if tensor in masks[ours]]
         for tensor, (other, value) in product(partly_read, sources[theirs].items()):
@@ -278,10 +276,9 @@ def _keep_what_either_reads(
 
 
 def elements_read_so_far(run: Run) -> dict[Tensor, Array]:
-    """For a call that is stopped part way, masks for the tensors that it reads only in part."""
-    sources = _sources(run)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RecordedPathWarning)
+    """For a call that is stopped part way, a mask for each tensor that it reads only in part."""
+    sources = _data_sources(run)
+    with without_path_warnings():
         masks = elements_read(run, sources)
     # A body has its own tensor for a table that it is handed.
     by_id = {id(sources[tensor]): masks[tensor] for tensor in masks.keys() & sources.keys()}
@@ -295,9 +292,9 @@ def elements_read_so_far(run: Run) -> dict[Tensor, Array]:
 def redactor_for(
     runs: Sequence[Run], report: Report | None, named: Iterable[Node] = ()
 ) -> Redactor:
-    """What words a report, its calls, and some `named` nodes of those, for someone else."""
+    """A redactor that keeps only the source lines of the model, the fault and `named` nodes."""
     blamed = {node.name for node in named} | (set() if report is None else _blamed(report))
-    nodes = [node for run in runs for node in _all_nodes(run)]
+    nodes = [node for run in runs for node in with_body_nodes(run.closure.order)]
     shown = {line for run in runs for line in _lines_shown(run, blamed)}
     names = [text for node in nodes for text in (node.name, node.op, node.module)]
     names += [tensor.name for node in nodes for tensor in node.outputs]
@@ -306,14 +303,14 @@ def redactor_for(
 
 def _lines_shown(run: Run, blamed: Collection[str]) -> Iterator[SourceLine]:
     """The lines of the model and of the fault. Those that only made an input are not among them."""
-    graph, nodes = run.closure.graph, _all_nodes(run)
-    guilty = _downstream(node for node in nodes if node.name in blamed and node.role is Role.OP)
+    graph, nodes = run.closure.graph, with_body_nodes(run.closure.order)
+    affected = _downstream(node for node in nodes if node.name in blamed and node.role is Role.OP)
     if graph.is_recording:
         # Any tensor that an eager program has made is an input of the recording.
         starts = [node for node in nodes if node.role is Role.VARIABLE or node.module]
     else:
         starts = [node for node in nodes if node.role not in (Role.OP, Role.CONSTANT)]
-    for node in guilty | (_downstream(starts) - _setup(graph)):
+    for node in affected | (_downstream(starts) - _setup_nodes(graph)):
         # What only hands a function's results back has the line that called the function.
         only_returns = node.word in ("identity", "noop") and node.name not in blamed
         if node.role is Role.OP and not only_returns:
@@ -321,7 +318,7 @@ def _lines_shown(run: Run, blamed: Collection[str]) -> Iterator[SourceLine]:
 
 
 def _redacted_messages(run: Run, redactor: Redactor) -> dict[Tensor, Value]:
-    """New values for the constants whose text no result depends on, such as an assertion's."""
+    """Redacted values for the text constants that no result depends on, such as messages."""
 
     def only_quotes(node: Node) -> bool:
         is_stored = node.role is Role.EFFECT and all(
@@ -330,11 +327,11 @@ def _redacted_messages(run: Run, redactor: Redactor) -> dict[Tensor, Value]:
         return is_stored or traits_of(node).hands_over or not (node.outputs or node.updates)
 
     new = {}
-    for node in _all_nodes(run):
+    for node in with_body_nodes(run.closure.order):
         for tensor in node.outputs if node.role is Role.CONSTANT and node.compute else ():
             is_quoted = tensor.consumers and all(map(only_quotes, tensor.consumers))
             if is_quoted and tensor.dtype is not None and is_text(tensor.dtype):
                 assert node.compute is not None
                 texts = np.asarray(run.backend.to_numpy(node.compute()[0]), object).tolist()
-                new[tensor] = run.backend.from_numpy(redactor.within(texts), tensor)
+                new[tensor] = run.backend.from_numpy(redactor.apply(texts), tensor)
     return new

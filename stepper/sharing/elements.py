@@ -40,7 +40,7 @@ _NOT_DENSE = ("is_meta", "is_mkldnn", "is_quantized", "is_sparse", "is_sparse_cs
 
 
 def picks(node: Node) -> bool:
-    """Whether a node's op may take only some of a table's elements."""
+    """Whether a node's op may take only some of its input's elements, as indexing does."""
     traits = traits_of(node)
     if node.word in ("stack", "label_loss"):
         return False
@@ -48,14 +48,14 @@ def picks(node: Node) -> bool:
 
 
 def moves(node: Node) -> bool:
-    """Whether a node's op may just pass on the elements of a table, scale them, or ignore them."""
+    """Whether a node's op may only pass on its input's elements, scale them, or ignore them."""
     traits = traits_of(node)
     is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING | _SCALING
     return node.role is Role.OP and not node.bodies and (is_known or picks(node))
 
 
-class _Move(NamedTuple):
-    """One run of an op that takes a table at position `slot` of its arguments."""
+class _TableUse(NamedTuple):
+    """One call of an op that moves elements, with the table at index `slot` of its arguments."""
 
     node: Node
     arguments: Sequence[Value]
@@ -70,20 +70,20 @@ class _Move(NamedTuple):
 
 @dataclass(eq=False)
 class _Table:
-    """An input or a constant, or what ops that move elements have made of one."""
+    """A value whose reads are tracked: an input, a constant, or a slice or reshape of one."""
 
     tensor: Tensor
     value: Value
     #: How many elements that input or constant has.
     source_size: int
     is_scaled: bool = False
-    moves: list[_Move] = field(default_factory=list)
+    moves: list[_TableUse] = field(default_factory=list)
     #: A mask of the elements that are read, or True for all of them and False for none.
     read: Array | bool = False
 
 
 class ReadTracker:
-    """Is told of each node that runs, and then gives a mask for each tensor that is partly read."""
+    """Finds which elements of some values are read. Tell it of each node, then call `masks`."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -95,7 +95,7 @@ class ReadTracker:
         self._by_tensor: dict[Tensor, _Table] = {}
 
     def follow(self, tensor: Tensor, value: Value) -> None:
-        """Follow an input or a constant. A constant in a loop is given again in each pass."""
+        """Track an input or a constant. A constant in a loop is given again in each pass."""
         if tensor.form == "dense" and (size := self._size(value)):
             table = self._by_tensor.get(tensor) or self._by_id.get(id(value))
             table = table or self._add(tensor, value, size)
@@ -109,7 +109,7 @@ class ReadTracker:
                 table.read = True
 
     def note_result(self, value: Value) -> None:
-        """Note a value that the program keeps. To write into a buffer is not to read the rest."""
+        """Note a value that the program keeps. That reads a slice, but not a whole buffer."""
         table = self._by_id.get(id(value))
         if table and (table.is_scaled or self._size(value) < table.source_size):
             table.read = True
@@ -118,7 +118,7 @@ class ReadTracker:
         self, node: Node, arguments: Sequence[Value], results: Sequence[Value], is_outermost: bool
     ) -> None:
         """Note a node that has run, and that has no bodies."""
-        slot = self._slot(node, arguments, results)
+        slot = self._table_position(node, arguments, results)
         self.read_whole(value for place, value in enumerate(arguments) if place != slot)
         table = None if slot is None else self._by_id.get(id(arguments[slot]))
         if slot is None or table is None or table.read is True:
@@ -131,11 +131,11 @@ class ReadTracker:
                 self._by_tensor[tensor] = result
             made.append(result)
         if made != [table]:
-            table.moves.append(_Move(node, arguments, slot, made))
+            table.moves.append(_TableUse(node, arguments, slot, made))
 
     def note_not_run(self, node: Node, arguments: Sequence[Value]) -> None:
-        """Note a node that failed, or that follows one. It needs all but its table."""
-        slot = self._slot(node, arguments) if picks(node) else None
+        """Note a node that failed or never ran. It reads all but a table that it indexes."""
+        slot = self._table_position(node, arguments) if picks(node) else None
         self.read_whole(value for place, value in enumerate(arguments) if place != slot)
 
     def masks(self) -> dict[Tensor, Array]:
@@ -162,7 +162,7 @@ class ReadTracker:
             self._tables.append(table)
         return table
 
-    def _slot(
+    def _table_position(
         self, node: Node, arguments: Sequence[Value], results: Sequence[Value] = ()
     ) -> int | None:
         """Which of a node's arguments is the table, if its op only moves elements."""
@@ -197,7 +197,7 @@ class ReadTracker:
 
 
 def _positions_read(
-    backend: Backend, table: _Table, array: Array, used: Sequence[_Move]
+    backend: Backend, table: _Table, array: Array, used: Sequence[_TableUse]
 ) -> Array | None:
     """The flat positions that some ops' used results come from, or None if the ops do more."""
     results = [result for move in used for result in move.results]
@@ -244,7 +244,7 @@ def _positions_read(
 
 
 def _base(dtype: DType) -> int:
-    """So many whole numbers, from 0 on, are sure to fit a dtype."""
+    """How many whole numbers, from 0 on, a dtype is sure to hold exactly."""
     if is_float(dtype):
         return 1 << min(int(float_info(dtype).nmant) + 1, 24)
     if dtype.kind in "iu":
@@ -257,9 +257,9 @@ def _same(first: Array, second: Array) -> Array:
 
 
 def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
-    """Masks for those of a call's inputs and constants that it reads only in part, and their views.
+    """A mask for each input or constant that a call reads only in part, and for its views.
 
-    The call runs once more, unless some op plainly computes with each of them.
+    This runs the call once more, unless the graph alone shows that each one is read whole.
     """
     closure, feeds = run.closure, run.context.feeds
 
@@ -291,7 +291,7 @@ def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
 
 
 class _ReadObserver:
-    """Tells a tracker what a run does. A loop or a branch reads what it does not just hand on."""
+    """Tells a tracker of each node that runs, and of what loops and branches hand on."""
 
     def __init__(self, tracker: ReadTracker, run: Run, followed: set[Tensor]) -> None:
         self._tracker, self._followed = tracker, followed

@@ -1,4 +1,4 @@
-"""Opens a saved call, which anyone may have written."""
+"""Opens a saved call, which anyone may have written, and compares its verdict with a replay's."""
 
 from __future__ import annotations
 
@@ -42,11 +42,13 @@ from stepper.text import abridged, one_line
 
 #: All that `extract` wrote for an ONNX model before there was a manifest.
 _FIRST_EXTRACT = {INPUTS, "model.onnx"}
+#: The report of `check` that each open call was saved with.
+CHECKED: WeakKeyDictionary[Backend, Report] = WeakKeyDictionary()
 
 
 @dataclass
 class SavedCall:
-    """A folder that is open."""
+    """A saved call that has been opened, with the report that it was saved with, if any."""
 
     backend: Backend
     manifest: Manifest
@@ -54,7 +56,7 @@ class SavedCall:
 
 
 def saver_of(framework: str) -> Saver:
-    """What writes and reads the graphs of this kind."""
+    """The module that writes and reads a framework's graphs."""
     if framework == "native":
         return native
     for each in FRAMEWORKS:
@@ -71,10 +73,10 @@ def is_saved_call(path: Path) -> bool:
 
 
 def reference_side(path: Path) -> Path:
-    """What a path stands for as the reference of `diff`. A saved comparison has one of its own."""
+    """What to open if a path is `diff`'s reference: for a saved `diff`, its inner folder."""
     if not is_saved_call(path):
         return path
-    with _explained(path):
+    with _errors_in_one_line(path):
         if _manifest(folder := Folder(path.expanduser())).question != "diff":
             return path
         if not is_saved_call(inner := folder.inside(REFERENCE)):
@@ -83,7 +85,7 @@ def reference_side(path: Path) -> Path:
 
 
 def open_backend(path: Path, tell: Callable[[str], None], **options: Any) -> Backend:
-    """A model file or a saved call. `tell` is given what the user should know of the latter."""
+    """Open a model file or a saved call. `tell` gets any notes on a saved call, for the user."""
     if not is_saved_call(path):
         return open_model(path, **options)
     return open_call(path, tell, **options).backend
@@ -92,30 +94,30 @@ def open_backend(path: Path, tell: Callable[[str], None], **options: Any) -> Bac
 def open_call(path: Path, tell: Callable[[str], None], **options: Any) -> SavedCall:
     """Open a folder, running none of its code. The options are those of `st.load`."""
     folder = Folder(path.expanduser())
-    with _explained(path):
-        listing = _manifest(folder)
-        folder.verify(listing.files)
-        whole = folder.arrays(EXPECTED) if listing.question == "whole_run" else {}
+    with _errors_in_one_line(path):
+        manifest = _manifest(folder)
+        folder.verify(manifest.files)
+        whole = folder.arrays(EXPECTED) if manifest.question == "whole_run" else {}
         start = StartValues(_inputs(folder), folder.arrays(VARIABLES), whole)
-        read = saver_of(listing.framework).read
+        read = saver_of(manifest.framework).read
         for option in options.keys() - inspect.signature(read).parameters.keys():
             raise StepperError(f"the option {option} does not apply to this kind of call")
         backend, notes = read(folder, start, **options)
         Session(backend).start()
         report = _report(folder) if folder.has(REPORT) else None
-    if report is not None and listing.question == "check":
+    if report is not None and manifest.question == "check":
         CHECKED[backend] = report
-    if listing.stored and not options.get("custom_ops"):
-        notes = [*notes, f"These nodes give their stored results: {abridged(listing.stored)}."]
-    if listing.partial:
-        notes = [*notes, partial_note(listing.partial)]
+    if manifest.stored and not options.get("custom_ops"):
+        notes = [*notes, f"These nodes give their stored results: {abridged(manifest.stored)}."]
+    if manifest.partial:
+        notes = [*notes, partial_note(manifest.partial)]
     for note in notes:
         tell(one_line(f"{path}: {note}"))
-    return SavedCall(backend, listing, report)
+    return SavedCall(backend, manifest, report)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _errors_in_one_line(path: Path) -> Iterator[None]:
     """Turn whatever a folder's contents can raise into one line."""
     try:
         yield
@@ -144,6 +146,7 @@ def _manifest(folder: Folder) -> Manifest:
 
 
 def _inputs(folder: Folder) -> dict[str, Value]:
+    """The inputs by name, with zeros for any rows that were not saved."""
     inputs = folder.arrays(INPUTS)
     for name, is_saved in folder.arrays(ROWS).items():
         rows = inputs[name]
@@ -165,11 +168,10 @@ def _report(folder: Folder) -> Report:
     return report
 
 
-#: The report of `check` that each open call was saved with.
-CHECKED: WeakKeyDictionary[Backend, Report] = WeakKeyDictionary()
+# The verdict of a replay, and the one that was saved
 
 
-def is_as_saved(run: Run) -> bool:
+def _is_as_saved(run: Run) -> bool:
     """Whether a run has its backend's own feeds and fetches, and no injection."""
     feeds, own, graph = run.context.feeds, run.backend.example_feeds, run.backend.graph
     return (
@@ -180,15 +182,15 @@ def is_as_saved(run: Run) -> bool:
 
 
 def with_saved_check(run: Run, fresh: Report) -> Report:
-    """What `check` has found of a run, in the light of what it found when that was saved."""
+    """The report of `check` on a run, merged with the saved one if it replays a folder."""
     saved = CHECKED.get(run.backend)
-    return merge_with_saved(fresh, saved) if saved is not None and is_as_saved(run) else fresh
+    return merge_with_saved(fresh, saved) if saved is not None and _is_as_saved(run) else fresh
 
 
 def merge_with_saved(fresh: Report, saved: Report) -> Report:
-    """The verdict of a replay, with all that only the program's own run could tell.
+    """A replay's report, plus the facts that only the original program's run could give.
 
-    A fault that was seen and does not show here is not gone, so that is never clean.
+    If the saved fault does not show in the replay, the verdict is "cannot tell", never "clean".
     """
     if saved.run and saved.differing_inputs and fresh.kind == saved.kind == "mismatch":
         # Only the programs' own runs could tell where their data began to differ.

@@ -1,11 +1,10 @@
-"""Writes a call to a folder, whole or not at all."""
+"""Saves a call, both sides of a comparison, or a few nodes, to a folder."""
 
 from __future__ import annotations
 
 import platform
 import shlex
 import sys
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,7 @@ from stepper.closure import needs, reach
 from stepper.engine.capabilities import WholeRun
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
-from stepper.errors import OpError, RecordedPathWarning, StepperError
+from stepper.errors import OpError, StepperError
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.importers import FRAMEWORKS
 from stepper.internal_errors import is_bug_in_kernel
@@ -47,6 +46,7 @@ from stepper.sharing.calls import (
     redactor_for,
     trimmed,
     values_from_zeroed_memory,
+    without_path_warnings,
     zeroing_empty_memory,
 )
 from stepper.sharing.elements import ReadTracker
@@ -65,33 +65,34 @@ _SOURCES = (Role.PLACEHOLDER, Role.CONSTANT, Role.VARIABLE)
 
 
 def save_call(run: Run, folder: Path) -> None:
-    """Save a call whole, for another process of stepper's to open. It is not fit to be sent on.
+    """Save a call with nothing left out, for another stepper process to open. Never share it.
 
-    The call does not run at all unless it has an op that cannot travel.
+    The call does not run at all, unless it has an op whose results must be stored.
     """
-    ours = as_it_began(run)
-    with filling(folder) as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore", RecordedPathWarning)
-        write_snapshot(_whole(TrimmedCall(ours, {}), lambda: check(ours), TextFilter()), scratch)
+    ours = _without_injections(run)
+    with filling(folder) as scratch, without_path_warnings():
+        write_snapshot(
+            _snapshot_of_call(TrimmedCall(ours, {}), lambda: check(ours), TextFilter()), scratch
+        )
 
 
 def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = None) -> str:
-    """Save a call as it began, with its report, for someone else to open.
+    """Save a call and its report for someone else to open, without any injections.
 
-    Returns what to tell the user, who knows the folder by `name`.
+    Returns the message for the user, in which the folder is called `name` if that is given.
     """
     reference = report.against and report.against.reference
-    runs = [as_it_began(each) for each in (run, reference) if each]
+    runs = [_without_injections(each) for each in (run, reference) if each]
     redactor = redactor_for(runs, report)
     with filling(folder.expanduser()) as scratch, trimmed(runs, report, redactor) as calls:
-        listings = _write_calls(calls, report, redactor, scratch)
+        manifests = _write_calls(calls, report, redactor, scratch)
     verb = "check" if report.against is None else "diff"
     lines = [
         f"Saved the call. To see this again: stepper {verb} {shlex.quote(str(name or folder))}"
     ]
-    if stored := [node for listing in listings for node in listing.stored]:
+    if stored := [node for manifest in manifests for node in manifest.stored]:
         lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
-    if partial := [*dict.fromkeys(name for listing in listings for name in listing.partial)]:
+    if partial := [*dict.fromkeys(name for manifest in manifests for name in manifest.partial)]:
         lines += [partial_note(partial)]
     return printable("\n".join(lines))
 
@@ -99,7 +100,7 @@ def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = No
 def _write_calls(
     calls: Sequence[TrimmedCall], report: Report, redactor: Redactor, folder: Path
 ) -> list[Manifest]:
-    """Write a call and, from `diff` of two, the reference's, which comes second."""
+    """Write a call and its report. `diff` of two models has a second call, the reference's."""
     against, ours, theirs = report.against, calls[0].run, calls[1].run if calls[1:] else None
 
     def analyse() -> None:
@@ -110,21 +111,21 @@ def _write_calls(
             check(ours)
 
     write_json(folder / REPORT, redactor.report(report).to_dict(), indent=1)
-    snapshot, *others = (_whole(call, analyse, redactor) for call in calls)
+    snapshot, *others = (_snapshot_of_call(call, analyse, redactor) for call in calls)
     snapshot.results = _values_at(ours, report.site, {tensor.name for tensor in snapshot.masks})
-    more: dict[str, Any] = {"question": "check"}
+    verdict_fields: dict[str, Any] = {"question": "check"}
     if against is not None:
-        more = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
+        verdict_fields = {"question": "diff" if theirs else "whole_run", **against.limits._asdict()}
         save_values(folder / EXPECTED, _expected(calls, report))
-    listings = []
+    manifests = []
     for other in others:
         (folder / REFERENCE).mkdir()
-        listings.append(write_snapshot(other, folder / REFERENCE))
-    return [write_snapshot(snapshot, folder, **more), *listings]
+        manifests.append(write_snapshot(other, folder / REFERENCE))
+    return [write_snapshot(snapshot, folder, **verdict_fields), *manifests]
 
 
-def write_snapshot(snapshot: Snapshot, folder: Path, **more: Any) -> Manifest:
-    """Fill a folder with a part and, last, its manifest."""
+def write_snapshot(snapshot: Snapshot, folder: Path, **verdict_fields: Any) -> Manifest:
+    """Fill a folder with a snapshot's graph and values and, last, their manifest."""
     backend, saver = snapshot.backend, saver_of(snapshot.backend.saved_as)
     stored = [node.name for node in saver.write(snapshot, folder)]
     # An ONNX model runs on its inputs as they are in the file.
@@ -143,22 +144,20 @@ def write_snapshot(snapshot: Snapshot, folder: Path, **more: Any) -> Manifest:
     partial = tuple(
         t.name for t in snapshot.masks if t in snapshot.feeds or t.node.role is Role.CONSTANT
     )
-    listing = Manifest(
-        VERSION, backend.saved_as, _libraries(snapshot), digests, stored, partial, **more
+    manifest = Manifest(
+        VERSION, backend.saved_as, _libraries(snapshot), digests, stored, partial, **verdict_fields
     )
-    write_json(folder / MANIFEST, listing, indent=1)
-    return listing
+    write_json(folder / MANIFEST, manifest, indent=1)
+    return manifest
 
 
 def _rows_read(snapshot: Snapshot) -> dict[str, Array]:
-    """For each input of numbers that is mostly left out, which of its rows hold anything."""
+    """For each numeric input of which at most half the rows are needed, a flag for each row."""
     rows = {}
     for tensor, mask in snapshot.masks.items():
         if tensor in snapshot.feeds and tensor.dtype is not None and not is_text(tensor.dtype):
-            array, others = (
-                snapshot.backend.to_numpy(snapshot.feeds[tensor]),
-                (*range(1, mask.ndim),),
-            )
+            array = snapshot.backend.to_numpy(snapshot.feeds[tensor])
+            others = tuple(range(1, mask.ndim))
             # Those that are not read may have the NaN that the report is about.
             flags = mask.any(others) | (array != 0).any(others)
             if 2 * flags.sum() <= len(flags):
@@ -166,12 +165,14 @@ def _rows_read(snapshot: Snapshot) -> dict[str, Array]:
     return rows
 
 
-def as_it_began(run: Run) -> Run:
-    """A copy of a call that has no injection, and repeats no effect."""
+def _without_injections(run: Run) -> Run:
+    """A copy of a call that has no injection, and that does not print or write again."""
     return run.trial(overrides={}, muted=True)
 
 
-def _whole(call: TrimmedCall, analyse: Callable[[], object], text_filter: TextFilter) -> Snapshot:
+def _snapshot_of_call(
+    call: TrimmedCall, analyse: Callable[[], object], text_filter: TextFilter
+) -> Snapshot:
     run = call.run
     closure, feeds = run.closure, run.context.feeds
     # A variable stays one although it is fed, since its updates apply to the stored value.
@@ -200,7 +201,7 @@ def _whole(call: TrimmedCall, analyse: Callable[[], object], text_filter: TextFi
 
 
 def _values_at(run: Run, site: Site | None, left_out: Container[str] = ()) -> dict[str, Value]:
-    """A call's outputs and what one node took and gave, as far as the call gets."""
+    """Run a call for its outputs and one node's inputs and outputs, by name, up to any error."""
     values, outputs, trial = {}, set(outputs_of(run)), run.trial()
 
     def note(frame: Frame, node: Node) -> None:
@@ -221,13 +222,14 @@ def _values_at(run: Run, site: Site | None, left_out: Container[str] = ()) -> di
 
 
 def _is_workspace(tensor: Tensor) -> bool:
-    """Whether it is what an op keeps for its gradient, which a kernel may fill only in part."""
+    """Whether a tensor is an op's scratch space for its gradient, and so partly uninitialized."""
     node = tensor.node
     is_extra = tensor.slot > 0 and node.forward is None
     return is_extra and all(user.forward is node for user in tensor.consumers)
 
 
 def _expected(calls: Sequence[TrimmedCall], report: Report) -> Mapping[str, Value]:
+    """The values for `expected.npz`: the reference's, or those of the framework's own run."""
     ours = calls[0].run
     for theirs, masks in calls[1:]:
         name = (report.reference or {}).get("node", "")
@@ -240,6 +242,7 @@ def _expected(calls: Sequence[TrimmedCall], report: Report) -> Mapping[str, Valu
 
 
 def _libraries(snapshot: Snapshot) -> dict[str, str]:
+    """The versions of Python and of the libraries that made the call."""
     own = (
         p for each in FRAMEWORKS if each.name == snapshot.backend.saved_as for p in each.packages
     )
@@ -250,8 +253,11 @@ def _libraries(snapshot: Snapshot) -> dict[str, str]:
     return {"stepper": __version__, "python": platform.python_version(), **found}
 
 
+# A few nodes, for the command `extract`
+
+
 def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
-    """Both nodes, and all that lie on a way from one to the other."""
+    """Two nodes and all that lie on a path from the first to the last, in running order."""
     closure = frame.closure
     if last not in closure.position:
         raise StepperError(f"{first.name} and {last.name} are not in the same body.")
@@ -264,13 +270,16 @@ def nodes_between(frame: Frame, first: Node, last: Node) -> list[Node]:
 
 
 def inputs_of(nodes: list[Node]) -> list[Tensor]:
-    """The tensors that these nodes take from any other."""
+    """The tensors that these nodes take from nodes that are not among them."""
     inside = set(nodes)
     return [*dict.fromkeys(t for node in nodes for t in node.inputs if t.node not in inside)]
 
 
 def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Path]:
-    """Save nodes whose inputs are computed. Returns the files of the inputs and the graph."""
+    """Save some nodes with their current inputs, which must be computed already.
+
+    Returns the paths of the inputs' file and the graph's.
+    """
     saver = saver_of(run.backend.saved_as)
     tensors = dict.fromkeys(t for node in nodes for t in (*node.inputs, *node.outputs))
     values = {tensor: frame.value(tensor) for tensor in tensors if frame.has_value(tensor)}
@@ -282,7 +291,7 @@ def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Pat
     ]
     masks = _elements_read(frame, nodes, fed, values)
     values |= {t: masked(run.backend, t, values[t], mask) for t, mask in masks.items()}
-    snapshot = _snapshot(frame, nodes, fed, values)
+    snapshot = _snapshot_of_nodes(frame, nodes, fed, values)
     snapshot.masks, snapshot.text_filter = masks, redactor_for([run], None, nodes)
     with filling(folder) as scratch, zeroing_empty_memory(run):
         write_snapshot(snapshot, scratch)
@@ -292,6 +301,7 @@ def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Pat
 def _elements_read(
     frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
 ) -> dict[Tensor, Array]:
+    """For each of the `fed` tensors that the nodes read only in part, a mask of that part."""
     tracker = ReadTracker(frame.context.backend)
     for tensor in fed:
         if tensor.node.role is not Role.VARIABLE:
@@ -310,7 +320,7 @@ def _arguments(frame: Frame, node: Node, values: Mapping[Tensor, Value]) -> list
     return [*(values[t] for t in node.inputs), *frame.arguments(node)[len(node.inputs) :]]
 
 
-def _snapshot(
+def _snapshot_of_nodes(
     frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
 ) -> Snapshot:
     backend, last = frame.context.backend, nodes[-1]

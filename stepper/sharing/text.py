@@ -1,4 +1,4 @@
-"""Rewords text so that it has no absolute path, script argument or environment variable."""
+"""Removes absolute paths, script arguments, environment variables and private source from text."""
 
 from __future__ import annotations
 
@@ -33,9 +33,11 @@ _SCRIPT_EXIT = re.compile(r"(\bexit(?:s|ed) with )(?!-?\d+\b).*", re.DOTALL)
 
 
 class Redactor(TextFilter):
-    """Of the `lines` in a graph, the user's keep their code only if they are `shown`.
+    """Redacts the text of one graph and its report.
 
-    `names` are the graph's own words. They stay, although an ONNX node's looks like a path.
+    `lines` are all the source lines in the graph. The user's own keep their code only if they are
+    among the `shown`. `names` are those of its nodes and modules, which are never redacted, even if
+    they look like paths, as ONNX's do.
     """
 
     def __init__(
@@ -54,43 +56,48 @@ class Redactor(TextFilter):
 
     def line(self, line: SourceLine) -> SourceLine:
         is_shown = package_of(line.file) or line[:2] in self._shown
-        code = self._plain(line.code, self._anywhere) if is_shown else ""
+        code = self._hide(line.code, self._anywhere) if is_shown else ""
         return SavedLine(self._short(line.file), line.line, line.function, code)
 
     def message(self, text: str) -> str:
-        return self._plain(self._without_code(text), self._in_messages)
+        return self._hide(self._without_code(text), self._in_messages)
 
-    def within(self, value: Any) -> Any:
+    def apply(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._plain(self._without_code(value), self._anywhere)
+            return self._hide(self._without_code(value), self._anywhere)
         if isinstance(value, bytes):
-            text = self.within(value.decode(errors="surrogateescape"))
+            text = self.apply(value.decode(errors="surrogateescape"))
             return text.encode(errors="surrogateescape")
         if type(value) is dict:
-            return {self.within(key): self.within(item) for key, item in value.items()}
-        return type(value)(map(self.within, value)) if type(value) in (list, tuple) else value
+            return {self.apply(key): self.apply(item) for key, item in value.items()}
+        return type(value)(map(self.apply, value)) if type(value) in (list, tuple) else value
 
     def report(self, report: Report) -> Report:
-        """The same report, reworded."""
+        """A copy of a report with all its text redacted."""
         values = {f.name: getattr(report, f.name) for f in fields(report) if f.repr}
         values["summary"], *values["unseen"] = map(_without_exit, [report.summary, *report.unseen])
         if report.kind == "error" and report.cause:
             values["cause"] = self.message(report.cause)
         if failure := report.later_failure:
             values["later_failure"] = failure | {"reason": self.message(failure["reason"])}
-        return replace(report, **{name: self.within(value) for name, value in values.items()})
+        return replace(report, **{name: self.apply(value) for name, value in values.items()})
 
     def _without_code(self, text: str) -> str:
+        """Text without the code of any quoted source line that may not be shown."""
+
         def quoted(found: re.Match[str]) -> str:
             is_shown = (PureWindowsPath(found["file"]).name, found["line"]) in self._places
             return found[0] if is_shown or package_of(found["file"]) else found["place"]
 
         return _TRACEBACK_LINE.sub(quoted, _QUOTED_LINE.sub(quoted, text))
 
-    def _plain(self, text: str, secrets: re.Pattern[str]) -> str:
+    def _hide(self, text: str, secrets: re.Pattern[str]) -> str:
+        """Text with its secrets hidden and its absolute paths shortened."""
         for file, short in self._files.items() if "/" in text or "\\" in text else ():
             text = text.replace(file, short)
-        return _PATH.sub(self._shorten, _SPACED.sub(_joined, secrets.sub(HIDDEN, text)))
+        return _PATH.sub(
+            self._shorten, _SPACED.sub(_without_spaces_in_folder, secrets.sub(HIDDEN, text))
+        )
 
     def _shorten(self, found: re.Match[str]) -> str:
         text = found[0]
@@ -110,15 +117,16 @@ class Redactor(TextFilter):
         return path.name if root is None else whole.relative_to(root).as_posix()
 
 
-def _joined(found: re.Match[str]) -> str:
-    """Text that may begin with a folder of this machine, with no space left in that one's path."""
+def _without_spaces_in_folder(found: re.Match[str]) -> str:
+    """Replace the spaces in the path of a real folder, so that `_PATH` matches all of it."""
     text = found[0]
     ends = (end for end in range(len(text) - 1, -1, -1) if text[end] == "/")
     end = next((end for end in ends if os.path.isdir(text[:end])), 0) + 1
-    return text[:end].replace(" ", "_") + _SPACED.sub(_joined, text[end:])
+    return text[:end].replace(" ", "_") + _SPACED.sub(_without_spaces_in_folder, text[end:])
 
 
 def _without_exit(text: str) -> str:
+    """Text without the message that a script failed or exited with."""
     return _SCRIPT_EXIT.sub(r"\1a message.", _SCRIPT_ERROR.sub(r"\1.", text))
 
 

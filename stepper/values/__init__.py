@@ -1,1 +1,1 @@
-"""Values in their numpy form: dtypes, containers, conversion and files."""
+"""Values in their numpy form: dtypes, containers, conversion, hashes and files."""

@@ -46,7 +46,7 @@ def save_array(path: Path, value: Value) -> None:
 
 
 def save_archive(path: Path, values: Iterable[tuple[str, Value]]) -> int:
-    """Write the values one at a time, and return how many there were."""
+    """Write named values as a .npz file, one at a time, and return how many there were."""
     layouts, count = {}, 0
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
 
@@ -125,7 +125,7 @@ def _narrowed(array: Array, dtype: type[np.generic]) -> Array:
 
 @contextmanager
 def _reading(path: Path, suffix: str) -> Iterator[IO[bytes]]:
-    """A file that begins as one of this suffix does, whatever its name."""
+    """Open a .npy or .npz file, and check by its first bytes that it is one, whatever its name."""
     protect(path, "a file of feeds that is open")
     with _explaining_errors(path), path.expanduser().open("rb") as file:
         _check_format(path, file.peek(), suffix)
@@ -221,7 +221,7 @@ class Archive(Mapping[str, Value]):
 
 
 def load_archive(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Value], list[str]]:
-    """The entries that are wanted, and the names of the others, which are not read."""
+    """Read the entries whose names are `wanted`. Returns them, and the other entries' names."""
     archive = Archive(path)
     values = {name: archive[name] for name in archive if wanted(name)}
     return values, [name for name in archive if name not in values]

@@ -100,7 +100,7 @@ def arrays_in(value: Value) -> Iterator[Array]:
 
 
 def is_opaque(value: Value) -> bool:
-    """Whether only its framework can look into a value."""
+    """Whether a value has no numpy form, as a TensorFlow resource or variant has none."""
     is_container = value is None or isinstance(value, list | tuple | Mapping)
     return not is_container and next(arrays_in(value), None) is None
 

@@ -82,7 +82,10 @@ def check_shape(shape: tuple[int, ...], declared: Shape | None) -> None:
 def convert_for(
     tensor: Tensor, value: Any, replaced: Array | None, text: type[str | bytes]
 ) -> Value:
-    """A new value of the tensor's form, dtype and shape. `replaced` is the one that it has now."""
+    """Convert a value to a tensor's form, dtype and shape, or raise a `StepperError`.
+
+    `replaced` is the tensor's present value, if any. `text` is the type of the framework's strings.
+    """
     dtype = replaced.dtype if tensor.dtype is None and replaced is not None else tensor.dtype
     shape = tensor.shape if tensor.declared else None
     if tensor.form == "sparse":

@@ -1,4 +1,4 @@
-"""Writing files so that nothing is lost: never over an input, and never by halves."""
+"""Writes files and folders atomically, and never over a file that stepper has read as an input."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _scratch_folder(parent: Path, target: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path`, and its permissions, only once it is whole."""
+    """Open a file to write. After the block it replaces `path`, and keeps its permissions."""
     path = path.expanduser()
     if os.path.exists(path):
         _check_replaceable(path)
@@ -60,7 +60,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what `replacing` would refuse later."""
+    """Raise now any error that `replacing` would raise later, before long work is done."""
     if os.path.exists(path):
         _check_replaceable(path)
     with _scratch_folder(Path(os.path.realpath(path)).parent, path):
@@ -77,7 +77,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def check_fillable(folder: Path) -> None:
-    """Refuse a folder that holds anything, or that cannot be made."""
+    """Raise an error unless a folder is empty, or does not exist and can be made."""
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise StepperError(f"{folder} already exists. Name a new or empty folder.")
     with _scratch_folder(_nearest(folder), folder):
@@ -90,7 +90,7 @@ def _nearest(folder: Path) -> Path:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """A folder to write in, whose files appear in a new or empty `folder` once all are whole."""
+    """A scratch folder to write in. After the block, its files move to a new or empty `folder`."""
     check_fillable(folder)
     with _scratch_folder(_nearest(folder), folder) as scratch:
         (whole := scratch / "whole").mkdir()

@@ -54,7 +54,10 @@ def _round_to_half(values: Array, out: Array) -> None:
 
 
 def clamped(array: Array, dtype: DType) -> Array:
-    """As `rounded`, but no number becomes Inf or 0. Converters treat constants in this way."""
+    """Round as `rounded` does, but no nonzero finite number becomes Inf or 0.
+
+    Converters to half precision treat constants in this way.
+    """
     info, result = float_info(dtype), np.asarray(rounded(array, dtype), order="C")
     flat, out = array.reshape(-1), result.reshape(-1)
     for start in range(0, array.size, _PIECE):
@@ -67,7 +70,7 @@ def clamped(array: Array, dtype: DType) -> Array:
 
 
 def shortened(array: Array, dtype: DType) -> Array:
-    """The values with as few digits as `dtype` has, but with no limit to their size."""
+    """The values rounded to `dtype`'s precision, but with float32's range."""
     with np.errstate(all="ignore"):
         fractions, exponents = np.frexp(array)
         return np.asarray(np.ldexp(rounded(np.asarray(fractions), dtype), exponents))

@@ -110,7 +110,7 @@ def test_only_ops_that_compute_are_known(rewrite, op):
 
 def test_no_known_op_takes_a_path_or_a_storage():
     torch = pytest.importorskip("torch")
-    from stepper.importers.torch.saved.known import op_named
+    from stepper.importers.torch.saved.records import op_named
 
     names = [n.replace("::", ".") for n in torch._C._dispatch_get_all_op_names()]
     ops = filter(None, (op_named(n if n.count(".") == 2 else f"{n}.default") for n in names))

@@ -37,7 +37,7 @@ _STACK_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?
 
 
 class RuntimeRecord(Record):
-    """What a model does not say of a call. It is written only if there is anything."""
+    """`runtime.json`: what the model file cannot say of a call. An empty one is not written."""
 
     #: The execution providers that were tried before the CPU.
     providers: tuple[str, ...] = ()
@@ -45,17 +45,17 @@ class RuntimeRecord(Record):
     draws: dict[str, Any] = {}  # noqa: RUF012
 
 
-class SavedBackend(OnnxBackend, ReplayBackend):
-    """A call that was opened from a folder."""
+class SavedOnnxBackend(OnnxBackend, ReplayBackend):
+    """An ONNX call that was opened from a folder."""
 
 
 def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
-    """As `Saver.write`."""
+    """Write an ONNX model, and the results of its custom ops. See `Saver.write`."""
     assert isinstance(snapshot.backend, OnnxBackend)
     reader = snapshot.backend.reader
     write_model(reader, snapshot, folder / GRAPH_FILE)
     model = onnx.load_model(folder / GRAPH_FILE, load_external_data=False)
-    _strip_notes(model, snapshot.text_filter)
+    _strip_metadata(model, snapshot.text_filter)
     (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
     draws = {state.name: to_literal(value) for state, value in snapshot.states.items() if value}
     if (record := RuntimeRecord(reader.runtime.accelerators, draws)) != RuntimeRecord():
@@ -64,7 +64,7 @@ def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     cases = {node: found for node, found in ResultLog(snapshot, custom).cases.items() if found}
     by_op: dict[str, list[OpCall]] = {}
     for node, found in cases.items():
-        by_op.setdefault(_key(reader.protos[node]), []).extend(found)
+        by_op.setdefault(_op_key(reader.protos[node]), []).extend(found)
     if by_op:
         save_archive(folder / STORED, by_op.items())
     return [*cases]
@@ -77,10 +77,13 @@ def read(
     providers: Sequence[Provider] = (),
     custom_ops: Sequence[str | Path] = (),
 ) -> OpenedFolder:
-    """As `Saver.read`. With `custom_ops`, those ops run, and their stored results are not used."""
+    """Open an ONNX model. See `Saver.read`.
+
+    If `custom_ops` names their libraries, custom ops really run, in place of their stored results.
+    """
     path, runtime = folder.file(GRAPH_FILE), Runtime(providers, custom_ops)
     model, apart = read_model(path)
-    backend = SavedBackend(model, Weights(path, apart), runtime)
+    backend = SavedOnnxBackend(model, Weights(path, apart), runtime)
     graph, protos = backend.graph, backend.reader.protos
     record = folder.json(_RUNTIME, RuntimeRecord) if folder.has(_RUNTIME) else RuntimeRecord()
     is_moved = record.providers != runtime.accelerators
@@ -88,7 +91,7 @@ def read(
     nodes = graph.all_nodes()
     for node in nodes:
         node.trace = [SavedLine(*line) for line in node.trace]
-        if _is_custom(node, protos.get(node)) and (key := _key(protos[node])) in stored:
+        if _is_custom(node, protos.get(node)) and (key := _op_key(protos[node])) in stored:
             cases = [OpCall(*case) for case in stored[key]]
             node.compute = StoredResults(
                 cases, backend.to_numpy, CROSS_DEVICE_TOLERANCE if is_moved else TOLERANCE
@@ -100,8 +103,8 @@ def read(
     return OpenedFolder(backend, [note] if is_moved else [])
 
 
-def _strip_notes(message: Any, text_filter: TextFilter) -> None:
-    """Exporters leave paths and source all over a model. Keep each node's module and lines."""
+def _strip_metadata(message: Any, text_filter: TextFilter) -> None:
+    """Remove the paths and source that exporters leave, but for each node's module and lines."""
     # By the descriptor, since to list a message's own fields would copy its weights.
     for field in message.DESCRIPTOR.fields:
         if field.name == "doc_string":
@@ -112,18 +115,20 @@ def _strip_notes(message: Any, text_filter: TextFilter) -> None:
             if _SCOPES in notes:
                 message.metadata_props.add(key=_SCOPES, value=notes[_SCOPES])
             if _STACK in notes:
-                message.metadata_props.add(key=_STACK, value=_reworded(notes[_STACK], text_filter))
+                message.metadata_props.add(
+                    key=_STACK, value=_filtered_stack(notes[_STACK], text_filter)
+                )
         elif field.message_type is not None:
             inner = getattr(message, field.name)
             if hasattr(inner, "DESCRIPTOR"):
                 inner = [inner] if message.HasField(field.name) else []
             for each in inner:
-                _strip_notes(each, text_filter)
+                _strip_metadata(each, text_filter)
     if isinstance(message, onnx.GraphProto):
-        message.name = text_filter.within(message.name)
+        message.name = text_filter.apply(message.name)
 
 
-def _reworded(stack: str, text_filter: TextFilter) -> str:
+def _filtered_stack(stack: str, text_filter: TextFilter) -> str:
     found = _STACK_ENTRY.findall(stack)
     lines = (text_filter.line(SourceLine(file, int(line), *rest)) for file, line, *rest in found)
     return "\n".join(
@@ -136,8 +141,8 @@ def _is_custom(node: Node, proto: onnx.NodeProto | None) -> bool:
     return proto is not None and node.compute is not None and proto.domain not in _OWN_DOMAINS
 
 
-def _key(proto: onnx.NodeProto) -> str:
-    """Equal for two nodes that compute the same function."""
+def _op_key(proto: onnx.NodeProto) -> str:
+    """A custom op's entry in `stored.npz`, shared by all nodes with its type and attributes."""
     alone = onnx.NodeProto(attribute=proto.attribute, output=[str(bool(n)) for n in proto.output])
     digest = hashlib.sha256(alone.SerializeToString(deterministic=True)).hexdigest()
     return f"{proto.domain}.{proto.op_type} {digest[:16]}"

@@ -218,7 +218,7 @@ def _filtered(definition: bytes, text_filter: TextFilter) -> bytes:
     """A `NodeDef` in which the text of a print or a check is fit to be saved."""
     node_def = tf.compat.v1.NodeDef.FromString(definition)
     for name in {"message", "template"}.intersection(node_def.attr):
-        node_def.attr[name].s = text_filter.within(node_def.attr[name].s)
+        node_def.attr[name].s = text_filter.apply(node_def.attr[name].s)
     return bytes(node_def.SerializeToString(deterministic=True))
 
 

@@ -1,4 +1,4 @@
-"""Tensors and fixed arguments, to their records and back, with every bit and stride as it was."""
+"""Saves torch's values and makes them again, with every bit and stride as it was."""
 
 from __future__ import annotations
 
@@ -26,26 +26,26 @@ _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
 def name_of(constant: object) -> str:
-    """Such as `float32`."""
+    """The name of a constant such as `torch.float32`, without the `torch.`."""
     return str(constant).removeprefix("torch.")
 
 
 def constant_named(name: str, kind: type | tuple[type, ...] = CONSTANTS) -> Any:
-    """One of torch's constants. `getattr` could import a module."""
+    """The constant that `name_of` named. This avoids `getattr`, which could import a module."""
     if not isinstance(found := vars(torch).get(name), kind):
         raise DamagedError(f"torch has no constant {name!r:.40}")
     return found
 
 
 def describe(layout: Layout, entry: str | None = None) -> Dense:
-    """A layout's record."""
+    """The record of a layout. `entry` is where `stored.npz` has the elements, if it does."""
     dtype, shape, strides, offset, device, is_conjugate, is_negated = layout
     place = (*shape,), (*strides,), offset
     return Dense(name_of(dtype), *place, str(device), is_conjugate, is_negated, entry)
 
 
 def describe_example(example: Any) -> ValueRecord | None:
-    """What a tensor is like, as far as a value that is fed or injected must be made to match."""
+    """The record of a tensor's usual layout, which a fed or injected value must be given."""
     if isinstance(example, Layout):
         return describe(example)
     if isinstance(example, torch.Tensor):
@@ -57,27 +57,30 @@ class ValueWriter:
     """Collects the values for `stored.npz`, each once."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, tuple[str, torch.Tensor]] = {}
+        self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self._tensors)
 
     def __iter__(self) -> Iterator[tuple[str, Value]]:
-        return ((entry, to_numpy(tensor)) for entry, tensor in self._kept.values())
+        return ((entry, to_numpy(tensor)) for entry, tensor in self._tensors.values())
 
-    def dense(self, tensor: torch.Tensor) -> Dense:
-        """Keep a dense tensor."""
-        entry, _ = self._kept.setdefault(id(tensor), (str(len(self._kept)), tensor))
+    def add_dense(self, tensor: torch.Tensor) -> Dense:
+        """Add a dense tensor to the archive, and return its record."""
+        entry, _ = self._tensors.setdefault(id(tensor), (str(len(self._tensors)), tensor))
         return describe(Layout.of(tensor), entry)
 
-    def keep(self, value: Value, *, has_entry: bool = False) -> ValueRecord:
-        """Keep any value. A dense tensor that `has_entry` in another archive is only described."""
+    def add(self, value: Value, *, has_entry: bool = False) -> ValueRecord:
+        """Add any value, and return its record.
+
+        `has_entry` says that `inputs.npz` or `variables.npz` has a dense tensor's elements already.
+        """
         if not isinstance(value, torch.Tensor):
             return Plain(to_literal(value))
         if is_dense(value) and not value.is_meta:
-            return describe(Layout.of(value)) if has_entry else self.dense(value)
+            return describe(Layout.of(value)) if has_entry else self.add_dense(value)
         if private.is_zero_tensor(value):
-            return self.dense(torch.zeros(value.shape, dtype=value.dtype, device=value.device))
+            return self.add_dense(torch.zeros(value.shape, dtype=value.dtype, device=value.device))
         if value.layout is torch.sparse_coo:
             parts = private.sparse_parts(value)
         elif value.layout in _COMPRESSED_ROWS:
@@ -88,7 +91,7 @@ class ValueWriter:
             raise NotALiteralError("nested, quantized, MKL-DNN or meta tensor")
         layout: Any = name_of(value.layout)
         is_coalesced = value.is_sparse and value.is_coalesced()
-        return Sparse(layout, (*value.shape,), (*map(self.dense, parts),), is_coalesced)
+        return Sparse(layout, (*value.shape,), (*map(self.add_dense, parts),), is_coalesced)
 
 
 class ValueReader:
@@ -96,24 +99,24 @@ class ValueReader:
 
     def __init__(self, stored: dict[str, Value]) -> None:
         #: The devices that the CPU stands in for.
-        self.missing: set[str] = set()
+        self.missing_devices: set[str] = set()
         self._stored = stored
         self._made: dict[str, torch.Tensor] = {}
         self._memory = psutil.virtual_memory().total
 
     def device(self, name: str) -> torch.device:
-        """The device of this name, or the CPU."""
+        """The device of this name or, if this machine lacks it, the CPU."""
         device, here = torch.device(name), torch.accelerator.current_accelerator()
         is_here = here is not None and device.type == here.type
         if device.type in ("cpu", "meta") or (
             is_here and (device.index or 0) < torch.accelerator.device_count()
         ):
             return device
-        self.missing.add(name)
+        self.missing_devices.add(name)
         return torch.device("cpu")
 
     def layout(self, record: Dense) -> Layout:
-        """A layout that fits in this machine."""
+        """The layout in a record. It is refused if it could not fit in this machine's memory."""
         if len(record.shape) != len(record.strides):
             raise DamagedError("a tensor's sizes and strides differ in number")
         layout = Layout(
@@ -133,11 +136,11 @@ class ValueReader:
         return layout
 
     def example(self, record: ValueRecord | None) -> Any:
-        """What `describe_example` was given, or something that serves as well."""
+        """The layout that `describe_example` saved, or 0 for any Python number."""
         return self.layout(record) if isinstance(record, Dense) else record and 0
 
     def value(self, record: ValueRecord, array: Value = None) -> Value:
-        """A value. `array` has the elements of a tensor that has no entry of its own."""
+        """The value of a record. `array` has the elements of a tensor that has no `entry`."""
         if isinstance(record, Plain):
             return from_literal(record.value)
         if isinstance(record, Sparse):

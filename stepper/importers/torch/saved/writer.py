@@ -1,4 +1,4 @@
-"""Writes a part of a PyTorch graph."""
+"""Saves a recorded or an exported PyTorch graph."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from stepper.graph import Graph, Kernel, Node, Role, Value
 from stepper.importers.torch import kernels, private
 from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.layouts import Layout
-from stepper.importers.torch.saved import known, moved, records
+from stepper.importers.torch.saved import records
+from stepper.importers.torch.saved.reader import CpuFallback, SavedDropout
 from stepper.importers.torch.saved.values import (
     CONSTANTS,
     ValueWriter,
@@ -24,10 +25,14 @@ from stepper.importers.torch.saved.values import (
     name_of,
 )
 from stepper.importers.torch.values import TorchValues
-from stepper.saving import kernels as stand_ins
 from stepper.saving.folder import GRAPH, STORED, write_json
 from stepper.saving.graph_file import GraphWriter
-from stepper.saving.kernels import ZeroedMemory
+from stepper.saving.kernels import (
+    OpCall,
+    ResultLog,
+    StoredResults,
+    ZeroedMemory,
+)
 from stepper.saving.literals import NotALiteralError, refuse, to_literal
 from stepper.saving.saver import Snapshot
 from stepper.values.archives import save_archive
@@ -43,19 +48,19 @@ _ONLY_DRAW = {
 
 
 def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
-    """As `Saver.write`."""
+    """Write a PyTorch graph. See `Saver.write`."""
     with torch.no_grad():
-        return _Writer(snapshot).write(folder)
+        return _KernelWriter(snapshot).write(folder)
 
 
-class _Writer:
+class _KernelWriter:
+    """Makes a record of each node's kernel, and collects the values that those name."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         assert isinstance(snapshot.backend, TorchValues)
         self._snapshot, self._examples = snapshot, snapshot.backend.examples
-        self._keeper = ValueWriter()
-        self._rehearsal = stand_ins.ResultLog(
-            snapshot, [*filter(self._needs_stand_in, snapshot.all_nodes)]
-        )
+        self._values = ValueWriter()
+        self._log = ResultLog(snapshot, [*filter(self._needs_substitute, snapshot.all_nodes)])
         self._stored: list[Node] = []
 
     def write(self, folder: Path) -> Sequence[Node]:
@@ -68,21 +73,22 @@ class _Writer:
         )
         file = graphs.file()
         write_json(
-            folder / GRAPH, records.File(file.graphs, file.lines, file.absent, inputs, variables)
+            folder / GRAPH,
+            records.TorchGraphFile(file.graphs, file.lines, file.absent, inputs, variables),
         )
-        if self._keeper:
-            save_archive(folder / STORED, self._keeper)
+        if self._values:
+            save_archive(folder / STORED, self._values)
         return self._stored
 
     def _start(self, name: str, value: Value) -> records.ValueRecord:
         try:
-            return self._keeper.keep(value, has_entry=True)
+            return self._values.add(value, has_entry=True)
         except NotALiteralError as error:
             raise StepperError(f"{name} is a {error}, which cannot be saved.") from error
 
-    def _needs_stand_in(self, node: Node) -> bool:
-        """Whether a node's op is not a known one, or runs as it did only on its own device."""
-        call = _call_in(node.compute)
+    def _needs_substitute(self, node: Node) -> bool:
+        """Whether a node's op cannot run from a folder, or would run otherwise on a CPU."""
+        call = _op_kernel_in(node.compute)
         if call is None:
             return False
         try:
@@ -97,7 +103,7 @@ class _Writer:
 
     # Kernels
 
-    def _node(self, node: Node) -> records.Kernel:
+    def _node(self, node: Node) -> records.TorchRecord:
         if isinstance(rule := node.rule, kernels.Bound):
             name = next(name for name, function in RULES.items() if function is rule.function)
             return records.Rule(name, *_arguments(rule.args, rule.kwargs, node.bodies))
@@ -107,49 +113,49 @@ class _Writer:
             self._stored.append(node)
             return self._results(node) if node.outputs else records.Given([])
 
-    def _kernel(self, node: Node, kernel: Kernel | None) -> records.Kernel:
-        keep = self._keeper.keep
+    def _kernel(self, node: Node, kernel: Kernel | None) -> records.TorchRecord:
+        add = self._values.add
         match kernel:
             case ZeroedMemory(kernels.OpKernel(garbage=torch.Tensor() as garbage) as replay, blank):
                 kept = blank(garbage)
                 is_zero = self._snapshot.backend.all_finite(kept)
                 return self._kernel(node, replace(replay, garbage=None if is_zero else kept))
-            case ZeroedMemory(compute) | moved.Moved(compute):
+            case ZeroedMemory(compute) | CpuFallback(compute):
                 return self._kernel(node, compute)
             case kernels.identity | kernels.replace_variable | kernels.copy_to_variable:
                 does: Any = kernel.__name__
                 return records.Simple(does)
             case kernels.Fixed(results):
                 self._stored += [node] if node.meaning == "collective" else []
-                return records.Given([*map(keep, results)])
+                return records.Given([*map(add, results)])
             case kernels.Assembly(wanted, pieces):
                 return records.View(describe(wanted), [*map(describe, pieces)])
             case kernels.Zeroing(stale):
-                return records.Zero(self._keeper.dense(stale))
+                return records.Zero(self._values.add_dense(stale))
             case kernels.Read(_, op, value, refuses):
-                return records.Read(_call_record(op) if op else None, keep(value), refuses)
+                return records.ReadRecord(_call_record(op) if op else None, add(value), refuses)
             case kernels.Failure(error):
                 return self._fails(error)
-            case stand_ins.StoredResults(cases):
+            case StoredResults(cases):
                 self._stored.append(node)
                 return self._cases(cases)
-            case moved.Masking(mask, scale):
-                return records.Dropout(self._keeper.dense(mask), scale)
+            case SavedDropout(mask, scale):
+                return records.Dropout(self._values.add_dense(mask), scale)
             case _ if node.role is Role.CONSTANT and kernel is not None:
-                return records.Given([*map(keep, kernel())])
+                return records.Given([*map(add, kernel())])
         record = self._op(kernel)
         if "assert" in record.op:
-            record.args = self._snapshot.text_filter.within(record.args)
-        if node in self._rehearsal.cases:
-            record.elsewhere = self._stand_in(node)
+            record.args = self._snapshot.text_filter.apply(record.args)
+        if node in self._log.cases:
+            record.elsewhere = self._substitute(node)
         return record
 
-    def _op(self, kernel: Kernel | None) -> records.Op:
+    def _op(self, kernel: Kernel | None) -> records.OpRecord:
         match kernel:
             case kernels.Redraw(drawing, state):
                 record = self._op(drawing)
                 assert record.draw is not None
-                record.draw.state = self._keeper.dense(state)
+                record.draw.state = self._values.add_dense(state)
             case kernels.Drawing(generator, compute):
                 record, source = self._op(compute), generator.source
                 is_own = isinstance(source, torch.Generator)
@@ -159,27 +165,28 @@ class _Writer:
             case kernels.OpKernel():
                 record = _call_record(kernel)
                 if kernel.garbage is not None:
-                    record.garbage = self._keeper.dense(kernel.garbage)
+                    record.garbage = self._values.add_dense(kernel.garbage)
             case _:
                 raise TypeError(f"{kernel} is no kind of kernel that can be saved")
         return record
 
-    # Stand-ins
+    # Substitutes for ops that may not run where the folder is opened
 
-    def _stand_in(
+    def _substitute(
         self, node: Node
     ) -> records.Given | records.Stored | records.Dropout | records.Fails:
-        cases, name = self._rehearsal.cases[node], node.op.split(".")[1]
+        """What takes the place of a node's op on a machine that lacks its device."""
+        cases, name = self._log.cases[node], node.op.split(".")[1]
         if cases and not node.updates:
             if name == "native_dropout" and 0 < node.attrs["p"] < 1 and node.attrs["train"]:
-                mask = self._keeper.dense(cases[0].results[1])
+                mask = self._values.add_dense(cases[0].results[1])
                 return records.Dropout(mask, 1 / (1 - node.attrs["p"]))
             if len(node.inputs) <= (name in _ONLY_DRAW):
-                return records.Given([*map(self._keeper.keep, cases[0].results)])
+                return records.Given([*map(self._values.add, cases[0].results)])
         return self._results(node)
 
     def _results(self, node: Node) -> records.Stored | records.Fails:
-        cases, error = self._rehearsal.cases.get(node, []), self._rehearsal.errors.get(node)
+        cases, error = self._log.cases.get(node, []), self._log.errors.get(node)
         if error is not None and not cases:
             return self._fails(error)
         try:
@@ -192,9 +199,9 @@ class _Writer:
         reason = self._snapshot.text_filter.message(str(error).strip() or type(error).__name__)
         return records.Fails(reason, isinstance(error, UnimplementedError))
 
-    def _cases(self, cases: Sequence[stand_ins.OpCall]) -> records.Stored:
-        keep = self._keeper.keep
-        return records.Stored([([*map(keep, took)], [*map(keep, gave)]) for took, gave in cases])
+    def _cases(self, cases: Sequence[OpCall]) -> records.Stored:
+        add = self._values.add
+        return records.Stored([([*map(add, took)], [*map(add, gave)]) for took, gave in cases])
 
 
 def _widens(node: Node) -> bool:
@@ -204,17 +211,17 @@ def _widens(node: Node) -> bool:
     return bool(node.attrs.get("half_to_float"))
 
 
-def _call_in(kernel: Kernel | None) -> kernels.OpKernel | None:
-    """The op inside a kernel that may draw numbers for it."""
+def _op_kernel_in(kernel: Kernel | None) -> kernels.OpKernel | None:
+    """The `OpKernel` inside any wrappers for random numbers or a missing device, or None."""
     match kernel:
-        case kernels.Redraw(inner) | kernels.Drawing(_, inner) | moved.Moved(inner):
-            return _call_in(inner)
+        case kernels.Redraw(inner) | kernels.Drawing(_, inner) | CpuFallback(inner):
+            return _op_kernel_in(inner)
     return kernel if isinstance(kernel, kernels.OpKernel) else None
 
 
-def _call_record(call: kernels.OpKernel) -> records.Op:
-    name = known.name_of(call.op) or refuse(call.op)
-    record = records.Op(name, *_arguments(call.args, call.kwargs))
+def _call_record(call: kernels.OpKernel) -> records.OpRecord:
+    name = records.op_name(call.op) or refuse(call.op)
+    record = records.OpRecord(name, *_arguments(call.args, call.kwargs))
     if call.kept is not None:
         record.kept, record.has_grad_enabled = [*call.kept], call.has_grad_enabled
     else:
