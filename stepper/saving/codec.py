@@ -93,7 +93,7 @@ class OpCodec(ABC, Generic[K]):
         kernel = node.compute
         if node.role is Role.CONSTANT and kernel is not None:
             return self.record_type("constant", self.store(self.to_stored(kernel()[0])))
-        calls = kernel.cases if isinstance(kernel, StoredResults) else log.cases.get(node)
+        calls = kernel.calls if isinstance(kernel, StoredResults) else log.calls.get(node)
         if calls is None:
             return self.encode(node, snapshot)
         values = [[[*map(self.to_stored, side)] for side in call] for call in calls]

@@ -228,7 +228,7 @@ class GraphReader(Generic[K, T]):
     def __init__(self, file: GraphFile[K, T], node_class: type[Node] = Node) -> None:
         #: The framework's records, of each node's kernel and of each tensor.
         self.kernels: dict[Node, K] = {}
-        self.likes: dict[Tensor, T | None] = {}
+        self.descriptions: dict[Tensor, T | None] = {}
         #: By their entries in `variables.npz`.
         self.states: dict[str, State] = {}
         self._node_class = node_class
@@ -306,5 +306,5 @@ class GraphReader(Generic[K, T]):
             is_buffer=record.is_buffer,
             may_hold_mask=record.may_hold_mask,
         )
-        self.likes[tensor] = record.like
+        self.descriptions[tensor] = record.like
         return tensor

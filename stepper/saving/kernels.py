@@ -56,25 +56,25 @@ class OpCall(NamedTuple):
 class StoredResults:
     """A kernel that looks up its results by its arguments, and fails for unknown ones."""
 
-    cases: Sequence[OpCall]
+    calls: Sequence[OpCall]
     to_numpy: ToNumpy
     tolerance: float = TOLERANCE
 
     def find(self, values: Sequence[Value], tolerance: float) -> OpCall | None:
         """The first call with these arguments, up to `tolerance` times their largest element."""
         given = [*map(self.to_numpy, values)]
-        for case in self.cases:
-            known = map(self.to_numpy, case.arguments)
-            if len(case.arguments) == len(given) and all(
+        for call in self.calls:
+            known = map(self.to_numpy, call.arguments)
+            if len(call.arguments) == len(given) and all(
                 map(_is_near, known, given, [tolerance] * len(given))
             ):
-                return case
+                return call
         return None
 
     def __call__(self, *values: Value) -> Sequence[Value]:
-        if (case := self.find(values, 0.0) or self.find(values, self.tolerance)) is None:
+        if (call := self.find(values, 0.0) or self.find(values, self.tolerance)) is None:
             raise not_stored()
-        return case.results
+        return call.results
 
 
 def not_stored() -> NotStoredError:
@@ -104,7 +104,7 @@ class ResultLog:
     """
 
     def __init__(self, snapshot: Snapshot, nodes: Sequence[Node]) -> None:
-        self.cases: dict[Node, list[OpCall]] = {node: [] for node in nodes}
+        self.calls: dict[Node, list[OpCall]] = {node: [] for node in nodes}
         self.errors: dict[Node, Exception] = {}
         self._to_numpy = snapshot.backend.to_numpy
         self._room = _MOST_FOR_TRIALS
@@ -118,7 +118,7 @@ class ResultLog:
                 snapshot.analyse()
 
     def _logging(self, node: Node) -> Kernel:
-        compute, cases = node.compute, self.cases[node]
+        compute, calls = node.compute, self.calls[node]
         assert compute is not None
 
         def log(*values: Value) -> Sequence[Value]:
@@ -127,10 +127,10 @@ class ResultLog:
             except Exception as error:
                 self.errors.setdefault(node, error)
                 raise
-            if StoredResults(cases, self._to_numpy).find(values, 0.0) is None:
+            if StoredResults(calls, self._to_numpy).find(values, 0.0) is None:
                 self._room -= size_of([*values, *results]) if self._is_trial else 0
                 if self._room >= 0:
-                    cases.append(OpCall(values, [*results]))
+                    calls.append(OpCall(values, [*results]))
             return results
 
         return log

@@ -61,13 +61,13 @@ def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     if (record := RuntimeRecord(reader.runtime.accelerators, draws)) != RuntimeRecord():
         write_json(folder / _RUNTIME, record)
     custom = [node for node in snapshot.all_nodes if _is_custom(node, reader.protos.get(node))]
-    cases = {node: found for node, found in ResultLog(snapshot, custom).cases.items() if found}
+    calls = {node: found for node, found in ResultLog(snapshot, custom).calls.items() if found}
     by_op: dict[str, list[OpCall]] = {}
-    for node, found in cases.items():
+    for node, found in calls.items():
         by_op.setdefault(_op_key(reader.protos[node]), []).extend(found)
     if by_op:
         save_archive(folder / STORED, by_op.items())
-    return [*cases]
+    return [*calls]
 
 
 def read(
@@ -92,9 +92,9 @@ def read(
     for node in nodes:
         node.trace = [SavedLine(*line) for line in node.trace]
         if _is_custom(node, protos.get(node)) and (key := _op_key(protos[node])) in stored:
-            cases = [OpCall(*case) for case in stored[key]]
+            calls = [OpCall(*call) for call in stored[key]]
             node.compute = StoredResults(
-                cases, backend.to_numpy, CROSS_DEVICE_TOLERANCE if is_moved else TOLERANCE
+                calls, backend.to_numpy, CROSS_DEVICE_TOLERANCE if is_moved else TOLERANCE
             )
     backend.begin_with(start, {})
     backend.starts = {s: from_literal(record.draws.get(s.name)) for n in nodes for s in n.states}

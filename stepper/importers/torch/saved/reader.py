@@ -40,7 +40,7 @@ def read(folder: Folder, start: StartValues) -> OpenedFolder:
     file = folder.json(GRAPH, records.TorchGraphFile)
     graphs, values = GraphReader(file), ValueReader(folder.arrays(STORED))
     backend = SavedTorchBackend(
-        graphs.graph, {t: values.example(e) for t, e in graphs.likes.items()}
+        graphs.graph, {t: values.example(e) for t, e in graphs.descriptions.items()}
     )
     backend.whole_run_outputs = start.whole_run_outputs
     with torch.no_grad(), torch.inference_mode(False), torch.device("cpu"):
@@ -111,8 +111,8 @@ class _KernelReader:
             case records.Given(results):
                 return kernels.Fixed([*map(value, results)])
             case records.Stored(cases):
-                known_cases = [OpCall([*map(value, a)], [*map(value, r)]) for a, r in cases]
-                return StoredResults(known_cases, to_numpy, self._tolerance)
+                calls = [OpCall([*map(value, a)], [*map(value, r)]) for a, r in cases]
+                return StoredResults(calls, to_numpy, self._tolerance)
             case records.Dropout(mask, scale):
                 return SavedDropout(value(mask), scale)
             case records.Fails(reason, cannot_replay):

@@ -136,9 +136,9 @@ class _KernelWriter:
                 return records.ReadRecord(_call_record(op) if op else None, add(value), refuses)
             case kernels.Failure(error):
                 return self._fails(error)
-            case StoredResults(cases):
+            case StoredResults(calls):
                 self._stored.append(node)
-                return self._cases(cases)
+                return self._stored_calls(calls)
             case SavedDropout(mask, scale):
                 return records.Dropout(self._values.add_dense(mask), scale)
             case _ if node.role is Role.CONSTANT and kernel is not None:
@@ -146,7 +146,7 @@ class _KernelWriter:
         record = self._op(kernel)
         if "assert" in record.op:
             record.args = self._snapshot.text_filter.apply(record.args)
-        if node in self._log.cases:
+        if node in self._log.calls:
             record.elsewhere = self._substitute(node)
         return record
 
@@ -176,21 +176,21 @@ class _KernelWriter:
         self, node: Node
     ) -> records.Given | records.Stored | records.Dropout | records.Fails:
         """What takes the place of a node's op on a machine that lacks its device."""
-        cases, name = self._log.cases[node], node.op.split(".")[1]
-        if cases and not node.updates:
+        calls, name = self._log.calls[node], node.op.split(".")[1]
+        if calls and not node.updates:
             if name == "native_dropout" and 0 < node.attrs["p"] < 1 and node.attrs["train"]:
-                mask = self._values.add_dense(cases[0].results[1])
+                mask = self._values.add_dense(calls[0].results[1])
                 return records.Dropout(mask, 1 / (1 - node.attrs["p"]))
             if len(node.inputs) <= (name in _ONLY_DRAW):
-                return records.Given([*map(self._values.add, cases[0].results)])
+                return records.Given([*map(self._values.add, calls[0].results)])
         return self._results(node)
 
     def _results(self, node: Node) -> records.Stored | records.Fails:
-        cases, error = self._log.cases.get(node, []), self._log.errors.get(node)
-        if error is not None and not cases:
+        calls, error = self._log.calls.get(node, []), self._log.errors.get(node)
+        if error is not None and not calls:
             return self._fails(error)
         try:
-            return self._cases(cases)
+            return self._stored_calls(calls)
         except NotALiteralError as error:
             refusal = kernels.refusing(f"it takes or gives a {error}, which is not saved")
             return self._fails(refusal.error)
@@ -199,9 +199,9 @@ class _KernelWriter:
         reason = self._snapshot.text_filter.message(str(error).strip() or type(error).__name__)
         return records.Fails(reason, isinstance(error, UnimplementedError))
 
-    def _cases(self, cases: Sequence[OpCall]) -> records.Stored:
+    def _stored_calls(self, calls: Sequence[OpCall]) -> records.Stored:
         add = self._values.add
-        return records.Stored([([*map(add, took)], [*map(add, gave)]) for took, gave in cases])
+        return records.Stored([([*map(add, took)], [*map(add, gave)]) for took, gave in calls])
 
 
 def _widens(node: Node) -> bool:

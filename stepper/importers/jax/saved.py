@@ -1,10 +1,12 @@
-"""What `graph.json` says of JAX's kernels, and which primitives a saved call may name."""
+"""Saves a JAX call as `graph.json` and `stored.npz`, and opens it again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -13,11 +15,22 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from stepper.errors import StepperError
-from stepper.importers.jax import private
-from stepper.saving.folder import Record
-from stepper.saving.literals import from_literal, refuse, to_literal
+from stepper.graph import Kernel, Node, Role, Tensor, Value
+from stepper.importers.jax import private, values
+from stepper.importers.jax.backend import JaxValues
+from stepper.importers.jax.kernels import EquationKernel
+from stepper.importers.jax.rules import RULES
+from stepper.saving.codec import KernelRecord, OpCodec
+from stepper.saving.folder import GRAPH, Folder
+from stepper.saving.graph_file import GraphFile, GraphReader
+from stepper.saving.kernels import returning
+from stepper.saving.literals import NotALiteralError, from_literal, refuse, to_literal
+from stepper.saving.saver import OpenedFolder, ReplayBackend, Snapshot, StartValues
 
-# Those that only compute. A callback or a foreign call is in neither module.
+GRAPH_FILE = GRAPH
+HAS_WEIGHTS = False
+
+# The primitives that a saved call may run. Callbacks and foreign calls are not among them.
 _PRIMITIVES = {
     each.name: each
     for each in (
@@ -64,21 +77,83 @@ _LATER_PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-class KernelRecord(Record):
-    """What computes a node.
-
-    `stored.npz` has the value of a `constant`, and the results of a `stored` op by its inputs.
-    """
+class JaxRecord(KernelRecord):
+    """What computes a JAX node. A `frame` is a loop, branch or call, and a `print` does nothing."""
 
     kind: Literal["primitive", "frame", "identity", "print", "constant", "stored"]
     params: dict[str, Any] = {}  # noqa: RUF012
     #: JAX's option `jax_threefry_partitionable`, which changes the random numbers.
     is_partitionable: bool = True
-    entry: str = ""
 
 
-def record_of(equation: JaxprEqn) -> KernelRecord:
-    """An equation's record. Raises `NotALiteralError` if it cannot have one."""
+class SavedJaxBackend(ReplayBackend, JaxValues):
+    """A JAX call that was opened from a folder."""
+
+
+def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
+    """Write a JAX graph. See `Saver.write`."""
+    return _JaxCodec().write(snapshot, folder)
+
+
+def read(folder: Folder, start: StartValues) -> OpenedFolder:
+    """Open a JAX graph. See `Saver.read`."""
+    graphs = GraphReader(folder.json(GRAPH, GraphFile[JaxRecord, str]))
+    for tensor, generator in graphs.descriptions.items():
+        if generator:
+            values.note_generator(tensor, generator)
+    backend = SavedJaxBackend(graphs.graph)
+    backend.begin_with(start, graphs.states)
+    backend.starts = {
+        state: values.stored(value, state.tensor)
+        for state, value in backend.starts.items()
+        if state.tensor
+    }
+    _JaxCodec().read(folder, graphs.kernels)
+    return OpenedFolder(backend)
+
+
+class _JaxCodec(OpCodec[JaxRecord]):
+    record_type = JaxRecord
+
+    def describe(self, tensor: Tensor) -> str | None:
+        return values.generator_of(tensor)
+
+    def to_stored(self, value: Value) -> Value:
+        return values.to_numpy(value)
+
+    def from_stored(self, node: Node, results: list[Value]) -> list[Value]:
+        return [*map(values.stored, results, node.outputs)]
+
+    def can_encode(self, node: Node) -> bool:
+        with suppress(NotALiteralError):
+            return node.word == "identity" or bool(_record_of(node.compute))
+        return False
+
+    def encode(self, node: Node, snapshot: Snapshot) -> JaxRecord:
+        if node.rule is not None:
+            return JaxRecord("frame")
+        if node.role is Role.EFFECT:
+            if node.outputs:
+                raise StepperError(f"{node.name} cannot be saved: it calls into the program.")
+            return JaxRecord("print")
+        return JaxRecord("identity") if node.word == "identity" else _record_of(node.compute)
+
+    def decode(self, node: Node, record: JaxRecord) -> None:
+        match record.kind:
+            case "frame":
+                node.rule = partial(RULES[node.op], node)
+            case "identity":
+                node.compute = lambda *inputs: inputs
+            case "print":
+                node.compute = returning()
+            case _:
+                types = (jax.ShapeDtypeStruct(t.shape, t.dtype) for t in node.inputs)
+                node.compute = EquationKernel(_equation_of(node.op, record, types))
+
+
+def _record_of(kernel: Kernel | None) -> JaxRecord:
+    """The record of a primitive's kernel. Raises `NotALiteralError` if a folder may not run it."""
+    equation = kernel.equation if isinstance(kernel, EquationKernel) else refuse(kernel)
     name = equation.primitive.name
     if name not in _PRIMITIVES:
         refuse(equation.primitive)
@@ -87,7 +162,9 @@ def record_of(equation: JaxprEqn) -> KernelRecord:
     for _, param, usual in _later_params(name):
         if param in params and params[param] == usual:
             del params[param]
-    return KernelRecord("primitive", params, private.is_partitionable(equation))
+    return JaxRecord(
+        "primitive", params=params, is_partitionable=private.is_partitionable(equation)
+    )
 
 
 def _later_params(op: str) -> list[tuple[tuple[int, ...], str, Any]]:
@@ -116,7 +193,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def equation_of(op: str, record: KernelRecord, inputs: Iterable[Any]) -> JaxprEqn:
+def _equation_of(op: str, record: JaxRecord, inputs: Iterable[Any]) -> JaxprEqn:
     """The equation that a record stands for under this JAX, given the types of its inputs."""
     if op not in _PRIMITIVES and op in _LATER_PRIMITIVES:
         return jax.make_jaxpr(private.jit(_LATER_PRIMITIVES[op]))(*inputs).eqns[-1]
