@@ -11,11 +11,10 @@ import torch
 from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError
 from stepper.graph import Role, State, Tensor, Value
-from stepper.importers.torch.export import ModelGraph
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
 from stepper.importers.torch.kernels import VariableStore
-from stepper.importers.torch.models import Model
+from stepper.importers.torch.models import Model, ModelGraph
 from stepper.importers.torch.values import TorchValues
 from stepper.interrupts import despite_interrupts
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,13 +17,10 @@ from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import (
     Blank,
     Bound,
-    Drawing,
     Fixed,
     GeneratorStore,
     OpKernel,
-    VariableStore,
     copy_to_variable,
-    identity,
 )
 from stepper.importers.torch.models import (
     GRADIENT_KINDS,
@@ -35,63 +28,36 @@ from stepper.importers.torch.models import (
     UPDATE_KINDS,
     VARIABLE_KINDS,
     Model,
+    ModelGraph,
     fixed_value,
     is_input,
 )
+from stepper.importers.torch.nodes import NodeFactory, assign_name
 from stepper.importers.torch.origins import module_of, trace_of
 from stepper.importers.torch.private import HigherOrderOperator, OpOverload, pytree
-from stepper.importers.torch.tensors import dtype_of, shape_of
+from stepper.patches import Patch, around, patched
 
 aten = torch.ops.aten
 
 
-class Constant(NamedTuple):
-    name: str
-    value: Value
-
-
-@dataclass
-class FunctionalProgram:
-    module: fx.GraphModule
-    #: What each placeholder stands for.
-    inputs: dict[fx.Node, str] = field(default_factory=dict)
-    variables: dict[fx.Node, str] = field(default_factory=dict)
-    constants: dict[fx.Node, Constant] = field(default_factory=dict)
-    #: The model's flat results: nodes, or plain values that tracing has fixed.
-    results: list[Any] = field(default_factory=list)
-    #: By the name of a variable or input: its gradient, and its new value.
-    gradients: dict[str, fx.Node] = field(default_factory=dict)
-    updates: dict[str, fx.Node] = field(default_factory=dict)
-    #: What else the call computes, such as the new value of an input that it alters.
-    others: list[fx.Node] = field(default_factory=list)
-
-
-def functional_program(model: Model) -> FunctionalProgram:
-    with keeping_draws():
+def _functional_program(model: Model) -> ExportedProgram:
+    """The model as one flat fx graph in which no op alters its arguments."""
+    with patched(PATCHES):
         exported = model.export()
         # Tracing again takes as long as the export did, and most models have no need of it.
         if model.autocasts or not all(map(_stands_alone, _calls(exported))):
             exported = exported.run_decompositions(_DECOMPOSITIONS)
     for node in filter(ops.alters_arguments, _calls(exported)):
         raise StepperError(f"torch has no form of {node.target} that leaves its arguments alone.")
-    program = FunctionalProgram(exported.graph_module)
-    _read_inputs(program, exported, model)
-    _read_outputs(program, exported, model)
-    if not (program.results or program.updates or program.others):
-        raise StepperError("it returns no tensor, alone or in a list, tuple, dict or dataclass.")
-    return program
+    return exported
 
 
-@contextmanager
-def keeping_draws() -> Iterator[None]:
-    """Stop torch from pruning a random op whose value is unused: later draws depend on it."""
-    is_impure = fx.Node.is_impure
+def _is_impure(original: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+    """A random op must not be pruned even if its value is unused, as later draws depend on it."""
+    return bool(original(node, *args, **kwargs)) or ops.is_random(node)
 
-    def is_kept(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
-        return is_impure(node, *args, **kwargs) or ops.is_random(node)
 
-    with patch.object(fx.Node, "is_impure", is_kept):
-        yield
+PATCHES = [Patch(fx.Node, "is_impure", around(_is_impure), "keep unused random ops in an export")]
 
 
 def _calls(exported: ExportedProgram) -> Iterator[fx.Node]:
@@ -131,112 +97,80 @@ _DECOMPOSITIONS: dict[Any, Any] = {
 }
 
 
-def _read_inputs(program: FunctionalProgram, exported: ExportedProgram, model: Model) -> None:
-    names = iter(model.inputs)
-    placeholders = exported.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
-        if spec.kind in VARIABLE_KINDS:
-            program.variables[node] = model.variable_at[str(spec.target)]
-        elif is_input(spec):
-            program.inputs[node] = next(names)
-        else:
-            program.constants[node] = Constant(
-                spec.target or node.name, fixed_value(exported, spec)
-            )
+# Building the graph
 
 
-def _read_outputs(program: FunctionalProgram, exported: ExportedProgram, model: Model) -> None:
-    values: Any = exported.graph.output_node().args[0]
-    for value, spec in zip(values, exported.graph_signature.output_specs, strict=True):
+def export_model(model: Model) -> ModelGraph:
+    """Export a model with `torch.export`, and build a graph on the model's own variables."""
+    exported = _functional_program(model)
+    signature, scope = exported.graph_signature, _Scope(exported.graph_module, model.name)
+    returned: Any = exported.graph.output_node().args[0]
+    results, others, gradients, updates = [], [], {}, {}
+    for value, spec in zip(returned, signature.output_specs, strict=True):
         if spec.kind in UPDATE_KINDS:
-            program.updates[model.variable_at[str(spec.target)]] = value
+            updates[model.variable_at[str(spec.target)]] = value
         elif spec.kind in GRADIENT_KINDS:
-            program.gradients[str(spec.target)] = value
+            gradients[f"{spec.target}.grad"] = value
         elif spec.kind not in RESULT_KINDS:
-            program.others.append(value)
+            # Such as the new value of an input that the call alters.
+            others.append(value)
         elif value is not None:
-            program.results.append(value)
+            results.append(value)
+    if not (results or updates or others):
+        raise StepperError("it returns no tensor, alone or in a list, tuple, dict or dataclass.")
+
+    variables, graph = _add_sources(scope, exported, model), scope.graph
+    scope.add_ops()
+    graph.outputs = [*map(scope.output, results)]
+    for name, source in gradients.items():
+        graph.outputs += graph.add(scope.alias(scope.output(source), name).node).outputs
+    graph.targets += [scope.values[source].node for source in others]
+    for name, source in updates.items():
+        update = scope.update(variables[name], scope.output(source), copy_to_variable)
+        graph.targets.append(graph.add(update))
+    return model.with_graph(graph, scope, variables)
 
 
-class ModelGraph(NamedTuple):
-    """A model's graph, with what its backend needs to know of it."""
-
-    graph: Graph
-    stores: Mapping[State, VariableStore | GeneratorStore]
-    #: What each tensor is like, as `tensors.from_numpy` takes it.
-    examples: Mapping[Tensor, Any]
-    variables: Mapping[str, State]
-
-
-class ExportBuilder:
-    """Builds a model's graph, and holds what that graph shares with its bodies."""
-
-    def __init__(self, model: Model, program: FunctionalProgram) -> None:
-        self.stores: dict[State, VariableStore | GeneratorStore] = {}
-        #: What tracing knew of each tensor's value: a fake tensor, or a symbolic or plain number.
-        self.examples: dict[Tensor, Any] = {}
-        self.variables: dict[str, State] = {}
-        self._generators: dict[GeneratorStore, State] = {}
-        scope = _Scope(self, program.module, model.name)
-        self.graph = scope.graph
-        for source, name in program.inputs.items():
-            scope.add_input(source, name)
-        for name in model.variables:
-            self._add_variable(scope, name, partial(model.tensor, name), name in program.updates)
-        for source, name in program.variables.items():
-            scope.values[source] = self.variables[name].tensor
-        for source, (name, value) in program.constants.items():
-            scope.add_fixed(source, name, value)
-        scope.add_ops()
-        self.graph.outputs = [*map(scope.output, program.results)]
-        self.graph.outputs += [scope.add_gradient(*each) for each in program.gradients.items()]
-        self.graph.targets += [scope.values[source].node for source in program.others]
-        for name, source in program.updates.items():
-            scope.add_update(self.variables[name], source)
-
-    @property
-    def built(self) -> ModelGraph:
-        return ModelGraph(self.graph, self.stores, self.examples, self.variables)
-
-    def _add_variable(
-        self, scope: _Scope, name: str, tensor: Callable[[], torch.Tensor], updated: bool
-    ) -> None:
-        op = "parameter" if isinstance(tensor(), torch.nn.Parameter) else "buffer"
-        node = scope.node(name, op, [tensor()], module=name.rpartition(".")[0])
-        self.variables[name] = state = self.graph.add_variable(node)
-        node.outputs[0].trainable = op == "parameter" and tensor().requires_grad
-        self.stores[state] = VariableStore(tensor, updated)
-
-    def state_of(self, generator: GeneratorStore) -> State:
-        if generator not in self._generators:
-            self._generators[generator] = state = State("random generator")
-            self.stores[state] = generator
-        return self._generators[generator]
+def _add_sources(scope: _Scope, exported: ExportedProgram, model: Model) -> dict[str, State]:
+    """Add the inputs, the variables and the constants. Returns the variables by name."""
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
+    inputs = [source for source, spec in specs.items() if is_input(spec)]
+    for source, name in zip(inputs, model.inputs, strict=False):
+        scope.add_input(source, name)
+    variables = {name: scope.add_variable(model, name) for name in model.variables}
+    for source, spec in specs.items():
+        if spec.kind in VARIABLE_KINDS:
+            scope.values[source] = variables[model.variable_at[str(spec.target)]].tensor
+        elif not is_input(spec):
+            scope.add_fixed(source, spec.target or source.name, fixed_value(exported, spec))
+    return variables
 
 
-class _Scope:
+class _Scope(NodeFactory):
     """One fx graph on its way to becoming a `Graph`: the model's own, or a body."""
 
-    def __init__(self, builder: ExportBuilder, module: fx.GraphModule, name: str) -> None:
+    def __init__(self, module: fx.GraphModule, name: str, outer: _Scope | None = None) -> None:
+        super().__init__(outer)
         self.graph = Graph(name, sources_float=True)
         #: What each fx node has become: a tensor, a list of tensors, or a fixed Python object.
         self.values: dict[fx.Node, Any] = {}
-        self._builder = builder
         self._module = module
-        self._last_draws: dict[State, Node] = {}
 
     def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
-        """A node with an output for each example, not yet in the graph."""
-        node = Node(self.graph.unique_name(name), op, **fields)
-        outputs = []
-        for slot, example in enumerate(examples):
-            label = node.name if len(examples) == 1 else f"{node.name}:{slot}"
-            dtype = dtype_of(example)
-            tensor = Tensor(label, node, slot, dtype, shape_of(example), feedable=dtype is not None)
-            self._builder.examples[tensor] = example
-            outputs.append(tensor)
-        node.outputs = outputs
+        """A node with its final name, which is not yet in the graph."""
+        node = super().node(name, op, examples, **fields)
+        assign_name(node, self.graph)
+        for tensor in node.outputs:
+            tensor.feedable = tensor.dtype is not None
         return node
+
+    def add_variable(self, model: Model, name: str) -> State:
+        real = model.tensor(name)
+        state = self.variable(name, model.kind_of(name), real, real, module=model.module_of(name))
+        assert state.tensor is not None
+        self.graph.add(state.tensor.node)
+        return state
 
     def add_input(self, source: fx.Node, name: str) -> None:
         node = self.node(name, "placeholder", [source.meta.get("val")], role=Role.PLACEHOLDER)
@@ -266,7 +200,7 @@ class _Scope:
             # A feed or an injection has the traced dtype and device, so that check cannot fail.
             elif source.op == "call_function" and source.target is not private.metadata_check:
                 self._add_op(source)
-        self.graph.targets += self._last_draws.values()
+        self.graph.targets += self.last_draws.values()
 
     def _add_op(self, source: fx.Node) -> None:
         op: Any = source.target
@@ -275,14 +209,12 @@ class _Scope:
         arguments: Any = fx.map_arg((source.args, source.kwargs), self._blank_or_fixed)
         args, kwargs = arguments
         taken = map(self.values.get, ops.nodes_in((source.args, source.kwargs)))
-        node = self.node(
+        node = self.op_node(
             source.name,
-            ops.full_name(op),
+            op,
             example if several else [example] if example is not None or source.users else [],
             inputs=[value for value in taken if isinstance(value, Tensor)],
             attrs=ops.attributes(source),
-            meaning=ops.meaning(op),
-            computed_by="torch",
             trace=trace_of(source.meta),
             module=module_of(source.meta),
         )
@@ -295,17 +227,12 @@ class _Scope:
             if ops.bare_name(op) == "with_effects" or not (node.outputs or ops.is_assertion(op)):
                 node.role = Role.EFFECT
             elif ops.is_random(source):
-                generator = _generator_of((arguments, example))
-                node.updates = (self._builder.state_of(generator),)
-                node.compute = Drawing(generator, node.compute, len(node.outputs))
+                self.draw_from(_generator_of((arguments, example)), node)
         self.graph.add(node)
         self.values[source] = list(node.outputs) if several else next(iter(node.outputs), None)
         if not node.outputs:
             self.graph.targets.append(node)
-        # A draw follows every earlier one, whatever is fetched or injected, as it does in eager.
-        draws = self._last_draws
-        node.control_inputs = [*dict.fromkeys(draws[s] for s in node.updates if s in draws)]
-        draws.update(dict.fromkeys(node.updates, node))
+        self.order_draws(node)
 
     def _blank_or_fixed(self, source: fx.Node) -> Any:
         value = self.values[source]
@@ -313,7 +240,7 @@ class _Scope:
 
     def _body(self, owner: Node, module: fx.GraphModule) -> Graph:
         name = next(name for name, child in self._module.named_children() if child is module)
-        scope = _Scope(self._builder, module, name)
+        scope = _Scope(module, name, self)
         for source in module.graph.find_nodes(op="placeholder"):
             scope.add_input(source, source.name)
         scope.add_ops()
@@ -322,37 +249,6 @@ class _Scope:
         for node in scope.graph.nodes.values():
             node.trace, node.module = node.trace or owner.trace, node.module or owner.module
         return scope.graph
-
-    def add_gradient(self, name: str, source: fx.Node) -> Tensor:
-        value = self.output(source)
-        origin = value.node
-        node = self.node(
-            f"{name}.grad",
-            "identity",
-            [self._builder.examples[value]],
-            inputs=[value],
-            compute=identity,
-            trace=origin.trace,
-            module=origin.module,
-            rank=origin.rank,
-        )
-        return self.graph.add(node).outputs[0]
-
-    def add_update(self, state: State, source: fx.Node) -> None:
-        assert state.tensor is not None
-        value = self.output(source)
-        node = self.node(
-            f"{state.name}/update",
-            "update",
-            [],
-            inputs=[state.tensor, value],
-            compute=copy_to_variable,
-            updates=(state,),
-            trace=value.node.trace,
-            module=state.tensor.node.module,
-            rank=value.node.rank,
-        )
-        self.graph.targets.append(self.graph.add(node))
 
 
 def _generator_of(arguments_and_example: Any) -> GeneratorStore:

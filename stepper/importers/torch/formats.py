@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from stepper.errors import StepperError
 from stepper.importers.torch.archive import read_archive
 from stepper.importers.torch.backend import TorchBackend
-from stepper.importers.torch.export import ExportBuilder, functional_program
+from stepper.importers.torch.export import export_model
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
 from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
@@ -48,6 +48,6 @@ def _open(model: Model, backward: bool) -> TorchBackend:
             built = record_model(model, backward=True)
         else:
             with recording_origins(model.module_paths):
-                built = ExportBuilder(model, functional_program(model)).built
+                built = export_model(model)
     built.graph.opaque = sorted(model.left_out)
     return TorchBackend(model, built, backward)

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
 
 from stepper.errors import StepperError
-from stepper.graph import Role, State, Value, only_tensor
+from stepper.graph import Role, Value, only_tensor
 from stepper.importers.torch import private
-from stepper.importers.torch.export import ModelGraph
-from stepper.importers.torch.kernels import Fixed, VariableStore
-from stepper.importers.torch.models import ExportedModel, Model, private_copy
+from stepper.importers.torch.kernels import Fixed
+from stepper.importers.torch.models import ExportedModel, Model, ModelGraph, private_copy
 from stepper.importers.torch.monitor.hooks import observed_by
 from stepper.importers.torch.monitor.observer import Observer
 from stepper.importers.torch.origins import module_of, trace_of
@@ -25,6 +23,7 @@ from stepper.importers.torch.tape.builder import TapeBuilder
 from stepper.importers.torch.tape.events import Stack, current_stack, lines_of
 from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames, TapeRecording
 from stepper.importers.torch.tape.tape import Tape
+from stepper.patches import Patch, around, patched
 from stepper.sources import SourceLine
 from stepper.training import Parameter
 
@@ -67,7 +66,7 @@ def record_model(model: Model, *, backward: bool) -> ModelGraph:
     is_program = isinstance(model, ExportedModel)
     observer = Observer(tape := Tape(True, _place_in_program if is_program else current_stack))
     mode = differentiable() if backward else torch.no_grad()
-    with mode, _without_checkpoints(), ExitStack() as undo:
+    with mode, patched(PATCHES), ExitStack() as undo:
         undo.callback(tape.undo)
         inputs = {name: private_copy(value) for name, value in model.inputs.items()}
         given = {name: _stand_in(model.tensor(name)) for name in model.variables}
@@ -86,12 +85,8 @@ def record_model(model: Model, *, backward: bool) -> ModelGraph:
                     tape.mark("output", gradient, f"{name}.grad")
         names = ProgramNames(dict(model.module_paths))
         for name, tensor in given.items():
-            kind: Any = (
-                "parameter" if isinstance(model.tensor(name), torch.nn.Parameter) else "buffer"
-            )
-            names.tensors.append(
-                NamedTensor(name, tensor, kind, model.module_of(name), variables[name])
-            )
+            kind, module = model.kind_of(name), model.module_of(name)
+            names.tensors.append(NamedTensor(name, tensor, kind, module, variables[name]))
         recording = TapeRecording(tape, names, is_model_graph=True, has_own_outputs=True)
         caller = lines_of(current_stack(inspect.currentframe()))
         recording.locate = _locate_in_program if is_program else partial(_locate, caller)
@@ -108,16 +103,8 @@ def record_model(model: Model, *, backward: bool) -> ModelGraph:
             value = only_tensor(graph.get(name))
             parameters.setdefault(value, Parameter(value)).gradient = gradient
         graph.training.parameters = [*parameters.values()]
-    updated = {state for node in graph.nodes.values() for state in node.updates}
-    stores: dict[State, Any] = {state: store for store, state in builder.generators.items()}
-    for state in builder.values.variables:
-        stores[state] = VariableStore(partial(model.tensor, state.name), state in updated)
-    return ModelGraph(
-        graph,
-        stores,
-        builder.values.examples,
-        {state.name: state for state in builder.values.variables},
-    )
+    states = {state.name: state for state in builder.values.variables}
+    return model.with_graph(graph, builder.values, states)
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -139,10 +126,10 @@ def _locate_in_program(meta: Any) -> tuple[Sequence[SourceLine], str | None]:
     return trace_of(meta or {}), module_of(meta or {})
 
 
-def _without_checkpoints() -> AbstractContextManager[object]:
+def _no_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     """A checkpoint rewinds the generator to draw the same numbers again, which no graph records."""
+    yield
 
-    def pauses_once(*args: Any, **kwargs: Any) -> Iterator[None]:
-        yield
 
-    return patch(private.CHECKPOINT_GENERATOR, pauses_once)
+_CHECKPOINTS, _, _GENERATOR = private.CHECKPOINT_GENERATOR.rpartition(".")
+PATCHES = [Patch(_CHECKPOINTS, _GENERATOR, around(_no_checkpoint), "turn checkpointing off")]

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ import torch
 from stepper.errors import StepperError
 from stepper.importers.torch import private
 from stepper.importers.torch.origins import is_models, user_line_of
+from stepper.patches import Patch, patched
 from stepper.sources import SourceLine
 
 _REASON_LINES = 3
@@ -71,22 +71,27 @@ def generators_preserved() -> Iterator[None]:
 @contextmanager
 def refusing_unrecorded_changes() -> Iterator[None]:
     """Fail where a trace would silently miss what the model does, and so give wrong values."""
-    data: Any = torch.Tensor.data
+    # This draw moves the generator off the start of a stream, where a seed could put it again.
+    torch.rand((), device="cpu")
+    before = torch.get_rng_state()
+    with patched(PATCHES):
+        yield
+    if not torch.equal(before, torch.get_rng_state()):
+        raise StepperError("it seeds torch's generator during its call, which no graph records.")
 
-    def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+
+def _guarded_data(data: Any) -> property:
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
         caller = sys._getframe(1)
         if is_models(caller.f_code.co_filename):
             line = SourceLine(caller.f_code.co_filename, caller.f_lineno)
             raise StepperError(f"no graph records an assignment to .data. Use copy_.\n  at {line}")
         data.__set__(tensor, value)
 
-    # This draw moves the generator off the start of a stream, where a seed could put it again.
-    torch.rand((), device="cpu")
-    before = torch.get_rng_state()
-    with patch.object(torch.Tensor, "data", property(data.__get__, assign_data)):
-        yield
-    if not torch.equal(before, torch.get_rng_state()):
-        raise StepperError("it seeds torch's generator during its call, which no graph records.")
+    return property(data.__get__, assign)
+
+
+PATCHES = [Patch(torch.Tensor, "data", _guarded_data, "refuse an assignment that a trace misses")]
 
 
 @contextmanager

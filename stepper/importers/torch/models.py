@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum
+from functools import partial
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
@@ -17,9 +18,11 @@ from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec,
 from torch.fx.traceback import preserve_node_meta
 
 from stepper.errors import StepperError
-from stepper.graph import Value
+from stepper.graph import Graph, State, Tensor, Value
 from stepper.importers.torch import private
 from stepper.importers.torch.isolation import attributes_preserved, generators_preserved
+from stepper.importers.torch.kernels import GeneratorStore, VariableStore
+from stepper.importers.torch.nodes import NodeFactory
 from stepper.importers.torch.private import pytree
 from stepper.sources import positional_names
 
@@ -35,6 +38,16 @@ GRADIENT_KINDS = (OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_
 
 _RESULTS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str)
 _ARGUMENTS = (*_RESULTS, type(None), Enum, torch.dtype, torch.device)
+
+
+class ModelGraph(NamedTuple):
+    """A model's graph, with what its backend needs to know of it."""
+
+    graph: Graph
+    stores: Mapping[State, VariableStore | GeneratorStore]
+    #: As `NodeFactory.examples`.
+    examples: Mapping[Tensor, Any]
+    variables: Mapping[str, State]
 
 
 class Model(ABC):
@@ -77,6 +90,19 @@ class Model(ABC):
     @abstractmethod
     def call(self, variables: dict[str, torch.Tensor], inputs: Sequence[Value]) -> list[Value]:
         """The flat results. A variable is updated in place, or replaced in `variables`."""
+
+    def kind_of(self, variable: str) -> Literal["parameter", "buffer"]:
+        return "parameter" if isinstance(self.tensor(variable), torch.nn.Parameter) else "buffer"
+
+    def with_graph(
+        self, graph: Graph, nodes: NodeFactory, variables: Mapping[str, State]
+    ) -> ModelGraph:
+        """Tie a finished graph's variables, given by name, to the model's own tensors."""
+        updated = {state for node in graph.nodes.values() for state in node.updates}
+        stores: dict[State, Any] = {state: store for store, state in nodes.generators.items()}
+        for name, state in variables.items():
+            stores[state] = VariableStore(partial(self.tensor, name), state in updated)
+        return ModelGraph(graph, stores, nodes.examples, variables)
 
     @property
     def autocasts(self) -> bool:

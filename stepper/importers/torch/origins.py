@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 from torch import fx
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from stepper.importers.torch import private
+from stepper.patches import Patch, around, patched
 from stepper.sources import SourceLine, belongs_to, is_plumbing
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)(?:\n(?! *File ") +(.*))?', re.MULTILINE)
@@ -66,40 +66,37 @@ def user_line_of(error: Exception) -> SourceLine | None:
     return next(iter(_users(lines)), None)
 
 
-@contextlib.contextmanager
-def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
+def recording_origins(paths: Mapping[int, str]) -> AbstractContextManager[None]:
     """Have torch's tracers note the stack and the module on each node. `paths` is by module id.
 
     On their own they keep only functions named `forward`, and lose the lines of a nested graph.
     """
-    create_node = PythonKeyTracer.create_node
-    outside = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
-    nodes_of = cache(lambda module: list(module.graph.nodes))
+    return patched(PATCHES, _OriginNoter(paths))
 
-    def replayed_node(frame: FrameType) -> fx.Node | None:
-        """A nested graph runs as generated code, each line of which stands for a node."""
-        owner = frame.f_locals.get("self")
-        if not isinstance(owner, fx.GraphModule):
-            return None
-        position = private.node_at_line(owner, frame.f_lineno)
-        return None if position is None else nodes_of(owner)[position]
 
-    def create_with_origin(*args: Any, **kwargs: Any) -> fx.Node:
-        node = create_node(*args, **kwargs)
+class _OriginNoter:
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        self._paths = paths
+        #: The frames that led to the trace, which are no part of the model.
+        self._outside = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        self._nodes_of = cache(lambda module: list(module.graph.nodes))
+
+    def create_node(self, original: Callable[..., fx.Node], *args: Any, **kwargs: Any) -> fx.Node:
+        node = original(*args, **kwargs)
         if node.op != "call_function":
             return node
         stack, module = [], None
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        for frame in takewhile(lambda frame: frame not in outside, frames):
+        for frame in takewhile(lambda frame: frame not in self._outside, frames):
             code = frame.f_code
             if code.co_name == private.MODULE_CALL:
-                module = module or paths.get(id(frame.f_locals["self"]))
+                module = module or self._paths.get(id(frame.f_locals["self"]))
             elif not code.co_filename.startswith(_GENERATED):
                 if code.co_name == "forward" or is_models(code.co_filename):
                     stack.append(_describe(frame))
-            elif replayed := replayed_node(frame):
+            elif replayed := self._replayed_node(frame):
                 stack.append(replayed.meta.get("stack_trace") or "")
-                module = module or _replayed_module(replayed, paths)
+                module = module or _replayed_module(replayed, self._paths)
         stack_trace = "\n".join(reversed(stack))
         # When a graph is traced again, the stack is torch's alone and the node has its old one.
         if _users(_parse(stack_trace)) or (any(stack) and not node.meta.get("stack_trace")):
@@ -109,8 +106,18 @@ def recording_origins(paths: Mapping[int, str]) -> Iterator[None]:
             node.meta["nn_module_stack"] = {**known, module: (module, "torch.nn.Module")}
         return node
 
-    with patch.object(PythonKeyTracer, "create_node", create_with_origin):
-        yield
+    def _replayed_node(self, frame: FrameType) -> fx.Node | None:
+        """A nested graph runs as generated code, each line of which stands for a node."""
+        owner = frame.f_locals.get("self")
+        if not isinstance(owner, fx.GraphModule):
+            return None
+        position = private.node_at_line(owner, frame.f_lineno)
+        return None if position is None else self._nodes_of(owner)[position]
+
+
+PATCHES = [
+    Patch(PythonKeyTracer, "create_node", around(_OriginNoter.create_node), "note an op's lines")
+]
 
 
 def _describe(frame: FrameType) -> str:

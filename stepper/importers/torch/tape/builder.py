@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from stepper.closure import upstream
-from stepper.engine.traits import GENERATOR, traits_of
-from stepper.graph import Graph, Kernel, Node, Role, State, Tensor
+from stepper.engine.traits import GENERATOR
+from stepper.graph import Graph, Node, Role, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.kernels import (
     Blank,
@@ -26,14 +25,13 @@ from stepper.importers.torch.kernels import (
     Redraw,
     flat,
 )
-from stepper.importers.torch.screen import Screen
+from stepper.importers.torch.nodes import assign_name
 from stepper.importers.torch.tape.events import (
     ExternalInput,
     Ref,
     TapeEntry,
     TapeMark,
     called_in,
-    current_value,
     input_refs,
     layout_in,
     lines_of,
@@ -41,11 +39,17 @@ from stepper.importers.torch.tape.events import (
     written_refs,
 )
 from stepper.importers.torch.tape.memory import StorageState, TapeMemory, last_writes
-from stepper.importers.torch.tape.recording import ProgramNames, RejectedCall, TapeRecording
+from stepper.importers.torch.tape.recording import RejectedCall, TapeRecording
+from stepper.importers.torch.tape.results import (
+    as_used,
+    find_training,
+    from_skipped_steps,
+    kept_for_later,
+    tested_by,
+)
 from stepper.importers.torch.tensors import shape_of
 from stepper.sources import belongs_to, read_markers
 from stepper.text import unique
-from stepper.training import OptimizerState, Parameter, Training, find_phases
 
 
 class TapeBuilder:
@@ -55,8 +59,6 @@ class TapeBuilder:
         self.graph = Graph(name, sources_float=True)
         self.values = TapeMemory(recording)
         self.graph.is_recording = not recording.is_model_graph
-        #: For a live graph, the state of each generator.
-        self.generators: dict[GeneratorStore, State] = {}
         #: What the real run gave, for some outputs of each op.
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
         #: The op that gave each tensor, and which of its results that was.
@@ -66,7 +68,6 @@ class TapeBuilder:
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
         self._arguments: dict[Tensor, str] = {}
-        self._last_draws: dict[State, Node] = {}
         self._last_read: Node | None = None
         self._last_place: Any = None
         #: Each op's node, with the call in Python that it is part of.
@@ -121,7 +122,7 @@ class TapeBuilder:
                 self.graph.loss_scale = tensor
         elif mark.kind == "attribute":
             path = unique(mark.name, {*self.graph.output_aliases})
-            tensor = self.values.named_copy(tensor, path, tensor.node.module)
+            tensor = self.values.alias(tensor, path)
             self.graph.output_aliases[path] = tensor
             self.values.results.append(tensor)
         elif mark.kind == "read":
@@ -132,7 +133,7 @@ class TapeBuilder:
             self._gradients.append(tensor)
         else:
             if mark.name:
-                tensor = self.values.named_copy(tensor, mark.name, tensor.node.module)
+                tensor = self.values.alias(tensor, mark.name)
             tensor.may_hold_mask &= mark.kind != "loss" and not mark.name
             is_shown = mark.kind == "output" or not self._recording.has_own_outputs
             (self._outputs if is_shown else self.values.results).append(tensor)
@@ -200,24 +201,19 @@ class TapeBuilder:
         if entry.error is not None and not written:
             results = dict.fromkeys(range(len(private.schema_of(facts.op).returns)), ())
             examples = [None] * len(results)
-        node = self.values.node(
+        replayed = entry if self.graph.is_recording else entry._replace(garbage=None)
+        node = self.values.op_node(
             facts.name.strip("_"),
-            ops.full_name(facts.op),
+            facts.op,
             examples,
+            compute=_kernel_of(replayed, [*results]),
             inputs=inputs,
             control_inputs=[self._last_read] if self._last_read else [],
             attrs=attributes(entry) | (draw_of(entry) if self.graph.is_recording else {}),
             meaning=meaning_of(entry),
-            computed_by="torch",
         )
-        node.compute = self._drawing(
-            node,
-            entry,
-            _kernel_of(
-                entry._replace(garbage=None) if self._recording.is_model_graph else entry,
-                [*results],
-            ),
-        )
+        if entry.draw is not None:
+            self._make_random(node, *entry.draw)
         for position, (ref, tensor) in enumerate(zip(refs, node.outputs, strict=False)):
             memory = self.values.memories.setdefault(ref[0], StorageState())
             if ref[0] in fresh or position >= len(refs) - len(written):
@@ -244,19 +240,14 @@ class TapeBuilder:
             compute=Failure(rejected_call.error),
         )
 
-    def _drawing(self, node: Node, entry: TapeEntry, compute: Kernel) -> Kernel:
-        if entry.draw is None:
-            return compute
-        generator, recorded = entry.draw
-        draw = Drawing(generator, compute, len(node.outputs))
-        if not self._recording.is_model_graph:
-            return Redraw(draw, recorded)
-        state = self.generators.setdefault(generator, State("random generator"))
-        # A draw follows every earlier one, whatever is fetched or injected, as it does in eager.
-        earlier = self._last_draws.get(state)
-        node.control_inputs = [*node.control_inputs, *([earlier] if earlier else [])]
-        node.updates, self._last_draws[state] = (state,), node
-        return draw
+    def _make_random(self, node: Node, generator: GeneratorStore, state: torch.Tensor) -> None:
+        """A model's graph draws new numbers on each run. A replay draws the recorded ones."""
+        if self._recording.is_model_graph:
+            self.values.draw_from(generator, node)
+            self.values.order_draws(node)
+        else:
+            assert node.compute is not None
+            node.compute = Redraw(Drawing(generator, node.compute, len(node.outputs)), state)
 
     # Names
 
@@ -286,9 +277,7 @@ class TapeBuilder:
             name_by_call(self._calls)
         # The program's own names get first pick.
         for node in sorted(nodes, key=lambda node: bool(node.computed_by) or node.op == "view"):
-            node.name = graph.unique_name(node.name)
-            for tensor in node.outputs:
-                tensor.name = node.name if len(node.outputs) == 1 else f"{node.name}:{tensor.slot}"
+            assign_name(node, graph)
         for node in nodes:
             graph.add(node)
         for tensor, name in self._arguments.items():
@@ -458,115 +447,3 @@ def attributes(entry: TapeEntry) -> dict[str, Any]:
     elif traits.meaning(facts.name) == "label_loss":
         attrs = {"ignore_index": -100, "axes": [min(1, len(entry.args[0][2]) - 1)], **attrs}
     return attrs
-
-
-_MASKING = ("nan_to_num", "where", "masked_fill", "gather", "scatter")
-
-
-def tested_by(read: Node) -> list[Tensor]:
-    """The floats that the truth value which Python read is a test of, such as `isfinite`."""
-    tested: list[Tensor] = []
-    waiting, seen = (
-        [t for t in read.inputs if t.dtype == bool and t.shape == ()],
-        set[Node](),
-    )
-    for tensor in waiting:
-        node = tensor.node
-        is_test = traits_of(node).guard or (
-            traits_of(node).compares and len({*node.inputs}) < len(node.inputs)
-        )
-        if node not in seen and len(seen) < 16:
-            seen.add(node)
-            tested += node.inputs[:1] if is_test else ()
-            waiting += [earlier for earlier in node.inputs if earlier.dtype == bool]
-    return tested
-
-
-def as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
-    """The gradients that a program was handed or, if it masks one, what it makes of that one."""
-    if not gradients:
-        return []
-    # Each gradient, by itself and by its forms in other shapes and dtypes.
-    forms = {gradient: gradient for gradient in gradients}
-    masked: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        for tensor in filter(forms.__contains__, node.inputs):
-            if node.word in _MASKING or traits_of(node).skips_nan:
-                masked[forms[tensor]] = node.outputs[0]
-            elif traits_of(node).layout or traits_of(node).selects:
-                forms |= dict.fromkeys(node.outputs, forms[tensor])
-    used = [masked.get(gradient, gradient) for gradient in gradients]
-    for tensor in used:
-        tensor.may_hold_mask = False
-    return used
-
-
-def kept_for_later(values: TapeMemory, nodes: Sequence[Node]) -> list[Tensor]:
-    """These nodes' finite values that the program has kept and not used, as its predictions.
-
-    A NaN that one of these hides would leave no sign for a later call to find.
-    """
-    unused = set(nodes) - {tensor.node for node in values.nodes for tensor in node.inputs}
-    kept = []
-    for key, memory in values.memories.items():
-        for layout, tensor in memory.views.items() if memory.external is None else ():
-            real = current_value((key, *layout)) if layout and tensor.node in unused else None
-            if real is not None:
-                screen = Screen()
-                screen.add(real)
-                kept += [tensor] if screen.is_finite else []
-    return kept
-
-
-def from_skipped_steps(
-    values: TapeMemory, scaler_overflows: WeakSet[Any], scale: Tensor | None
-) -> set[Tensor]:
-    """The tensors that follow from an earlier skipped step, and that nothing is trained by."""
-    unnamed = ((key(), m) for key, m in values.memories.items() if key not in values.named_by_key)
-    memories = {owner: m for owner, m in unnamed if isinstance(owner, torch.UntypedStorage)}
-    sources = {
-        t for owner, memory in memories.items() if owner in scaler_overflows for t in memory.sources
-    }
-    after, scaled = set(sources), set(filter(None, [scale]))
-    for node in values.nodes if sources or scale else ():
-        for tensors in (after, scaled):
-            tensors.update(node.outputs if not tensors.isdisjoint(node.inputs) else ())
-    for owner, memory in memories.items():
-        if any(t in after or t in scaled for _, t in memory.pieces):
-            scaler_overflows.add(owner)
-    return {tensor for tensor in after if tensor.may_hold_mask}
-
-
-def find_training(
-    graph: Graph, memory: TapeMemory, names: ProgramNames, loss_scale: Tensor | None
-) -> Training | None:
-    """The losses and parameters of a finished graph, or None if it has no gradient or update."""
-    nodes = graph.nodes.values()
-    has_gradients = any(node.forward for node in nodes) or any(n.owner for n in names.tensors)
-    if not (has_gradients or names.settings or loss_scale):
-        return None
-
-    def in_graph(tensor: Tensor | None) -> Tensor | None:
-        # A node that nothing needs was left out, and its tensors got no names.
-        return tensor if tensor is not None and tensor.name else None
-
-    weights = [n.name for n in names.tensors if n.kind == "parameter" and n.name in memory.starts]
-    parameters: dict[str, Parameter] = {}
-    for name in dict.fromkeys([*weights, *(named.owner for named in names.tensors)]):
-        if isinstance(value := graph.find(name), Tensor):
-            optimizer, settings = names.settings.get(name, ("", {}))
-            new_value = in_graph(memory.ends.get(name)) if name in memory.starts else None
-            parameters[name] = Parameter(value, new_value, optimizer=optimizer, settings=settings)
-    for named in names.tensors:
-        if (parameter := parameters.get(named.owner)) is None:
-            continue
-        start, end = in_graph(memory.starts.get(named.name)), in_graph(memory.ends.get(named.name))
-        if named.kind == "gradient":
-            parameter.gradient = end
-            parameter.old_gradient = in_graph(memory.old_gradients.get(named.name))
-        elif start or end:
-            parameter.state[named.key] = OptimizerState(start, end)
-    # Autograd starts from `ones_like(loss)`, also under `torch.func.grad`, where no hook sees it.
-    seeds = (node for node in nodes if node.word == "ones_like")
-    losses = [seed.inputs[0] for seed in seeds if any(n.forward for n in seed.outputs[0].consumers)]
-    return Training(losses, loss_scale, [*parameters.values()], find_phases(nodes))

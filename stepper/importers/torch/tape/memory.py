@@ -14,11 +14,11 @@ from stepper.importers.torch.kernels import (
     Assembly,
     Fixed,
     Zeroing,
-    identity,
     refusing,
     replace_variable,
 )
 from stepper.importers.torch.layouts import Layout
+from stepper.importers.torch.nodes import NodeFactory
 from stepper.importers.torch.tape.events import (
     ExternalInput,
     Key,
@@ -31,7 +31,7 @@ from stepper.importers.torch.tape.events import (
     written_refs,
 )
 from stepper.importers.torch.tape.recording import NamedTensor, TapeRecording
-from stepper.importers.torch.tensors import dtype_of, shape_of, unchanged_nonfinite
+from stepper.importers.torch.tensors import unchanged_nonfinite
 from stepper.importers.torch.traits import plain_name
 
 
@@ -97,14 +97,13 @@ def _covers(outer: Layout | None, inner: Layout | None) -> bool:
     return outer is None or (inner is not None and outer.covers(inner))
 
 
-class TapeMemory:
+class TapeMemory(NodeFactory):
     """The nodes so far, and which of their tensors each piece of the program's memory holds."""
 
     def __init__(self, recording: TapeRecording) -> None:
+        super().__init__()
         self.nodes: list[Node] = []
         self.memories: dict[Key, StorageState] = {}
-        #: Each tensor's layout, or a tensor or a number like it.
-        self.examples: dict[Tensor, Any] = {}
         self.feeds: dict[Tensor, Value] = {}
         #: Each variable's name and first value, and its tensor by its name.
         self.variables: dict[State, tuple[NamedTensor, Value]] = {}
@@ -127,14 +126,11 @@ class TapeMemory:
             self.named_by_key.setdefault(ref[0], []).append((named, ref))
 
     def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
-        """Add a node, with an output like each example."""
-        node = Node(name, op, **{**self.where, **fields})
-        is_fixed = self._recording.error is None
-        node.outputs = [
-            Tensor("", node, slot, dtype_of(each), shape_of(each), is_fixed, may_hold_mask=True)
-            for slot, each in enumerate(examples)
-        ]
-        self.examples.update(zip(node.outputs, examples, strict=True))
+        """Add a node, at the lines and in the module of the event that is being read."""
+        node = super().node(name, op, examples, **{**self.where, **fields})
+        for tensor in node.outputs:
+            # To repair a call that failed, a value of another shape may have to be injected.
+            tensor.declared, tensor.may_hold_mask = self._recording.error is None, True
         self.nodes.append(node)
         return node
 
@@ -213,17 +209,14 @@ class TapeMemory:
             self.externals[node.outputs[0]] = memory.external
             memory.sources.append(node.outputs[0])
             return node.outputs[0]
-        node = self.node(named.name, named.kind, [example], **{**nowhere, "module": named.module})
-        tensor = self.starts[named.name] = node.outputs[0]
+        nowhere["module"] = named.module
+        state = self.variable(named.name, named.kind, example, named.tensor, **nowhere)
+        assert state.tensor is not None
+        tensor = self.starts[named.name] = state.tensor
         self.externals[tensor] = memory.external
-        tensor.trainable = (
-            isinstance(named.tensor, torch.nn.Parameter) and named.tensor.requires_grad
-        )
         tensor.may_hold_mask = not named.tensor.requires_grad
         if named.name in self._recording.names.settings:
-            node.attrs = {**attrs, STEPPED: True}
-        state = State(named.name, tensor)
-        node.role, node.reads, node.compute = Role.VARIABLE, (state,), identity
+            tensor.node.attrs = {**attrs, STEPPED: True}
         self.variables[state] = named, value
         return tensor
 
@@ -231,7 +224,7 @@ class TapeMemory:
         """Give the value that a gradient, or a tensor that the call made, ends up with its name."""
         if named.kind != "gradient" and named.name in self.starts:
             return
-        tensor = self.named_copy(self.value(ref), named.name, named.module)
+        tensor = self.alias(self.value(ref), named.name, named.module)
         tensor.node.attrs = {BUFFER: True} if named.kind == "buffer" else named.attrs
         tensor.may_hold_mask = named.kind in ("buffer", "state")
         tensor.is_buffer = named.kind == "buffer"
@@ -239,38 +232,18 @@ class TapeMemory:
         self.memories[ref[0]].write(layout_in(ref), tensor)
         self.results.append(tensor)
 
-    def named_copy(self, value: Tensor, name: str, module: str) -> Tensor:
-        """The same value under another name."""
-        where = {"trace": value.node.trace, "forward": value.node.forward, "module": module}
-        examples = [self.examples[value]]
-        return self.node(
-            name, "identity", examples, inputs=[value], compute=identity, **where
-        ).outputs[0]
-
     def add_updates(self) -> None:
         """Add a node for each variable that the call has changed."""
         self.where = {}
         for state, (named, _) in self.variables.items():
-            ref, start = (
-                ref_of(named.tensor if named.successor is None else named.successor),
-                state.tensor,
-            )
-            assert start is not None
-            if (
-                self.starts[named.name] is start
-                and ref[0] in self.memories
-                and (value := self.value(ref)) is not start
-            ):
+            ref = ref_of(named.tensor if named.successor is None else named.successor)
+            if self.starts[named.name] is not state.tensor or ref[0] not in self.memories:
+                continue
+            if (value := self.value(ref)) is not state.tensor:
                 self.ends[named.name] = value
-                optimizer, settings = self._recording.names.settings.get(named.name, ("", {}))
-                where = {"trace": value.node.trace, "module": named.module}
-                fields = {
-                    "inputs": [start, value],
-                    "updates": (state,),
-                    "compute": replace_variable,
-                    "attrs": {OPTIMIZER: optimizer, **settings} if optimizer else {},
-                }
-                self.node(f"{named.name}/update", "update", [], **fields, **where)
+                update = self.update(state, value, replace_variable)
+                if stepped := self._recording.names.settings.get(named.name):
+                    update.attrs = {OPTIMIZER: stepped[0], **stepped[1]}
         for key, memory in self.memories.items():
             external = memory.external
             if external is not None and key not in self.named_by_key:

@@ -1,0 +1,134 @@
+"""Finds what matters in a recorded graph: its results, and its losses, gradients and updates.
+
+A *result* is a value that leaves the call, so that a NaN in it is a finding. Most are marked on the
+tape. The functions here find those that only the graph shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from stepper.engine.traits import traits_of
+from stepper.graph import Graph, Node, Tensor
+from stepper.importers.torch.screen import Screen
+from stepper.importers.torch.tape.events import (
+    current_value,
+)
+from stepper.importers.torch.tape.memory import TapeMemory
+from stepper.importers.torch.tape.recording import ProgramNames
+from stepper.training import OptimizerState, Parameter, Training, find_phases
+
+_MASKING = ("nan_to_num", "where", "masked_fill", "gather", "scatter")
+
+
+def tested_by(read: Node) -> list[Tensor]:
+    """The floats that the truth value which Python read is a test of, such as `isfinite`."""
+    tested: list[Tensor] = []
+    waiting, seen = (
+        [t for t in read.inputs if t.dtype == bool and t.shape == ()],
+        set[Node](),
+    )
+    for tensor in waiting:
+        node = tensor.node
+        is_test = traits_of(node).guard or (
+            traits_of(node).compares and len({*node.inputs}) < len(node.inputs)
+        )
+        if node not in seen and len(seen) < 16:
+            seen.add(node)
+            tested += node.inputs[:1] if is_test else ()
+            waiting += [earlier for earlier in node.inputs if earlier.dtype == bool]
+    return tested
+
+
+def as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
+    """The gradients that a program was handed or, if it masks one, what it makes of that one."""
+    if not gradients:
+        return []
+    # Each gradient, by itself and by its forms in other shapes and dtypes.
+    forms = {gradient: gradient for gradient in gradients}
+    masked: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        for tensor in filter(forms.__contains__, node.inputs):
+            if node.word in _MASKING or traits_of(node).skips_nan:
+                masked[forms[tensor]] = node.outputs[0]
+            elif traits_of(node).layout or traits_of(node).selects:
+                forms |= dict.fromkeys(node.outputs, forms[tensor])
+    used = [masked.get(gradient, gradient) for gradient in gradients]
+    for tensor in used:
+        tensor.may_hold_mask = False
+    return used
+
+
+def kept_for_later(values: TapeMemory, nodes: Sequence[Node]) -> list[Tensor]:
+    """These nodes' finite values that the program has kept and not used, as its predictions.
+
+    A NaN that one of these hides would leave no sign for a later call to find.
+    """
+    unused = set(nodes) - {tensor.node for node in values.nodes for tensor in node.inputs}
+    kept = []
+    for key, memory in values.memories.items():
+        for layout, tensor in memory.views.items() if memory.external is None else ():
+            real = current_value((key, *layout)) if layout and tensor.node in unused else None
+            if real is not None:
+                screen = Screen()
+                screen.add(real)
+                kept += [tensor] if screen.is_finite else []
+    return kept
+
+
+def from_skipped_steps(
+    values: TapeMemory, scaler_overflows: WeakSet[Any], scale: Tensor | None
+) -> set[Tensor]:
+    """The tensors that follow from an earlier skipped step, and that nothing is trained by."""
+    unnamed = ((key(), m) for key, m in values.memories.items() if key not in values.named_by_key)
+    memories = {owner: m for owner, m in unnamed if isinstance(owner, torch.UntypedStorage)}
+    sources = {
+        t for owner, memory in memories.items() if owner in scaler_overflows for t in memory.sources
+    }
+    after, scaled = set(sources), set(filter(None, [scale]))
+    for node in values.nodes if sources or scale else ():
+        for tensors in (after, scaled):
+            tensors.update(node.outputs if not tensors.isdisjoint(node.inputs) else ())
+    for owner, memory in memories.items():
+        if any(t in after or t in scaled for _, t in memory.pieces):
+            scaler_overflows.add(owner)
+    return {tensor for tensor in after if tensor.may_hold_mask}
+
+
+def find_training(
+    graph: Graph, memory: TapeMemory, names: ProgramNames, loss_scale: Tensor | None
+) -> Training | None:
+    """The losses and parameters of a finished graph, or None if it has no gradient or update."""
+    nodes = graph.nodes.values()
+    has_gradients = any(node.forward for node in nodes) or any(n.owner for n in names.tensors)
+    if not (has_gradients or names.settings or loss_scale):
+        return None
+
+    def in_graph(tensor: Tensor | None) -> Tensor | None:
+        # A node that nothing needs was left out, and its tensors got no names.
+        return tensor if tensor is not None and tensor.name else None
+
+    weights = [n.name for n in names.tensors if n.kind == "parameter" and n.name in memory.starts]
+    parameters: dict[str, Parameter] = {}
+    for name in dict.fromkeys([*weights, *(named.owner for named in names.tensors)]):
+        if isinstance(value := graph.find(name), Tensor):
+            optimizer, settings = names.settings.get(name, ("", {}))
+            new_value = in_graph(memory.ends.get(name)) if name in memory.starts else None
+            parameters[name] = Parameter(value, new_value, optimizer=optimizer, settings=settings)
+    for named in names.tensors:
+        if (parameter := parameters.get(named.owner)) is None:
+            continue
+        start, end = in_graph(memory.starts.get(named.name)), in_graph(memory.ends.get(named.name))
+        if named.kind == "gradient":
+            parameter.gradient = end
+            parameter.old_gradient = in_graph(memory.old_gradients.get(named.name))
+        elif start or end:
+            parameter.state[named.key] = OptimizerState(start, end)
+    # Autograd starts from `ones_like(loss)`, also under `torch.func.grad`, where no hook sees it.
+    seeds = (node for node in nodes if node.word == "ones_like")
+    losses = [seed.inputs[0] for seed in seeds if any(n.forward for n in seed.outputs[0].consumers)]
+    return Training(losses, loss_scale, [*parameters.values()], find_phases(nodes))
