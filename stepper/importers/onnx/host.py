@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnxruntime
-from onnxruntime import OrtValue
+from onnxruntime import InferenceSession, OrtValue
 
 from stepper.engine.host import HostOptions, OnStep, SessionHost, Step
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import Graph, Value
-from stepper.importers.onnx import formats, private
+from stepper.importers.onnx import formats, private, sessions
 from stepper.importers.onnx.backend import OnnxBackend
 from stepper.importers.onnx.kernels import WOULD_CRASH
 from stepper.importers.onnx.sessions import (
@@ -27,41 +26,31 @@ from stepper.importers.onnx.sessions import (
     BoundBuffer,
     inputs_given_to,
     outputs_bound_to,
-    recording,
 )
 from stepper.importers.onnx.types import from_ortvalue, to_ortvalue, write_into
-from stepper.patches import replaced
+from stepper.patches import Patch, around, patched
 from stepper.values.arrays import map_nested
 from stepper.values.dtypes import dtype_name
 
-#: One of a session's own methods, bound to it.
+#: One of a session's own methods.
 Method: TypeAlias = Callable[..., Any]
 
 
 class OnnxHost(SessionHost):
     """The program gets its own session's results, unless an injection stands."""
 
-    session_class = onnxruntime.InferenceSession
+    session_class = InferenceSession
 
     @contextmanager
     def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
-        def take_over(name: str, make_call: Callable[..., Any]) -> None:
-            original = getattr(self.session_class, name)
-
-            @wraps(original)
-            def method(sess: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return make_call(on_step, sess, partial(original, sess), *args, **kwargs)
-
-            undo.enter_context(replaced(self.session_class, name, method))
-
-        with ExitStack() as undo:
-            if not options.module_class:
-                undo.enter_context(recording())
-                undo.enter_context(super().watching(on_step, options))
-                take_over("run_async", _run_async)
-                take_over("run_with_iobinding", _run_with_iobinding)
-                take_over("run_with_ort_values", _run_with_ort_values)
-                take_over("run_with_ortvaluevector", _run_with_ortvaluevector)
+        if options.module_class:
+            yield
+            return
+        with (
+            patched(sessions.PATCHES),
+            super().watching(on_step, options),
+            patched(PATCHES, on_step),
+        ):
             yield
 
     def call(self, sess: Any, run: Method, /, *args: Any, **kwargs: Any) -> Step:
@@ -90,21 +79,23 @@ def _plain_call(
 
 def _run_with_ort_values(
     on_step: OnStep,
+    method: Method,
     sess: Any,
-    run: Method,
     /,
     output_names: Sequence[str] | None,
     input_dict_ort_values: Mapping[str, OrtValue],
     run_options: Any = None,
 ) -> Any:
-    pending = _plain_call(sess, run, output_names, input_dict_ort_values, run_options)
-    pending.deliver = lambda results: [*map(to_ortvalue, results)]
-    pending.real_results = _tensors_in
-    return on_step(pending)
+    step = _plain_call(
+        sess, partial(method, sess), output_names, input_dict_ort_values, run_options
+    )
+    step.deliver = lambda results: [*map(to_ortvalue, results)]
+    step.real_results = _tensors_in
+    return on_step(step)
 
 
 def _run_with_iobinding(
-    on_step: OnStep, sess: Any, run: Method, /, iobinding: Any, run_options: Any = None
+    on_step: OnStep, method: Method, sess: Any, /, iobinding: Any, run_options: Any = None
 ) -> None:
     def deliver(results: Sequence[Value]) -> None:
         for name, bound, result in zip(names, _wrapped(outputs()), results, strict=True):
@@ -117,7 +108,7 @@ def _run_with_iobinding(
     on_step(
         Step(
             _starter_from_now(sess, names, feeds, run_options),
-            _natively(run, iobinding, run_options),
+            _natively(method, sess, iobinding, run_options),
             prefers_native=True,
             deliver=deliver,
             real_results=lambda _: _tensors_in(_wrapped(outputs())),
@@ -127,8 +118,8 @@ def _run_with_iobinding(
 
 def _run_with_ortvaluevector(
     on_step: OnStep,
+    method: Method,
     sess: Any,
-    run: Method,
     /,
     run_options: Any,
     feed_names: Sequence[str],
@@ -148,7 +139,9 @@ def _run_with_ortvaluevector(
     on_step(
         Step(
             _starter_from_now(sess, fetch_names, named, run_options),
-            _natively(run, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices),
+            _natively(
+                method, sess, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices
+            ),
             prefers_native=True,
             deliver=deliver,
             real_results=lambda _: _tensors_in(_wrapped(fetches)),
@@ -162,8 +155,8 @@ class AsyncRunError(Exception):
 
 def _run_async(
     on_step: OnStep,
+    method: Method,
     sess: Any,
-    run: Method,
     /,
     output_names: Sequence[str] | None,
     input_feed: Mapping[str, Any],
@@ -175,15 +168,15 @@ def _run_async(
 
     def run_and_wait(names: Any, feeds: Any, options: Any) -> Any:
         answers: SimpleQueue[tuple[Any, Any, str]] = SimpleQueue()
-        run(names, feeds, lambda *answer: answers.put(answer), None, options)
+        method(sess, names, feeds, lambda *answer: answers.put(answer), None, options)
         results, _, error = answers.get()
         if error:
             raise AsyncRunError(error)
         return results
 
     try:
-        pending = _plain_call(sess, run_and_wait, output_names, input_feed, run_options)
-        results, error = on_step(pending), ""
+        step = _plain_call(sess, run_and_wait, output_names, input_feed, run_options)
+        results, error = on_step(step), ""
     except AsyncRunError as failure:
         results, error = [], str(failure)
     threading.Thread(target=callback, args=(results, user_data, error)).start()
@@ -291,4 +284,12 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+_WHY = "hand over each call"
+#: `SessionHost` patches `run` itself.
+PATCHES = [
+    Patch(InferenceSession, "run_async", around(_run_async), _WHY),
+    Patch(InferenceSession, "run_with_iobinding", around(_run_with_iobinding), _WHY),
+    Patch(InferenceSession, "run_with_ort_values", around(_run_with_ort_values), _WHY),
+    Patch(InferenceSession, "run_with_ortvaluevector", around(_run_with_ortvaluevector), _WHY),
+]
 HOST = OnnxHost()

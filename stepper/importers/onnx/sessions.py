@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import wraps
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx.external_data_helper import uses_external_data
-from onnxruntime import OrtValue
+from onnxruntime import (
+    AdapterFormat,
+    InferenceSession,
+    IOBinding,
+    LoraAdapter,
+    OrtValue,
+    RunOptions,
+    SessionOptions,
+)
 
 from stepper.errors import StepperError
 from stepper.graph import Value
@@ -25,7 +30,7 @@ from stepper.importers.onnx.files import Weights, is_apart, parse_model, read_mo
 from stepper.importers.onnx.runtime import OwnSession, Runtime, empty_model, writing_no_files
 from stepper.importers.onnx.types import from_ortvalue, to_ortvalue
 from stepper.internal_errors import guard
-from stepper.patches import replaced
+from stepper.patches import Patch, around
 from stepper.values.dtypes import Array
 
 RUN_AS_A_SCRIPT = "Run the program under stepper, which then sees it: stepper SCRIPT.py"
@@ -144,7 +149,7 @@ def _add_initializer(options: Any, name: str, value: Any) -> None:
     _given_to(options).additions.shared[name] = value
 
 
-def _add_external_initializers(options: Any, names: Sequence[str], values: Sequence[Any]) -> None:
+def _add_external(options: Any, names: Sequence[str], values: Sequence[Any]) -> None:
     _given_to(options).additions.external.update(zip(names, values, strict=True))
 
 
@@ -155,12 +160,12 @@ def _add_files(
         _given_to(options).additions.files[name] = np.frombuffer(buffer, np.uint8, length)
 
 
-def _register_library(options: Any, path: str) -> None:
+def _add_library(options: Any, path: str) -> None:
     _given_to(options).additions.add_library(path)
 
 
 def _load_adapter(adapter: Any, path: str) -> None:
-    file = onnxruntime.AdapterFormat.read_adapter(path)
+    file = AdapterFormat.read_adapter(path)
     _given_to(adapter).inputs = {
         name: from_ortvalue(v) for name, v in file.get_parameters().items()
     }
@@ -225,43 +230,43 @@ def _open_model(sess: Any, *args: Any, **kwargs: Any) -> None:
         MODELS[sess] = StepperError(str(error))
 
 
-_NOTED: list[tuple[type, str, Callable[..., None]]] = [
-    (onnxruntime.SessionOptions, "add_initializer", _add_initializer),
-    (onnxruntime.SessionOptions, "add_external_initializers", _add_external_initializers),
-    (onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory", _add_files),
-    (onnxruntime.SessionOptions, "register_custom_ops_library", _register_library),
-    (onnxruntime.LoraAdapter, "Load", _load_adapter),
-    (onnxruntime.RunOptions, "add_active_adapter", _activate_adapter),
-    (onnxruntime.IOBinding, "bind_cpu_input", _bind_cpu_input),
-    (onnxruntime.IOBinding, "bind_ortvalue_input", _bind_ortvalue_input),
-    (onnxruntime.IOBinding, "bind_input", _bind_input),
-    (onnxruntime.IOBinding, "clear_binding_inputs", lambda self: _given_to(self).inputs.clear()),
-    (onnxruntime.IOBinding, "bind_output", _bind_output),
-    (onnxruntime.IOBinding, "bind_ortvalue_output", _bind_output),
-    (onnxruntime.IOBinding, "clear_binding_outputs", lambda self: _given_to(self).outputs.clear()),
-    (onnxruntime.InferenceSession, "__init__", _open_model),
-    # It makes the session again, from its file.
-    (onnxruntime.InferenceSession, "set_providers", _open_model),
-]
+def _clear_inputs(binding: Any) -> None:
+    _given_to(binding).inputs.clear()
 
 
-@contextmanager
-def recording() -> Iterator[None]:
-    """Take notes for the length of a `with` block."""
-    with ExitStack() as undo:
-        for owner, name, note in _NOTED:
-            # An older onnxruntime has fewer ways to add weights.
-            if method := getattr(owner, name, None):
-                undo.enter_context(replaced(owner, name, _followed_by(method, note)))
-        yield
+def _clear_outputs(binding: Any) -> None:
+    _given_to(binding).outputs.clear()
 
 
-def _followed_by(method: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
-    @wraps(method)
-    def noting(*args: Any, **kwargs: Any) -> Any:
+def _after(note: Callable[..., None]) -> Callable[..., Any]:
+    """A `Patch.wrap` that calls the method, and then `note` with the same arguments."""
+
+    def hook(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         with guard:
             note(*args, **kwargs)
         return result
 
-    return noting
+    return around(hook)
+
+
+_WEIGHTS, _INPUTS, _OUTPUTS = "see added weights", "see a call's inputs", "see a call's outputs"
+PATCHES = [
+    Patch(InferenceSession, "__init__", _after(_open_model), "read the model while it is there"),
+    Patch(InferenceSession, "set_providers", _after(_open_model), "read the model again"),
+    Patch(SessionOptions, "add_initializer", _after(_add_initializer), _WEIGHTS),
+    Patch(SessionOptions, "add_external_initializers", _after(_add_external), _WEIGHTS),
+    Patch(SessionOptions, "register_custom_ops_library", _after(_add_library), "see custom ops"),
+    Patch(LoraAdapter, "Load", _after(_load_adapter), _WEIGHTS),
+    Patch(RunOptions, "add_active_adapter", _after(_activate_adapter), _WEIGHTS),
+    Patch(IOBinding, "bind_cpu_input", _after(_bind_cpu_input), _INPUTS),
+    Patch(IOBinding, "bind_ortvalue_input", _after(_bind_ortvalue_input), _INPUTS),
+    Patch(IOBinding, "bind_input", _after(_bind_input), _INPUTS),
+    Patch(IOBinding, "clear_binding_inputs", _after(_clear_inputs), _INPUTS),
+    Patch(IOBinding, "bind_output", _after(_bind_output), _OUTPUTS),
+    Patch(IOBinding, "bind_ortvalue_output", _after(_bind_output), _OUTPUTS),
+    Patch(IOBinding, "clear_binding_outputs", _after(_clear_outputs), _OUTPUTS),
+]
+# An older onnxruntime lacks this way to add weights.
+if hasattr(SessionOptions, _FROM_MEMORY := "add_external_initializers_from_files_in_memory"):
+    PATCHES.append(Patch(SessionOptions, _FROM_MEMORY, _after(_add_files), _WEIGHTS))
