@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepper.engine.traits import settings_of, traits_of
+from stepper.engine.traits import MASK, settings_of, traits_of
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.arrays import RaggedTensorValue, SparseTensorValue, arrays_in
 from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
@@ -90,14 +90,31 @@ class Limits(NamedTuple):
         )
 
 
+# Models write a huge negative number where they mean -Inf: -10000, -1e9 or the dtype's lowest. How
+# huge it must be to count as a mask depends on what else is known, and on what a mistake costs.
+#: The bound for an element that the other model has masked, which is good evidence by itself.
+MASK_IF_MATCHED = -9e3
+#: The bound for `precision`. It takes in -1e9 once scores are added to it, or it has been scaled.
+#: There a mask only steers the search and words a reason, and a trial decides the verdict.
+MASK_FOR_SEARCH = -1e8
+
+
+def is_mask(array: Array, bound: float = MASK) -> Array:
+    """Which elements are masks, -Inf among them. The default is safe to excuse an error by."""
+    return np.asarray(array <= bound)
+
+
 def is_ordinary(array: Array) -> Array:
-    """Which elements of a widened array are neither masks, NaNs nor Infs."""
+    """Which elements of a widened array set its scale: those that are finite, and no masks.
+
+    Here a mask is any negative number that is far from the largest element. Leaving one out only
+    makes the scale smaller and the comparison stricter, so even -10000 counts.
+    """
     finite = np.isfinite(array)
     if array.dtype.kind != "f" or not finite.any():
         return np.asarray(finite)
-    # A mask is a huge negative number, far from the largest element.
     largest = float(array.max(where=finite, initial=-np.inf))
-    bound = max(1e3, 100 * largest, min(-10 * largest, 1e9))
+    bound = max(1e3, 100 * largest, min(-10 * largest, -MASK))
     return np.asarray(finite & (array > np.float64(-bound)))
 
 

@@ -1,7 +1,8 @@
 """The op traits seam: what the analyses know of an op, whichever framework it comes from.
 
-An importer's `traits` module maps its own op names to the words in `TRAITS`, and gives each node
-its word as `meaning`. An op with no row is taken to be capable of anything.
+Ops that do the same thing share one name, their word: torch's `mm`, JAX's `dot_general` and ONNX's
+`MatMul` are all `matmul`. An importer's `traits` module maps its op names to the words in `TRAITS`,
+and gives each node its word as `meaning`. An op with no row is taken to be capable of anything.
 """
 
 from __future__ import annotations
@@ -58,7 +59,10 @@ class Traits:
     labels: bool = False
     #: It looks its input up in a table whose keys are not in the graph.
     hides_keys: bool = False
-    #: The inputs whose NaNs and Infs always show in the result. It can hide those of the others.
+    #: A NaN or an Inf in an input either shows in the result or is left out of it, as by `where`.
+    #: So a program's call needs no test of this op's inputs. See `_PROPAGATING`.
+    propagates: bool = False
+    #: The inputs whose NaNs and Infs always show in the result, since no element is left out.
     shows: Literal["all", "first", "none"] = "none"
     #: Why it makes a NaN of finite numbers, and of infinite ones.
     nan: str = ""
@@ -74,6 +78,8 @@ class Traits:
 
 #: The squares of 16 million numbers of this size still add up to a finite float32.
 SAFE_TO_SQUARE = 4e15
+#: A number at or below this is a mask, which stands for -Inf. See `analysis.tolerance.is_mask`.
+MASK = -1e9
 
 _EACH = Traits(elementwise=True)
 _GROWS = Traits(elementwise=True, overflows=True)
@@ -136,15 +142,27 @@ _ROWS = {
 }
 TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}
 _UNKNOWN = Traits()
+# These hold for every framework's kernels, compiled or not. Where kernels differ, as on whether
+# `relu` keeps a NaN, and for ops that only one framework has, its importer keeps a list of its own.
+_PROPAGATING = """
+    add sub mul neg abs square sin cos sum mean cumsum matmul linear conv where
+    identity reshape transpose squeeze unsqueeze expand concat cat stack slice split pad tile
+"""
+TRAITS |= {w: replace(TRAITS.get(w, _UNKNOWN), propagates=True) for w in _PROPAGATING.split()}
+
+
+def traits_named(word: str) -> Traits:
+    """The traits of the ops that have this meaning."""
+    return TRAITS.get(word, _UNKNOWN)
 
 
 def traits_of(node: Node) -> Traits:
     """The traits of a node's op. A loop, branch or call has none."""
-    return _UNKNOWN if node.bodies else TRAITS.get(node.word, _UNKNOWN)
+    return _UNKNOWN if node.bodies else traits_named(node.word)
 
 
 def by_name(names_by_word: dict[str, str]) -> dict[str, str]:
-    """Turns a table from each word to its ops' names, with spaces between them, the other way."""
+    """Inverts a table from each word to its ops' names, which have spaces between them."""
     return {name: word for word, names in names_by_word.items() for name in names.split()}
 
 

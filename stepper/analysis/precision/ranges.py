@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepper.analysis.tolerance import MASK_FOR_SEARCH, is_mask
 from stepper.engine.frame import Frame
 from stepper.graph import Graph, Node, Role, Tensor
 from stepper.values.dtypes import Array, DType, float_info
 
 _PIECE = 1 << 16
-#: A value below this is likely to be a mask, which may well become another huge number or -Inf.
-_MASK = -1e8
 #: In any large tensor a few elements are tiny by chance. This share of them is not chance.
 _MANY = 0.01
 
@@ -51,8 +50,9 @@ class ValueRange:
             sizes = np.abs(values)
             if not sizes.max() <= largest:
                 huge = values[(sizes > largest) & (sizes < np.inf)]
-                self.overflow = float(np.abs(huge[huge > _MASK]).max(initial=self.overflow))
-                self.mask = float(huge[huge <= _MASK].min(initial=self.mask))
+                masks = is_mask(huge, MASK_FOR_SEARCH)
+                self.overflow = float(np.abs(huge[~masks]).max(initial=self.overflow))
+                self.mask = float(huge[masks].min(initial=self.mask))
             if not sizes.min() >= smallest:
                 small = sizes[sizes < smallest]
                 small = small[small > 0]

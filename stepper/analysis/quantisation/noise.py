@@ -12,7 +12,7 @@ from stepper.analysis.diff.layouts import numbers, with_masks_of
 from stepper.analysis.diff.sides import share_of_memory, stand_in
 from stepper.analysis.quantisation.codes import Codes, nudged
 from stepper.analysis.report.quantisation import EXACT_DB, OutputNoise
-from stepper.analysis.tolerance import EXACT, Signal, compare
+from stepper.analysis.tolerance import EXACT, Signal, compare, is_mask
 from stepper.closure import upstream
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
@@ -21,7 +21,6 @@ from stepper.graph import Node, Tensor, Value
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array, is_float, widened
 
-_MASK = -1e9
 _CHUNK = 1 << 20
 
 
@@ -47,7 +46,7 @@ class Powers(NamedTuple):
 
 def is_signal(array: Array) -> Array:
     """Which elements are ordinary numbers, and not masks, NaNs or Infs."""
-    return np.asarray(np.isfinite(array) & (array > _MASK))
+    return np.asarray(np.isfinite(array) & ~is_mask(array))
 
 
 def powers(expected: Array, actual: Array) -> Powers:
