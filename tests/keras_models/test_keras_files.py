@@ -92,7 +92,7 @@ def test_weights_from_another_file_are_refused(members, refusal, kind, tmp_path)
         ({"../outside": ""}, "would be unpacked outside"),
         ({"assets\\..\\..\\outside": ""}, "would be unpacked outside"),
         ({CONFIG: "{"}, "Expecting property name"),
-        ({CONFIG: "[" * 100_000}, "recursion"),
+        ({CONFIG: "[" * 100_000}, "while decoding a JSON array"),
         ({WEIGHTS: "text"}, "signature not found"),
         ({WEIGHTS: None}, "has no model.weights.h5"),
     ],
