@@ -10,6 +10,7 @@ import pytest
 
 import stepper as st
 from stepper.analysis.report import Report
+from stepper.sharing.save import save_call
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine
 from tests.page.reading import parsed, text
@@ -142,6 +143,35 @@ def test_text_that_a_function_returns_is_reworded(monkeypatch, tmp_path):
     st.debug(lambda x: (x.log(), config), (torch.ones(2),), commands=["save call"])
     assert not holds(tmp_path, "call") and not holds("key-123456", "call")
     assert holds("checkpoint", "call")
+
+
+@pytest.mark.parametrize("framework", ["native", "tensorflow"])
+def test_a_call_that_another_process_handed_over_is_redacted_too(framework, monkeypatch, sess):
+    monkeypatch.setenv("API_KEY", "key-123456")
+    if framework == "native":
+        call = sess.start(st.print("key-123456", st.constant(1.0)))
+    else:
+        tf = pytest.importorskip("tensorflow")
+        function = tf.function(lambda x: tf.debugging.check_numerics(x, "key-123456"))
+        call = st.load(function, (tf.ones(2),)).start()
+    save_call(call, Path("private"))
+    stepper("check", "private", "--save", "shared")
+    assert holds("key-123456", "private") and not holds("key-123456", "shared")
+
+
+def test_an_optimizers_settings_are_redacted(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("API_KEY", "key-123456")
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "run": "key-123456"}], lr=0.1)
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    st.debug(st.record(step, (torch.ones(1),)), commands=["save call"])
+    assert st.load("call").graph.training.parameters[0].settings["run"] == "[hidden]"
+    assert not holds("key-123456", "call")
 
 
 def test_an_onnx_model_loses_its_exporters_notes():
