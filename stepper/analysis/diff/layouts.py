@@ -13,7 +13,7 @@ from typing import NamedTuple, SupportsInt, TypeAlias
 
 import numpy as np
 
-from stepper.analysis.tolerance import Tolerance, compare_arrays
+from stepper.analysis.tolerance import MASK_IF_MATCHED, Tolerance, compare_arrays, is_mask
 from stepper.graph import Tensor, Value
 from stepper.values.dtypes import Array, is_float, is_text, widened
 
@@ -105,10 +105,12 @@ def with_masks_of(actual: Array, expected: Array) -> Array:
     """
     if expected.shape != actual.shape or not (is_float(expected.dtype) and is_float(actual.dtype)):
         return expected
-    masked = widened(expected) <= -1e9
+    masked = is_mask(widened(expected))
     if not masked.any():
         return expected
-    return np.where(masked & (widened(actual) <= -9e3), widened(actual), widened(expected))
+    return np.where(
+        masked & is_mask(widened(actual), MASK_IF_MATCHED), widened(actual), widened(expected)
+    )
 
 
 def magnitude(array: Array) -> float:

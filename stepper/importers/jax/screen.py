@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from stepper.engine.traits import MASK
 from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.jaxprs import is_float
 from stepper.importers.jax.rules import parts, where_running
@@ -102,7 +103,7 @@ class _Screen:
 
     def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[Traced]) -> None:
         name = equation.primitive.name
-        if name in traits.PASSING_ON or (name == "integer_pow" and equation.params["y"] > 0):
+        if traits.passes_on(name) or (name == "integer_pow" and equation.params["y"] > 0):
             return
         if name in traits.SHRINKING:
             self._look(Traced(inputs[-1].value), only_for_inf=True)
@@ -209,7 +210,7 @@ def _is_guard(equation: JaxprEqn, inputs: Sequence[Traced]) -> bool:
 
 def _is_stand_in_for_mask(value: Any) -> bool:
     """Whether it is a written number such as -1e9, which is meant to be -Inf in float16."""
-    return not isinstance(value, jax.Array) and not np.ndim(value) and np.real(value) <= -1e9
+    return not isinstance(value, jax.Array) and not np.ndim(value) and np.real(value) <= MASK
 
 
 def _masks_after(equation: JaxprEqn, inputs: Sequence[Traced], outputs: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from stepper.engine.traits import by_name
+from stepper.engine.traits import by_name, traits_named
 from stepper.importers.jax import private
 from stepper.importers.jax.jaxprs import op_of
 
@@ -51,11 +51,10 @@ MOVING = _names("""
     scatter concatenate stack unstack split pad tile select_n copy copy_p device_put name reshard
     sharding_constraint stop_gradient optimization_barrier
     """)
-#: A NaN or an Inf that goes into one of these shows in its result, or is tested for on purpose.
-PASSING_ON = MOVING | _names("""
-    add add_any sub mul neg abs square sin cos tan floor ceil round conj complex fft dot_general
-    conv_general_dilated reduce_sum reduce_window_sum cumsum scatter-add select_and_scatter_add
-    is_finite one_minus_square
+#: These pass a NaN or an Inf on under XLA, besides the ops that do so in every framework.
+_PASSING_ON = MOVING | _names("""
+    tan floor ceil round conj complex fft reduce_window_sum scatter-add select_and_scatter_add
+    is_finite
     """)
 #: These pass a NaN on. An overflow they may hide, but give the right result for it: float32
 #: overflows so far out that they are flat there. Narrower types do not.
@@ -67,6 +66,11 @@ SATURATING = _names("""
 SHRINKING = _names("div log log1p log2 sqrt rsqrt cbrt integer_pow")
 #: An Inf that is a mask stays one through these, element by element.
 KEEPING_MASKS = _names("add sub mul div neg abs convert_element_type")
+
+
+def passes_on(primitive: str) -> bool:
+    """Whether a NaN or an Inf that goes in shows in the result, is left out, or is tested for."""
+    return primitive in _PASSING_ON or traits_named(_MEANINGS.get(primitive, primitive)).propagates
 
 
 def meaning(equation: JaxprEqn) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from stepper.engine.traits import TRAITS, Traits
+from stepper.engine.traits import traits_named
 from stepper.importers.torch import private, traits
 from stepper.importers.torch.private import HigherOrderOperator, OpOverload
 
@@ -230,7 +230,7 @@ def _read_schema(op: Any) -> OpFacts:
     if is_collective and op.namespace == "c10d":
         # Their schemas mark nothing, but the first argument is always where the result goes.
         writes = [a.name for a in tensors[:1] if name != "send"]
-    if op.is_view or relocates or is_collective or base in traits.PASS_ON:
+    if op.is_view or relocates or is_collective or traits.passes_on(base):
         hides = []
     else:
         hiding = traits.HIDING_ARGUMENTS.get(base) if "rounding_mode" not in places else None
@@ -249,7 +249,7 @@ def _read_schema(op: Any) -> OpFacts:
         training=training,
         hides=tuple(places[each] for each in hides),
         converts=base in ("_to_copy", "to", "copy"),
-        normalises=TRAITS.get(traits.meaning(name), Traits()).normalises,
+        normalises=traits_named(traits.meaning(name)).normalises,
         # An op from outside torch need not say that it draws numbers.
         is_random=torch.Tag.nondeterministic_seeded in op.tags
         or not (op.namespace in ("aten", "prims") or is_collective),

@@ -1,6 +1,6 @@
 """What torch's ops mean."""
 
-from stepper.engine.traits import by_name
+from stepper.engine.traits import by_name, traits_named
 
 _MEANINGS = by_name(
     {
@@ -39,28 +39,26 @@ _MEANINGS = by_name(
     }
 )
 
-#: A NaN or an Inf that goes into one of these shows in its result, or is left out unused, or is a
-#: -Inf that counts as nothing either way. Any other op can hide one that matters.
+#: The ops that pass a NaN or an Inf on in torch, besides those that do so in every framework.
 _PASSING_ON = """
-    add sub rsub mul neg abs sqrt log log1p sum mean cumsum lerp addcmul linalg_vector_norm norm mm
-    bmm addmm baddbmm mv dot matmul linear convolution conv1d conv2d convolution_backward cat stack
-    clone copy _to_copy to contiguous repeat flip roll constant_pad_nd tril triu _unsafe_view
-    reshape where masked_fill index index_select gather embedding index_put index_add scatter
-    scatter_add embedding_dense_backward select_backward slice_backward relu leaky_relu gelu silu
-    sin cos dropout native_dropout native_dropout_backward threshold_backward leaky_relu_backward
-    gelu_backward silu_backward tanh_backward sigmoid_backward softmax _softmax log_softmax
-    _log_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward
-    nll_loss_backward mse_loss mse_loss_backward layer_norm native_layer_norm
-    native_layer_norm_backward native_group_norm native_group_norm_backward
-    native_batch_norm_backward cudnn_batch_norm_backward max_pool2d_with_indices
-    max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d
-    _adaptive_avg_pool2d_backward _scaled_dot_product_flash_attention_for_cpu_backward
+    rsub sqrt log log1p lerp addcmul linalg_vector_norm norm baddbmm convolution_backward copy
+    _to_copy to repeat flip roll constant_pad_nd tril triu masked_fill index index_select gather
+    embedding index_put index_add scatter scatter_add embedding_dense_backward select_backward
+    slice_backward relu leaky_relu gelu silu dropout native_dropout native_dropout_backward
+    threshold_backward leaky_relu_backward gelu_backward silu_backward tanh_backward
+    sigmoid_backward softmax _softmax log_softmax _log_softmax _softmax_backward_data
+    _log_softmax_backward_data nll_loss_forward nll_loss_backward mse_loss mse_loss_backward
+    layer_norm native_layer_norm native_layer_norm_backward native_group_norm
+    native_group_norm_backward native_batch_norm_backward cudnn_batch_norm_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
     _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
     fill zero bernoulli uniform normal empty_like zeros_like ones_like full_like rand_like
     randn_like new_empty new_empty_strided new_zeros new_ones new_full _local_scalar_dense item
     _safe_softmax amax logsumexp
 """
-PASS_ON = frozenset(_PASSING_ON.split())
+_PASS_ON = frozenset(_PASSING_ON.split())
 #: For these, the arguments whose NaNs and Infs they can hide. Attention's mask is not among them.
 HIDING_ARGUMENTS = {
     "div": ("other",),
@@ -72,6 +70,14 @@ HIDING_ARGUMENTS = {
     "_scaled_dot_product_efficient_attention": ("query", "key"),
     "_scaled_dot_product_cudnn_attention": ("query", "key"),
 }
+
+
+def passes_on(name: str) -> bool:
+    """Whether an op, by its `plain_name`, cannot hide a NaN or an Inf that matters.
+
+    One that goes in shows in the result, or is left out unused, or is a -Inf that adds nothing.
+    """
+    return name in _PASS_ON or traits_named(meaning(name)).propagates
 
 
 def plain_name(op: str) -> str:

@@ -14,7 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from stepper.closure import reach
+from stepper.engine.traits import traits_named
 from stepper.importers.tensorflow.functions import CALLS, CASES, IFS, LOOPS
+from stepper.importers.tensorflow.traits import meaning
 from stepper.importers.tensorflow.watching.definitions import Definition, NodeDef, Ref, inputs_of
 
 #: A sum shows cheaply that all is `finite`, or that there is `no_nan`. Where it could overflow,
@@ -41,9 +43,10 @@ _ADDS = _ops("Add AddV2 AddN Sub BiasAdd")
 _PRODUCTS = _ops("MatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv3D DepthwiseConv2dNative")
 # A NaN or an Inf anywhere in an input shows in the output.
 _SHOWS = _REARRANGES | _ADDS | _ops("Mul Sum Mean Square SquaredDifference Abs Sqrt ConcatV2 Pack")
-# One in an input either shows in an output or in a variable, or has no effect at all.
+# One in an input either shows in an output or in a variable, or has no effect at all. That also
+# holds for the ops whose traits say so for every framework.
 _PASSES = (_SHOWS | _MOVES | _PRODUCTS | CALLS | LOOPS) | _ops(
-    "IdentityN Einsum Prod Cumsum L2Loss Log Log1p Sin Cos Floor Ceil Round Rint MulNoNan Xlogy "
+    "IdentityN Einsum Prod L2Loss Log Log1p Floor Ceil Round Rint MulNoNan Xlogy "
     "BiasAddGrad TanhGrad SigmoidGrad RsqrtGrad ReciprocalGrad StridedSliceGrad "
     "AvgPool AvgPool3D AvgPoolGrad AvgPool3DGrad Conv2DBackpropInput Conv2DBackpropFilter "
     "Conv3DBackpropInputV2 Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropInput "
@@ -76,6 +79,7 @@ _BOUNDED = _ops(
     "Relu Relu6 Elu Softplus Tanh Sigmoid Erf Erfc MaxPool RandomUniform StatelessRandomUniformV2"
 )
 _SOURCES = _ops("Const ReadVariableOp ResourceGather")
+# A sum of constants this large, of either sign, may overflow. That of a mere -1e9 cannot.
 _HUGE = 1e30
 
 
@@ -106,7 +110,7 @@ class Hiding:
         if node.op in IFS:
             # A condition may be a number.
             inputs = inputs[:1]
-        elif node.op in self._passes or self._is_float_cast(node):
+        elif node.op in self._passes or _propagates(node) or self._is_float_cast(node):
             return []
         elif node.op in _PASSES_ONE:
             del inputs[_PASSES_ONE[node.op]]
@@ -216,6 +220,10 @@ class Hiding:
         shown = reach((earlier for ref in tested for earlier in shown_by(ref)), shown_by)
         shown |= {ref for ref, test in self.tests if test == "moderate"}
         self.tests = {(r, test) for r, test in self.tests if r not in shown or test == "moderate"}
+
+
+def _propagates(node: NodeDef) -> bool:
+    return traits_named(meaning(node.op)).propagates
 
 
 def _trains(batch_norm: NodeDef) -> bool:
