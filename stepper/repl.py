@@ -1,4 +1,4 @@
-"""The cmd2 application: reads a line, completes it, and runs its command."""
+"""The prompt's loop, on cmd2: reads a line, completes it on Tab, and runs its command."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _REPEATED = ("step", "next", "back", "up", "down", "list")
 
 
 class Repl(Prompt):
-    """The prompt with its commands. It takes the arguments of `Prompt` that follow those."""
+    """A `Prompt` with every command installed. It takes `Prompt`'s arguments but the first."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__([group() for group in commands.GROUPS], *args, **kwargs)
@@ -36,7 +36,10 @@ class Repl(Prompt):
             self.aliases.update(dict.fromkeys(syntax.aliases, syntax.name))
 
     def interact(self) -> NextStop | None:
-        """Take commands until one sends the program on, or quits. Raises EOFError at their end."""
+        """Run commands until one resumes the program, and return where that is to stop next.
+
+        Returns None after `quit`, and raises EOFError when there is no more input.
+        """
         self.next_stop = None
         while True:
             self._is_typed = not self._queue and self.has_user()
@@ -52,7 +55,7 @@ class Repl(Prompt):
             if self._is_typed and self.interactive and not line.strip():
                 line = self._to_repeat
             name = self.statement_parser.parse(line).command
-            # Repeated, `list` goes on from where it was.
+            # `list` is repeated without its argument, so that it shows the next lines.
             self._to_repeat = "" if name not in _REPEATED else "list" if name == "list" else line
             is_over = self.onecmd_plus_hooks(line)
             self.previous_command = name or self.previous_command
@@ -74,7 +77,7 @@ class Repl(Prompt):
         return False
 
     def note_interruption(self) -> None:
-        """Note that Ctrl-C stopped the latest command."""
+        """Record that Ctrl-C stopped the latest command. If nobody typed it, the run has failed."""
         self.cut_short |= not self._is_typed
 
     def show_interruption(self) -> None:
@@ -100,7 +103,7 @@ class Repl(Prompt):
         raise commands.not_a_command(self, statement.command)
 
     def get_bottom_toolbar(self) -> str:
-        # Called from another thread, so it only reads what is already there.
+        # Another thread calls this, so it must not touch the stepper.
         return self._status
 
     def complete(

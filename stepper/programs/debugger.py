@@ -179,7 +179,7 @@ class Debugger:
         stepper.check_open()
         breakpoints, observers = stepper.breakpoints, stepper.observers
         self.number = 1
-        call = StoppedCall(self.number, stepper, standing={*stepper.overrides()})
+        call = StoppedCall(self.number, stepper, kept_injections={*stepper.overrides()})
         self.repl.attach(call)
         stepper.breakpoints |= {self.repl.next_number(): each for each in breakpoints.values()}
         stepper.observers = [*observers, self._trace]
@@ -383,7 +383,7 @@ class Debugger:
         except EOFError:
             if self._at_end_of_input == "detach":
                 self.repl.say("stepper has no input to read, so the program runs on undebugged.")
-                call.stepper.drop_overrides(keep=call.standing)
+                call.stepper.drop_overrides(keep=call.kept_injections)
                 return None
             next_stop = None
         if next_stop is None:

@@ -1,1 +1,1 @@
-"""The terminal, its commands, and what they print."""
+"""The interactive prompt: its terminal, its commands, and the text and pictures that they show."""

@@ -24,7 +24,7 @@ from stepper.values.dtypes import dtype_name
 
 @dataclass(frozen=True)
 class TensorPatterns:
-    """Limits which tensors are kept, listed and offered to a filter."""
+    """The patterns of `run --node_name_filter` and its like. Only matching tensors are kept."""
 
     name: re.Pattern[str] | None = None
     op: re.Pattern[str] | None = None
@@ -51,11 +51,12 @@ class TensorPatterns:
 
 @dataclass
 class NextStop:
-    """Where to stop next: after `skip` calls, at a call's start or its end."""
+    """Where the program is to stop next: after `skip` more calls, at a call's start or its end."""
 
     skip: int = 0
     at_start: bool = False
-    #: With a filter, only a call in which some tensor passes it is stopped.
+    #: From `run -f`: stop only at a call in which some tensor passes this filter. The tensors of
+    #: the nodes that `excluded` matches do not count.
     filter_name: str = ""
     passes: Callable[[Tensor, Value], bool] | None = None
     excluded: re.Pattern[str] | None = None
@@ -88,21 +89,21 @@ class StoppedCall:
 
     number: int
     stepper: NodeStepper
-    #: The inputs that were made up for want of a feed.
+    #: The inputs that had no feed, and so were given random values.
     made_up: Sequence[str] = ()
     #: Gives the history of the training run, up to this call.
     history: Callable[[], Trend | None] = lambda: None
     scope: TensorPatterns = field(default_factory=TensorPatterns)
-    #: Whether it stands at `Run #N: end`, so that `run` applies to the next call.
+    #: Whether the prompt is at `Run #N: end`, so that `run` applies to the next call.
     ended: bool = False
-    #: The failure that it stands at, and whether anything has been injected since.
+    #: The error that the call is stopped at, and whether a value has been injected since then.
     error: OpError | None = None
     repaired: bool = False
-    #: What is saved with the call: the last report of `diff` on it, or else the first of `check`.
+    #: The report that `save` writes: the last one of `diff`, or else the first one of `check`.
     report: Report | None = None
-    #: The injections that `run` does not drop.
-    standing: set[tuple[FramePath, Tensor]] = field(default_factory=set)
-    #: The node that the last move pointed at.
+    #: The injections that `run` does not drop: those made at an error, and those of `run --keep`.
+    kept_injections: set[tuple[FramePath, Tensor]] = field(default_factory=set)
+    #: The node that the last move, such as `step` or `cont`, put the arrow on.
     moved_to: Position | None = None
     #: How many levels `up` has gone since then, less those of `down`.
     levels_up: int = 0
@@ -128,12 +129,13 @@ class StoppedCall:
         return self.current.frame if self.stepper.frame.closure.order else self.stepper.frame
 
     def stack(self) -> tuple[list[StackLevel], int]:
-        """The levels that lead to the last move's node, outermost first, and the chosen index."""
+        """The lines of `where`, outermost first, and the index of the one that `up` has chosen."""
         frames = self.stepper.run.frames
         here = self.moved_to if self.moved_to and self.moved_to.frame in frames else self._next()
         positions = [*map(Position, frames, (place.node for place in here.frame.path)), here]
 
         def split(position: Position) -> tuple[list[StackLevel], list[StackLevel]]:
+            """A node's Python stack: the callers of its source line, and what that line calls."""
             trace, source = position.node.trace, position.node.source
             levels = [StackLevel(position, line) for line in trace]
             own = max((i for i, line in enumerate(trace) if line == source), default=0)
@@ -162,5 +164,5 @@ class StoppedCall:
         return DataFlow(self.stepper.run.closure)
 
     def is_listed(self, frame: Frame, tensor: Tensor) -> bool:
-        """Whether a tensor is to be listed."""
+        """Whether `list_tensors` shows a tensor, given the patterns of the last `run`."""
         return not self.scope or self.scope.includes(frame, tensor)

@@ -15,7 +15,7 @@ _MOST_COMPLETIONS = 500
 
 
 def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
-    """Names that hold some text. A tensor's is left out where its node's would do."""
+    """The names that contain some text. A node with one output is offered by its own name only."""
     holds = contains(text)
     graph = frames[0].closure.graph
     yield from (
@@ -30,7 +30,7 @@ def names_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
 
 
 def modules_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
-    """The modules' paths that hold some text."""
+    """The module paths that contain some text."""
     holds = contains(text)
     paths = modules_of(node for frame in frames for node in frame.closure.order)
     return (path for path in paths if holds(path) and path.isprintable())
@@ -39,7 +39,10 @@ def modules_with(frames: Sequence[Frame], text: str) -> Iterator[str]:
 def menu(
     names: Iterable[str], text: str, as_inserted: Callable[[str], str], columns: int
 ) -> cmd2.Completions:
-    """Those that begin with the text come first. Two columns fit, if entries still differ."""
+    """The completion menu, with the names that begin with the typed text first.
+
+    Names are shortened to fit two columns, unless two of them would then look the same.
+    """
     found = sorted(dict.fromkeys(names), key=lambda name: not name.startswith(text))
     found = found[:_MOST_COMPLETIONS]
     half = max(columns // 2 - 4, 10)

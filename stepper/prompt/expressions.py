@@ -1,4 +1,4 @@
-"""What the user types: Python with `np`, and tensors in backticks."""
+"""The expressions that a user types: Python with `np`, and tensor names in backticks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CONSTANTS = {"np": np, "nan": np.nan, "inf": np.inf}
 
 
 class Expression:
-    """Names never become code: each stands for a variable that holds its tensor's value."""
+    """A compiled expression. Each name in backticks becomes a variable, and never runs as code."""
 
     def __init__(self, text: str) -> None:
         self.text = text.strip()
@@ -31,7 +31,7 @@ class Expression:
             reason = error.msg if isinstance(error, SyntaxError) else error
             raise StepperError(f"Bad expression {self.text}: {reason}") from error
         used = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
-        #: The words in it that mean nothing to Python, and so may be tensors.
+        #: The identifiers that Python does not know, which may be tensors without backticks.
         self.unbound = used - {*vars(builtins), *_CONSTANTS, *self._tensors.values()}
 
     def _variable(self, piece: re.Match[str]) -> str:
@@ -42,7 +42,7 @@ class Expression:
     def evaluate(
         self, tensor: Callable[[str], Value] | None = None, names: Mapping[str, Any] | None = None
     ) -> Any:
-        """Its value. `tensor` looks up what is in backticks, and `names` work bare."""
+        """The expression's value. `tensor` looks up names in backticks; `names` are variables."""
         scope = {**_CONSTANTS, **(names or {})}
         for name, variable in self._tensors.items():
             if tensor is None:

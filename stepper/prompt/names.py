@@ -1,4 +1,8 @@
-"""What a typed name stands for: a whole name, a row number, or a unique end or part of a name."""
+"""Finds the nodes and tensors that a user means by what they type.
+
+That may be a whole name, a unique end or part of one, a row number, a regular expression or a glob,
+a module's path, or `FILE.py:LINE`.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,15 @@ from stepper.sources import is_users
 from stepper.text import one_line
 
 _MOST_LISTED = 12
-# A shorter piece of a word is more likely a slip than a choice.
+# A shorter piece of a word is more likely a typo than an abbreviation.
 _SHORTEST_PIECE = 3
 _GAPS = re.compile(rf"(?:{GAP}|\.\.\.|\*)+")
 # Not between two digits, so that layer.1 is no part of layer.10.
 _NUMBER_EDGE = r"(?!(?<=\d)\d)"
+_FILE_LINE = re.compile(r"(.+\.py):([0-9]{1,9})", re.IGNORECASE)
+
+
+Test: TypeAlias = Callable[[str], object]
 
 
 class AmbiguousNameError(StepperError):
@@ -42,12 +50,15 @@ class NameResolver:
         self._matches: dict[tuple[str, Closure], list[Element]] = {}
 
     def is_whole(self, text: str) -> bool:
-        """Whether it is a whole name, even of a node that is not at hand."""
+        """Whether text is a whole name in the graph, even of a node that this call does not run."""
         graph = self._stepper.run.closure.graph
         return self._stepper.knows(text) or any(each.find(text) for each in graph.with_bodies())
 
     def resolve(self, text: str) -> str | Element:
-        """What to give the stepper: an element of an open frame, or else a whole name."""
+        """The node or tensor that text means, or its whole name, as the stepper's methods take it.
+
+        The innermost open frame is searched first, and bodies that are not running last.
+        """
         if self._stepper.knows(text):
             return text
         frames = self._stepper.run.frames
@@ -72,6 +83,11 @@ class NameResolver:
             f"{text} is not in the transitive closure of this stepper instance."
             + (self._as_module(text) or self._near(text) + self._as_variable(text))
         )
+
+    def whole_name(self, text: str) -> str:
+        """The whole name of the node or tensor that text means."""
+        found = self.resolve(text)
+        return found if isinstance(found, str) else found.name
 
     def peek(self, text: str) -> Value:
         """A read-only view of the value of the tensor that a typed name stands for."""
@@ -111,7 +127,7 @@ class NameResolver:
         return [node for frame in self._stepper.run.frames for node in frame.closure.order]
 
     def _refuse_a_variable(self, text: str, found: Element) -> None:
-        """Who types `out` may mean the program's `out`, and must not be given `dropout`."""
+        """Refuse to take `out` for a part of `dropout` if the program has a variable `out`."""
         if not text.isidentifier() or text in re.split("[./:]", found.name):
             return
         variable = PythonVariable(text, self._nodes())
@@ -122,6 +138,7 @@ class NameResolver:
             )
 
     def _as_variable(self, text: str) -> str:
+        """A hint for an error message, if text is the name of a Python variable."""
         name = re.split(r"[.\[]", text)[0]
         variable = PythonVariable(name, self._nodes())
         if not variable.is_set:
@@ -137,6 +154,7 @@ class NameResolver:
         return "\n".join([*lines, "The last node of each line that sets it, with its row:", *table])
 
     def _as_module(self, text: str) -> str:
+        """A hint for an error message, if text is the path of a module."""
         if text.strip("./") and any(in_module(node, text) for node in self._nodes()):
             return f"\nIt is a module. To list its nodes: lt -m {as_typed(text)}"
         return ""
@@ -149,7 +167,7 @@ class NameResolver:
 
 
 def matches(text: str, nodes: Sequence[Node]) -> list[Element]:
-    """The nodes and tensors that the narrowest reading of a part of a name picks."""
+    """The nodes and tensors whose names contain text, by the strictest rule that finds any."""
     for rule in _match_rules(text):
         found: list[Element] = []
         for node in nodes:
@@ -160,7 +178,7 @@ def matches(text: str, nodes: Sequence[Node]) -> list[Element]:
 
 
 def contains(text: str) -> Callable[[str], object]:
-    """The widest reading, for completion: anywhere in a name, in either case."""
+    """A test of whether a name contains text anywhere, in either case. Completion uses it."""
     holds = _pattern(text, flags=re.IGNORECASE)
     # A plain search for one piece rules out most names, and is several times as fast.
     piece = max(re.split("[./]", _GAPS.sub("/", text)), key=len).lower()
@@ -168,7 +186,7 @@ def contains(text: str) -> Callable[[str], object]:
 
 
 def _match_rules(text: str) -> Iterator[Callable[[str], object]]:
-    """An end comes before a part, and whole words before pieces of them."""
+    """Tests of a name, strictest first: its end before its middle, whole words before pieces."""
     if not _GAPS.sub("", text):
         return
     start, end = r"(?<![^./:])" * text[0].isalnum(), r"(?![^./:])" * text[-1].isalnum()
@@ -181,7 +199,7 @@ def _match_rules(text: str) -> Iterator[Callable[[str], object]]:
 
 
 def _pattern(text: str, start: str = "", end: str = "", flags: int = 0) -> Callable[[str], object]:
-    """A search for some text between two regular expressions. A dot and a slash are alike."""
+    """A search for text between two regular expressions. `*` is a wildcard; `.` matches `/` too."""
     pieces = ["[./]".join(map(re.escape, re.split("[./]", each))) for each in _GAPS.split(text)]
     whole = start + f"{_NUMBER_EDGE})(?>.*?{_NUMBER_EDGE}".join(pieces) + end
     # Atomic groups, so that many gaps take no longer than one.
@@ -189,11 +207,8 @@ def _pattern(text: str, start: str = "", end: str = "", flags: int = 0) -> Calla
 
 
 def as_typed(name: str) -> str:
-    """A name as it is typed in a command."""
+    """A name as it must be typed in a command: in quotes, if it has a space."""
     return one_line(f'"{name}"' if re.search(r"\s", name) else name)
-
-
-Test: TypeAlias = Callable[[str], object]
 
 
 def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
@@ -205,7 +220,10 @@ def regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
 
 
 def matcher(pattern: str, texts: Collection[str]) -> Test:
-    """The narrowest reading that picks something: a regex from the start, anywhere, or a glob."""
+    """A test for a pattern, by the first of these rules that matches any of the texts.
+
+    It is a regular expression that matches from the start, one that matches anywhere, or a glob.
+    """
     rules: list[Test] = []
     with suppress(re.error):
         rules += [re.compile(pattern).match, re.compile(pattern).search]
@@ -214,12 +232,12 @@ def matcher(pattern: str, texts: Collection[str]) -> Test:
 
 
 def in_module(node: Node, path: str) -> bool:
-    """Whether the path, with dots or slashes, is some whole components of the node's module."""
+    """Whether a node's module path contains this path, written with dots or with slashes."""
     return f".{path.replace('/', '.').strip('.')}." in f".{node.module.replace('/', '.')}."
 
 
 def modules_of(nodes: Iterable[Node]) -> Iterator[str]:
-    """The paths of the nodes' modules, and of those that they are in."""
+    """The paths of the nodes' modules, and of those modules' parents."""
     for path in dict.fromkeys(node.module for node in nodes if node.module):
         yield from (path[:end] for end, character in enumerate(path) if end and character in "./")
         yield path
@@ -228,7 +246,7 @@ def modules_of(nodes: Iterable[Node]) -> Iterator[str]:
 def node_filter(
     nodes: Iterable[Node], name: str | None = None, op: str | None = None, module: str | None = None
 ) -> Callable[[Node], bool]:
-    """Picks by name (a node's or its outputs'), op type and module, as read against `nodes`."""
+    """A test of a node by name, op type and module. Patterns are read to match among `nodes`."""
     nodes = list(nodes) if name or op else []
     by_op = matcher(op, {node.op for node in nodes}) if op else None
     by_name = matcher(name, [text for node in nodes for text in names_of(node)]) if name else None
@@ -244,15 +262,12 @@ def names_of(node: Node) -> list[str]:
     return [node.name, *(tensor.name for tensor in node.outputs)]
 
 
-_FILE_LINE = re.compile(r"(.+\.py):([0-9]{1,9})", re.IGNORECASE)
-
-
 def _computes_forward(node: Node) -> bool:
     return node.forward is None and node.role not in (Role.CONSTANT, Role.VARIABLE)
 
 
 class PythonVariable:
-    """A Python variable of the files that made some nodes. It may be set nowhere."""
+    """Where the user's files assign to a Python name, for an error that points to its nodes."""
 
     def __init__(self, name: str, nodes: Sequence[Node]) -> None:
         files = {line.file: line for node in nodes for line in node.trace if is_users(line.file)}
@@ -291,7 +306,7 @@ def _assignments(source: str) -> dict[str, list[range]]:
 
 
 class FileLine:
-    """A line as gdb and pdb name it: `train.py:21`. Any end of the file's path will do."""
+    """A source line as gdb and pdb name it: `train.py:21`. Any end of the file's path will do."""
 
     def __init__(self, file: str, line: int) -> None:
         self.file, self.line = file, line
@@ -302,16 +317,16 @@ class FileLine:
 
     @classmethod
     def parse(cls, text: str) -> FileLine | None:
-        """The place that some text names, or None if it is not `FILE.py:LINE`."""
+        """The line that some text names, or None if it is not `FILE.py:LINE`."""
         found = _FILE_LINE.fullmatch(text)
         return cls(found[1], int(found[2])) if found else None
 
     def file_made(self, node: Node) -> bool:
-        """Whether any line of the file led to a node."""
+        """Whether any line of the file is in the stack that made a node."""
         return any(self._is_file(line.file) for line in node.trace)
 
     def made(self, node: Node) -> bool:
-        """Whether the line computes a node."""
+        """Whether the line made a node that is not a gradient, a constant or a variable."""
         return _computes_forward(node) and any(
             line.line == self.line and self._is_file(line.file) for line in node.trace
         )

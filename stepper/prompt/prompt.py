@@ -1,4 +1,4 @@
-"""What the commands work on and print through. The position and the stop rules are the engine's."""
+"""The state that the prompt's commands share, and what is printed when a call stops or moves."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ from stepper.text import abridged, one_line
 
 
 class Prompt(Terminal):
-    """One prompt serves all of a program's calls, so breakpoints and history carry over."""
+    """Holds the stopped call, the breakpoints, the watches and the tracer.
+
+    One prompt serves all of a program's calls, so all but the first carry over to the next call.
+    """
 
     call: StoppedCall
     #: Every command's syntax, by category and by name.
@@ -49,8 +52,9 @@ class Prompt(Terminal):
         self.filters = filters
         self.watches: dict[int, Expression] = {}
         self.tracer: TensorTracer | None = None
-        #: Set by a command that sends the program on.
+        #: Set by a command that resumes the program.
         self.next_stop: NextStop | None = None
+        #: Gives the number of a new breakpoint or watch.
         self.next_number = itertools.count(1).__next__
         self.breakpoints: dict[int, Breakpoint] = {}
         #: The name of the command before the one that is running.
@@ -73,7 +77,7 @@ class Prompt(Terminal):
         call.stepper.breakpoints = self.breakpoints
 
     def set_tracer(self, tracer: TensorTracer | None) -> None:
-        """Close the tracer that is in use, and use this one or none."""
+        """Close the tracer that is in use and replace it. None turns tracing off."""
         if self.tracer is not None:
             self.tracer.close()
         self.tracer = tracer
@@ -156,7 +160,7 @@ class Prompt(Terminal):
         )
 
     def show_report(self, report: Report, *, go: bool = True) -> None:
-        """Print a report, and stand at its node: after it or, if it fails, before it."""
+        """Print a report and, with `go`, move to just after its node, or before it if it fails."""
         report.made_up = report.made_up or list(self.call.made_up)
         is_of_the_call = go and not any(self.call.stepper.run.context.overrides.values())
         # A comparison with tensors from a file has no other side that could be saved.
@@ -182,7 +186,7 @@ class Prompt(Terminal):
     def after_move(self) -> None:
         """Mention any new effect that cannot be undone, and print the watches."""
         fired = self.call.stepper.run.context.effects.nodes
-        # That a print, or Python's read of a value, cannot be taken back goes without saying.
+        # Nobody expects a print, or Python's read of a value, to be undone.
         unreported = [
             n for n in fired if n not in self._effects_reported and n.word not in ("print", "read")
         ]

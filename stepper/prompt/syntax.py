@@ -10,9 +10,19 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from stepper.errors import StepperError, suggestion
+
+_TIME = r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(us|ms|s|)\s*"
+_PER_SECOND = {"": 1e6, "us": 1e6, "ms": 1e3, "s": 1.0}
+_TESTS = {
+    **dict.fromkeys((">", "("), operator.gt),
+    **dict.fromkeys((">=", "["), operator.ge),
+    **dict.fromkeys(("<", ")"), operator.lt),
+    **dict.fromkeys(("<=", "]"), operator.le),
+}
 
 
 class CommandArgument(NamedTuple):
@@ -46,6 +56,23 @@ def from_zero(text: str) -> int:
     return int(text)
 
 
+def duration_filter(text: str) -> Callable[[float], bool]:
+    """A test of whether a number of seconds is in a range such as `>1ms` or `[100us, 2ms)`.
+
+    A time with no unit is in microseconds.
+    """
+    if one := re.fullmatch(rf"([<>]=?){_TIME}", text):
+        bounds = [one.group(1, 2, 3)]
+    elif two := re.fullmatch(rf"([\[(]){_TIME},{_TIME}([\])])", text):
+        bounds = [two.group(1, 2, 3), two.group(6, 4, 5)]
+    else:
+        raise StepperError(f"Bad range of time {text}. Write >1ms, <50us or [100us, 2s].")
+    limits = [(_TESTS[sign], float(size) / _PER_SECOND[unit]) for sign, size, unit in bounds]
+    if limits[0][1] > limits[-1][1]:
+        raise StepperError(f"Bad range of time {text}: it ends before it starts.")
+    return lambda seconds: all(test(seconds, limit) for test, limit in limits)
+
+
 class Word(NamedTuple):
     """A word of a typed line, and where in the line it starts."""
 
@@ -54,7 +81,7 @@ class Word(NamedTuple):
 
 
 def words(line: str) -> Iterator[Word]:
-    """Splits at spaces outside brackets and quotes, up to a comment. A quoted word is unquoted."""
+    """Split a line at spaces outside brackets and quotes, up to a comment, and remove quotes."""
     position = 0
     while match := re.compile(r"\S").search(line, position):
         start = position = match.start()
@@ -114,7 +141,7 @@ class Syntax:
         return parser
 
     def help(self, width: int) -> str:
-        """What `help` prints of the command."""
+        """The command's help, wrapped to a width."""
         self.parser.formatter_class = functools.partial(
             _Paragraphs, width=width, max_help_position=30
         )
@@ -165,7 +192,7 @@ def command(
 ) -> Callable[
     [Callable[[Any, argparse.Namespace], bool | None]], Callable[[Any, Any], bool | None]
 ]:
-    """Makes a `do_` method a command. Its docstring is its help."""
+    """Make a `do_` method a command that takes parsed arguments. Its docstring is its help."""
 
     def decorate(
         method: Callable[[Any, argparse.Namespace], bool | None],
@@ -186,33 +213,12 @@ def command(
     return decorate
 
 
+# The arguments that several groups of commands take.
 COUNT = argument("count", nargs="?", type=positive, metavar="N", help="how many times")
 TIMES = argument("-t", "--times", type=positive, default=1, metavar="N", help="the same as N")
 BY_NAME = argument("-n", "--node_name_filter", metavar="RE", help="only nodes with such a name")
 BY_OP = argument("-t", "--op_type_filter", metavar="RE", help="only nodes with such an op type")
 BY_MODULE = argument("-m", "--module", metavar="PATH", help="only nodes in this module")
 REVERSE = flag("-r", "--reverse", help="reverse the order")
-
-
-_TIME = r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(us|ms|s|)\s*"
-_PER_SECOND = {"": 1e6, "us": 1e6, "ms": 1e3, "s": 1.0}
-_TESTS = {
-    **dict.fromkeys((">", "("), operator.gt),
-    **dict.fromkeys((">=", "["), operator.ge),
-    **dict.fromkeys(("<", ")"), operator.lt),
-    **dict.fromkeys(("<=", "]"), operator.le),
-}
-
-
-def duration_filter(text: str) -> Callable[[float], bool]:
-    """Tells whether a number of seconds is in a range. A time with no unit is in microseconds."""
-    if one := re.fullmatch(rf"([<>]=?){_TIME}", text):
-        bounds = [one.group(1, 2, 3)]
-    elif two := re.fullmatch(rf"([\[(]){_TIME},{_TIME}([\])])", text):
-        bounds = [two.group(1, 2, 3), two.group(6, 4, 5)]
-    else:
-        raise StepperError(f"Bad range of time {text}. Write >1ms, <50us or [100us, 2s].")
-    limits = [(_TESTS[sign], float(size) / _PER_SECOND[unit]) for sign, size, unit in bounds]
-    if limits[0][1] > limits[-1][1]:
-        raise StepperError(f"Bad range of time {text}: it ends before it starts.")
-    return lambda seconds: all(test(seconds, limit) for test, limit in limits)
+EVERYTHING = flag("-a", "--all", help="print every element")
+PICTURE = argument("-w", "--write", type=Path, metavar="FILE.png", help="draw to a file instead")

@@ -1,4 +1,4 @@
-"""The cmd2 application, set up for a debugger: raw lines in, plain text out."""
+"""The prompt's input and output, on cmd2, with its shell features turned off."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _MOST_FILES = 1000
 
 
 class _RawParser(StatementParser):
-    """cmd2 would cut a line at `>`, `|` and `;`, and refuse a lone quote."""
+    """Splits off only a line's command. cmd2's parser would act on `>`, `|`, `;` and quotes."""
 
     def parse(self, line: str) -> cmd2.Statement:
         if line.lstrip().startswith("#"):
@@ -46,7 +46,7 @@ class _RawParser(StatementParser):
 
 
 class _Removed:
-    """Frees the name of one of cmd2's own commands, so that a command set can take it."""
+    """A descriptor that hides one of cmd2's own commands, so that ours can take its name."""
 
     def __get__(self, instance: object, owner: type) -> NoReturn:
         raise AttributeError
@@ -66,7 +66,10 @@ class Terminal(cmd2.Cmd):
         fancy: bool,
         reads_input: bool,
     ) -> None:
-        """`commands` come first. Then, with `reads_input`, standard input is read."""
+        """`commands` run first. Then, with `reads_input`, standard input is read.
+
+        `fancy` allows colours, a pager, completion and a status line, if there is a terminal.
+        """
         #: Whether a person is typing, so that a failed command need not fail the program.
         self.interactive = reads_input and sys.stdin is not None and sys.stdin.isatty()
         self.fancy = fancy and self.interactive and sys.stdout.isatty()
@@ -121,7 +124,7 @@ class Terminal(cmd2.Cmd):
         self._queue.extendleft(reversed([*lines, ""]))
 
     def next_line(self) -> str:
-        """Raises EOFError at the end of input."""
+        """The next queued command or else a line of input. Raises EOFError if there is neither."""
         if self._queue:
             return self._echoed(self._queue.popleft())
         if not self._reads_input:

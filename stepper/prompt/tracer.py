@@ -1,4 +1,4 @@
-"""The tracer: one entry for each matching tensor, as it is computed."""
+"""`trace` and `--trace`: prints each matching tensor as it is computed."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TensorTracer:
     def _open(self, path: Path) -> IO[bytes]:
         if path.is_file():
             return self._closing.enter_context(replacing(path))
-        # With nothing there to lose, entries can be read as they come, and outlive a crash.
+        # With no old file to protect, write directly, so that entries survive a crash.
         try:
             return self._closing.enter_context(path.open("wb"))
         except OSError as error:
@@ -79,11 +79,11 @@ class TensorTracer:
             self._file.flush()
 
     def close(self) -> None:
-        """Put the new trace in an old one's place, unless nothing ever ran."""
+        """Close the trace file. It replaces an older file only if some node has run."""
         with suppress(_NothingRan), self._closing:
             if not self._has_seen_a_node:
                 raise _NothingRan
 
 
 class _NothingRan(Exception):
-    """Abandons a trace file, as any error does."""
+    """Raised to leave the `with` block of a trace file without replacing the older file."""

@@ -20,13 +20,19 @@ from stepper.values.arrays import read_only
 
 
 class TensorSlice(NamedTuple):
-    """A tensor, or a part of it."""
+    """A tensor's value, with the slices that the user typed after its name."""
 
+    #: The name as it was typed.
     name: str
     #: The tensor's own name, with the slices as they were typed.
     title: str
     whole: Value
     slices: list[Any]
+
+    @property
+    def heading(self) -> str:
+        """The line above a picture or a table of it."""
+        return f'Tensor "{one_line(self.title)}":'
 
     @property
     def value(self) -> Value:
@@ -61,8 +67,13 @@ class Commands(cmd2.CommandSet[Prompt]):
         """What to give the stepper for a whole name, a part of one, or a row number."""
         return self.repl.call.names.resolve(name)
 
+    def tensor_name(self, name: str) -> str:
+        """The whole name of the tensor that a whole name, a part of one, or a row number means."""
+        found = self.resolve(name)
+        return found if isinstance(found, str) else self.stepper.locate_tensor(found)[1].name
+
     def as_name(self, text: str) -> str | None:
-        """The `NAME[SLICE]` that some text is, or None if it is an expression."""
+        """The text without any quotes if it is `NAME[SLICE]`, or None if it is an expression."""
         if self.stepper.knows(text):
             return text
         found = [word.text for word in words(text)]
@@ -80,7 +91,7 @@ class Commands(cmd2.CommandSet[Prompt]):
             return found[0]
 
     def split_slices(self, text: str) -> tuple[str, list[str]]:
-        """A name and its slices. A name may hold brackets itself, so the longest one wins."""
+        """Split `NAME[SLICE]` into a name and slices. A known name may contain brackets itself."""
         slices: list[str] = []
         while text.endswith("]") and not self.stepper.knows(text):
             depth = 0
@@ -108,14 +119,12 @@ class Commands(cmd2.CommandSet[Prompt]):
         return self.part_of(name, tensor, self.stepper.view(frame, tensor), slices)
 
     def select_occurrence(self, text: str | None, number: int) -> TensorSlice:
-        """As `select`, but with the value from one of the times that it has been computed."""
+        """As `select`, but with the value from the `number`-th time that a loop computed it."""
         if text is None:
             name, slices = self._main_tensor(self.repl.call.current).name, list[str]()
         else:
             name, slices = self.split_slices(text)
-            if not isinstance(key := self.resolve(name), str):
-                key = self.stepper.locate_tensor(key)[1].name
-            name = key
+            name = self.tensor_name(name)
         tensor, value = occurrence(self.stepper.run, name, number)
         return self.part_of(name, tensor, read_only(value), slices)
 

@@ -86,7 +86,7 @@ class BreakpointCommands(Commands):
                 return True
             outputs = filter(frame.has_value, node.outputs)
             values = [frame.context.backend.to_numpy(frame.value(tensor)) for tensor in outputs]
-            # What memory holds before it is filled means nothing.
+            # An op such as `empty` leaves its memory uninitialized, so a NaN there is no fault.
             if is_bad is not None and (node.word == "empty" or not holds(is_bad, values)):
                 return False
             if condition is None or not values:
@@ -120,7 +120,7 @@ class BreakpointCommands(Commands):
     def _picker(
         self, pattern: str | None, op: str | None, module: str | None
     ) -> tuple[Callable[[Node], bool], list[str]]:
-        """The test of a node, and a line about what it picks where that is not plain."""
+        """A breakpoint's test of a node and, for a pattern, a line that says what it matches."""
         nodes = self._all_nodes()
         names = {name for node in nodes for name in names_of(node)}
         typed = pattern
@@ -155,14 +155,14 @@ class BreakpointCommands(Commands):
     def _whole_name(self, text: str) -> str:
         """The name that a row number, a part or an alias stands for. Other text stays as it is."""
         try:
-            found = self.resolve(text)
+            name = self.repl.call.names.whole_name(text)
         except AmbiguousNameError:
             raise
         except StepperError:
             return text
         if self.stepper.knows(text):
             return self.stepper.locate_node(text).node.name
-        return found if isinstance(found, str) else found.name
+        return name
 
     @command(example="breaks")
     def do_breaks(self, args: Namespace) -> None:
@@ -212,8 +212,7 @@ class BreakpointCommands(Commands):
         text = args.expression.strip()
         if (typed := self.as_name(text)) is not None:
             name, slices = self.split_slices(typed)
-            found = self.resolve(name)
-            text = f"`{found if isinstance(found, str) else found.name}`{''.join(slices)}"
+            text = f"`{self.repl.call.names.whole_name(name)}`{''.join(slices)}"
         expression = Expression(text)
         number = self.repl.next_number()
         watches[number] = expression

@@ -1,4 +1,4 @@
-"""Commands that find the fault."""
+"""Commands that find a fault, or save the call that has it."""
 
 from __future__ import annotations
 
@@ -18,11 +18,10 @@ from stepper.analysis.tolerance import Limits
 from stepper.engine.session import Session
 from stepper.errors import OpError, StepperError
 from stepper.prompt.commands.base import Commands
-from stepper.prompt.commands.values import PICTURE
 from stepper.prompt.names import matcher
 from stepper.prompt.render import trends
 from stepper.prompt.render.progress import counting
-from stepper.prompt.syntax import argument, command, flag
+from stepper.prompt.syntax import PICTURE, argument, command, flag
 from stepper.sharing.load import is_saved_call, open_backend, reference_side, with_saved_check
 from stepper.sharing.save import extract, inputs_of, nodes_between, save_and_tell
 from stepper.values.files import check_fillable
@@ -156,7 +155,7 @@ class FaultCommands(Commands):
             try:
                 stepper.run_for(frame, nodes[-1])
             except OpError as error:
-                # A node that fails is just what a bug report is about.
+                # If one of the chosen nodes fails, that is the bug to save, so go on.
                 if (
                     error.path[len(frame.path)].node if error.path != frame.path else error.op
                 ) not in nodes:

@@ -12,7 +12,7 @@ from stepper.prompt.syntax import COUNT, TIMES, argument, command, flag
 from stepper.text import abridged, counted, one_line
 
 _MOST_FEEDS = 20
-# Any more would push the rows off a small screen.
+# In a terminal, more lines of feeds would push the node's rows off a small screen.
 _MOST_ON_SCREEN = 5
 _THE_END = "the end"
 
@@ -81,18 +81,19 @@ class MoveCommands(Commands):
         self._went_back()
 
     def _forward(self, move: Callable[[], object], goal: str | None = None) -> None:
+        """Make a move, and print where it ended. `goal` names the target of `cont`."""
         stepper = self.stepper
         before = self.repl.call.moved_to
         with counting(self.stepper):
             move()
         self.repl.call.error = None
-        moved_to = stepper.reached
-        if goal == _THE_END and stepper.hit is None and moved_to is not None:
-            moved_to = Position(moved_to.frame, moved_to.frame.closure.order[-1])
-        jumps_back = goal is None and _is_before(moved_to, before)
-        if moved_to is not None and (goal is None or stepper.hit is not None):
-            goal = moved_to.node.name
-        self.repl.show_reached(moved_to)
+        reached = stepper.reached
+        if goal == _THE_END and stepper.hit is None and reached is not None:
+            reached = Position(reached.frame, reached.frame.closure.order[-1])
+        jumps_back = goal is None and _is_before(reached, before)
+        if reached is not None and (goal is None or stepper.hit is not None):
+            goal = reached.node.name
+        self.repl.show_reached(reached)
         on_screen = self.repl.width is not None
         feeds = [f"{name} : {kind}" for name, kind in stepper.last_feed_types().items()]
         lines = [

@@ -1,4 +1,4 @@
-"""Commands about the call as a whole, and the program that made it."""
+"""Commands that resume the program, and those about its call as a whole."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stepper.prompt.commands.base import Commands
 from stepper.prompt.names import matches, regex
 from stepper.prompt.render.tables import columns
 from stepper.prompt.render.tensors import summary, tensor_lines
-from stepper.prompt.syntax import argument, command, flag, positive
+from stepper.prompt.syntax import EVERYTHING, argument, command, flag, positive
 from stepper.prompt.tracer import MODES, TensorTracer
 from stepper.text import abridged, one_line
 from stepper.values.arrays import leaves, read_only
@@ -28,7 +28,7 @@ _TO_TRY = [
 
 
 class ProgramCommands(Commands):
-    """The commands that send the program on, or describe its call."""
+    """The commands that resume the program, or describe its call."""
 
     DEFAULT_CATEGORY = "Run the program"
 
@@ -79,7 +79,7 @@ class ProgramCommands(Commands):
             breaks=not args.no_debug,
         )
         if args.keep:
-            self.repl.call.standing.update(self.stepper.overrides())
+            self.repl.call.kept_injections.update(self.stepper.overrides())
         return self._resume(next_stop)
 
     @command(example="invoke_stepper")
@@ -93,9 +93,9 @@ class ProgramCommands(Commands):
         return False
 
     def _resume(self, next_stop: NextStop) -> bool:
-        stepper, standing = self.stepper, self.repl.call.standing
-        dropped = [each[1].name for each in stepper.overrides() if each not in standing]
-        stepper.drop_overrides(keep=standing)
+        stepper, kept = self.stepper, self.repl.call.kept_injections
+        dropped = [each[1].name for each in stepper.overrides() if each not in kept]
+        stepper.drop_overrides(keep=kept)
         if dropped:
             names = one_line(abridged(dropped))
             self.repl.say(
@@ -126,7 +126,7 @@ class ProgramCommands(Commands):
 
     @command(
         argument("tensor", metavar="NAME[SLICE]", help="a fed tensor, or a part of one"),
-        flag("-a", "--all", help="print every element"),
+        EVERYTHING,
         aliases=("pf",),
         example="pf ph",
     )
@@ -144,8 +144,8 @@ class ProgramCommands(Commands):
             raise StepperError(f"The feed_dict of the current run does not contain the key {name}")
         fed = read_only(self.stepper.run.backend.to_numpy(feeds[named[name]]))
         selection = self.part_of(name, named[name], fed, slices)
-        title = f"{one_line(selection.title)} (feed)"
-        self.repl.page(tensor_lines(title, selection.value, self.repl.format(), args.all))
+        heading = f'Tensor "{one_line(selection.title)} (feed)":'
+        self.repl.page(tensor_lines(heading, selection.value, self.repl.format(), args.all))
 
     @command(
         argument(

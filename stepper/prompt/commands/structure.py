@@ -1,4 +1,4 @@
-"""Commands that show the graph."""
+"""Commands that show a node: its edges, its source, and the frames and calls that led to it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ TREE = (
     flag("-t", "--op_type", help="show op types, which it does anyway"),
 )
 _MOST_DRAWN = 200
+_AROUND = 5
+_PAGE = 2 * _AROUND + 1
 
 
 class GraphCommands(Commands):
@@ -125,12 +127,8 @@ class GraphCommands(Commands):
         self.repl.say(f"Saved {counted(len(drawn), 'node')} to {args.write}")
 
 
-_AROUND = 5
-_PAGE = 2 * _AROUND + 1
-
-
 class StackCommands(Commands):
-    """The commands that say where the stepper is, as gdb's and pdb's do."""
+    """`where`, `up`, `down` and `list`, which work as they do in gdb and pdb."""
 
     DEFAULT_CATEGORY = "Look around"
 

@@ -1,4 +1,4 @@
-"""Commands that show values."""
+"""Commands that show, save or inject values."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from stepper.prompt.render.tensors import (
     tensor_lines,
     value_text,
 )
-from stepper.prompt.syntax import argument, command, flag, from_zero, positive
+from stepper.prompt.syntax import EVERYTHING, PICTURE, argument, command, flag, from_zero, positive
 from stepper.saving.folder import partial_note
 from stepper.sharing.calls import elements_read_so_far, masked, values_from_zeroed_memory
 from stepper.text import counted, one_line
@@ -38,8 +38,9 @@ TENSOR = argument(
     metavar="NAME[SLICE]",
     help="a tensor, or a part of one; by default, the current node's",
 )
-EVERYTHING = flag("-a", "--all", help="print every element")
-PICTURE = argument("-w", "--write", type=Path, metavar="FILE.png", help="draw to a file instead")
+EXPRESSION = argument(
+    "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
+)
 SAVE = argument(
     "-w", "--write", "--write_path", type=Path, metavar="FILE.npy", help="save the value too"
 )
@@ -97,7 +98,7 @@ class ValueCommands(Commands):
             selection = self.select_occurrence(args.tensor, args.number)
         value, ranges = selection.value, _ranges(args.ranges)
         self._save(args.write, value)
-        lines = tensor_lines(one_line(selection.title), value, self.repl.format(), args.all, ranges)
+        lines = tensor_lines(selection.heading, value, self.repl.format(), args.all, ranges)
         if args.numeric_summary:
             lines[-2:-2] = statistics_lines(statistics(value))
         self.repl.page(lines)
@@ -108,9 +109,7 @@ class ValueCommands(Commands):
             self.repl.say(f"Saved to {path}")
 
     @command(
-        argument(
-            "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
-        ),
+        EXPRESSION,
         EVERYTHING,
         SAVE,
         aliases=("ev",),
@@ -146,7 +145,7 @@ class ValueCommands(Commands):
             self.repl.page([value_text(self.repl.value_of(Expression(text)), style)])
         else:
             selection = self.select(name)
-            self.repl.page(tensor_lines(one_line(selection.title), selection.value, style))
+            self.repl.page(tensor_lines(selection.heading, selection.value, style))
 
     @command(TENSOR, example="stats ph")
     def do_stats(self, args: Namespace) -> None:
@@ -156,8 +155,9 @@ class ValueCommands(Commands):
         """
         selection = self.select(args.tensor)
         value = selection.value
-        title = f'Tensor "{one_line(selection.title)}": {describe(value)}'
-        self.repl.say(title, *statistics_lines(statistics(value)))
+        self.repl.say(
+            f"{selection.heading} {describe(value)}", *statistics_lines(statistics(value))
+        )
 
     @command(
         TENSOR,
@@ -175,7 +175,7 @@ class ValueCommands(Commands):
             self.repl.say(f"Saved to {args.write}")
         else:
             lines = pictures.histogram_lines(value, found, bins, self.repl.screen.columns)
-            self.repl.say(f'Tensor "{one_line(selection.title)}":', *lines)
+            self.repl.say(selection.heading, *lines)
 
     @command(TENSOR, PICTURE, example="heat ph")
     def do_heat(self, args: Namespace) -> None:
@@ -189,7 +189,7 @@ class ValueCommands(Commands):
             cells = pictures.heat_cells(
                 selection.value, max(screen.lines - 5, 4), max(screen.columns - 4, 8)
             )
-            self.repl.say(f'Tensor "{one_line(selection.title)}":', *pictures.heat_lines(cells))
+            self.repl.say(selection.heading, *pictures.heat_lines(cells))
 
     @command(
         argument("file", type=Path, metavar="FILE.npz", help="the file to write"),
@@ -228,9 +228,7 @@ class InjectionCommands(Commands):
 
     @command(
         argument("tensor", metavar="NAME[SLICE]", help="a tensor, or the part of it to change"),
-        argument(
-            "expression", metavar="EXPRESSION", help="Python with np, and tensors in backticks"
-        ),
+        EXPRESSION,
         aliases=("inject", "override_value", "override"),
         expression_at=lambda words: 1,
         example="inject d 20",
@@ -245,9 +243,9 @@ class InjectionCommands(Commands):
         stepper.override_tensor(
             name, _with_part(self.select(args.tensor), value) if slices else value
         )
-        call.standing.discard((frame.path, tensor))
+        call.kept_injections.discard((frame.path, tensor))
         if call.error is not None:
-            call.standing.add((frame.path, tensor))
+            call.kept_injections.add((frame.path, tensor))
             call.repaired = True
         self.repl.say(one_line(f"Injected {tensor.name}: {summary(stepper.peek(name))}"))
 
@@ -258,13 +256,13 @@ class InjectionCommands(Commands):
     )
     def do_remove_override(self, args: Namespace) -> None:
         """Take an injection back."""
-        key = self.resolve(args.tensor)
-        name = key if isinstance(key, str) else self.stepper.locate_tensor(key)[1].name
+        name = self.tensor_name(args.tensor)
         self.stepper.remove_override(name)
         self.repl.say(one_line(f"Removed the injection into {name}."))
 
 
 def _with_part(selection: TensorSlice, part: Value) -> Value:
+    """A copy of the whole tensor, with new values in the sliced part."""
     if not isinstance(selection.whole, np.ndarray | np.generic):
         raise StepperError(
             f"Only a dense tensor can be changed in part, and {selection.name} is not one."

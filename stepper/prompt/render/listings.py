@@ -1,4 +1,4 @@
-"""Lists of nodes, tensors and costs."""
+"""The tables of `lt`, `list_tensors` and `list_profile`, and those printed at the end of a call."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def fetch_lines(stepper: NodeStepper) -> list[str]:
 
 
 def passing_lines(name: str, passing: Sequence[tuple[FramePath, Tensor]]) -> list[str]:
-    """The tensors that passed the filter of this name."""
+    """A table of the tensors that passed the filter of `run -f NAME`."""
     table = [[t.name, t.node.op, " > ".join(map(str, path))] for path, t in passing[:_MOST_AT_END]]
     return [
         f"{counted(len(passing), 'tensor')} passed the filter {name}:",

@@ -1,4 +1,4 @@
-"""One level of modules as a table, and the faults that are found at any depth."""
+"""What `modules` prints: a table of one level of modules, and the faults found at any depth."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stepper.text import counted, one_line
 
 _HEADINGS = ("Module", "Nodes", "Params", "Time", "Outputs", "Zero", "|Grad|", "Zero", "Health")
 _SHORTEST_NAME = 10
-#: Each fault's word in a row, and its line above the table.
+#: Each fault's word in the Health column, and the start of its line under the table.
 _WORDS = {
     ModuleFault.NAN_OUTPUT: ("NaN", "NaN in outputs"),
     ModuleFault.INF_OUTPUT: ("Inf", "Inf in outputs"),
@@ -52,7 +52,7 @@ def overview_lines(survey: ModuleOverview, module: Module, width: int | None) ->
 
 
 def _level(survey: ModuleOverview, module: Module) -> tuple[Module, list[Module]]:
-    """The modules to list, and their parent. A level with only one is passed through."""
+    """The parent and the modules to list. If it has only one child, that child's are listed."""
 
     def children_of(parent: Module) -> list[Module]:
         # TensorFlow opens a scope for one op's constants, and for a variable's read.
@@ -69,7 +69,7 @@ def _level(survey: ModuleOverview, module: Module) -> tuple[Module, list[Module]
 
 
 def _name(module: Module, parent: Module) -> str:
-    """A number alone says little, so it comes with its container's name."""
+    """A module's name in a row. A bare index comes with its container's name: `layers.3`."""
     start = len(parent.path) - len(parent.name)
     return module.path[start:] if module.name.isdecimal() else module.name
 
@@ -103,7 +103,7 @@ def _health(summary: ModuleHealth) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]:
-    """Columns that are empty are left out, and then gaps and names shrink until it fits."""
+    """Lay out the rows, without empty columns. Gaps and then names shrink to fit the width."""
     filled = [[*row, *[""] * (len(_HEADINGS) - len(row))] for row in rows]
     names, *figures, healths = (
         [heading, *cells]
@@ -129,7 +129,7 @@ def _table(rows: Sequence[Sequence[str]], width: int | None) -> list[str]:
 def _fault_line(
     survey: ModuleOverview, fault: ModuleFault, places: Sequence[Module], width: int | None
 ) -> str:
-    """Names as many of the modules as fit, from the first."""
+    """A line that names a fault, and as many of the modules that have it as fit."""
     paths = [one_line(place.path or "the graph") for place in places]
     title = _WORDS[fault][1].format(least=survey.least_gradient)
     for count in range(min(len(paths), 4), 0, -1):
@@ -172,7 +172,7 @@ def _time(seconds: float | None) -> str:
 
 
 def _number(value: float) -> str:
-    """Two digits, in as few characters as can be."""
+    """A number with about two significant digits, in as few characters as possible."""
     size = abs(float(value))
     if not size or 10 <= size < 1e4:
         return f"{float(value) or 0:.0f}"
@@ -188,7 +188,7 @@ def _range(found: Extent | None) -> str:
 
 
 def _zeros(found: Extent | None) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """The share of zeros. It is never rounded to 0% or to 100%."""
     if found is None:
         return ""
     share = found.zeros / found.elements

@@ -1,4 +1,4 @@
-"""Nodes as rows of the order, as trees, and one at a time."""
+"""Nodes as text: rows in execution order, trees of edges, one node's details, and its source."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def labels(stepper: NodeStepper, frame: Frame, node: Node) -> str:
 
 
 def brief(stepper: NodeStepper, frame: Frame, tensor: Tensor, items: int = 4) -> str:
-    """A tensor's value if it is at hand, or else what is declared of it."""
+    """A summary of a tensor's value if one is held, or else its declared dtype and shape."""
     if tensor.node.role is Role.VARIABLE or tensor in frame.handles.held:
         value = stepper.stored(frame, tensor)
         return "uninitialized" if value is None and tensor.node.reads else summary(value, items)
@@ -62,7 +62,7 @@ def rows(
     pointer: Node | None,
     width: int | None = None,
 ) -> list[str]:
-    """A row of the order for each node, with the arrow on `pointer`.
+    """A row for each node, such as `-->(5 / 7)  [  H   ] c  Add`, with the arrow on `pointer`.
 
     To fit a width, a value shows fewer elements, ops and dtypes are abbreviated, and names lose
     their middles.
@@ -105,7 +105,7 @@ def rows(
 
 
 def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
-    """`count` nodes of the order, with this one (or else the last) as near the middle as can be."""
+    """`count` consecutive nodes of a frame, centred on this one. With None, the last `count`."""
     order = frame.closure.order
     middle = len(order) if node is None else frame.closure.position[node]
     first = max(0, min(middle - count // 2, len(order) - count))
@@ -113,14 +113,14 @@ def around(frame: Frame, node: Node | None, count: int) -> Sequence[Node]:
 
 
 def place_of(frame: Frame) -> list[str]:
-    """A heading that names the passes that a frame is in, if it is in any."""
+    """A heading that names the loops, branches and functions that a frame is inside, if any."""
     return [f"In {' > '.join(map(str, frame.path))}:"] if frame.path else []
 
 
 def context_rows(
     stepper: NodeStepper, frame: Frame, node: Node | None, width: int | None
 ) -> list[str]:
-    """The pass that a node is in, and the few rows around it, with the arrow on it."""
+    """What a move prints: the few rows around a node, with the arrow on it, under any heading."""
     return [*place_of(frame), *rows(stepper, frame, around(frame, node, _ROWS_AROUND), node, width)]
 
 
@@ -176,7 +176,7 @@ def node_lines(
 
 
 def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: int) -> list[str]:
-    """A node that comes up again is listed, but not opened again."""
+    """Draw a node's inputs or consumers as a tree. A repeated node is expanded only once."""
     lines, opened = [f"{one_line(root.name)} ({one_line(root.op)})"], {root}
     stack = [("", 1, children(root)[::-1])]
     while stack and len(lines) < _MOST_TREE_LINES:
@@ -199,7 +199,7 @@ def tree(root: Node, children: Callable[[Node], list[tuple[str, Node]]], depth: 
 def source_lines(
     source: SourceLine, nodes: Sequence[Node], context: int, width: int | None
 ) -> list[str]:
-    """The lines around one that made a node, with an arrow on it."""
+    """The source around a node's line, with an arrow on it, unless the file has changed since."""
     code = dict(enumerate(source.file_lines(), 1))
     if not isinstance(source, SavedLine) and (
         source.line not in code or source.recorded not in code[source.line]
@@ -211,7 +211,7 @@ def source_lines(
 def file_lines(
     source: SourceLine, nodes: Sequence[Node], context: int, width: int | None, arrow: str = ""
 ) -> list[str]:
-    """The lines around one, each with as many of the nodes that it made as there is room for."""
+    """The source around a line. Each line has a comment that names the nodes that it made."""
     code = dict(enumerate(source.file_lines(), 1))
     if isinstance(source, SavedLine):
         # Only the lines that led to a node are saved.

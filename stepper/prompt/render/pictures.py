@@ -1,4 +1,4 @@
-"""Histograms and heat maps, in characters or as PNG files."""
+"""Histograms and heat maps, in characters or as PNG files, and the charts of `diff --plot`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def histogram_lines(value: Value, found: Statistics, bins: int, width: int) -> l
 
 
 class HeatCells(NamedTuple):
-    """A matrix shrunk to fit. A cell has the mean of its finite elements, and loses no NaN."""
+    """A matrix reduced to cells: each one's mean of finite elements, and whether it has others."""
 
     means: Array
     nans: Array

@@ -21,7 +21,7 @@ from stepper.text import printable
 _FIRST_LOG_LINE, _LONGEST_SILENCE = 10.0, 60.0
 _ERASE_LINE = "\x1b[K"
 
-# The ticker and the program take turns at the terminal. A forked child must not find it taken.
+# The progress thread and the program both write to the terminal. A fork must not copy a held lock.
 _writing = threading.RLock()
 if os.name == "posix":
     os.register_at_fork(
@@ -80,7 +80,7 @@ class ProgressLine:
                 self._is_drawn, self._is_mid_line = True, False
 
     def _erasing(self, write: Callable[[str], int]) -> Callable[[str], int]:
-        """A stream's `write` that takes the ticker's line away first."""
+        """A stream's `write` that erases the progress line first."""
 
         def erase_and_write(text: str) -> int:
             with _writing:
@@ -103,7 +103,7 @@ class ProgressLine:
 
 
 class NodeCounter(ProgressLine):
-    """A ticker that counts the nodes that it is called for."""
+    """A progress line that counts nodes. Give it to a run as the callback after each node."""
 
     def __init__(self) -> None:
         super().__init__(lambda: f"{self.nodes:,} nodes run")
@@ -115,9 +115,9 @@ class NodeCounter(ProgressLine):
 
 @contextmanager
 def counting(stepper: NodeStepper, *watchers: Stop) -> Iterator[NodeCounter]:
-    """Shows progress while a stepper, or a trial that is given the counter, runs nodes.
+    """Show a count of nodes while a stepper runs. An analysis may call the yielded counter too.
 
-    The watchers observe the stepper for just as long.
+    The `watchers` are also called after each node, until the block ends.
     """
     before = len(stepper.observers)
     with NodeCounter() as counter, _printing_notes():
@@ -130,7 +130,7 @@ def counting(stepper: NodeStepper, *watchers: Stop) -> Iterator[NodeCounter]:
 
 @contextmanager
 def _printing_notes() -> Iterator[None]:
-    """At the prompt these warnings are output, whatever the program has done to its filters."""
+    """Print each `RecordedPathWarning` as a note, whatever warning filters the program has set."""
     with warnings.catch_warnings():
         show = warnings.showwarning
 

@@ -1,4 +1,4 @@
-"""Columns of plain text. Nothing is cut unless a terminal is too narrow for it."""
+"""Tables of plain text, and how names and values are shortened when a terminal is too narrow."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from itertools import takewhile, zip_longest
 from stepper.text import one_line
 
 _SHORTEST_NAME = 24
+#: Marks where text was left out. In a name that the user types, it is a wildcard.
+GAP = "…"
+_HEAD = 3
 
 
 def columns(
@@ -37,20 +40,15 @@ def columns(
     return lines if width is None else [cropped_at_a_word(line, width) for line in lines]
 
 
-#: Stands for what was left out. A typed name may hold it too.
-GAP = "…"
-_HEAD = 3
-
-
 def shortened(names: Sequence[str], width: int) -> list[str]:
-    """The names, each with as much of its middle left out as it takes to fit."""
+    """Fit names to a width by leaving out their middles, but not the parts in which they differ."""
     if all(len(name) <= width for name in names):
         return list(names)
     distinct = {name: _words(name) for name in names}
     shared = set.intersection(*map(set, distinct.values()))
     groups: dict[str, list[str]] = {}
     for name, words in distinct.items():
-        short = name if len(name) <= width else _keeping(words, shared, width)
+        short = name if len(name) <= width else _shorten(words, shared, width)
         groups.setdefault(short, []).append(name)
     shown: dict[str, str] = {}
     for short, group in groups.items():
@@ -61,12 +59,12 @@ def shortened(names: Sequence[str], width: int) -> list[str]:
 
 
 def cropped(text: str, width: int) -> str:
-    """Text without as much of its end as it takes to fit."""
+    """Fit text to a width by leaving out its end."""
     return text if len(text) <= width else text[: width - 1] + GAP
 
 
 def cropped_at_a_word(line: str, width: int) -> str:
-    """As `cropped`, but by whole words, since 8.4 is no way to show 8.4e-39."""
+    """As `cropped`, but by whole words, so that 8.4e-39 is never shown as 8.4."""
     return line if len(line) <= width else f"{line[: width - 1].rpartition(' ')[0].rstrip()} {GAP}"
 
 
@@ -87,7 +85,7 @@ def short_op(op: str) -> str:
 
 
 def without_shared_start(names: Sequence[str]) -> list[str]:
-    """The names from the last of the words that they all begin with."""
+    """The names without the components that they all begin with, but for the last of those."""
     words = [*map(_words, names)]
     shared = takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False))
     count = sum(1 for _ in shared) - 1
@@ -99,16 +97,20 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[./]*[^./]+|[./]+", name)
 
 
-def _keeping(words: Sequence[str], shared: Collection[str], width: int) -> str:
-    """Keeps the last word, a layer's number, the words that others lack, and then the end."""
+def _shorten(words: Sequence[str], shared: Collection[str], width: int) -> str:
+    """Shorten one name, given as its components, to a width.
+
+    In order, it keeps the last component, layer numbers, those that are not `shared` by all the
+    names, and those nearest the end.
+    """
     *middle, last = range(len(words))
     middle.reverse()
     numbers = [i for i in middle if re.search(r"[./_]\d+$", words[i])]
     numbers.sort(key=lambda i: words[i] in shared)
-    telling = [i for i in middle if words[i] not in shared]
+    distinctive = [i for i in middle if words[i] not in shared]
     before_numbers = [i - 1 for i in numbers if i and words[i][1:].isdecimal()]
     kept = {last}
-    for wanted in (numbers, telling, before_numbers, middle):
+    for wanted in (numbers, distinctive, before_numbers, middle):
         for index in wanted:
             if len(_joined(words, kept | {index})) > width:
                 break

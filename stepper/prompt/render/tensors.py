@@ -21,7 +21,7 @@ from stepper.values.arrays import (
 )
 from stepper.values.dtypes import Array, dtype_name, is_float, is_numpys_own, is_text
 
-#: Private-use characters around text that a terminal highlights and plain output leaves as it is.
+#: Private-use characters that go around text to highlight. Output that has no colours drops them.
 MARK, UNMARK = "\ue000", "\ue001"
 Ranges = Sequence[tuple[float, float]]
 _MOST_ITEMS = 8
@@ -71,7 +71,7 @@ def _array_text(array: Array, style: ArrayFormat, everything: bool, ranges: Rang
     def element(item: Any) -> str:
         return f"{MARK}{item!s}{UNMARK}" if any(a <= item <= b for a, b in ranges) else str(item)
 
-    by_hand = (ranges and not is_text(array.dtype)) or not is_numpys_own(array.dtype)
+    needs_formatter = (ranges and not is_text(array.dtype)) or not is_numpys_own(array.dtype)
     # Six elements along each of many axes would be more than the tensor's summary should be.
     edge_items = style.edge_items if sum(size > 2 for size in array.shape) <= 4 else 1
     body = np.array2string(
@@ -81,7 +81,7 @@ def _array_text(array: Array, style: ArrayFormat, everything: bool, ranges: Rang
         suppress_small=False,
         separator=", ",
         prefix="array(",
-        formatter={"all": element} if by_hand else {},
+        formatter={"all": element} if needs_formatter else {},
         threshold=sys.maxsize if everything else 1000,
         edgeitems=edge_items,
         floatmode="maxprec",
@@ -90,10 +90,10 @@ def _array_text(array: Array, style: ArrayFormat, everything: bool, ranges: Rang
 
 
 def tensor_lines(
-    title: str, value: Value, style: ArrayFormat, everything: bool = False, ranges: Ranges = ()
+    heading: str, value: Value, style: ArrayFormat, everything: bool = False, ranges: Ranges = ()
 ) -> list[str]:
-    """What `print_tensor` prints: a title, the dtype and shape, and the value."""
-    lines = [f'Tensor "{title}":']
+    """What `print_tensor` prints: a heading, the dtype and shape, and the value."""
+    lines = [heading]
     if isinstance(value, np.ndarray | np.generic):
         lines += [f"  dtype: {dtype_name(value.dtype)}", f"  shape: {value.shape}"]
     else:
@@ -129,7 +129,7 @@ def summary(value: Value, most: int = 4) -> str:
 
 
 def health(value: Value, tensor: Tensor, flow: DataFlow) -> str:
-    """How many NaNs and Infs a tensor's value has, or that it is 0 where it should not be."""
+    """The Health column: the counts of NaNs and Infs, or that a gradient or an activation is 0."""
     if not all_finite(value):
         found = extent(value)
         counts = ((found.nans, "NaN"), (found.infs, "Inf"))

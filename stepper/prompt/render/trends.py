@@ -28,7 +28,7 @@ _LONGEST_LABEL, _MOST_IN_LEGEND = 44, 8
 
 
 class Series(NamedTuple):
-    """One series of a history."""
+    """One row of `trend`: a loss, or the norm of one module's weights or gradients, over time."""
 
     quantity: Quantity
     name: str
@@ -37,7 +37,7 @@ class Series(NamedTuple):
 
 
 def rows_of(trend: Trend, picks: Callable[[str], object]) -> list[Series]:
-    """The losses, and then the norms of the modules picked: what grew first, first."""
+    """The losses, and then the norms of the picked modules in the order in which they grew."""
     curves = curves_of(trend)
     rises = [rise for rise in rises_in(curves) if not rise.is_warm_up]
     drifting = drifting_weights(curves)
@@ -80,7 +80,7 @@ def trend_lines(trend: Trend, rows: Sequence[Series], width: int, height: int | 
 
 
 def _label(row: Series, longest: int) -> str:
-    """A long path keeps its numbers, and the initials of its first parts."""
+    """A row's label. To fit, a module path's first components shrink to their initials."""
     parts, end = one_line(row.name).split("."), f" {row.quantity}{' *' * row.has_grown}"
     room = longest - len(end)
     for position, part in enumerate(parts[:-1]):
@@ -91,7 +91,7 @@ def _label(row: Series, longest: int) -> str:
 
 
 def _whole(spans: Sequence[tuple[int, int]], cells: int) -> list[tuple[int, int]]:
-    """All the calls, in cells of equal length."""
+    """Divide all the calls into ranges of equal length, one for each character of a sparkline."""
     first, count = spans[0][0], spans[-1][1] - spans[0][0] + 1
     edges = [first + count * cell // cells for cell in range(cells + 1)]
     return [(edges[cell], edges[cell + 1] - 1) for cell in range(cells)]
@@ -109,7 +109,7 @@ def _within(points: Sequence[Point], cell: tuple[int, int]) -> list[float]:
 
 
 def _sparklines(row: Series, axes: Sequence[Sequence[tuple[int, int]]]) -> list[str]:
-    """A line for each axis, all on one scale."""
+    """A row's sparkline for each time axis, all on one log scale."""
     cells = [[_within(row.points, cell) for cell in axis] for axis in axes]
     peaks = [max(map(abs, cell)) for axis in cells for cell in axis if cell]
     logs = [math.log(peak) for peak in peaks if 0 < peak < math.inf]
