@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from stepper.analysis.precision.draft import _Check
-from stepper.cli import data_sets as verdicts
+from stepper.cli import data_sets
 from tests.onnx_support import model, onnx
 from tests.support import stepper
 
@@ -104,8 +104,8 @@ def test_ctrl_c_keeps_the_results_so_far(monkeypatch):
             raise KeyboardInterrupt
         return report_on(judge, models, file)
 
-    report_on = verdicts.report_on
-    monkeypatch.setattr(verdicts, "report_on", interrupted)
+    report_on = data_sets.report_on
+    monkeypatch.setattr(data_sets, "report_on", interrupted)
     done = stepper(*CHECK, "in puts")
     report = json.loads(done.out)
     assert (done.status, report["failed"], report["not_reached"]) == (130, ["b.npz"], 4)
@@ -198,7 +198,7 @@ def test_a_cluster_with_no_shared_disk_gives_the_same_answer(tmp_path):
         assert not list(far.rglob("*.onnx"))
 
         # As if the scheduler had another version of stepper.
-        client.run_on_scheduler(exec, f"import {verdicts.__name__} as v; del v.report_on")
+        client.run_on_scheduler(exec, f"import {data_sets.__name__} as v; del v.report_on")
         done = stepper(*CHECK, "in puts", "--scheduler", client.scheduler.address)
         assert done.status == 2 and done.err.startswith("ERROR: The scheduler needs stepper")
 
