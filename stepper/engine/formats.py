@@ -30,7 +30,7 @@ class Recorded(NamedTuple, Generic[B_co]):
 
 
 class Recorder(Protocol[B_co]):
-    """The `recording.functions` module of an importer whose framework is eager."""
+    """The `recorder` module of an importer whose framework is eager."""
 
     def can_record(self, thing: Any) -> bool:
         """Whether this is something to call. A model that has a graph already is opened instead."""

@@ -132,7 +132,7 @@ def recorder_for(thing: object, *arguments: object) -> Recorder[Backend] | None:
         return None
     eager = [each for each in FRAMEWORKS if each.is_eager and each.packages[0] in sys.modules]
     eager = [_KERAS] if framework is _KERAS else eager
-    recorders = (cast(Recorder[Backend], each.module("recording.functions")) for each in eager)
+    recorders = (cast(Recorder[Backend], each.module("recorder")) for each in eager)
     return next((recorder for recorder in recorders if recorder.can_record(thing)), None)
 
 

@@ -11,7 +11,7 @@ from stepper.sources import SourceLine, read_markers
 
 keras = pytest.importorskip("keras")
 
-from stepper.importers.keras.places import marked  # noqa: E402
+from stepper.importers.keras.markers import marked  # noqa: E402
 
 X = np.ones((2, 3), "float32")
 

@@ -91,10 +91,10 @@ def assert_stepper_failed(status, out, err):
         ("torch", "importers.torch.monitor.monitor.Monitor.after_step"),
         ("torch", "importers.torch.tape.builder.TapeBuilder.__init__"),
         ("jax", "importers.jax.calls.JittedCall.__init__"),
-        ("jax", "importers.jax.screening.Screening.run"),
+        ("jax", "importers.jax.screen.ScreenedFunction.run"),
         ("jax", "importers.jax.backend.JaxBackend.__init__"),
-        ("tensorflow", "importers.tensorflow.watching.rewriting.Rewritten.__init__"),
-        ("tensorflow", "importers.tensorflow.watching.replay.Opener.start"),
+        ("tensorflow", "importers.tensorflow.monitor.copies.FunctionCopy.__init__"),
+        ("tensorflow", "importers.tensorflow.monitor.replay.SessionCache.start"),
     ],
 )
 def test_the_program_cannot_catch_it(script, plant, framework, part):

@@ -50,8 +50,10 @@ def script(tmp_path):
 @pytest.fixture
 def replays(monkeypatch):
     """Has an entry for each call that was opened to be stepped."""
-    from stepper.importers.tensorflow.watching.replay import Opener
+    from stepper.importers.tensorflow.monitor.replay import SessionCache
 
-    opened, start = [], Opener.start
-    monkeypatch.setattr(Opener, "start", lambda *a, **k: opened.append(a[1]) or start(*a, **k))
+    opened, start = [], SessionCache.start
+    monkeypatch.setattr(
+        SessionCache, "start", lambda *a, **k: opened.append(a[1]) or start(*a, **k)
+    )
     return opened

@@ -10,8 +10,8 @@ import stepper as st
 tf = pytest.importorskip("tensorflow")
 
 from stepper.importers.tensorflow import private  # noqa: E402
-from stepper.importers.tensorflow.watching import hiding  # noqa: E402
-from stepper.importers.tensorflow.watching.execution import WatchedFunction  # noqa: E402
+from stepper.importers.tensorflow.monitor import screen  # noqa: E402
+from stepper.importers.tensorflow.monitor.execution import WatchedFunction  # noqa: E402
 
 UNARY = [
     *(tf.exp, tf.square, tf.square, tf.sqrt, tf.math.log, tf.math.rsqrt, tf.math.reciprocal),
@@ -67,6 +67,6 @@ def test_a_call_that_passes_its_tests_is_clean_when_stepped():
 
 
 def test_the_tables_name_real_ops():
-    tables = (v for v in vars(hiding).values() if isinstance(v, frozenset))
-    names = {*hiding._PASSES_ONE}.union(*tables)
+    tables = (v for v in vars(screen).values() if isinstance(v, frozenset))
+    names = {*screen._PASSES_ONE}.union(*tables)
     assert len(names) > 100 and not [n for n in names if not private.op_def_registry.get(n)]

@@ -79,13 +79,13 @@ class TestHealthy:
 
     @pytest.mark.parametrize("factor", ["2", "tf.random.uniform([2], seed=1)"])
     def test_tests_that_change_a_result_are_made_apart(self, script, monkeypatch, factor):
-        from stepper.importers.tensorflow.watching import rewriting
+        from stepper.importers.tensorflow.monitor import copies
 
         def spoiling(function, ref, test):
             function.reroute(ref, function.apply("Neg", ref))
             return function.constant(True)
 
-        monkeypatch.setattr(rewriting, "passes", spoiling)
+        monkeypatch.setattr(copies, "passes", spoiling)
         program = script("tf.random.set_seed(0)\n" + calling(f"tf.tanh(x * {factor})", *range(5)))
         assert program.check()["ok"] and program.printed == program.plain()
 
@@ -484,7 +484,7 @@ def test_a_failure_of_the_screened_copy_alone_is_not_the_programs(script, monkey
         function.add("Assert", [function.constant(False), ref], T=[function.dtypes[ref]])
         return function.constant(True, function.waiting_for_last())
 
-    monkeypatch.setattr("stepper.importers.tensorflow.watching.rewriting.passes", fails)
+    monkeypatch.setattr("stepper.importers.tensorflow.monitor.copies.passes", fails)
     done = stepper("check", script(calling("1 / x", 2.0)).path)
     assert done.status == 2
     assert "stepper itself failed, with RuntimeError: the function runs" in done.out + done.err

@@ -15,10 +15,10 @@ from stepper.engine.capabilities import WholeRun
 from stepper.errors import StepperError
 from stepper.graph import Node, Role, State, Tensor, Value
 from stepper.importers.jax import private, values
-from stepper.importers.jax.builder import Builder
+from stepper.importers.jax.builder import JaxprBuilder
 from stepper.importers.jax.jaxprs import is_float, is_key
 from stepper.importers.jax.kernels import EquationKernel
-from stepper.importers.jax.signatures import Function
+from stepper.importers.jax.signatures import NamedJaxpr
 from stepper.values import arrays
 
 
@@ -75,7 +75,7 @@ class JaxBackend(JaxValues, WholeRun):
 
     whole_run_name = "the run under jax.jit"
 
-    def __init__(self, function: Function, arguments: Sequence[Any], built: Builder) -> None:
+    def __init__(self, function: NamedJaxpr, arguments: Sequence[Any], built: JaxprBuilder) -> None:
         super().__init__(built.graph)
         self._jaxpr = function.jaxpr
         given = map(values.given, arguments, function.jaxpr.in_avals)

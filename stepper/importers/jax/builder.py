@@ -11,32 +11,30 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from stepper.graph import Graph, Node, Role, Tensor
 from stepper.importers.jax import jaxprs, private, traits
-from stepper.importers.jax.gradients import link_gradients
-from stepper.importers.jax.kernels import EquationKernel
-from stepper.importers.jax.places import Place
-from stepper.importers.jax.rules import RULES
-from stepper.importers.jax.signatures import Argument, Function
-from stepper.importers.jax.skipping import note_tested_gradients
+from stepper.importers.jax.kernels import RULES, EquationKernel
+from stepper.importers.jax.locations import Location, link_gradients
+from stepper.importers.jax.signatures import Argument, NamedJaxpr
+from stepper.importers.jax.training import note_tested_gradients
 from stepper.importers.jax.values import given, tensor_for
 
 
-class Builder:
+class JaxprBuilder:
     """Builds `graph`, in which `arguments` has a tensor for each of the function's."""
 
-    def __init__(self, function: Function, *, prints: bool = True) -> None:
+    def __init__(self, function: NamedJaxpr, *, prints: bool = True) -> None:
         """Unless it `prints`, effects that give nothing back are silent."""
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
-        self._places: dict[Node, Place] = {}
+        self._places: dict[Node, Location] = {}
         self.graph = graph = Graph(function.name, sources_float=True)
         self.arguments = [*map(self._argument, function.arguments, function.jaxpr.in_avals)]
         graph.inputs = [t for t in self.arguments if t.node.role is Role.PLACEHOLDER]
         graph.outputs = self._inline(
-            graph, function.jaxpr, self.arguments, Place(), function.constants
+            graph, function.jaxpr, self.arguments, Location(), function.constants
         )
         graph.output_aliases = dict(zip(function.results, graph.outputs, strict=True))
         for tensor in graph.outputs:
-            place = self._places.get(tensor.node, Place())
+            place = self._places.get(tensor.node, Location())
             is_loss = tensor.shape == () and "jvp" in place.transforms
             tensor.may_hold_mask = not is_loss
         for weight in (t for t in self.arguments if t.node.role is Role.VARIABLE):
@@ -61,12 +59,12 @@ class Builder:
         graph: Graph,
         closed: ClosedJaxpr,
         inputs: Sequence[Tensor],
-        place: Place,
+        place: Location,
         constant_names: Sequence[str] = (),
     ) -> list[Tensor]:
         """Add a function's equations to a graph, and return its outputs."""
 
-        def tensor_of(atom: Any, at: Place) -> Tensor:
+        def tensor_of(atom: Any, at: Location) -> Tensor:
             if isinstance(atom, Literal):
                 return self._constant(graph, atom.val, atom.aval, at)
             if atom not in tensors:
@@ -85,7 +83,7 @@ class Builder:
         return [tensor_of(atom, place) for atom in jaxpr.outvars]
 
     def _add(
-        self, graph: Graph, equation: JaxprEqn, inputs: Sequence[Tensor], place: Place
+        self, graph: Graph, equation: JaxprEqn, inputs: Sequence[Tensor], place: Location
     ) -> Sequence[Tensor]:
         if (inner := jaxprs.called_by(equation)) is not None:
             return self._inline(graph, inner, inputs, place)
@@ -105,7 +103,7 @@ class Builder:
             graph.targets.append(node)
         return node.outputs
 
-    def _node(self, op: str, place: Place, kinds: Sequence[Any], name: str = "") -> Node:
+    def _node(self, op: str, place: Location, kinds: Sequence[Any], name: str = "") -> Node:
         module, trace = place.module_and_trace
         path = ["gradients" if "transpose" in place.transforms else "", module, op]
         # Names are unique across all bodies, so that each means one thing at the prompt.
@@ -117,14 +115,16 @@ class Builder:
         ]
         return node
 
-    def _constant(self, graph: Graph, value: Any, kind: Any, at: Place, name: str = "") -> Tensor:
+    def _constant(
+        self, graph: Graph, value: Any, kind: Any, at: Location, name: str = ""
+    ) -> Tensor:
         node, values = self._node("const", at, [kind], name), (given(value, kind),)
         node.role, node.compute = Role.CONSTANT, lambda: values
         # `var` has a NaN ready for that case.
         node.meaning = "too_few" if "_var" in at.helpers else ""
         return graph.add(node).outputs[0]
 
-    def _bodies(self, node: Node, equation: JaxprEqn, place: Place) -> list[Graph]:
+    def _bodies(self, node: Node, equation: JaxprEqn, place: Location) -> list[Graph]:
         params, outer = equation.params, [tensor.name for tensor in node.inputs]
         body = partial(self._body, node, place)
         if node.op == "cond":
@@ -144,7 +144,7 @@ class Builder:
     def _body(
         self,
         node: Node,
-        place: Place,
+        place: Location,
         name: str,
         closed: ClosedJaxpr,
         shared: Sequence[str],

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, wraps
 from itertools import compress
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from stepper.engine.host import HostOptions, OnStep, Step
@@ -18,33 +21,33 @@ from stepper.engine.session import Session
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.backend import JaxBackend
-from stepper.importers.jax.builder import Builder
-from stepper.importers.jax.callbacks import CallbackLog
+from stepper.importers.jax.builder import JaxprBuilder
+from stepper.importers.jax.locations import noting_places
 from stepper.importers.jax.recorder import is_result, record
-from stepper.importers.jax.screening import Screening
-from stepper.importers.jax.signatures import Function, of_jitted
-from stepper.importers.jax.tracing import noting_places
+from stepper.importers.jax.screen import ScreenedFunction
+from stepper.importers.jax.signatures import NamedJaxpr, of_jitted
 from stepper.internal_errors import forward
+from stepper.saving.kernels import CROSS_DEVICE_TOLERANCE, TOLERANCE, OpCall, StoredResults
 
 # So many functions, each with one set of shapes, keep their graphs and their screened forms.
 _MOST_KEPT = 64
 
 
-class Call(ABC):
+class JaxCall(ABC):
     """One call. It is screened or stepped only if that is asked for."""
 
-    function: Function
+    function: NamedJaxpr
 
-    def __init__(self, interest: HostOptions) -> None:
-        self._interest = interest
+    def __init__(self, options: HostOptions) -> None:
+        self._options = options
         self._callbacks = CallbackLog()
 
-    def hand_over(self, on_call: OnStep, only_sets_up: bool | None = None) -> Any:
+    def hand_over(self, on_step: OnStep, only_sets_up: bool | None = None) -> Any:
         """What the program gets. Unless `only_sets_up` is given, the jaxpr decides that."""
         if only_sets_up is None:
             only_sets_up = self.screening is not None and self.screening.only_sets_up
         # The prompt opens at the first call that does more than set up.
-        if only_sets_up and self._interest.is_stepped:
+        if only_sets_up and self._options.is_stepped:
             return self._returned
         pending = Step(
             self._start,
@@ -56,11 +59,11 @@ class Call(ABC):
             only_sets_up=only_sets_up,
         )
         with self._callbacks.reading():
-            return on_call(pending)
+            return on_step(pending)
 
     @property
     @abstractmethod
-    def screening(self) -> Screening | None:
+    def screening(self) -> ScreenedFunction | None:
         """None if the function cannot be stepped."""
 
     @property
@@ -82,9 +85,9 @@ class Call(ABC):
         except jax.errors.JaxRuntimeError:
             # It needs more memory than the program's own form, and stepping can do with less.
             return False
-        return results is not None and self._is_borne_out(self.screening, results)
+        return results is not None and self._matches_own_run(self.screening, results)
 
-    def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
+    def _matches_own_run(self, screening: ScreenedFunction, results: Sequence[Any]) -> bool:
         """Whether the program's own results are as finite as those of the screened form."""
         return screening.compare(self._flatten(self._returned), results).are_as_finite
 
@@ -114,13 +117,13 @@ class Call(ABC):
     def _unflatten(self, results: Sequence[Any]) -> Any: ...
 
 
-class JittedCall(Call):
+class JittedCall(JaxCall):
     """A call of a function that was given to `jax.jit`. It has not run yet."""
 
     def __init__(
-        self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], interest: HostOptions
+        self, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: HostOptions
     ) -> None:
-        super().__init__(interest)
+        super().__init__(options)
         self._jitted, self._args, self._kwargs = jitted, args, kwargs
         with noting_places():
             self._staged = private.stage(jitted, args, kwargs)
@@ -130,11 +133,11 @@ class JittedCall(Call):
         self._is_open = False
 
     @property
-    def screening(self) -> Screening | None:
+    def screening(self) -> ScreenedFunction | None:
         return self._screening
 
-    def hand_over(self, on_call: OnStep, only_sets_up: bool | None = None) -> Any:
-        returned = super().hand_over(on_call, only_sets_up)
+    def hand_over(self, on_step: OnStep, only_sets_up: bool | None = None) -> Any:
+        returned = super().hand_over(on_step, only_sets_up)
         # Not before, so that after a finding the program still has the state that it began with.
         values.donate(compress(self._donated, self.screening.deletes if self.screening else ()))
         return returned
@@ -162,21 +165,21 @@ class JittedCall(Call):
     def _open(self) -> JaxBackend:
         self._is_open, staged = True, self._staged
         # Under `check` the program's own run does the printing, if there can be such a run.
-        prints = self._interest.is_stepped or not self._is_repeatable
+        prints = self._options.is_stepped or not self._is_repeatable
         return JaxBackend(self.function, staged.arguments, _built(staged.jaxpr, prints))
 
-    def _is_borne_out(self, screening: Screening, results: Sequence[Any]) -> bool:
+    def _matches_own_run(self, screening: ScreenedFunction, results: Sequence[Any]) -> bool:
         if screening.stands_in:
             self._returned = self._unflatten(results)
             return True
         has_stood_in = screening.has_stood_in
-        likeness = screening.compare(self._flatten(self._returned), results)
-        if has_stood_in and not likeness.are_same:
-            self._interest.tell(
+        agreement = screening.compare(self._flatten(self._returned), results)
+        if has_stood_in and not agreement.are_same:
+            self._options.tell(
                 f"Watching has changed how {self.function.name} rounds in some recent calls. "
                 "From here on it changes nothing, and is slower."
             )
-        return likeness.are_as_finite
+        return agreement.are_as_finite
 
     @property
     def _screened_arguments(self) -> Sequence[Any]:
@@ -189,11 +192,11 @@ class JittedCall(Call):
         return self._staged.results_tree.unflatten(results)
 
 
-class EagerCall(Call):
+class EagerCall(JaxCall):
     """A call outside any `jit`, which has run and was recorded."""
 
-    def __init__(self, function: Any, args: Any, kwargs: Any, interest: HostOptions) -> None:
-        super().__init__(interest)
+    def __init__(self, function: Any, args: Any, kwargs: Any, options: HostOptions) -> None:
+        super().__init__(options)
         with noting_places(), self._callbacks.writing():
             self.recording = record(function, args, kwargs)
             self.function = self.recording.function
@@ -201,14 +204,14 @@ class EagerCall(Call):
                 forward(jax.block_until_ready, self.recording.returned)
 
     @cached_property
-    def screening(self) -> Screening | None:
+    def screening(self) -> ScreenedFunction | None:
         return _screening_like(_Shaped(self.recording.shape, self.function))
 
     def _make(self) -> Any:
         return self.recording.returned
 
     def _open(self) -> JaxBackend:
-        built = Builder(self.function, prints=False)
+        built = JaxprBuilder(self.function, prints=False)
         return JaxBackend(self.function, self.recording.arguments, built)
 
     @property
@@ -228,24 +231,24 @@ class EagerCall(Call):
 
 
 @lru_cache(_MOST_KEPT)
-def _prepared(jaxpr: ClosedJaxpr) -> tuple[Function, Screening | None]:
+def _prepared(jaxpr: ClosedJaxpr) -> tuple[NamedJaxpr, ScreenedFunction | None]:
     function = of_jitted(jaxpr)
     return function, _screening(jaxpr, [argument.is_trained for argument in function.arguments])
 
 
 @lru_cache(_MOST_KEPT)
-def _built(jaxpr: ClosedJaxpr, prints: bool) -> Builder:
-    return Builder(of_jitted(jaxpr), prints=prints)
+def _built(jaxpr: ClosedJaxpr, prints: bool) -> JaxprBuilder:
+    return JaxprBuilder(of_jitted(jaxpr), prints=prints)
 
 
 @dataclass(frozen=True)
 class _Shaped:
     shape: Hashable
-    function: Function = field(compare=False)
+    function: NamedJaxpr = field(compare=False)
 
 
 @lru_cache(_MOST_KEPT)
-def _screening_like(recorded: _Shaped) -> Screening | None:
+def _screening_like(recorded: _Shaped) -> ScreenedFunction | None:
     """A recording's numbers, such as a learning rate, change from call to call. So they go in."""
     jaxpr = recorded.function.jaxpr.jaxpr
     opened = private.new_jaxpr((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
@@ -253,9 +256,67 @@ def _screening_like(recorded: _Shaped) -> Screening | None:
     return _screening(ClosedJaxpr(opened, ()), [False] * len(jaxpr.constvars) + trained)
 
 
-def _screening(jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> Screening | None:
+def _screening(jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> ScreenedFunction | None:
     try:
-        return Screening(jaxpr, trained)
+        return ScreenedFunction(jaxpr, trained)
     except StepperError:
         # Opening the call raises it again, for the user to see.
         return None
+
+
+# Callbacks run on XLA's threads, so these cannot be local to the caller's.
+_writing: list[CallbackLog] = []
+_reading: list[CallbackLog] = []
+
+
+class CallbackLog:
+    """What each callback took and gave in one call."""
+
+    def __init__(self) -> None:
+        self.cases: dict[Any, list[OpCall]] = defaultdict(list)
+
+    def writing(self) -> AbstractContextManager[None]:
+        """A `with` block for the program's own run. Its callbacks must have ended with it."""
+        return _listed(self, _writing)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A `with` block in which a callback is called only with arguments that are new."""
+        return _listed(self, _reading)
+
+    def recall(self, callback: Any, arguments: Sequence[Any]) -> OpCall | None:
+        """The next case with these arguments, which another form of the call rounds differently."""
+        cases = self.cases.get(callback, [])
+        lookup = StoredResults(cases, np.asarray)
+        case = lookup.find(arguments, TOLERANCE) or lookup.find(arguments, CROSS_DEVICE_TOLERANCE)
+        # A loop may pass the same arguments many times, and get another result each time.
+        cases.sort(key=lambda each: each is case)
+        return case
+
+
+@contextmanager
+def _listed(log: CallbackLog, logs: list[CallbackLog]) -> Iterator[None]:
+    logs.append(log)
+    try:
+        yield
+    finally:
+        logs.remove(log)
+
+
+def through_logs(run_callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the function by which JAX runs every `pure_callback`."""
+
+    @wraps(run_callback)
+    def run_or_recall(*arguments: Any, callback: Any, **how: Any) -> Any:
+        writing = [*_writing]
+        for log in [] if writing else [*_reading]:
+            if case := log.recall(callback, arguments):
+                return case.results
+        results = run_callback(*arguments, callback=callback, **how)
+        for log in writing:
+            # XLA uses the arguments' memory again.
+            log.cases[callback].append(
+                OpCall([*map(np.array, arguments)], [*map(np.array, results)])
+            )
+        return results
+
+    return run_or_recall

@@ -14,9 +14,10 @@ from jax.tree_util import keystr
 from stepper.errors import StepperError
 from stepper.importers.jax import private
 from stepper.importers.jax.backend import JaxBackend
-from stepper.importers.jax.builder import Builder
+from stepper.importers.jax.builder import JaxprBuilder
+from stepper.importers.jax.locations import noting_places
 from stepper.importers.jax.signatures import (
-    Function,
+    NamedJaxpr,
     arguments_at,
     closed_over,
     dotted,
@@ -24,7 +25,6 @@ from stepper.importers.jax.signatures import (
     renaming,
     results_at,
 )
-from stepper.importers.jax.tracing import noting_places
 from stepper.internal_errors import is_for_the_program
 
 
@@ -37,7 +37,7 @@ def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) 
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     function, arguments = _traced(model, args, dict(kwargs or {}))
     function = renaming.get()(function)
-    return JaxBackend(function, arguments, Builder(function))
+    return JaxBackend(function, arguments, JaxprBuilder(function))
 
 
 def load_file(path: Path) -> JaxBackend:
@@ -47,7 +47,7 @@ def load_file(path: Path) -> JaxBackend:
 
 def _traced(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Function, list[Any]]:
+) -> tuple[NamedJaxpr, list[Any]]:
     while isinstance(model, partial):
         model, args, kwargs = model.func, (*model.args, *args), model.keywords | kwargs
     # A module of Flax NNX or Equinox holds its weights. Tracing a copy leaves it as it was.
@@ -77,7 +77,7 @@ def _traced(
     known = closed_over(model)
     constants = [known.get(id(value), "") for value in staged.jaxpr.consts]
     signature = arguments_at([paths[number] for number in arrays])
-    return Function(name, staged.jaxpr, signature, results, constants), [*staged.arguments]
+    return NamedJaxpr(name, staged.jaxpr, signature, results, constants), [*staged.arguments]
 
 
 def _is_array(leaf: Any) -> bool:

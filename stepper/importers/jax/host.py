@@ -16,8 +16,7 @@ from stepper.engine.host import Host, HostOptions, OnStep, Step
 from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
-from stepper.importers.jax.callbacks import through_logs
-from stepper.importers.jax.calls import EagerCall, JittedCall
+from stepper.importers.jax.calls import EagerCall, JittedCall, through_logs
 from stepper.importers.jax.recorder import Recording
 from stepper.internal_errors import guard
 from stepper.patches import replaced
@@ -41,9 +40,9 @@ class JaxHost(Host):
         return function if self._watcher is None else _Watched(self._watcher.always, function)
 
     @contextmanager
-    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
-        watcher = _Watcher(on_call, interest)
-        reads = ReadWatcher("jax", "jax.jit", values.floats_in, interest.note_unseen)
+    def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
+        watcher = _Watcher(on_step, options)
+        reads = ReadWatcher("jax", "jax.jit", values.floats_in, options.note_unseen)
         changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
             (jax, "jit", watcher.watching_jit),
             *((jax, name, partial(_transforming, watcher.always)) for name in _DERIVATIVES),
@@ -57,9 +56,9 @@ class JaxHost(Host):
         ]
         with ExitStack() as undo:
             undo.enter_context(
-                replaced(self, "_watcher", None if interest.module_class else watcher)
+                replaced(self, "_watcher", None if options.module_class else watcher)
             )
-            for owner, name, change in () if interest.module_class else changes:
+            for owner, name, change in () if options.module_class else changes:
                 undo.enter_context(replaced(owner, name, change(getattr(owner, name))))
             yield
 
@@ -67,9 +66,9 @@ class JaxHost(Host):
 class _Watcher:
     """Each way to make a call takes the function, its `args` and its `kwargs`."""
 
-    def __init__(self, on_call: OnStep, interest: HostOptions) -> None:
-        self._on_call = on_call
-        self._interest = interest
+    def __init__(self, on_step: OnStep, options: HostOptions) -> None:
+        self._on_step = on_step
+        self._options = options
         self._jitted_names: set[str] = set()
 
     def watching_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,24 +90,24 @@ class _Watcher:
     def _jitted(self, jitted: Any, args: Any, kwargs: Any, is_librarys: bool = False) -> Any:
         if jax.config.jax_disable_jit:
             return (self.loop if is_librarys else self.always)(jitted, args, kwargs)
-        call = JittedCall(jitted, args, kwargs, self._interest)
+        call = JittedCall(jitted, args, kwargs, self._options)
         # What a library compiles as it is imported is mostly a helper, and not a step.
         is_helper = is_librarys and call.screening is not None and not call.screening.takes_gradient
-        return call.hand_over(self._on_call, only_sets_up=True if is_helper else None)
+        return call.hand_over(self._on_step, only_sets_up=True if is_helper else None)
 
     def always(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return EagerCall(function, args, kwargs, self._interest).hand_over(self._on_call)
+        return EagerCall(function, args, kwargs, self._options).hand_over(self._on_step)
 
     def mapped(self, function: Any, args: Any, kwargs: Any) -> Any:
-        call = EagerCall(function, args, kwargs, self._interest)
+        call = EagerCall(function, args, kwargs, self._options)
         if not self._holds_a_call(call.recording):
             return call.recording.returned
-        return call.hand_over(self._on_call)
+        return call.hand_over(self._on_step)
 
     def loop(self, function: Any, args: Any, kwargs: Any) -> Any:
-        call = EagerCall(function, args, kwargs, self._interest)
+        call = EagerCall(function, args, kwargs, self._options)
         # JAX programs make their data with loops too.
-        return call.hand_over(self._on_call, only_sets_up=not self._holds_a_call(call.recording))
+        return call.hand_over(self._on_step, only_sets_up=not self._holds_a_call(call.recording))
 
     def _holds_a_call(self, recording: Recording) -> bool:
         return any(
@@ -118,7 +117,7 @@ class _Watcher:
         )
 
     def precompiled(self, call: Any, args: Any, kwargs: Any) -> Any:
-        return self._on_call(
+        return self._on_step(
             Step(
                 _refuse_precompiled,
                 partial(call, *args, **kwargs),

@@ -16,7 +16,7 @@ from jax.tree_util import keystr
 from stepper.importers.jax import jaxprs, private
 from stepper.importers.jax.signatures import (
     Argument,
-    Function,
+    NamedJaxpr,
     arguments_at,
     closed_over,
     leaf_paths,
@@ -30,7 +30,7 @@ class Recording(NamedTuple):
     """One call that has run."""
 
     returned: Any
-    function: Function
+    function: NamedJaxpr
     arguments: Sequence[Any]
 
     @property
@@ -66,7 +66,7 @@ def record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
     inputs |= others
     jaxpr = private.new_jaxpr([*numbers], [*inputs], outputs, recorder.equations)
     name, closed = getattr(function, "__name__", "call"), ClosedJaxpr(jaxpr, [*numbers.values()])
-    recorded = renaming.get()(Function(name, closed, signature, results_at([*results])))
+    recorded = renaming.get()(NamedJaxpr(name, closed, signature, results_at([*results])))
     return Recording(returned, recorded, [*inputs.values()])
 
 

@@ -18,8 +18,7 @@ from stepper.errors import StepperError
 from stepper.graph import Kernel, Node, Role, Tensor, Value
 from stepper.importers.jax import private, values
 from stepper.importers.jax.backend import JaxValues
-from stepper.importers.jax.kernels import EquationKernel
-from stepper.importers.jax.rules import RULES
+from stepper.importers.jax.kernels import RULES, EquationKernel
 from stepper.saving.codec import KernelRecord, OpCodec
 from stepper.saving.folder import GRAPH, Folder
 from stepper.saving.graph_file import GraphFile, GraphReader

@@ -8,7 +8,8 @@ on purpose is a mask, and is followed element by element, so that it raises no a
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from functools import reduce
+from functools import cached_property, partial, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +21,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from stepper.engine.traits import MASK
 from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.jaxprs import is_float
-from stepper.importers.jax.rules import parts, where_running
+from stepper.importers.jax.kernels import parts, where_running
 from stepper.importers.jax.values import holds_inf
 
 
-class Traced(NamedTuple):
+class MaskedValue(NamedTuple):
     """A value and, if it may hold a mask, an array like it that is infinite just where that is."""
 
     value: Any
@@ -38,8 +39,8 @@ def screened(closed: ClosedJaxpr, masks: Container[int], *arguments: Any) -> tup
     return screen.leaving(screen.call(closed, inputs), inputs), screen.verdict()
 
 
-def _arriving(value: Any, may_hold_mask: bool) -> Traced:
-    return Traced(value, value if may_hold_mask else None)
+def _arriving(value: Any, may_hold_mask: bool) -> MaskedValue:
+    return MaskedValue(value, value if may_hold_mask else None)
 
 
 class _Screen:
@@ -52,8 +53,8 @@ class _Screen:
     def verdict(self) -> Any:
         return jnp.stack([True, *self._answers]).all()
 
-    def call(self, closed: ClosedJaxpr, inputs: Sequence[Traced]) -> list[Traced]:
-        def read(atom: Any) -> Traced:
+    def call(self, closed: ClosedJaxpr, inputs: Sequence[MaskedValue]) -> list[MaskedValue]:
+        def read(atom: Any) -> MaskedValue:
             is_literal = isinstance(atom, Literal)
             return _arriving(atom.val, holds_inf(atom.val)) if is_literal else known[atom]
 
@@ -64,28 +65,28 @@ class _Screen:
             known.update(zip(equation.outvars, outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def leaving(self, results: Sequence[Traced], inputs: Sequence[Traced]) -> list[Any]:
+    def leaving(self, results: Sequence[MaskedValue], inputs: Sequence[MaskedValue]) -> list[Any]:
         """Look at a function's results."""
         passed_through = {id(each) for each in inputs}
         for each in results:
             may_be_loss = not jnp.ndim(each.value) and id(each) not in passed_through
-            self._look(Traced(each.value) if may_be_loss else each)
+            self._look(MaskedValue(each.value) if may_be_loss else each)
         return [each.value for each in results]
 
-    def _look(self, traced: Traced, *, only_for_inf: bool = False) -> None:
+    def _look(self, traced: MaskedValue, *, only_for_inf: bool = False) -> None:
         value, mask = traced
         if is_float(jax.typeof(value)):
             is_fine = ~jnp.isinf(value) if only_for_inf else jnp.isfinite(value)
             is_fine |= False if mask is None else jnp.isinf(value) & jnp.isinf(mask)
             self._answers.append(is_fine.all())
 
-    def _apply(self, equation: JaxprEqn, inputs: list[Traced]) -> Sequence[Traced]:
+    def _apply(self, equation: JaxprEqn, inputs: list[MaskedValue]) -> Sequence[MaskedValue]:
         name, params = equation.primitive.name, equation.params
         if (inner := jaxprs.called_by(equation)) is not None:
             if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
                 # Without this the compiler would keep the values that `remat` is there to free.
                 values = lax.optimization_barrier([each.value for each in inputs])
-                inputs = [*map(Traced, values, (each.mask for each in inputs))]
+                inputs = [*map(MaskedValue, values, (each.mask for each in inputs))]
             return self.call(inner, inputs)
         if jaxprs.is_frame(equation):
             frame = {"scan": self._scan, "while": self._while, "cond": self._cond}[name]
@@ -99,14 +100,14 @@ class _Screen:
         elif name == "reduce_and" and id(inputs[0].value) in self._tests_for_finite:
             # The program may be about to skip a step whose gradients are spoiled.
             self._answers.append(outputs[0].all())
-        return [*map(Traced, outputs, _masks_after(equation, inputs, outputs))]
+        return [*map(MaskedValue, outputs, _masks_after(equation, inputs, outputs))]
 
-    def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[Traced]) -> None:
+    def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[MaskedValue]) -> None:
         name = equation.primitive.name
         if traits.passes_on(name) or (name == "integer_pow" and equation.params["y"] > 0):
             return
         if name in traits.SHRINKING:
-            self._look(Traced(inputs[-1].value), only_for_inf=True)
+            self._look(MaskedValue(inputs[-1].value), only_for_inf=True)
         elif name in traits.SATURATING and is_float(equation.outvars[0].aval):
             for each in filter(_is_narrow, inputs):
                 self._look(each, only_for_inf=True)
@@ -121,14 +122,14 @@ class _Screen:
 
     # Loops and branches. Past their edges, every Inf in a value that has a mask counts as one.
 
-    def crossing(self, values: Sequence[Traced], masked: Sequence[bool] = ()) -> list[Any]:
+    def crossing(self, values: Sequence[MaskedValue], masked: Sequence[bool] = ()) -> list[Any]:
         """Look at what goes into or out of a body, if it may hold a mask or is taken to."""
         for number, each in enumerate(values):
             if each.mask is not None or any(masked[number : number + 1]):
                 self._look(each, only_for_inf=True)
         return [each.value for each in values]
 
-    def _scan(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+    def _scan(self, params: Any, inputs: Sequence[MaskedValue]) -> list[MaskedValue]:
         sizes = private.scan_sizes(params)
         shared, first, sequences = parts(self.crossing(inputs), *sizes)
         body = _Body(params["jaxpr"], inputs, parts(inputs, *sizes)[1])
@@ -142,7 +143,7 @@ class _Screen:
         self._answers.append(are_fine.all())
         return [*map(_arriving, [*last, *rows], body.gives_masks)]
 
-    def _while(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+    def _while(self, params: Any, inputs: Sequence[MaskedValue]) -> list[MaskedValue]:
         sizes = params["cond_nconsts"], params["body_nconsts"]
         for_test, shared, first = parts(self.crossing(inputs), *sizes)
         kinds = parts(inputs, *sizes)
@@ -162,7 +163,7 @@ class _Screen:
         self._answers.append(is_fine)
         return [*map(_arriving, last, body.gives_masks)]
 
-    def _cond(self, params: Any, inputs: Sequence[Traced]) -> list[Traced]:
+    def _cond(self, params: Any, inputs: Sequence[MaskedValue]) -> list[MaskedValue]:
         index, *operands = self.crossing(inputs)
         branches = [_Body(branch, inputs[1:]) for branch in params["branches"]]
         outputs, is_fine = lax.switch(index, branches, *operands)
@@ -175,7 +176,10 @@ class _Body:
     """A body as a function that gives its outputs, and whether all was well in it."""
 
     def __init__(
-        self, closed: ClosedJaxpr, inputs: Sequence[Traced], carried: Sequence[Traced] = ()
+        self,
+        closed: ClosedJaxpr,
+        inputs: Sequence[MaskedValue],
+        carried: Sequence[MaskedValue] = (),
     ) -> None:
         self._closed = closed
         self._takes_masks = [each.mask is not None for each in inputs]
@@ -190,7 +194,7 @@ class _Body:
         return screen.crossing(outputs, self._carries_masks), screen.verdict()
 
 
-def _is_narrow(traced: Traced) -> bool:
+def _is_narrow(traced: MaskedValue) -> bool:
     kind = jax.typeof(traced.value)
     return is_float(kind) and jnp.finfo(kind.dtype).maxexp < 128
 
@@ -200,7 +204,7 @@ def _is_truncation(cast: JaxprEqn) -> bool:
     return bool(jnp.issubdtype(given, jnp.floating) and jnp.issubdtype(made, jnp.integer))
 
 
-def _is_guard(equation: JaxprEqn, inputs: Sequence[Traced]) -> bool:
+def _is_guard(equation: JaxprEqn, inputs: Sequence[MaskedValue]) -> bool:
     """Whether it is `isnan` or `isinf`, which JAX writes as comparisons."""
     if equation.primitive.name not in ("eq", "ne"):
         return False
@@ -213,7 +217,7 @@ def _is_stand_in_for_mask(value: Any) -> bool:
     return not isinstance(value, jax.Array) and not np.ndim(value) and np.real(value) <= MASK
 
 
-def _masks_after(equation: JaxprEqn, inputs: Sequence[Traced], outputs: Sequence[Any]) -> Any:
+def _masks_after(equation: JaxprEqn, inputs: Sequence[MaskedValue], outputs: Sequence[Any]) -> Any:
     """For each output, where the masks among an equation's inputs have gone."""
     name, masks = equation.primitive.name, [each.mask for each in inputs if each.mask is not None]
     if name == "convert_element_type" and _is_stand_in_for_mask(inputs[0].value):
@@ -231,3 +235,104 @@ def _masks_after(equation: JaxprEqn, inputs: Sequence[Traced], outputs: Sequence
         is_masked = reduce(jnp.logical_or, map(jnp.isinf, masks))
         return [jnp.where(is_masked, outputs[0], 0)]
     return [None] * len(outputs)
+
+
+# The screened form is held against the program's own on so many calls, and then ever more seldom.
+_FIRST_COMPARED = 4
+
+
+class Agreement(NamedTuple):
+    """How the program's own results of a call are, beside those of the screened form."""
+
+    are_same: bool
+    are_as_finite: bool
+
+
+class ScreenedFunction:
+    """All that is kept from call to call of one jaxpr.
+
+    The compiler may fuse the screened form in another way, which then rounds differently. So it
+    takes the place of the program's own function only while the two are seen to give the same bits.
+    """
+
+    def __init__(self, jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> None:
+        """`trained` says of each argument whether it is a weight, in which no Inf is a mask."""
+        jaxprs.check_steppable(jaxpr.jaxpr)
+        self._jaxpr = private.without_dead_equations(jaxpr)
+        self._trained = trained
+        self._masks: frozenset[int] | None = None
+        self._compiled = private.jit(partial(screened, self._jaxpr), static_argnums=0)
+        self._calls = 0
+        effects = [*filter(jaxprs.is_effect, jaxprs.equations_in(self._jaxpr.jaxpr))]
+        #: Whether a call can be made a second time, if it then prints nothing.
+        self.is_repeatable = all(map(jaxprs.is_print, effects))
+        self.calls_back = jaxprs.calls_back(self._jaxpr.jaxpr)
+        self._gives_same_bits = not (effects or self.calls_back)
+        #: For each donated argument, whether the program's own run was seen to delete it.
+        self.deletes: Sequence[bool] = ()
+
+    @cached_property
+    def only_sets_up(self) -> bool:
+        """Whether the function makes its results of nothing but random keys."""
+        return jaxprs.only_sets_up(self._jaxpr)
+
+    @cached_property
+    def takes_gradient(self) -> bool:
+        """Whether the function differentiates anything."""
+        equations = jaxprs.equations_in(self._jaxpr.jaxpr)
+        return any("jvp" in private.transforms_of(equation) for equation in equations)
+
+    def run(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """A call's results, or None if a NaN or an Inf may have mattered."""
+        if self._masks is None:
+            # Later weights are results of calls that were screened.
+            if any(map(holds_inf, compress(arguments, self._trained))):
+                return None
+            self._masks = self._masks_among(arguments)
+        results, is_fine = self._compiled(self._masks, *arguments)
+        if is_fine:
+            self._calls += 1
+            return [*results]
+        if (masks := self._masks_among(arguments)) <= self._masks:
+            return None
+        self._masks |= masks
+        # That is another compiled form, of whose bits nothing is known.
+        self._calls = 0
+        return self.run(arguments)
+
+    def _masks_among(self, arguments: Sequence[Any]) -> frozenset[int]:
+        numbered = enumerate(zip(arguments, self._trained, strict=True))
+        return frozenset(
+            n for n, (value, is_trained) in numbered if not is_trained and holds_inf(value)
+        )
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the program can be given the results of the last `run`."""
+        is_due = self._calls <= _FIRST_COMPARED or self._calls.bit_count() == 1
+        return self._gives_same_bits and not is_due
+
+    @property
+    def has_stood_in(self) -> bool:
+        """Whether it has been given those of any."""
+        return self._gives_same_bits and self._calls > _FIRST_COMPARED + 1
+
+    def compare(self, own: Sequence[Any], results: Sequence[Any]) -> Agreement:
+        """Hold the program's own results against those of `run`."""
+        are_equal, are_finite = map(bool, _compare([*own], [*results]))
+        are_same = are_equal and [*map(_kind, own)] == [*map(_kind, results)]
+        self._gives_same_bits &= are_same
+        return Agreement(are_same, are_finite)
+
+
+def _kind(value: Any) -> object:
+    """What a later call is compiled for."""
+    return jax.typeof(value), getattr(value, "format", None), getattr(value, "committed", None)
+
+
+@private.jit
+def _compare(own: list[Any], results: list[Any]) -> tuple[Any, Any]:
+    pairs = [pair for pair in zip(own, results, strict=True) if pair[0].dtype != jax.dtypes.float0]
+    equal = [(a == b).all() for a, b in pairs]
+    finite = [(jnp.isfinite(a) | (a == b)).all() for a, b in pairs if jaxprs.is_float(a)]
+    return jnp.stack([True, *equal]).all(), jnp.stack([True, *finite]).all()

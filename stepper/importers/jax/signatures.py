@@ -36,7 +36,7 @@ class Argument(NamedTuple):
     is_loss_scale: bool = False
 
 
-class Function(NamedTuple):
+class NamedJaxpr(NamedTuple):
     """A jaxpr, with a name for each of its inputs and outputs, and for some of its constants."""
 
     name: str
@@ -47,7 +47,7 @@ class Function(NamedTuple):
 
 
 #: Gives a function better names than JAX has. A library sets it while it makes its call.
-renaming: ContextVar[Callable[[Function], Function]] = ContextVar(
+renaming: ContextVar[Callable[[NamedJaxpr], NamedJaxpr]] = ContextVar(
     "renaming", default=lambda function: function
 )
 
@@ -81,12 +81,12 @@ def results_at(paths: Sequence[str]) -> list[str]:
     return [dotted(f"output{path.removeprefix('result')}") for path in paths]
 
 
-def of_jitted(jaxpr: ClosedJaxpr) -> Function:
+def of_jitted(jaxpr: ClosedJaxpr) -> NamedJaxpr:
     """A function with the names that `jax.jit` has noted."""
     notes = jaxpr.jaxpr.debug_info
     arguments = arguments_at(notes.safe_arg_names(len(jaxpr.in_avals)))
     results = results_at(notes.safe_result_paths(len(jaxpr.out_avals)))
-    return renaming.get()(Function(notes.func_name, jaxpr, arguments, results))
+    return renaming.get()(NamedJaxpr(notes.func_name, jaxpr, arguments, results))
 
 
 def closed_over(function: Any) -> dict[int, str]:

@@ -23,7 +23,7 @@ _BATCH, _LENGTH = 2, 32
 
 
 @dataclass
-class Call:
+class KerasCall:
     """A layer, a loss, a bound method or a function that uses Keras, and what it is called with."""
 
     function: Any

@@ -12,7 +12,7 @@ import keras
 
 from stepper.engine.backend import Backend
 from stepper.errors import StepperError, import_extra
-from stepper.importers.keras.calls import Call, declared_inputs, zeros_for
+from stepper.importers.keras.calls import KerasCall, declared_inputs, zeros_for
 from stepper.importers.keras.host import described
 from stepper.importers.keras.startup import BACK_ENDS
 from stepper.version import version_numbers
@@ -23,7 +23,7 @@ _STYLES = re.compile(r"\x1b\[\d*m")
 
 def load(model: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> Backend:
     """A model, a layer or a bound method. A model that declares its inputs needs no arguments."""
-    return _open(Call.of(model, args, kwargs), {})
+    return _open(KerasCall.of(model, args, kwargs), {})
 
 
 def load_file(path: Path, *, shapes: Mapping[str, Sequence[int]] | None = None) -> Backend:
@@ -35,10 +35,10 @@ def load_file(path: Path, *, shapes: Mapping[str, Sequence[int]] | None = None) 
         )
     from stepper.importers.keras.files import read_model
 
-    return _open(Call.of(read_model(path), None, None), shapes or {})
+    return _open(KerasCall.of(read_model(path), None, None), shapes or {})
 
 
-def _open(call: Call, shapes: Mapping[str, Sequence[int]]) -> Backend:
+def _open(call: KerasCall, shapes: Mapping[str, Sequence[int]]) -> Backend:
     if (name := keras.backend.backend()) not in BACK_ENDS:
         raise StepperError(f"Keras runs on {name}. Set KERAS_BACKEND to tensorflow, jax or torch.")
     is_made_up = not call.args and declared_inputs(call.function) is not None
@@ -57,7 +57,7 @@ def _open(call: Call, shapes: Mapping[str, Sequence[int]]) -> Backend:
 
 
 @contextmanager
-def explained(call: Call) -> Iterator[None]:
+def explained(call: KerasCall) -> Iterator[None]:
     """Turn Keras's refusal of a call's arguments into stepper's."""
     try:
         yield

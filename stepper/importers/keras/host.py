@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from stepper.engine.host import Host, HostOptions, OnStep
-from stepper.importers.keras.places import is_marked, marked
+from stepper.importers.keras.markers import is_marked, marked
 from stepper.patches import replaced
 
 _STEP_MAKERS = ("make_train_function", "make_test_function", "make_predict_function")
@@ -22,7 +22,7 @@ def described() -> Iterator[None]:
     """Within a `with` block, Keras's ops and variables have their layers, lines and names."""
     with ExitStack() as undo:
         if (name := keras.backend.backend()) in ("jax", "torch") and not is_marked():
-            undo.enter_context(import_module(f"{__package__}.{name}_hooks").hooked())
+            undo.enter_context(import_module(f"{__package__}.on_{name}").hooked())
         # These come last, since a marker looks at who has called it.
         undo.enter_context(marked())
         yield
@@ -32,19 +32,19 @@ class KerasHost(Host):
     """Keras makes no call of its own. Its steps are calls of TensorFlow, JAX or torch."""
 
     @contextmanager
-    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
+    def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
         with described(), ExitStack() as undo:
             for name in _STEP_MAKERS if keras.backend.backend() == "tensorflow" else ():
-                noting = _noting_eager(getattr(keras.Model, name), interest)
+                noting = _noting_eager(getattr(keras.Model, name), options)
                 undo.enter_context(replaced(keras.Model, name, noting))
             yield
 
 
-def _noting_eager(make_step: Callable[..., Any], interest: HostOptions) -> Callable[..., Any]:
+def _noting_eager(make_step: Callable[..., Any], options: HostOptions) -> Callable[..., Any]:
     @wraps(make_step)
     def note_eager(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if model.run_eagerly:
-            interest.note_unseen(
+            options.note_unseen(
                 "With run_eagerly=True, TensorFlow runs a model op by op, which stepper does not "
                 "see. Leave it out."
             )

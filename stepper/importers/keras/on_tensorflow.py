@@ -9,11 +9,11 @@ import tensorflow as tf
 from keras import tree
 
 from stepper.engine.backend import Backend
-from stepper.importers.keras.calls import Call, declared_inputs, is_array
-from stepper.importers.tensorflow.tracing import open_callable
+from stepper.importers.keras.calls import KerasCall, declared_inputs, is_array
+from stepper.importers.tensorflow.formats import open_callable
 
 
-def open_call(call: Call) -> Backend:
+def open_call(call: KerasCall) -> Backend:
     """The graph that `tf.function` makes of a call."""
     if not call.args and (declared := declared_inputs(call.function)) is not None:
         specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), declared)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from stepper.graph import Graph, Pass, Rule, Value
+from stepper.closure import reach
+from stepper.graph import Graph, Node, Pass, Rule, Tensor, Value, node_of
 from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.labels import traces_in
 from stepper.importers.tensorflow.private import function_def_to_graph, importer
+from stepper.importers.tensorflow.traits import Operation, is_fired_once, refusal
 from stepper.importers.tensorflow.writers import FileWriters
 from stepper.sources import SourceLine
 
@@ -29,7 +30,7 @@ Passes = Generator[Pass, Sequence[Value], Sequence[Value]]
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class FunctionGraph:
     """A signature, in TensorFlow's tensors and operations."""
 
     name: str
@@ -51,13 +52,13 @@ class Library:
         self.in_session = in_session
         #: For a graph that came from a file, the ops that must not run.
         self.writers = writers
-        self._built: dict[str, Function] = {}
+        self._built: dict[str, FunctionGraph] = {}
 
     def is_call(self, op: Operation) -> bool:
         """Whether an op is a plain call of a function."""
         return op.type in CALLS or private.function_finder(self._graph)(op.type) is not None
 
-    def called_by(self, op: Operation) -> list[Function]:
+    def called_by(self, op: Operation) -> list[FunctionGraph]:
         """The functions of a loop, branch or call, in the order of its bodies."""
         if op.type in LOOPS:
             names = [op.get_attr("cond").name, op.get_attr("body").name]
@@ -74,7 +75,7 @@ class Library:
                 self._built[name] = self._build(name, called_by_name=name == op.type)
         return [self._built[name] for name in names]
 
-    def _build(self, name: str, called_by_name: bool) -> Function:
+    def _build(self, name: str, called_by_name: bool) -> FunctionGraph:
         # The definition is what runs. The graph that it was traced in may have changed since.
         function = private.function_finder(self._graph)(name)
         definition = private.function_definition(self._graph, name)
@@ -88,7 +89,7 @@ class Library:
             # Such a call runs every stateful op, whether or not anything waits for it.
             targets += [op for op in graph.get_operations() if op.op_def.is_stateful]
         debug_info = getattr(function, "graph_debug_info", None)
-        return Function(
+        return FunctionGraph(
             name,
             [find(flat_names[argument.name]) for argument in signature.input_arg],
             [find(flat_names[definition.ret[result.name]]) for result in signature.output_arg],
@@ -131,3 +132,42 @@ def rule_for(op_type: str, bodies: Sequence[Graph]) -> Rule:
 def _is_true(condition: Value) -> bool:
     """TensorFlow's truth: a scalar that is not zero or empty, or else any element at all."""
     return bool(condition.size if condition.ndim else condition.item())
+
+
+def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
+    """Why a loop, branch or call cannot be stepped with just these tensors used, if so."""
+    slots = {tensor.slot for tensor in node.outputs if tensor in used}
+    for body in node.bodies[1:] if node.op in LOOPS else node.bodies:
+        optional = _needed(body, range(len(body.outputs))) - _needed(body, ())
+        changes = [each for each in body.nodes.values() if each in optional and _changes(each)]
+        if not changes:
+            continue
+        needed = _needed(body, _carried(node, slots) if node.op in LOOPS else slots)
+        if pruned := next((each for each in changes if each not in needed), None):
+            return refusal(
+                node,
+                f'TensorFlow would skip "{pruned.name}", which only an unused output needs. '
+                "Fetch that output too, or take the op out.",
+            )
+    return ""
+
+
+def _changes(node: Node) -> bool:
+    inner = (n for body in node.bodies for n in body.all_nodes())
+    return bool(node.updates) or any(map(is_fired_once, (node, *inner)))
+
+
+def _needed(body: Graph, slots: Iterable[int]) -> set[Node]:
+    starts = [*(body.outputs[slot].node for slot in slots), *map(node_of, body.targets)]
+    return reach(starts, lambda node: [*(t.node for t in node.inputs), *node.control_inputs])
+
+
+def _carried(loop: Node, slots: set[int]) -> set[int]:
+    """The loop variables that these ones, or the condition, need from pass to pass."""
+    condition, body = loop.bodies
+
+    def inputs_for(graph: Graph, outputs: Iterable[int]) -> set[int]:
+        needed = _needed(graph, outputs)
+        return {slot for slot, tensor in enumerate(graph.inputs) if tensor.node in needed}
+
+    return reach(slots | inputs_for(condition, [0]), lambda slot: inputs_for(body, [slot]))

@@ -15,7 +15,7 @@ from stepper.errors import BadCallError, StepperError
 from stepper.graph import Node
 from stepper.importers import open_model
 from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.watching.calls import FunctionCalls
+from stepper.importers.tensorflow.monitor.calls import FunctionCalls
 from stepper.patches import replaced
 from stepper.values.arrays import map_nested
 
@@ -28,7 +28,7 @@ class TensorFlowHost(SessionHost):
     _functions: FunctionCalls | None = None
 
     @contextmanager
-    def watching(self, on_call: OnStep, interest: HostOptions) -> Iterator[None]:
+    def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
         make_callable, partial_run = (
             self.session_class.make_callable,
             self.session_class.partial_run,
@@ -44,14 +44,14 @@ class TensorFlowHost(SessionHost):
         def watched_partial_run(*args: Any, **kwargs: Any) -> Any:
             natively = partial(partial_run, *args, **kwargs)
             real_results = partial(map_nested, _elements)
-            return on_call(Step(_refuse_partial_run, natively, real_results=real_results))
+            return on_step(Step(_refuse_partial_run, natively, real_results=real_results))
 
         with ExitStack() as undo:
-            undo.enter_context(super().watching(on_call, interest))
-            if interest.module_class is None:
+            undo.enter_context(super().watching(on_step, options))
+            if options.module_class is None:
                 undo.enter_context(replaced(self.session_class, "make_callable", callable_by_run))
                 undo.enter_context(replaced(self.session_class, "partial_run", watched_partial_run))
-                self._functions = FunctionCalls(on_call, interest)
+                self._functions = FunctionCalls(on_step, options)
                 undo.callback(delattr, self, "_functions")
                 undo.enter_context(self._functions.taken_over())
             yield
@@ -68,9 +68,9 @@ class TensorFlowHost(SessionHost):
             is_end_of_data=lambda error: isinstance(error, tf.errors.OutOfRangeError),
         )
 
-    def run_wrapped(self, sess: Any, on_call: OnStep, /, *args: Any, **kwargs: Any) -> Any:
+    def run_wrapped(self, sess: Any, on_step: OnStep, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(sess, private.Monitored):
-            return super().run_wrapped(sess, on_call, *args, **kwargs)
+            return super().run_wrapped(sess, on_step, *args, **kwargs)
         if (raw := private.session_within(sess)) is None:
             return sess.run(*args, **kwargs)
         own_run = raw.run
@@ -79,7 +79,7 @@ class TensorFlowHost(SessionHost):
             # The hooks add their fetches to the caller's. What they run by themselves goes by.
             if not (isinstance(fetches, dict) and private.CALLERS_FETCHES in fetches):
                 return own_run(fetches, *args, **kwargs)
-            return on_call(self.call(raw, own_run, fetches, *args, **kwargs))
+            return on_step(self.call(raw, own_run, fetches, *args, **kwargs))
 
         raw.run = run
         try:

@@ -6,18 +6,24 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from stepper.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from stepper.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnimplementedError,
+    uninitialized,
+)
 from stepper.graph import Kernel, Value
 from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.kinds import Operation
 from stepper.importers.tensorflow.private import context, execute
-from stepper.importers.tensorflow.values import from_eager, numpy_dtype, to_eager
+from stepper.importers.tensorflow.traits import Operation
+from stepper.importers.tensorflow.values import Opaque, from_eager, numpy_dtype, to_eager
 
 _ERRORS = {
     tf.errors.FailedPreconditionError: FailedPreconditionError,
@@ -134,7 +140,7 @@ def run_in(
 
 def seeded_kernel(op: Operation) -> Kernel:
     """A random op with a stream of its own. Eager ops with equal seeds would share one."""
-    alone = cache(lambda: _Alone(*definition_of(op)))
+    alone = cache(lambda: _SingleOpSession(*definition_of(op)))
     return lambda *values: alone().run(values)
 
 
@@ -147,7 +153,9 @@ def reference_kernel(op: Operation) -> Kernel:
 
     def compute(*values: Value) -> list[Value]:
         # Only an assignment is given an uninitialized variable, and it replaces what is there.
-        return _shared_alone(*definition).run([values[-1] if v is None else v for v in values])
+        return _cached_single_op_session(*definition).run(
+            [values[-1] if v is None else v for v in values]
+        )
 
     return compute
 
@@ -160,7 +168,7 @@ def definition_of(op: Operation) -> tuple[bytes, tuple[Any, ...]]:
     return node_def.SerializeToString(deterministic=True), tuple(private.input_types(op))
 
 
-class _Alone:
+class _SingleOpSession:
     """One op in a private session, with a scratch variable for each reference that it takes."""
 
     def __init__(self, serialized: bytes, input_types: Sequence[Any]) -> None:
@@ -193,4 +201,50 @@ class _Alone:
             return run_in(self._session, self._results, [*zip(self._fed, values, strict=True)])
 
 
-_shared_alone = lru_cache(maxsize=64)(_Alone)
+_cached_single_op_session = lru_cache(maxsize=64)(_SingleOpSession)
+
+
+def forward(*values: Value) -> Sequence[Value]:
+    """The kernel of an op that hands its inputs on."""
+    return values
+
+
+def is_initialized(value: Value) -> Sequence[Value]:
+    """The kernel of an op that asks whether a variable has a value."""
+    return (np.asarray(value is not None),)
+
+
+class HandleKernel:
+    """A variable's tensor holds its value as the run began, which a handle must not seem to be."""
+
+    def __init__(
+        self, function: Callable[..., Any], variables: Mapping[int, str], count: int | None = None
+    ) -> None:
+        """`variables` has names by their places. The function takes the first `count` values."""
+        self.function, self.variables, self.count = function, variables, count
+        self._handles = {place: Opaque(f"variable {name}") for place, name in variables.items()}
+
+    def __call__(self, *values: Value) -> Any:
+        return self.function(
+            *(self._handles.get(*each) for each in enumerate(values[: self.count]))
+        )
+
+
+@dataclass(eq=False, slots=True)
+class VariableKernel:
+    """Gives a kernel variables' values in the place of some of its `count` inputs."""
+
+    kernel: Kernel
+    count: int
+    #: For each such input, the place of the value among the arguments, and the variable's name.
+    sources: Mapping[int, tuple[int, str]]
+    #: Whether the first may be uninitialized.
+    takes_unset: bool
+
+    def __call__(self, *arguments: Value) -> Sequence[Value]:
+        values = list(arguments[: self.count])
+        for place, (source, name) in self.sources.items():
+            values[place] = arguments[source]
+            if values[place] is None and (place or not self.takes_unset):
+                raise uninitialized(name.removesuffix(":0"))
+        return self.kernel(*values)

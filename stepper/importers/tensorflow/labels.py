@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from stepper.graph import Node
 from stepper.importers.tensorflow.gradients import forward_name_in
-from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.traits import Operation
 from stepper.importers.tensorflow.values import static_shape
 from stepper.sources import MARKER, SourceLine, belongs_to, is_plumbing, read_markers
 
 COMPUTED_BY = "TensorFlow"
 # stepper's frames that stand in the middle of the program's own stack.
-_HOOKS = tuple(str(Path(__file__).with_name(name)) for name in ("watching", "gradients.py"))
+_HOOKS = tuple(str(Path(__file__).with_name(name)) for name in ("monitor", "gradients.py"))
 
 _V1_GRADIENT = re.compile(r"(?:.*?/)??gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _TAPE_GRADIENT = re.compile(r"(?:.*?/)??gradient_tape/(.+)/")

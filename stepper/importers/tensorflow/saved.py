@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Kernel, Node, Role, Value
-from stepper.importers.tensorflow import kernels, kinds, private, wrapping
+from stepper.importers.tensorflow import kernels, private, traits
 from stepper.importers.tensorflow.functions import rule_for
-from stepper.importers.tensorflow.kinds import Operation, TfNode
 from stepper.importers.tensorflow.sessions import SparseValue, ragged_value
+from stepper.importers.tensorflow.traits import Operation, TfNode
 from stepper.importers.tensorflow.values import Opaque
 from stepper.saving.codec import KernelRecord, OpCodec
 from stepper.saving.folder import GRAPH, Folder
@@ -64,7 +64,7 @@ class TfRecord(KernelRecord):
     variable_types: dict[Index, Index] = {}  # noqa: RUF012
     #: For an effect, whether what it gives is the same whatever it takes.
     fires_once: bool = False
-    #: The fields of a `Naming` and of a `Reading` around it.
+    #: The fields of a `HandleKernel` and of a `VariableKernel` around it.
     handles: dict[Index, str] = {}  # noqa: RUF012
     sources: dict[Index, tuple[Index, str]] = {}  # noqa: RUF012
     count: Index | None = None
@@ -117,9 +117,11 @@ class _TfCodec(OpCodec[TfRecord]):
         if not isinstance(node, TfNode) or node.definition is None:
             return True
         kernel = node.compute
-        while isinstance(kernel, wrapping.Reading | wrapping.Naming):
-            kernel = kernel.kernel if isinstance(kernel, wrapping.Reading) else kernel.function
-        is_our_own = kernel in (wrapping.forward, wrapping.is_initialized)
+        while isinstance(kernel, kernels.VariableKernel | kernels.HandleKernel):
+            kernel = (
+                kernel.kernel if isinstance(kernel, kernels.VariableKernel) else kernel.function
+            )
+        is_our_own = kernel in (kernels.forward, kernels.is_initialized)
         return is_our_own or _only_names_a_resource(node) or _only_computes(node.definition)
 
     def encode(self, node: Node, snapshot: Snapshot) -> TfRecord:
@@ -137,7 +139,7 @@ class _TfCodec(OpCodec[TfRecord]):
     def _effect_record(self, node: Node, snapshot: Snapshot) -> TfRecord:
         # Constants tell no firing from another, and one that names a file has been redacted.
         is_fixed = all(tensor.node.role is Role.CONSTANT for tensor in node.inputs)
-        once = is_fixed or kinds.is_fired_once(node)
+        once = is_fixed or traits.is_fired_once(node)
         passes = [
             [
                 [(digest(()) if once else key).hex(), [*map(self.to_stored, results)]]
@@ -150,23 +152,25 @@ class _TfCodec(OpCodec[TfRecord]):
     def decode(self, node: Node, record: TfRecord) -> None:
         assert isinstance(node, TfNode)
         if record.kind == "frame":
-            node.rule = wrapping.Naming(
+            node.rule = kernels.HandleKernel(
                 rule_for(node.op, node.bodies), record.handles, record.count
             )
             return
         node.compute = self._kernel(node, record)
         if record.handles:
-            node.compute = wrapping.Naming(node.compute, record.handles)
+            node.compute = kernels.HandleKernel(node.compute, record.handles)
         if record.sources:
             count = record.count or 0
-            node.compute = wrapping.Reading(node.compute, count, record.sources, record.takes_unset)
+            node.compute = kernels.VariableKernel(
+                node.compute, count, record.sources, record.takes_unset
+            )
 
     def _kernel(self, node: TfNode, record: TfRecord) -> Kernel:
         match record.kind:
             case "forward":
-                return wrapping.forward
+                return kernels.forward
             case "is_initialized":
-                return wrapping.is_initialized
+                return kernels.is_initialized
             case "composite":
                 build: Any = _COMPOSITES.get(node.op, lambda *parts: parts)
                 return lambda *values: (build(*values),)
@@ -194,18 +198,18 @@ class _TfCodec(OpCodec[TfRecord]):
 
 def _record_of(node: Node, kernel: Any) -> TfRecord:
     """The record of a node's kernel or rule, with that of any wrappers around it."""
-    if isinstance(kernel, wrapping.Reading):
+    if isinstance(kernel, kernels.VariableKernel):
         inner, sources = _record_of(node, kernel.kernel), {**kernel.sources}
         return replace(inner, sources=sources, count=kernel.count, takes_unset=kernel.takes_unset)
-    if isinstance(kernel, wrapping.Naming):
+    if isinstance(kernel, kernels.HandleKernel):
         inner = _record_of(node, kernel.function)
         return replace(inner, handles={**kernel.variables}, count=kernel.count)
     if not isinstance(node, TfNode):
         return TfRecord("composite")
     if node.rule is not None:
         return TfRecord("frame")
-    if kernel in (wrapping.forward, wrapping.is_initialized):
-        return TfRecord("forward" if kernel is wrapping.forward else "is_initialized")
+    if kernel in (kernels.forward, kernels.is_initialized):
+        return TfRecord("forward" if kernel is kernels.forward else "is_initialized")
     if _only_names_a_resource(node):
         return TfRecord("handle")
     definition, inputs = kernels.definition_of(node.definition)
@@ -223,16 +227,16 @@ def _filtered(definition: bytes, text_filter: TextFilter) -> bytes:
 
 
 def _only_names_a_resource(node: TfNode) -> bool:
-    return kinds.makes_handle(node.definition) and not node.states
+    return traits.makes_handle(node.definition) and not node.states
 
 
 def _only_computes(op: Operation) -> bool:
     """Whether an op is one of TensorFlow's own that only computes, perhaps on a variable."""
     if any("func" in attr.type for attr in op.op_def.attr) or not hasattr(tf.raw_ops, op.type):
         return False
-    if kinds.uses_resources(op):
+    if traits.uses_resources(op):
         return bool(_ON_VARIABLES.fullmatch(op.type))
-    return not (kinds.is_effect(op) or _NOT_JUST_COMPUTING.fullmatch(op.type))
+    return not (traits.is_effect(op) or _NOT_JUST_COMPUTING.fullmatch(op.type))
 
 
 def _op_kernel(node: TfNode, record: TfRecord) -> Kernel:

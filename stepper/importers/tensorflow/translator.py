@@ -12,18 +12,23 @@ import tensorflow as tf
 
 from stepper.closure import reach
 from stepper.graph import Graph, Kernel, Role, State, Tensor, Value
-from stepper.importers.tensorflow import kernels, kinds, labels, private, traits
+from stepper.importers.tensorflow import kernels, labels, private, traits
 from stepper.importers.tensorflow.functions import (
     LOOPS,
-    Function,
+    FunctionGraph,
     Library,
     first_argument,
+    refusal_of_pruned_change,
     rule_for,
 )
-from stepper.importers.tensorflow.kinds import Operation, Refused, TfNode
-from stepper.importers.tensorflow.pruning import refusal_of_pruned_change
+from stepper.importers.tensorflow.kernels import (
+    HandleKernel,
+    VariableKernel,
+    forward,
+    is_initialized,
+)
+from stepper.importers.tensorflow.traits import Operation, Refused, TfNode
 from stepper.importers.tensorflow.values import numpy_dtype, static_shape
-from stepper.importers.tensorflow.wrapping import Naming, Reading, forward, is_initialized
 from stepper.sources import SourceLine
 from stepper.values.arrays import map_arrays
 
@@ -78,7 +83,7 @@ class Translator:
                 self.nodes[op].forward, self.nodes[op].module = forward, forward.module
         self.is_part_way = False
 
-    def take_results(self, function: Function) -> None:
+    def take_results(self, function: FunctionGraph) -> None:
         """Translate all that a function's results need, and make them the graph's."""
         self.take([*(tensor.op for tensor in function.outputs), *function.targets])
         self.graph.outputs = [*map(self.tensor, function.outputs)]
@@ -91,7 +96,7 @@ class Translator:
         tensor.dtype, tensor.shape = numpy_dtype(dtype), static_shape(shape)
         tensor.declared, tensor.feedable = True, tensor.dtype is not None
         tensor.trainable = trainable
-        node.op = op.type if op.type in kinds.VARIABLES else "VarHandleOp"
+        node.op = op.type if op.type in traits.VARIABLES else "VarHandleOp"
         node.attrs = {**node.attrs, "dtype": dtype.name, "shape": tensor.shape}
         state = self.handles[tensor] = self.graph.add_variable(node)
         self.dtypes[state] = dtype
@@ -101,7 +106,7 @@ class Translator:
         """Take in an op that names a variable which the graph has already."""
         assert state.tensor is not None
         node = self._bare_node(op)
-        node.inputs, node.compute = [state.tensor], Naming(forward, {0: state.name})
+        node.inputs, node.compute = [state.tensor], HandleKernel(forward, {0: state.name})
         self.handles[node.outputs[0]] = state
         self.graph.add(node)
 
@@ -135,7 +140,7 @@ class Translator:
                 static_shape(output.shape),
                 declared=op.type.startswith("Placeholder"),
                 # TensorFlow bars a feed where it has built the value into later ops.
-                feedable=not kinds.is_opaque(output) and op.graph.is_feedable(output),
+                feedable=not traits.is_opaque(output) and op.graph.is_feedable(output),
             )
             for slot, output in enumerate(op.outputs)
         ]
@@ -143,13 +148,13 @@ class Translator:
 
     def _translate(self, op: Operation) -> None:
         node = self._bare_node(op)
-        if op.type not in kinds.V1_CONTROL_FLOW:
+        if op.type not in traits.V1_CONTROL_FLOW:
             node.inputs = [*map(self.tensor, op.inputs)]
             node.control_inputs = [self.nodes[other] for other in op.control_inputs]
         try:
             self._define(node, op)
         except Refused as reason:
-            node.refusal = kinds.refusal(node, reason)
+            node.refusal = traits.refusal(node, reason)
         self.graph.add(node)
 
     def _define(self, node: TfNode, op: Operation) -> None:
@@ -158,14 +163,14 @@ class Translator:
         if functions := self._library.called_by(op):
             self._define_frame(node, op, functions)
             return
-        kinds.check_steppable(op)
-        if op.type in kinds.PLACEHOLDERS:
+        traits.check_steppable(op)
+        if op.type in traits.PLACEHOLDERS:
             node.role = Role.PLACEHOLDER
         elif op.type == "Const":
             node.role, node.compute = Role.CONSTANT, cache(lambda: (_constant(op),))
-        elif op.type in kinds.VARIABLES:
+        elif op.type in traits.VARIABLES:
             raise Refused("it makes a variable inside a function. Make the variable outside.")
-        elif op.type in kinds.FORWARDING:
+        elif op.type in traits.FORWARDING:
             self._define_forwarding(node, op)
         elif variables := self._variables_given(node, op):
             self._define_variable_use(node, op, variables)
@@ -186,15 +191,15 @@ class Translator:
     def _define_forwarding(self, node: TfNode, op: Operation) -> None:
         variables = self._variables_given(node, op)
         self.handles.update((node.outputs[place], state) for place, state in variables.items())
-        if op.type in kinds.VARIABLE_READS:
+        if op.type in traits.VARIABLE_READS:
             node.compute = forward
             self._give_states(node, op, read=variables)
         else:
-            node.compute = Naming(forward, _names(variables)) if variables else forward
+            node.compute = HandleKernel(forward, _names(variables)) if variables else forward
             self._give_states(node, op)
 
     def _define_kernel(self, node: TfNode, op: Operation) -> None:
-        if kinds.uses_resources(op):
+        if traits.uses_resources(op):
             if self._library.in_session:
                 raise Refused(
                     "a session's iterators, queues and tables cannot be reached from inside a "
@@ -205,16 +210,16 @@ class Translator:
                     "its resource is private to the function. Make the resource outside, or give "
                     "it a shared_name."
                 )
-        kernel = kernels.seeded_kernel(op) if kinds.is_seeded(op) else kernels.eager_kernel(op)
+        kernel = kernels.seeded_kernel(op) if traits.is_seeded(op) else kernels.eager_kernel(op)
         node.compute = kernel
-        if kinds.is_effect(op):
+        if traits.is_effect(op):
             node.compute = _on_copies(kernel)
-            node.role, node.fires_once = Role.EFFECT, kinds.fires_once(op)
-        elif not kinds.is_seeded(op):
+            node.role, node.fires_once = Role.EFFECT, traits.fires_once(op)
+        elif not traits.is_seeded(op):
             node.in_float64 = lambda *values: kernels.eager_kernel(op, wide=True)(*values)
 
     def _define_variable_use(self, node: TfNode, op: Operation, variables: Uses) -> None:
-        if not any(map(kinds.is_handle_argument, op.op_def.input_arg)):
+        if not any(map(traits.is_handle_argument, op.op_def.input_arg)):
             name = next(iter(variables.values())).name
             raise Refused(
                 f"it takes the variable {name} where its uses cannot be followed. Read the "
@@ -222,10 +227,10 @@ class Translator:
             )
         if len(set(variables.values())) < len(variables):
             raise Refused("it takes the same variable twice. Give each input its own.")
-        updates = op.type not in kinds.VARIABLE_READS
+        updates = op.type not in traits.VARIABLE_READS
         if op.type == "ReadVariableOp":
             node.compute = forward
-        elif op.type in kinds.INITIALIZATION_TESTS:
+        elif op.type in traits.INITIALIZATION_TESTS:
             node.compute = is_initialized
         elif private.is_reference(private.input_types(op)[next(iter(variables))]):
             node.compute = kernels.reference_kernel(op)
@@ -250,8 +255,8 @@ class Translator:
             place: (len(node.inputs) + node.states.index(state), state.name)
             for place, state in {**read, **updated}.items()
         }
-        takes_unset = op.type in kinds.ASSIGNMENTS | kinds.INITIALIZATION_TESTS
-        node.compute = Reading(kernel, count, sources, takes_unset)
+        takes_unset = op.type in traits.ASSIGNMENTS | traits.INITIALIZATION_TESTS
+        node.compute = VariableKernel(kernel, count, sources, takes_unset)
 
     def _take_variable_tensors(self, node: TfNode, states: Iterable[State]) -> None:
         """A handle may have come by way of other nodes, but the engine wants a direct edge too."""
@@ -262,7 +267,9 @@ class Translator:
                 *(t for t in tensors if t is not None and t not in node.inputs),
             ]
 
-    def _define_frame(self, node: TfNode, op: Operation, functions: Sequence[Function]) -> None:
+    def _define_frame(
+        self, node: TfNode, op: Operation, functions: Sequence[FunctionGraph]
+    ) -> None:
         variables, skipped = self._variables_given(node, op), first_argument(op)
         arguments = {place - skipped: state for place, state in variables.items()}
         inner = [self._translate_body(function, arguments) for function in functions]
@@ -286,10 +293,12 @@ class Translator:
                 "which variable it hands on is known only as it runs. Hand on the value instead."
             )
         self.handles.update((node.outputs[slot], state) for slot, state in results[0].items())
-        node.rule = Naming(rule_for(op.type, node.bodies), _names(variables), len(node.inputs))
+        node.rule = HandleKernel(
+            rule_for(op.type, node.bodies), _names(variables), len(node.inputs)
+        )
         self._take_variable_tensors(node, variables.values())
 
-    def _translate_body(self, function: Function, variables: Uses) -> Translator:
+    def _translate_body(self, function: FunctionGraph, variables: Uses) -> Translator:
         # Each caller has a body of its own, since each may pass other variables.
         if function.name in self._callers:
             raise Refused("its function calls itself. Use tf.while_loop.")
@@ -303,14 +312,14 @@ class Translator:
 
 def _needs(op: Operation) -> list[Operation]:
     # These are refused, and leaving out their edges leaves out the cycles of their loops.
-    if op.type in kinds.V1_CONTROL_FLOW:
+    if op.type in traits.V1_CONTROL_FLOW:
         return []
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
 def _refusal_in(body: Graph) -> str:
     used = {*body.outputs, *(tensor for tensor in body.tensors.values() if tensor.consumers)}
-    return kinds.first_refusal(body.nodes.values(), used)
+    return traits.first_refusal(body.nodes.values(), used)
 
 
 def _constant(op: Operation) -> Value:

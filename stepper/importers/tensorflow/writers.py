@@ -12,7 +12,7 @@ import tensorflow as tf
 from stepper.closure import reach
 from stepper.errors import StepperError
 from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.kinds import Operation
+from stepper.importers.tensorflow.traits import Operation
 
 _WRITERS = re.compile(
     r"WriteFile|Save(V2|Slices)?|MergeV2Checkpoints|CreateSummary(File|Db)Writer"

@@ -6,19 +6,27 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tensorflow as tf
 
 from stepper.importers.tensorflow import private
-from stepper.importers.tensorflow.concrete import loss_scale_of
+from stepper.importers.tensorflow.backend import loss_scale_of
 from stepper.importers.tensorflow.functions import Site
 from stepper.importers.tensorflow.kernels import read_resource
+from stepper.importers.tensorflow.monitor.copies import (
+    FunctionCopy,
+    RegisteredFunctions,
+    all_of,
+    passes,
+    with_original_names,
+)
+from stepper.importers.tensorflow.monitor.definitions import FunctionEditor
+from stepper.importers.tensorflow.private import context
 from stepper.importers.tensorflow.values import from_eager
-from stepper.importers.tensorflow.watching.rewriting import Rewritten, with_original_names
-from stepper.importers.tensorflow.watching.variables import Updated, run
 from stepper.internal_errors import forward, is_for_the_program, is_from_a_signal
+from stepper.interrupts import despite_interrupts
 from stepper.values.arrays import all_finite
 from stepper.values.checksums import digest
 
@@ -30,7 +38,7 @@ _updating = threading.RLock()
 
 
 @dataclass
-class Execution:
+class FinishedCall:
     """One call that has been made."""
 
     inputs: Sequence[Any]
@@ -51,8 +59,8 @@ class WatchedFunction:
         self.name, self._screens = concrete.name, screens
         self._count = len(concrete.function_def.signature.output_arg)
         sees_guards = loss_scale_of(concrete) is not None
-        self.copy = Rewritten(self.name.decode(), screens=screens, sees_guards=sees_guards)
-        self.updated = Updated(concrete, inputs)
+        self.copy = FunctionCopy(self.name.decode(), screens=screens, sees_guards=sees_guards)
+        self.updated = UpdatedVariables(concrete, inputs)
         #: Whether it is one of those that make variables, or save or restore them.
         self.only_sets_up = self.copy.saves_or_restores or (
             not self._count and bool(self.updated) and not any(self.updated.have_values(inputs))
@@ -68,11 +76,11 @@ class WatchedFunction:
         self._to_compare = _COMPARED_CALLS if self._may_differ else 0
         self._copy_differs = self._is_ready = False
 
-    def execute(self, inputs: Sequence[Any], *, is_skipped: bool = False) -> Execution:
+    def execute(self, inputs: Sequence[Any], *, is_skipped: bool = False) -> FinishedCall:
         """Make one call. An error of TensorFlow's is kept, and not raised."""
         self._is_ready = self._is_ready or all(self.updated.have_values(inputs))
         keeps = self._is_ready and not is_skipped
-        call = Execution(inputs, self.updated.read(inputs) if keeps else None)
+        call = FinishedCall(inputs, self.updated.read(inputs) if keeps else None)
         screens = self._screens and not is_skipped
         try:
             # An op's random stream is that of the function which it is in, so no other may run.
@@ -102,7 +110,7 @@ class WatchedFunction:
             call.is_clean &= self._weights_are_finite()
         return call
 
-    def _run_copy(self, call: Execution) -> None:
+    def _run_copy(self, call: FinishedCall) -> None:
         more = sum(len(dtypes) for _, dtypes in self.copy.returned)
         results = deque(forward(run, self.copy.name.encode(), call.inputs, self._count + 1 + more))
         call.outputs = [results.popleft() for _ in range(self._count)]
@@ -110,7 +118,7 @@ class WatchedFunction:
         for site, dtypes in self.copy.returned:
             call.effects[site] = [[results.popleft() for _ in dtypes]]
 
-    def _run_original(self, call: Execution, before: Sequence[Any]) -> None:
+    def _run_original(self, call: FinishedCall, before: Sequence[Any]) -> None:
         """Make the call again with no tests, and give the program the results of that."""
         if self._copy_differs:
             self._run_again(call, before)
@@ -123,7 +131,7 @@ class WatchedFunction:
             self._run_again(call, before)
             self._copy_differs, self._to_compare = self._digest(call) == original, 0
 
-    def _run_again(self, call: Execution, before: Sequence[Any]) -> bool:
+    def _run_again(self, call: FinishedCall, before: Sequence[Any]) -> bool:
         """Make the call with no tests, from the same state. Returns whether that succeeds."""
         after = self.updated.read(call.inputs)
         try:
@@ -147,13 +155,13 @@ class WatchedFunction:
         return True
 
     @cached_property
-    def _without_effects(self) -> Rewritten:
-        return Rewritten(self.name.decode(), screens=False, recalls=self.copy.logs)
+    def _without_effects(self) -> FunctionCopy:
+        return FunctionCopy(self.name.decode(), screens=False, recalls=self.copy.logs)
 
-    def _digest(self, call: Execution) -> bytes:
+    def _digest(self, call: FinishedCall) -> bytes:
         return digest([*map(from_eager, [*call.outputs, *self.updated.read(call.inputs)])])
 
-    def _empty_logs(self, call: Execution) -> None:
+    def _empty_logs(self, call: FinishedCall) -> None:
         for site, log in self.copy.logs.items():
             if fired := log.take_all():
                 call.effects[site] = fired
@@ -164,3 +172,74 @@ class WatchedFunction:
         weights, self._weights = self._weights, []
         held = ((handle, private.handle_data(handle).shape_and_type[0]) for handle in weights)
         return all(all_finite(read_resource(handle, each.dtype)) for handle, each in held)
+
+
+class UpdatedVariables:
+    """Each method takes a call's flat inputs, among which are the variables' handles."""
+
+    def __init__(self, concrete: Any, inputs: Sequence[Any]) -> None:
+        only_read = set(private.only_read(concrete.graph))
+        self._places = [
+            place
+            for place, given in enumerate(inputs)
+            if place not in only_read and is_variable(given)
+        ]
+        self._functions = RegisteredFunctions()
+        held = (private.handle_data(inputs[place]).shape_and_type[0] for place in self._places)
+        dtypes = [tf.as_dtype(each.dtype) for each in held]
+        self._reader, self._screen = (self._define(dtypes, screens) for screens in (False, True))
+
+    def _define(self, dtypes: Sequence[Any], screens: bool) -> bytes:
+        function = FunctionEditor()
+        function.proto.signature.name, function.proto.signature.is_stateful = "variables", True
+        handles = [function.add_argument(tf.resource) for _ in dtypes]
+        results = [
+            function.add("ReadVariableOp", [handle], dtype=dtype)[0]
+            for handle, dtype in zip(handles, dtypes, strict=True)
+        ]
+        if screens:
+            floats = filter(function.is_float, results)
+            results = [all_of(function, [passes(function, ref, "finite") for ref in floats])]
+        for ref in results:
+            function.add_result(ref)
+        return self._functions.add(function).encode()
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def _handles(self, inputs: Sequence[Any]) -> list[Any]:
+        return [inputs[place] for place in self._places]
+
+    def have_values(self, inputs: Sequence[Any]) -> list[bool]:
+        """Whether each is initialized."""
+        return [bool(tf.raw_ops.VarIsInitializedOp(resource=h)) for h in self._handles(inputs)]
+
+    def read(self, inputs: Sequence[Any]) -> list[Any]:
+        """Their values. TensorFlow copies one only when it goes on to update the variable."""
+        return run(self._reader, self._handles(inputs), len(self._places)) if self else []
+
+    def are_finite(self, inputs: Sequence[Any]) -> bool:
+        """False also if a sum of their values overflows."""
+        return not self or bool(run(self._screen, self._handles(inputs), 1)[0])
+
+    def write(self, inputs: Sequence[Any], values: Sequence[Any]) -> None:
+        """Give them all these values, wherever Ctrl-C lands."""
+        despite_interrupts(partial(_assign, self._handles(inputs), values))
+
+
+def _assign(handles: Sequence[Any], values: Sequence[Any]) -> None:
+    for handle, value in zip(handles, values, strict=True):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def is_variable(given: Any) -> bool:
+    """Whether an eager tensor is a variable's handle, initialized or not."""
+    return given.dtype == tf.resource and "tensorflow::Var" in str(given)
+
+
+_call_function = context.Context.call_function
+
+
+def run(name: bytes, inputs: Sequence[Any], count: int) -> list[Any]:
+    """The `count` results of a function, from a call that is not taken for the program's."""
+    return _call_function(context.context(), name, list(inputs), count) or []

@@ -13,33 +13,32 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stepper.importers.tensorflow import kinds, private
+from stepper.importers.tensorflow import private, traits
 from stepper.importers.tensorflow.functions import CALLS, CASES, IFS, LOOPS, Site
-from stepper.importers.tensorflow.private import context
-from stepper.importers.tensorflow.watching.definitions import (
-    Definition,
+from stepper.importers.tensorflow.monitor.definitions import (
+    FunctionEditor,
     NodeDef,
     Ref,
     inputs_of,
     op_def,
     waiting_for,
 )
-from stepper.importers.tensorflow.watching.hiding import Hiding, Test
-from stepper.importers.tensorflow.watching.logs import Effect, Log
+from stepper.importers.tensorflow.monitor.screen import ScreenPlan, Test
+from stepper.importers.tensorflow.private import context
 
 _FRAMES = CALLS | IFS | CASES | LOOPS
 _SUFFIX = "_stepper_"
 _numbers = itertools.count()
 
 
-class Functions:
+class RegisteredFunctions:
     """Functions that TensorFlow knows for as long as this object lives."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
         weakref.finalize(self, _forget, self._names).atexit = False
 
-    def add(self, function: Definition) -> str:
+    def add(self, function: FunctionEditor) -> str:
         """Register a function, and return the new name that it has."""
         signature = function.proto.signature
         signature.name += f"{_SUFFIX}{next(_numbers)}"
@@ -64,7 +63,7 @@ class _Copy(NamedTuple):
     returned: list[tuple[Site, list[Any]]]
 
 
-class Rewritten:
+class FunctionCopy:
     """The copy of a function, called `name`. After the function's own results, it returns whether
     all was well, and then the outputs of the effects in `returned`."""
 
@@ -74,14 +73,14 @@ class Rewritten:
         *,
         screens: bool,
         sees_guards: bool = False,
-        recalls: Mapping[Site, Log] | None = None,
+        recalls: Mapping[Site, EffectLog] | None = None,
     ) -> None:
         """With `recalls`, no effect fires. Each gives what is in its queue there."""
         self._recalls = recalls
         self._screens, self._sees_guards = screens, sees_guards
-        self._functions = Functions()
+        self._functions = RegisteredFunctions()
         self._pure: dict[tuple[str, bool], _Copy] = {}
-        self.logs: dict[Site, Log] = {}
+        self.logs: dict[Site, EffectLog] = {}
         #: How many of its ops cannot happen twice, or draw random numbers of their own.
         self.effects = 0
         #: Whether every op that it runs is screened, and every random number is kept.
@@ -110,7 +109,7 @@ class Rewritten:
             site, so_far = (*path, node.name), self.effects
             if node.op in _FRAMES:
                 answers += self._copy_bodies(function, node, site, in_xla, effects)
-            elif kinds.must_be_logged(node.op, op_def(node)):
+            elif traits.must_be_logged(node.op, op_def(node)):
                 self.effects += 1
                 effects.append(Effect(site, node, function.outputs[node.name]))
             node.input.extend(turn if self.effects > so_far else ())
@@ -130,16 +129,16 @@ class Rewritten:
             self._pure[key] = copy
         return copy
 
-    def _keep(self, function: Definition, effect: Effect) -> Ref:
+    def _keep(self, function: FunctionEditor, effect: Effect) -> Ref:
         if self._recalls is not None:
             return self._recalls[effect.site].recall_in(function, effect)
-        log = self.logs[effect.site] = Log(function, effect)
+        log = self.logs[effect.site] = EffectLog(function, effect)
         return log.write_in(function, effect)
 
-    def _ask(self, function: Definition, *, outermost: bool) -> list[Ref]:
+    def _ask(self, function: FunctionEditor, *, outermost: bool) -> list[Ref]:
         if not self._screens:
             return []
-        hiding = Hiding(
+        hiding = ScreenPlan(
             function,
             outermost=outermost,
             sees_packed=self._sees_packed,
@@ -149,7 +148,12 @@ class Rewritten:
         return [passes(function, ref, test) for ref, test in sorted(hiding.tests)]
 
     def _copy_bodies(
-        self, function: Definition, node: NodeDef, site: Site, in_xla: bool, effects: list[Effect]
+        self,
+        function: FunctionEditor,
+        node: NodeDef,
+        site: Site,
+        in_xla: bool,
+        effects: list[Effect],
     ) -> list[Ref]:
         """Have a call, branch or loop run copies of its functions, and give their answers."""
         in_xla, answers = in_xla or _is_compiled(node), []
@@ -191,7 +195,12 @@ class Rewritten:
         return self._functions.add(condition)
 
     def _ask_condition(
-        self, function: Definition, loop: NodeDef, values: Sequence[Ref], site: Site, in_xla: bool
+        self,
+        function: FunctionEditor,
+        loop: NodeDef,
+        values: Sequence[Ref],
+        site: Site,
+        in_xla: bool,
     ) -> list[Ref]:
         """So a condition that takes floats is worked out once more, for the sake of its tests."""
         name = loop.attr["cond"].func.name
@@ -209,7 +218,7 @@ class Rewritten:
         ]
 
 
-def passes(function: Definition, ref: Ref, test: Test) -> Ref:
+def passes(function: FunctionEditor, ref: Ref, test: Test) -> Ref:
     """A new boolean, which is true if a tensor passes a test."""
     dtype = function.dtypes[ref]
     if test == "fits":
@@ -231,7 +240,7 @@ def passes(function: Definition, ref: Ref, test: Test) -> Ref:
     return function.add("LogicalNot", [function.apply("IsNan", total)])[0]
 
 
-def _fits(function: Definition, integers: Ref) -> Ref:
+def _fits(function: FunctionEditor, integers: Ref) -> Ref:
     """A new boolean, which is true if a cast was given no number outside the range of its type."""
     cast, dtype = function.producer(integers), function.dtypes[integers]
     assert cast is not None
@@ -245,7 +254,7 @@ def _fits(function: Definition, integers: Ref) -> Ref:
     return function.add("All", [within, function.constant(0)])[0]
 
 
-def all_of(function: Definition, answers: Sequence[Ref]) -> Ref:
+def all_of(function: FunctionEditor, answers: Sequence[Ref]) -> Ref:
     """A new boolean, which is true if all of these are."""
     if not answers:
         return function.constant(True)
@@ -253,8 +262,8 @@ def all_of(function: Definition, answers: Sequence[Ref]) -> Ref:
     return function.add("All", [together, function.constant(0)])[0]
 
 
-def _definition(name: str) -> Definition:
-    return Definition(context.context().get_function_def(name))
+def _definition(name: str) -> FunctionEditor:
+    return FunctionEditor(context.context().get_function_def(name))
 
 
 def _bodies(node: NodeDef) -> list[tuple[int, Any]]:
@@ -276,4 +285,84 @@ def _is_out_of_sight(node: NodeDef) -> bool:
     """Whether it finds a variable by name, or runs a function that is no data set's."""
     calls = any("func" in attr.type for attr in op_def(node).attr)
     is_function = private.op_def_registry.get(node.op) is None
-    return is_function or node.op in kinds.VARIABLES or (calls and not kinds.makes_dataset(node.op))
+    return (
+        is_function or node.op in traits.VARIABLES or (calls and not traits.makes_dataset(node.op))
+    )
+
+
+_queue_numbers = itertools.count()
+
+
+class Effect(NamedTuple):
+    """An op that cannot happen twice, or that has a random stream of its own."""
+
+    site: Site
+    #: The op itself, or the compiled call that hands its outputs out.
+    node: NodeDef
+    outputs: list[Ref]
+
+
+class EffectLog:
+    """The queue of one effect. An entry has its outputs and a 0, since it may have none."""
+
+    def __init__(self, function: FunctionEditor, effect: Effect) -> None:
+        self.op: str = effect.node.op
+        self._dtypes = [*(function.dtypes[ref] for ref in effect.outputs), tf.int32]
+        self._queue = {
+            "component_types": self._dtypes,
+            "shared_name": f"stepper_{next(_queue_numbers)}",
+        }
+        self._handle = tf.raw_ops.FIFOQueueV2(**self._queue)
+
+    def take_all(self) -> list[Sequence[Any]]:
+        """Empty the queue, and return the outputs of each time that the effect fired."""
+        return [
+            tf.raw_ops.QueueDequeueV2(handle=self._handle, component_types=self._dtypes)[:-1]
+            for _ in range(int(tf.raw_ops.QueueSizeV2(handle=self._handle)))
+        ]
+
+    def put_back(self, fired: Sequence[Sequence[Any]]) -> None:
+        """Fill the queue with what `take_all` gave."""
+        for outputs in fired:
+            tf.raw_ops.QueueEnqueueV2(handle=self._handle, components=[*outputs, 0])
+
+    def write_in(self, function: FunctionEditor, effect: Effect) -> Ref:
+        """Have a function log the effect before it uses the outputs. Gives a True once it has."""
+        entry = [*effect.outputs, function.constant(0, f"^{effect.node.name}")]
+        queue = function.add("FIFOQueueV2", **self._queue)
+        function.add("QueueEnqueueV2", [*queue, *entry], Tcomponents=self._dtypes)
+        logged = function.waiting_for_last()
+        function.proto.signature.is_stateful = True
+        for ref in effect.outputs:
+            function.reroute(ref, function.apply("Identity", ref, logged))
+        return function.constant(True, logged)
+
+    def recall_in(self, function: FunctionEditor, effect: Effect) -> Ref:
+        """Have a function take from the queue in the effect's place. Gives a True once it has."""
+        node = effect.node
+        (queue,) = function.add("FIFOQueueV2", **self._queue)
+        (size,) = function.add("QueueSizeV2", [queue, f"^{node.name}"])
+        # To take from an empty queue is to wait for ever.
+        is_there = function.apply("Greater", size, function.constant(0))
+        function.add("Assert", [is_there, size], T=[tf.int32])
+        *recalled, last = function.add(
+            "QueueDequeueV2", [queue, function.waiting_for_last()], component_types=self._dtypes
+        )
+        for slot, (ref, instead) in enumerate(zip(effect.outputs, recalled, strict=True)):
+            function.reroute(ref, _with_shape(function, node, slot, instead))
+        waits = [ref for ref in node.input if ref.startswith("^")]
+        waits += [waiting_for(ref) for ref in inputs_of(node) if ":" in ref]
+        node.CopyFrom(type(node)(name=node.name, op="NoOp", input=dict.fromkeys(waits)))
+        function.proto.signature.is_stateful = True
+        return function.constant(True, waiting_for(last))
+
+
+def _with_shape(function: FunctionEditor, node: NodeDef, slot: int, ref: Ref) -> Ref:
+    """What TensorFlow knows of a tensor's shape decides which ops it fuses."""
+    if [each.name for each in op_def(node).input_arg[:1]] == ["shape"]:
+        shape = node.input[0]
+        return function.apply("Reshape", ref, shape, Tshape=function.dtypes[shape])
+    if "output_shapes" in node.attr and function.dtypes[ref] not in (tf.variant, tf.resource):
+        shape = tf.TensorShape(node.attr["output_shapes"].list.shape[slot])
+        return function.apply("EnsureShape", ref, shape=shape)
+    return ref

@@ -15,7 +15,7 @@ NodeDef: TypeAlias = Any
 Ref: TypeAlias = str
 
 
-class Definition:
+class FunctionEditor:
     """A function. What it tells of nodes and tensors is so of those that it began with."""
 
     def __init__(self, proto: Any = None) -> None:

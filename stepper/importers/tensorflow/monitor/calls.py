@@ -12,17 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from stepper.engine.host import HostOptions, OnStep, Step
+from stepper.engine.reads import READ_METHODS, ReadWatcher
 from stepper.errors import BadCallError, StepperError
 from stepper.importers.tensorflow import gradients, private
+from stepper.importers.tensorflow.monitor.execution import FinishedCall, WatchedFunction
+from stepper.importers.tensorflow.monitor.replay import Replay, SessionCache
 from stepper.importers.tensorflow.private import context, script_ops
 from stepper.importers.tensorflow.values import from_eager
-from stepper.importers.tensorflow.watching import eager
-from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
-from stepper.importers.tensorflow.watching.replay import Opener, Replay
 from stepper.internal_errors import forward, guard, raise_in_program
 from stepper.patches import replaced
 from stepper.values.arrays import arrays_in
-from stepper.values.dtypes import is_float, widened
+from stepper.values.dtypes import Array, is_float, widened
 
 _EAGER = (
     "A tf.GradientTape outside any tf.function runs op by op, which stepper does not see. Put "
@@ -35,7 +35,7 @@ class _Known(NamedTuple):
 
     watcher: FunctionCalls
     function: WatchedFunction
-    opener: Opener
+    sessions: SessionCache
 
 
 class _Thread(threading.local):
@@ -46,10 +46,10 @@ class _Thread(threading.local):
 
 
 class FunctionCalls:
-    """Hands each call to `on_call`, after TensorFlow has made it."""
+    """Hands each call to `on_step`, after TensorFlow has made it."""
 
-    def __init__(self, on_call: OnStep, interest: HostOptions) -> None:
-        self._on_call, self._interest = on_call, interest
+    def __init__(self, on_step: OnStep, options: HostOptions) -> None:
+        self._on_step, self._options = on_step, options
         self._thread = _Thread()
         self._has_told = False
         #: The last call that failed, which is a finding only if its error ends the program.
@@ -67,7 +67,7 @@ class FunctionCalls:
         with gradients.noted(), ExitStack() as undo:
             for owner, name, hook in hooks:
                 undo.enter_context(replaced(owner, name, _through(hook, getattr(owner, name))))
-            undo.enter_context(eager.noticed(self._interest, lambda: self._thread.is_inside))
+            undo.enter_context(noticed(self._options, lambda: self._thread.is_inside))
             yield
 
     def finish(self, error: BaseException | None) -> None:
@@ -76,14 +76,14 @@ class FunctionCalls:
         while failed is not None and error is not None:
             if error is failed[0]:
                 with suppress(type(error)):
-                    self._call_inside(self._on_call, failed[1])
+                    self._call_inside(self._on_step, failed[1])
                 return
             error = error.__cause__ or error.__context__
         self._count_failed(failed)
 
     def _count_failed(self, failed: tuple[BaseException, Step] | None) -> None:
         if failed is not None:
-            self._on_call(Step(failed[1].open, lambda: None, "clean"))
+            self._on_step(Step(failed[1].open, lambda: None, "clean"))
 
     def _call_inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_inside, self._thread.is_inside = self._thread.is_inside, True
@@ -118,28 +118,28 @@ class FunctionCalls:
     def _make_call(
         self, concrete: Any, count: int, inputs: Sequence[Any], natively: Callable[[], Any]
     ) -> Any:
-        interest = self._interest
+        options = self._options
         known: _Known | None = vars(concrete).get("_stepper")
         if known is None or known.watcher is not self:
-            screens = not (interest.is_stepped or interest.checksums)
+            screens = not (options.is_stepped or options.checksums)
             function = WatchedFunction(concrete, inputs, screens=screens)
-            known = concrete._stepper = _Known(self, function, Opener())
-        function, start = known.function, partial(known.opener.start, concrete, inputs, count)
+            known = concrete._stepper = _Known(self, function, SessionCache())
+        function, start = known.function, partial(known.sessions.start, concrete, inputs, count)
         if function.only_sets_up:
             return natively()
-        if interest.checksums:
-            return self._on_call(Step(start, natively, real_results=_arrays))
+        if options.checksums:
+            return self._on_step(Step(start, natively, real_results=_arrays))
         failed, self._failed = self._failed, None
         self._count_failed(failed)
         with function.lock if function.needs_lock else nullcontext():
-            call = function.execute(inputs, is_skipped=interest.skips_next())
+            call = function.execute(inputs, is_skipped=options.skips_next())
             self._hand_over(concrete, function, call, Replay(function, call, start))
         if call.error is not None:
             raise_in_program(call.error)
         return call.outputs
 
     def _hand_over(
-        self, concrete: Any, function: WatchedFunction, call: Execution, replay: Replay
+        self, concrete: Any, function: WatchedFunction, call: FinishedCall, replay: Replay
     ) -> None:
         has_run_out = _is_end_of_data(call.error)
         if has_run_out and not call.has_taken_data:
@@ -162,8 +162,8 @@ class FunctionCalls:
             is_end_of_data=_is_end_of_data,
             write_back=partial(replay.take, dtypes=[t.dtype for t in concrete.graph.outputs]),
         )
-        if call.error is None or has_run_out or self._interest.stops_at_errors:
-            self._on_call(recorded)
+        if call.error is None or has_run_out or self._options.stops_at_errors:
+            self._on_step(recorded)
         else:
             self._failed = call.error, recorded
 
@@ -178,17 +178,17 @@ class FunctionCalls:
     def _pass_eager_step(self, natively: Callable[[], Any], loss: Any) -> Any:
         """It cannot be stepped, and is said to be so at once. Its loss is looked at."""
         has_told, self._has_told = self._has_told, True
-        if self._interest.is_stepped and has_told:
+        if self._options.is_stepped and has_told:
             return natively()
-        if not (has_told or self._interest.is_stepped):
-            self._interest.tell(_EAGER)
-        return self._on_call(
+        if not (has_told or self._options.is_stepped):
+            self._options.tell(_EAGER)
+        return self._on_step(
             Step(self._refuse_eager_step, natively, real_results=lambda _: _arrays(loss))
         )
 
     def _refuse_eager_step(self, **how: Any) -> NoReturn:
         # The prompt lets a bad call go by, and so lives to see the program's other calls.
-        raise (BadCallError if self._interest.is_stepped else StepperError)(_EAGER)
+        raise (BadCallError if self._options.is_stepped else StepperError)(_EAGER)
 
 
 def _through(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -219,3 +219,44 @@ def _has_new_nan(outputs: Sequence[Any], before: Sequence[Any], after: Sequence[
 def _count_nans(tensors: Any) -> int:
     arrays = arrays_in(_arrays(tensors))
     return sum(int(np.isnan(widened(array)).sum()) for array in arrays if is_float(array.dtype))
+
+
+@contextmanager
+def noticed(options: HostOptions, is_in_a_call: Callable[[], bool]) -> Iterator[None]:
+    """Within a `with` block, note a NaN that the program reads, and functions that run eagerly."""
+    run_functions_eagerly = tf.config.run_functions_eagerly
+
+    @wraps(run_functions_eagerly)
+    def watched_switch(run_eagerly: bool) -> None:
+        if run_eagerly:
+            options.note_unseen(
+                "tf.config.run_functions_eagerly(True) has functions run op by op, which stepper "
+                "does not see. Leave it out."
+            )
+        run_functions_eagerly(run_eagerly)
+
+    def floats_in(arguments: Any) -> list[Array]:
+        return [] if is_in_a_call() or not tf.executing_eagerly() else _floats_in(arguments)
+
+    reads = ReadWatcher("tensorflow", "tf.function", floats_in, options.note_unseen)
+    changes: list[tuple[Any, tuple[str, ...], Callable[..., Any]]] = [
+        (tf, ("print",), reads.wrap),
+        (private.EagerTensor, ("numpy", *READ_METHODS), reads.wrap),
+        (
+            private.ResourceVariable,
+            ("numpy", "__array__", "__float__", "__repr__"),
+            partial(reads.wrap, may_be_bound=True),
+        ),
+    ]
+    with ExitStack() as undo:
+        undo.enter_context(replaced(tf.config, "run_functions_eagerly", watched_switch))
+        for owner, names, wrap in changes:
+            for name in names:
+                undo.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
+        yield
+
+
+def _floats_in(structure: Any) -> list[Array]:
+    kinds = private.EagerTensor | private.ResourceVariable
+    tensors = (each for each in tf.nest.flatten(structure) if isinstance(each, kinds))
+    return [np.asarray(t.numpy()) for t in tensors if t.dtype.is_floating or t.dtype.is_complex]

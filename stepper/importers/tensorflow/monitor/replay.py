@@ -13,15 +13,15 @@ from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import BadCallError, StepperError
 from stepper.graph import FramePath, Graph, Node, Role, Tensor, Value
-from stepper.importers.tensorflow import kinds
-from stepper.importers.tensorflow.concrete import ConcreteBackend
+from stepper.importers.tensorflow import traits
+from stepper.importers.tensorflow.backend import ConcreteBackend
 from stepper.importers.tensorflow.functions import Site
+from stepper.importers.tensorflow.monitor.execution import FinishedCall, WatchedFunction
 from stepper.importers.tensorflow.values import from_eager, to_eager
-from stepper.importers.tensorflow.watching.execution import Execution, WatchedFunction
 from stepper.values.arrays import all_finite
 
 
-class Opener:
+class SessionCache:
     """Opens the calls of one concrete function, translating it only when it must."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Opener:
 
     def start(self, concrete: Any, inputs: Sequence[Any], count: int, **how: Any) -> Run:
         """A call with these flat inputs, of which all but the first `count` are captured."""
-        fixed = [t for place, t in enumerate(inputs) if place >= count or kinds.is_opaque(t)]
+        fixed = [t for place, t in enumerate(inputs) if place >= count or traits.is_opaque(t)]
         if self._session is None or [*map(id, fixed)] != [*map(id, self._fixed)]:
             backend = ConcreteBackend(concrete, inputs[:count], captured=inputs[count:])
             _allow_masks(backend.graph)
@@ -53,7 +53,7 @@ class Replay:
     """While it is being stepped, the program's variables are as they were before the call."""
 
     def __init__(
-        self, function: WatchedFunction, call: Execution, start: Callable[..., Run]
+        self, function: WatchedFunction, call: FinishedCall, start: Callable[..., Run]
     ) -> None:
         self._function, self._call, self._start = function, call, start
         self._after: Sequence[Any] | None = None
@@ -106,7 +106,7 @@ class Replay:
 
 def _effects_in(graph: Graph, path: Site) -> Iterator[tuple[Site, Node]]:
     for node in graph.nodes.values():
-        assert isinstance(node, kinds.TfNode)
+        assert isinstance(node, traits.TfNode)
         site = (*path, node.definition.name)
         if node.role is Role.EFFECT:
             yield site, node
@@ -149,8 +149,8 @@ class _LoggedEffects(Effects):
         return (path, node) in self._given
 
     def _can_repeat(self, node: Node) -> bool:
-        assert isinstance(node, kinds.TfNode)
-        return not (node.fires_once or kinds.is_random(node.definition))
+        assert isinstance(node, traits.TfNode)
+        return not (node.fires_once or traits.is_random(node.definition))
 
     def _follows_injection(self, path: FramePath, node: Node) -> bool:
         injected = (

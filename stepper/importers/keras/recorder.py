@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from stepper.engine.formats import Recorded
-from stepper.importers.keras.calls import Call
+from stepper.importers.keras.calls import KerasCall
 from stepper.importers.keras.formats import explained
 
 
@@ -21,7 +21,7 @@ def record(function: Any, args: Any, kwargs: Mapping[str, Any] | None, undo: boo
     """Call a function once. With `undo`, then put back the variables and the generators."""
     from stepper.importers.keras import on_torch
 
-    call = Call.of(function, args, kwargs)
+    call = KerasCall.of(function, args, kwargs)
     with explained(call):
         call.build()
     return on_torch.record(call, undo)

@@ -16,8 +16,8 @@ import tensorflow as tf
 from stepper.closure import reach
 from stepper.engine.traits import traits_named
 from stepper.importers.tensorflow.functions import CALLS, CASES, IFS, LOOPS
+from stepper.importers.tensorflow.monitor.definitions import FunctionEditor, NodeDef, Ref, inputs_of
 from stepper.importers.tensorflow.traits import meaning
-from stepper.importers.tensorflow.watching.definitions import Definition, NodeDef, Ref, inputs_of
 
 #: A sum shows cheaply that all is `finite`, or that there is `no_nan`. Where it could overflow,
 #: `each_finite` takes its place. A tensor is `moderate` if even its sum of squares is finite.
@@ -83,14 +83,14 @@ _SOURCES = _ops("Const ReadVariableOp ResourceGather")
 _HUGE = 1e30
 
 
-class Hiding:
+class ScreenPlan:
     """`tests` has what to ask of each tensor.
 
     Only the `outermost` function's arguments are the program's own, and its results the call's.
     """
 
     def __init__(
-        self, function: Definition, *, outermost: bool, sees_packed: bool, sees_guards: bool
+        self, function: FunctionEditor, *, outermost: bool, sees_packed: bool, sees_guards: bool
     ) -> None:
         """`sees_packed` is for a call whose results are opaque, and `sees_guards` for one that
         skips its update if the gradients are not finite."""

@@ -1,1 +1,0 @@
-"""Records the ops that an eager program really runs, and makes a graph of them."""
