@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from stepper.graph import Kernel, Node, Role, Tensor, Value
-from stepper.saving.folder import GRAPH, STORED, Folder, Record, save_values, write_json
+from stepper.saving.folder import GRAPH, STORED, Folder, Record, write_json
 from stepper.saving.graph_file import GraphWriter
 from stepper.saving.kernels import OpCall, ResultLog, StoredResults, returning
 from stepper.saving.saver import Snapshot
+from stepper.values.archives import save_archive
 
 
 class KernelRecord(Record):
@@ -83,7 +84,8 @@ class OpCodec(ABC, Generic[K]):
             return record
 
         write_json(folder / GRAPH, GraphWriter(snapshot, record_of, self.describe).file())
-        save_values(folder / STORED, self.stored)
+        if self.stored:
+            save_archive(folder / STORED, self.stored.items())
         return stored_nodes
 
     def _must_run(self, node: Node) -> bool:

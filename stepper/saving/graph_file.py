@@ -149,7 +149,7 @@ class GraphWriter(Generic[K, T]):
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
             {filtered(key): _as_npy(array, filtered) for key, array in graph.returned.items()},
             filtered(tuple(graph.opaque)),
-            graph.training and training_record(graph.training, tensors, self._literal),
+            training_record(graph.training, tensors, self._literal) if graph.training else None,
         )
         self._graphs.append(record)
         return len(self._graphs) - 1

@@ -82,9 +82,11 @@ class SavedTfBackend(ReplayBackend):
 
 def write(snapshot: Snapshot, folder: Path) -> Sequence[Node]:
     """Write a TensorFlow graph. See `Saver.write`."""
-    for start, value in (*snapshot.states.items(), *snapshot.feeds.items()):
+    states = ((state.name, value) for state, value in snapshot.states.items())
+    feeds = ((tensor.name, value) for tensor, value in snapshot.feeds.items())
+    for name, value in (*states, *feeds):
         if is_opaque(value):
-            raise StepperError(f"{start.name} cannot be saved: only TensorFlow can look into it.")
+            raise StepperError(f"{name} cannot be saved: only TensorFlow can look into it.")
     return _TfCodec().write(snapshot, folder)
 
 
