@@ -135,3 +135,8 @@ class StepStats:
     #: Finds the names of all the `UnnamedGroup`s measured so far, in the order to show them in.
     #: Every step of a program gives the same function.
     find_names: Callable[[], Mapping[Any, str]] = dict
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been measured."""
+        return self.loss is None and not (self.weight_norms or self.gradient_norms)

@@ -45,7 +45,7 @@ class Step:
     #: has run, it gives the program what the step gave.
     natively: Callable[[], Any] | None = None
     status: StepStatus = "pending"
-    #: What was measured of a training step. The host of a pending one sets this as it runs.
+    #: What was measured of a training step. The host of a pending one fills it in as it runs.
     stats: StepStats | None = None
 
     # How it is numbered

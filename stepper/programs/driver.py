@@ -78,10 +78,10 @@ class Driver:
                 self._on_count()
 
     def _keep_stats(self, step: Step) -> None:
-        stats, step.stats = step.stats, None
-        if stats is not None and step.number is not None:
+        if step.stats is not None and not step.stats.is_empty and step.number is not None:
             with self._lock:
-                self._history.add(step.number, stats)
+                self._history.add(step.number, step.stats)
+            step.stats = None
 
     def _only_initializes(self, step: Step) -> bool:
         """Whether a step before the first call does no more than initialize variables."""

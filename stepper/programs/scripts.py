@@ -18,7 +18,7 @@ from typing import Any, NoReturn, Self
 from stepper.engine.host import HostOptions, OnStep, Step
 from stepper.engine.run import Run
 from stepper.errors import StepperError
-from stepper.internal_errors import InternalError, describe, guard
+from stepper.internal_errors import InternalError, describe, forward, guard
 from stepper.patches import replaced
 from stepper.programs.children import child_handler, fail_in_child
 from stepper.programs.debugger import Debugger
@@ -197,7 +197,7 @@ def run_script(
 
     def on_step(step: Step) -> Any:
         if step.status == "pending":
-            step.open = partial(_open, step.open, step)
+            step.open = partial(_open, step.open, step.natively)
         return debugger.call(step)
 
     debugger.driver.first_call = watch.first_call
@@ -220,13 +220,13 @@ def run_script(
         raise StepperError(program.why_no_call())
 
 
-def _open(open: Callable[..., Run], step: Step, /, **how: Any) -> Run:
+def _open(open: Callable[..., Run], natively: Callable[[], Any] | None, /, **how: Any) -> Run:
     """Open a step. If it is the program's arguments that are wrong, it gets its own error."""
     try:
         return open(**how)
     except Exception as error:
-        if step.natively is not None and not isinstance(error, StepperError):
-            step.unwatched()
+        if natively is not None and not isinstance(error, StepperError):
+            forward(natively)
         raise
 
 

@@ -18,10 +18,12 @@ from unittest.mock import patch
 from stepper.engine.host import SessionHost, Step
 from stepper.training import StepStats
 def call(n):
+    stats = StepStats()
     def natively():
-        step.stats = StepStats(0.5, {{"dense": 1.0}}, {{"dense": 2.0 ** max(n - 9, 0)}})
+        stats.loss, stats.weight_norms["dense"] = 0.5, 1.0
+        stats.gradient_norms["dense"] = 2.0 ** max(n - 9, 0)
         return np.float32(1 if n < 20 else "nan")
-    step = Step(lambda **how: sess.start(root, {{x: 19 - n}}, **how), natively)
+    step = Step(lambda **how: sess.start(root, {{x: 19 - n}}, **how), natively, stats=stats)
     with patch.object(SessionHost, "call", lambda *_: step):
         sess.run(None)
 for n in range(1, 21):

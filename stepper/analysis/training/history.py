@@ -98,7 +98,8 @@ class History:
     def trend(self, call: int) -> Trend | None:
         """The history up to a call, if there is any, of the groups of weights that have names."""
         groups = (group for span in self._spans for _, group in span.peaks)
-        names = {**self._find_names(), **{each: each for each in groups if isinstance(each, str)}}
+        names = dict(self._find_names())
+        names.update((each, each) for each in groups if isinstance(each, str))
         spans = [span for span in self._spans if any(group in names for _, group in span.peaks)]
         if not spans:
             return None
