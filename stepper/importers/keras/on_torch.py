@@ -24,12 +24,13 @@ from stepper.importers.keras.calls import DATA, KerasCall, is_array
 from stepper.importers.torch import recorder
 from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.gradients import record_model
-from stepper.importers.torch.models import Model
+from stepper.importers.torch.models import TorchModel
 from stepper.importers.torch.monitor.hooks import through_observer
-from stepper.importers.torch.monitor.names import LIBRARY_NAMERS, NamedTensor, ProgramNames
+from stepper.importers.torch.monitor.names import LIBRARY_NAMERS
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
 from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.backend import RecordedBackend
+from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames
 
 
 def open_call(call: KerasCall) -> Backend:
@@ -59,7 +60,7 @@ def _inputs(call: KerasCall) -> dict[str, Any]:
     return {name: convert(x) if is_array(x) else x for name, x in call.inputs().items()}
 
 
-class _KerasModel(Model):
+class _KerasModel(TorchModel):
     """A layer, as torch's importer takes a module."""
 
     def __init__(self, call: KerasCall) -> None:

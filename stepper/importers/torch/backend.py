@@ -14,7 +14,7 @@ from stepper.graph import Role, State, Tensor, Value
 from stepper.importers.torch.gradients import differentiable, gradients_of
 from stepper.importers.torch.isolation import explained
 from stepper.importers.torch.kernels import VariableStore
-from stepper.importers.torch.models import Model, ModelGraph
+from stepper.importers.torch.models import ModelGraph, TorchModel
 from stepper.importers.torch.values import TorchValues
 from stepper.interrupts import despite_interrupts
 
@@ -22,7 +22,7 @@ from stepper.interrupts import despite_interrupts
 class TorchBackend(TorchValues, WholeRun):
     """A module or an exported program, whose runs read and update the user's own tensors."""
 
-    def __init__(self, model: Model, built: ModelGraph, backward: bool) -> None:
+    def __init__(self, model: TorchModel, built: ModelGraph, backward: bool) -> None:
         super().__init__(built.graph, built.examples)
         self._model = model
         self._backward = backward

@@ -17,7 +17,7 @@ from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import (
     Blank,
     Bound,
-    Fixed,
+    ConstantKernel,
     GeneratorStore,
     OpKernel,
     copy_to_variable,
@@ -27,8 +27,8 @@ from stepper.importers.torch.models import (
     RESULT_KINDS,
     UPDATE_KINDS,
     VARIABLE_KINDS,
-    Model,
     ModelGraph,
+    TorchModel,
     fixed_value,
     is_input,
 )
@@ -40,7 +40,7 @@ from stepper.patches import Patch, around, patched
 aten = torch.ops.aten
 
 
-def _functional_program(model: Model) -> ExportedProgram:
+def _functional_program(model: TorchModel) -> ExportedProgram:
     """The model as one flat fx graph in which no op alters its arguments."""
     with patched(PATCHES):
         exported = model.export()
@@ -100,7 +100,7 @@ _DECOMPOSITIONS: dict[Any, Any] = {
 # Building the graph
 
 
-def export_model(model: Model) -> ModelGraph:
+def export_model(model: TorchModel) -> ModelGraph:
     """Export a model with `torch.export`, and build a graph on the model's own variables."""
     exported = _functional_program(model)
     signature, scope = exported.graph_signature, _Scope(exported.graph_module, model.name)
@@ -131,7 +131,7 @@ def export_model(model: Model) -> ModelGraph:
     return model.with_graph(graph, scope, variables)
 
 
-def _add_sources(scope: _Scope, exported: ExportedProgram, model: Model) -> dict[str, State]:
+def _add_sources(scope: _Scope, exported: ExportedProgram, model: TorchModel) -> dict[str, State]:
     """Add the inputs, the variables and the constants. Returns the variables by name."""
     placeholders = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -165,7 +165,7 @@ class _Scope(NodeFactory):
             tensor.feedable = tensor.dtype is not None
         return node
 
-    def add_variable(self, model: Model, name: str) -> State:
+    def add_variable(self, model: TorchModel, name: str) -> State:
         real = model.tensor(name)
         state = self.variable(name, model.kind_of(name), real, real, module=model.module_of(name))
         assert state.tensor is not None
@@ -183,7 +183,9 @@ class _Scope(NodeFactory):
         self.values[source] = self._add_constant(name, value.detach()) if is_tensor else value
 
     def _add_constant(self, name: str, value: Value) -> Tensor:
-        node = self.node(name, "constant", [value], compute=Fixed([value]), role=Role.CONSTANT)
+        node = self.node(
+            name, "constant", [value], compute=ConstantKernel([value]), role=Role.CONSTANT
+        )
         return self.graph.add(node).outputs[0]
 
     def output(self, result: Any) -> Tensor:

@@ -15,7 +15,7 @@ from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.export import export_model
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.isolation import explained, refusing_unrecorded_changes
-from stepper.importers.torch.models import ExportedModel, Model, ModuleModel
+from stepper.importers.torch.models import ExportedModel, ModuleModel, TorchModel
 from stepper.importers.torch.origins import recording_origins
 from stepper.importers.torch.structures import as_call
 
@@ -41,7 +41,7 @@ def load_file(path: str | Path, *, backward: bool = False) -> TorchBackend:
     return _open(ExportedModel(exported, examples, Path(path).stem), backward)
 
 
-def _open(model: Model, backward: bool) -> TorchBackend:
+def _open(model: TorchModel, backward: bool) -> TorchBackend:
     failure = f"Cannot {'record' if backward else 'export'} {model.name}"
     with explained(failure), model.isolated(), refusing_unrecorded_changes():
         if backward:

@@ -14,8 +14,8 @@ from torch import fx
 from stepper.errors import StepperError
 from stepper.graph import Role, Value, only_tensor
 from stepper.importers.torch import private
-from stepper.importers.torch.kernels import Fixed
-from stepper.importers.torch.models import ExportedModel, Model, ModelGraph, private_copy
+from stepper.importers.torch.kernels import ConstantKernel
+from stepper.importers.torch.models import ExportedModel, ModelGraph, TorchModel, private_copy
 from stepper.importers.torch.monitor.hooks import observed_by
 from stepper.importers.torch.monitor.observer import Observer
 from stepper.importers.torch.origins import module_of, trace_of
@@ -57,7 +57,7 @@ def _requires_grad(value: Value) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
-def record_model(model: Model, *, backward: bool) -> ModelGraph:
+def record_model(model: TorchModel, *, backward: bool) -> ModelGraph:
     """Record one call, and perhaps its backward pass, as a graph on the model's own variables."""
     if any(example is None for example in model.inputs.values()):
         raise StepperError("backward=True needs example inputs, and it has none.")
@@ -95,16 +95,16 @@ def record_model(model: Model, *, backward: bool) -> ModelGraph:
     for fixed in graph.inputs[len(inputs) :]:
         # A tensor that is a plain attribute of the module is fixed in the graph.
         fixed.node.role, fixed.node.op = Role.CONSTANT, "constant"
-        fixed.node.compute = Fixed([builder.values.feeds[fixed].clone()])
+        fixed.node.compute = ConstantKernel([builder.memory.feeds[fixed].clone()])
     del graph.inputs[len(inputs) :]
     if graph.training is not None:
         parameters = {each.value: each for each in graph.training.parameters}
-        for name, gradient in zip(gradients, graph.outputs[len(outputs) :], strict=True):
+        for name, end in zip(gradients, graph.outputs[len(outputs) :], strict=True):
             value = only_tensor(graph.get(name))
-            parameters.setdefault(value, Parameter(value)).gradient = gradient
+            parameters.setdefault(value, Parameter(value)).gradient = end
         graph.training.parameters = [*parameters.values()]
-    states = {state.name: state for state in builder.values.variables}
-    return model.with_graph(graph, builder.values, states)
+    states = {state.name: state for state in builder.memory.variables}
+    return model.with_graph(graph, builder.memory, states)
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:

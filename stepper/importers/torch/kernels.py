@@ -93,7 +93,7 @@ def _filler(argument: Any) -> Callable[[Iterator[Value]], Any]:
         return lambda given: argument
     if not isinstance(argument, list | tuple):
         return lambda given: map_aggregate(
-            argument, lambda a: next(given) if type(a) is Blank else a
+            argument, lambda a: next(given) if isinstance(a, Blank) else a
         )
     fillers, kind = [*map(_filler, argument)], list if isinstance(argument, list) else tuple
     return lambda given: kind([fill(given) for fill in fillers])
@@ -157,8 +157,7 @@ class OpKernel:
 
     def _replay(self, /, *given: Any, **kwargs: Any) -> Sequence[Value]:
         facts, args = ops.facts_of(self.op), [*given]
-        slots = facts.written(args, kwargs)
-        for position, name in slots:
+        for position, name in facts.written(args, kwargs):
             if position < len(args):
                 args[position] = _copied(args[position])
             elif name in kwargs:
@@ -174,7 +173,7 @@ class OpKernel:
             is_known = self.garbage is not None and self.garbage.shape == result.shape
             write(result, self.garbage if is_known else result.new_zeros(()))  # type: ignore[arg-type]
         results = [r.detach() if getattr(r, "requires_grad", False) else r for r in flat(result)]
-        written = flat([ops.given(slot, args, kwargs) for slot in slots])
+        written = flat(facts.written_arguments(args, kwargs))
         return [*(results[i] for i in self.kept or ()), *(t for t in written if t is not None)]
 
 
@@ -231,7 +230,7 @@ def _copied(value: Any) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Drawing:
+class RandomKernel:
     """A kernel that also takes and gives a generator's state, and leaves the generator alone."""
 
     generator: GeneratorStore
@@ -248,7 +247,7 @@ class Drawing:
 
 
 @dataclass(eq=False, slots=True)
-class Fixed:
+class ConstantKernel:
     """Gives the same results whatever it takes: a constant, or what a collective received."""
 
     results: Sequence[Value]
@@ -273,10 +272,10 @@ def copy_to_variable(read: Value, new: Value, stored: Value) -> Sequence[Value]:
 
 
 @dataclass(eq=False, slots=True)
-class Redraw:
+class SeededKernel:
     """Draws the numbers that an op drew, from the state that its generator then had."""
 
-    drawing: Drawing
+    drawing: RandomKernel
     state: torch.Tensor
 
     def __call__(self, *values: Value) -> Sequence[Value]:
@@ -284,7 +283,7 @@ class Redraw:
 
 
 @dataclass(eq=False, slots=True)
-class Assembly:
+class ViewKernel:
     """Reads a layout from memory in which several values were written in turn."""
 
     wanted: Layout
@@ -295,7 +294,7 @@ class Assembly:
 
 
 @dataclass(eq=False, slots=True)
-class Zeroing:
+class ZeroingKernel:
     """Leaves out the places of a tensor that the call did not write to."""
 
     stale: torch.Tensor
@@ -305,7 +304,7 @@ class Zeroing:
 
 
 @dataclass(eq=False, slots=True)
-class Read:
+class ReadKernel:
     """A value that Python read. The tape holds only the path that Python then took."""
 
     node: Node
@@ -313,16 +312,16 @@ class Read:
     op: OpKernel | None
     recorded: Any
     #: Whether another value is an error, and not just a warning.
-    refuses: bool
+    must_match: bool
     #: The share by which floats may be off, as they are on another kind of device.
-    slack: float = 0.0
+    tolerance: float = 0.0
 
     def __call__(self, *values: Value) -> Sequence[Value]:
         if not self._is_as_recorded(values):
             line, name = self.node.source, self.node.inputs[0].name
             where = f" at {line.file}:{line.line}" if line else ""
             text = f"Python read {name}{where}, and may have branched on it. It has changed"
-            if self.refuses:
+            if self.must_match:
                 raise UnimplementedError(f"{text}, so open the model again with these inputs")
             warnings.warn(
                 f"{text}, but the replay follows the recorded path.", RecordedPathWarning, 1
@@ -331,17 +330,20 @@ class Read:
 
     def _is_as_recorded(self, values: Sequence[Value]) -> bool:
         if self.op is None:
-            return matches_fingerprint(self.recorded, values[0], self.slack)
+            return matches_fingerprint(self.recorded, values[0], self.tolerance)
         # By their text, so that a NaN equals a NaN.
         return all(
             repr(now) == repr(then)
-            or (isinstance(now, float | complex) and cmath.isclose(now, then, rel_tol=self.slack))
+            or (
+                isinstance(now, float | complex)
+                and cmath.isclose(now, then, rel_tol=self.tolerance)
+            )
             for now, then in zip(self.op(*values), self.recorded, strict=True)
         )
 
 
 @dataclass(eq=False, slots=True)
-class Failure:
+class FailingKernel:
     """Fails as the program did."""
 
     error: Exception
@@ -350,7 +352,7 @@ class Failure:
         raise self.error
 
 
-def refusing(reason: str) -> Failure:
+def cannot_replay(reason: str) -> FailingKernel:
     """A kernel for an op whose replay is known to go wrong."""
     text = f"it cannot be replayed: {reason}. Inject its outputs to go on."
-    return Failure(UnimplementedError(text))
+    return FailingKernel(UnimplementedError(text))

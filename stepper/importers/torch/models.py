@@ -50,7 +50,7 @@ class ModelGraph(NamedTuple):
     variables: Mapping[str, State]
 
 
-class Model(ABC):
+class TorchModel(ABC):
     def __init__(
         self, name: str, tensors: Iterable[tuple[str, torch.Tensor]], inputs: Mapping[str, Value]
     ) -> None:
@@ -120,7 +120,7 @@ class Model(ABC):
             yield
 
 
-class ModuleModel(Model):
+class ModuleModel(TorchModel):
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]):
         self._module = module
         name = type(module).__name__
@@ -194,7 +194,7 @@ class ModuleModel(Model):
         return call
 
 
-class ExportedModel(Model):
+class ExportedModel(TorchModel):
     def __init__(self, exported: ExportedProgram, leaves: Sequence[Any] | None, name: str) -> None:
         """`leaves` has an example for each of the program's flat arguments."""
         self._exported = exported

@@ -9,7 +9,7 @@ import torch
 
 from stepper.graph import Graph, Kernel, Node, Role, State, Tensor
 from stepper.importers.torch import ops
-from stepper.importers.torch.kernels import Drawing, GeneratorStore, identity
+from stepper.importers.torch.kernels import GeneratorStore, RandomKernel, identity
 from stepper.importers.torch.tensors import dtype_of, shape_of
 
 
@@ -84,7 +84,7 @@ class NodeFactory:
         """Make a random op's node read and advance a generator, as a variable of the graph."""
         assert node.compute is not None
         node.updates = (self.generators.setdefault(generator, State("random generator")),)
-        node.compute = Drawing(generator, node.compute, len(node.outputs))
+        node.compute = RandomKernel(generator, node.compute, len(node.outputs))
 
     def order_draws(self, node: Node) -> None:
         """Have a node draw after every earlier one, whatever is fetched, as in an eager run."""

@@ -160,7 +160,7 @@ class OpFacts:
     #: Whether a collective's first argument is only a place for its result.
     only_receives: bool = False
     #: Whether it leaves all memory as it is, and only gives a tensor another layout.
-    relocates: bool = False
+    only_changes_layout: bool = False
     is_view: bool = False
     is_detach: bool = False
     #: Whether it leaves it to its caller to check that its tensors' shapes fit each other.
@@ -187,18 +187,24 @@ class OpFacts:
         )
         self.is_simple = not any(needs)
 
-    def leaving(self, args: Sequence[Any]) -> Sequence[Any]:
+    def outgoing(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of a read or a collective that leave the call, and so are results."""
         return args[self.only_receives :]
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[ArgumentSlot, ...]:
         """The arguments that this call of the op writes to."""
-        return self.writes if self.training is None or given(self.training, args, kwargs) else ()
+        return (
+            self.writes if self.training is None or argument_at(self.training, args, kwargs) else ()
+        )
+
+    def written_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The values of the arguments that this call of the op writes to."""
+        return [argument_at(slot, args, kwargs) for slot in self.written(args, kwargs)]
 
 
-def given(place: ArgumentSlot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def argument_at(slot: ArgumentSlot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The argument in this place, or None if it was left out."""
-    position, name = place
+    position, name = slot
     return args[position] if position < len(args) else kwargs.get(name)
 
 
@@ -218,36 +224,36 @@ def _read_schema(op: Any) -> OpFacts:
     if not isinstance(op, private.OpOverload):
         return OpFacts(op, op, name, hides=((0, ""), (1, ""), (2, "")), is_random=True)
     schema, base = private.schema_of(op), traits.plain_name(name)
-    places = {argument.name: (i, argument.name) for i, argument in enumerate(schema.arguments)}
+    slots = {argument.name: (i, argument.name) for i, argument in enumerate(schema.arguments)}
     tensors = [a for a in schema.arguments if "Tensor" in str(a.type)]
     writes = [a.name for a in tensors if a.alias_info is not None and a.alias_info.is_write]
     gives = [str(result.type) for result in schema.returns]
-    relocates = base in _RELOCATING or torch.Tag.inplace_view in op.tags
+    only_changes_layout = base in _RELOCATING or torch.Tag.inplace_view in op.tags
     is_collective, training = op.namespace in _COLLECTIVES, None
-    if not writes and "running_mean" in places and not name.endswith(("backward", "functional")):
-        training = next((places[flag] for flag in _TRAINING if flag in places), None)
+    if not writes and "running_mean" in slots and not name.endswith(("backward", "functional")):
+        training = next((slots[flag] for flag in _TRAINING if flag in slots), None)
         writes = list(_STATISTICS) if training or "stats" in name else []
     if is_collective and op.namespace == "c10d":
         # Their schemas mark nothing, but the first argument is always where the result goes.
         writes = [a.name for a in tensors[:1] if name != "send"]
-    if op.is_view or relocates or is_collective or traits.passes_on(base):
+    if op.is_view or only_changes_layout or is_collective or traits.passes_on(base):
         hides = []
     else:
-        hiding = traits.HIDING_ARGUMENTS.get(base) if "rounding_mode" not in places else None
+        hiding = traits.HIDING_ARGUMENTS.get(base) if "rounding_mode" not in slots else None
         named = [a.name for a in tensors if not a.is_out]
         hides = named if hiding is None else [each for each in named if each in hiding]
     return OpFacts(
         op,
         private.kernel_of(op),
         name,
-        tuple(places),
-        writes=() if relocates else tuple(places[each] for each in writes),
+        tuple(slots),
+        writes=() if only_changes_layout else tuple(slots[each] for each in writes),
         outs=tuple(a.name for a in tensors if a.is_out),
         resizes=tuple(
-            places[a.name] for a in tensors if a.is_out or (name in _RESIZING and a.name in writes)
+            slots[a.name] for a in tensors if a.is_out or (name in _RESIZING and a.name in writes)
         ),
         training=training,
-        hides=tuple(places[each] for each in hides),
+        hides=tuple(slots[each] for each in hides),
         converts=base in ("_to_copy", "to", "copy"),
         normalises=traits_named(traits.meaning(name)).normalises,
         # An op from outside torch need not say that it draws numbers.
@@ -255,7 +261,7 @@ def _read_schema(op: Any) -> OpFacts:
         or not (op.namespace in ("aten", "prims") or is_collective),
         is_collective=is_collective,
         only_receives=is_collective and bool(writes) and (len(tensors) > 1 or "recv" in name),
-        relocates=relocates,
+        only_changes_layout=only_changes_layout,
         is_view=op.is_view or name == "_unsafe_view",
         trusts_shapes=op.namespace == "aten"
         and bool(_TRUSTS_SHAPES.search(name))

@@ -19,15 +19,15 @@ from stepper.importers.torch.tensors import (
 
 _is_cpu = attrgetter("is_cpu")
 # If nothing needs them for this long, they are fetched anyway, so that memory stays flat.
-_MOST_WAITING = 256
+_MAX_PENDING = 256
 
 
-class _Waiting(threading.local):
+class _Pending(threading.local):
     def __init__(self) -> None:
         self.readings: list[DeviceScalars] = []
 
 
-_waiting = _Waiting()
+_waiting = _Pending()
 
 
 class DeviceScalars:
@@ -42,7 +42,7 @@ class DeviceScalars:
             self._numbers, self._values = (), [number.item() for number in numbers]
             return
         _waiting.readings.append(self)
-        if len(_waiting.readings) > _MOST_WAITING:
+        if len(_waiting.readings) > _MAX_PENDING:
             self._fetch_all()
 
     @property
@@ -56,14 +56,14 @@ class DeviceScalars:
     def _fetch_all(self) -> None:
         readings, _waiting.readings = {self, *_waiting.readings}, []
         by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for reading in readings:
-            for number in reading._numbers:
+        for scalars in readings:
+            for number in scalars._numbers:
                 by_device.setdefault(number.device, []).append(number)
         fetched = {device: iter(torch.stack(each).tolist()) for device, each in by_device.items()}
-        for reading in readings:
-            if reading._values is None:
-                reading._values = [next(fetched[number.device]) for number in reading._numbers]
-                reading._numbers = ()
+        for scalars in readings:
+            if scalars._values is None:
+                scalars._values = [next(fetched[number.device]) for number in scalars._numbers]
+                scalars._numbers = ()
 
 
 def are_on_cpu(tensors: Sequence[torch.Tensor]) -> bool:
@@ -92,6 +92,14 @@ class Screen:
         self._ends: list[DeviceScalars] = []
         self._norms: list[tuple[DeviceScalars, list[torch.Tensor]]] = []
         self._bounded: list[tuple[float, DeviceScalars, float]] = []
+
+    @classmethod
+    def of(cls, tensors: Iterable[torch.Tensor]) -> Screen:
+        """A screen of these tensors, as they are now."""
+        screen = cls()
+        for tensor in tensors:
+            screen.add(tensor)
+        return screen
 
     def add(self, tensor: torch.Tensor) -> None:
         """Take in one tensor, as it is now. Integers and booleans are passed over."""
@@ -173,7 +181,7 @@ class Norms:
         else:
             found = {key: norm for key, t in tensors.items() if (norm := _norm(t)) is not None}
             self.tensors, norms = {key: tensors[key] for key in found}, [*found.values()]
-        self.reading = DeviceScalars(norms)
+        self.scalars = DeviceScalars(norms)
 
 
 def are_plain_floats(tensors: Iterable[Any]) -> bool:

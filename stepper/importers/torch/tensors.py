@@ -221,13 +221,13 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def matches_fingerprint(
-    recorded: torch.Tensor | None, value: torch.Tensor, slack: float = 0.0
+    recorded: torch.Tensor | None, value: torch.Tensor, tolerance: float = 0.0
 ) -> bool:
     """Whether a value has this fingerprint, but for what the order of a sum can change."""
     if recorded is None or (again := fingerprint(value)) is None:
         return True
     share = 1e-6 if value.is_cpu else 1e-5 if value.itemsize > 2 else 1e-3
-    return bool(((again - recorded).abs() <= max(share, slack) * recorded[1]).all())
+    return bool(((again - recorded).abs() <= max(share, tolerance) * recorded[1]).all())
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

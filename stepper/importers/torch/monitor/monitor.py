@@ -31,7 +31,7 @@ from stepper.importers.torch import private
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
 from stepper.importers.torch.monitor.stats import StepMeter, TimeBudget
 from stepper.importers.torch.monitor.tapes import TapeKeeper, WatchedProgram
-from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.ops import OpFacts
 from stepper.importers.torch.screen import Screen
 from stepper.importers.torch.structures import ReturnValue, named_tensors
 from stepper.importers.torch.tape.checksums import ChecksumTape
@@ -182,7 +182,7 @@ class Monitor(Observer):
         self._state = CallState.SETUP
         if (tape := self.tape) is not None and tape.events:
             self._tapes.drop_piece(tape, self._is_wanted)
-            tape.begins = None
+            tape.setup_end = None
             tape.release_savepoint()
         if self.tape is not tape:
             self.objects = CallObjects()
@@ -252,11 +252,8 @@ class Monitor(Observer):
             self._begin()
 
     def _are_finite(self, value: Any) -> bool:
-        screen = Screen()
         with self.internal_ops():
-            for _, tensor in named_tensors("", value) if self.tape is not None else ():
-                screen.add(tensor)
-            return screen.is_finite
+            return self.tape is None or Screen.of(t for _, t in named_tensors("", value)).is_finite
 
     def _after_outermost(self, module: Module, arguments: Any, result: Any) -> None:
         """End the call if this was inference, or else wait for the backward pass."""
@@ -285,8 +282,8 @@ class Monitor(Observer):
     # The backward pass
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
-        if (tape := self.tape) is not None and tape.begins is None:
-            tape.begins = 0
+        if (tape := self.tape) is not None and tape.setup_end is None:
+            tape.setup_end = 0
         self._reach(CallState.TRAINING)
         result = super().differentiate(backward, losses)
         # An optimizer may take its step in a hook, as each gradient is ready.
@@ -383,9 +380,8 @@ class Monitor(Observer):
         if not (self._program.options.stops_at_errors and self._is_wanted) or get_worker_info():
             raise error
         assert self.tape is not None
-        outputs = self._tapes.end_at_failure(self.tape, error)
-        if slots := facts.written(args, kwargs):
-            outputs = [given(slot, args, kwargs) for slot in slots]
+        repaired = self._tapes.end_at_failure(self.tape, error)
+        outputs = facts.written_arguments(args, kwargs) or repaired
         count = len(private.schema_of(facts.op).returns)
         return tuple(outputs[:count]) if count > 1 else outputs[0] if count else None
 

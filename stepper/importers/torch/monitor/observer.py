@@ -24,7 +24,7 @@ from stepper.importers.torch.ops import OpFacts
 from stepper.importers.torch.structures import ReturnValue, named_tensors
 from stepper.importers.torch.tape.events import ref_of
 from stepper.importers.torch.tape.mode import TapeMode
-from stepper.importers.torch.tape.numpy_reads import follow
+from stepper.importers.torch.tape.numpy_reads import watch_numpy
 from stepper.importers.torch.tape.tape import Tape
 from stepper.importers.torch.tensors import plain_parts
 from stepper.patches import replaced
@@ -208,8 +208,8 @@ class Observer:
         """Mark a function's tensor arguments with their names. This ends the tape's setup."""
         if (tape := self.tape) is None:
             return
-        if tape.begins is None:
-            tape.begins = len(tape.events)
+        if tape.setup_end is None:
+            tape.setup_end = len(tape.events)
         with private.without_modes():
             for name, value in [*zip(names, args, strict=True), *kwargs.items()]:
                 for label, tensor in named_tensors(name, value):
@@ -255,7 +255,9 @@ class Observer:
                 known = len(tape.nans_read)
                 tape.mark("read", tensor, method, tape.locate(caller))
                 if len(tape.nans_read) > known:
-                    follow(tape.nans_read, caller, lambda: self.tape is tape and self.mode.is_on)
+                    watch_numpy(
+                        tape.nans_read, caller, lambda: self.tape is tape and self.mode.is_on
+                    )
 
     def on_gradients(self, gradients: Any) -> None:
         """A backward pass has returned these, rather than adding them to the weights' own."""

@@ -188,7 +188,7 @@ def update_bounds(optimizer: optim.Optimizer, weights: Norms) -> UpdateBounds | 
     for square in squares:
         sizes += square.aminmax()
     tensors = [*weights.tensors.values(), *signed, *squares, *counts]
-    return UpdateBounds(tensors, DeviceScalars(sizes), weights.reading)
+    return UpdateBounds(tensors, DeviceScalars(sizes), weights.scalars)
 
 
 def _has_usual_settings(group: Mapping[str, Any]) -> bool:

@@ -36,13 +36,13 @@ def roll_back(tape: Tape, objects: CallObjects) -> None:
     variables = {ref_of(part)[0] for tensor in owned for part in plain_parts(tensor)}
     stored = _stored_to(tape)
     with torch.inference_mode():
-        for ref, before in reversed(tape.before_step.items()):
+        for ref, before in reversed(tape.overwritten.items()):
             now = ref[0]() if layout_in(ref) is None else current_value(ref)
             is_result = ref[0] not in variables and (ref[0] in stored or _is_shared(ref[0]))
             if isinstance(now, torch.Tensor) and not is_result:
                 write(now, before)
-        _undo_spoiling_writes(tape, variables)
-        tape.rewind_generators(tape.call_begins)
+        _undo_nonfinite_writes(tape, variables)
+        tape.rewind_generators(tape.call_start)
 
 
 def _stored_to(tape: Tape) -> set[Key]:
@@ -65,7 +65,7 @@ def _restore_data(tape: Tape) -> None:
             weight.data = data
 
 
-def _undo_spoiling_writes(tape: Tape, variables: set[Key]) -> None:
+def _undo_nonfinite_writes(tape: Tape, variables: set[Key]) -> None:
     """The fault may lie between two steps, as in a moving average, or in a program with none."""
     for external in reversed(tape.externals):
         is_variable = external.ref[0] in variables
@@ -75,8 +75,8 @@ def _undo_spoiling_writes(tape: Tape, variables: set[Key]) -> None:
             before = external.saved[ref]
             if not (is_dense(now) and now.is_floating_point()):
                 continue
-            if (spoiled := nan_or_posinf(now) & ~nan_or_posinf(before)).any():
-                write(now, before if is_variable else before.where(spoiled, now))
+            if (new_faults := nan_or_posinf(now) & ~nan_or_posinf(before)).any():
+                write(now, before if is_variable else before.where(new_faults, now))
 
 
 def _is_shared(key: Key) -> bool:

@@ -68,7 +68,7 @@ class ModuleGroups:
         """Those that the program still has. Another thread may be adding one."""
         return [each for weak in self._optimizers.keyrefs() if (each := weak()) is not None]
 
-    def meet(self, owner: WeightOwner, objects: CallObjects) -> None:
+    def register(self, owner: WeightOwner, objects: CallObjects) -> None:
         """Find a new trainer's modules among those of this call."""
         if owner not in self._groupings:
             self.of(owner, [*map(id, weights_of(owner))], objects)
@@ -77,10 +77,10 @@ class ModuleGroups:
         """The parts of a trainer's weights, worked out again only if those are other ones."""
         known = self._groupings.get(owner)
         if known is None or known[0] != ids:
-            known = self._groupings[owner] = ids, [*self._group(owner, ids, objects)]
+            known = self._groupings[owner] = ids, [*self._split_by_module(owner, ids, objects)]
         return known[1]
 
-    def _group(
+    def _split_by_module(
         self, owner: WeightOwner, ids: Sequence[int], objects: CallObjects
     ) -> Iterator[ModuleGroup]:
         self._roots.update(objects.outermost)
@@ -90,29 +90,29 @@ class ModuleGroups:
         ):
             own = dict.fromkeys(map(id, weights))
             if found := tuple(key for key in own if key in unplaced):
-                yield self._part(module, found)
+                yield self._interned(module, found)
                 for key in found:
                     del unplaced[key]
-        yield from (self._part(owner, (key,)) for key in unplaced)
+        yield from (self._interned(owner, (key,)) for key in unplaced)
 
-    def _part(self, owner: WeightOwner, ids: tuple[int, ...]) -> ModuleGroup:
+    def _interned(self, owner: WeightOwner, ids: tuple[int, ...]) -> ModuleGroup:
         return self._by_owner.setdefault(owner, {}).setdefault(ids, ModuleGroup(ref(owner), ids))
 
     def names(self) -> dict[ModuleGroup, str]:
         """What a call's graph calls each: its module's path, or else its weights' names."""
-        owned = {owner: [*parts.values()] for owner, parts in self._by_owner.copy().items()}
+        owned = {owner: [*groups.values()] for owner, groups in self._by_owner.copy().items()}
         modules = {id(owner): owner for owner in owned if isinstance(owner, Module)}
         optimizers = {id(optimizer): optimizer for optimizer in self.optimizers()}
         found = find_names(CallObjects(modules, dict(self._roots), optimizers), ())
         weights = {id(named.tensor): named.name for named in found.tensors}
         names: dict[ModuleGroup, str] = {}
         taken: set[str] = set()
-        for owner, parts in owned.items():
-            path = found.modules.get(id(owner), "") if len(parts) == 1 else ""
-            for part in parts:
-                own = [weights[key] for key in part.weights if key in weights]
+        for owner, groups in owned.items():
+            path = found.modules.get(id(owner), "") if len(groups) == 1 else ""
+            for group in groups:
+                own = [weights[key] for key in group.weights if key in weights]
                 name = path or abridged(own, most=4) or type(owner).__name__
-                names[part] = unique(name, taken)
+                names[group] = unique(name, taken)
         return names
 
 
@@ -134,7 +134,7 @@ def _with_own_weights(modules: Sequence[Module]) -> Iterator[tuple[Module, Itera
 _SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
 
 
-class _Measure(NamedTuple):
+class _WeightNorms(NamedTuple):
     """The norms of a trainer's weights, or of their gradients."""
 
     #: Whose each norm is, by the weight's id.
@@ -143,20 +143,20 @@ class _Measure(NamedTuple):
     #: What a loss scaler had multiplied them by.
     scale: DeviceScalars | None = None
 
-    def by_part(self, parts: Sequence[ModuleGroup]) -> Iterator[tuple[ModuleGroup, float]]:
+    def by_group(self, groups: Sequence[ModuleGroup]) -> Iterator[tuple[ModuleGroup, float]]:
         norms, scale = dict(zip(self.weights, self.norms.values, strict=True)), _value(self.scale)
-        for part in parts:
-            if found := [norms[key] for key in part.weights if key in norms]:
-                yield part, math.hypot(*found) / scale
+        for group in groups:
+            if found := [norms[key] for key in group.weights if key in norms]:
+                yield group, math.hypot(*found) / scale
 
 
 class StepMeter:
     """Takes one thread's measurements on their device. Only `read` needs their values."""
 
-    def __init__(self, parts: ModuleGroups) -> None:
-        self._parts = parts
+    def __init__(self, groups: ModuleGroups) -> None:
+        self._groups = groups
         #: By the trainer's id. Gradients wait here for their optimizer's step, in whichever call.
-        self._gradients: dict[int, _Measure] = {}
+        self._gradients: dict[int, _WeightNorms] = {}
         self._has_read = self._follows_a_gap = False
         self.begin(True)
 
@@ -168,13 +168,13 @@ class StepMeter:
             return
         #: Whether a loss scaler has skipped this call's step.
         self._is_skipped = False
-        self._weights: dict[WeightOwner, _Measure] = {}
+        self._weights: dict[WeightOwner, _WeightNorms] = {}
         #: The trainers that have taken their gradients, so that no later pass counts for them.
-        self._served: set[int] = set()
+        self._stepped: set[int] = set()
         self._loss: Tensor | None = None
-        self._loss_reading: DeviceScalars | None = None
+        self._loss_value: DeviceScalars | None = None
         self._scale: DeviceScalars | None = None
-        self._is_searching = self._has_searched = False
+        self._uses_line_search = self._has_first_point = False
 
     def on_scale(self, scale: Tensor) -> None:
         """The losses that are differentiated from now on have been multiplied by this."""
@@ -182,14 +182,14 @@ class StepMeter:
 
     def after_backward(self, losses: Any, objects: CallObjects) -> None:
         """Measure the gradients now, since clipping would hide their growth."""
-        if self._has_searched:
+        if self._has_first_point:
             return
-        self._has_searched = self._is_searching
+        self._has_first_point = self._uses_line_search
         self._add_losses(losses)
-        self._gradients = {key: m for key, m in self._gradients.items() if key in self._served}
-        optimizers = self._parts.optimizers()
+        self._gradients = {key: m for key, m in self._gradients.items() if key in self._stepped}
+        optimizers = self._groups.optimizers()
         for owner in optimizers or objects.outermost.values():
-            if id(owner) not in self._served:
+            if id(owner) not in self._stepped:
                 self._measure_gradients(owner, objects, self._scale)
             if not optimizers:
                 self.measure_weights(owner)
@@ -200,7 +200,7 @@ class StepMeter:
             if loss.numel() == 1 and loss.is_floating_point() and not loss.is_meta:
                 loss = loss.sum(dtype=torch.float32) if loss.itemsize < 4 else loss.sum()
                 self._loss = loss if self._loss is None else self._loss + loss.to(self._loss.device)
-                self._loss_reading = DeviceScalars([self._loss])
+                self._loss_value = DeviceScalars([self._loss])
 
     def _measure_gradients(
         self, owner: WeightOwner, objects: CallObjects, scale: DeviceScalars | None
@@ -208,16 +208,16 @@ class StepMeter:
         found = {id(w): grad for w in weights_of(owner) if (grad := w.grad) is not None}
         if found:
             # Its step may come in a later call, in which no module runs.
-            self._parts.meet(owner, objects)
+            self._groups.register(owner, objects)
             norms = Norms(found)
-            self._gradients[id(owner)] = _Measure([*norms.tensors], norms.reading, scale)
+            self._gradients[id(owner)] = _WeightNorms([*norms.tensors], norms.scalars, scale)
 
     def before_step(self, optimizer: Optimizer, has_closure: bool, objects: CallObjects) -> Norms:
         """Measure what an optimizer is about to change. Returns its weights' norms."""
         # It tries many weights in one step, of which only the first are those that are measured.
-        self._is_searching |= isinstance(optimizer, LBFGS)
+        self._uses_line_search |= isinstance(optimizer, LBFGS)
         if not has_closure:
-            self._served.add(id(optimizer))
+            self._stepped.add(id(optimizer))
             if id(optimizer) not in self._gradients or private.running_gradient() is not None:
                 self._measure_gradients(optimizer, objects, None)
         return self.measure_weights(optimizer)
@@ -230,7 +230,7 @@ class StepMeter:
     def measure_weights(self, owner: WeightOwner) -> Norms:
         """The norms of a trainer's weights now. The call's first are those of its history."""
         norms = Norms({id(weight): weight for weight in weights_of(owner)})
-        self._weights.setdefault(owner, _Measure([*norms.tensors], norms.reading))
+        self._weights.setdefault(owner, _WeightNorms([*norms.tensors], norms.scalars))
         return norms
 
     def read(self, objects: CallObjects) -> StepStats | None:
@@ -238,21 +238,21 @@ class StepMeter:
         stats = StepStats(
             is_skipped=self._is_skipped,
             follows_a_gap=self._follows_a_gap,
-            find_names=self._parts.names,
+            find_names=self._groups.names,
         )
         for owner, weights in self._weights.items():
-            parts = self._parts.of(owner, weights.weights, objects)
-            for part, norm in weights.by_part(parts):
-                stats.weight_norms[part] = norm
+            groups = self._groups.of(owner, weights.weights, objects)
+            for group, norm in weights.by_group(groups):
+                stats.weight_norms[group] = norm
             gradients = self._gradients.pop(id(owner), None)
-            for part, norm in gradients.by_part(parts) if gradients else ():
+            for group, norm in gradients.by_group(groups) if gradients else ():
                 # An overflow that the scaler skips is the scale's doing, and says nothing of size.
                 if math.isfinite(norm) or not self._is_skipped:
-                    stats.gradient_norms[part] = norm
+                    stats.gradient_norms[group] = norm
         if not (stats.weight_norms or stats.gradient_norms):
             return None
-        if self._loss_reading is not None:
-            stats.loss = self._loss_reading.values[0] / _value(self._scale)
+        if self._loss_value is not None:
+            stats.loss = self._loss_value.values[0] / _value(self._scale)
         self._has_read = True
         return stats
 

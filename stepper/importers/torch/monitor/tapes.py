@@ -163,7 +163,7 @@ class TapeKeeper:
                 return self._hand_over(tape, "failed", False, error)
         finally:
             self._observer.mode.tape = rest = self._new_tape()
-            rest.begins, self._follows_a_repair = 0, True
+            rest.setup_end, self._follows_a_repair = 0, True
 
     # Ending a call
 

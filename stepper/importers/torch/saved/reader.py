@@ -98,25 +98,25 @@ class _KernelReader:
             case records.View(wanted, pieces):
                 if len(pieces) != len(node.inputs):
                     raise DamagedError(f"its node {node.name} is incomplete")
-                return kernels.Assembly(layout(wanted), [*map(layout, pieces)])
+                return kernels.ViewKernel(layout(wanted), [*map(layout, pieces)])
             case records.ReadRecord(op, seen, refuses):
                 tolerance = self._tolerance if self._values.missing_devices else 0.0
                 reader = self._op_kernel(node, op) if op else None
-                return kernels.Read(node, reader, value(seen), refuses, tolerance)
+                return kernels.ReadKernel(node, reader, value(seen), refuses, tolerance)
             case records.Zero(stale):
-                return kernels.Zeroing(value(stale))
+                return kernels.ZeroingKernel(value(stale))
             case records.Simple(does):
                 simple: Kernel = getattr(kernels, does)
                 return simple
             case records.Given(results):
-                return kernels.Fixed([*map(value, results)])
+                return kernels.ConstantKernel([*map(value, results)])
             case records.Stored(cases):
                 calls = [OpCall([*map(value, a)], [*map(value, r)]) for a, r in cases]
                 return StoredResults(calls, to_numpy, self._tolerance)
             case records.Dropout(mask, scale):
                 return SavedDropout(value(mask), scale)
             case records.Fails(reason, cannot_replay):
-                return kernels.Failure(
+                return kernels.FailingKernel(
                     (UnimplementedError if cannot_replay else RuntimeError)(reason)
                 )
         raise DamagedError(f"its node {node.name} is incomplete")
@@ -128,20 +128,20 @@ class _KernelReader:
             self._substituted.append(record.op)
             return self._kernel(node, record.elsewhere)
         if draw and draw.device in values.missing_devices:
-            return kernels.refusing(f"it drew its numbers on {draw.device}")
+            return kernels.cannot_replay(f"it drew its numbers on {draw.device}")
         if (
             values.missing_devices
             and isinstance(op, private.OpOverload)
             and not private.has_kernel(op, "cpu")
         ):
-            return kernels.refusing("torch does not have it for a CPU")
+            return kernels.cannot_replay("torch does not have it for a CPU")
         own = torch.Generator(device) if draw and not draw.is_default else None
         compute: Kernel = self._op_kernel(node, record, own)
         if draw is not None:
             generator = GeneratorStore(own) if own else GeneratorStore.default(device)
-            compute = drawing = kernels.Drawing(generator, compute, len(node.outputs))
+            compute = drawing = kernels.RandomKernel(generator, compute, len(node.outputs))
             if draw.state is not None:
-                compute = kernels.Redraw(drawing, values.value(draw.state))
+                compute = kernels.SeededKernel(drawing, values.value(draw.state))
         # An op that failed on its own device too gave nothing to tell its outputs' types by.
         has_failed = any(tensor.dtype is None for tensor in node.outputs)
         return CpuFallback(compute) if values.missing_devices and not has_failed else compute

@@ -125,16 +125,16 @@ class _KernelWriter:
             case kernels.identity | kernels.replace_variable | kernels.copy_to_variable:
                 does: Any = kernel.__name__
                 return records.Simple(does)
-            case kernels.Fixed(results):
+            case kernels.ConstantKernel(results):
                 self._stored += [node] if node.meaning == "collective" else []
                 return records.Given([*map(add, results)])
-            case kernels.Assembly(wanted, pieces):
+            case kernels.ViewKernel(wanted, pieces):
                 return records.View(describe(wanted), [*map(describe, pieces)])
-            case kernels.Zeroing(stale):
+            case kernels.ZeroingKernel(stale):
                 return records.Zero(self._values.add_dense(stale))
-            case kernels.Read(_, op, value, refuses):
+            case kernels.ReadKernel(_, op, value, refuses):
                 return records.ReadRecord(_call_record(op) if op else None, add(value), refuses)
-            case kernels.Failure(error):
+            case kernels.FailingKernel(error):
                 return self._fails(error)
             case StoredResults(calls):
                 self._stored.append(node)
@@ -152,11 +152,11 @@ class _KernelWriter:
 
     def _op(self, kernel: Kernel | None) -> records.OpRecord:
         match kernel:
-            case kernels.Redraw(drawing, state):
+            case kernels.SeededKernel(drawing, state):
                 record = self._op(drawing)
                 assert record.draw is not None
                 record.draw.state = self._values.add_dense(state)
-            case kernels.Drawing(generator, compute):
+            case kernels.RandomKernel(generator, compute):
                 record, source = self._op(compute), generator.source
                 is_own = isinstance(source, torch.Generator)
                 device = source.device if isinstance(source, torch.Generator) else source
@@ -192,7 +192,7 @@ class _KernelWriter:
         try:
             return self._stored_calls(calls)
         except NotALiteralError as error:
-            refusal = kernels.refusing(f"it takes or gives a {error}, which is not saved")
+            refusal = kernels.cannot_replay(f"it takes or gives a {error}, which is not saved")
             return self._fails(refusal.error)
 
     def _fails(self, error: Exception) -> records.Fails:
@@ -214,7 +214,7 @@ def _widens(node: Node) -> bool:
 def _op_kernel_in(kernel: Kernel | None) -> kernels.OpKernel | None:
     """The `OpKernel` inside any wrappers for random numbers or a missing device, or None."""
     match kernel:
-        case kernels.Redraw(inner) | kernels.Drawing(_, inner) | CpuFallback(inner):
+        case kernels.SeededKernel(inner) | kernels.RandomKernel(_, inner) | CpuFallback(inner):
             return _op_kernel_in(inner)
     return kernel if isinstance(kernel, kernels.OpKernel) else None
 

@@ -13,7 +13,7 @@ from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import OpError, UnimplementedError
 from stepper.graph import Node, Tensor, Value
-from stepper.importers.torch.kernels import refusing
+from stepper.importers.torch.kernels import cannot_replay
 from stepper.importers.torch.layouts import write
 from stepper.importers.torch.tape.builder import TapeBuilder
 from stepper.importers.torch.tape.recording import TapeRecording
@@ -28,15 +28,15 @@ class RecordedBackend(ReplayBackend, TorchValues):
     def __init__(self, recording: TapeRecording, name: str = "") -> None:
         with torch.no_grad():
             builder = TapeBuilder(recording, name)
-        super().__init__(builder.graph, builder.values.examples)
-        self.example_feeds = builder.values.feeds
+        super().__init__(builder.graph, builder.memory.examples)
+        self.example_feeds = builder.memory.feeds
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
-        self.starts = {state: value for state, (_, value) in builder.values.variables.items()}
+        self.starts = {state: value for state, (_, value) in builder.memory.variables.items()}
         #: The tape's op or memory behind each tensor, by which a witness finds the real values.
-        self.made_by, self.externals = builder.made_by, builder.values.externals
+        self.made_by, self.externals = builder.made_by, builder.memory.externals
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
-        self._memories = {} if recording.copies_memory else builder.values.memories
+        self._memories = {} if recording.copies_memory else builder.memory.storages
         if builder.fingerprints:
             self._refuse_what_differs(builder.fingerprints)
 
@@ -50,7 +50,7 @@ class RecordedBackend(ReplayBackend, TorchValues):
         def differs(frame: Frame, node: Node) -> bool:
             for tensor in filter(fingerprints.__contains__, node.outputs):
                 if not matches_fingerprint(fingerprints[tensor], frame.value(tensor)):
-                    node.compute = refusing(
+                    node.compute = cannot_replay(
                         "it gave the program other values. It is not deterministic, or it reads "
                         "memory that is uninitialized or was written from outside torch"
                     )
@@ -61,7 +61,7 @@ class RecordedBackend(ReplayBackend, TorchValues):
             Session(self).start().trial(muted=True).advance(differs)
         except OpError as error:
             if error.op is not self.failed and not isinstance(error, UnimplementedError):
-                error.op.compute = refusing(error.reason)
+                error.op.compute = cannot_replay(error.reason)
 
     def write_back(self, run: Run) -> list[Value]:
         """Write what a finished run's injections changed into the program's own tensors.

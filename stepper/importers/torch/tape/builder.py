@@ -16,13 +16,13 @@ from stepper.graph import Graph, Node, Role, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.kernels import (
     Blank,
-    Drawing,
-    Failure,
-    Fixed,
+    ConstantKernel,
+    FailingKernel,
     GeneratorStore,
     OpKernel,
-    Read,
-    Redraw,
+    RandomKernel,
+    ReadKernel,
+    SeededKernel,
     flat,
 )
 from stepper.importers.torch.nodes import assign_name
@@ -41,11 +41,11 @@ from stepper.importers.torch.tape.events import (
 from stepper.importers.torch.tape.memory import StorageState, TapeMemory, last_writes
 from stepper.importers.torch.tape.recording import RejectedCall, TapeRecording
 from stepper.importers.torch.tape.results import (
-    as_used,
     find_training,
     from_skipped_steps,
-    kept_for_later,
-    tested_by,
+    gradients_as_used,
+    retained_finite_values,
+    values_tested_by,
 )
 from stepper.importers.torch.tensors import shape_of
 from stepper.sources import belongs_to, read_markers
@@ -57,7 +57,7 @@ class TapeBuilder:
 
     def __init__(self, recording: TapeRecording, name: str = "") -> None:
         self.graph = Graph(name, sources_float=True)
-        self.values = TapeMemory(recording)
+        self.memory = TapeMemory(recording)
         self.graph.is_recording = not recording.is_model_graph
         #: What the real run gave, for some outputs of each op.
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
@@ -78,43 +78,45 @@ class TapeBuilder:
     def _build(self) -> None:
         tape, first_node = self._recording.tape, 0
         events = self._recording.events()
-        named_at = last_writes(events, self.values.named_by_key, tape.gradients_used_at)
+        named_at = last_writes(events, self.memory.named_by_key, tape.gradients_used_at)
         for position, event in enumerate(events):
-            if position == tape.begins:
-                first_node = len(self.values.nodes)
+            if position == tape.setup_end:
+                first_node = len(self.memory.nodes)
             if isinstance(event, ExternalInput):
-                self.values.add_external(event)
+                self.memory.add_external(event)
             elif isinstance(event, TapeMark):
                 self._mark(event)
             elif event is not None:
                 self._add_entry(event)
                 self._last_place = event.place
             for named, ref in named_at.get(position, ()):
-                self.values.name_value(named, ref)
+                self.memory.name_value(named, ref)
         if self._recording.rejected_call is not None:
             self._add_rejected_call(self._recording.rejected_call)
         if self.failed is None:
-            self.values.add_updates()
-        self.values.results += as_used(self._gradients, self.values.nodes)
+            self.memory.add_updates()
+        self.memory.results += gradients_as_used(self._gradients, self.memory.nodes)
         if not self._recording.has_own_outputs:
             # What the call itself has made may yet be masked, just after it ends.
-            self.values.results += kept_for_later(self.values, self.values.nodes[:first_node])
+            self.memory.results += retained_finite_values(
+                self.memory, self.memory.nodes[:first_node]
+            )
         if self._last_read is not None and self._recording.is_cut_short:
-            self.values.results += tested_by(self._last_read)
+            self.memory.results += values_tested_by(self._last_read)
         self._finish(
             first_node,
             from_skipped_steps(
-                self.values, self._recording.scaler_overflows, self.graph.loss_scale
+                self.memory, self._recording.scaler_overflows, self.graph.loss_scale
             ),
         )
 
     # Events
 
     def _mark(self, mark: TapeMark) -> None:
-        self.values.where = (
+        self.memory.where = (
             {"trace": self._recording.locate(mark.place)[0]} if mark.kind == "read" else {}
         )
-        tensor = self.values.value(mark.ref)
+        tensor = self.memory.value(mark.ref)
         if mark.kind == "argument":
             self._arguments.setdefault(tensor, mark.name)
         elif mark.kind == "scale":
@@ -122,59 +124,59 @@ class TapeBuilder:
                 self.graph.loss_scale = tensor
         elif mark.kind == "attribute":
             path = unique(mark.name, {*self.graph.output_aliases})
-            tensor = self.values.alias(tensor, path)
+            tensor = self.memory.alias(tensor, path)
             self.graph.output_aliases[path] = tensor
-            self.values.results.append(tensor)
+            self.memory.results.append(tensor)
         elif mark.kind == "read":
             self._add_read(mark.name, mark.name, [tensor], None, mark.fingerprint)
-            left_out = mark.nans.places if mark.nans and mark.nans.are_left_out else None
-            self.values.results.append(self.values.zeroed(tensor, left_out, "not_nan"))
+            left_out = mark.nans.places if mark.nans and mark.nans.are_skipped else None
+            self.memory.results.append(self.memory.zeroed(tensor, left_out, "not_nan"))
         elif mark.kind == "gradient":
             self._gradients.append(tensor)
         else:
             if mark.name:
-                tensor = self.values.alias(tensor, mark.name)
+                tensor = self.memory.alias(tensor, mark.name)
             tensor.may_hold_mask &= mark.kind != "loss" and not mark.name
             is_shown = mark.kind == "output" or not self._recording.has_own_outputs
-            (self._outputs if is_shown else self.values.results).append(tensor)
+            (self._outputs if is_shown else self.memory.results).append(tensor)
             if mark.kind == "loss":
                 self._arguments.setdefault(tensor, "loss")
 
     def _add_read(
         self, name: str, op: str, inputs: list[Tensor], reader: OpKernel | None, recorded: Any
     ) -> None:
-        node = self.values.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
+        node = self.memory.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
         is_torchs = bool(node.trace) and belongs_to(node.trace[-1].file, "torch")
-        refuses = self._recording.is_model_graph and not any(
+        must_match = self._recording.is_model_graph and not any(
             t.dtype and t.dtype.kind == "f" for t in inputs
         )
-        node.compute = Read(node, reader, recorded, refuses)
+        node.compute = ReadKernel(node, reader, recorded, must_match)
         # A number that the program has tested for NaN is as good as read.
-        self.values.results += [tensor for tensor in tested_by(node) if tensor.shape == ()]
+        self.memory.results += [tensor for tensor in values_tested_by(node) if tensor.shape == ()]
         if not is_torchs:
             node.control_inputs = [self._last_read] if self._last_read else []
             self._last_read = node
 
     def _add_entry(self, entry: TapeEntry) -> None:
         facts = entry.facts
-        self.values.where = self._places.enter(entry)
-        if facts.relocates and entry.error is None:
+        self.memory.where = self._places.enter(entry)
+        if facts.only_changes_layout and entry.error is None:
             if facts.name.startswith("resize"):
-                self.values.memories[entry.args[0][0]].has_grown = True
+                self.memory.storages[entry.args[0][0]].has_grown = True
             return
         if facts.is_collective:
-            sent = [self.values.value(ref) for ref in refs_in([*facts.leaving(entry.args)])]
-            self.values.results += sent
-            self.values.last_collective = Node(
-                facts.name.strip("_"), ops.full_name(facts.op), sent, **self.values.where
+            sent = [self.memory.value(ref) for ref in refs_in([*facts.outgoing(entry.args)])]
+            self.memory.results += sent
+            self.memory.last_collective = Node(
+                facts.name.strip("_"), ops.full_name(facts.op), sent, **self.memory.where
             )
             return
-        inputs = [*map(self.values.value, input_refs(entry))]
+        inputs = [*map(self.memory.value, input_refs(entry))]
         if facts.is_read and entry.error is None:
             numbers = [*flat(entry.result)]
             reader = _kernel_of(entry, range(len(numbers)))
             self._add_read("item", ops.full_name(facts.op), inputs, reader, numbers)
-            self.values.results += inputs
+            self.memory.results += inputs
         else:
             self._add_op(entry, inputs)
 
@@ -183,17 +185,17 @@ class TapeBuilder:
         results = {
             i: r for i, r in enumerate(flat(entry.result)) if type(r) is tuple and r not in written
         }
-        fresh = {ref[0] for ref in results.values()} - self.values.memories.keys()
+        fresh = {ref[0] for ref in results.values()} - self.memory.storages.keys()
         is_known = all(
-            r[0] not in fresh and layout_in(r) in self.values.memories[r[0]].views
+            r[0] not in fresh and layout_in(r) in self.memory.storages[r[0]].views
             for r in results.values()
         )
         if results and is_known and not written:
             # It only gave another name to what has one. Where a gradient is cut is worth knowing.
             if self.graph.is_recording and cuts_gradient(entry, self._last_place):
                 op = ops.full_name(facts.op)
-                self.values.node(
-                    "detach", op, [], inputs=inputs, compute=Fixed([]), meaning="detach"
+                self.memory.node(
+                    "detach", op, [], inputs=inputs, compute=ConstantKernel([]), meaning="detach"
                 )
             return
         refs = [*results.values(), *written]
@@ -202,20 +204,20 @@ class TapeBuilder:
             results = dict.fromkeys(range(len(private.schema_of(facts.op).returns)), ())
             examples = [None] * len(results)
         replayed = entry if self.graph.is_recording else entry._replace(garbage=None)
-        node = self.values.op_node(
+        node = self.memory.op_node(
             facts.name.strip("_"),
             facts.op,
             examples,
             compute=_kernel_of(replayed, [*results]),
             inputs=inputs,
             control_inputs=[self._last_read] if self._last_read else [],
-            attrs=attributes(entry) | (draw_of(entry) if self.graph.is_recording else {}),
+            attrs=attributes(entry) | (generator_digest(entry) if self.graph.is_recording else {}),
             meaning=meaning_of(entry),
         )
         if entry.draw is not None:
             self._make_random(node, *entry.draw)
         for position, (ref, tensor) in enumerate(zip(refs, node.outputs, strict=False)):
-            memory = self.values.memories.setdefault(ref[0], StorageState())
+            memory = self.memory.storages.setdefault(ref[0], StorageState())
             if ref[0] in fresh or position >= len(refs) - len(written):
                 memory.write(layout_in(ref), tensor)
             else:
@@ -231,43 +233,45 @@ class TapeBuilder:
 
     def _add_rejected_call(self, rejected_call: RejectedCall) -> None:
         module = self._recording.names.modules.get(id(rejected_call.module), "")
-        self.values.where = {"trace": rejected_call.trace, "module": module}
-        self.failed = self.values.node(
+        self.memory.where = {"trace": rejected_call.trace, "module": module}
+        self.failed = self.memory.node(
             rejected_call.function.rpartition(".")[2],
             rejected_call.function,
             [],
-            inputs=[*map(self.values.value, rejected_call.inputs)],
-            compute=Failure(rejected_call.error),
+            inputs=[*map(self.memory.value, rejected_call.inputs)],
+            compute=FailingKernel(rejected_call.error),
         )
 
     def _make_random(self, node: Node, generator: GeneratorStore, state: torch.Tensor) -> None:
         """A model's graph draws new numbers on each run. A replay draws the recorded ones."""
         if self._recording.is_model_graph:
-            self.values.draw_from(generator, node)
-            self.values.order_draws(node)
+            self.memory.draw_from(generator, node)
+            self.memory.order_draws(node)
         else:
             assert node.compute is not None
-            node.compute = Redraw(Drawing(generator, node.compute, len(node.outputs)), state)
+            node.compute = SeededKernel(
+                RandomKernel(generator, node.compute, len(node.outputs)), state
+            )
 
     # Names
 
     def _finish(self, first_node: int, scaler_overflows: set[Tensor]) -> None:
         graph, results = (
             self.graph,
-            [t for t in dict.fromkeys(self.values.results) if t not in scaler_overflows],
+            [t for t in dict.fromkeys(self.memory.results) if t not in scaler_overflows],
         )
         own = [
-            node for node in self.values.nodes[first_node:] if node.role in (Role.OP, Role.EFFECT)
+            node for node in self.memory.nodes[first_node:] if node.role in (Role.OP, Role.EFFECT)
         ]
         # What Python read while it set up is a result too, but the call does not wait for it.
         sources = (
-            [*self._arguments, *self.values.starts.values()]
+            [*self._arguments, *self.memory.starts.values()]
             if self._recording.is_model_graph
             else self._arguments
         )
         kept = upstream([*own, *results, *self._outputs, *sources])
-        nodes = [node for node in self.values.nodes if node in kept]
-        for tensor in self.values.feeds:
+        nodes = [node for node in self.memory.nodes if node in kept]
+        for tensor in self.memory.feeds:
             if tensor in self._arguments:
                 tensor.node.name = self._arguments[tensor]
             elif tensor.node.name in self._arguments.values():
@@ -283,22 +287,22 @@ class TapeBuilder:
         for tensor, name in self._arguments.items():
             if graph.find(name) is None:
                 graph.input_aliases[name] = tensor
-        self.values.feeds = {
-            tensor: value for tensor, value in self.values.feeds.items() if tensor.node in kept
+        self.memory.feeds = {
+            tensor: value for tensor, value in self.memory.feeds.items() if tensor.node in kept
         }
-        self.values.variables = {
-            s: v for s, v in self.values.variables.items() if s.tensor and s.tensor.node in kept
+        self.memory.variables = {
+            s: v for s, v in self.memory.variables.items() if s.tensor and s.tensor.node in kept
         }
         graph.inputs = [
             *dict.fromkeys(
-                t for t in (*self._arguments, *self.values.feeds) if t in self.values.feeds
+                t for t in (*self._arguments, *self.memory.feeds) if t in self.memory.feeds
             )
         ]
         graph.outputs = (
             self._outputs if self._recording.has_own_outputs else [*dict.fromkeys(self._outputs)]
         )
         graph.targets = [*results, *own]
-        graph.training = find_training(graph, self.values, self._recording.names, graph.loss_scale)
+        graph.training = find_training(graph, self.memory, self._recording.names, graph.loss_scale)
 
 
 def _like(ref: Ref) -> torch.Tensor | None:
@@ -417,7 +421,7 @@ def meaning_of(entry: TapeEntry) -> str:
     return "dropout" if "dropout" in called or "attention" in called else word
 
 
-def draw_of(entry: TapeEntry) -> dict[str, str]:
+def generator_digest(entry: TapeEntry) -> dict[str, str]:
     """For an op that drew random numbers, the attribute that tells its generator's states apart."""
     # Attention counts as random even where it drops nothing.
     names = entry.facts.argument_names

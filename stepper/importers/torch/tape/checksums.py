@@ -19,7 +19,7 @@ from stepper.engine.run import Run
 from stepper.graph import Node, Tensor
 from stepper.importers.torch import ops, private, traits
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.ops import OpFacts
 from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.events import (
     ExternalInput,
@@ -98,10 +98,10 @@ class ChecksumTape(Tape):
     def ref(self, tensor: torch.Tensor) -> Ref:
         # In the first call too, the model's variables are given, however they were set up.
         is_variable = type(tensor) is Parameter or id(tensor) in self._buffers
-        if is_variable and self.begins is None and self.made(tensor):
+        if is_variable and self.setup_end is None and self.made(tensor):
             self._new.add(id(tensor))
-        elif is_variable and self.begins is not None:
-            if self.made(tensor) or (id(tensor) in self._new and self._is_set_up(tensor)):
+        elif is_variable and self.setup_end is not None:
+            if self.made(tensor) or (id(tensor) in self._new and self._is_made_or_written(tensor)):
                 self.add_external(tensor)
             self._new.discard(id(tensor))
         return super().ref(tensor)
@@ -122,10 +122,10 @@ class ChecksumTape(Tape):
         if id(state) not in self._states:
             self._states.add(id(state))
             for _, tensor in named_tensors("", [*state.values()]):
-                if self._is_set_up(tensor):
+                if self._is_made_or_written(tensor):
                     self.add_external(tensor)
 
-    def _is_set_up(self, tensor: torch.Tensor) -> bool:
+    def _is_made_or_written(self, tensor: torch.Tensor) -> bool:
         """Whether the tape has made a tensor or written to it."""
         external = self.known.get(ref_of(tensor)[0])
         return self.made(tensor) if external is None else external.is_written
@@ -154,9 +154,9 @@ class ChecksumTape(Tape):
         noted = TapeEntry(*entry)
         if facts.is_read:
             self._note_read(tensors_in(args), noted.place)
-        elif not (facts.is_view or facts.relocates or facts.is_collective):
+        elif not (facts.is_view or facts.only_changes_layout or facts.is_collective):
             taken = tensors_in([*args, *kwargs.values()])
-            written = tensors_in([given(p, args, kwargs) for p in facts.written(args, kwargs)])
+            written = tensors_in(facts.written_arguments(args, kwargs))
             made = [*tensors_in(result), *written]
             if facts.name.startswith("_amp_update_scale"):
                 self.scales.update(ref_of(tensor)[0] for tensor in written)

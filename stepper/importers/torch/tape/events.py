@@ -19,7 +19,7 @@ from torch import Tensor
 
 from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.layouts import Layout, write
-from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.ops import OpFacts, argument_at
 from stepper.importers.torch.private import BACKWARD_CODE
 from stepper.importers.torch.tape.numpy_reads import NansRead
 from stepper.sources import SourceLine, belongs_to, is_plumbing, is_users
@@ -152,7 +152,7 @@ def input_refs(entry: TapeEntry) -> list[Any]:
 def written_refs(entry: TapeEntry) -> list[Any]:
     """The arguments that an op wrote to. They are its node's last outputs."""
     places, outs = entry.facts.written(entry.args, entry.kwargs), entry.outs or {}
-    return [*refs_in([outs.get(p[1]) or given(p, entry.args, entry.kwargs) for p in places])]
+    return [*refs_in([outs.get(p[1]) or argument_at(p, entry.args, entry.kwargs) for p in places])]
 
 
 #: For the innermost frame of torch, of another library and of the user, as far as there are such:

@@ -11,10 +11,10 @@ import torch
 from stepper.engine.traits import BUFFER, OPTIMIZER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
 from stepper.importers.torch.kernels import (
-    Assembly,
-    Fixed,
-    Zeroing,
-    refusing,
+    ConstantKernel,
+    ViewKernel,
+    ZeroingKernel,
+    cannot_replay,
     replace_variable,
 )
 from stepper.importers.torch.layouts import Layout
@@ -57,13 +57,15 @@ class StorageState:
         self.pieces.append((layout, tensor))
         self.views[layout] = tensor
 
-    def underlay(self, layout: Layout | None, tensor: Tensor) -> None:
+    def write_beneath(self, layout: Layout | None, tensor: Tensor) -> None:
         """Note what a layout held on arrival, beneath all that has been written since."""
         if not any(_overlaps(layout, other) for other, _ in self.pieces):
             self.views[layout] = tensor
         self.pieces.insert(0, (layout, tensor))
 
-    def showing(self, layout: Layout | None) -> tuple[list[tuple[Layout | None, Tensor]], bool]:
+    def pieces_under(
+        self, layout: Layout | None
+    ) -> tuple[list[tuple[Layout | None, Tensor]], bool]:
         """The pieces that a layout may read, in order, and whether they are sure to fill it."""
         found = []
         for piece in reversed(self.pieces):
@@ -103,7 +105,7 @@ class TapeMemory(NodeFactory):
     def __init__(self, recording: TapeRecording) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self.memories: dict[Key, StorageState] = {}
+        self.storages: dict[Key, StorageState] = {}
         self.feeds: dict[Tensor, Value] = {}
         #: Each variable's name and first value, and its tensor by its name.
         self.variables: dict[State, tuple[NamedTensor, Value]] = {}
@@ -136,17 +138,19 @@ class TapeMemory(NodeFactory):
 
     def value(self, ref: Ref) -> Tensor:
         """The tensor that holds what a reference reads at this point."""
-        memory, layout = self.memories.setdefault(ref[0], StorageState()), layout_in(ref)
+        memory, layout = self.storages.setdefault(ref[0], StorageState()), layout_in(ref)
         if layout not in memory.views:
-            pieces, is_filled = memory.showing(layout)
+            pieces, is_filled = memory.pieces_under(layout)
             if memory.external is not None and not is_filled:
-                memory.underlay(layout, self._source(memory, layout, None))
-                pieces, _ = memory.showing(layout)
+                memory.write_beneath(layout, self._source(memory, layout, None))
+                pieces, _ = memory.pieces_under(layout)
             if layout not in memory.views:
                 assert layout is not None
-                compute: Kernel = Assembly(layout, [each for each, _ in pieces if each is not None])
+                compute: Kernel = ViewKernel(
+                    layout, [each for each, _ in pieces if each is not None]
+                )
                 if layout.bytes and not (pieces or memory.has_grown):
-                    compute = refusing("it reads memory that no op has written")
+                    compute = cannot_replay("it reads memory that no op has written")
                 inputs = [tensor for _, tensor in pieces]
                 node = self.node(
                     "view", "view", [layout], inputs=inputs, compute=compute, meaning="view"
@@ -163,7 +167,7 @@ class TapeMemory(NodeFactory):
     def add_external(self, external: ExternalInput) -> None:
         """Add the inputs and variables that stand for memory which the tape did not make."""
         key, layout = external.ref[0], layout_in(external.ref)
-        memory = self.memories[key] = StorageState(external)
+        memory = self.storages[key] = StorageState(external)
         known = (
             {}
             if external.is_received
@@ -173,7 +177,7 @@ class TapeMemory(NodeFactory):
         if (named := self._named_by_id.get(id(external.tensor))) and not external.is_received:
             known.setdefault(layout, named)
         if not any(each is None or layout is None or each.covers(layout) for each in known):
-            memory.underlay(layout, self._source(memory, layout, None))
+            memory.write_beneath(layout, self._source(memory, layout, None))
         for each, named in known.items():
             memory.views[each] = tensor = self._source(memory, each, named)
             memory.pieces.append((each, tensor))
@@ -192,7 +196,7 @@ class TapeMemory(NodeFactory):
             where = {"trace": sent.trace, "module": sent.module, "forward": None}
             fields = {"inputs": sent.inputs, "meaning": "collective", **where}
             return self.node(
-                sent.name, sent.op, [example], compute=Fixed([value]), **fields
+                sent.name, sent.op, [example], compute=ConstantKernel([value]), **fields
             ).outputs[0]
         if named is None or named.kind == "gradient":
             name = (
@@ -229,7 +233,7 @@ class TapeMemory(NodeFactory):
         tensor.may_hold_mask = named.kind in ("buffer", "state")
         tensor.is_buffer = named.kind == "buffer"
         self.ends[named.name] = tensor
-        self.memories[ref[0]].write(layout_in(ref), tensor)
+        self.storages[ref[0]].write(layout_in(ref), tensor)
         self.results.append(tensor)
 
     def add_updates(self) -> None:
@@ -237,14 +241,14 @@ class TapeMemory(NodeFactory):
         self.where = {}
         for state, (named, _) in self.variables.items():
             ref = ref_of(named.tensor if named.successor is None else named.successor)
-            if self.starts[named.name] is not state.tensor or ref[0] not in self.memories:
+            if self.starts[named.name] is not state.tensor or ref[0] not in self.storages:
                 continue
             if (value := self.value(ref)) is not state.tensor:
                 self.ends[named.name] = value
                 update = self.update(state, value, replace_variable)
                 if stepped := self._recording.names.settings.get(named.name):
                     update.attrs = {OPTIMIZER: stepped[0], **stepped[1]}
-        for key, memory in self.memories.items():
+        for key, memory in self.storages.items():
             external = memory.external
             if external is not None and key not in self.named_by_key:
                 self.results += [
@@ -263,7 +267,7 @@ class TapeMemory(NodeFactory):
             "identity",
             [self.examples[value]],
             inputs=[value],
-            compute=Zeroing(places),
+            compute=ZeroingKernel(places),
             trace=value.node.trace,
         ).outputs[0]
 

@@ -79,7 +79,7 @@ class TapeMode(private.TorchDispatchMode):
             return NotImplemented
         with guard:
             facts = FACTS_BY_ID.get(id(op)) or facts_of(op)
-            if facts.is_bookkeeping or (facts.is_detach and tape.passes_over_detach(args[0])):
+            if facts.is_bookkeeping or (facts.is_detach and tape.can_omit_detach(args[0])):
                 return forward(facts.kernel, *args, **kwargs)
             try:
                 result = tape.run(facts, args, kwargs, self.calling[-1] if self.calling else None)

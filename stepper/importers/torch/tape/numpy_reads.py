@@ -27,26 +27,26 @@ class NansRead:
     """The NaNs of a tensor that Python has read, and whether they have been left out since."""
 
     places: torch.Tensor
-    are_left_out: bool = False
+    are_skipped: bool = False
 
 
 def nans_in(tensor: torch.Tensor) -> NansRead | None:
     """Those of a tensor that is being read, which waits for its device in any case."""
     if not (is_dense(tensor) and tensor.is_floating_point() and tensor.itemsize > 1):
         return None
-    screen = Screen()
-    screen.add(tensor)
-    return NansRead(tensor.isnan()) if screen.has_nan else None
+    return NansRead(tensor.isnan()) if Screen.of([tensor]).has_nan else None
 
 
-def follow(reads: Sequence[NansRead], caller: FrameType, is_wanted: Callable[[], bool]) -> None:
+def watch_numpy(
+    reads: Sequence[NansRead], caller: FrameType, is_wanted: Callable[[], bool]
+) -> None:
     """Note which of these reads go to a function that skips NaNs. `caller` made the last."""
     frame: FrameType | None = caller
     while frame and any(belongs_to(frame.f_code.co_filename, each) for each in ("torch", "numpy")):
         # The function may have been given the tensor itself.
-        reads[-1].are_left_out |= _skips_nans(frame)
+        reads[-1].are_skipped |= _skips_nans(frame)
         frame = frame.f_back
-    waiting = {read: read.places.cpu().numpy() for read in reads if not read.are_left_out}
+    waiting = {read: read.places.cpu().numpy() for read in reads if not read.are_skipped}
 
     def on_event(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and _skips_nans(frame):
@@ -55,7 +55,7 @@ def follow(reads: Sequence[NansRead], caller: FrameType, is_wanted: Callable[[],
             for read, places in [*waiting.items()]:
                 # By their pattern, since the numbers may have been scaled or stacked on the way.
                 if places.tobytes() in given and not all(given):
-                    read.are_left_out = True
+                    read.are_skipped = True
                     del waiting[read]
         if not (waiting and is_wanted()):
             sys.setprofile(None)

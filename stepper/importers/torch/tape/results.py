@@ -25,7 +25,7 @@ from stepper.training import OptimizerState, Parameter, Training, find_phases
 _MASKING = ("nan_to_num", "where", "masked_fill", "gather", "scatter")
 
 
-def tested_by(read: Node) -> list[Tensor]:
+def values_tested_by(read: Node) -> list[Tensor]:
     """The floats that the truth value which Python read is a test of, such as `isfinite`."""
     tested: list[Tensor] = []
     waiting, seen = (
@@ -44,7 +44,7 @@ def tested_by(read: Node) -> list[Tensor]:
     return tested
 
 
-def as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
+def gradients_as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
     """The gradients that a program was handed or, if it masks one, what it makes of that one."""
     if not gradients:
         return []
@@ -63,39 +63,40 @@ def as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
     return used
 
 
-def kept_for_later(values: TapeMemory, nodes: Sequence[Node]) -> list[Tensor]:
-    """These nodes' finite values that the program has kept and not used, as its predictions.
+def retained_finite_values(memory: TapeMemory, nodes: Sequence[Node]) -> list[Tensor]:
+    """These nodes' finite outputs that the program still holds and no op has used.
 
-    A NaN that one of these hides would leave no sign for a later call to find.
+    They are results, as a list of predictions is. If an op before one hid a NaN, no later call
+    could find out.
     """
-    unused = set(nodes) - {tensor.node for node in values.nodes for tensor in node.inputs}
-    kept = []
-    for key, memory in values.memories.items():
-        for layout, tensor in memory.views.items() if memory.external is None else ():
+    unused = set(nodes) - {tensor.node for node in memory.nodes for tensor in node.inputs}
+    retained = []
+    for key, storage in memory.storages.items():
+        for layout, tensor in storage.views.items() if storage.external is None else ():
             real = current_value((key, *layout)) if layout and tensor.node in unused else None
-            if real is not None:
-                screen = Screen()
-                screen.add(real)
-                kept += [tensor] if screen.is_finite else []
-    return kept
+            if real is not None and Screen.of([real]).is_finite:
+                retained.append(tensor)
+    return retained
 
 
 def from_skipped_steps(
-    values: TapeMemory, scaler_overflows: WeakSet[Any], scale: Tensor | None
+    memory: TapeMemory, overflows: WeakSet[Any], scale: Tensor | None
 ) -> set[Tensor]:
-    """The tensors that follow from an earlier skipped step, and that nothing is trained by."""
-    unnamed = ((key(), m) for key, m in values.memories.items() if key not in values.named_by_key)
-    memories = {owner: m for owner, m in unnamed if isinstance(owner, torch.UntypedStorage)}
-    sources = {
-        t for owner, memory in memories.items() if owner in scaler_overflows for t in memory.sources
-    }
+    """The tensors that follow from a step that a loss scaler skipped, and that train nothing.
+
+    A logged gradient norm is one. They are no results, since their NaNs are the scale's doing.
+    `overflows` has the storages that hold such values from earlier calls, and is added to.
+    """
+    unnamed = ((key(), s) for key, s in memory.storages.items() if key not in memory.named_by_key)
+    storages = {real: state for real, state in unnamed if isinstance(real, torch.UntypedStorage)}
+    sources = {t for real, state in storages.items() if real in overflows for t in state.sources}
     after, scaled = set(sources), set(filter(None, [scale]))
-    for node in values.nodes if sources or scale else ():
+    for node in memory.nodes if sources or scale else ():
         for tensors in (after, scaled):
             tensors.update(node.outputs if not tensors.isdisjoint(node.inputs) else ())
-    for owner, memory in memories.items():
-        if any(t in after or t in scaled for _, t in memory.pieces):
-            scaler_overflows.add(owner)
+    for real, state in storages.items():
+        if any(tensor in after or tensor in scaled for _, tensor in state.pieces):
+            overflows.add(real)
     return {tensor for tensor in after if tensor.may_hold_mask}
 
 

@@ -20,7 +20,7 @@ from stepper.engine.traits import SAFE_TO_SQUARE
 from stepper.importers.torch import private
 from stepper.importers.torch.kernels import GeneratorStore
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.ops import OpFacts, given
+from stepper.importers.torch.ops import OpFacts, argument_at
 from stepper.importers.torch.screen import Screen
 from stepper.importers.torch.tape.events import (
     ExternalInput,
@@ -50,13 +50,13 @@ class Tape:
         #: In order: arrivals, marks, and each op as the fields of an `TapeEntry`.
         self.events: list[Any] = []
         #: Where the call proper begins. What came before counts only as far as the call uses it.
-        self.begins: int | None = None
+        self.setup_end: int | None = None
         #: Where the last call's events begin, if the tape has been carried over from another.
-        self.call_begins = 0
+        self.call_start = 0
         #: Once that call's step has begun: the memory that is older than the step, and what each
         #: part of such memory held before the step overwrote it.
         self.known_at_savepoint: set[Key] | None = None
-        self.before_step: dict[Ref, Tensor] = {}
+        self.overwritten: dict[Ref, Tensor] = {}
         #: Once the gradients have been applied, where. Later writes to them are no part of them.
         self.gradients_used_at = sys.maxsize
         #: The arrival of each storage that is known, or None for one that the tape made.
@@ -108,12 +108,12 @@ class Tape:
 
     def release_savepoint(self) -> None:
         """Let all that has been written so far stand, whatever a later step does."""
-        self.known_at_savepoint, self.before_step = None, {}
+        self.known_at_savepoint, self.overwritten = None, {}
 
     def carry_over(self) -> None:
         """Go on into the next call."""
         self.release_savepoint()
-        self.call_begins = len(self.events)
+        self.call_start = len(self.events)
         # numpy's memory arrives again when it is next taken, as it may hold another batch.
         for key, external in [*self.known.items()]:
             if external and external.storage is not None and not external.storage.resizable():
@@ -130,7 +130,7 @@ class Tape:
     @property
     def has_read_a_nan(self) -> bool:
         """Whether Python has taken a NaN as a plain number, and has not left it out."""
-        return not all(read.are_left_out for read in self.nans_read)
+        return not all(read.are_skipped for read in self.nans_read)
 
     def made(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory was made by one of the tape's ops."""
@@ -138,7 +138,7 @@ class Tape:
 
     def computed_storages(self) -> set[Key]:
         """The storages of the results of the ops that followed setup."""
-        return {ref[0] for entry in self.entries(self.begins) for ref in refs_in(entry.result)}
+        return {ref[0] for entry in self.entries(self.setup_end) for ref in refs_in(entry.result)}
 
     def mark(self, kind: Any, tensor: Tensor, name: str = "", place: Any = ()) -> None:
         """Note that Python did something with a tensor. All but an argument is a result."""
@@ -169,9 +169,13 @@ class Tape:
         for position, value in enumerate(args):
             if type(value) not in _PLAIN:
                 noted[position] = (
-                    self.ref(value) if isinstance(value, Tensor) else self._noted(value)
+                    self.ref(value) if isinstance(value, Tensor) else self._noted_argument(value)
                 )
-        named = {name: self._noted(value) for name, value in kwargs.items()} if kwargs else kwargs
+        named = (
+            {name: self._noted_argument(value) for name, value in kwargs.items()}
+            if kwargs
+            else kwargs
+        )
         draw = None if facts.is_simple else self._prepare(facts, args, kwargs, noted, named)
         gradient_of = None
         if (gradient := private.running_gradient()) is not None:
@@ -200,14 +204,14 @@ class Tape:
             entry[3] = ref = ref_of(result)
             self.known.setdefault(ref[0])
         else:
-            entry[3] = self._given(result)
+            entry[3] = self._noted_result(result)
         if self.is_verified or not facts.is_simple:
             self._complete(facts, args, kwargs, entry, result)
         else:
             self.events.append(tuple(entry))
         return result
 
-    def passes_over_detach(self, tensor: Tensor) -> bool:
+    def can_omit_detach(self, tensor: Tensor) -> bool:
         """Whether a `detach` need not be noted, as one in a backward pass tells nothing."""
         if (gradient := private.running_gradient()) is None or tensor.layout is not torch.strided:
             return False
@@ -230,13 +234,13 @@ class Tape:
         named: Mapping[str, Any],
     ) -> tuple[GeneratorStore, Tensor] | None:
         """Look at what an op can hide, save what it overwrites, and return what it draws from."""
-        for place in facts.hides:
-            for tensor in tensors_in(given(place, args, kwargs)):
+        for slot in facts.hides:
+            for tensor in tensors_in(argument_at(slot, args, kwargs)):
                 self.hiding_inputs.add(tensor)
-        for place in facts.written(args, kwargs):
-            self._save(given(place, args, kwargs), given(place, noted, named))
+        for slot in facts.written(args, kwargs):
+            self._save(argument_at(slot, args, kwargs), argument_at(slot, noted, named))
         if facts.is_collective or facts.is_read:
-            for tensor in tensors_in(facts.leaving(args)):
+            for tensor in tensors_in(facts.outgoing(args)):
                 self.results.add(tensor)
         return _draw(args, kwargs) if facts.is_random else None
 
@@ -258,13 +262,17 @@ class Tape:
         if not (facts.resizes or facts.is_collective or self.is_verified):
             self.events.append(tuple(entry))
             return
-        written = tensors_in([given(place, args, kwargs) for place in facts.written(args, kwargs)])
-        outs = {place[1]: self._given(given(place, args, kwargs)) for place in facts.resizes}
+        written = tensors_in(facts.written_arguments(args, kwargs))
+        outs = {
+            slot[1]: self._noted_result(argument_at(slot, args, kwargs)) for slot in facts.resizes
+        }
         prints, garbage = None, None
         if self.is_verified and facts.is_uninitialized and is_dense(result):
             garbage = result.clone()
             self.held_bytes += garbage.nbytes
-        elif self.is_verified and not (facts.is_view or facts.relocates or facts.is_collective):
+        elif self.is_verified and not (
+            facts.is_view or facts.only_changes_layout or facts.is_collective
+        ):
             # Later results may be scratch memory that is only partly filled.
             prints = {ref_of(t): fingerprint(t) for t in tensors_in(result)[:1] or written}
         self.events.append((*entry, outs, prints, garbage))
@@ -281,19 +289,19 @@ class Tape:
         else:
             self.hiding_inputs.add(source)
 
-    def _noted(self, value: Any) -> Any:
+    def _noted_argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.ref(value)
         if type(value) is list and value and type(value[-1]) is int and type(value[0]) is int:
             return value
-        return [*map(self._noted, value)] if type(value) in (list, tuple) else value
+        return [*map(self._noted_argument, value)] if type(value) in (list, tuple) else value
 
-    def _given(self, result: Any) -> Any:
+    def _noted_result(self, result: Any) -> Any:
         if isinstance(result, Tensor):
             ref = ref_of(result)
             self.known.setdefault(ref[0])
             return ref
-        return [*map(self._given, result)] if type(result) in (list, tuple) else result
+        return [*map(self._noted_result, result)] if type(result) in (list, tuple) else result
 
     def _save(self, value: Any, noted: Any) -> None:
         if type(noted) is list:
@@ -306,11 +314,11 @@ class Tape:
                 if noted not in external.saved:
                     external.saved[noted] = copy = value.clone()
                     self.held_bytes += copy.nbytes if len(noted) > 1 else 0
-            predates_step = known_at_savepoint is not None and (
+            predates_savepoint = known_at_savepoint is not None and (
                 external is not None or noted[0] in known_at_savepoint
             )
-            if predates_step and noted not in self.before_step:
-                self.before_step[noted] = value.clone() if copy is None else copy
+            if predates_savepoint and noted not in self.overwritten:
+                self.overwritten[noted] = value.clone() if copy is None else copy
 
     def undo(self) -> None:
         """Put back all that the tape's ops wrote to the program's memory, and its generators."""
