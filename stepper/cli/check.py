@@ -16,16 +16,7 @@ from stepper.analysis.report import Report
 from stepper.cli.data_sets import report_on_folder
 from stepper.cli.feeds import is_data_set
 from stepper.cli.models import FedModel, ModelFiles, inconclusive
-from stepper.cli.options import (
-    EXIT_STATUSES,
-    Options,
-    Parser,
-    add_commands,
-    add_file,
-    add_model,
-    add_report,
-    add_workers,
-)
+from stepper.cli.options import EXIT_STATUSES, Options, Parser
 from stepper.cli.output import Reporter
 from stepper.closure import upstream
 from stepper.engine.capabilities import WholeRun
@@ -57,11 +48,11 @@ class CheckOptions(Options):
             "Harmless ones, such as masks, are ignored.",
             EXIT_STATUSES,
         )
-        add_file(parser)
-        add_report(parser)
-        add_commands(parser)
-        add_model(parser)
-        add_workers(parser)
+        parser.add_file()
+        parser.add_report()
+        parser.add_commands()
+        parser.add_model()
+        parser.add_workers()
         return parser
 
 

@@ -33,18 +33,7 @@ from stepper.cli.data_sets import report_on_folder
 from stepper.cli.feeds import given_feeds, is_data_set
 from stepper.cli.made_up import InputGuess
 from stepper.cli.models import FedModel, ModelFiles, feed, inconclusive, open_file, open_saved
-from stepper.cli.options import (
-    EXIT_STATUSES,
-    Options,
-    Parser,
-    add_commands,
-    add_model,
-    add_module,
-    add_report,
-    add_tolerances,
-    add_workers,
-    refuse,
-)
+from stepper.cli.options import EXIT_STATUSES, Options, Parser, refuse
 from stepper.cli.output import Reporter
 from stepper.engine.capabilities import Cuts, WholeRun
 from stepper.engine.frame import Stop
@@ -105,7 +94,7 @@ class DiffOptions(Options):
             help="the one that you doubt; without it, a script is run twice, "
             "and a model is run both node by node and whole",
         )
-        add_tolerances(parser, "the dtypes")
+        parser.add_tolerances("the dtypes")
         parser.add_argument(
             "--runtime",
             choices=["openvino"],
@@ -124,11 +113,11 @@ class DiffOptions(Options):
             metavar="FILE.png",
             help="draw the error of each tensor, or of each quantised layer",
         )
-        add_module(parser)
-        add_report(parser)
-        add_commands(parser)
-        add_model(parser)
-        add_workers(parser)
+        parser.add_module()
+        parser.add_report()
+        parser.add_commands()
+        parser.add_model()
+        parser.add_workers()
         return parser
 
 

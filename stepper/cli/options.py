@@ -123,10 +123,144 @@ def refuse(options: Mapping[str, object], kind_of_file: str) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser that raises an error on a wrong command line, where argparse would exit."""
+    """A parser that can add each group of shared options. It raises where argparse would exit."""
 
     def error(self, message: str) -> NoReturn:
         raise StepperError(f"{message}. See: {self.prog} --help")
+
+    def add_commands(self) -> None:
+        """Add `-c`."""
+        self.add_argument(
+            "-c",
+            "--command",
+            action="append",
+            default=[],
+            help="run this prompt command first; may be repeated",
+        )
+
+    def add_model(self) -> None:
+        """Add the options that say how to open a model file, and what to feed it."""
+        self.add_argument(
+            "--memory-limit",
+            type=_size,
+            metavar="SIZE",
+            help="the most memory that stored tensors may take, such as 2G",
+        )
+        self.add_argument(
+            "--signature", metavar="NAME", help="which signature of a SavedModel to open"
+        )
+        self.add_argument(
+            "--provider",
+            action="append",
+            metavar="NAME",
+            help="use this onnxruntime execution provider, such as CUDA",
+        )
+        self.add_argument(
+            "--custom-ops",
+            action="append",
+            metavar="LIBRARY",
+            help="load this library of custom ONNX ops",
+        )
+        feeds = self.add_argument_group(
+            "feeds",
+            "The model's inputs. "
+            "One with no feed and no saved example is made up from a fixed seed.",
+        )
+        feeds.add_argument(
+            "--feed",
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="set one input to a .npy file or an expression",
+        )
+        feeds.add_argument(
+            "--feeds",
+            type=Path,
+            metavar="FILE.npz",
+            help="read inputs from an archive; check, diff and precision also take a folder",
+        )
+        feeds.add_argument(
+            "--dim",
+            action="append",
+            default=[],
+            type=_dimension,
+            metavar="NAME=N",
+            help="the size of a named dimension in made-up inputs",
+        )
+
+    def add_module(self) -> None:
+        """Add `--module`."""
+        self.add_argument(
+            "--module",
+            metavar="CLASS",
+            help="watch only the calls in which this PyTorch module runs",
+        )
+
+    def add_file(self) -> None:
+        """Add the model or script, and the options that choose what of it to run."""
+        self.add_argument(
+            "file",
+            type=Path,
+            help="a Python script, a model (.onnx, .pt2, .keras, .pb, SavedModel) or a saved call",
+        )
+        self.add_argument(
+            "--fetch",
+            action="append",
+            metavar="NAME",
+            help="compute this tensor instead of the model's outputs",
+        )
+        self.add_module()
+        self.add_argument(
+            "--from",
+            dest="first_call",
+            type=positive,
+            metavar="N",
+            help="start at a script's call N; earlier calls run unchecked",
+        )
+        self.add_argument(
+            "--backward",
+            action="store_true",
+            help="add the backward pass to a .pt2 model that returns a loss",
+        )
+
+    def add_tolerances(self, dtype: str) -> None:
+        """Add `--rtol` and `--atol`. The help says that their defaults depend on `dtype`."""
+        default = f"the default depends on {dtype}"
+        self.add_argument(
+            "--rtol", type=_tolerance, metavar="R", help=f"the relative tolerance; {default}"
+        )
+        self.add_argument(
+            "--atol", type=_tolerance, metavar="A", help=f"the absolute tolerance; {default}"
+        )
+
+    def add_workers(self) -> None:
+        """Add `--jobs` and `--scheduler`."""
+        workers = self.add_argument_group(
+            "workers", "These work through a folder of feeds in parallel."
+        )
+        either = workers.add_mutually_exclusive_group()
+        either.add_argument("--jobs", type=positive, metavar="N", help="use N local processes")
+        either.add_argument(
+            "--scheduler", metavar="ADDRESS", help="use the Dask cluster at this address"
+        )
+
+    def add_report(self, *, has_finding: bool = True) -> None:
+        """Add the ways to output a report and, if it `has_finding`, to save or open that call."""
+        self.add_argument(
+            "--html", type=Path, metavar="FILE.html", help="write the report as a web page to share"
+        )
+        if has_finding:
+            self.add_argument(
+                "--save",
+                type=Path,
+                metavar="FOLDER",
+                help="save the call and the report in a new folder, to open later",
+            )
+        self.add_argument("--json", action="store_true", help="print the report as JSON")
+        if has_finding:
+            self.add_argument(
+                "-i", "--interactive", action="store_true", help="open the prompt at the finding"
+            )
 
 
 def _size(text: str) -> int:
@@ -148,141 +282,3 @@ def _tolerance(text: str) -> float:
         if 0 <= float(text) < float("inf"):
             return float(text)
     raise argparse.ArgumentTypeError(f"{text} is not a number of 0 or more")
-
-
-def add_commands(parser: Parser) -> None:
-    """Add `-c`."""
-    parser.add_argument(
-        "-c",
-        "--command",
-        action="append",
-        default=[],
-        help="run this prompt command first; may be repeated",
-    )
-
-
-def add_model(parser: Parser) -> None:
-    """Add the options that say how to open a model file, and what to feed it."""
-    parser.add_argument(
-        "--memory-limit",
-        type=_size,
-        metavar="SIZE",
-        help="the most memory that stored tensors may take, such as 2G",
-    )
-    parser.add_argument(
-        "--signature", metavar="NAME", help="which signature of a SavedModel to open"
-    )
-    parser.add_argument(
-        "--provider",
-        action="append",
-        metavar="NAME",
-        help="use this onnxruntime execution provider, such as CUDA",
-    )
-    parser.add_argument(
-        "--custom-ops",
-        action="append",
-        metavar="LIBRARY",
-        help="load this library of custom ONNX ops",
-    )
-    feeds = parser.add_argument_group(
-        "feeds",
-        "The model's inputs. One with no feed and no saved example is made up from a fixed seed.",
-    )
-    feeds.add_argument(
-        "--feed",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="set one input to a .npy file or an expression",
-    )
-    feeds.add_argument(
-        "--feeds",
-        type=Path,
-        metavar="FILE.npz",
-        help="read inputs from an archive; check, diff and precision also take a folder",
-    )
-    feeds.add_argument(
-        "--dim",
-        action="append",
-        default=[],
-        type=_dimension,
-        metavar="NAME=N",
-        help="the size of a named dimension in made-up inputs",
-    )
-
-
-def add_module(parser: Parser) -> None:
-    """Add `--module`."""
-    parser.add_argument(
-        "--module", metavar="CLASS", help="watch only the calls in which this PyTorch module runs"
-    )
-
-
-def add_file(parser: Parser) -> None:
-    """Add the model or script, and the options that choose what of it to run."""
-    parser.add_argument(
-        "file",
-        type=Path,
-        help="a Python script, a model (.onnx, .pt2, .keras, .pb, SavedModel) or a saved call",
-    )
-    parser.add_argument(
-        "--fetch",
-        action="append",
-        metavar="NAME",
-        help="compute this tensor instead of the model's outputs",
-    )
-    add_module(parser)
-    parser.add_argument(
-        "--from",
-        dest="first_call",
-        type=positive,
-        metavar="N",
-        help="start at a script's call N; earlier calls run unchecked",
-    )
-    parser.add_argument(
-        "--backward",
-        action="store_true",
-        help="add the backward pass to a .pt2 model that returns a loss",
-    )
-
-
-def add_tolerances(parser: Parser, dtype: str) -> None:
-    """Add `--rtol` and `--atol`. `dtype` is what the help says that their defaults depend on."""
-    default = f"the default depends on {dtype}"
-    parser.add_argument(
-        "--rtol", type=_tolerance, metavar="R", help=f"the relative tolerance; {default}"
-    )
-    parser.add_argument(
-        "--atol", type=_tolerance, metavar="A", help=f"the absolute tolerance; {default}"
-    )
-
-
-def add_workers(parser: Parser) -> None:
-    """Add `--jobs` and `--scheduler`."""
-    workers = parser.add_argument_group(
-        "workers", "These work through a folder of feeds in parallel."
-    )
-    either = workers.add_mutually_exclusive_group()
-    either.add_argument("--jobs", type=positive, metavar="N", help="use N local processes")
-    either.add_argument(
-        "--scheduler", metavar="ADDRESS", help="use the Dask cluster at this address"
-    )
-
-
-def add_report(parser: Parser, *, has_finding: bool = True) -> None:
-    """Add the ways to output a report and, if it `has_finding`, to save or inspect that call."""
-    parser.add_argument(
-        "--html", type=Path, metavar="FILE.html", help="write the report as a web page to share"
-    )
-    if has_finding:
-        parser.add_argument(
-            "--save",
-            type=Path,
-            metavar="FOLDER",
-            help="save the call and the report in a new folder, to open later",
-        )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    if has_finding:
-        parser.add_argument(
-            "-i", "--interactive", action="store_true", help="open the prompt at the finding"
-        )

@@ -14,15 +14,7 @@ from stepper.analysis.precision.search import Interrupted, plan_precision
 from stepper.cli.data_sets import DataSet, SkippedFeed
 from stepper.cli.feeds import is_data_set
 from stepper.cli.models import ModelFiles
-from stepper.cli.options import (
-    Options,
-    Parser,
-    add_model,
-    add_report,
-    add_tolerances,
-    add_workers,
-    is_script,
-)
+from stepper.cli.options import Options, Parser, is_script
 from stepper.cli.output import Reporter
 from stepper.engine.run import Run
 from stepper.errors import StepperError
@@ -63,10 +55,10 @@ class PrecisionOptions(Options):
             metavar="OUT.onnx",
             help="convert all other nodes, check the new model and write it",
         )
-        add_tolerances(parser, "--to")
-        add_report(parser, has_finding=False)
-        add_model(parser)
-        add_workers(parser)
+        parser.add_tolerances("--to")
+        parser.add_report(has_finding=False)
+        parser.add_model()
+        parser.add_workers()
         return parser
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepper.cli.models import ModelFiles
-from stepper.cli.options import Options, Parser, add_commands, add_file, add_model
+from stepper.cli.options import Options, Parser
 from stepper.cli.output import Reporter
 from stepper.engine.host import Step
 from stepper.errors import OpError
@@ -51,9 +51,9 @@ class StepOptions(Options):
             "A debugger for tensor graphs. Opens a prompt on a model, or on a script's first call.",
         )
         parser.add_argument("--version", action="version", version=f"stepper {__version__}")
-        add_file(parser)
-        add_commands(parser)
-        add_model(parser)
+        parser.add_file()
+        parser.add_commands()
+        parser.add_model()
         tracing = parser.add_argument_group(
             "tracing",
             "With --trace or --tensorboard and no -c, stepper runs to the end and opens no prompt.",
