@@ -48,10 +48,10 @@ class UnrolledModels:
     def segments(self) -> Segments:
         """The candidate's run on the reference's values, which has yet to begin."""
         return Segments(
-            self._reference, self._candidate, self.codes, self.outputs, {}, self._may_pair
+            self._reference, self._candidate, self.codes, self.outputs, {}, self._may_match
         )
 
-    def _may_pair(self, ours: Tensor, theirs: Tensor) -> bool:
+    def _may_match(self, ours: Tensor, theirs: Tensor) -> bool:
         """A loop that settles has much the same values in each pass, so only like passes pair."""
         mine, other = self._passes[ours.node], self._passes[theirs.node]
         return mine == other or not (mine and other and mine[0][0] == other[0][0])
@@ -72,8 +72,8 @@ class UnrolledModels:
         for segment, layer in layers.of_segment.items():
             site = self.site_of(segment.core)
             # An output pairs even if rounding has led to another number of passes.
-            is_other_iteration = not self._may_pair(
-                segment.end, layers.segments.pairs[segment.end].tensor
+            is_other_iteration = not self._may_match(
+                segment.end, layers.segments.matches[segment.end].theirs
             )
             if site.path and not (segment.is_explained or is_other_iteration):
                 by_node.setdefault(site.node, []).append(layer)

@@ -71,10 +71,10 @@ def fault_cause(layers: Layers, segment: Segment) -> str | None:
 
 def _other_inputs(segments: Segments, segment: Segment) -> str | None:
     """An input that has the value of a tensor which does not lead to this one in the reference."""
-    reference, end = segments.reference, segments.pairs[segment.end].tensor
+    reference, end = segments.reference, segments.matches[segment.end].theirs
     behind = upstream([end])
     for tensor in segment.inputs:
-        theirs = segments.pairs[tensor].tensor
+        theirs = segments.matches[tensor].theirs
         if not any(equal.node in behind for equal in reference.equals(theirs)):
             value = f"the value of the reference's {theirs.name}"
             return f"it takes {tensor.name}, which has {value}, and that does not lead here"
@@ -82,8 +82,8 @@ def _other_inputs(segments: Segments, segment: Segment) -> str | None:
 
 
 def _as_diff_finds_it(segments: Segments, segment: Segment) -> str | None:
-    reference, theirs = segments.reference, segments.pairs[segment.end].tensor
-    nodes = nodes_between(reference, [segments.pairs[t].tensor for t in segment.inputs], theirs)
+    reference, theirs = segments.reference, segments.matches[segment.end].theirs
+    nodes = nodes_between(reference, [segments.matches[t].theirs for t in segment.inputs], theirs)
     with suppress(StepperError):
         expected = Unrolled(reference, nodes or [theirs.node], [theirs], None).call
         actual = Unrolled(segments, segment.nodes, [segment.end], None).call

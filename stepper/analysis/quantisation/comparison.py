@@ -22,7 +22,7 @@ from stepper.analysis.quantisation.bodies import UnrolledModels
 from stepper.analysis.quantisation.causes import fault_cause, misread_codes, rounding_cause
 from stepper.analysis.quantisation.codes import Codes, is_quantised
 from stepper.analysis.quantisation.layers import Layers, RankedLayer, layers_to_keep, rank
-from stepper.analysis.quantisation.match import Segments, with_faults_paired
+from stepper.analysis.quantisation.match import Segments, with_faults_matched
 from stepper.analysis.quantisation.noise import ExpectedOutput, ExpectedOutputs
 from stepper.analysis.quantisation.segments import Segment
 from stepper.analysis.report import Report, Site, about, called, report_error
@@ -172,7 +172,7 @@ class QuantisedComparison(Comparison):
         return report
 
     def _layers(self, segments: Segments) -> Layers:
-        segments = with_faults_paired(segments.advance(self._watch), self._watch)
+        segments = with_faults_matched(segments.advance(self._watch), self._watch)
         for segment in segments.ending_in.values():
             segment.is_explained &= not misread_codes(segments, segment)
         return Layers(segments)

@@ -15,7 +15,7 @@ import numpy as np
 from stepper.analysis.diff.sides import on_outputs, share_of_memory, stand_in
 from stepper.analysis.quantisation.match import Segments
 from stepper.analysis.quantisation.noise import ExpectedOutputs, Powers, is_signal, powers
-from stepper.analysis.quantisation.segments import Segment
+from stepper.analysis.quantisation.segments import Segment, as_theirs
 from stepper.analysis.report.quantisation import EXACT_DB, LayerNoise
 from stepper.closure import reach
 from stepper.engine.frame import Frame, Stop, in_turn
@@ -205,7 +205,7 @@ def _in_own_run(
 
 def _measure(segments: Segments, layer: Layer) -> tuple[LayerError, Array]:
     """A layer's noise, and the reference's value with just that noise in it."""
-    segment, pair, grid = layer.segment, segments.pairs[layer.end], segments.grid_of(layer.end)
+    segment, match, grid = layer.segment, segments.matches[layer.end], segments.grid_of(layer.end)
     own = {tensor: segments.real(codes) for tensor, codes in layer.rounded.items()}
     coded = segments.rounded_inputs(segment)
     trial = segments.replay(
@@ -221,9 +221,9 @@ def _measure(segments: Segments, layer: Layer) -> tuple[LayerError, Array]:
 
     # Codes that the layer before wrote have that layer's noise, which must not count twice.
     inherited = {t: v for t, v in coded.items() if t in segments.codes.written and t not in own}
-    expected = segments.as_reference(pair, inherited)
-    on_grid = segments.as_reference(pair, coded | own)
-    in_range = segments.as_reference(pair, inherited | _clipped(segments, layer))
+    expected = segments.as_reference(match, inherited)
+    on_grid = segments.as_reference(match, coded | own)
+    in_range = segments.as_reference(match, inherited | _clipped(segments, layer))
     noise = LayerError(
         powers(expected, actual),
         powers(expected, on_grid).noise,
@@ -250,9 +250,9 @@ def _cost(
     segments: Segments, outputs: ExpectedOutputs, ours: Tensor, value: Array, watch: Stop | None
 ) -> float:
     """The outputs' signal-to-noise ratio when the reference has this value for one tensor."""
-    reference, pair = segments.reference, segments.pairs[ours]
-    value = pair.as_theirs(value)
-    results: dict[Tensor, Value] = {pair.tensor: value}
+    reference, match = segments.reference, segments.matches[ours]
+    value = as_theirs(reference, match, value)
+    results: dict[Tensor, Value] = {match.theirs: value}
     wanted = set(segments.outputs.values())
 
     def collect(frame: Frame, tensor: Tensor) -> None:
@@ -260,10 +260,10 @@ def _cost(
             results[tensor] = reference.backend.to_numpy(frame.value(tensor))
 
     successors = reference.closure.successors
-    later = reach(successors[pair.tensor.node], successors.__getitem__)
+    later = reach(successors[match.theirs.node], successors.__getitem__)
     # Noise can change a decision, and so make a node fail.
     with suppress(StepperError):
-        trial = reference.replay(reference.closure.sorted(later), {pair.tensor: value})
+        trial = reference.replay(reference.closure.sorted(later), {match.theirs: value})
         trial.advance(in_turn(on_outputs(collect), watch))
         return outputs.snr_db({o: results[t] for o, t in segments.outputs.items() if t in results})
     return -EXACT_DB
@@ -370,7 +370,7 @@ def _outputs_with(
         segment = segments.ending_in.get(tensor)
         if segment is not None and segment in floats:
             inputs = {earlier: take(frame, earlier) for earlier in segment.inputs}
-            value = segments.as_reference(segments.pairs[tensor], inputs)
+            value = segments.as_reference(segments.matches[tensor], inputs)
             grid = codes.grid_of(frame, tensor)
             stored = stand_in(frame, tensor, value if grid is None else grid.encode(value))
             frame.substitute(tensor.node, tensor.slot, stored)

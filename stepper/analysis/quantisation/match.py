@@ -6,21 +6,23 @@ reference's value, so each step runs on the reference's own inputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import layouts, with_masks_of
+from stepper.analysis.diff.layouts import TensorView, views, with_masks_of
+from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.sides import Reference, Side, is_weight, made_from, stand_in
 from stepper.analysis.diff.signatures import pair_inputs
 from stepper.analysis.quantisation.codes import Codes, QuantGrid
 from stepper.analysis.quantisation.noise import NudgedRuns, powers
 from stepper.analysis.quantisation.segments import (
-    Counterpart,
     Segment,
+    as_ours,
+    as_theirs,
     following,
     nodes_between,
     recomputed,
@@ -48,17 +50,18 @@ _FEW_ELEMENTS, _ROOM_FOR_FEW = 64, 9
 class ValuedMatch(NamedTuple):
     """A tensor of the reference that a step may end in."""
 
-    counterpart: Counterpart
+    match: Match
     #: Its value on the inputs that the step had, in the candidate's layout.
     expected: Array
-    #: Whether a name or an op says so too.
+    #: Whether the two have the same name, or come from the same op on the same inputs.
     is_in_place: bool
+    is_reshaped: bool = False
 
 
 class PossibleMatch(NamedTuple):
     """An option without its value, which would hold memory for the rest of the run."""
 
-    counterpart: Counterpart
+    match: Match
     is_in_place: bool
 
 
@@ -71,17 +74,17 @@ class Segments(Side):
         candidate: Run,
         codes: Codes,
         outputs: Mapping[Tensor, Tensor],
-        guesses: Mapping[Tensor, Counterpart],
-        may_pair: Callable[[Tensor, Tensor], bool],
+        guesses: Mapping[Tensor, Match],
+        may_match: Callable[[Tensor, Tensor], bool],
     ) -> None:
         """The `outputs`, and the tensors in `guesses`, pair whatever their values are.
 
-        `may_pair` takes one of the candidate's tensors and one of the reference's.
+        `may_match` takes one of the candidate's tensors and one of the reference's.
         """
         super().__init__(candidate, muted=True)
         self.reference, self.codes, self.outputs, self.guesses = reference, codes, outputs, guesses
-        self.may_pair = may_pair
-        self.pairs: dict[Tensor, Counterpart] = {}
+        self.may_match = may_match
+        self.matches: dict[Tensor, Match] = {}
         #: The step that ends in each tensor that pairs, in order. An input has none.
         self.ending_in: dict[Tensor, Segment] = {}
         #: For tensors that pair with nothing or not with their namesake: what they may be.
@@ -96,14 +99,21 @@ class Segments(Side):
         graphs = self.reference.closure.graph, self.closure.graph
         for ours, theirs in pair_inputs(*graphs).items():
             is_used = ours in self.closure.tensors and theirs in self.reference.sizes
-            if is_used and (array := self.array(ours)) is not None:
-                self.pairs[ours] = Counterpart(theirs, array.shape, array.shape)
+            if is_used and self.array(ours) is not None:
+                self.matches[ours] = Match(ours, theirs)
         # An injected tensor's node is skipped, so it would never come up.
         for tensor in self.in_order(self.run.root.overrides.keys() & self.closure.tensors):
-            self._pair(tensor)
+            self._match(tensor)
         self.run.advance(in_turn(self.precision.note, self._after, watch))
         del self._nudged
         return self
+
+    def with_guess(self, match: Match) -> Segments:
+        """A new run, yet to begin, in which this match is taken whatever the values say."""
+        guesses = {**self.guesses, match.ours: match}
+        return Segments(
+            self.reference, self.call, self.codes, self.outputs, guesses, self.may_match
+        )
 
     def real(self, tensor: Tensor) -> Array:
         """The real values of a tensor that pairs."""
@@ -115,8 +125,7 @@ class Segments(Side):
 
     def reference_value(self, tensor: Tensor) -> Array:
         """The reference's value for a tensor that pairs, in the candidate's layout."""
-        pair = self.pairs[tensor]
-        return pair.as_ours(np.asarray(self.reference.value(pair.tensor)))
+        return self._value_of(self.matches[tensor])
 
     def rounded_inputs(self, segment: Segment) -> dict[Tensor, Array]:
         """The real values of the inputs that a step has only on a grid."""
@@ -125,22 +134,23 @@ class Segments(Side):
         floats = {t: self.real(t) for t in segment.inputs if t in inner}
         return coded | {t: QuantGrid.spanning(array).rounded(array) for t, array in floats.items()}
 
-    def as_reference(self, counterpart: Counterpart, inputs: Mapping[Tensor, Array]) -> Array:
+    def as_reference(self, match: Match, inputs: Mapping[Tensor, Array]) -> Array:
         """What the reference's nodes make of these values for some of the candidate's tensors."""
-        values = {self.pairs[t].tensor: self.pairs[t].as_theirs(v) for t, v in inputs.items()}
-        return counterpart.as_ours(recomputed(self.reference, counterpart.tensor, values))
+        reference, matches = self.reference, self.matches
+        values = {matches[t].theirs: as_theirs(reference, matches[t], v) for t, v in inputs.items()}
+        return as_ours(reference, match, recomputed(reference, match.theirs, values))
 
     def their_nodes(self, segment: Segment, end: Tensor | None = None) -> list[Node]:
         """The reference's nodes that a step does the work of, if possible without the layouts."""
-        starts = [self.pairs[tensor].tensor for tensor in segment.inputs]
-        end = end or self.pairs[segment.end].tensor
+        starts = [self.matches[tensor].theirs for tensor in segment.inputs]
+        end = end or self.matches[segment.end].theirs
         nodes = nodes_between(self.reference, starts, end) or [end.node]
         return [node for node in nodes if not traits_of(node).layout] or nodes
 
     def is_decomposed(self, segment: Segment, end: Tensor | None = None) -> bool:
         """Whether a step may be the parts of an op that the reference has in one node."""
         first, *later = self.their_nodes(segment, end)
-        is_input = any(self.pairs[tensor].tensor.node is first for tensor in segment.inputs)
+        is_input = any(self.matches[tensor].theirs.node is first for tensor in segment.inputs)
         is_split = len(segment.compute_nodes) > 1 and first.word not in _SINGLE_OPS and not is_input
         return is_split and all(node.word in _CLAMPS for node in later)
 
@@ -148,13 +158,13 @@ class Segments(Side):
         if not frame.path:
             self._nudged.advance(node)
             for tensor in node.outputs:
-                self._pair(tensor)
+                self._match(tensor)
 
-    def _pair(self, ours: Tensor) -> None:
+    def _match(self, ours: Tensor) -> None:
         codes, frame = self.codes, self.run.root
         is_output = ours in self.outputs
         is_passed_over = ours in codes.static or ours in codes.unreadable
-        if ours in self.pairs or (is_passed_over and not is_output):
+        if ours in self.matches or (is_passed_over and not is_output):
             return
         actual, segment = codes.real(frame, ours), self._segment_to(ours)
         if actual is None or segment is None or not (is_output or actual.size):
@@ -162,7 +172,7 @@ class Segments(Side):
         options = self._options(segment, actual)
         if options and self._is_accepted(segment, options[0], actual):
             self._take(segment, options[0], actual)
-            same_named = [o for o in options if self._has_same_name(segment, o.counterpart.tensor)]
+            same_named = [o for o in options if self._has_same_name(segment, o.match.theirs)]
             if same_named and powers(same_named[0].expected, actual).db < _LEAST_DB:
                 self.doubtful[ours] = _as_guesses(o for o in same_named if o is not options[0])
             return
@@ -178,7 +188,7 @@ class Segments(Side):
                 return None
             is_run = node in self.run.root.done
             for tensor in self.closure.inputs_of(node) if is_run else ():
-                if tensor in self.pairs:
+                if tensor in self.matches:
                     inputs[tensor] = None
                 elif tensor not in self.codes.static and tensor.node not in seen:
                     seen.add(tensor.node)
@@ -190,41 +200,47 @@ class Segments(Side):
     def _options(self, segment: Segment, actual: Array) -> list[ValuedMatch]:
         """The likeliest of the reference's tensors, the nearest in value first."""
         ranked = sorted(
-            self._counterparts(segment, actual), key=lambda each: self._doubt(segment, each, actual)
+            self._proposals(segment, actual), key=lambda each: self._doubt(segment, each, actual)
         )
         if not (inputs := self.rounded_inputs(segment)):
             return ranked
         likeliest = [*ranked[:2], *[each for each in ranked[2:] if each.is_in_place][:3]]
-        redone = {option.counterpart: option for option in ranked}
+        redone = {option.match: option for option in ranked}
         for option in likeliest:
             # A tensor that the step does not lead to may not take its inputs at all.
             with suppress(StepperError):
-                expected = self.as_reference(option.counterpart, inputs)
-                redone[option.counterpart] = option._replace(expected=expected)
+                expected = self.as_reference(option.match, inputs)
+                redone[option.match] = option._replace(expected=expected)
         return sorted(redone.values(), key=lambda each: self._doubt(segment, each, actual))
 
-    def _counterparts(self, segment: Segment, actual: Array) -> Iterator[ValuedMatch]:
-        if (guess := self.guesses.get(segment.end)) is not None:
-            yield ValuedMatch(
-                guess, guess.as_ours(np.asarray(self.reference.value(guess.tensor))), True
-            )
+    def _proposals(self, segment: Segment, actual: Array) -> Iterator[ValuedMatch]:
+        """Each nearby tensor of the reference, in the layout that is nearest to `actual`."""
+        ours = segment.end
+        if (guess := self.guesses.get(ours)) is not None:
+            yield ValuedMatch(guess, self._value_of(guess), True)
             return
-        is_output = segment.end in self.outputs
+        is_output = ours in self.outputs
         for theirs in self._nearby(segment, actual.size):
             array = self.reference.array(theirs)
             if array is None or not (is_output or is_float(array.dtype) == is_float(actual.dtype)):
                 continue
+            if is_output:
+                view = TensorView()
+            elif segment.is_conversion:
+                # It has the layout of its input.
+                view = self.matches[segment.inputs[0]].their_view
+                view = view if view.axes else next(views(array.shape, actual.shape))
+            else:
+                view = _best_view(array, actual)
             is_in_place = is_output or segment.is_conversion or self._is_in_place(segment, theirs)
-            views = [array] if is_output else [*layouts(array, actual.shape)]
-            is_passed_on = segment.is_conversion and not is_output
-            turn = self.pairs[segment.inputs[0]].turn if is_passed_on else _best_turn(views, actual)
-            shape = array.shape if is_output else actual.shape
-            yield ValuedMatch(
-                Counterpart(theirs, array.shape, shape, turn), views[turn], is_in_place
-            )
+            match = Match(ours, theirs, their_view=view)
+            yield ValuedMatch(match, view.of(array), is_in_place, array.shape != actual.shape)
+
+    def _value_of(self, match: Match) -> Array:
+        return np.asarray(match.their_view.of(np.asarray(self.reference.value(match.theirs))))
 
     def _nearby(self, segment: Segment, size: int) -> list[Tensor]:
-        reference, starts = self.reference, [self.pairs[t].tensor for t in segment.inputs]
+        reference, starts = self.reference, [self.matches[t].theirs for t in segment.inputs]
         if segment.end in self.outputs:
             return [self.outputs[segment.end]]
         if segment.is_conversion:
@@ -239,7 +255,7 @@ class Segments(Side):
         if not any(is_float(self.real(tensor).dtype) for tensor in segment.inputs):
             unfound = (t for t, n in reference.sizes.items() if n == size and t not in self._found)
             nearby += islice(unfound, _MOST_OPTIONS)
-        return [t for t in dict.fromkeys(nearby) if self.may_pair(segment.end, t)]
+        return [t for t in dict.fromkeys(nearby) if self.may_match(segment.end, t)]
 
     def _has_same_name(self, segment: Segment, theirs: Tensor) -> bool:
         is_cores = theirs.node.name == self.codes.float_name(segment.core)
@@ -253,7 +269,7 @@ class Segments(Side):
         is_first = segment.core is segment.compute_nodes[0] and theirs not in self._found
         if not is_first or theirs.node.word != self.codes.word(segment.core):
             return False
-        equals = (self.reference.equals(self.pairs[tensor].tensor) for tensor in segment.inputs)
+        equals = (self.reference.equals(self.matches[tensor].theirs) for tensor in segment.inputs)
         return all(any(t in theirs.node.inputs for t in each) for each in equals)
 
     def _doubt(
@@ -264,8 +280,11 @@ class Segments(Side):
             # However much is clipped at the top, the other end tells whether there was a ReLU.
             return powers(option.expected, actual).noise, False, False
         ratio = _sampled(option.expected, actual)
-        is_reshaped = option.counterpart.their_shape != actual.shape
-        return ratio * (0.9 if option.is_in_place else 1), not option.is_in_place, is_reshaped
+        return (
+            ratio * (0.9 if option.is_in_place else 1),
+            not option.is_in_place,
+            option.is_reshaped,
+        )
 
     # Whether it is that
 
@@ -278,14 +297,12 @@ class Segments(Side):
         allowed *= _ROOM_FOR_FEW if actual.size < _FEW_ELEMENTS else 1
         if grid is not None and expected.shape == actual.shape:
             # Clipped, a step's own input can look much like its result.
-            is_input = any(
-                self.pairs[t].tensor is option.counterpart.tensor for t in segment.inputs
-            )
+            is_input = any(self.matches[t].theirs is option.match.theirs for t in segment.inputs)
             if option.is_in_place or not is_input:
                 error = powers(grid.clipped(expected), actual)
             allowed += grid.step_power(actual)
-        rtol, atol = max(self.reference.precision[option.counterpart.tensor], self.precision[ours])
-        atol = self.reference.fitted(self.precision[ours], option.counterpart.tensor).atol
+        rtol, atol = max(self.reference.precision[option.match.theirs], self.precision[ours])
+        atol = self.reference.fitted(self.precision[ours], option.match.theirs).atol
         allowed += rtol**2 * measured.signal + atol**2 * actual.size
         is_near = measured.db >= _LEAST_DB
         segment.is_explained = error.noise <= allowed or (
@@ -307,24 +324,24 @@ class Segments(Side):
             return True
         # Clipping is seen where it happens, unless that is within one op of the reference's.
         clips = any(not self._clipped.isdisjoint(node.outputs) for node in segment.nodes)
-        return clips and self.is_decomposed(segment, option.counterpart.tensor)
+        return clips and self.is_decomposed(segment, option.match.theirs)
 
     def _lacks_bias(self, segment: Segment, option: ValuedMatch) -> bool:
         """Whether the candidate has yet to add a bias that the reference's op includes."""
         return (
             segment.rounds
-            and option.counterpart.tensor.node.word in ("conv", "gemm", "linear", "batch_norm")
+            and option.match.theirs.node.word in ("conv", "gemm", "linear", "batch_norm")
             and _is_biased_next(segment.end, self.codes)
             and not any(
                 node.word == "add" and any(map(is_weight, node.inputs))
-                for node in option.counterpart.tensor.consumers
+                for node in option.match.theirs.consumers
             )
         )
 
     def _take(self, segment: Segment, option: ValuedMatch, actual: Array) -> None:
         ours, frame = segment.end, self.run.root
-        self.pairs[ours], self.ending_in[ours] = option.counterpart, segment
-        self._found.add(option.counterpart.tensor)
+        self.matches[ours], self.ending_in[ours] = option.match, segment
+        self._found.add(option.match.theirs)
         right = self.reference_value(ours)
         if right.shape == actual.shape and ours not in frame.given:
             grid = self.grid_of(ours)
@@ -334,7 +351,7 @@ class Segments(Side):
 
 
 def _as_guesses(options: Iterable[ValuedMatch]) -> list[PossibleMatch]:
-    return [PossibleMatch(option.counterpart, option.is_in_place) for option in options]
+    return [PossibleMatch(option.match, option.is_in_place) for option in options]
 
 
 def _sampled(expected: Array, actual: Array) -> float:
@@ -345,13 +362,14 @@ def _sampled(expected: Array, actual: Array) -> float:
     return min(powers(actual.flat[::stride], expected.flat[::stride]).ratio, 1.0)
 
 
-def _best_turn(views: Sequence[Array], actual: Array) -> int:
+def _best_view(array: Array, actual: Array) -> TensorView:
     """The plainest layout, unless another is far nearer. Mere noise is as near to any."""
-    if len(views) == 1:
-        return 0
-    distances = [_sampled(view, actual) for view in views]
+    options = [*views(array.shape, actual.shape)]
+    if len(options) == 1:
+        return options[0]
+    distances = [_sampled(view.of(array), actual) for view in options]
     best = int(np.argmin(distances))
-    return best if 2 * distances[best] < distances[0] else 0
+    return options[best if 2 * distances[best] < distances[0] else 0]
 
 
 def _reaches_bounds(grid: QuantGrid, values: Array) -> bool:
@@ -374,31 +392,20 @@ _MOST_IN_PLACE, _MOST_IN_A_SEGMENT = 3, 6
 _OPTIONS_EACH = 3
 
 
-def with_faults_paired(segments: Segments, watch: Stop | None) -> Segments:
+def with_faults_matched(segments: Segments, watch: Stop | None) -> Segments:
     """The steps when each faulty one has its place too, and so ends in the reference's value.
 
     A guess at such a place is proved if rounding then explains more of the steps after it.
     """
-    tried: set[tuple[Tensor, Counterpart]] = set()
+    tried: set[Match] = set()
     while len(tried) < _MOST_TRIALS:
-        untried = ((t, o) for t, o in _suspects(segments) if (t, o.counterpart) not in tried)
-        tensor, option = next(untried, (None, None))
-        if tensor is None or option is None:
+        option = next((each for each in _suspects(segments) if each.match not in tried), None)
+        if option is None:
             break
-        tried.add((tensor, option.counterpart))
-        theirs, guesses = (
-            option.counterpart.tensor,
-            {**segments.guesses, tensor: option.counterpart},
-        )
+        tried.add(option.match)
+        theirs = option.match.theirs
         with suppress(OpError):
-            trial = Segments(
-                segments.reference,
-                segments.call,
-                segments.codes,
-                segments.outputs,
-                guesses,
-                segments.may_pair,
-            )
+            trial = segments.with_guess(option.match)
             before, after = (
                 _explained(each) - {theirs} for each in (segments, trial.advance(watch))
             )
@@ -410,16 +417,16 @@ def with_faults_paired(segments: Segments, watch: Stop | None) -> Segments:
 def _explained(segments: Segments) -> set[Tensor]:
     """The reference's tensors that the candidate has, but for rounding."""
     return {
-        segments.pairs[end].tensor
+        segments.matches[end].theirs
         for end, segment in segments.ending_in.items()
         if segment.is_explained
     }
 
 
-def _suspects(segments: Segments) -> Iterator[tuple[Tensor, PossibleMatch]]:
+def _suspects(segments: Segments) -> Iterator[PossibleMatch]:
     """Tensors that may be where a fault starts, each with what it may stand for."""
     doubtful = {tensor: options for tensor, options in segments.doubtful.items() if options}
-    in_place = ((t, o) for t, options in doubtful.items() for o in options if o.is_in_place)
+    in_place = (o for options in doubtful.values() for o in options if o.is_in_place)
     yield from islice(in_place, _MOST_IN_PLACE)
     for segment in segments.ending_in.values():
         # A long step has room for much rounding, in which a fault can hide.
@@ -427,13 +434,13 @@ def _suspects(segments: Segments) -> Iterator[tuple[Tensor, PossibleMatch]]:
         if not segment.is_explained or (has_room and not segments.is_decomposed(segment)):
             inside = (t for node in segment.nodes for t in node.outputs if t in doubtful)
             for tensor in islice(inside, _MOST_IN_A_SEGMENT):
-                yield from ((tensor, option) for option in _likeliest(segments, doubtful[tensor]))
+                yield from _likeliest(segments, doubtful[tensor])
 
 
 def _likeliest(segments: Segments, options: list[PossibleMatch]) -> list[PossibleMatch]:
     """A wrong value says little of what it should be, so the place counts most."""
-    found = {pair.tensor for pair in segments.pairs.values()}
+    found = {match.theirs for match in segments.matches.values()}
     position = segments.reference.closure.position
-    fresh = [option for option in options if option.counterpart.tensor not in found]
-    earliest = sorted(fresh, key=lambda option: position[option.counterpart.tensor.node])
+    fresh = [option for option in options if option.match.theirs not in found]
+    earliest = sorted(fresh, key=lambda option: position[option.match.theirs.node])
     return [*(o for o in fresh if o.is_in_place), *earliest[:_OPTIONS_EACH], *fresh[:1]]

@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 
-from stepper.analysis.diff.layouts import layouts
+from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.sides import Reference, ahead, made_from
 from stepper.analysis.quantisation.codes import Codes
 from stepper.closure import reach
@@ -79,29 +78,21 @@ class Segment:
 _MOST_VISITED = 300
 
 
-class Counterpart(NamedTuple):
-    """The reference's tensor for one of the candidate's, and how to lay one out as the other."""
+def as_ours(reference: Reference, match: Match, array: Array) -> Array:
+    """A value of `match.theirs` in the candidate's layout. One of another shape stays as it is."""
+    view = match.their_view
+    if view.is_identity or array.shape != np.shape(reference.value(match.theirs)):
+        return array
+    return np.asarray(view.of(array))
 
-    tensor: Tensor
-    their_shape: tuple[int, ...]
-    our_shape: tuple[int, ...]
-    #: Which of `layouts` it is.
-    turn: int = 0
 
-    def as_ours(self, array: Array) -> Array:
-        """An array in the reference's layout, as a view in the candidate's."""
-        if array.shape != self.their_shape:
-            return array
-        return next(islice(layouts(array, self.our_shape), self.turn, None), array)
-
-    def as_theirs(self, array: Array) -> Array:
-        """An array in the candidate's layout, in the reference's."""
-        is_alike = self.our_shape == self.their_shape and not self.turn
-        if is_alike or array.shape != self.our_shape or array.size != np.prod(self.their_shape):
-            return array
-        theirs = np.empty(self.their_shape, array.dtype)
-        self.as_ours(theirs)[...] = array
-        return theirs
+def as_theirs(reference: Reference, match: Match, array: Array) -> Array:
+    """A value of `match.ours` in the reference's layout. One of another shape stays as it is."""
+    if array.shape != match.their_view.shape:
+        return array
+    theirs = np.empty(np.shape(reference.value(match.theirs)), array.dtype)
+    match.their_view.of(theirs)[...] = array
+    return theirs
 
 
 def following(reference: Reference, starts: Iterable[Tensor], size: int, most: int) -> list[Tensor]:
