@@ -1,4 +1,4 @@
-"""A model as one flat fx graph in which no op alters its arguments."""
+"""Builds a model's graph from the fx graph that `torch.export` gives."""
 
 from __future__ import annotations
 
@@ -237,6 +237,7 @@ class _Scope(NodeFactory):
         self.order_draws(node)
 
     def _blank_or_fixed(self, source: fx.Node) -> Any:
+        """What an fx node is among an op's arguments: a blank for a tensor, or a fixed value."""
         value = self.values[source]
         return Blank() if isinstance(value, Tensor) else value
 

@@ -1,4 +1,4 @@
-"""Records a model, if need be together with autograd's own backward pass."""
+"""Builds a model's graph by recording one call, which can include autograd's backward pass."""
 
 from __future__ import annotations
 

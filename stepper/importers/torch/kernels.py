@@ -1,4 +1,4 @@
-"""Kernels: torch's ops with every fixed argument in place. Each is data, and so can be saved."""
+"""What torch's nodes compute. No kernel alters its arguments, and each can be saved."""
 
 from __future__ import annotations
 
@@ -23,8 +23,13 @@ from stepper.importers.torch.tensors import matches_fingerprint
 _KEEP_MORE_FOR_GRADIENTS = ("_sparse_mm_reduce_impl",)
 
 
+# Where a graph's state lives
+
+
 @dataclass
 class VariableStore:
+    """A variable's value, which lives in one of the model's own parameters or buffers."""
+
     tensor: Callable[[], torch.Tensor]
     #: Whether the graph updates it. Only then does a read need a copy.
     updated: bool
@@ -42,7 +47,7 @@ class VariableStore:
 
 @dataclass(frozen=True)
 class GeneratorStore:
-    """A generator of the model's own, or the default one of a device."""
+    """A random generator's state. The source is a generator, or a device for its default one."""
 
     source: torch.Generator | torch.device
 
@@ -61,6 +66,9 @@ class GeneratorStore:
     @classmethod
     def default(cls, device: torch.device) -> GeneratorStore:
         return cls(torch.default_generator if device.type == "cpu" else device)
+
+
+# Calling an op
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,9 +237,15 @@ def _copied(value: Any) -> Any:
     return None if value is None else copy_in_place_of(value)
 
 
+# The other kernels
+
+
 @dataclass(eq=False, slots=True)
 class RandomKernel:
-    """A kernel that also takes and gives a generator's state, and leaves the generator alone."""
+    """Makes a random op pure: it takes a generator's state too, and gives the next state.
+
+    The real generator is put back afterwards.
+    """
 
     generator: GeneratorStore
     compute: Kernel
@@ -244,6 +258,17 @@ class RandomKernel:
             return (*self.compute(*values[:-1])[: self.outputs], generator.read())
         finally:
             generator.write(before)
+
+
+@dataclass(eq=False, slots=True)
+class SeededKernel:
+    """Runs a random op from the generator state that it was recorded with."""
+
+    drawing: RandomKernel
+    state: torch.Tensor
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        return self.drawing(*values, self.state)[:-1]
 
 
 @dataclass(eq=False, slots=True)
@@ -272,19 +297,8 @@ def copy_to_variable(read: Value, new: Value, stored: Value) -> Sequence[Value]:
 
 
 @dataclass(eq=False, slots=True)
-class SeededKernel:
-    """Draws the numbers that an op drew, from the state that its generator then had."""
-
-    drawing: RandomKernel
-    state: torch.Tensor
-
-    def __call__(self, *values: Value) -> Sequence[Value]:
-        return self.drawing(*values, self.state)[:-1]
-
-
-@dataclass(eq=False, slots=True)
 class ViewKernel:
-    """Reads a layout from memory in which several values were written in turn."""
+    """Writes its inputs to new memory in the layouts of `pieces`, and reads `wanted` from it."""
 
     wanted: Layout
     pieces: Sequence[Layout]
@@ -295,7 +309,7 @@ class ViewKernel:
 
 @dataclass(eq=False, slots=True)
 class ZeroingKernel:
-    """Leaves out the places of a tensor that the call did not write to."""
+    """Gives its input with zeros where `stale` is true, to leave out NaNs that are no fault."""
 
     stale: torch.Tensor
 
@@ -305,15 +319,18 @@ class ZeroingKernel:
 
 @dataclass(eq=False, slots=True)
 class ReadKernel:
-    """A value that Python read. The tape holds only the path that Python then took."""
+    """Checks that a value which Python read, as by `item()`, is the same in a replay.
+
+    Python may have branched on it, and the tape holds only the branch that was taken.
+    """
 
     node: Node
-    #: The op that gave Python some numbers, with those, or else the fingerprint of a whole tensor.
+    #: The op that read some numbers, and those numbers. With no op, a whole tensor's fingerprint.
     op: OpKernel | None
     recorded: Any
     #: Whether another value is an error, and not just a warning.
     must_match: bool
-    #: The share by which floats may be off, as they are on another kind of device.
+    #: The relative error allowed for floats, which round differently on another kind of device.
     tolerance: float = 0.0
 
     def __call__(self, *values: Value) -> Sequence[Value]:
@@ -344,7 +361,7 @@ class ReadKernel:
 
 @dataclass(eq=False, slots=True)
 class FailingKernel:
-    """Fails as the program did."""
+    """Raises an error: the program's own, or one that says why an op cannot be replayed."""
 
     error: Exception
 

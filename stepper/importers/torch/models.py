@@ -51,6 +51,8 @@ class ModelGraph(NamedTuple):
 
 
 class TorchModel(ABC):
+    """What `st.load` opens: named variables, named example inputs, and a way to call them."""
+
     def __init__(
         self, name: str, tensors: Iterable[tuple[str, torch.Tensor]], inputs: Mapping[str, Value]
     ) -> None:
@@ -121,6 +123,8 @@ class TorchModel(ABC):
 
 
 class ModuleModel(TorchModel):
+    """An `nn.Module`, with the arguments that it is to be called with."""
+
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]):
         self._module = module
         name = type(module).__name__
@@ -195,6 +199,8 @@ class ModuleModel(TorchModel):
 
 
 class ExportedModel(TorchModel):
+    """An `ExportedProgram`, from `torch.export` or from a `.pt2` file."""
+
     def __init__(self, exported: ExportedProgram, leaves: Sequence[Any] | None, name: str) -> None:
         """`leaves` has an example for each of the program's flat arguments."""
         self._exported = exported
@@ -264,6 +270,7 @@ class ExportedModel(TorchModel):
 
 
 def is_input(spec: InputSpec) -> bool:
+    """Whether a placeholder of an exported program is one that can be fed."""
     return spec.kind is InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument)
 
 
@@ -275,6 +282,7 @@ def fixed_value(exported: ExportedProgram, spec: InputSpec) -> Value:
 
 
 def private_copy(value: Value) -> Value:
+    """A copy that a call may alter. It requires a gradient if the original does."""
     if not isinstance(value, torch.Tensor):
         return value
     return value.detach().clone().requires_grad_(value.requires_grad)

@@ -1,4 +1,4 @@
-"""What an fx node's op is and does, read from its schema."""
+"""What torch's ops are and do, read from their schemas."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ FILE_OPS = frozenset(("from_file", "save", "load_tensor"))
 _UNINITIALIZED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
+#: An argument's position, and its name in case it is given by keyword.
+ArgumentSlot: TypeAlias = tuple[int, str]
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+# These write their running statistics, although their schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
+_TRAINING = ("training", "use_input_stats")
+# These read memory by absolute position, or change only how a tensor sees it.
+_LAYOUT_ONLY = ("as_strided", "resize", "resize_as", "lift_fresh", "record_stream")
+# These give the buffers that they write to another size, if those are still empty.
+_RESIZING = ("_fused_moving_avg_obs_fq_helper",)
+# Only autograd or a checking wrapper calls these, so a wrong shape makes them overrun their memory.
+_TRUSTS_SHAPES = re.compile("backward|batch_norm|weight_norm|rnn|lstm|attention|embedding_bag|ctc")
 
 
 def full_name(op: Any) -> str:
@@ -27,11 +39,16 @@ def full_name(op: Any) -> str:
 
 
 def bare_name(op: Any) -> str:
+    """An op's name with no namespace or overload, such as `add`."""
     return str(op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.__name__)
 
 
 def meaning(op: Any) -> str:
+    """An op's kind in `engine.traits`, such as `matmul` for `bmm`."""
     return traits.meaning(bare_name(op))
+
+
+# Exported ops
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
@@ -59,6 +76,7 @@ def attributes(node: fx.Node) -> dict[str, Any]:
 
 
 def nodes_in(argument: Any) -> list[fx.Node]:
+    """The fx nodes in an argument, which may be nested."""
     found: list[fx.Node] = []
     fx.map_arg(argument, found.append)
     return found
@@ -85,6 +103,7 @@ def is_detach_in_place(op: Any) -> bool:
 
 
 def alters_arguments(node: fx.Node) -> bool:
+    """Whether the node's op works in place."""
     op = node.target
     if not isinstance(op, OpOverload) or is_detach_in_place(op):
         return False
@@ -119,24 +138,12 @@ def is_assertion(op: Any) -> bool:
     return any(word in bare_name(op) for word in ("assert", "constrain", "check"))
 
 
-#: An argument's position, and its name in case it is given by keyword.
-ArgumentSlot: TypeAlias = tuple[int, str]
-
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
-# These write their running statistics, although their schemas do not say so.
-_STATISTICS = ("running_mean", "running_var")
-_TRAINING = ("training", "use_input_stats")
-# These read memory by absolute position, or change only how a tensor sees it.
-_RELOCATING = ("as_strided", "resize", "resize_as", "lift_fresh", "record_stream")
-# These give the buffers that they write to another size, if those are still empty.
-_RESIZING = ("_fused_moving_avg_obs_fq_helper",)
-# Only autograd or a checking wrapper calls these, so a wrong shape makes them overrun their memory.
-_TRUSTS_SHAPES = re.compile("backward|batch_norm|weight_norm|rnn|lstm|attention|embedding_bag|ctc")
+# Recorded ops
 
 
 @dataclass(slots=True)
 class OpFacts:
-    """One op, as far as recording and replaying it go."""
+    """What recording and replaying need to know of one op."""
 
     op: Any
     kernel: Callable[..., Any]
@@ -147,11 +154,11 @@ class OpFacts:
     outs: tuple[str, ...] = ()
     #: The written arguments that may have another size afterwards.
     resizes: tuple[ArgumentSlot, ...] = ()
-    #: The flag without which it writes nothing.
+    #: For a norm, the `training` argument, without which it writes no running statistics.
     training: ArgumentSlot | None = None
     #: The arguments in which it can hide a NaN or an Inf that matters.
     hides: tuple[ArgumentSlot, ...] = ()
-    #: Whether it hides them only when it gives integers or booleans.
+    #: Whether it is a cast, which hides them only if it gives integers or booleans.
     converts: bool = False
     #: Whether a sum of squares can overflow inside it, and leave its results finite.
     normalises: bool = False
@@ -169,7 +176,7 @@ class OpFacts:
     #: Whether it hands a number or a truth value to Python.
     is_read: bool = False
     #: Whether it neither takes nor gives tensors, as the profiler's do, or only points a tensor at
-    #: some memory. If that came from a file or another process, it arrives when it is first read.
+    #: some memory. Such an op is not recorded.
     is_bookkeeping: bool = False
 
     #: Whether noting its arguments and its result is all that there is to do.
@@ -188,7 +195,7 @@ class OpFacts:
         self.is_simple = not any(needs)
 
     def outgoing(self, args: Sequence[Any]) -> Sequence[Any]:
-        """The arguments of a read or a collective that leave the call, and so are results."""
+        """The arguments that a read hands to Python or a collective sends. They are results."""
         return args[self.only_receives :]
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[ArgumentSlot, ...]:
@@ -203,7 +210,7 @@ class OpFacts:
 
 
 def argument_at(slot: ArgumentSlot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The argument in this place, or None if it was left out."""
+    """The argument in a slot, or None if it was left out."""
     position, name = slot
     return args[position] if position < len(args) else kwargs.get(name)
 
@@ -228,7 +235,7 @@ def _read_schema(op: Any) -> OpFacts:
     tensors = [a for a in schema.arguments if "Tensor" in str(a.type)]
     writes = [a.name for a in tensors if a.alias_info is not None and a.alias_info.is_write]
     gives = [str(result.type) for result in schema.returns]
-    only_changes_layout = base in _RELOCATING or torch.Tag.inplace_view in op.tags
+    only_changes_layout = base in _LAYOUT_ONLY or torch.Tag.inplace_view in op.tags
     is_collective, training = op.namespace in _COLLECTIVES, None
     if not writes and "running_mean" in slots and not name.endswith(("backward", "functional")):
         training = next((slots[flag] for flag in _TRAINING if flag in slots), None)

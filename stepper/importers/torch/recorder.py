@@ -1,4 +1,4 @@
-"""Records one call of a module or a function."""
+"""`st.record`: records one call of a module or a function, and can undo that call."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def record(
 
 
 class _UndoingObserver(Observer):
-    """Notes how each thing was before the call first changed it, on a stack that puts it back."""
+    """An observer that pushes, on `undo`, the way to put back each thing that the call changes."""
 
     def __init__(self, tape: Tape, undo: ExitStack) -> None:
         super().__init__(tape)

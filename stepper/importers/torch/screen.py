@@ -1,4 +1,8 @@
-"""Brings numbers from a device to Python, with one wait for all that have been asked for."""
+"""Screens tensors for NaN and Inf, and takes their norms, with one device sync for all.
+
+Work is queued on the device as tensors are added. The numbers come to Python together, when the
+first of them is needed.
+"""
 
 from __future__ import annotations
 
@@ -17,21 +21,29 @@ from stepper.importers.torch.tensors import (
     real_numbers,
 )
 
+_WIDE = (torch.float32, torch.float64)
+_kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
+_PLAIN_FLOATS = {
+    (kind, dtype, torch.strided, False, False)
+    for kind in (torch.Tensor, torch.nn.Parameter)
+    for dtype in _WIDE
+}
+_SUMMED = (torch.float32, torch.float64, torch.bfloat16)
 _is_cpu = attrgetter("is_cpu")
-# If nothing needs them for this long, they are fetched anyway, so that memory stays flat.
+# If this many are pending, they are fetched anyway, so that memory stays flat.
 _MAX_PENDING = 256
 
 
 class _Pending(threading.local):
     def __init__(self) -> None:
-        self.readings: list[DeviceScalars] = []
+        self.scalars: list[DeviceScalars] = []
 
 
-_waiting = _Pending()
+_pending = _Pending()
 
 
 class DeviceScalars:
-    """Some scalar tensors, which nothing may write to until their values have been taken."""
+    """Scalar tensors whose values are fetched later. Nothing may write to them until then."""
 
     __slots__ = ("_numbers", "_values")
 
@@ -41,54 +53,44 @@ class DeviceScalars:
         if are_on_cpu(numbers):
             self._numbers, self._values = (), [number.item() for number in numbers]
             return
-        _waiting.readings.append(self)
-        if len(_waiting.readings) > _MAX_PENDING:
+        _pending.scalars.append(self)
+        if len(_pending.scalars) > _MAX_PENDING:
             self._fetch_all()
 
     @property
     def values(self) -> list[float]:
-        """The numbers. If that takes a wait, it serves this thread's other readings too."""
+        """The numbers. The one sync that this may take fetches all that the thread has pending."""
         if self._values is None:
             self._fetch_all()
         assert self._values is not None
         return self._values
 
     def _fetch_all(self) -> None:
-        readings, _waiting.readings = {self, *_waiting.readings}, []
+        batch, _pending.scalars = {self, *_pending.scalars}, []
         by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for scalars in readings:
+        for scalars in batch:
             for number in scalars._numbers:
                 by_device.setdefault(number.device, []).append(number)
         fetched = {device: iter(torch.stack(each).tolist()) for device, each in by_device.items()}
-        for scalars in readings:
+        for scalars in batch:
             if scalars._values is None:
                 scalars._values = [next(fetched[number.device]) for number in scalars._numbers]
                 scalars._numbers = ()
 
 
 def are_on_cpu(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether there is no device to wait for."""
+    """Whether the values can be read at once, with no sync."""
     return all(map(_is_cpu, tensors))
 
 
-_WIDE = (torch.float32, torch.float64)
-_kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
-_USUAL = {
-    (kind, dtype, torch.strided, False, False)
-    for kind in (torch.Tensor, torch.nn.Parameter)
-    for dtype in _WIDE
-}
-_SUMMED = (torch.float32, torch.float64, torch.bfloat16)
-
-
 class Screen:
-    """Whether all the tensors that it has been shown were finite, and whether any held a NaN."""
+    """Says whether all the tensors added to it were finite, and whether any had a NaN."""
 
     def __init__(self) -> None:
         self._worst = 0.0
         self._waiting: list[torch.Tensor] = []
         self._unchanging: list[torch.Tensor] = []
-        #: What has been asked of the device: ends of ranges, and norms with their tensors.
+        #: What is queued on the device: minima and maxima, and norms with their tensors.
         self._ends: list[DeviceScalars] = []
         self._norms: list[tuple[DeviceScalars, list[torch.Tensor]]] = []
         self._bounded: list[tuple[float, DeviceScalars, float]] = []
@@ -102,7 +104,7 @@ class Screen:
         return screen
 
     def add(self, tensor: torch.Tensor) -> None:
-        """Take in one tensor, as it is now. Integers and booleans are passed over."""
+        """Add one tensor, as it is now. Integers and booleans are ignored."""
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return
@@ -120,13 +122,13 @@ class Screen:
             self._waiting += torch.aminmax(numbers)
 
     def add_bounded(self, low: float, tensor: torch.Tensor, high: float) -> None:
-        """Take in a tensor of floats in which a number at or beyond a bound counts as an Inf."""
+        """Add a tensor of floats, in which a number at or beyond a bound counts as an Inf."""
         numbers = real_numbers(tensor)
         if numbers.numel() and not numbers.is_meta:
             self._bounded.append((low, DeviceScalars(torch.aminmax(numbers)), high))
 
     def add_all(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Take in many tensors that nothing changes before `is_finite` is asked."""
+        """Add many tensors in one kernel. Nothing may write to them until the answer is read."""
         for tensor in tensors:
             if tensor.dtype in _SUMMED and is_dense(tensor) and not tensor.is_meta:
                 self._unchanging.append(tensor)
@@ -134,7 +136,7 @@ class Screen:
                 self.add(tensor)
 
     def enqueue(self) -> None:
-        """Have the device work out the answer, so that one wait can serve several screens."""
+        """Queue the work on the device now, so that one sync can serve several screens."""
         if self._unchanging:
             self._norms.append(
                 (DeviceScalars(private.norms_of(self._unchanging)), self._unchanging)
@@ -146,7 +148,7 @@ class Screen:
 
     @property
     def is_finite(self) -> bool:
-        """Waits for each device once."""
+        """Whether nothing added so far has a NaN or an Inf. As a rule it costs one sync."""
         return math.isfinite(self._settle())
 
     @property
@@ -154,6 +156,7 @@ class Screen:
         return math.isnan(self._settle())
 
     def _settle(self) -> float:
+        """NaN if any tensor had one, else Inf if any had one, and else 0."""
         if self._unchanging or self._waiting:
             self.enqueue()
         while self._norms:
@@ -173,7 +176,7 @@ class Screen:
 
 
 class Norms:
-    """The norms of some tensors as they are now. One that has no values to measure is left out."""
+    """The L2 norms of some tensors, by key. A lazy or a meta tensor is left out."""
 
     def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
         if are_plain_floats(tensors.values()):
@@ -187,13 +190,13 @@ class Norms:
 def are_plain_floats(tensors: Iterable[Any]) -> bool:
     """Whether these are all plain, dense tensors of float32 or float64."""
     try:
-        return _USUAL.issuperset(map(_kind_of, tensors))
+        return _PLAIN_FLOATS.issuperset(map(_kind_of, tensors))
     except AttributeError:
         return False
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Of a sharded tensor it is that of this process's part."""
+    """A tensor's L2 norm. For a sharded tensor, that of this process's shard."""
     parts = [] if torch.nn.parameter.is_lazy(tensor) else [*plain_parts(tensor)]
     if len(parts) != 1 or parts[0].is_meta or parts[0].dtype != tensor.dtype:
         return None

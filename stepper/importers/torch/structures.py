@@ -1,4 +1,4 @@
-"""What a module or a function is called with."""
+"""Finds the tensors and the plain values in what a function takes and returns."""
 
 from __future__ import annotations
 
@@ -20,6 +20,18 @@ from stepper.errors import StepperError
 from stepper.importers.torch.tensors import plain_parts
 from stepper.values.dtypes import Array
 
+_PLAIN = (int, float, str)
+# A longer sequence that begins with a number or a text is taken to hold no tensor.
+_LONG = 16
+# The bound also ends a structure that holds itself.
+_MOST_DEPTH = 6
+_PLAIN_TYPES = (int, float, complex, str, bytes, np.ndarray, np.generic)
+_COMPARED_AS_TEXT = (Enum, PurePath, range, slice, type)
+# These hold nothing, or only describe tensors that are compared themselves.
+_EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
+# An object can lead to all of the program, and each call of a script pays for the walk.
+_MOST_OBJECT_DEPTH, _MOST_VISITS = 32, 5000
+
 
 def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The `args` and `kwargs` of `st.load` and its like, as a tuple and a dict."""
@@ -33,15 +45,8 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...
     return tuple(args or ()), dict(kwargs or {})
 
 
-_PLAIN = (int, float, str)
-# A longer sequence that begins with a number or a text is taken to hold no tensor.
-_LONG = 16
-# The bound also ends a structure that holds itself.
-_MOST_DEPTH = 6
-
-
 def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torch.Tensor]]:
-    """The tensors in lists, tuples, mappings and dataclasses, each named by its way there."""
+    """The tensors in nested containers, each named by its path, such as `batch_labels`."""
     if type(value) is torch.Tensor:
         return [(name, value)]
     if isinstance(value, torch.Tensor):
@@ -69,17 +74,11 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-_PLAIN_TYPES = (int, float, complex, str, bytes, np.ndarray, np.generic)
-# These are compared by their text.
-_WRITTEN = (Enum, PurePath, range, slice, type)
-# These hold nothing, or only describe tensors that are compared themselves.
-_EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
-# An object can lead to all of the program, and each call of a script pays for the walk.
-_MOST_OBJECT_DEPTH, _MOST_VISITS = 32, 5000
-
-
 class ReturnValue:
-    """One result, taken apart. Each piece is named by its path, such as `result[1].loc`."""
+    """What a function returned, taken apart. Each item has a path, such as `result[1].loc`.
+
+    An object for which `took_part` is true, such as the model, is not looked into.
+    """
 
     def __init__(self, result: Any, took_part: Callable[[Any], bool]) -> None:
         #: The tensors in lists, tuples, mappings and dataclasses, which are the graph's outputs.
@@ -110,7 +109,7 @@ class ReturnValue:
             for number, part in enumerate(parts):
                 if in_object or id(part) not in self._output_ids:
                     self.attributes[f"{path}[{number}]" if number else path] = part
-        elif isinstance(value, _WRITTEN):
+        elif isinstance(value, _COMPARED_AS_TEXT):
             self._plain[path] = str(value)
         elif _is_plain(value):
             self._plain[path] = sorted(value) if isinstance(value, set | frozenset) else value
@@ -151,9 +150,11 @@ def _is_plain(value: Any) -> bool:
 
 
 def _key(key: Any, position: int) -> str:
-    """A key as a path has it. The text of a tensor or of an object differs from run to run."""
+    """A dict's key for a path, or its position if the key's text differs from run to run."""
     parts = key if isinstance(key, tuple) else (key,)
-    is_stable = all(part is None or isinstance(part, (*_PLAIN_TYPES, *_WRITTEN)) for part in parts)
+    is_stable = all(
+        part is None or isinstance(part, (*_PLAIN_TYPES, *_COMPARED_AS_TEXT)) for part in parts
+    )
     return repr(key if is_stable else position)
 
 

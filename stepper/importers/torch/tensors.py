@@ -1,4 +1,4 @@
-"""Values between torch's form and numpy's, and what a traced example says about a value."""
+"""Converts torch's tensors to and from numpy, and computes on tensors of any layout or dtype."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def largest_difference(first: torch.Tensor, second: torch.Tensor) -> float:
-    """As `Backend.largest_difference`."""
+    """The largest absolute difference, or Inf if the shapes, dtypes or NaNs differ."""
     a, b = _numbers(first), _numbers(second).to(first.device)
     if a.shape != b.shape or a.dtype != b.dtype:
         return math.inf
@@ -185,6 +185,9 @@ def tensor_like(array: Array, neighbours: Iterable[Any]) -> Layout:
     return layout._replace(dtype=dtype, device=layouts[0].device if layouts else layout.device)
 
 
+# Tensors of a running program
+
+
 def real_numbers(tensor: torch.Tensor) -> torch.Tensor:
     """The elements of a tensor of any kind, as a dense one of real numbers."""
     if private.is_zero_tensor(tensor):
@@ -209,7 +212,7 @@ def plain_parts(value: Any) -> list[torch.Tensor]:
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Two numbers by which a replayed value can be told from the real one: its sum and its size."""
+    """A tensor's sum and sum of magnitudes, by which a replay is checked against the real run."""
     if tensor.is_meta or tensor.is_quantized:
         return None
     is_real = tensor.is_floating_point() or not tensor.is_complex()
@@ -247,7 +250,7 @@ def nan_or_posinf(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unchanged_nonfinite(before: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
-    """Where a NaN or an Inf is as the call found it, as in the unfilled part of `torch.empty`."""
+    """Where a NaN or an Inf was there before a write too, as in the unfilled part of `empty`."""
     if before.layout is not torch.strided or before.is_nested:
         return None
     if not before.is_floating_point() or before.itemsize == 1:

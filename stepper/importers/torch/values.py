@@ -111,22 +111,23 @@ class TorchValues(Backend, FusedOps):
         return torch.load(file, weights_only=True)
 
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
-        return [] if node.compute is None else parts_of(partial(node.compute, *arguments))
+        return [] if node.compute is None else _inner_values(partial(node.compute, *arguments))
 
 
-def parts_of(call: Callable[[], object]) -> list[tuple[str, Value]]:
+def _inner_values(call: Callable[[], object]) -> list[tuple[str, Value]]:
+    """The kind and the result of each op inside a composite one, such as attention."""
     seen: list[tuple[str, Value]] = []
 
-    class Observer(TorchDispatchMode):
+    class InnerOps(TorchDispatchMode):
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             result = op(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
-                # A copy, since a later part may work in place.
+                # A copy, since a later op may work in place.
                 seen.append((ops.meaning(op), to_numpy(result.clone())))
             return result
 
-    with sdpa_kernel(SDPBackend.MATH), Observer():  # type: ignore[no-untyped-call]
+    with sdpa_kernel(SDPBackend.MATH), InnerOps():  # type: ignore[no-untyped-call]
         call()
     return seen

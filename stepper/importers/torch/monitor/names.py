@@ -93,7 +93,7 @@ def find_names(
 
 
 def _roots(objects: CallObjects, scope: Mapping[str, Any]) -> list[tuple[str, Module]]:
-    """The modules that hold all that were called. They get prefixes only if their names clash."""
+    """The fewest modules that contain all that ran, each with a prefix if their names clash."""
     in_scope = {name: value for name, value in scope.items() if isinstance(value, Module)}
     labels = {id(module): name for name, module in reversed(in_scope.items())}
     candidates = {

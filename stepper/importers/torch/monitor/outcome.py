@@ -1,4 +1,9 @@
-"""Screens all that a call has left behind: gradients, variables and other memory that it wrote."""
+"""Decides, with one device sync, whether a recorded call is clean and so needs no replay.
+
+- `has_clean_outcome` screens what the call leaves behind: gradients, variables and other writes.
+- `RetainedValues` finds NaNs that are no results yet, in tensors that the program still holds.
+- `update_bounds` proves that an optimizer's step cannot overflow, so that it need not be recorded.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +34,12 @@ from stepper.importers.torch.tensors import nan_or_posinf, plain_parts, unchange
 def has_clean_outcome(
     tape: Tape, objects: CallObjects, seen: WeakSet[Any], bounded: Sequence[torch.Tensor] = ()
 ) -> bool:
-    """Whether nothing in a call could matter. The `bounded` tensors are known to be finite.
+    """Whether a call has no NaN or Inf that could matter. `bounded` is known to be finite.
 
-    `seen` has the storages of the variables that earlier calls have looked at, and is added to.
+    A weight that the call only reads is screened once in the life of the program. `seen` has the
+    storages that were, and is added to.
     """
+    # A mask's -Inf is a fault in what is `strict`, and may be none in what is `lenient`.
     strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
     lenient: list[torch.Tensor] = []
     written: list[ExternalInput] = []
@@ -81,27 +88,27 @@ def has_clean_outcome(
 
 
 class RetainedValues:
-    """Finds the NaNs that a growing tape has made and the program has kept, reading it once."""
+    """The results of a tape's forward ops that the program still holds. Each is screened once."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._events_read = 0
         self._faulty: list[Ref] = []
-        self._asked: list[tuple[Screen, dict[Ref, torch.Tensor]]] = []
+        self._pending: list[tuple[Screen, dict[Ref, torch.Tensor]]] = []
 
     def enqueue(self) -> None:
-        """Have the device look at the new ones, ahead of a wait for something else."""
+        """Start screening those that are new, so that the next sync brings the answer too."""
         if tensors := {ref: t for ref in self._new_refs() if (t := current_value(ref)) is not None}:
             screen = Screen()
             screen.add_all([*tensors.values()])
             screen.enqueue()
-            self._asked.append((screen, tensors))
+            self._pending.append((screen, tensors))
 
     def have_nonfinite(self) -> bool:
         """Whether one of them has a NaN or a +Inf. A -Inf is likely to be a mask."""
         self.enqueue()
-        while self._asked:
-            screen, tensors = self._asked.pop()
+        while self._pending:
+            screen, tensors = self._pending.pop()
             if not screen.is_finite:
                 self._faulty += [ref for ref, t in tensors.items() if nan_or_posinf(t).any()]
             del screen, tensors
@@ -113,6 +120,7 @@ class RetainedValues:
         start, self._events_read = self._events_read, len(events)
         for event in events[start:]:
             # Every call pays for this. Most values are gone, and gradients are screened as results.
+            # Fields 0, 3 and 7 of a `TapeEntry` are its facts, its result and `gradient_of`.
             if type(event) is not tuple or event[7] is not None:
                 continue
             if (type(event[3]) is tuple and event[3][0]() is None) or event[0].is_uninitialized:
@@ -124,7 +132,7 @@ class RetainedValues:
 
 
 def screen_writes(screen: Screen, externals: Sequence[ExternalInput]) -> None:
-    """Show a screen what ops wrote to this memory, without the NaNs that were there already."""
+    """Screen what ops wrote to external inputs, leaving out the NaNs that were there before."""
     parts = [(each.saved[ref], now) for each in externals for ref, now in written_parts(each)]
     first_look = Screen()
     first_look.add_all([now for _, now in parts])
@@ -132,6 +140,8 @@ def screen_writes(screen: Screen, externals: Sequence[ExternalInput]) -> None:
         stale = unchanged_nonfinite(before, now)
         screen.add(now if stale is None else now.masked_fill(stale, 0))
 
+
+# Proving that an update cannot overflow
 
 _KNOWN = (optim.SGD, optim.Adam, optim.AdamW)
 _form_of = attrgetter("dtype", "shape", "device")
@@ -142,12 +152,12 @@ _SETTINGS = {
     "betas": (0, 1 - 1e-6),
     "eps": (1e-16, 1e3),
 }
-# A root is taken of these.
+# The step takes a square root of these, so they must not be negative.
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 class UpdateBounds(NamedTuple):
-    """The sizes of all that a step reads and writes. They stay on their device until asked."""
+    """The magnitudes of all that an optimizer's step reads. Only `hold` costs a sync."""
 
     tensors: list[Tensor]
     sizes: DeviceScalars
@@ -162,7 +172,12 @@ class UpdateBounds(NamedTuple):
 
 
 def update_bounds(optimizer: optim.Optimizer, weights: Norms) -> UpdateBounds | None:
-    """The bounds of the next step, if it is of a known kind. `weights` are measured already."""
+    """Measure what an optimizer's next step reads, or return None if it is of no known kind.
+
+    Recording a step means copying every parameter and all of the optimizer's state. Within the
+    limits above, the largest number in a step of SGD or Adam is under 1e38, and nothing is divided
+    by zero. `weights` has the norms of the parameters, which are measured already.
+    """
     if type(optimizer) not in _KNOWN or private.has_other_step_hooks(optimizer):
         return None
     groups, states = optimizer.param_groups, optimizer.state

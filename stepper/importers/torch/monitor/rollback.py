@@ -25,7 +25,7 @@ from stepper.importers.torch.traits import meaning
 
 
 def roll_back(tape: Tape, objects: CallObjects) -> None:
-    """Undo the tape's step, and any earlier write that left a NaN or a +Inf."""
+    """Undo all since the tape's savepoint, and any earlier write that left a NaN or a +Inf."""
     for mapping, contents in objects.bindings.values():
         mapping.clear()
         mapping.update(contents)

@@ -1,4 +1,8 @@
-"""Sorts the weights that a program trains into modules, and names those when asked."""
+"""Measures each training step for the history: its loss, and its weight and gradient norms.
+
+The norms are reported by module. They stay on their device until the step ends, and a module's name
+is worked out only if it is shown.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +27,18 @@ from stepper.importers.torch.structures import named_tensors
 from stepper.text import abridged, unique
 from stepper.training import StepStats
 
+# Calls that the prompt skips are measured for this share of the time, saved up to 0.1 s.
+_SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
 #: What says which weights are trained: an optimizer or, where there is none, an outermost module.
 WeightOwner: TypeAlias = Optimizer | Module
 
 
+# Grouping weights by module
+
+
 @dataclass(eq=False, slots=True)
 class ModuleGroup:
-    """Those of a module's own weights that one trainer has, or one weight that is no module's."""
+    """The weights of one module that one optimizer trains, or one weight that is in no module."""
 
     owner: ref[WeightOwner]
     #: Ids, since torch will not swap the contents of a tensor that has a weak reference.
@@ -41,14 +50,14 @@ class ModuleGroup:
 
 
 def weights_of(owner: WeightOwner) -> list[Tensor]:
-    """The weights that it trains at present."""
+    """The weights that an optimizer or a module trains at present."""
     if isinstance(owner, Module):
         return [weight for weight in owner.parameters() if weight.requires_grad]
     return [w for group in owner.param_groups for w in group["params"] if w.requires_grad]
 
 
 class ModuleGroups:
-    """The parts of a program. It keeps none of the program's objects alive."""
+    """A program's optimizers, and their weights by module. It keeps none of them alive."""
 
     def __init__(self) -> None:
         self._by_owner: WeakKeyDictionary[WeightOwner, dict[tuple[int, ...], ModuleGroup]] = (
@@ -65,16 +74,16 @@ class ModuleGroups:
         self._optimizers[optimizer] = None
 
     def optimizers(self) -> list[Optimizer]:
-        """Those that the program still has. Another thread may be adding one."""
+        """The optimizers that the program still has. Another thread may be adding one."""
         return [each for weak in self._optimizers.keyrefs() if (each := weak()) is not None]
 
     def register(self, owner: WeightOwner, objects: CallObjects) -> None:
-        """Find a new trainer's modules among those of this call."""
+        """Group a new owner's weights now, while this call's modules are at hand."""
         if owner not in self._groupings:
             self.of(owner, [*map(id, weights_of(owner))], objects)
 
     def of(self, owner: WeightOwner, ids: list[int], objects: CallObjects) -> list[ModuleGroup]:
-        """The parts of a trainer's weights, worked out again only if those are other ones."""
+        """The groups of an owner's weights, which are given by id. The answer is cached."""
         known = self._groupings.get(owner)
         if known is None or known[0] != ids:
             known = self._groupings[owner] = ids, [*self._split_by_module(owner, ids, objects)]
@@ -96,10 +105,11 @@ class ModuleGroups:
         yield from (self._interned(owner, (key,)) for key in unplaced)
 
     def _interned(self, owner: WeightOwner, ids: tuple[int, ...]) -> ModuleGroup:
+        """The one object for a group, since the history knows groups by their identity."""
         return self._by_owner.setdefault(owner, {}).setdefault(ids, ModuleGroup(ref(owner), ids))
 
     def names(self) -> dict[ModuleGroup, str]:
-        """What a call's graph calls each: its module's path, or else its weights' names."""
+        """Each group's name, as a graph has it: its module's path, or else its weights' names."""
         owned = {owner: [*groups.values()] for owner, groups in self._by_owner.copy().items()}
         modules = {id(owner): owner for owner in owned if isinstance(owner, Module)}
         optimizers = {id(optimizer): optimizer for optimizer in self.optimizers()}
@@ -130,12 +140,11 @@ def _with_own_weights(modules: Sequence[Module]) -> Iterator[tuple[Module, Itera
             yield child, private.own_parameters(child).values()
 
 
-# Calls that the prompt skips are measured for this share of the time, and can save up so much.
-_SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
+# Measuring a step
 
 
 class _WeightNorms(NamedTuple):
-    """The norms of a trainer's weights, or of their gradients."""
+    """The norm of each of an owner's weights, or of each of their gradients."""
 
     #: Whose each norm is, by the weight's id.
     weights: list[int]
@@ -151,11 +160,11 @@ class _WeightNorms(NamedTuple):
 
 
 class StepMeter:
-    """Takes one thread's measurements on their device. Only `read` needs their values."""
+    """Measures one thread's steps on their device. Only `read` costs a sync."""
 
     def __init__(self, groups: ModuleGroups) -> None:
         self._groups = groups
-        #: By the trainer's id. Gradients wait here for their optimizer's step, in whichever call.
+        #: By the owner's id. Gradients wait here for their optimizer's step, in whichever call.
         self._gradients: dict[int, _WeightNorms] = {}
         self._has_read = self._follows_a_gap = False
         self.begin(True)
@@ -169,7 +178,7 @@ class StepMeter:
         #: Whether a loss scaler has skipped this call's step.
         self._is_skipped = False
         self._weights: dict[WeightOwner, _WeightNorms] = {}
-        #: The trainers that have taken their gradients, so that no later pass counts for them.
+        #: The ids of the optimizers that have stepped. No later backward pass counts for them.
         self._stepped: set[int] = set()
         self._loss: Tensor | None = None
         self._loss_value: DeviceScalars | None = None
@@ -214,7 +223,7 @@ class StepMeter:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool, objects: CallObjects) -> Norms:
         """Measure what an optimizer is about to change. Returns its weights' norms."""
-        # It tries many weights in one step, of which only the first are those that are measured.
+        # L-BFGS evaluates many points in one step, and only the first is measured.
         self._uses_line_search |= isinstance(optimizer, LBFGS)
         if not has_closure:
             self._stepped.add(id(optimizer))
@@ -228,7 +237,7 @@ class StepMeter:
         self.measure_weights(optimizer)
 
     def measure_weights(self, owner: WeightOwner) -> Norms:
-        """The norms of a trainer's weights now. The call's first are those of its history."""
+        """The norms of an owner's weights now. The first in a call go into the history."""
         norms = Norms({id(weight): weight for weight in weights_of(owner)})
         self._weights.setdefault(owner, _WeightNorms([*norms.tensors], norms.scalars))
         return norms

@@ -23,7 +23,10 @@ from stepper.saving.saver import ReplayBackend
 
 
 class RecordedBackend(ReplayBackend, TorchValues):
-    """No run changes its variables or the program's. Only `write_back` reaches the program."""
+    """The backend of a recorded call. Every run starts from the values that the call began with.
+
+    No run changes the program's own tensors. Only `write_back` does.
+    """
 
     def __init__(self, recording: TapeRecording, name: str = "") -> None:
         with torch.no_grad():
@@ -33,10 +36,10 @@ class RecordedBackend(ReplayBackend, TorchValues):
         #: The node that the call ended at, if an op's failure ended it.
         self.failed = builder.failed
         self.starts = {state: value for state, (_, value) in builder.memory.variables.items()}
-        #: The tape's op or memory behind each tensor, by which a witness finds the real values.
+        #: The tape's op or memory behind each tensor, by which `TapeChecksums` finds its checksum.
         self.made_by, self.externals = builder.made_by, builder.memory.externals
         self._by_id = {id(named.tensor): named for named in recording.names.tensors}
-        self._memories = {} if recording.copies_memory else builder.memory.storages
+        self._storages = {} if recording.copies_memory else builder.memory.storages
         if builder.fingerprints:
             self._refuse_what_differs(builder.fingerprints)
 
@@ -45,7 +48,7 @@ class RecordedBackend(ReplayBackend, TorchValues):
         return super().resolve(self._by_id[id(key)].name if id(key) in self._by_id else key)
 
     def _refuse_what_differs(self, fingerprints: Mapping[Tensor, torch.Tensor | None]) -> None:
-        """Replay once, and have the first op that does not give its real values say so."""
+        """Replay once. The first op that gives other values than it really did is made to fail."""
 
         def differs(frame: Frame, node: Node) -> bool:
             for tensor in filter(fingerprints.__contains__, node.outputs):
@@ -71,11 +74,13 @@ class RecordedBackend(ReplayBackend, TorchValues):
         root, injected = run.root, run.context.overrides.get((), {})
         changed = reach(injected, lambda t: [out for node in t.consumers for out in node.outputs])
         with torch.inference_mode():
-            for key, memory in self._memories.items():
+            for key, storage in self._storages.items():
                 if (owner := key()) is None:
                     continue
-                views = [(layout, t) for layout, t in memory.views.items() if t in injected]
-                pieces = memory.pieces if changed.intersection(t for _, t in memory.pieces) else []
+                views = [(layout, t) for layout, t in storage.views.items() if t in injected]
+                pieces = (
+                    storage.pieces if changed.intersection(t for _, t in storage.pieces) else []
+                )
                 values = [
                     (layout, root.value(t).clone()) for layout, t in (*pieces, *views) if t.name
                 ]

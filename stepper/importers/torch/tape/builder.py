@@ -51,15 +51,19 @@ from stepper.importers.torch.tensors import shape_of
 from stepper.sources import belongs_to, read_markers
 from stepper.text import unique
 
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+# The most levels of `torch.func.grad` that are expected around one op.
+_MOST_LEVELS = 8
+
 
 class TapeBuilder:
-    """Goes through a tape once. Nodes get their names last, when it is known which are kept."""
+    """Makes the `graph` of a tape. Nodes are named last, once unused ones are gone."""
 
     def __init__(self, recording: TapeRecording, name: str = "") -> None:
         self.graph = Graph(name, sources_float=True)
         self.memory = TapeMemory(recording)
         self.graph.is_recording = not recording.is_model_graph
-        #: What the real run gave, for some outputs of each op.
+        #: The fingerprints of the real values, for the outputs that have one.
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
         #: The op that gave each tensor, and which of its results that was.
         self.made_by: dict[Tensor, tuple[TapeEntry, Ref]] = {}
@@ -72,7 +76,7 @@ class TapeBuilder:
         self._last_place: Any = None
         #: Each op's node, with the call in Python that it is part of.
         self._calls: list[tuple[Any, Node]] = []
-        self._places = OpLocator(recording)
+        self._locator = OpLocator(recording)
         self._build()
 
     def _build(self) -> None:
@@ -145,6 +149,7 @@ class TapeBuilder:
     def _add_read(
         self, name: str, op: str, inputs: list[Tensor], reader: OpKernel | None, recorded: Any
     ) -> None:
+        """Add a node for a value that Python read. Later ops wait for it, as Python did."""
         node = self.memory.node(name, op, [], inputs=inputs, role=Role.EFFECT, meaning="read")
         is_torchs = bool(node.trace) and belongs_to(node.trace[-1].file, "torch")
         must_match = self._recording.is_model_graph and not any(
@@ -159,7 +164,7 @@ class TapeBuilder:
 
     def _add_entry(self, entry: TapeEntry) -> None:
         facts = entry.facts
-        self.memory.where = self._places.enter(entry)
+        self.memory.where = self._locator.enter(entry)
         if facts.only_changes_layout and entry.error is None:
             if facts.name.startswith("resize"):
                 self.memory.storages[entry.args[0][0]].has_grown = True
@@ -181,6 +186,7 @@ class TapeBuilder:
             self._add_op(entry, inputs)
 
     def _add_op(self, entry: TapeEntry, inputs: list[Tensor]) -> None:
+        """Add an op's node. Its outputs are its new results, and then what it wrote to."""
         facts, written = entry.facts, written_refs(entry)
         results = {
             i: r for i, r in enumerate(flat(entry.result)) if type(r) is tuple and r not in written
@@ -191,7 +197,7 @@ class TapeBuilder:
             for r in results.values()
         )
         if results and is_known and not written:
-            # It only gave another name to what has one. Where a gradient is cut is worth knowing.
+            # It is a view that has a tensor already. Only a `detach` is worth a node of its own.
             if self.graph.is_recording and cuts_gradient(entry, self._last_place):
                 op = ops.full_name(facts.op)
                 self.memory.node(
@@ -217,11 +223,11 @@ class TapeBuilder:
         if entry.draw is not None:
             self._make_random(node, *entry.draw)
         for position, (ref, tensor) in enumerate(zip(refs, node.outputs, strict=False)):
-            memory = self.memory.storages.setdefault(ref[0], StorageState())
+            storage = self.memory.storages.setdefault(ref[0], StorageState())
             if ref[0] in fresh or position >= len(refs) - len(written):
-                memory.write(layout_in(ref), tensor)
+                storage.write(layout_in(ref), tensor)
             else:
-                memory.views.setdefault(layout_in(ref), tensor)
+                storage.views.setdefault(layout_in(ref), tensor)
         self._calls.append(((entry.place, id(entry.module)), node))
         if entry.error is not None:
             self.failed = node
@@ -229,7 +235,7 @@ class TapeBuilder:
             self.made_by[tensor] = entry, ref
             if entry.fingerprints and ref in entry.fingerprints:
                 self.fingerprints[tensor] = entry.fingerprints[ref]
-        self._places.note(entry, node)
+        self._locator.note(entry, node)
 
     def _add_rejected_call(self, rejected_call: RejectedCall) -> None:
         module = self._recording.names.modules.get(id(rejected_call.module), "")
@@ -253,13 +259,12 @@ class TapeBuilder:
                 RandomKernel(generator, node.compute, len(node.outputs)), state
             )
 
-    # Names
+    # The finished graph
 
     def _finish(self, first_node: int, scaler_overflows: set[Tensor]) -> None:
-        graph, results = (
-            self.graph,
-            [t for t in dict.fromkeys(self.memory.results) if t not in scaler_overflows],
-        )
+        """Fill the graph with the nodes from `first_node` on, and those of setup that matter."""
+        graph = self.graph
+        results = [t for t in dict.fromkeys(self.memory.results) if t not in scaler_overflows]
         own = [
             node for node in self.memory.nodes[first_node:] if node.role in (Role.OP, Role.EFFECT)
         ]
@@ -271,17 +276,7 @@ class TapeBuilder:
         )
         kept = upstream([*own, *results, *self._outputs, *sources])
         nodes = [node for node in self.memory.nodes if node in kept]
-        for tensor in self.memory.feeds:
-            if tensor in self._arguments:
-                tensor.node.name = self._arguments[tensor]
-            elif tensor.node.name in self._arguments.values():
-                # The name is to stand for the argument, also where an op has made that.
-                tensor.node.name += "_1"
-        if not self._recording.is_model_graph:
-            name_by_call(self._calls)
-        # The program's own names get first pick.
-        for node in sorted(nodes, key=lambda node: bool(node.computed_by) or node.op == "view"):
-            assign_name(node, graph)
+        self._assign_names(nodes)
         for node in nodes:
             graph.add(node)
         for tensor, name in self._arguments.items():
@@ -303,6 +298,19 @@ class TapeBuilder:
         )
         graph.targets = [*results, *own]
         graph.training = find_training(graph, self.memory, self._recording.names, graph.loss_scale)
+
+    def _assign_names(self, nodes: Sequence[Node]) -> None:
+        for tensor in self.memory.feeds:
+            if tensor in self._arguments:
+                tensor.node.name = self._arguments[tensor]
+            elif tensor.node.name in self._arguments.values():
+                # The name is to stand for the argument, also where an op has made that.
+                tensor.node.name += "_1"
+        if self.graph.is_recording:
+            name_by_call(self._calls)
+        # The program's own names get first pick.
+        for node in sorted(nodes, key=lambda node: bool(node.computed_by) or node.op == "view"):
+            assign_name(node, self.graph)
 
 
 def _like(ref: Ref) -> torch.Tensor | None:
@@ -335,18 +343,20 @@ def _kernel_of(entry: TapeEntry, kept: Sequence[int]) -> OpKernel:
     )
 
 
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
-_MOST_LEVELS = 8
+# What a node says of its op: where it ran, its name, and its attributes
 
 
 class OpLocator:
-    """Where each op is. One that autograd ran is where its forward op is."""
+    """Finds each op's source lines and module. A backward op gets those of its forward op.
+
+    Autograd numbers each forward op, and a backward op says which number it is the gradient of.
+    """
 
     def __init__(self, recording: TapeRecording) -> None:
         self._recording = recording
         self._forward: dict[int, Node] = {}
         self._last: TapeEntry | None = None
-        #: Autograd's numbers for the op that is being read.
+        #: The sequence numbers that autograd gave to the op that is being read.
         self._numbers = range(0)
 
     def enter(self, entry: TapeEntry) -> dict[str, Any]:
@@ -359,7 +369,7 @@ class OpLocator:
         return self._of(entry)
 
     def note(self, entry: TapeEntry, node: Node) -> None:
-        """Take in an op's node, whose gradient may follow."""
+        """Remember an op's node under its sequence numbers, for its backward ops to find."""
         for number in self._numbers if entry.gradient_of is None or entry.has_grad_enabled else ():
             # The gradient of a gradient belongs to the same forward op.
             self._forward.setdefault(number, node.forward or node)
@@ -383,17 +393,9 @@ class OpLocator:
             if earlier in self._forward:
                 return self._forward[earlier]
             if (entry := self._recording.earlier_ops.get(earlier)) is not None:
-                name, where = (
-                    entry.facts.name.strip("_"),
-                    self._of(entry._replace(gradient_of=None)),
-                )
-                meaning = traits.meaning(entry.facts.name)
-                return Node(
-                    f"{name} of the call before",
-                    ops.full_name(entry.facts.op),
-                    meaning=meaning,
-                    **where,
-                )
+                name, op = f"{entry.facts.name.strip('_')} of the call before", entry.facts.op
+                where = self._of(entry._replace(gradient_of=None))
+                return Node(name, ops.full_name(op), meaning=ops.meaning(op), **where)
         return None
 
 
@@ -409,7 +411,7 @@ def name_by_call(calls: Sequence[tuple[Any, Node]]) -> None:
 
 
 def meaning_of(entry: TapeEntry) -> str:
-    """An op's shared word. On a CPU, dropout draws its mask with a plain `bernoulli_`."""
+    """An op's kind in `engine.traits`. For some, the Python function that ran it decides."""
     word = traits.meaning(entry.facts.name)
     # The place of an exported program's op is its metadata, and no stack.
     if word not in ("bernoulli", "sort") or isinstance(entry.place, Mapping):
@@ -418,6 +420,7 @@ def meaning_of(entry: TapeEntry) -> str:
     if word == "sort":
         # It puts the NaNs last, where the ops that follow leave them.
         return "nanquantile" if called == "nanquantile" else word
+    # On a CPU, dropout draws its mask with a plain `bernoulli_`.
     return "dropout" if "dropout" in called or "attention" in called else word
 
 
@@ -432,7 +435,7 @@ def generator_digest(entry: TapeEntry) -> dict[str, str]:
 
 
 def cuts_gradient(entry: TapeEntry, last_place: Any) -> bool:
-    """Whether it is the program's own `detach`. Autograd's come with the op that they save for."""
+    """Whether an op is the program's own `detach`, and not one that autograd adds to an op."""
     if entry.facts.name != "detach" or entry.gradient_of is not None or entry.place == last_place:
         return False
     lines = lines_of(entry.place)
@@ -440,7 +443,7 @@ def cuts_gradient(entry: TapeEntry, last_place: Any) -> bool:
 
 
 def attributes(entry: TapeEntry) -> dict[str, Any]:
-    """The arguments that are no tensors, and for an op that indexes, the axes that it does."""
+    """An op's arguments that are no tensors. For an op that indexes, also the indexed axes."""
     facts = entry.facts
     arguments = dict(zip(facts.argument_names, entry.args, strict=False)) | entry.kwargs
     attrs = {name: ops.plain(value) for name, value in arguments.items() if not any(refs_in(value))}

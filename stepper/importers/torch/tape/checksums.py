@@ -1,4 +1,8 @@
-"""A tape that also keeps checksums, and knows where the memory that it is given came from."""
+"""Checksums of a call's real values, by which `diff` compares two processes without a replay.
+
+The tape here also tracks where each storage's contents came from, across calls, so that a
+difference in an input can be put down to a random draw, to the data, or to an earlier step.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ _OVERWRITING = ("copy", "fill", "zero")
 
 
 class _Provenance(NamedTuple):
-    """An `ValueOrigin`, before it is put into words."""
+    """A `ValueOrigin` in a form that is cheap to make for every op."""
 
     op: Any
     place: Stack
@@ -55,13 +59,14 @@ class _Provenance(NamedTuple):
         return ValueOrigin(op, str(line or ""), self.draw, self.is_carried)
 
 
+#: Of any value that the weights or a backward pass had a part in.
 _CARRIED = _Provenance(None, (), is_carried=True)
 #: By storage. It outlives the tapes, and each entry goes with its memory.
 _provenances: WeakKeyDictionary[Any, _Provenance] = WeakKeyDictionary()
 
 
 class ChecksumTape(Tape):
-    """With `checks_ops`, it has the checksum of all that each op gave, and not just the results."""
+    """A tape with checksums of the call's results and, with `checks_ops`, of every op's too."""
 
     def __init__(self, checks_ops: bool) -> None:
         super().__init__(is_verified=True)
@@ -96,7 +101,7 @@ class ChecksumTape(Tape):
         return super().run(facts, args, kwargs, module)
 
     def ref(self, tensor: torch.Tensor) -> Ref:
-        # In the first call too, the model's variables are given, however they were set up.
+        # Even in the first call, a variable is an input, and its initialization is left out.
         is_variable = type(tensor) is Parameter or id(tensor) in self._buffers
         if is_variable and self.setup_end is None and self.made(tensor):
             self._new.add(id(tensor))
@@ -166,6 +171,7 @@ class ChecksumTape(Tape):
         super()._complete(facts, args, kwargs, entry, result)
 
     def _note_draw(self, entry: TapeEntry) -> int | None:
+        """The checksum of the generator's state before an op, if the op really drew from it."""
         # Attention, and any op from outside torch, may draw or not.
         if entry.draw is None or torch.equal(entry.draw[0].read(), entry.draw[1]):
             return None
@@ -173,7 +179,7 @@ class ChecksumTape(Tape):
 
 
 def _provenance_of(entry: TapeEntry, taken: list[torch.Tensor], draw: int | None) -> _Provenance:
-    """How an op's results came to be: by the model, by a draw, or just by that op."""
+    """Where an op's results come from: the model's weights, a random draw, or just that op."""
     facts, is_in_model = entry.facts, entry.module is not None
     draws = draw is not None
     if facts.writes and (draws or traits.plain_name(facts.name) in _OVERWRITING):
@@ -192,6 +198,7 @@ def _provenance_of(entry: TapeEntry, taken: list[torch.Tensor], draw: int | None
 
 
 def _is_carried(tensor: torch.Tensor) -> bool:
+    """Whether the model computed a tensor, so that it holds the rounding of an earlier call."""
     return _CARRIED in map(_provenances.get, _storages(plain_parts(tensor)))
 
 
@@ -221,9 +228,10 @@ def checksum(tensor: torch.Tensor) -> int:
 
 @dataclass
 class TapeChecksums:
-    """The `Witness` of a call whose tape has just ended."""
+    """The `CallChecksums` of a tape that has just ended."""
 
     tape: ChecksumTape
+    #: Gives the call's variables, as `CallObjects.variables` does.
     variables: Callable[[], list[tuple[torch.Tensor, bool]]]
     has_updated: bool
     error: BaseException | None

@@ -1,4 +1,12 @@
-"""What a tape holds."""
+"""The three kinds of event on a tape, and how they refer to tensors and to source lines.
+
+- An `ExternalInput`: an op has taken memory that no op of the tape made.
+- A `TapeEntry`: an op has run.
+- A `TapeMark`: Python has done something with a tensor, such as return it or print it.
+
+A tape must not keep a tensor alive. So an event holds a `Ref`: a weak reference to the tensor's
+storage, and its layout there. Two views of one storage share a `Key`.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +34,14 @@ from stepper.sources import SourceLine, belongs_to, is_plumbing, is_users
 
 #: A weak reference to a storage, or to a tensor that is not dense. It is never reused for another.
 Key: TypeAlias = Any
-
-
 #: A key, and then the fields of a `Layout` if there is one. A plain tuple is much quicker to make.
 Ref: TypeAlias = tuple[Any, ...]
-
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 def ref_of(tensor: Tensor) -> Ref:
-    """The reference to a tensor as it is now."""
+    """The `Ref` of a tensor. One with no storage of its own, such as a sparse one, is its key."""
     try:
         return (
             weak(tensor.untyped_storage()),
@@ -58,7 +63,7 @@ def layout_in(ref: Ref) -> Layout | None:
 
 
 def refs_in(value: Any) -> Iterator[Ref]:
-    """The references in a recorded argument or result."""
+    """The `Ref`s in a recorded argument or result, which may be a nested list."""
     if type(value) is tuple:
         yield value
     elif type(value) is list:
@@ -68,12 +73,12 @@ def refs_in(value: Any) -> Iterator[Ref]:
 
 @dataclass(eq=False, slots=True)
 class ExternalInput:
-    """Memory that the tape did not make, from when an op first took it."""
+    """A storage that no op of the tape made, such as a weight or a batch. The tape holds it."""
 
     ref: Ref
     tensor: Tensor
     storage: torch.UntypedStorage | None
-    #: Whether a collective filled it, in which case it is that op's result.
+    #: Whether a collective such as `all_reduce` filled it. It then counts as that op's result.
     is_received: bool = False
     is_written: bool = False
     #: What each part held before it was first overwritten.
@@ -89,24 +94,27 @@ class ExternalInput:
 
 
 class TapeEntry(NamedTuple):
-    """One op. Each tensor in its arguments and results is a `Ref`, and each sequence a list."""
+    """One op that ran. In its arguments and result, a tensor is a `Ref` and a sequence a list.
+
+    The tape stores it as a plain tuple of these fields, which is quicker to make.
+    """
 
     facts: OpFacts
     args: list[Any]
     kwargs: dict[str, Any]
     result: Any
-    #: What the tape's `locate` gave.
+    #: Where it was called: a `Stack` or, in an exported program, the fx node's metadata.
     place: Any
     module: torch.nn.Module | None
-    #: Autograd's number for the op, and for the op that this one is part of the gradient of.
+    #: Autograd's next sequence number and, in a backward pass, that of the forward op.
     number: int
     gradient_of: int | None
     has_grad_enabled: bool
     #: The generator that it drew from, and that one's state before.
     draw: tuple[GeneratorStore, Tensor] | None
-    #: The written arguments as they were afterwards, if that can differ.
+    #: By name, the arguments that the op may have resized, such as `out`, as they were afterwards.
     outs: Any = None
-    #: On an exact tape: some results' fingerprints, and what uninitialized memory happened to hold.
+    #: On a verified tape: its results' fingerprints, and what an op such as `empty` gave.
     fingerprints: dict[Ref, Tensor | None] | None = None
     garbage: Tensor | None = None
     error: Exception | None = None
@@ -136,7 +144,7 @@ def current_value(ref: Ref) -> Tensor | None:
 
 
 def written_parts(external: ExternalInput) -> Iterator[tuple[Ref, Tensor]]:
-    """Each part of an arrival's memory that an op wrote to, as it is now."""
+    """Each part of an external input that an op wrote to, with what it holds now."""
     for ref in external.saved if external.is_written else ():
         tensor = external.tensor if layout_in(ref) is None else current_value(ref)
         if tensor is not None:
@@ -155,14 +163,18 @@ def written_refs(entry: TapeEntry) -> list[Any]:
     return [*refs_in([outs.get(p[1]) or argument_at(p, entry.args, entry.kwargs) for p in places])]
 
 
-#: For the innermost frame of torch, of another library and of the user, as far as there are such:
-#: its code and its place in the bytecode, innermost first. Autograd's own ops have none.
+# Source lines. These are noted for every op, and so are only worked out in full when needed.
+
+#: Up to three frames, innermost first: torch's, another library's and the user's. Each is a code
+#: object and then a position in its bytecode. The stack of an op that autograd runs is empty.
 Stack: TypeAlias = tuple[CodeType | int, ...]
 
 _PLUMBING, _TORCH, _LIBRARY, _USER = range(4)
 
 
 class _Owners(dict[str, int]):
+    """Whose code each source file is. It is a dict that fills itself, for speed."""
+
     def __missing__(self, file: str) -> int:
         if belongs_to(file, "torch"):
             owner = _TORCH
@@ -178,7 +190,7 @@ _owners = _Owners()
 
 
 def current_stack(frame: FrameType | None = None) -> Stack:
-    """The frames from this one outward, or from the one that called the op being recorded."""
+    """The `Stack` from a frame outward. By default, from the caller of the op being recorded."""
     frame = frame or sys._getframe(2).f_back
     stack: Stack = ()
     reached = _PLUMBING
@@ -211,6 +223,7 @@ def called_in(stack: Stack) -> str:
 
 @lru_cache(maxsize=4096)
 def _span(code: CodeType, file: str, position: int) -> tuple[Any, ...]:
+    """The first and last line and column of the expression at a position in some bytecode."""
     # Equal code from two files is one key, so the file is part of it.
     return next(islice(code.co_positions(), position // 2, None))
 
@@ -219,6 +232,7 @@ def _span(code: CodeType, file: str, position: int) -> tuple[Any, ...]:
 def _called(
     file: str, first: int | None, last: int | None, start: int | None, end: int | None
 ) -> str:
+    """The function's name, if this span of a source file is a call."""
     lines = [line.encode() for line in linecache.getlines(file)[(first or 1) - 1 : last or 0]]
     with suppress(SyntaxError, IndexError, ValueError):
         lines[-1] = lines[-1][:end]

@@ -1,4 +1,9 @@
-"""Turns memory that ops overwrite into values that never change."""
+"""Turns memory that ops overwrite into values that never change.
+
+A program writes in place and through views, but a graph's tensors are immutable. So each storage is
+tracked as a list of *pieces*: a layout, and the tensor that was written there. When an op reads a
+layout that no single tensor holds, a `view` node assembles it from the pieces.
+"""
 
 from __future__ import annotations
 
@@ -37,14 +42,14 @@ from stepper.importers.torch.traits import plain_name
 
 @dataclass
 class StorageState:
-    """One storage at one point of the tape, as the graph's tensors. No layout means all of it."""
+    """What one storage holds at one point of the tape. A layout of None means all of it."""
 
     external: ExternalInput | None = None
-    #: What has been written there and still shows, in order.
+    #: The writes that have not been fully overwritten, in order.
     pieces: list[tuple[Layout | None, Tensor]] = field(default_factory=list)
     #: The tensor that holds what each layout reads now, where there is one already.
     views: dict[Layout | None, Tensor] = field(default_factory=dict)
-    #: The inputs that stand for what it held on arrival.
+    #: The inputs that stand for what it held before the tape began.
     sources: list[Tensor] = field(default_factory=list)
     #: Whether `resize_` may have added memory that no op has written.
     has_grown: bool = False
@@ -58,7 +63,7 @@ class StorageState:
         self.views[layout] = tensor
 
     def write_beneath(self, layout: Layout | None, tensor: Tensor) -> None:
-        """Note what a layout held on arrival, beneath all that has been written since."""
+        """Note what a layout held before the tape began, beneath all that was written since."""
         if not any(_overlaps(layout, other) for other, _ in self.pieces):
             self.views[layout] = tensor
         self.pieces.insert(0, (layout, tensor))
@@ -76,7 +81,7 @@ class StorageState:
         return found[::-1], False
 
     def at_start(self, layout: Layout | None, copies_memory: bool) -> torch.Tensor:
-        """What a layout held on arrival. Unless `copies_memory`, it may be the program's memory."""
+        """What a layout held before the tape began. It is a copy if `copies_memory` asks."""
         external = self.external
         assert external is not None
         if layout is None or external.storage is None:
@@ -100,7 +105,7 @@ def _covers(outer: Layout | None, inner: Layout | None) -> bool:
 
 
 class TapeMemory(NodeFactory):
-    """The nodes so far, and which of their tensors each piece of the program's memory holds."""
+    """Makes a recorded graph's nodes, and knows which tensor holds each part of the memory."""
 
     def __init__(self, recording: TapeRecording) -> None:
         super().__init__()
@@ -119,7 +124,9 @@ class TapeMemory(NodeFactory):
         self.results: list[Tensor] = []
         #: The lines and the module of the event that is being read.
         self.where: dict[str, Any] = {}
+        #: Describes the latest collective. Each input that it filled gets a node like it.
         self.last_collective: Node | None = None
+        #: The named tensors that lie in each storage.
         self.named_by_key: dict[Key, list[tuple[NamedTensor, Ref]]] = {}
         self._recording = recording
         self._named_by_id = {id(named.tensor): named for named in recording.names.tensors}
@@ -137,19 +144,19 @@ class TapeMemory(NodeFactory):
         return node
 
     def value(self, ref: Ref) -> Tensor:
-        """The tensor that holds what a reference reads at this point."""
-        memory, layout = self.storages.setdefault(ref[0], StorageState()), layout_in(ref)
-        if layout not in memory.views:
-            pieces, is_filled = memory.pieces_under(layout)
-            if memory.external is not None and not is_filled:
-                memory.write_beneath(layout, self._source(memory, layout, None))
-                pieces, _ = memory.pieces_under(layout)
-            if layout not in memory.views:
+        """The tensor that holds what a `Ref` reads at this point. It may take a new node."""
+        storage, layout = self.storages.setdefault(ref[0], StorageState()), layout_in(ref)
+        if layout not in storage.views:
+            pieces, is_filled = storage.pieces_under(layout)
+            if storage.external is not None and not is_filled:
+                storage.write_beneath(layout, self._source(storage, layout, None))
+                pieces, _ = storage.pieces_under(layout)
+            if layout not in storage.views:
                 assert layout is not None
                 compute: Kernel = ViewKernel(
                     layout, [each for each, _ in pieces if each is not None]
                 )
-                if layout.bytes and not (pieces or memory.has_grown):
+                if layout.bytes and not (pieces or storage.has_grown):
                     compute = cannot_replay("it reads memory that no op has written")
                 inputs = [tensor for _, tensor in pieces]
                 node = self.node(
@@ -160,14 +167,14 @@ class TapeMemory(NodeFactory):
                     node.attrs = {"places": [[p.offset, *p.strides] for p, _ in pieces if p]}
                 node.forward = inputs[-1].node.forward if inputs else None
                 if layout.covers(layout._replace(shape=(1,), strides=(1,))) and len(pieces) > 1:
-                    memory.write(layout, node.outputs[0])
-                memory.views[layout] = node.outputs[0]
-        return memory.views[layout]
+                    storage.write(layout, node.outputs[0])
+                storage.views[layout] = node.outputs[0]
+        return storage.views[layout]
 
     def add_external(self, external: ExternalInput) -> None:
         """Add the inputs and variables that stand for memory which the tape did not make."""
         key, layout = external.ref[0], layout_in(external.ref)
-        memory = self.storages[key] = StorageState(external)
+        storage = self.storages[key] = StorageState(external)
         known = (
             {}
             if external.is_received
@@ -177,20 +184,20 @@ class TapeMemory(NodeFactory):
         if (named := self._named_by_id.get(id(external.tensor))) and not external.is_received:
             known.setdefault(layout, named)
         if not any(each is None or layout is None or each.covers(layout) for each in known):
-            memory.write_beneath(layout, self._source(memory, layout, None))
+            storage.write_beneath(layout, self._source(storage, layout, None))
         for each, named in known.items():
-            memory.views[each] = tensor = self._source(memory, each, named)
-            memory.pieces.append((each, tensor))
+            storage.views[each] = tensor = self._source(storage, each, named)
+            storage.pieces.append((each, tensor))
 
     def _source(
-        self, memory: StorageState, layout: Layout | None, named: NamedTensor | None
+        self, storage: StorageState, layout: Layout | None, named: NamedTensor | None
     ) -> Tensor:
-        """A node for what a layout held on arrival."""
-        assert memory.external is not None
-        value = memory.at_start(layout, self._recording.copies_memory)
+        """The placeholder, variable or collective that stands for part of an external input."""
+        assert storage.external is not None
+        value = storage.at_start(layout, self._recording.copies_memory)
         example, attrs = layout or value, named.attrs if named else {}
         nowhere = {"trace": (), "module": "", "forward": None, "attrs": attrs}
-        if memory.external.is_received:
+        if storage.external.is_received:
             sent = self.last_collective
             assert sent is not None
             where = {"trace": sent.trace, "module": sent.module, "forward": None}
@@ -202,7 +209,7 @@ class TapeMemory(NodeFactory):
             name = (
                 f"{named.name}/before"
                 if named
-                else self._recording.names.locals.get(id(memory.external.tensor))
+                else self._recording.names.locals.get(id(storage.external.tensor))
             )
             node = self.node(
                 name or "input", "placeholder", [example], role=Role.PLACEHOLDER, **nowhere
@@ -210,14 +217,14 @@ class TapeMemory(NodeFactory):
             self.feeds[node.outputs[0]] = value
             if named is not None:
                 self.old_gradients[named.name] = node.outputs[0]
-            self.externals[node.outputs[0]] = memory.external
-            memory.sources.append(node.outputs[0])
+            self.externals[node.outputs[0]] = storage.external
+            storage.sources.append(node.outputs[0])
             return node.outputs[0]
         nowhere["module"] = named.module
         state = self.variable(named.name, named.kind, example, named.tensor, **nowhere)
         assert state.tensor is not None
         tensor = self.starts[named.name] = state.tensor
-        self.externals[tensor] = memory.external
+        self.externals[tensor] = storage.external
         tensor.may_hold_mask = not named.tensor.requires_grad
         if named.name in self._recording.names.settings:
             tensor.node.attrs = {**attrs, STEPPED: True}
@@ -225,7 +232,7 @@ class TapeMemory(NodeFactory):
         return tensor
 
     def name_value(self, named: NamedTensor, ref: Ref) -> None:
-        """Give the value that a gradient, or a tensor that the call made, ends up with its name."""
+        """Name the final value of a gradient, or of a variable that this call created."""
         if named.kind != "gradient" and named.name in self.starts:
             return
         tensor = self.alias(self.value(ref), named.name, named.module)
@@ -237,7 +244,7 @@ class TapeMemory(NodeFactory):
         self.results.append(tensor)
 
     def add_updates(self) -> None:
-        """Add a node for each variable that the call has changed."""
+        """Add an update for each changed variable. Other memory that was written is a result."""
         self.where = {}
         for state, (named, _) in self.variables.items():
             ref = ref_of(named.tensor if named.successor is None else named.successor)
@@ -248,8 +255,8 @@ class TapeMemory(NodeFactory):
                 update = self.update(state, value, replace_variable)
                 if stepped := self._recording.names.settings.get(named.name):
                     update.attrs = {OPTIMIZER: stepped[0], **stepped[1]}
-        for key, memory in self.storages.items():
-            external = memory.external
+        for key, storage in self.storages.items():
+            external = storage.external
             if external is not None and key not in self.named_by_key:
                 self.results += [
                     self.zeroed(
@@ -259,7 +266,7 @@ class TapeMemory(NodeFactory):
                 ]
 
     def zeroed(self, value: Tensor, places: torch.Tensor | None, name: str) -> Tensor:
-        """A value with zeros in the places that are no part of a result."""
+        """A value with zeros where `places` is true, so that NaNs there are no finding."""
         if places is None:
             return value
         return self.node(
@@ -273,16 +280,19 @@ class TapeMemory(NodeFactory):
 
 
 def last_writes(
-    events: Sequence[Any], named: Mapping[Key, list[tuple[NamedTensor, Ref]]], stepped: int
+    events: Sequence[Any], named: Mapping[Key, list[tuple[NamedTensor, Ref]]], used_at: int
 ) -> dict[int, list[tuple[NamedTensor, Ref]]]:
-    """The named tensors, by the position of the last event that made or changed each."""
+    """The named tensors, by the position of the last event that made or changed each.
+
+    Writes to a gradient after it was applied, from the event `used_at` on, do not count.
+    """
     last: dict[str, tuple[int, NamedTensor, Ref]] = {}
     seen: set[Key] = set()
     for position, event in enumerate(events):
         changed: list[Ref] = []
         op = plain_name(event.facts.name) if isinstance(event, TapeEntry) else ""
         is_after_use = op == "zero" or op.startswith("_fused_")
-        is_after_use |= position >= stepped and bool(op) and event.gradient_of is None
+        is_after_use |= position >= used_at and bool(op) and event.gradient_of is None
         if isinstance(event, ExternalInput):
             seen.add(event.ref[0])
             for each, _ in named.get(event.ref[0], ()):

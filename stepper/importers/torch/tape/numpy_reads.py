@@ -24,14 +24,15 @@ from stepper.sources import belongs_to
 
 @dataclass(eq=False)
 class NansRead:
-    """The NaNs of a tensor that Python has read, and whether they have been left out since."""
+    """The NaNs in a tensor that Python has read, and whether numpy has skipped them since."""
 
+    #: True for each element that is a NaN.
     places: torch.Tensor
     are_skipped: bool = False
 
 
 def nans_in(tensor: torch.Tensor) -> NansRead | None:
-    """Those of a tensor that is being read, which waits for its device in any case."""
+    """The NaNs in a tensor that is being read, if any. The read costs a sync in any case."""
     if not (is_dense(tensor) and tensor.is_floating_point() and tensor.itemsize > 1):
         return None
     return NansRead(tensor.isnan()) if Screen.of([tensor]).has_nan else None
@@ -40,7 +41,7 @@ def nans_in(tensor: torch.Tensor) -> NansRead | None:
 def watch_numpy(
     reads: Sequence[NansRead], caller: FrameType, is_wanted: Callable[[], bool]
 ) -> None:
-    """Note which of these reads go to a function that skips NaNs. `caller` made the last."""
+    """Mark each read whose NaNs reach a function such as `np.nanmean`. `caller` made the last."""
     frame: FrameType | None = caller
     while frame and any(belongs_to(frame.f_code.co_filename, each) for each in ("torch", "numpy")):
         # The function may have been given the tensor itself.

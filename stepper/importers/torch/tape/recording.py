@@ -1,4 +1,4 @@
-"""An error that torch raises on checking a function's tensors, before it runs any op on them."""
+"""A finished tape, with what else its graph needs: the names of things, and how the call ended."""
 
 from __future__ import annotations
 
@@ -18,16 +18,50 @@ from stepper.importers.torch.tape.tape import Tape, is_cause
 from stepper.importers.torch.tensors import plain_parts
 from stepper.sources import SourceLine, belongs_to, is_plumbing
 
-_COMPLAINTS = (RuntimeError, ValueError, IndexError, AssertionError)
+_ARGUMENT_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 # `x[5]` is checked in C++ with no frame of its own, so only the wording shows that it is torch's.
 _BAD_INDEX = re.compile("out of bounds for dimension|indices for tensor of|index of a 0-dim tensor")
 
 
+class NamedTensor(NamedTuple):
+    """A parameter, buffer, gradient or optimizer state of the program's, with its name."""
+
+    name: str
+    tensor: torch.Tensor
+    kind: Literal["parameter", "buffer", "state", "gradient"]
+    module: str = ""
+    #: The tensor that the module holds under this name at the end, if that is another.
+    successor: torch.Tensor | None = None
+    #: For a gradient or an optimizer's state: the parameter's name, and the key, such as `exp_avg`.
+    owner: str = ""
+    key: str = ""
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return {OWNER: self.owner, KIND: self.key} if self.owner else {}
+
+
+@dataclass
+class ProgramNames:
+    """What the program calls its modules and tensors. The graph's nodes get these names."""
+
+    #: The path of each module, by its id.
+    modules: dict[int, str] = field(default_factory=dict)
+    tensors: list[NamedTensor] = field(default_factory=list)
+    #: What the user's code calls other tensors, by their ids.
+    locals: dict[int, str] = field(default_factory=dict)
+    #: The optimizer's name and its settings, by the name of each parameter that it has stepped.
+    settings: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+
+
 class RejectedCall(NamedTuple):
-    """A function of torch's that would not take its tensors, as `cross_entropy` of two lengths."""
+    """A call of a torch function that raised while checking its arguments, before any op ran.
+
+    `cross_entropy` of two batches of different lengths is one. The graph ends with a node for it.
+    """
 
     error: Exception
-    #: With its module's name.
+    #: Its full name, such as `torch.nn.functional.cross_entropy`.
     function: str
     inputs: list[Ref]
     trace: tuple[SourceLine, ...]
@@ -35,8 +69,8 @@ class RejectedCall(NamedTuple):
 
 
 def rejected_call_in(error: BaseException | None, tape: Tape) -> RejectedCall | None:
-    """The innermost public function that had tensors, if torch itself raised the error."""
-    if not isinstance(error, _COMPLAINTS) or tape.has_failed_with(error):
+    """If torch raised an error outside any op, the innermost public function that had tensors."""
+    if not isinstance(error, _ARGUMENT_ERRORS) or tape.has_failed_with(error):
         return None
     stack = traceback.walk_tb(error.__traceback__)
     frames = [(frame, line) for frame, line in stack if not is_plumbing(frame.f_code.co_filename)]
@@ -57,6 +91,10 @@ def rejected_call_in(error: BaseException | None, tape: Tape) -> RejectedCall | 
     return None
 
 
+def _locate(stack: Any) -> tuple[Sequence[SourceLine], None]:
+    return lines_of(stack), None
+
+
 @dataclass
 class TapeRecording:
     """A tape that has ended, with all else that its graph is made from."""
@@ -69,7 +107,7 @@ class TapeRecording:
     is_cut_short: bool = False
     #: Whether a loss scaler skipped the step, or may yet.
     is_scaled: bool = False
-    #: The ops of the call before, whose gradients this one may hold, by autograd's numbers.
+    #: The ops of the call before, by autograd's sequence numbers. Their gradients may be here.
     earlier_ops: Mapping[int, TapeEntry] = field(default_factory=dict)
     #: Memory that holds what came of an earlier skipped step, such as its gradients' norm. Its NaNs
     #: are the scaler's doing. Building a graph adds to this.
@@ -82,14 +120,11 @@ class TapeRecording:
     is_model_graph: bool = False
     #: Whether only the marked outputs are the graph's, and not its losses and what was read too.
     has_own_outputs: bool = False
-    #: The source lines and the module of an op, from its `place`.
-    locate: Callable[[Any], tuple[Sequence[SourceLine], str | None]] = lambda at: (
-        lines_of(at),
-        None,
-    )
+    #: From an op's `place`, its source lines and, if the place says so, its module's path.
+    locate: Callable[[Any], tuple[Sequence[SourceLine], str | None]] = _locate
 
     def events(self) -> list[Any]:
-        """The events up to the op that ended the call, with None for a failure that was caught."""
+        """The events up to the op whose error ended the call. One that was caught is None."""
         events: list[Any] = []
         for event in self.tape.events:
             event = TapeEntry(*event) if type(event) is tuple else event
@@ -99,34 +134,3 @@ class TapeRecording:
             if is_last:
                 break
         return events
-
-
-class NamedTensor(NamedTuple):
-    """One of the program's tensors that outlives the call."""
-
-    name: str
-    tensor: torch.Tensor
-    kind: Literal["parameter", "buffer", "state", "gradient"]
-    module: str = ""
-    #: The tensor that has taken its place by the end of the call, if another has.
-    successor: torch.Tensor | None = None
-    #: For a gradient or an optimizer's state: the parameter's name, and the key, such as `exp_avg`.
-    owner: str = ""
-    key: str = ""
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        return {OWNER: self.owner, KIND: self.key} if self.owner else {}
-
-
-@dataclass
-class ProgramNames:
-    """What the graph of a call is to call things."""
-
-    #: The path of each module, by its id.
-    modules: dict[int, str] = field(default_factory=dict)
-    tensors: list[NamedTensor] = field(default_factory=list)
-    #: What the user's code calls other tensors, by their ids.
-    locals: dict[int, str] = field(default_factory=dict)
-    #: The optimizer's name and its settings, by the name of each parameter that it has stepped.
-    settings: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)

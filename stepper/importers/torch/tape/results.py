@@ -15,9 +15,7 @@ import torch
 from stepper.engine.traits import traits_of
 from stepper.graph import Graph, Node, Tensor
 from stepper.importers.torch.screen import Screen
-from stepper.importers.torch.tape.events import (
-    current_value,
-)
+from stepper.importers.torch.tape.events import current_value
 from stepper.importers.torch.tape.memory import TapeMemory
 from stepper.importers.torch.tape.recording import ProgramNames
 from stepper.training import OptimizerState, Parameter, Training, find_phases
@@ -26,12 +24,9 @@ _MASKING = ("nan_to_num", "where", "masked_fill", "gather", "scatter")
 
 
 def values_tested_by(read: Node) -> list[Tensor]:
-    """The floats that the truth value which Python read is a test of, such as `isfinite`."""
+    """If Python read a test such as `x.isfinite().all()` or `x != x`, the tensors tested."""
     tested: list[Tensor] = []
-    waiting, seen = (
-        [t for t in read.inputs if t.dtype == bool and t.shape == ()],
-        set[Node](),
-    )
+    waiting, seen = [t for t in read.inputs if t.dtype == bool and t.shape == ()], set[Node]()
     for tensor in waiting:
         node = tensor.node
         is_test = traits_of(node).guard or (
@@ -45,10 +40,13 @@ def values_tested_by(read: Node) -> list[Tensor]:
 
 
 def gradients_as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> list[Tensor]:
-    """The gradients that a program was handed or, if it masks one, what it makes of that one."""
+    """The gradients that `autograd.grad` returned, as the program goes on to use them.
+
+    If it removes one's NaNs, as with `nan_to_num`, the cleaned gradient is the result in its place.
+    """
     if not gradients:
         return []
-    # Each gradient, by itself and by its forms in other shapes and dtypes.
+    # From each reshaped or sliced form of a gradient to that gradient.
     forms = {gradient: gradient for gradient in gradients}
     masked: dict[Tensor, Tensor] = {}
     for node in nodes:

@@ -1,7 +1,10 @@
 """The tape: each op that ran, with all that it takes to run it again, and no value that it gave.
 
-A tensor is known by its storage and its layout, so views and `.data` need no bookkeeping. Memory
-that the tape did not make is held, and what an op is about to overwrite there is copied first.
+Memory that the tape did not make is held, and what an op is about to overwrite there is copied
+first. So a replay can start from the values that the call began with.
+
+The tape also screens, as they go by, the values that would be gone by its end: what Python reads,
+and the inputs of ops that can hide a NaN, as `x > 0` and `1 / inf` do.
 """
 
 from __future__ import annotations
@@ -36,49 +39,54 @@ from stepper.importers.torch.tape.numpy_reads import NansRead, nans_in
 from stepper.importers.torch.tensors import fingerprint, plain_parts, tensors_in
 from stepper.internal_errors import forward, is_from_a_signal
 
-# numpy or another process can write to memory that it lent, so a batch of this size is copied.
-_COPIED_IF_LENT = 1 << 20
+# numpy or another process can overwrite memory that it shares, so up to this size it is copied.
+_COPIED_IF_SHARED = 1 << 20
 _PLAIN = {int, float, bool, type(None)}
 
 
 class Tape:
-    """The record of one call. With `is_verified`, a replay can be held against the real values."""
+    """The record of one call.
+
+    With `is_verified`, it keeps a fingerprint of each op's result, so that a replay can be checked
+    against the real run. `locate` says where the op that is being recorded was called.
+    """
 
     def __init__(self, is_verified: bool, locate: Callable[..., Any] = current_stack) -> None:
         self.is_verified = is_verified
         self.locate = locate
-        #: In order: arrivals, marks, and each op as the fields of an `TapeEntry`.
+        #: In order: `ExternalInput`s, `TapeMark`s, and each op as the fields of a `TapeEntry`.
         self.events: list[Any] = []
-        #: Where the call proper begins. What came before counts only as far as the call uses it.
+        #: The first event after setup. Earlier ops get nodes only if the call uses their results.
         self.setup_end: int | None = None
-        #: Where the last call's events begin, if the tape has been carried over from another.
+        #: The first event of the latest call, which is not 0 if the tape was carried over.
         self.call_start = 0
-        #: Once that call's step has begun: the memory that is older than the step, and what each
-        #: part of such memory held before the step overwrote it.
+        #: While a savepoint is set: the storages that existed then, and what each part of them
+        #: held before it was first overwritten.
         self.known_at_savepoint: set[Key] | None = None
         self.overwritten: dict[Ref, Tensor] = {}
-        #: Once the gradients have been applied, where. Later writes to them are no part of them.
+        #: The event at which the gradients had been applied. Later ops may clear or reuse them.
         self.gradients_used_at = sys.maxsize
-        #: The arrival of each storage that is known, or None for one that the tape made.
+        #: For each storage seen so far, its `ExternalInput`, or None if one of the ops made it.
         self.known: dict[Key, ExternalInput | None] = {}
         self.externals: list[ExternalInput] = []
+        #: How much memory the tape keeps alive, not counting weights.
         self.held_bytes = 0
-        #: Past either of these, the recorder is told.
+        #: Past either of these, the dispatch mode tells its listener.
         self.max_events = self.max_bytes = sys.maxsize
         #: The tensors that were given a gradient, by their ids.
         self.leaves: dict[int, Tensor] = {}
         #: The inputs of the ops that can hide a NaN.
         self.hiding_inputs = Screen()
-        #: The results that may hold a mask, and those that must be finite.
+        #: The results that may hold a mask's -Inf, and those that may not: losses and gradients.
         self.results = Screen()
         self.strict_results = Screen()
-        #: These NaNs are results too, unless numpy is seen to leave them out.
+        #: The NaNs that Python has read. They are results too, unless numpy skips them.
         self.nans_read: list[NansRead] = []
         #: The returned objects that could not be looked into.
         self.opaque: list[str] = []
 
     def ref(self, tensor: Tensor) -> Ref:
-        """The reference to a tensor that an op takes."""
+        """The `Ref` of a tensor that an op takes. Unknown memory becomes an external input."""
         ref = ref_of(tensor)
         if ref[0] not in self.known:
             self.add_external(tensor, ref)
@@ -90,7 +98,7 @@ class Tape:
     def add_external(
         self, tensor: Tensor, ref: Ref | None = None, *, is_received: bool = False
     ) -> None:
-        """Take a tensor's memory as given from here on, however it came to hold what it does."""
+        """Treat a tensor's memory as an input from here on, whatever ops wrote to it before."""
         ref = ref or ref_of(tensor)
         storage = tensor.untyped_storage() if len(ref) > 1 else None
         external = self.known[ref[0]] = ExternalInput(ref, tensor, storage, is_received)
@@ -98,23 +106,23 @@ class Tape:
         self.externals.append(external)
         if storage is not None and type(tensor) is not Parameter:
             self.held_bytes += (size := storage.nbytes())
-            if size <= _COPIED_IF_LENT and not (storage.resizable() or is_received):
+            if size <= _COPIED_IF_SHARED and not (storage.resizable() or is_received):
                 external.saved[ref] = tensor.clone()
 
     def set_savepoint(self) -> None:
-        """From here on, keep what is overwritten for a rollback, unless that has begun already."""
+        """From here on, keep what ops overwrite, for a rollback. A second call does nothing."""
         if self.known_at_savepoint is None:
             self.known_at_savepoint = set(self.known)
 
     def release_savepoint(self) -> None:
-        """Let all that has been written so far stand, whatever a later step does."""
+        """Drop the savepoint, so that no rollback undoes what has been written so far."""
         self.known_at_savepoint, self.overwritten = None, {}
 
     def carry_over(self) -> None:
-        """Go on into the next call."""
+        """The call has ended, and the next is to be recorded on this tape too."""
         self.release_savepoint()
         self.call_start = len(self.events)
-        # numpy's memory arrives again when it is next taken, as it may hold another batch.
+        # numpy's memory becomes a new input when it is next taken, as it may hold another batch.
         for key, external in [*self.known.items()]:
             if external and external.storage is not None and not external.storage.resizable():
                 del self.known[key]
@@ -129,7 +137,7 @@ class Tape:
 
     @property
     def has_read_a_nan(self) -> bool:
-        """Whether Python has taken a NaN as a plain number, and has not left it out."""
+        """Whether Python read a NaN, and did not hand it to a function like `np.nanmean`."""
         return not all(read.are_skipped for read in self.nans_read)
 
     def made(self, tensor: Tensor) -> bool:
@@ -141,7 +149,7 @@ class Tape:
         return {ref[0] for entry in self.entries(self.setup_end) for ref in refs_in(entry.result)}
 
     def mark(self, kind: Any, tensor: Tensor, name: str = "", place: Any = ()) -> None:
-        """Note that Python did something with a tensor. All but an argument is a result."""
+        """Add a `TapeMark`, and screen the tensor unless it is an argument or a loss scale."""
         # Inside `vmap` and its like, a tensor is only a wrapper for the one that the ops run on.
         for part in () if private.is_transforming() else plain_parts(tensor):
             is_read = kind == "read"
@@ -181,7 +189,7 @@ class Tape:
         if (gradient := private.running_gradient()) is not None:
             gradient_of = self._number_of(gradient)
         number, has_grad_enabled = private.next_sequence_number(), torch.is_grad_enabled()
-        # The result's place is filled in below.
+        # The fields of a `TapeEntry`. The result, at index 3, is filled in below.
         entry = [
             facts,
             noted,
@@ -212,7 +220,7 @@ class Tape:
         return result
 
     def can_omit_detach(self, tensor: Tensor) -> bool:
-        """Whether a `detach` need not be noted, as one in a backward pass tells nothing."""
+        """Whether a `detach` need not be recorded. Autograd runs many that change nothing."""
         if (gradient := private.running_gradient()) is None or tensor.layout is not torch.strided:
             return False
         self._number_of(gradient)
@@ -233,7 +241,10 @@ class Tape:
         noted: list[Any],
         named: Mapping[str, Any],
     ) -> tuple[GeneratorStore, Tensor] | None:
-        """Look at what an op can hide, save what it overwrites, and return what it draws from."""
+        """Before an op: screen what it can hide or sends off, and save what it overwrites.
+
+        For a random op, returns its generator and that generator's state.
+        """
         for slot in facts.hides:
             for tensor in tensors_in(argument_at(slot, args, kwargs)):
                 self.hiding_inputs.add(tensor)
@@ -252,6 +263,7 @@ class Tape:
         entry: list[Any],
         result: Any,
     ) -> None:
+        """After an op: screen for an overflow that leaves no Inf, and append the entry."""
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
             self._screen_cast(args[bool(facts.writes)], result.dtype)
         elif facts.normalises and type(result) is tuple and result[2].numel():
@@ -283,6 +295,7 @@ class Tape:
                 self.add_external(tensor, is_received=True)
 
     def _screen_cast(self, source: Any, dtype: torch.dtype) -> None:
+        """A cast to integers hides a NaN, and also a number that is out of their range."""
         if dtype is not torch.bool and source.is_floating_point():
             limits = torch.iinfo(dtype)
             self.hiding_inputs.add_bounded(limits.min - 1, source, limits.max + 1)
@@ -290,6 +303,7 @@ class Tape:
             self.hiding_inputs.add(source)
 
     def _noted_argument(self, value: Any) -> Any:
+        """An argument with a `Ref` for each tensor."""
         if isinstance(value, Tensor):
             return self.ref(value)
         if type(value) is list and value and type(value[-1]) is int and type(value[0]) is int:
@@ -297,6 +311,7 @@ class Tape:
         return [*map(self._noted_argument, value)] if type(value) in (list, tuple) else value
 
     def _noted_result(self, result: Any) -> Any:
+        """A result with a `Ref` for each tensor, whose memory now counts as the tape's."""
         if isinstance(result, Tensor):
             ref = ref_of(result)
             self.known.setdefault(ref[0])
@@ -304,19 +319,18 @@ class Tape:
         return [*map(self._noted_result, result)] if type(result) in (list, tuple) else result
 
     def _save(self, value: Any, noted: Any) -> None:
+        """Copy what an op is about to overwrite, if a replay or a rollback will need it."""
         if type(noted) is list:
             for pair in zip(value, noted, strict=True):
                 self._save(*pair)
         elif noted is not None:
-            external, known_at_savepoint, copy = self.known[noted[0]], self.known_at_savepoint, None
+            external, older, copy = self.known[noted[0]], self.known_at_savepoint, None
             if external is not None:
                 external.is_written = True
                 if noted not in external.saved:
                     external.saved[noted] = copy = value.clone()
                     self.held_bytes += copy.nbytes if len(noted) > 1 else 0
-            predates_savepoint = known_at_savepoint is not None and (
-                external is not None or noted[0] in known_at_savepoint
-            )
+            predates_savepoint = older is not None and (external is not None or noted[0] in older)
             if predates_savepoint and noted not in self.overwritten:
                 self.overwritten[noted] = value.clone() if copy is None else copy
 
@@ -335,6 +349,7 @@ class Tape:
 
 
 def _draw(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[GeneratorStore, Tensor] | None:
+    """The generator that a random op is about to draw from, and its state."""
     values = (*args, *kwargs.values())
     if own := next((value for value in values if isinstance(value, torch.Generator)), None):
         return (store := GeneratorStore(own)), store.read()
