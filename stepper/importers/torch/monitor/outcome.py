@@ -84,7 +84,8 @@ def has_clean_outcome(
             tape.hiding_inputs.add(each.tensor)
     if written:
         screen_writes(tape.results, written)
-    return all(screen.is_finite for screen in screens) and not tape.has_read_a_nan
+    # Even if numpy skipped a NaN, only a replay can tell whether it is a metric's or a fault.
+    return all(screen.is_finite for screen in screens) and not tape.nans_read
 
 
 class RetainedValues:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from stepper.closure import reach
+from stepper.closure import reach, upstream
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.session import Session
+from stepper.engine.traits import traits_of
 from stepper.errors import OpError, UnimplementedError
 from stepper.graph import Node, Tensor, Value
-from stepper.importers.torch.kernels import cannot_replay
+from stepper.importers.torch.kernels import cannot_replay, identity
 from stepper.importers.torch.layouts import write
 from stepper.importers.torch.tape.builder import TapeBuilder
 from stepper.importers.torch.tape.recording import TapeRecording
@@ -42,6 +44,8 @@ class RecordedBackend(ReplayBackend, TorchValues):
         self._storages = {} if recording.copies_memory else builder.memory.storages
         if builder.fingerprints:
             self._refuse_what_differs(builder.fingerprints)
+        if builder.skipped_nans:
+            self._keep_faulty_nans(builder.skipped_nans)
 
     def resolve(self, key: Any) -> Any:
         """A parameter, a buffer or a gradient of the program's stands for its node."""
@@ -66,6 +70,32 @@ class RecordedBackend(ReplayBackend, TorchValues):
             if error.op is not self.failed and not isinstance(error, UnimplementedError):
                 error.op.compute = cannot_replay(error.reason)
 
+    def _keep_faulty_nans(self, zeroings: Sequence[Node]) -> None:
+        """Replay once, and let these nodes take out only the NaNs that stand for a missing metric.
+
+        The program may also print or save an array that it gives to `np.nanmean`, unseen. So a NaN
+        from any other source, or one that went through a module, stays a result.
+        """
+        before, faulty = upstream(zeroings), set[Tensor]()
+
+        def sort(frame: Frame, node: Node) -> bool:
+            for tensor in node.outputs if node in before else ():
+                if self.all_finite(frame.value(tensor)):
+                    continue
+                entry, _ = self.made_by.get(tensor, (None, None))
+                inputs = [each for each in node.inputs if not self.all_finite(frame.value(each))]
+                is_passed_on = bool(inputs) and faulty.isdisjoint(inputs)
+                is_missing = is_passed_on or (not inputs and _may_mean_missing(node, frame))
+                if not is_missing or (entry and entry.module is not None):
+                    faulty.add(tensor)
+            return False
+
+        with suppress(OpError):
+            Session(self).start().trial(muted=True).advance(sort)
+        for node in zeroings:
+            if node.inputs[0] in faulty:
+                node.compute = identity
+
     def write_back(self, run: Run) -> list[Value]:
         """Write what a finished run's injections changed into the program's own tensors.
 
@@ -89,3 +119,12 @@ class RecordedBackend(ReplayBackend, TorchValues):
                     if isinstance(target, torch.Tensor) and target.shape == value.shape:
                         write(target, value)
         return [root.value(tensor).clone() for tensor in self.failed.outputs] if self.failed else []
+
+
+def _may_mean_missing(node: Node, frame: Frame) -> bool:
+    """Whether a node made its NaN as `0 / 0`, as the mean of no elements, or as a constant."""
+    if node.word == "mean":
+        return not frame.value(node.inputs[0]).numel()
+    if node.word == "div":
+        return not frame.value(node.outputs[0]).isinf().any()
+    return not node.inputs or traits_of(node).fills

@@ -67,6 +67,8 @@ class TapeBuilder:
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
         #: The op that gave each tensor, and which of its results that was.
         self.made_by: dict[Tensor, tuple[TapeEntry, Ref]] = {}
+        #: The nodes that take out of a result the NaNs which numpy was seen to skip.
+        self.skipped_nans: list[Node] = []
         self.failed: Node | None = None
         self._recording = recording
         self._outputs: list[Tensor] = []
@@ -134,7 +136,8 @@ class TapeBuilder:
         elif mark.kind == "read":
             self._add_read(mark.name, mark.name, [tensor], None, mark.fingerprint)
             left_out = mark.nans.places if mark.nans and mark.nans.are_skipped else None
-            self.memory.results.append(self.memory.zeroed(tensor, left_out, "not_nan"))
+            self.memory.results.append(result := self.memory.zeroed(tensor, left_out, "not_nan"))
+            self.skipped_nans += [] if result is tensor else [result.node]
         elif mark.kind == "gradient":
             self._gradients.append(tensor)
         else:
