@@ -1,4 +1,4 @@
-"""An origin in words: its first bad element, the inputs that gave it, and why."""
+"""Puts a fault into words: an origin's first bad element and why, or an index out of range."""
 
 from __future__ import annotations
 
@@ -241,6 +241,9 @@ def _too_few(node: Node, inputs: list[Value], results: int) -> str:
     return (
         "the variance of one element, which divides by 0" if count < least and not is_biased else ""
     )
+
+
+# Failures, where the kernel's own message leaves out what matters
 
 
 def explain_failure(run: Run, error: OpError) -> Report:

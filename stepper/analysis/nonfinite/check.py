@@ -34,12 +34,12 @@ _NONE: Set[Tensor] = frozenset()
 def check(
     run: Run, focus: Focus | None = None, watch: Stop | None = None, finite: Set[Tensor] = _NONE
 ) -> Report:
-    """What spoils a call's fetches and updates, or just one tensor. The run is left as it is.
+    """Report the NaN, Inf or error that ruins a call's fetches and updates, or just one tensor.
 
-    `finite` has the results that are known to be finite in the framework's own run of the call.
+    The run is left as it is. `finite` has the results that are known to be finite in the
+    framework's own run of the call.
     """
-    scale = run.closure.graph.loss_scale
-    if focus is not None or scale not in run.closure.tensors or scale is None:
+    if focus is not None or _loss_scale(run) is None:
         return _check(run, focus, watch, finite)
     # The scaler skips a step that overflows, so only a fault that no scale cures matters.
     findings = []
@@ -53,12 +53,16 @@ def check(
 
 def unscaled(run: Run, lower: float = _LOWER_SCALES[0]) -> Run:
     """A call as `check` reports on it: with a lower loss scale, if it has a loss scale."""
-    scale = run.closure.graph.loss_scale
-    if scale is None or scale not in run.closure.tensors:
+    if (scale := _loss_scale(run)) is None:
         return run
     injected = {scale: run.backend.from_numpy(np.full(scale.shape or (), lower), scale)}
     overrides = run.context.overrides | {(): injected | run.context.overrides.get((), {})}
     return run.trial(overrides=overrides, muted=True)
+
+
+def _loss_scale(run: Run) -> Tensor | None:
+    scale = run.closure.graph.loss_scale
+    return scale if scale in run.closure.tensors else None
 
 
 def _check(run: Run, focus: Focus | None, watch: Stop | None, finite: Set[Tensor]) -> Report:
@@ -179,7 +183,7 @@ def _report_origins(trials: Trials, search: _OriginSearch) -> Report:
 
 
 def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
-    """A result is not finite, and no origin accounts for it."""
+    """The report if a result is not finite and no origin did it, as when a mask gets into it."""
     sources, origins = trials.survey.deliberate, list(trials.survey.origins)
     if not sources and origins:
         return explain(trials.run, origins[0])
@@ -197,7 +201,7 @@ def _report_deliberate(trials: Trials, spoiled: list[Tensor]) -> Report:
 
 
 def _note_unmasking(report: Report, trials: Trials) -> None:
-    """A NaN that a mask keeps from the loss still gets into the gradients."""
+    """Add to the cause if a NaN that a mask keeps from the loss still gets into the gradients."""
     way = [node for node in trials.run.closure.order if node.name in report.path]
     forward = next((node.forward for node in way if node.forward is not None), None)
     if forward and any(node.forward is forward for node in way if node in trials.survey.unmasking):
@@ -247,6 +251,9 @@ def _with_harmless(report: Report, harmless: Sequence[Site]) -> Report:
     return report
 
 
+# A first, cheap look, which is all that a healthy run needs
+
+
 def _carried(schedule: Schedule) -> set[Tensor]:
     """The tensors that need no look, since a later one would show their NaNs and Infs."""
     carried: set[Tensor] = set()
@@ -278,10 +285,15 @@ def nodes_run_cleanly(run: Run, watch: Stop | None) -> int | None:
         return None
 
 
-def is_rewritten(trials: Trials, site: Site, harm: Harm, finite: Set[Tensor]) -> bool:
-    """Whether the results that are `finite` in the framework's run show that it has no such origin.
+# Origins that a compiler removes
 
-    They do if all that the origin does is to spoil them, by ops that cannot lose a NaN or an Inf.
+
+def is_rewritten(trials: Trials, site: Site, harm: Harm, finite: Set[Tensor]) -> bool:
+    """Whether an origin exists only node by node, because the framework's compiler removes it.
+
+    XLA makes `one_hot * x` a selection, and TensorFlow makes `log(softmax(x))` one safe op. The
+    evidence is that the origin only makes some results NaN or Inf, by ops that cannot lose one, and
+    that those results are `finite` in the framework's own run.
     """
     survey, origin = trials.survey, trials.survey.origins[site]
     # A CPU keeps float32 between nodes, but half-precision hardware has the overflow.

@@ -89,7 +89,7 @@ def _handed_over_by(node: Node) -> list[Tensor]:
 
 
 def _is_buffer(tensor: Tensor) -> bool:
-    """Whether it is a variable that is not trained. A script's first call may have made it."""
+    """Whether it is a variable that is not trained, or a buffer that the call itself made."""
     node = tensor.node
     return not tensor.trainable and (node.role is Role.VARIABLE or tensor.is_buffer)
 

@@ -100,7 +100,7 @@ class _Check:
     digests: tuple[str, ...]
 
     def __call__(self, call: Run, kept: dict[Any, Any]) -> tuple[DraftFault | None, bool] | None:
-        """A worker writes a copy of its own. Unless that has the same bytes, it checks nothing."""
+        """As `of`, on the worker's own copy of the model. None if that copy has other bytes."""
         if self.digests not in kept:
             folder, backend = Path(tempfile.mkdtemp(dir=kept[Path])), call.backend
             paths = [folder / name for name in self.names]
@@ -111,7 +111,7 @@ class _Check:
         return None if written is None else self.of(written, self.portable.baseline(call))
 
     def of(self, written: Session, baseline: Baseline) -> tuple[DraftFault | None, bool]:
-        """What is wrong node by node or in a whole run, and whether there was such a run."""
+        """The mixed model's fault, stepped or run whole, and whether it could be run whole."""
         call, runs_whole = baseline.call, self.portable.dtype.name == "float16"
         inputs = {tensor.name: value for tensor, value in call.context.feeds.items()}
         run = written.start(None, inputs, memory_limit=call.context.memory_limit)

@@ -1,4 +1,4 @@
-"""Holds plans against many feeds, with only a few of them in memory."""
+"""Runs a search's work on many feeds, with only a few of them in memory."""
 
 from __future__ import annotations
 
@@ -78,14 +78,14 @@ class Feeds:
         #: The feeds on which the float32 model is wrong itself, and those that were of no use.
         self.failures: dict[str, Float32Failure] = {}
         self.unread: dict[str, str] = {}
-        #: The references that are not computed again.
+        #: The baselines that stay in memory: those of the feeds that the search runs on.
         self.held: dict[str, Baseline] = {}
         self.calls = calls
         self.limits = limits
         self._progress = progress
 
     def look_at_all(self, graph: Graph) -> None:
-        """Survey the float32 model on every feed, and set aside those that can prove nothing."""
+        """Run the float32 model on every feed, and set aside those on which it is itself wrong."""
         self._progress.begin("Running in float32", len(names := [*self.calls.starts]))
         results = self.calls.results(partial(_look_at, self.ranges.dtype, self.limits), names)
         for name, result in zip(names, results, strict=True):
@@ -103,11 +103,11 @@ class Feeds:
             self.held[name] = self.calls.kept.pop(Baseline, None) or self.baseline(name)
 
     def baseline(self, name: str) -> Baseline:
-        """What float32 gives on a feed."""
+        """Run the float32 model on the feed of this name."""
         return Baseline.of(self.calls.starts[name](), self.ranges.dtype, self.limits)
 
     def on_the_rest(self, task: str, work: FeedWork[T]) -> Iterator[tuple[str, T]]:
-        """What the work gives for each feed that is of use, and is not held."""
+        """What the work gives for each usable feed whose baseline is not `held` in memory."""
         names = [name for name in self.usable if name not in self.held]
         self._progress.begin(task, len(names))
         for name, result in zip(names, self.calls.results(work, names), strict=True):
@@ -122,7 +122,7 @@ class Feeds:
         return PortablePlan(plan, seen, self.ranges.dtype, self.limits)
 
     def deviations(self, simulation: Simulation, plan: Plan) -> Iterator[tuple[str, Deviation]]:
-        """How a plan does on each feed that is not held."""
+        """How far a plan's outputs are off on each feed whose baseline is not `held`."""
         self.calls.kept[Simulation] = simulation
         work = partial(_try, self.portable(plan, simulation.original), simulation.keeps_weights)
         return self.on_the_rest("Trying the plan", work)
@@ -137,7 +137,7 @@ class Float32Failure(NamedTuple):
 
 
 class PortablePlan(NamedTuple):
-    """A plan with all that it rests on, but for the model."""
+    """A plan with the ranges and tolerances behind it, to send to a worker that has the model."""
 
     plan: Plan
     seen: list[NodeRanges]
@@ -151,7 +151,7 @@ class PortablePlan(NamedTuple):
         return Choices(backend, ranges)
 
     def baseline(self, call: Run) -> Baseline:
-        """What float32 gives on a call."""
+        """Run the float32 model on a call."""
         return Baseline.of(call, self.dtype, self.limits)
 
 
@@ -160,7 +160,7 @@ def _look_at(
 ) -> tuple[list[NodeRanges], Float32Failure | str | None]:
     """What the float32 model does on one feed, and any reason to set that aside."""
     _refuse_what_cannot_be_tried(call)
-    # One survey for all feeds, so that each weight is looked at once.
+    # The same ranges for all feeds, so that each weight is looked at once.
     ranges, ran = kept.setdefault(Ranges, Ranges(dtype)), dict[Node, None]()
 
     def note(frame: Frame, node: Node) -> None:

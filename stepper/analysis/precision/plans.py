@@ -1,6 +1,6 @@
 """Which of a model's nodes a plan decides about, and what follows from it for the others.
 
-A plan is the set of the names of the nodes that stay float32. The rules are those of converters:
+A plan names the wide nodes, which stay float32. The rules are those of float16 converters:
 
 - A narrow node rounds its inputs and its outputs. So a value stays float32 only on its way from
   one wide node to another, from an input or to an output.
@@ -63,7 +63,7 @@ class Choices:
         self.narrow = lru_cache(maxsize=2)(self._narrow)
 
     def _name_nodes(self, graphs: list[Graph]) -> None:
-        """Nodes that have one name in the file share it, as they do in a block list."""
+        """Give each node its name in a plan. As in a converter's block list, some may share one."""
         given = self.conversion.names
         taken, prefixes = set(given.values()), {graphs[0]: ""}
         for graph in graphs:
@@ -103,7 +103,7 @@ class Choices:
         return use is None or use[0] not in narrow or use in self.conversion.fixed_inputs
 
     def unrounded(self, node: Node, narrow: set[Node]) -> list[Tensor]:
-        """The tensors that a wide node takes or hands on in float32, with no rounding."""
+        """A wide node's inputs and outputs that stay float32, given which nodes are `narrow`."""
         return [
             tensor
             for tensor in self.ranges.floats_at(node)
@@ -114,7 +114,7 @@ class Choices:
         ]
 
     def effect(self, plan: Plan) -> Hashable:
-        """Equal for plans that round at the same places, and so give the same outputs."""
+        """A key that is equal for plans which round at the same places, and so agree."""
         narrow = self.narrow(plan)
         return frozenset(
             (node, tensor)
@@ -125,7 +125,7 @@ class Choices:
         )
 
     def groups(self, plan: Plan) -> list[Plan]:
-        """The parts of a plan that float32 values hold together."""
+        """A plan split into groups of nodes that pass float32 values to one another."""
         narrow = self.narrow(plan)
         unrounded = {
             name: [

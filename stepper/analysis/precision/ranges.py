@@ -32,7 +32,7 @@ def is_literal(node: Node) -> bool:
 
 @dataclass
 class ValueRange:
-    """The finite values that a tensor took, as a narrow dtype sees them."""
+    """How far a float32 tensor's finite values went outside the range of a narrow dtype."""
 
     #: The largest size of an element that is too large, or 0. Masks are counted apart.
     overflow: float = 0.0
@@ -68,7 +68,7 @@ class ValueRange:
 
 
 class NodeRanges(NamedTuple):
-    """What a survey knows of one node, in a form that another process can take in."""
+    """What `Ranges` knows of one node, in a form that can be sent to another process."""
 
     #: The node's place among all the model's, those in bodies included.
     position: int
@@ -79,7 +79,7 @@ class NodeRanges(NamedTuple):
 
 
 class Ranges:
-    """Watches float32 runs. It grows with the model, and not with the number of runs."""
+    """The `ValueRange` of each tensor over some float32 runs. More runs take no more memory."""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
@@ -114,7 +114,7 @@ class Ranges:
         self.ran[node] = None
 
     def export(self, nodes: Iterable[Node], graph: Graph) -> list[NodeRanges]:
-        """What is known of these nodes of a model."""
+        """What is known of these nodes, for `merge` in this process or another."""
         positions = {node: position for position, node in enumerate(graph.all_nodes())}
         return [
             NodeRanges(
@@ -127,7 +127,7 @@ class Ranges:
         ]
 
     def merge(self, seen: Iterable[NodeRanges], graph: Graph) -> None:
-        """Add what another survey of the same model knows. Doing so twice changes nothing."""
+        """Add what was seen in other runs of the same model. Doing so twice changes nothing."""
         nodes = graph.all_nodes()
         for position, by_tensor, is_narrow, weight_bytes in seen:
             node = nodes[position]

@@ -1,4 +1,4 @@
-"""Says why each node of a plan has to stay float32."""
+"""Puts a plan into a report: why each node must stay float32, and which were not tried."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stepper.graph import Node, Role, Tensor
 from stepper.text import abridged, counted
 from stepper.values.dtypes import float_info
 
-#: Takes what `PlanTrials.deviation` does. Gives the name of a feed on which that fails, and how.
+#: Takes what `PlanTrials.deviation` does. Gives the name of the worst feed, and its deviation.
 WorstFeed = Callable[[Plan, str | None], tuple[str, Deviation]]
 
 
@@ -67,6 +67,8 @@ def _owners(choices: Choices, name: str) -> Iterator[Node]:
 def _reason(
     choices: Choices, node: Node, unrounded: list[Tensor], is_about_range: Callable[[], bool]
 ) -> tuple[str, str]:
+    """Why a node is kept, as `overflow`, `underflow` or `lost accuracy`, and the evidence."""
+
     def called(tensor: Tensor) -> str:
         return "its output" if tensor.node is node else f"its input {tensor.name}"
 
@@ -92,7 +94,7 @@ def _harm(deviation: Deviation) -> str:
 
 
 def why_nothing_to_plan(choices: Choices) -> str | None:
-    """Why "no node must stay float32" would be an empty claim about a model, if it would."""
+    """Why a model has no node to choose a dtype for, or None if it has some."""
     ranges = choices.ranges
     nodes = [node for each in choices.nodes.values() for node in each if not is_literal(node)]
     if ranges.already_narrow and all(node.word in ("cast", "identity") for node in nodes):

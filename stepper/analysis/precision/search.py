@@ -1,4 +1,13 @@
-"""Searches for a small plan, given a way to try one."""
+"""Searches for the smallest plan with which a model's outputs agree on all its feeds.
+
+1. Run the model in float32 on every feed, and note how large its values get (`feeds`, `ranges`).
+2. Find a plan that is enough, and then drop all that can be dropped (`Search`). A trial runs a copy
+   of the graph that rounds after every narrow node, and compares the outputs (`plans`,
+   `simulation`, `trials`).
+3. The search runs on the first feed only. If its plan fails on others, the worst of them joins it.
+4. Say why each node is kept (`report`).
+5. Write the mixed model, and check it on every feed (`draft`).
+"""
 
 from __future__ import annotations
 
@@ -26,6 +35,8 @@ from stepper.values.narrow_floats import narrow_type
 #: A real kernel may round a little otherwise than a trial does. If that takes the written model
 #: past the tolerance, the search aims for a smaller share of it.
 _GOALS = (1.0, 0.7, 0.4)
+#: Dropping other nodes is unlikely to bring an error of this many times the tolerance within it.
+_HOPELESS = 2
 
 
 class Interrupted(KeyboardInterrupt):
@@ -81,6 +92,8 @@ def _with_feeds(report: Report, feeds: Feeds) -> Report:
 
 
 class _Planner:
+    """Runs the `Search` on a few feeds, checks its plan on all, and makes the report."""
+
     def __init__(self, backend: Backend, feeds: Feeds, progress: Progress) -> None:
         self._backend = backend
         self._feeds = feeds
@@ -136,11 +149,12 @@ class _Planner:
         return report
 
     def _has_held(self, plan: Plan, feeds: int) -> None:
+        """Note that a plan was enough on so many feeds, for the report after a Ctrl-C."""
         if self._best is None or (feeds, -len(plan)) > (self._best[1], -len(self._best[0])):
             self._best = plan, feeds
 
     def _plan(self, earlier: Plan, goal: float) -> tuple[Plan, tuple[str, Deviation]] | None:
-        """A plan that holds on every feed with nothing to spare, and the feed it does worst on."""
+        """A plan that holds on every feed and has no needless node, and its worst feed."""
         search = Search(self._choices, lambda plan: self._worst_feed(plan, None, goal)[1], goal)
         while True:
             self._progress.begin("Searching")
@@ -181,7 +195,10 @@ class _Planner:
     def _worst_feed(
         self, plan: Plan, short: str | None = None, goal: float = 1
     ) -> tuple[str, Deviation]:
-        """A feed on which a plan misses the goal or, if there is none, the one it does worst on."""
+        """A feed of the search on which a plan misses the goal, or else its worst one.
+
+        The node named `short` loses digits, but keeps float32's range.
+        """
         self._progress.done += 1
         deviations = {}
         for name, trials in self._trials.items():
@@ -197,13 +214,9 @@ class _Planner:
 
 
 def _overruled(report: Report, kind: Kind, reason: str) -> Report:
-    """A report that still shows its plan, after the reason why that is not the answer."""
+    """A failed report that gives the reason first, and then still shows the plan."""
     verdict = Report.cannot_tell(reason).summary if kind == "cannot_tell" else reason
     return replace(report, ok=False, kind=kind, summary=f"{verdict}\n{report.summary}")
-
-
-#: Dropping other nodes is unlikely to bring an error of this many times the tolerance within it.
-_HOPELESS = 2
 
 
 class Search:
@@ -231,6 +244,7 @@ class Search:
         return None
 
     def _around(self, is_suspect: Callable[[ValueRange], object]) -> Plan:
+        """The nodes that have an input or an output whose range of values is suspect."""
         ranges = self._choices.ranges
         return frozenset(
             name

@@ -34,7 +34,7 @@ class Rounding(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """What a kernel took and gave."""
+    """The arguments and the results of a kernel's latest call, and how it rounded."""
 
     rounding: Rounding | None
     arguments: Sequence[Value]
@@ -66,7 +66,7 @@ class Simulation:
         self._all_narrow = {node: self._rounding(node, narrow) for node in narrow}
 
     def start(self, call: Run, outputs: Sequence[Tensor], keep: bool) -> Run:
-        """The same call of the copy. It changes no variable."""
+        """A run of the rounding copy on a call's feeds. It changes no variable."""
         feeds = {self.tensors[tensor]: value for tensor, value in call.context.feeds.items()}
         targets = [self.tensors[tensor] for tensor in outputs]
         context = replace(call.context, feeds=feeds, body_plans=self._body_plans, overrides={})
@@ -160,7 +160,10 @@ class Simulation:
         return compute
 
     def _unless_unchanged(self, node: Node, kernel: Kernel) -> Kernel:
-        """Two plans often come to the same values, as when both overflow, and then go on alike."""
+        """A kernel that reuses its last results if its arguments and its rounding are the same.
+
+        Two plans often come to the same values, as when both overflow, and then go on alike.
+        """
 
         def compute(*arguments: Value) -> Sequence[Value]:
             if self.latest is None:

@@ -1,4 +1,4 @@
-"""Tries a plan on one feed."""
+"""Tries a plan on one feed, and measures how far the outputs are from the float32 ones."""
 
 from __future__ import annotations
 
@@ -74,6 +74,7 @@ class Float32Output:
         return Deviation(difference.excess, noise, gap)
 
     def _but_for_the_tail(self, excess: Array) -> float:
+        """The largest error, with more room for the few elements that are furthest off."""
         last = excess.size - 1 - int(TAIL_SHARE * excess.size * self._has_tail)
         return max(float(np.partition(excess, last)[last]), float(excess.max()) / TAIL_SIZE)
 
@@ -84,7 +85,7 @@ _PATIENCE, _SPARE_STEPS = 4, 1000
 
 
 class Baseline(NamedTuple):
-    """What the float32 model gives on one feed, and what that takes."""
+    """The float32 model's outputs on one feed, and how many steps and bytes that run took."""
 
     call: Run
     expected: dict[Tensor, Float32Output]
@@ -139,7 +140,7 @@ class Baseline(NamedTuple):
 
 
 def worst_of(deviations: Sequence[Deviation]) -> Deviation:
-    """The outcome that is furthest off."""
+    """The deviation that is furthest beyond its tolerance."""
     return max(deviations, key=lambda deviation: deviation.excess)
 
 
@@ -166,7 +167,7 @@ class PlanTrials:
         self._latest: dict[Node, KernelCall] | None = {} if keep else None
         self._deviations: dict[Hashable, Deviation] = {}
         self._fused: dict[Hashable, Deviation] = {}
-        #: A plan must hold in both. The one that last turned a plan down is tried first.
+        #: A plan must hold in both kinds of runtime. The last to turn one down is tried first.
         self._ways = [PlanTrials._with_all_rounded, PlanTrials._with_only_weights_rounded]
 
     def deviation(self, plan: Plan, short: str | None = None) -> Deviation:
@@ -189,7 +190,7 @@ class PlanTrials:
         return self.baseline.judge_run(self._rewound(roundings))
 
     def _with_only_weights_rounded(self, roundings: Mapping[Node, Rounding]) -> Deviation:
-        """As in a runtime that keeps float32 between nodes.
+        """The deviation in a runtime that rounds the weights, and keeps float32 between nodes.
 
         Without this, a plan could pass because the nodes' errors happen to cancel the weights'.
         """
@@ -206,6 +207,7 @@ class PlanTrials:
         return self._fused[key]
 
     def _rewound(self, roundings: Mapping[Node, Rounding]) -> Run:
+        """A run with these roundings, in which only what they change has to be computed again."""
         simulation, run, before = self._simulation, self._run, self._roundings
         simulation.roundings, simulation.latest = roundings, self._latest
         if run is None:

@@ -1,4 +1,4 @@
-"""Writes out loops and branches that have quantised nodes, so that each node can be judged."""
+"""Unrolls the loops and branches that have quantised nodes, so that each node can be judged."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_PASSES = 8
 
 
 class UnrolledModels:
-    """Both models as plain graphs, with a copy of a body for each pass that it had."""
+    """Both models as graphs with no loop or branch: a body is copied for each pass that it ran."""
 
     def __init__(
         self, reference: Run, candidate: Run, outputs: Mapping[Tensor, Tensor], watch: Stop | None
@@ -46,32 +46,32 @@ class UnrolledModels:
         self._passes = _passes(self._ours, candidate) | _passes(self._theirs, reference)
 
     def segments(self) -> Segments:
-        """The candidate's run on the reference's values, which has yet to begin."""
+        """A run that cuts the unrolled candidate into segments. It has yet to begin."""
         return Segments(
             self._reference, self._candidate, self.codes, self.outputs, {}, self._may_match
         )
 
     def _may_match(self, ours: Tensor, theirs: Tensor) -> bool:
-        """A loop that settles has much the same values in each pass, so only like passes pair."""
+        """False for different passes of one loop, whose values are much alike once it converges."""
         mine, other = self._passes[ours.node], self._passes[theirs.node]
         return mine == other or not (mine and other and mine[0][0] == other[0][0])
 
     def site_of(self, node: Node) -> Site:
-        """Where the original of a node is in the candidate."""
+        """Where in the candidate's own graph a node of the unrolled one was copied from."""
         return _original(self._ours, node)
 
     def their_original(self, node: Node) -> Node:
-        """The original of a node of the reference."""
+        """The node that one of the unrolled reference's was copied from."""
         return _original(self._theirs, node).node
 
     def faulty(
         self, layers: Layers, outputs: ExpectedOutputs, watch: Stop | None
     ) -> Iterator[RankedLayer]:
-        """Each faulty node of a body in the first pass that shows it, with the cost of all."""
+        """Each faulty node in a body, at the first pass that shows it, with all passes' cost."""
         by_node: dict[Node, list[Layer]] = {}
         for segment, layer in layers.of_segment.items():
             site = self.site_of(segment.core)
-            # An output pairs even if rounding has led to another number of passes.
+            # An output is matched even if rounding has led to another number of passes.
             is_other_iteration = not self._may_match(
                 segment.end, layers.segments.matches[segment.end].theirs
             )

@@ -29,7 +29,7 @@ _MOST_STEPS = 0.9
 
 
 def rounding_cause(segments: Segments, ranked: RankedLayer) -> str:
-    """The rounding that makes most of a layer's noise."""
+    """In words, which rounding makes most of a layer's noise: a weight's, an input's or its own."""
     layer, noise, row = ranked
     if row["weight_share"] > row["activation_share"]:
         weight = max(layer.segment.weights, key=lambda tensor: np.size(segments.stored(tensor)))
@@ -56,7 +56,7 @@ def rounding_cause(segments: Segments, ranked: RankedLayer) -> str:
 
 
 def fault_cause(layers: Layers, segment: Segment) -> str | None:
-    """What differs between a step and the reference's, if the evidence shows it."""
+    """In words, how a faulty segment differs from the reference, if the evidence shows that."""
     if wiring := _other_inputs(layers.segments, segment):
         return wiring
     if not segment.rounds:
@@ -70,7 +70,7 @@ def fault_cause(layers: Layers, segment: Segment) -> str | None:
 
 
 def _other_inputs(segments: Segments, segment: Segment) -> str | None:
-    """An input that has the value of a tensor which does not lead to this one in the reference."""
+    """Describes an input that the reference's nodes do not take, if the segment has one."""
     reference, end = segments.reference, segments.matches[segment.end].theirs
     behind = upstream([end])
     for tensor in segment.inputs:
@@ -82,6 +82,7 @@ def _other_inputs(segments: Segments, segment: Segment) -> str | None:
 
 
 def _as_diff_finds_it(segments: Segments, segment: Segment) -> str | None:
+    """The cause that a plain `diff` gives for a segment in which nothing is quantised."""
     reference, theirs = segments.reference, segments.matches[segment.end].theirs
     nodes = nodes_between(reference, [segments.matches[t].theirs for t in segment.inputs], theirs)
     with suppress(StepperError):
@@ -92,7 +93,7 @@ def _as_diff_finds_it(segments: Segments, segment: Segment) -> str | None:
 
 
 def misread_codes(segments: Segments, segment: Segment) -> str | None:
-    """Codes that a node takes with another scale or zero point than they were written with."""
+    """Describes any codes that are read with another scale or zero point than they were written."""
     ops = filter(None, map(segments.codes.ops.get, segment.nodes))
     for coded in (coded for op in ops for coded in op.takes):
         if (written := segments.grid_of(coded.codes)) is None:
@@ -152,7 +153,7 @@ def _other_weight(layers: Layers, segment: Segment) -> str | None:
 
 
 def _takes_alike(segments: Segments, segment: Segment, weight: Tensor, theirs: Node) -> bool:
-    """Whether a step's weight must have the layout that it has in the reference's node."""
+    """Whether a segment's weight must have the layout that it has in the reference's node."""
     is_same_format = type(segments.backend) is type(segments.reference.backend)
     is_same_op = segments.codes.word(segment.core) == theirs.word and theirs.word in (
         "conv",

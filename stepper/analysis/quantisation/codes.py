@@ -1,4 +1,4 @@
-"""Which of a model's tensors hold codes, and what their real values are."""
+"""Which of a model's tensors are quantised, and how to get from their codes to real values."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ from stepper.engine.traits import traits_of
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.values.dtypes import Array, DType, float_info, is_float, widened
 
+# Float ops that quantisers apply to codes as they are, besides those that only change a layout.
+_KEEP_THE_GRID = frozenset(("gather", "maxpool", "pad", "relu", "resize", "slice", "split"))
+
 
 class QuantGrid(NamedTuple):
-    """The real values that one tensor's codes can stand for."""
+    """The real values that one tensor's codes can stand for: `(code - zero_point) * scale`."""
 
     #: Both broadcast against the codes.
     scale: Array
@@ -29,7 +32,7 @@ class QuantGrid(NamedTuple):
 
     @classmethod
     def of(cls, coded: QuantisedTensor, value_of: Callable[[Tensor], Array]) -> QuantGrid:
-        """The grid that a node uses for some codes, given the values in a run."""
+        """The grid of a quantised tensor, whose scale and zero point `value_of` looks up."""
         codes = value_of(coded.codes)
 
         def spread(tensor: Tensor | None, default: float) -> Array:
@@ -87,7 +90,7 @@ class QuantGrid(NamedTuple):
         return np.asarray(np.clip(widened(values), *self.bounds))
 
     def step_power(self, values: Array) -> float:
-        """The noise if each of these values were off by one step."""
+        """The sum of the squared errors if each of these values were off by one step."""
         steps = np.broadcast_to(self.scale, values.shape).astype(np.float64)
         if is_float(self.dtype):
             info = float_info(self.dtype)
@@ -120,10 +123,6 @@ def nudged(codes: Array, bits: int | None, random: np.random.Generator) -> Array
     return np.asarray(np.bitwise_or.reduce(fields))
 
 
-# Float ops that quantisers apply to codes as they are, besides those that only change a layout.
-_KEEP_THE_GRID = frozenset(("gather", "maxpool", "pad", "relu", "resize", "slice", "split"))
-
-
 def is_quantised(call: Run) -> bool:
     """Whether any node of a call takes or gives codes."""
     return _any_quantised(call.backend, call.closure.order)
@@ -135,7 +134,7 @@ def _any_quantised(backend: Backend, nodes: Sequence[Node]) -> bool:
 
 
 class Codes:
-    """What the graph of one call says about its quantisation."""
+    """Which of a call's nodes and tensors are quantised. It is false if there are none."""
 
     def __init__(
         self, call: Run, describe: Callable[[Node], QuantisedOp | None] | None = None
@@ -149,15 +148,15 @@ class Codes:
         #: The nodes that round values which no tensor of the outermost graph holds.
         self.rounding_within = {node for node, op in self.ops.items() if op.rounds_within}
         self.rounding_within.update(self.quantised_bodies)
-        #: Computed codes whose real values are known, with what their producer was told of them.
+        #: The quantised activations, each with the scale and zero point that it was written with.
         self.written: dict[Tensor, QuantisedTensor] = {}
-        #: Weights that are stored as codes, with what their consumer is told of them.
+        #: The quantised weights, each with the scale and zero point that it is read with.
         self.weights: dict[Tensor, QuantisedTensor] = {}
-        #: The stored codes behind each tensor that is such a weight, but for its form.
+        #: For a tensor that is such a weight, reshaped or dequantised: the weight as it is stored.
         self.weight_behind: dict[Tensor, Tensor] = {}
         #: Tensors with no real values of their own, such as sums of products of codes.
         self.unreadable: set[Tensor] = set()
-        #: Weights, scales, shapes and what is made of just those.
+        #: What is no activation: weights, scales, shapes, and all that is made of just those.
         self.static: set[Tensor] = set()
         taken = [(op, coded) for op in self.ops.values() for coded in op.takes]
         for _, coded in taken:
@@ -170,13 +169,13 @@ class Codes:
                 self.unreadable.remove(coded.codes)
                 self.written[coded.codes] = coded
         for node in order:
-            self._note(node)
+            self._classify_outputs(node)
 
     def __bool__(self) -> bool:
         return bool(self.ops or self.rounding_within)
 
     def word(self, node: Node) -> str:
-        """What a node does to real values."""
+        """A node's word in `traits`. A quantised op has that of the float op it stands for."""
         return self.ops[node].word if node in self.ops else node.word
 
     def float_name(self, node: Node) -> str:
@@ -188,10 +187,10 @@ class Codes:
         return node in self.ops and self.ops[node].is_conversion
 
     def rescales(self, node: Node) -> bool:
-        """Whether a float node takes sums of products of codes, to give their real values."""
+        """Whether a node multiplies the integer result of a quantised product by its scale."""
         return node.word == "mul" and not self.unreadable.isdisjoint(node.inputs)
 
-    def touch(self, node: Node | None) -> bool:
+    def involves(self, node: Node | None) -> bool:
         """Whether a node rounds, or takes codes or a quantised weight."""
         coded = self.written.keys() | self.weight_behind.keys() | self.unreadable
         is_quantised = node in self.ops or node in self.rounding_within
@@ -220,6 +219,7 @@ class Codes:
         return is_plain and (traits_of(node).layout or node.word in _KEEP_THE_GRID)
 
     def _trace_to_weight(self, coded: QuantisedTensor) -> None:
+        """If some codes are a weight, or were only moved or picked from one, note that."""
         way = [coded.codes]
         while self.keeps_the_grid(way[-1].node):
             way.append(way[-1].node.inputs[0])
@@ -234,7 +234,7 @@ class Codes:
             self.weight_behind[way[-1]] = way[-1]
             self.unreadable.update(way)
 
-    def _note(self, node: Node) -> None:
+    def _classify_outputs(self, node: Node) -> None:
         op, first = self.ops.get(node), next(iter(node.inputs), None)
         only_reforms = traits_of(node).layout or self.is_conversion(node)
         if node.role in (Role.CONSTANT, Role.VARIABLE) or node.word in ("shape", "size"):

@@ -1,11 +1,11 @@
-"""The steps of a comparison with a quantised model, from two calls to the report.
+"""Compares a quantised model with its reference, from their two calls to the report.
 
-1. Run both models. The verdict is on the signal-to-noise ratio of the `outputs`.
-2. Cut the candidate into `segments` that the reference has too, and find the `faults`: the steps
-   that are further off than `nudging` their codes can take them. Loops and branches are
-   written out for this (`bodies`).
-3. Group the steps into `layers`, and put those in a `ranking` by what they cost the outputs.
-4. If the outputs are too noisy, find the layers to leave in float (`keeping`).
+1. Run both models. The verdict is on the signal-to-noise ratio of the outputs (`noise`).
+2. Cut the candidate into `segments` that end in tensors which the reference has too (`match`).
+   A segment is faulty if it is further off than rounding can take it, and `causes` says why.
+   Loops and branches are unrolled for this (`bodies`).
+3. Group the segments into `layers`, and rank those by what they cost the outputs.
+4. If the outputs are too noisy, find the layers to leave in float.
 """
 
 from __future__ import annotations
@@ -49,7 +49,10 @@ def compare_models(
     watch: Stop | None = None,
     min_snr: float | None = None,
 ) -> Comparison:
-    """Compares by signal and noise if a model is quantised, unless a tolerance is given."""
+    """Compare two calls: by signal-to-noise ratio if one is quantised, and else by tolerance.
+
+    A tolerance in `limits` is used in either case. `min_snr` is the least ratio that passes, in dB.
+    """
     if limits == Limits() and (is_quantised(candidate) or is_quantised(reference)):
         threshold = DEFAULT_MIN_SNR if min_snr is None else min_snr
         return QuantisedComparison(reference, candidate, threshold, watch)
@@ -59,7 +62,7 @@ def compare_models(
 
 
 def check_min_snr(min_snr: float | None, limits: Limits, *, has_two_models: bool) -> None:
-    """Refuse a threshold that could not be used."""
+    """Raise a `StepperError` if the user's least signal-to-noise ratio cannot be used."""
     if min_snr is None:
         return
     if not math.isfinite(min_snr):
@@ -73,7 +76,7 @@ def check_min_snr(min_snr: float | None, limits: Limits, *, has_two_models: bool
 
 
 def is_from_clipping(report: Report) -> bool:
-    """Whether outputs may be too noisy only because the inputs are unlike those calibrated on."""
+    """Whether a failed comparison may only be due to inputs outside the calibrated ranges."""
     if report.ok or report.min_snr is None or report.snr_db is None:
         return False
     clipping = [row for row in report.ranking if row["clipped_share"] > _CLIPPED_SHARE]
@@ -90,7 +93,7 @@ class QuantisedComparison(Comparison):
         super().__init__(reference, candidate, Limits(), watch)
 
     def drift(self) -> list[AccumulatedError]:
-        """Empty unless the tensors were compared by elements, as two that round alike are."""
+        """How the error grows from node to node. It is empty if only noise was measured."""
         return [] if self.report.paired is None else super().drift()
 
     def _conclude(self) -> Report:
@@ -133,7 +136,7 @@ class QuantisedComparison(Comparison):
         return report
 
     def _by_threshold(self, agreement: Report) -> Report:
-        """The verdict if there is nothing but rounding."""
+        """The verdict by the outputs' signal-to-noise ratio, for a model with no faulty layer."""
         ratio, least = decibels(self._snr_db), f"{self._min_snr:g} dB"
         if self._snr_db < self._min_snr:
             summary = f"Quantisation costs too much: the outputs are at {ratio} dB, below {least}."
@@ -144,6 +147,7 @@ class QuantisedComparison(Comparison):
     # A float reference
 
     def _by_layers(self, agreement: Report) -> Report:
+        """The report if only the candidate is quantised: its first fault, or its worst layers."""
         sides = self._reference, self._candidate, self._codes, self._outputs
         layers = self._layers(Segments(*sides, {}, lambda ours, theirs: True))
         ranked = rank(layers, layers.of_segment.values(), self._expected, self._watch)
@@ -190,7 +194,7 @@ class QuantisedComparison(Comparison):
         return faults, next((s for s, f in faults.items() if self._matters(segments, s, f)), None)
 
     def _in_bodies(self) -> tuple[Report | None, list[LayerFault]]:
-        """With loops and branches written out: any finding, and the other faults within them."""
+        """The report on the first fault inside a loop or branch that matters, and the others."""
         flat = UnrolledModels(self._reference.call, self._candidate, self._outputs, self._watch)
         layers = self._layers(flat.segments())
         outputs = ExpectedOutputs(dict(zip(flat.outputs, self._wanted, strict=True)), flat.codes)
@@ -207,6 +211,7 @@ class QuantisedComparison(Comparison):
         return finding, [*faults.values()]
 
     def _matters(self, segments: Segments, segment: Segment, fault: LayerFault) -> bool:
+        """Whether a fault is the verdict, or is too slight and is only listed."""
         if fault["output_db"] < self._min_snr or not is_float(segments.real(segment.end).dtype):
             return True
         # Integer kernels overflow on some processors. That is noise, and no fault of the model's.
@@ -216,6 +221,7 @@ class QuantisedComparison(Comparison):
     def _with_remedy(
         self, verdict: Report, layers: Layers, ranked: Sequence[RankedLayer]
     ) -> Report:
+        """Add the noisiest layer to a verdict, and the layers to leave in float to mend it."""
         report = self._with_figures(_at(layers, ranked[0].layer.segment, "Worst is node {}."))
         report.summary = f"{verdict.summary}\n{report.summary}"
         if ranked[0].layer.segment.is_explained:
@@ -231,6 +237,7 @@ class QuantisedComparison(Comparison):
     # A quantised reference
 
     def _swapped(self, agreement: Report) -> Report:
+        """The report if only the reference is quantised, from comparing the other way round."""
         calls = self._candidate, self._reference.call
         report = QuantisedComparison(*calls, self._min_snr, self._watch).report
         if not report.outputs:
@@ -240,14 +247,14 @@ class QuantisedComparison(Comparison):
         return report
 
     def _both_quantised(self, agreement: Report, their_codes: Codes) -> Report:
-        """Neither says what the other should be, so a fault shows only where they round alike."""
+        """The report if both are quantised. Only a difference at a float node counts as a fault."""
         exact = super()._conclude()
         if exact.ok:
             return exact
         report = self._by_threshold(agreement)
         if exact.site is not None and exact.reference is not None:
             theirs = self._reference.closure.graph.nodes.get(exact.reference["node"])
-            is_rounding = self._codes.touch(exact.site.outermost) or their_codes.touch(theirs)
+            is_rounding = self._codes.involves(exact.site.outermost) or their_codes.involves(theirs)
             if exact.local_gap is not None and not is_rounding:
                 report = self._with_figures(replace(exact, output_gap=None))
             elif not report.ok:
@@ -260,6 +267,7 @@ class QuantisedComparison(Comparison):
 
 
 def _parting(layers: Layers, segment: Segment, fault: LayerFault) -> Report:
+    """The report that names a faulty segment as where the models begin to differ."""
     report = _at(layers, segment, _PARTING)
     report.cause, report.faults = fault.get("cause"), [fault]
     if report.cause is None and report.stretch:
@@ -278,7 +286,7 @@ def _at(layers: Layers, segment: Segment, summary: str) -> Report:
 
 
 def _one_for_each_node(rows: Sequence[_Row]) -> list[_Row]:
-    """A node with several outputs, such as an LSTM, is measured at each. Its first row stands."""
+    """Each node's first row. One with several outputs, such as an LSTM, is measured at each."""
     first: dict[str, _Row] = {}
     for row in rows:
         first.setdefault(row["node"], row)

@@ -1,4 +1,4 @@
-"""Groups the steps into layers, so that each rounding is laid to the layer that it belongs to."""
+"""Groups segments into layers, ranks those by their noise, and finds which to leave in float."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ from stepper.errors import StepperError
 from stepper.graph import Node, Tensor, Value
 from stepper.values.dtypes import Array, is_float, widened
 
+_MOST_DROPPED = 40
+_MARGIN_DB = 1.0
+
 
 @dataclass(eq=False)
 class Layer:
-    """One op of the float model, as it was quantised. A step that is faulty counts as one too."""
+    """A segment with the quantise nodes that round for it. Any faulty segment is a layer too."""
 
     segment: Segment
-    #: The tensor of its result, which is the step's own unless a conversion follows.
+    #: Its result, which is the segment's own unless a quantise node follows.
     end: Tensor
     #: The inputs that are rounded for it, and not by the layer before, each with its codes.
     rounded: dict[Tensor, Tensor] = field(default_factory=dict)
@@ -41,10 +44,12 @@ class Layers:
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
         self._codes = segments.codes
-        working = [segment for segment in segments.ending_in.values() if not segment.is_conversion]
-        #: The steps that take each tensor of codes, as it is or as real values again.
+        computing = [
+            segment for segment in segments.ending_in.values() if not segment.is_conversion
+        ]
+        #: The segments that take each tensor of codes, as it is or as real values again.
         self.readers: dict[Tensor, list[Segment]] = {}
-        for segment in working:
+        for segment in computing:
             for codes in filter(None, map(self.codes_behind, segment.inputs)):
                 self.readers.setdefault(codes, []).append(segment)
 
@@ -80,7 +85,7 @@ class Layers:
         return tensor if tensor in self._codes.written else None
 
     def only_passes_on(self, layer: Layer) -> bool:
-        """Whether a layer moves values that are on its own grid already, and so adds no noise."""
+        """Whether a layer only moves values that are on its grid already, and so adds no noise."""
         segment, grid = layer.segment, self.segments.grid_of(layer.end)
         if grid is None or not segment.is_explained or segment.weights or layer.rounded:
             return False
@@ -89,7 +94,7 @@ class Layers:
         return all(moves) and bool(others) and all(map(grid.is_same, others))
 
     def their_core(self, segment: Segment) -> Node:
-        """The reference's node that a step is named after."""
+        """The reference's node that stands for a segment in a report."""
         core, nodes = segment.core, self.segments.their_nodes(segment)
         same_name = self.segments.reference.closure.graph.nodes.get(self._codes.float_name(core))
         word = self._codes.word(core)
@@ -99,7 +104,7 @@ class Layers:
         return next((node for node in nodes if node.word == word), nodes[0])
 
     def names_to_exclude(self, segment: Segment) -> list[str]:
-        """The names by which a quantiser is told to leave a step alone."""
+        """The node names that make onnxruntime's quantiser leave a segment in float."""
         backend, codes = self.segments.backend, self._codes
         quantised = (
             node
@@ -114,7 +119,7 @@ class Layers:
         return [node.name for node in self.segments.their_nodes(segment)] if ours[1:] else [theirs]
 
     def _rounds_a_result(self, quantiser: Segment) -> bool:
-        """Whether a conversion belongs to the step before it, and not to those that read it."""
+        """Whether a quantise node belongs to the layer before it, and not to those after it."""
         segments, source = self.segments, quantiser.inputs[0]
         producer = segments.ending_in.get(source)
         if producer is None or producer.is_conversion:
@@ -132,8 +137,11 @@ def _is_beside(node: Node, others: list[Node]) -> bool:
     return node in others or any(tensor.node in others for tensor in node.inputs)
 
 
+# Ranking
+
+
 class LayerError(NamedTuple):
-    """A layer's error on the reference's inputs, and the parts that it has."""
+    """A layer's error on the reference's inputs, and how much of it each rounding makes."""
 
     local: Powers
     #: From rounding its inputs, from that and rounding its result, and from clipping alone.
@@ -142,12 +150,12 @@ class LayerError(NamedTuple):
     of_clipping: float = 0.0
 
     def share(self, part: float) -> float:
-        """A part as a share of the whole."""
+        """One of those parts as a share of the layer's whole noise."""
         return min(part / self.local.noise, 1.0) if 0 < self.local.noise < np.inf else 0.0
 
 
 class RankedLayer(NamedTuple):
-    """A layer with what was measured of it."""
+    """A layer, its error, and its row in the report."""
 
     layer: Layer
     noise: LayerError
@@ -157,7 +165,7 @@ class RankedLayer(NamedTuple):
 def rank(
     layers: Layers, among: Iterable[Layer], outputs: ExpectedOutputs, watch: Stop | None
 ) -> list[RankedLayer]:
-    """Those of these layers that add noise, the costliest first."""
+    """Those of these layers that add noise, by what each alone costs the outputs, worst first."""
     segments, ranked = layers.segments, []
     noisy = [layer for layer in among if not layers.only_passes_on(layer)]
     totals = _in_own_run(segments, {layer.end for layer in noisy}, watch)
@@ -269,8 +277,7 @@ def _cost(
     return -EXACT_DB
 
 
-_MOST_DROPPED = 40
-_MARGIN_DB = 1.0
+# Which layers to leave in float
 
 
 def layers_to_keep(
@@ -280,7 +287,11 @@ def layers_to_keep(
     min_snr: float,
     watch: Stop | None,
 ) -> tuple[list[Layer], float] | None:
-    """Few layers with which in float the outputs reach `min_snr`, in order, and what they reach."""
+    """A few layers to leave in float so that the outputs reach `min_snr`, and the ratio reached.
+
+    A layer is tried in float by injecting what the reference's nodes make of its inputs. The result
+    is None if leaving all in float is not enough.
+    """
 
     @cache
     def snr_db(kept: frozenset[Layer]) -> float:
@@ -325,7 +336,7 @@ def _with_readers(layers: Layers, layer: Layer) -> Iterator[Layer]:
 
 
 def _float_segments(layers: Layers, kept: frozenset[Layer]) -> set[Segment]:
-    """The steps that would round nothing if these layers were left unquantised.
+    """The segments that would round nothing if these layers were left unquantised.
 
     As in onnxruntime's quantiser, a tensor stays rounded if a layer on either side is quantised.
     """

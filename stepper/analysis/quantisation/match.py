@@ -1,7 +1,8 @@
-"""Cuts the quantised model into steps, each of which ends in a tensor that the reference has.
+"""Cuts the quantised model into segments, each of which ends in a tensor that the reference has.
 
-A tensor pairs with the reference's if rounding explains their difference. It then takes the
-reference's value, so each step runs on the reference's own inputs.
+A tensor matches one of the reference's if rounding explains their difference. It then takes the
+reference's value, so each segment runs on the reference's own inputs. A faulty segment's result
+matches nothing by value, so `with_faults_matched` guesses its match and tests the guess.
 """
 
 from __future__ import annotations
@@ -45,13 +46,17 @@ _SAMPLE = 2048
 _LEAST_DB = 6.0
 # A few elements say little about the size of their noise, so they get this many times the room.
 _FEW_ELEMENTS, _ROOM_FOR_FEW = 64, 9
+_MOST_TRIALS = 24
+# How many guesses are tried that a name or an op suggests, and how many in one long segment.
+_MOST_IN_PLACE, _MOST_IN_A_SEGMENT = 3, 6
+_OPTIONS_EACH = 3
 
 
 class ValuedMatch(NamedTuple):
-    """A tensor of the reference that a step may end in."""
+    """A possible match for the end of a segment, with the value that the reference expects."""
 
     match: Match
-    #: Its value on the inputs that the step had, in the candidate's layout.
+    #: Its value on the inputs that the segment had, in the candidate's layout.
     expected: Array
     #: Whether the two have the same name, or come from the same op on the same inputs.
     is_in_place: bool
@@ -59,14 +64,14 @@ class ValuedMatch(NamedTuple):
 
 
 class PossibleMatch(NamedTuple):
-    """An option without its value, which would hold memory for the rest of the run."""
+    """A `ValuedMatch` without its value, which would hold memory for the rest of the run."""
 
     match: Match
     is_in_place: bool
 
 
 class Segments(Side):
-    """The candidate's run on the reference's values, with the steps that it falls into."""
+    """The candidate's run on the reference's values, with the segments that it falls into."""
 
     def __init__(
         self,
@@ -77,7 +82,7 @@ class Segments(Side):
         guesses: Mapping[Tensor, Match],
         may_match: Callable[[Tensor, Tensor], bool],
     ) -> None:
-        """The `outputs`, and the tensors in `guesses`, pair whatever their values are.
+        """The `outputs`, and the tensors in `guesses`, are matched whatever their values are.
 
         `may_match` takes one of the candidate's tensors and one of the reference's.
         """
@@ -85,9 +90,9 @@ class Segments(Side):
         self.reference, self.codes, self.outputs, self.guesses = reference, codes, outputs, guesses
         self.may_match = may_match
         self.matches: dict[Tensor, Match] = {}
-        #: The step that ends in each tensor that pairs, in order. An input has none.
+        #: The segment that ends in each matched tensor, in order. An input has none.
         self.ending_in: dict[Tensor, Segment] = {}
-        #: For tensors that pair with nothing or not with their namesake: what they may be.
+        #: The possible matches of a tensor that has none, or not the one of its own name.
         self.doubtful: dict[Tensor, list[PossibleMatch]] = {}
         self._found: set[Tensor] = set()
         self._nudged = NudgedRuns(candidate, codes)
@@ -95,7 +100,7 @@ class Segments(Side):
         self._clipped: set[Tensor] = set()
 
     def advance(self, watch: Stop | None) -> Segments:
-        """Run to the end, and pair each tensor as it comes."""
+        """Run to the end, and match each tensor as it is computed."""
         graphs = self.reference.closure.graph, self.closure.graph
         for ours, theirs in pair_inputs(*graphs).items():
             is_used = ours in self.closure.tensors and theirs in self.reference.sizes
@@ -116,7 +121,7 @@ class Segments(Side):
         )
 
     def real(self, tensor: Tensor) -> Array:
-        """The real values of a tensor that pairs."""
+        """The real values of a matched tensor, which are decoded if it holds codes."""
         return np.asarray(self.codes.real_value(self.run.root, tensor))
 
     def grid_of(self, tensor: Tensor) -> QuantGrid | None:
@@ -124,31 +129,31 @@ class Segments(Side):
         return self.codes.grid_of(self.run.root, tensor)
 
     def reference_value(self, tensor: Tensor) -> Array:
-        """The reference's value for a tensor that pairs, in the candidate's layout."""
+        """The reference's value for a matched tensor, in the candidate's layout."""
         return self._value_of(self.matches[tensor])
 
     def rounded_inputs(self, segment: Segment) -> dict[Tensor, Array]:
-        """The real values of the inputs that a step has only on a grid."""
+        """The real values of those inputs of a segment that are quantised, before it or in it."""
         inner = {op.rounds for node in segment.nodes if (op := self.codes.ops.get(node))}
         coded = {t: self.real(t) for t in segment.inputs if t in self.codes.written}
         floats = {t: self.real(t) for t in segment.inputs if t in inner}
         return coded | {t: QuantGrid.spanning(array).rounded(array) for t, array in floats.items()}
 
     def as_reference(self, match: Match, inputs: Mapping[Tensor, Array]) -> Array:
-        """What the reference's nodes make of these values for some of the candidate's tensors."""
+        """The value of `match.theirs` if the reference had these values of matched tensors."""
         reference, matches = self.reference, self.matches
         values = {matches[t].theirs: as_theirs(reference, matches[t], v) for t, v in inputs.items()}
         return as_ours(reference, match, recomputed(reference, match.theirs, values))
 
     def their_nodes(self, segment: Segment, end: Tensor | None = None) -> list[Node]:
-        """The reference's nodes that a step does the work of, if possible without the layouts."""
+        """The reference's nodes that a segment stands for, if possible without the reshapes."""
         starts = [self.matches[tensor].theirs for tensor in segment.inputs]
         end = end or self.matches[segment.end].theirs
         nodes = nodes_between(self.reference, starts, end) or [end.node]
         return [node for node in nodes if not traits_of(node).layout] or nodes
 
     def is_decomposed(self, segment: Segment, end: Tensor | None = None) -> bool:
-        """Whether a step may be the parts of an op that the reference has in one node."""
+        """Whether a segment may be the parts of an op that the reference has in one node."""
         first, *later = self.their_nodes(segment, end)
         is_input = any(self.matches[tensor].theirs.node is first for tensor in segment.inputs)
         is_split = len(segment.compute_nodes) > 1 and first.word not in _SINGLE_OPS and not is_input
@@ -181,6 +186,7 @@ class Segments(Side):
             self._clipped.add(ours)
 
     def _segment_to(self, end: Tensor) -> Segment | None:
+        """The nodes from the last matched tensors up to this one, unless they are too many."""
         nodes, inputs = [end.node], dict[Tensor, None]()
         seen = set(nodes)
         for node in nodes:
@@ -195,10 +201,10 @@ class Segments(Side):
                     nodes.append(tensor.node)
         return Segment(end, self.closure.sorted(nodes), self.in_order(inputs)[::-1], self.codes)
 
-    # What a tensor may be
+    # Proposing matches
 
     def _options(self, segment: Segment, actual: Array) -> list[ValuedMatch]:
-        """The likeliest of the reference's tensors, the nearest in value first."""
+        """The reference's tensors that a segment may end in, the nearest in value first."""
         ranked = sorted(
             self._proposals(segment, actual), key=lambda each: self._doubt(segment, each, actual)
         )
@@ -207,7 +213,7 @@ class Segments(Side):
         likeliest = [*ranked[:2], *[each for each in ranked[2:] if each.is_in_place][:3]]
         redone = {option.match: option for option in ranked}
         for option in likeliest:
-            # A tensor that the step does not lead to may not take its inputs at all.
+            # A tensor that the segment does not lead to may not take its inputs at all.
             with suppress(StepperError):
                 expected = self.as_reference(option.match, inputs)
                 redone[option.match] = option._replace(expected=expected)
@@ -240,6 +246,7 @@ class Segments(Side):
         return np.asarray(match.their_view.of(np.asarray(self.reference.value(match.theirs))))
 
     def _nearby(self, segment: Segment, size: int) -> list[Tensor]:
+        """The reference's tensors of this size with the segment's name, or after its inputs."""
         reference, starts = self.reference, [self.matches[t].theirs for t in segment.inputs]
         if segment.end in self.outputs:
             return [self.outputs[segment.end]]
@@ -263,7 +270,7 @@ class Segments(Side):
         return theirs.name == segment.end.name or (is_cores and segment.core is segment.end.node)
 
     def _is_in_place(self, segment: Segment, theirs: Tensor) -> bool:
-        """Whether a tensor has the step's name, or comes from the same op on the same inputs."""
+        """Whether a tensor has the segment's name, or is of the same op on the same inputs."""
         if self._has_same_name(segment, theirs):
             return True
         is_first = segment.core is segment.compute_nodes[0] and theirs not in self._found
@@ -275,7 +282,7 @@ class Segments(Side):
     def _doubt(
         self, segment: Segment, option: ValuedMatch, actual: Array
     ) -> tuple[float, bool, bool]:
-        """Less for a likelier option. Between two that are about as near, the place decides."""
+        """A sort key that puts the nearest value first. A like name or op breaks a near tie."""
         if segment.is_conversion:
             # However much is clipped at the top, the other end tells whether there was a ReLU.
             return powers(option.expected, actual).noise, False, False
@@ -286,17 +293,17 @@ class Segments(Side):
             option.is_reshaped,
         )
 
-    # Whether it is that
+    # Accepting one
 
     def _is_accepted(self, segment: Segment, option: ValuedMatch, actual: Array) -> bool:
-        """Fills in whether rounding explains the step, and says whether it pairs."""
+        """Whether to take a match. It also sets whether rounding explains the segment's error."""
         ours, grid = segment.end, self.grid_of(segment.end)
         expected = option.expected
         measured = error = powers(expected, actual)
         allowed = self._nudged.spread(ours, actual) if segment.rounds else 0.0
         allowed *= _ROOM_FOR_FEW if actual.size < _FEW_ELEMENTS else 1
         if grid is not None and expected.shape == actual.shape:
-            # Clipped, a step's own input can look much like its result.
+            # Clipped, a segment's own input can look much like its result.
             is_input = any(self.matches[t].theirs is option.match.theirs for t in segment.inputs)
             if option.is_in_place or not is_input:
                 error = powers(grid.clipped(expected), actual)
@@ -319,7 +326,7 @@ class Segments(Side):
         return is_near and segment.takes_codes and bool(segment.weights) and option.is_in_place
 
     def _is_unmeasured(self, segment: Segment, option: ValuedMatch) -> bool:
-        """Whether a step has noise that nudging does not show: in a body, or from clipping."""
+        """Whether a segment has noise that `NudgedRuns` misses: in a body, or from clipping."""
         if not self.codes.rounding_within.isdisjoint(segment.nodes):
             return True
         # Clipping is seen where it happens, unless that is within one op of the reference's.
@@ -339,6 +346,7 @@ class Segments(Side):
         )
 
     def _take(self, segment: Segment, option: ValuedMatch, actual: Array) -> None:
+        """Record a match, and give the candidate's tensor the reference's value."""
         ours, frame = segment.end, self.run.root
         self.matches[ours], self.ending_in[ours] = option.match, segment
         self._found.add(option.match.theirs)
@@ -386,16 +394,13 @@ def _is_biased_next(tensor: Tensor, codes: Codes) -> bool:
     return False
 
 
-_MOST_TRIALS = 24
-# How many tensors are tried whose names or ops give them a place, and how many in one long step.
-_MOST_IN_PLACE, _MOST_IN_A_SEGMENT = 3, 6
-_OPTIONS_EACH = 3
+# Guessing the matches of faulty segments
 
 
 def with_faults_matched(segments: Segments, watch: Stop | None) -> Segments:
-    """The steps when each faulty one has its place too, and so ends in the reference's value.
+    """The run again, with the end of each faulty segment matched too.
 
-    A guess at such a place is proved if rounding then explains more of the steps after it.
+    Such a match is a guess. It is kept if rounding then explains more of the later segments.
     """
     tried: set[Match] = set()
     while len(tried) < _MOST_TRIALS:
@@ -424,12 +429,12 @@ def _explained(segments: Segments) -> set[Tensor]:
 
 
 def _suspects(segments: Segments) -> Iterator[PossibleMatch]:
-    """Tensors that may be where a fault starts, each with what it may stand for."""
+    """The matches to guess: those of tensors at which a fault may start."""
     doubtful = {tensor: options for tensor, options in segments.doubtful.items() if options}
     in_place = (o for options in doubtful.values() for o in options if o.is_in_place)
     yield from islice(in_place, _MOST_IN_PLACE)
     for segment in segments.ending_in.values():
-        # A long step has room for much rounding, in which a fault can hide.
+        # A long segment has room for much rounding, in which a fault can hide.
         has_room = len(segment.compute_nodes) > 1 and len(segments.their_nodes(segment)) > 1
         if not segment.is_explained or (has_room and not segments.is_decomposed(segment)):
             inside = (t for node in segment.nodes for t in node.outputs if t in doubtful)
@@ -438,7 +443,7 @@ def _suspects(segments: Segments) -> Iterator[PossibleMatch]:
 
 
 def _likeliest(segments: Segments, options: list[PossibleMatch]) -> list[PossibleMatch]:
-    """A wrong value says little of what it should be, so the place counts most."""
+    """The best guesses, by name, op and position, since a faulty tensor's value says little."""
     found = {match.theirs for match in segments.matches.values()}
     position = segments.reference.closure.position
     fresh = [option for option in options if option.match.theirs not in found]

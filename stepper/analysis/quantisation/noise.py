@@ -1,4 +1,4 @@
-"""Signal and noise as sums of squares, and their ratio in decibels."""
+"""Measures noise: in one array, in a model's outputs, and how much of it rounding can explain."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array, is_float, widened
 
 _CHUNK = 1 << 20
+_COPIES = 4
 
 
 class Powers(NamedTuple):
-    """The sums of the squares of some values, and of their errors."""
+    """The sum of the squares of some values, and that of their errors."""
 
     signal: float
     noise: float
@@ -39,7 +40,7 @@ class Powers(NamedTuple):
 
     @property
     def db(self) -> float:
-        """The signal-to-noise ratio."""
+        """The signal-to-noise ratio in decibels, which stays finite for exact values too."""
         limit = 10 ** (EXACT_DB / 10)
         return 0.0 - 10 * math.log10(min(max(self.ratio, 1 / limit), limit))
 
@@ -50,7 +51,10 @@ def is_signal(array: Array) -> Array:
 
 
 def powers(expected: Array, actual: Array) -> Powers:
-    """Masks and NaNs that both arrays have count as neither. Unlike shapes are all noise."""
+    """The signal in `expected`, and the noise by which `actual` differs from it.
+
+    Masks and NaNs that both arrays have count as neither. Unlike shapes are all noise.
+    """
     if expected.shape != actual.shape:
         return Powers(0.0, math.inf)
     left, right = expected.reshape(-1), actual.reshape(-1)
@@ -68,7 +72,7 @@ def powers(expected: Array, actual: Array) -> Powers:
 
 
 class ExpectedOutput:
-    """One of the reference's outputs, to hold others against."""
+    """One of the reference's outputs, against which other values of it are measured."""
 
     def __init__(self, signal: Signal) -> None:
         self._expected, self._floats = signal.expected, _floats_in(signal.expected)
@@ -77,11 +81,14 @@ class ExpectedOutput:
         self._signal = signal if signal.floats is not None else Signal(self._floats, has_rows=False)
 
     def snr_db(self, actual: Value) -> float:
-        """The worst ratio in any respect. For labels, one wrong in a hundred counts as 20 dB."""
+        """A value's signal-to-noise ratio, in the respect of `Signal` in which it is worst.
+
+        For labels, one wrong in a hundred counts as 20 dB.
+        """
         return min(figures["snr_db"] for figures in self._ratios("", actual))
 
     def has_nan_unlike(self, actual: Value) -> bool:
-        """Whether the reference has a NaN, and so cannot say what another value should be."""
+        """Whether the reference has a NaN that another value lacks, so that there is no ratio."""
         has_nan = self._floats is not None and bool(np.isnan(self._floats).any())
         return has_nan and self.snr_db(actual) <= -EXACT_DB
 
@@ -123,6 +130,7 @@ class ExpectedOutput:
             yield OutputNoise(tensor=name, snr_db=db, measured_on="choices")
 
     def _labels(self, actual: Value) -> Powers:
+        """The number of labels as the signal, and the number of wrong ones as the noise."""
         difference = compare(self._expected, actual, EXACT)
         if difference.excess and not difference.elements:
             return Powers(0, 1)
@@ -166,13 +174,11 @@ def _cosine(expected: Array, actual: Array) -> float | None:
     return float(np.clip(cosine, -1, 1)) if np.isfinite(cosine) else None
 
 
-_COPIES = 4
-
-
 class NudgedRuns:
-    """Copies of a call that keep pace with it, each with all its codes a random step off.
+    """Copies of a call that run beside it, with every code moved one step up or down at random.
 
-    Rounding moves a value by 0.29 steps on average, so these are 11 dB noisier than it can explain.
+    How far they stray bounds what rounding can explain. Rounding moves a value by 0.29 steps on
+    average, so these are 11 dB noisier.
     """
 
     def __init__(self, call: Run, codes: Codes) -> None:
@@ -183,7 +189,7 @@ class NudgedRuns:
         self._latest: dict[Tensor, list[Array]] = {}
 
     def advance(self, node: Node) -> None:
-        """Run the node that the call has just run."""
+        """Run, in each copy, the node that the call itself has just run."""
         self._latest = {tensor: [] for tensor in node.outputs}
         for run in list(self._runs):
             try:
@@ -193,7 +199,7 @@ class NudgedRuns:
                 self._runs.remove(run)
 
     def spread(self, tensor: Tensor, actual: Array) -> float:
-        """The mean noise in the copies of an output of the latest node."""
+        """The mean noise of the copies' values for an output of the node that ran last."""
         draws = [powers(actual, draw).noise for draw in self._latest.get(tensor, ())]
         return sum(draws) / len(draws) if draws else 0.0
 

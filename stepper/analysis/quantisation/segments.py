@@ -1,4 +1,4 @@
-"""A stretch of the quantised model that does what a stretch of the reference does."""
+"""A segment of the quantised model, and the part of the reference that does the same work."""
 
 from __future__ import annotations
 
@@ -18,10 +18,15 @@ from stepper.engine.traits import traits_of
 from stepper.graph import Node, Tensor
 from stepper.values.dtypes import Array
 
+_MOST_VISITED = 300
+
 
 @dataclass(eq=False)
 class Segment:
-    """The candidate's nodes that lead to a tensor from the last ones that pair."""
+    """The candidate's nodes that compute `end` from `inputs`, all of which match the reference's.
+
+    A typical one is `MatMulInteger`, `Cast` and `Mul`, where the reference has a `MatMul`.
+    """
 
     end: Tensor
     nodes: list[Node]
@@ -38,7 +43,7 @@ class Segment:
 
     @cached_property
     def core(self) -> Node:
-        """The node that it is named after: the one with the quantised weight, or else its last."""
+        """The node that reports name: the one with the quantised weight, or else the last."""
         codes = self.codes
         quantised = (node for node in self.compute_nodes if node in codes.ops)
         weighted = (
@@ -54,12 +59,12 @@ class Segment:
 
     @property
     def parts(self) -> list[Node]:
-        """Its working nodes, without those that only put sums of codes back to scale."""
+        """Its `compute_nodes`, without those that only scale an integer product's result."""
         return [n for n in self.compute_nodes if n is self.core or not self.codes.rescales(n)]
 
     @property
     def is_conversion(self) -> bool:
-        """Whether it only turns a tensor that pairs into codes, or back."""
+        """Whether it is a single quantise or dequantise node."""
         return len(self.nodes) == len(self.inputs) == 1 and self.codes.is_conversion(self.core)
 
     @property
@@ -73,9 +78,6 @@ class Segment:
         codes = self.codes
         is_quantised = (node in codes.ops or node in codes.rounding_within for node in self.nodes)
         return bool(self.weights) or self.takes_codes or any(is_quantised)
-
-
-_MOST_VISITED = 300
 
 
 def as_ours(reference: Reference, match: Match, array: Array) -> Array:
@@ -96,7 +98,7 @@ def as_theirs(reference: Reference, match: Match, array: Array) -> Array:
 
 
 def following(reference: Reference, starts: Iterable[Tensor], size: int, most: int) -> list[Tensor]:
-    """Of these tensors and those computed from them, the nearest that have this many elements."""
+    """Up to `most` of the reference's tensors with `size` elements: `starts`, then later ones."""
     # Those that are equal too: it may be another view of a tensor that the next node takes.
     seen = dict.fromkeys(equal for start in starts for equal in (start, *reference.equals(start)))
     queue, found = deque(seen), list[Tensor]()
@@ -129,7 +131,7 @@ def nodes_between(reference: Reference, starts: Collection[Tensor], end: Tensor)
 
 
 def recomputed(reference: Reference, end: Tensor, values: Mapping[Tensor, Array]) -> Array:
-    """One of the reference's tensors, if some before it had these values."""
+    """The reference's value for `end` when some earlier tensors are given other `values`."""
     if end in values:
         return values[end]
     if not values:

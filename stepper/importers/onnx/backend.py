@@ -1,4 +1,4 @@
-"""An ONNX model's feeds and whole run."""
+"""The backend of an ONNX model: its feeds, its whole runs, and its other capabilities."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""How If, Loop, Scan, SequenceMap and function calls go through their bodies."""
+"""How If, Loop, Scan, SequenceMap and calls of local functions run their bodies.
+
+Each has a rule: a generator that yields each pass through a body, and is sent its outputs.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,12 @@ from stepper.graph import Graph, Pass, Tensor, Value
 Passes: TypeAlias = Generator[Pass, Sequence[Value], Sequence[Value]]
 #: Makes a pass from the name of a body, the body's own inputs and the iteration.
 Enter: TypeAlias = Callable[[str, Sequence[Value], int], Pass]
-#: Takes the way in, the bodies, the attributes, and the inputs with None for any left empty.
+#: Takes an `Enter`, the bodies, the attributes, and the inputs with None for any left empty.
 OnnxRule: TypeAlias = Callable[[Enter, Mapping[str, Graph], Mapping[str, Any], list[Value]], Passes]
 
 
 def call(enter: Enter, bodies: Mapping[str, Graph], attrs: Any, inputs: list[Value]) -> Passes:
-    """A function's one pass."""
+    """A call of a local function: one pass through its body."""
     return (yield enter("body", inputs, 0))
 
 
@@ -118,7 +121,10 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def instantiate(function: FunctionProto, caller: NodeProto) -> GraphProto:
-    """The function with the call's attributes filled in, and its omitted inputs left empty."""
+    """A local function as the graph that one call runs, with that call's attributes filled in.
+
+    The inputs that the call omits are left empty.
+    """
     given = {name for name, actual in zip(function.input, caller.input, strict=False) if actual}
     graph = GraphProto(
         name=function.name,

@@ -1,7 +1,6 @@
-"""Reads a model file with its big weights set apart.
+"""Reads ONNX's files: a model, its weights and its test data.
 
-Parsing the whole message would copy each weight three times: into bytes, into the message and out
-of it. So the weights' bytes are found by walking protobuf's wire format, and copied once.
+A weight becomes an array when it is first needed. Those in big external files are mapped.
 """
 
 from __future__ import annotations
@@ -26,15 +25,30 @@ from stepper.text import counted
 from stepper.values.dtypes import Array
 from stepper.values.files import protect
 
-#: How the location of a weight begins that `read_model` has set apart.
-APART = "#"
+#: How the made-up location of a weight from the model's own file begins. See `read_model`.
+_INLINE = "#"
 #: A smaller file is read whole, since each map holds a file open and a model may have thousands.
 _WORTH_MAPPING = 1 << 20
+#: The field numbers that lead from a model to its weights' bytes.
+_WAY = (
+    onnx.ModelProto.GRAPH_FIELD_NUMBER,
+    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
+    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+_BIG = 1 << 12
+_ORT_FORMAT = b"ORTM"
+_VARINT, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_READERS: dict[str, tuple[Any, Callable[[Any], Value]]] = {
+    "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
+    "map_type": (onnx.MapProto, numpy_helper.to_dict),
+    "optional_type": (onnx.OptionalProto, numpy_helper.to_optional),
+}
 
 
 def is_apart(proto: TensorProto) -> bool:
     """Whether a weight is in its model's own file, and only called external by `read_model`."""
-    return any(entry.value.startswith(APART) for entry in proto.external_data)
+    return any(entry.value.startswith(_INLINE) for entry in proto.external_data)
 
 
 class Weights:
@@ -59,7 +73,7 @@ class Weights:
         self.locations: list[str] = []
 
     def named(self, name: str, proto: TensorProto | SparseTensorProto) -> Callable[[], Array]:
-        """As `reader`, for a weight that the program may have replaced."""
+        """A function that gives a weight's array, which is the program's own if it replaced it."""
         if name in self._shared:
             return partial(from_ortvalue, self._shared[name])
         return (lambda: self._added[name]) if name in self._added else self.reader(proto)
@@ -141,20 +155,16 @@ def _dense(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
     return dense
 
 
-#: The field numbers that lead from a model to its weights' bytes.
-_WAY = (
-    onnx.ModelProto.GRAPH_FIELD_NUMBER,
-    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
-    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
-)
-_BIG = 1 << 12
-_ORT_FORMAT = b"ORTM"
-_VARINT, _SIZED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+# Models
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model, and the bytes of the weights that it now calls external, by their locations."""
+    """A model without its big weights, and their bytes by the made-up locations that it has.
+
+    Parsing the whole message would copy each weight three times: into bytes, into the message and
+    out of it. So the weights' bytes are found by walking protobuf's wire format, and copied once.
+    The model then refers to them as if they were in external files.
+    """
     apart: dict[str, Array] = {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[:23] == b"version https://git-lfs":
@@ -187,6 +197,7 @@ def _without_weights(
     way: tuple[int, ...],
     apart: dict[str, Array],
 ) -> bytes:
+    """A message's bytes without the big fields at the path `way`, which go into `apart`."""
     pieces, stand_ins, kept_from = [], [], start
     for number, head, body, tail in _fields(data, start, end):
         if number != way[0] or tail - body < _BIG:
@@ -197,7 +208,7 @@ def _without_weights(
             inner = _without_weights(file, data, body, tail, way[1:], apart)
             pieces += [_encoded(number << 3 | _SIZED), _encoded(len(inner)), inner]
         else:
-            location = f"{APART}{len(apart)}"
+            location = f"{_INLINE}{len(apart)}"
             # Not through the map, whose pages would count as a second copy.
             file.seek(body)
             apart[location] = np.fromfile(file, np.uint8, tail - body)
@@ -239,17 +250,16 @@ def _encoded(value: int) -> bytes:
     return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
-_READERS: dict[str, tuple[Any, Callable[[Any], Value]]] = {
-    "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
-    "map_type": (onnx.MapProto, numpy_helper.to_dict),
-    "optional_type": (onnx.OptionalProto, numpy_helper.to_optional),
-}
+# Test data
 
 
 def read_test_data(
     folder: Path, inputs: Sequence[Tensor], types: Mapping[Tensor, onnx.TypeProto]
 ) -> dict[Tensor, Value]:
-    """`input_N.pb` is the input whose name it holds, or else the one at that position."""
+    """The feeds in one of ONNX's `test_data_set_N` folders.
+
+    `input_N.pb` is the input whose name it holds, or else the one at that position.
+    """
     feeds = {}
     by_name = {tensor.name: tensor for tensor in inputs}
     for file in sorted(folder.glob("input_*.pb")):

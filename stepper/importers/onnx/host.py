@@ -37,7 +37,7 @@ Method: TypeAlias = Callable[..., Any]
 
 
 class OnnxHost(SessionHost):
-    """The program gets its own session's results, unless an injection stands."""
+    """The program gets its own session's results, unless the user has injected a value."""
 
     session_class = InferenceSession
 
@@ -164,7 +164,7 @@ def _run_async(
     user_data: Any,
     run_options: Any = None,
 ) -> None:
-    """The call is waited for, so that it can be stopped at. The callback gets a thread."""
+    """Waits for the call, so that it can be stopped at, and then runs the callback in a thread."""
 
     def run_and_wait(names: Any, feeds: Any, options: Any) -> Any:
         answers: SimpleQueue[tuple[Any, Any, str]] = SimpleQueue()
@@ -197,7 +197,7 @@ def _natively(run: Method, *args: Any) -> Callable[[], Any]:
 def _starter_from_now(
     sess: Any, output_names: Sequence[str], feeds: Mapping[str, Any], run_options: Any
 ) -> Callable[..., Run]:
-    """The feeds are copied at once, since the call may write its outputs over them."""
+    """A `Step.open` on copies of the feeds, since the call may write its outputs over them."""
 
     def copied(value: Any) -> Any:
         if isinstance(value, BoundBuffer):
@@ -243,7 +243,7 @@ def _session_for(sess: Any) -> tuple[Session, OnnxBackend]:
 def _refuse_as_onnxruntime_would(
     graph: Graph, outputs: Sequence[str], feeds: Mapping[str, Any]
 ) -> None:
-    """stepper would convert the dtype or fetch the tensor, and so show a run that never was."""
+    """Raise for an unknown output or a wrong dtype, which stepping alone would accept."""
     for name in set(outputs) - {tensor.name for tensor in graph.outputs}:
         raise BadCallError(f"{name} is not one of the model's outputs.")
     for tensor in graph.inputs:
@@ -258,12 +258,12 @@ def _wrapped(vector: Any) -> list[OrtValue]:
 
 
 def _tensors_in(values: Sequence[OrtValue]) -> list[Value]:
-    """None for a sequence or a map, which an `OrtValue` does not show. Stepping does."""
+    """The values as arrays, with None for a sequence or a map, which an `OrtValue` hides."""
     return [from_ortvalue(value) if value.is_tensor() else None for value in values]
 
 
 def _empty_like(result: Value) -> OrtValue:
-    """Memory that onnxruntime owns, and that so outlives the result."""
+    """An `OrtValue` of a result's shape and type, in memory that onnxruntime owns."""
     return OrtValue.ortvalue_from_shape_and_type(
         np.shape(result), to_ortvalue(result).element_type()
     )

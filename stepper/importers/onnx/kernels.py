@@ -35,11 +35,29 @@ _TAKES_OPTIONAL = ("OptionalHasElement", "OptionalGetElement")
 _HALF_TYPES = ("float16", "bfloat16")
 #: Ops that mean something else for an input of another type.
 _BOUND_TO_TYPES = ("BitCast", "Cast", "CastLike", "Pack", "QuantizeLinear", "Unpack")
+_RANDOM_OPS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+#: All of an input that decides how many numbers are drawn: a shape, or a ratio or a switch.
+InputSpec: TypeAlias = tuple[tuple[int, ...], DType, object]
+#: The earlier draws, as their inputs and how many times in a row those came.
+Draws: TypeAlias = tuple[tuple[tuple[InputSpec, ...], int], ...]
+#: Takes a node's inputs, its attributes and its first output's dtype. Gives inputs that mean the
+#: same, and that the reference evaluator gets right.
+Workaround: TypeAlias = Callable[[list[Array], Mapping[str, Any], DType | None], list[Array]]
+#: Why the call that this thread last stepped would crash the process, if it would.
+WOULD_CRASH: ContextVar[str] = ContextVar("would_crash", default="")
+_LOOKS_FOR_ZERO = version_numbers(onnxruntime.__version__) >= (1, 26)
 
 
 @dataclass(eq=False)
 class OpKernel:
-    """An op with its attributes. Nodes of a kind share one evaluator for each set of types."""
+    """Computes one op with its attributes. Equal nodes share it, and so share its sessions."""
 
     #: The node, with names that do not depend on where in the model it stands.
     proto: NodeProto
@@ -110,6 +128,7 @@ class OpKernel:
             return self._by_shapes[key](values)
 
     def _fall_back(self, values: Sequence[Value], refusal: Exception) -> Evaluator:
+        """An evaluator for what onnxruntime refuses: its float32 kernel, or the reference one."""
         typed = self._typed_model(values)
         half = next((value.dtype for value in values if _is_half(value)), None)
         if half is not None and self._can_retype():
@@ -132,9 +151,10 @@ class OpKernel:
     def _with_true_nonfinites(
         self, values: Sequence[Value], outputs: Sequence[Value]
     ) -> Sequence[Value]:
-        """The reference evaluator's pools drop a NaN, and its `Resize` turns an Inf into many NaNs.
+        """The reference evaluator's float64 outputs, with NaNs and Infs where onnxruntime has.
 
-        So where float64 inputs hold either, onnxruntime's float32 kernel says where they go.
+        The reference's pools drop a NaN, and its `Resize` turns an Inf into many NaNs. So if an
+        input holds either, onnxruntime's float32 kernel says where they go.
         """
         if (
             all(all_finite(value) for value in values if _is_double(value))
@@ -221,19 +241,7 @@ def _is_double(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float64
 
 
-_RANDOM_OPS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
-
-#: All of an input that decides how many numbers are drawn: a shape, or a ratio or a switch.
-InputSpec: TypeAlias = tuple[tuple[int, ...], DType, object]
-#: The earlier draws, as their inputs and how many times in a row those came.
-Draws: TypeAlias = tuple[tuple[tuple[InputSpec, ...], int], ...]
+# Random ops
 
 
 def is_random(proto: NodeProto) -> bool:
@@ -243,16 +251,19 @@ def is_random(proto: NodeProto) -> bool:
 
 
 class RandomStream:
-    """onnxruntime's generator cannot be wound back, so a new one is wound forward instead."""
+    """Makes a random op pure: its numbers follow from its seed and its earlier draws.
 
-    def __init__(self, kind: OpKernel) -> None:
-        if not any(attribute.name == "seed" for attribute in kind.proto.attribute):
+    onnxruntime's generator cannot be wound back, so a new one is wound forward instead.
+    """
+
+    def __init__(self, kernel: OpKernel) -> None:
+        if not any(attribute.name == "seed" for attribute in kernel.proto.attribute):
             seed = secrets.randbelow(1 << 24)
-            is_dropout = kind.proto.op_type == "Dropout"
-            kind.proto.attribute.append(
+            is_dropout = kernel.proto.op_type == "Dropout"
+            kernel.proto.attribute.append(
                 helper.make_attribute("seed", seed if is_dropout else 1.0 * seed)
             )
-        self._kind = replace(kind, has_state=True)
+        self._kernel = replace(kernel, has_state=True)
         self._draws: Draws | None = ()
 
     def evaluate(self, arguments: Sequence[Value]) -> tuple[str, Sequence[Value]]:
@@ -260,11 +271,11 @@ class RandomStream:
         *inputs, draws = arguments
         draws, position, self._draws = draws or (), self._draws, None
         if draws != position:
-            self._kind = replace(self._kind)
+            self._kernel = replace(self._kernel)
             for outlines, times in draws:
                 for _ in range(times):
-                    self._kind.evaluate([np.full(s, fill, dtype) for s, dtype, fill in outlines])
-        name, outputs = self._kind.evaluate(inputs)
+                    self._kernel.evaluate([np.full(s, fill, dtype) for s, dtype, fill in outlines])
+        name, outputs = self._kernel.evaluate(inputs)
         outline = tuple((x.shape, x.dtype, 0 if x.ndim else x.item()) for x in inputs)
         if draws and draws[-1][0] == outline:
             self._draws = (*draws[:-1], (outline, draws[-1][1] + 1))
@@ -273,9 +284,7 @@ class RandomStream:
         return name, [*outputs, self._draws]
 
 
-#: Takes a node's inputs, its attributes and its first output's dtype. Gives inputs that mean the
-#: same, and that the reference evaluator gets right.
-Workaround: TypeAlias = Callable[[list[Array], Mapping[str, Any], DType | None], list[Array]]
+# ONNX's reference evaluator, for nodes that onnxruntime has no kernel for
 
 
 def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequence[Value]]:
@@ -312,7 +321,7 @@ def reference_evaluator(model: ModelProto) -> Callable[[Sequence[Value]], Sequen
 
 
 def _as_onnxruntime_would(value: Value, kind: TypeProto) -> Value:
-    """The reference evaluator is loose with dtypes, and gives scalars for arrays with no axes."""
+    """A result of the reference evaluator as an array of the dtype that the model declares."""
     if isinstance(value, list):
         return [_as_onnxruntime_would(item, kind) for item in value]
     if value is None or isinstance(value, dict):
@@ -340,7 +349,7 @@ def _align_to_channels(
 
 
 def _saturate(inputs: list[Array], attrs: Mapping[str, Any], dtype: DType | None) -> list[Array]:
-    """It quantises by way of int32, in which a huge quotient or an Inf changes its sign."""
+    """Clip `QuantizeLinear`'s input, as the reference goes by int32 and flips a huge one's sign."""
     x, scale, *rest = inputs
     if dtype is None or not is_integer(dtype) or not is_float(x.dtype):
         return inputs
@@ -358,14 +367,14 @@ def _saturate(inputs: list[Array], attrs: Mapping[str, Any], dtype: DType | None
 _WORKAROUNDS: dict[str, Workaround] = {"QuantizeLinear": _saturate}
 
 
-#: Why the call that this thread last stepped would crash the process, if it would.
-WOULD_CRASH: ContextVar[str] = ContextVar("would_crash", default="")
-
-_LOOKS_FOR_ZERO = version_numbers(onnxruntime.__version__) >= (1, 26)
+# Integer division
 
 
 def safe_to_divide(op: str, values: Sequence[Value]) -> Sequence[Value]:
-    """Inputs that give a `Div` or a `Mod` the same result with no trap, or else an error."""
+    """Inputs for an integer `Div` or `Mod` that cannot crash the process, or else an error.
+
+    The processor traps on a divisor of 0, and on the lowest integer divided by -1.
+    """
     if len(values) != 2 or not all(np.asarray(value).dtype.kind in "iu" for value in values):
         return values
     dividend, divisor = values

@@ -1,4 +1,7 @@
-"""Which of a model's nodes have a float16 or bfloat16 form, by their ops' schemas."""
+"""Writes a model in which some nodes are narrow: float16 or bfloat16, in place of float32.
+
+The ops' schemas say which nodes can be narrow. A `Cast` goes wherever the two widths meet.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from stepper.errors import StepperError
 from stepper.graph import Graph, Node, Role, Tensor
 from stepper.importers.onnx.control_flow import subgraphs
 from stepper.importers.onnx.private import runtime_schemas
-from stepper.importers.onnx.reader import ModelReader
+from stepper.importers.onnx.reader import ModelReader, opset_versions
 from stepper.importers.onnx.runtime import plain_reason
 from stepper.importers.onnx.writer import stored
 from stepper.values.dtypes import Array, DType
@@ -33,6 +36,12 @@ _FLOAT16, _BFLOAT16 = "tensor(float16)", "tensor(bfloat16)"
 _TYPED_BY_ATTRIBUTE = ("Cast", "ConstantOfShape")
 #: Another type would change these ops' codes, bits or random numbers, and not just round them.
 _BOUND_TO_FLOAT32 = ("BitCast", "DequantizeLinear", "QuantizeLinear")
+#: Past this many bytes the weights go to a file of their own. A message holds 2 GiB at most.
+MOST_EMBEDDED = 1 << 30
+#: These give the same dtype for an input of either width, so they need no cast before them.
+_TAKE_ANY_WIDTH = ("Cast", "Shape", "Size")
+#: A weight with no more elements is stored in each width that is needed, and never cast.
+_NEVER_CAST = 64
 
 
 class FormalParameter(NamedTuple):
@@ -51,7 +60,7 @@ def conversion_rules(
     reader: ModelReader, dtype: DType, floats: Container[Tensor], raised_to: int = _ALL_BFLOAT16
 ) -> ConversionRules:
     """What ONNX allows if the tensors `floats` are to have this dtype, once the opset is raised."""
-    conversion, opsets = ConversionRules(set(), set(), {}, {}), opsets_of(reader)
+    conversion, opsets = ConversionRules(set(), set(), {}, {}), _opsets_of(reader)
     for node, proto in reader.protos.items():
         conversion.names[node] = proto.name
         if node.bodies:
@@ -67,18 +76,15 @@ def conversion_rules(
     return conversion
 
 
-def opsets_of(reader: ModelReader) -> dict[str, int]:
+def _opsets_of(reader: ModelReader) -> dict[str, int]:
     """The version of each domain that a model or one of its functions uses."""
-    return {
-        "" if opset.domain == "ai.onnx" else opset.domain: opset.version
-        for holder in (*reader.model.functions, reader.model)
-        for opset in holder.opset_import
-    }
+    holders = (*reader.model.functions, reader.model)
+    return opset_versions([opset for holder in holders for opset in holder.opset_import])
 
 
-def opset_for(reader: ModelReader, mixed: MixedModel) -> int:
+def _opset_for(reader: ModelReader, mixed: MixedModel) -> int:
     """The oldest opset, from the model's own on, in which the narrow nodes can have their dtype."""
-    own = opsets_of(reader).get("", 1)
+    own = _opsets_of(reader).get("", 1)
     if mixed.dtype.name != "bfloat16":
         return own
 
@@ -90,7 +96,7 @@ def opset_for(reader: ModelReader, mixed: MixedModel) -> int:
     return next((each for each in versions if obstacles(each) == fewest), max(own, _ALL_BFLOAT16))
 
 
-def is_call(reader: ModelReader, proto: NodeProto) -> bool:
+def _is_call(reader: ModelReader, proto: NodeProto) -> bool:
     """Whether a node calls one of the model's own functions."""
     return (proto.domain, proto.op_type, proto.overload) in reader.functions
 
@@ -98,8 +104,9 @@ def is_call(reader: ModelReader, proto: NodeProto) -> bool:
 def _captures(
     reader: ModelReader, node: Node, proto: NodeProto
 ) -> Iterator[tuple[tuple[Node, int], list[Tensor]]]:
+    """For each input of a node that its bodies read as it is: the bodies' tensors for it."""
     given = [at for at, name in enumerate(proto.input) if name]
-    if is_call(reader, proto):
+    if _is_call(reader, proto):
         yield from (((node, place), [node.bodies[0].inputs[at]]) for place, at in enumerate(given))
         return
     outer = [
@@ -168,12 +175,7 @@ def _signature(op: str, domain: str, version: int, raised_to: int) -> Signature 
     return [[*map(parameter, now, chain(then, repeat(None)))] for now, then in sides]
 
 
-#: Past this many bytes the weights go to a file of their own. A message holds 2 GiB at most.
-MOST_EMBEDDED = 1 << 30
-#: These give the same dtype for an input of either width, so they need no cast before them.
-_TAKE_ANY_WIDTH = ("Cast", "Shape", "Size")
-#: A weight with no more elements is stored in each width that is needed, and never cast.
-_NEVER_CAST = 64
+# Writing the model
 
 
 @dataclass(eq=False)
@@ -200,13 +202,13 @@ def save_mixed(reader: ModelReader, mixed: MixedModel, path: Path, weights: Path
         if described.name not in ("graph", "functions", "opset_import", "training_info"):
             model.MergeFrom(onnx.ModelProto(**{described.name: value}))
     # Functions are written out in the place of their calls, and may have domains of their own.
-    opsets = {"": 13} | opsets_of(reader)
+    opsets = {"": 13} | _opsets_of(reader)
     model.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
     # Before version 4, every weight has to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     conversion = conversion_rules(reader, mixed.dtype, mixed.floats)
     _MixedWriter(reader, mixed, conversion, weights).write_main(model.graph)
-    if (version := opset_for(reader, mixed)) > opsets[""]:
+    if (version := _opset_for(reader, mixed)) > opsets[""]:
         model = _raised(model, version)
     path.write_bytes(model.SerializeToString())
 
@@ -228,6 +230,8 @@ def _raised(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
 
 
 class _MixedWriter:
+    """Copies a model's nodes in order, and makes each tensor in the widths that are asked for."""
+
     def __init__(
         self, reader: ModelReader, mixed: MixedModel, conversion: ConversionRules, weights: Path
     ) -> None:
@@ -249,7 +253,7 @@ class _MixedWriter:
         )
 
     def write_main(self, into: GraphProto) -> None:
-        """The model's inputs and outputs keep their names and their types."""
+        """Write the outermost graph. Its inputs and outputs keep their names and their types."""
         old, graph = self._reader.model.graph, self._reader.graph
         into.name, into.doc_string = old.name, old.doc_string
         inputs = {tensor.name for tensor in graph.inputs}
@@ -287,7 +291,7 @@ class _MixedWriter:
         self, node: Node, inputs: list[MixedTensor], into: GraphProto
     ) -> list[MixedTensor]:
         old, is_narrow = self._reader.protos[node], node in self._mixed.narrow
-        if is_call(self._reader, old):
+        if _is_call(self._reader, old):
             given = iter(inputs)
             arguments = [next(given) if name else MixedTensor("", into) for name in old.input]
             results = self._write_nodes(node.bodies[0], arguments, into)
@@ -368,7 +372,7 @@ class _MixedWriter:
         return clamped(array, self._mixed.dtype).astype(self._mixed.dtype)
 
     def _cast(self, node: Node, source: MixedTensor, into: GraphProto) -> MixedTensor:
-        """A `Cast` to float32 goes straight to the width that is needed, or is left out."""
+        """The result of a `Cast` to float32, which goes straight to the needed width, if at all."""
         if node.inputs[0] in self._mixed.floats:
             return source
         slot = self._slot(node.outputs[0], node in self._mixed.narrow, into)

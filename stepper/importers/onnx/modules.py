@@ -44,6 +44,7 @@ def assign_modules(graph: Graph, protos: Mapping[Node, NodeProto]) -> None:
 
 
 def _stated(node: Node, proto: NodeProto) -> str | None:
+    """A node's module by the exporter's metadata or the slashes in its name, if either says."""
     for entry in proto.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             # The modules from the outside in, each by its whole path, and last the op.

@@ -48,6 +48,8 @@ from stepper.sources import SourceLine
 MAX_NESTING = 100
 
 _TRACE_ENTRY = re.compile(r'File "(.*)", line (\d{1,6}), in (.*)\n?(?: {4}(.*))?')
+#: A weight with no more elements than this may be a shape, which inference reads.
+_SMALL = 64
 
 
 @dataclass
@@ -60,20 +62,22 @@ class Subgraph:
 
 
 class ModelReader:
-    """What all the graphs of one model share."""
+    """Reads a model into `graph`, and keeps what ties each node and tensor to its message."""
 
     def __init__(self, model: onnx.ModelProto, weights: Weights, runtime: Runtime) -> None:
         self.model = model
         self.weights = weights
         self.runtime = runtime
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.kinds: dict[Hashable, OpKernel] = {}
+        self.kernels: dict[Hashable, OpKernel] = {}
         self.calls: dict[Hashable, Subgraph] = {}
         self.protos: dict[Node, NodeProto] = {}
         #: Each random node's op alone, with the seed that it is given here if it had none.
         self.seeded: dict[Node, NodeProto] = {}
         self.types: dict[Tensor, onnx.TypeProto] = {}
-        body = _GraphProtoReader(self, _opsets(self.model.opset_import), 0).read(self.model.graph)
+        body = _GraphProtoReader(self, opset_versions(self.model.opset_import), 0).read(
+            self.model.graph
+        )
         if body.captured:
             raise StepperError(f"The model uses {body.captured[0]}, which nothing in it produces.")
         self.graph = body.graph
@@ -84,7 +88,7 @@ class ModelReader:
         return infer_types(self.model, self.graph, self.protos, self.types)
 
     def embed_weights_of_bodies(self, proto: NodeProto) -> None:
-        """Make a node whole without its model's files."""
+        """Copy the external weights of a node's bodies into its message."""
         for body in subgraphs(proto):
             for weight in body.initializer:
                 self.weights.embed(weight)
@@ -190,27 +194,27 @@ class _GraphProtoReader:
         captured = list(dict.fromkeys(name for body in bodies.values() for name in body.captured))
         node.inputs = [self._tensor(name) for name in (*filter(None, proto.input), *captured)]
         if rule is not None:
-            kind_of_node = cache(partial(self._kind, proto, captured))
-            without_pass = partial(self._without_pass, node, kind_of_node)
+            op_kernel = cache(partial(self._op_kernel, proto, captured))
+            without_pass = partial(self._without_pass, node, op_kernel)
             _give_bodies(node, proto, rule, bodies, captured, without_pass)
         elif is_random(proto):
             node.updates = (State(node.name),)
-            kind = self._kind(proto, captured)
-            node.compute = _kernel(node, RandomStream(kind).evaluate)
-            self._model.seeded[node] = kind.proto
+            kernel = self._op_kernel(proto, captured)
+            node.compute = _kernel(node, RandomStream(kernel).evaluate)
+            self._model.seeded[node] = kernel.proto
         else:
-            kind = self._kind(proto, captured)
-            key = (kind.proto.SerializeToString(), *kind.opsets.items())
-            node.compute = _kernel(node, self._model.kinds.setdefault(key, kind).evaluate)
+            kernel = self._op_kernel(proto, captured)
+            key = (kernel.proto.SerializeToString(), *kernel.opsets.items())
+            node.compute = _kernel(node, self._model.kernels.setdefault(key, kernel).evaluate)
             if is_constant:
                 node.role, node.compute = Role.CONSTANT, cache(node.compute)
 
     def _without_pass(
-        self, node: Node, kind: Callable[[], OpKernel], arguments: Sequence[Value]
+        self, node: Node, kernel: Callable[[], OpKernel], arguments: Sequence[Value]
     ) -> Computed:
-        """A loop with no pass has empty outputs, whose types onnxruntime infers from the model."""
+        """The empty outputs of a loop that ran no pass, with the types that onnxruntime infers."""
         types = ChainMap(self._model.types, self._model.inferred_types)
-        return kind().evaluate_declared(arguments, [types.get(tensor) for tensor in node.inputs])
+        return kernel().evaluate_declared(arguments, [types.get(tensor) for tensor in node.inputs])
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         if attribute.HasField("t"):
@@ -229,11 +233,11 @@ class _GraphProtoReader:
         signature = (key, *map(bool, proto.input), *attributes)
         if signature not in self._model.calls:
             function = self._model.functions[key]
-            opsets = {**self._opsets, **_opsets(function.opset_import)}
+            opsets = {**self._opsets, **opset_versions(function.opset_import)}
             self._model.calls[signature] = self._body(instantiate(function, proto), opsets)
         return self._model.calls[signature]
 
-    def _kind(self, proto: NodeProto, captured: Sequence[str]) -> OpKernel:
+    def _op_kernel(self, proto: NodeProto, captured: Sequence[str]) -> OpKernel:
         inputs = [name and f"input {index}" for index, name in enumerate(proto.input)]
         outputs = [name and f"output {index}" for index, name in enumerate(proto.output)]
         alone = NodeProto(op_type=proto.op_type, domain=proto.domain, input=inputs, output=outputs)
@@ -250,13 +254,14 @@ class _GraphProtoReader:
         return OpKernel(alone, names, {"": default, proto.domain: version}, runtime)
 
 
-def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opset_versions(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The version of each domain, with ONNX's own under the empty name."""
     return {"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in imports}
 
 
 @cache
 def _oldest_equal_opset(op: str, domain: str, version: int) -> int:
-    """So that onnxruntime computes the ops it knows in a model that is newer than itself."""
+    """An old opset in which an op is the same, so that an older onnxruntime can compute it."""
     if domain or not onnx.defs.has(op, version, domain):
         return version
     return max(onnx.defs.get_schema(op, version, domain).since_version, min(version, 17))
@@ -281,6 +286,7 @@ def _give_bodies(
     captured: Sequence[str],
     without_pass: Callable[[Sequence[Value]], Computed],
 ) -> None:
+    """Set a node's `bodies`, and a `rule` that hands them the outer values which they read."""
     graphs = {name: body.graph for name, body in bodies.items()}
     present, wanted = [*map(bool, proto.input)], [*map(bool, proto.output)]
 
@@ -306,15 +312,14 @@ def _give_bodies(
 
 
 def _note_origin(node: Node, proto: NodeProto) -> None:
-    """PyTorch's exporter records each node's stack."""
+    """Set a node's `trace` from the stack that PyTorch's exporter recorded for it."""
     for entry in proto.metadata_props:
         if entry.key == "pkg.torch.onnx.stack_trace":
             lines = _TRACE_ENTRY.findall(entry.value)
             node.trace = [SourceLine(file, int(line), *rest) for file, line, *rest in lines]
 
 
-#: A weight with no more elements than this may be a shape, which inference reads.
-_SMALL = 64
+# The types of inner tensors, which most files leave out
 
 
 def model_like(model: ModelProto, graph: GraphProto) -> ModelProto:

@@ -1,7 +1,7 @@
-"""Runtimes that take a whole ONNX model and give its outputs.
+"""Runs a whole ONNX model, or a cut of it, with a runtime's optimisations.
 
-onnxruntime and OpenVINO do so in another process. A user's function has to run in this one, and
-so do custom ops, which may be written in Python.
+onnxruntime and OpenVINO run in a child process, so that a crash of theirs does not end stepper. A
+user's function has to run in this one, and so do custom ops, which may be written in Python.
 """
 
 from __future__ import annotations
@@ -33,6 +33,9 @@ from stepper.values.arrays import map_nested
 
 #: The session of the latest model, for its next feed.
 _kept: dict[Hashable, Any] = {}
+T = TypeVar("T")
+_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_IDLE_SECONDS = 5
 
 
 def run_optimised(
@@ -50,7 +53,7 @@ def run_optimised(
 
 
 def run_optimised_cut(runtime: Runtime, path: Path, feeds: Mapping[str, Value]) -> Sequence[Value]:
-    """A cut's outputs from onnxruntime."""
+    """The outputs from onnxruntime of the file at `path`, which holds some of a model's nodes."""
     open_session = partial(_open, runtime, str(path), int(GraphOptimizationLevel.ORT_ENABLE_ALL))
     return _do(runtime, partial(run_session, open_session, feeds, "a cut"))
 
@@ -146,13 +149,12 @@ def _run_in_openvino(model: ModelProto, feeds: dict[str, Value]) -> list[Value]:
     return [*compiled(used).to_tuple()]
 
 
-T = TypeVar("T")
-
-_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_IDLE_SECONDS = 5
+# The child process
 
 
 class _Child:
+    """The child process. It starts when needed, serves every model, and ends when it is idle."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -199,7 +201,7 @@ _children: dict[int, _Child] = {}
 
 
 def in_child(runtime: str, work: Callable[[], T]) -> T:
-    """What the work returns or raises in the other process. It and they must survive pickle."""
+    """Call `work` in the child process. It, its result and its errors must survive pickle."""
     result: T
     result, error = _children.setdefault(os.getpid(), _Child()).call(runtime, work)
     if error is not None:

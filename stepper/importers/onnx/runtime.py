@@ -81,7 +81,7 @@ class Runtime:
             faulthandler.enable(2)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For another process, where this one's addresses mean nothing."""
+        """What another process gets: the providers without any addresses, and the libraries."""
         providers = [
             (name, {key: value for key, value in options.items() if not _ADDRESS.search(key)})
             for name, options in self._providers
@@ -119,7 +119,7 @@ class Runtime:
         return options
 
     def open(self, model: bytes | str, options: Any) -> OwnSession:
-        """A session on these providers. The model has no say in the options, which write files."""
+        """A session on these providers. It ignores options in the model, which can write files."""
         setting = os.environ.pop(_OPTIONS_FROM_MODEL, None)
         try:
             session = OwnSession(model, options, self._providers, enable_fallback=0)

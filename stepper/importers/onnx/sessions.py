@@ -1,4 +1,8 @@
-"""Opens the model of a program's `InferenceSession`, with all that its options added."""
+"""Opens the model of a program's `InferenceSession`, with all that the program added to it.
+
+onnxruntime's options, adapters and bindings do not give back what is put into them, so `PATCHES`
+notes that as the program does it.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +39,8 @@ from stepper.values.dtypes import Array
 
 RUN_AS_A_SCRIPT = "Run the program under stepper, which then sees it: stepper SCRIPT.py"
 _FOLDER_OF_WEIGHTS = "session.model_external_initializers_file_folder_path"
+#: Each session's model as it was when the session was made, or why it could not be opened.
+MODELS: WeakKeyDictionary[Any, OnnxBackend | StepperError] = WeakKeyDictionary()
 
 
 @dataclass
@@ -86,7 +92,7 @@ def _setting(sess: Any, key: str) -> str:
 
 
 def _refuse_unseen_weights(sess: Any, model: onnx.ModelProto) -> None:
-    """onnxruntime shows that a session was given weights, but not what they are."""
+    """Raise if a session's options replace weights, whose values onnxruntime does not show."""
     options, weights = private.given_options(sess), model.graph.initializer
     if options is None:
         return
@@ -101,7 +107,7 @@ def _refuse_unseen_weights(sess: Any, model: onnx.ModelProto) -> None:
 
 
 def _replaces_external_weights(options: Any, weights: Sequence[onnx.TensorProto]) -> bool:
-    """Options that replace external weights cannot open a model that lacks those."""
+    """Whether options replace external weights. Those that do cannot open an empty model."""
     if not any(uses_external_data(weight) and not is_apart(weight) for weight in weights):
         return False
     try:
@@ -112,8 +118,7 @@ def _replaces_external_weights(options: Any, weights: Sequence[onnx.TensorProto]
     return False
 
 
-#: Each session's model as it was when the session was made, or why it could not be opened.
-MODELS: WeakKeyDictionary[Any, OnnxBackend | StepperError] = WeakKeyDictionary()
+# What the program gives to onnxruntime's objects
 
 
 @dataclass
@@ -217,7 +222,7 @@ def _bind_output(binding: Any, name: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _open_model(sess: Any, *args: Any, **kwargs: Any) -> None:
-    """Now, since the program may remove the file, or write its next model over it."""
+    """Read a new session's model at once, as the program may remove or overwrite its file."""
     if isinstance(sess, OwnSession):
         return
     options = private.given_options(sess)

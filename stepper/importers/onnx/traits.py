@@ -1,4 +1,4 @@
-"""What ONNX's ops mean."""
+"""What ONNX's ops mean, and where the quantised ones have their codes, scales and zero points."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ class _InputPositions(NamedTuple):
 
 
 class _QuantisedSignature(NamedTuple):
+    """The float op that a quantised one stands for, and which of its inputs are what."""
+
     float_op: str
     takes: list[_InputPositions]
     #: The position of the output's scale, which its zero point follows.

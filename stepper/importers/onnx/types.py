@@ -1,4 +1,4 @@
-"""Between ONNX's type messages, tensors and values."""
+"""Converts between ONNX's types, numpy's arrays and onnxruntime's `OrtValue`s."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _FORMS: dict[str | None, Form] = {
     "optional_type": "optional",
 }
 _PACKED = re.compile(r"(?:float|u?int)([246])(?!\d)")
+_RAW_TYPES = re.compile(r"bfloat|float[468]e|int[24]\b")
 
 
 def numpy_dtype(element_type: int) -> DType | None:
@@ -136,7 +137,7 @@ def fit(value: Any, kind: TypeProto) -> Value:
     return dict(zip(keys, convert(list(value.values()), dtype_of(inner)), strict=True))
 
 
-_RAW_TYPES = re.compile(r"bfloat|float[468]e|int[24]\b")
+# `OrtValue`s, also of the types that onnxruntime has no numpy form of
 
 
 def is_raw(type_name: str) -> bool:

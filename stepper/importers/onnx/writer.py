@@ -139,7 +139,7 @@ def _written_to(path: Path, name: str, array: Array) -> TensorProto:
 
 
 def _declare_unknown_outputs(model: onnx.ModelProto) -> None:
-    """A valid model declares its outputs, even those of a node that fails."""
+    """Give each output a type, which a valid model needs even for a node that fails."""
     inferred = onnx.shape_inference.infer_shapes(model).graph
     for output, guess in zip(model.graph.output, inferred.output, strict=True):
         if _is_complete(output.type):
