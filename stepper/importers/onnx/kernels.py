@@ -56,7 +56,7 @@ _LOOKS_FOR_ZERO = version_numbers(onnxruntime.__version__) >= (1, 26)
 
 
 @dataclass(eq=False)
-class OpKernel:
+class OnnxKernel:
     """Computes one op with its attributes. Equal nodes share it, and so share its sessions."""
 
     #: The node, with names that do not depend on where in the model it stands.
@@ -256,7 +256,7 @@ class RandomStream:
     onnxruntime's generator cannot be wound back, so a new one is wound forward instead.
     """
 
-    def __init__(self, kernel: OpKernel) -> None:
+    def __init__(self, kernel: OnnxKernel) -> None:
         if not any(attribute.name == "seed" for attribute in kernel.proto.attribute):
             seed = secrets.randbelow(1 << 24)
             is_dropout = kernel.proto.op_type == "Dropout"

@@ -38,7 +38,7 @@ from stepper.importers.onnx.control_flow import (
     subgraphs,
 )
 from stepper.importers.onnx.files import Weights
-from stepper.importers.onnx.kernels import Computed, OpKernel, RandomStream, is_random
+from stepper.importers.onnx.kernels import Computed, OnnxKernel, RandomStream, is_random
 from stepper.importers.onnx.modules import assign_modules
 from stepper.importers.onnx.runtime import Runtime
 from stepper.importers.onnx.types import declare, numpy_dtype
@@ -69,7 +69,7 @@ class ModelReader:
         self.weights = weights
         self.runtime = runtime
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.kernels: dict[Hashable, OpKernel] = {}
+        self.kernels: dict[Hashable, OnnxKernel] = {}
         self.calls: dict[Hashable, Subgraph] = {}
         self.protos: dict[Node, NodeProto] = {}
         #: Each random node's op alone, with the seed that it is given here if it had none.
@@ -210,7 +210,7 @@ class _GraphProtoReader:
                 node.role, node.compute = Role.CONSTANT, cache(node.compute)
 
     def _without_pass(
-        self, node: Node, kernel: Callable[[], OpKernel], arguments: Sequence[Value]
+        self, node: Node, kernel: Callable[[], OnnxKernel], arguments: Sequence[Value]
     ) -> Computed:
         """The empty outputs of a loop that ran no pass, with the types that onnxruntime infers."""
         types = ChainMap(self._model.types, self._model.inferred_types)
@@ -237,7 +237,7 @@ class _GraphProtoReader:
             self._model.calls[signature] = self._body(instantiate(function, proto), opsets)
         return self._model.calls[signature]
 
-    def _op_kernel(self, proto: NodeProto, captured: Sequence[str]) -> OpKernel:
+    def _op_kernel(self, proto: NodeProto, captured: Sequence[str]) -> OnnxKernel:
         inputs = [name and f"input {index}" for index, name in enumerate(proto.input)]
         outputs = [name and f"output {index}" for index, name in enumerate(proto.output)]
         alone = NodeProto(op_type=proto.op_type, domain=proto.domain, input=inputs, output=outputs)
@@ -246,12 +246,12 @@ class _GraphProtoReader:
         runtime = self._model.runtime
         if any(subgraphs(alone)):
             self._model.embed_weights_of_bodies(alone)
-            return OpKernel(alone, names, self._opsets, runtime, self._model.model.functions)
+            return OnnxKernel(alone, names, self._opsets, runtime, self._model.model.functions)
         version = _oldest_equal_opset(
             proto.op_type, proto.domain, self._opsets.get(proto.domain, 1)
         )
         default = min(self._opsets.get("", 17), 17)
-        return OpKernel(alone, names, {"": default, proto.domain: version}, runtime)
+        return OnnxKernel(alone, names, {"": default, proto.domain: version}, runtime)
 
 
 def opset_versions(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
