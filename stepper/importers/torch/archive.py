@@ -23,7 +23,7 @@ from torch.export.pt2_archive import constants
 
 from stepper.errors import StepperError
 from stepper.importers.torch import ops, private
-from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.kernels import RULES
 from stepper.importers.torch.private import HigherOrderOperator, OpOverload, pytree
 
 _serde = private.Serde()

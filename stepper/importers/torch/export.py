@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 from stepper.errors import StepperError
 from stepper.graph import Graph, Node, Role, State, Tensor, Value
 from stepper.importers.torch import ops, private
-from stepper.importers.torch.control_flow import RULES
 from stepper.importers.torch.kernels import (
+    RULES,
     Blank,
     Bound,
     ConstantKernel,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import cmath
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
-from typing import Any
+from itertools import count, takewhile
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx.node import map_aggregate
 
 from stepper.errors import RecordedPathWarning, UnimplementedError
-from stepper.graph import Kernel, Node, Shape, Value
+from stepper.graph import Graph, Kernel, Node, Pass, Shape, Value
 from stepper.importers.torch import ops, private
 from stepper.importers.torch.layouts import Layout, assemble, copy_in_place_of, is_dense, write
 from stepper.importers.torch.tensors import matches_fingerprint
@@ -373,3 +373,43 @@ def cannot_replay(reason: str) -> FailingKernel:
     """A kernel for an op whose replay is known to go wrong."""
     text = f"it cannot be replayed: {reason}. Inject its outputs to go on."
     return FailingKernel(UnimplementedError(text))
+
+
+Values: TypeAlias = Sequence[Value]
+Passes: TypeAlias = Generator[Pass, Values, Values]
+
+
+def _cond(predicate: Value, if_true: Graph, if_false: Graph, operands: Values) -> Passes:
+    return (yield Pass(if_true if predicate else if_false, operands))
+
+
+def _while_loop(test: Graph, body: Graph, carried: Values, shared: Values) -> Passes:
+    for iteration in count():
+        (goes_on,) = yield Pass(test, [*carried, *shared], iteration)
+        if not goes_on:
+            break
+        carried = yield Pass(body, [*carried, *shared], iteration)
+    return carried
+
+
+def _scan(body: Graph, carried: Values, sequences: Values, shared: Values) -> Passes:
+    rows = []
+    for iteration, items in enumerate(zip(*sequences, strict=True)):
+        outputs = yield Pass(body, [*carried, *items, *shared], iteration)
+        rows.append(outputs[len(carried) :])
+        carried = outputs[: len(carried)]
+    columns = zip(*rows, strict=True)
+    return [*carried, *(None if column[0] is None else torch.stack(column) for column in columns)]
+
+
+def _map(body: Graph, sequences: Values, shared: Values) -> Passes:
+    return _scan(body, (), sequences, shared)
+
+
+#: Each takes the arguments of the op of its name, with a `Graph` in the place of each function.
+RULES: dict[str, Callable[..., Passes]] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": _map,
+}

@@ -24,7 +24,7 @@ from torch.optim.optimizer import (
 
 from stepper.importers.torch import private
 from stepper.importers.torch.monitor.observer import Observer, this_thread
-from stepper.importers.torch.tape.mode import TapeMode
+from stepper.importers.torch.tape.tape import TapeMode
 from stepper.internal_errors import forward, guard
 from stepper.patches import Patch, patched, replaced
 from stepper.sources import belongs_to

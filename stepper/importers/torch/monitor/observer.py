@@ -23,9 +23,8 @@ from stepper.importers.torch import private
 from stepper.importers.torch.ops import OpFacts
 from stepper.importers.torch.structures import ReturnValue, named_tensors
 from stepper.importers.torch.tape.events import ref_of
-from stepper.importers.torch.tape.mode import TapeMode
 from stepper.importers.torch.tape.numpy_reads import watch_numpy
-from stepper.importers.torch.tape.tape import Tape
+from stepper.importers.torch.tape.tape import Tape, TapeMode
 from stepper.importers.torch.tensors import plain_parts
 from stepper.patches import replaced
 from stepper.sources import positional_names

@@ -12,8 +12,7 @@ import torch
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Kernel, Node, Value
 from stepper.importers.torch import kernels, private
-from stepper.importers.torch.control_flow import RULES
-from stepper.importers.torch.kernels import GeneratorStore
+from stepper.importers.torch.kernels import RULES, GeneratorStore
 from stepper.importers.torch.saved import records
 from stepper.importers.torch.saved.values import ValueReader, constant_named
 from stepper.importers.torch.tensors import to_numpy

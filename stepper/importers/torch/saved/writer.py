@@ -13,7 +13,7 @@ import torch
 from stepper.errors import StepperError, UnimplementedError
 from stepper.graph import Graph, Kernel, Node, Role, Value
 from stepper.importers.torch import kernels, private
-from stepper.importers.torch.control_flow import RULES
+from stepper.importers.torch.kernels import RULES
 from stepper.importers.torch.layouts import Layout
 from stepper.importers.torch.saved import records
 from stepper.importers.torch.saved.reader import CpuFallback, SavedDropout
