@@ -52,7 +52,7 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
     files: dict[str, str]
     #: The nodes that give stored results, since their ops cannot run from a folder.
     stored: list[str]
-    #: The inputs and constants that have zeros wherever the call does not read them.
+    #: The inputs and constants that have zeros, or ones, wherever the call does not read them.
     partial: tuple[str, ...] = ()
     #: The command that made the report, if there is one. `whole_run` is `diff` of one model.
     question: Literal["check", "diff", "whole_run"] | None = None
@@ -61,8 +61,9 @@ class Manifest(Versioned, omit_defaults=True, forbid_unknown_fields=True):
 
 
 def partial_note(names: Sequence[str]) -> str:
-    """Tells the user that these inputs were saved with zeros for their unread elements."""
-    return f"It has only the elements of {abridged([*names])} that the call reads. The rest are 0."
+    """Tells the user that these inputs were saved without their unread elements."""
+    tensors = abridged([*names])
+    return f"It has only the elements of {tensors} that the call reads. The rest are 0 or 1."
 
 
 class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):

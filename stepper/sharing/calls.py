@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stepper.analysis.report import Report
-from stepper.closure import Closure, reach
-from stepper.engine.backend import Backend
+from stepper.closure import Closure, needs, reach
 from stepper.engine.frame import Frame
 from stepper.engine.run import Run
 from stepper.engine.schedule import Schedule
@@ -25,11 +24,12 @@ from stepper.graph import Element, Graph, Node, Role, Tensor, Value
 from stepper.patches import replaced
 from stepper.saving.kernels import ZeroedMemory
 from stepper.saving.saver import with_body_nodes
-from stepper.sharing.elements import elements_read, picks
+from stepper.sharing.elements import Reads, elements_read, masked, picks
 from stepper.sharing.text import Redactor
 from stepper.sources import SourceLine
-from stepper.values.arrays import largest_difference, leaves
-from stepper.values.dtypes import Array, is_float, is_text, widened
+from stepper.text import abridged
+from stepper.values.arrays import largest_difference, leaves, shape_text
+from stepper.values.dtypes import Array, is_text
 
 T = TypeVar("T")
 
@@ -40,11 +40,13 @@ _FEWEST_EXAMPLES = 50
 
 
 class TrimmedCall(NamedTuple):
-    """A call that computes what the original did, with zeros for the elements it never reads."""
+    """A call that computes what the original did, without the elements that it never reads."""
 
     run: Run
     #: For each tensor that is only partly there, a mask of the elements that are.
     masks: Mapping[Tensor, Array]
+    #: What to tell the user of any data set that had to stay whole.
+    notes: Sequence[str] = ()
 
 
 @contextmanager
@@ -56,49 +58,28 @@ def trimmed(runs: Sequence[Run], report: Report, redactor: Redactor) -> Iterator
             undo.enter_context(zeroing_empty_memory(run, blamed))
         runs = [undo.enter_context(_starting_from_batch(run, blamed)) for run in runs]
         sources = [_data_sources(run) for run in runs]
-        masks = [elements_read(run, each) for run, each in zip(runs, sources, strict=True)]
+        reads = [elements_read(run, each) for run, each in zip(runs, sources, strict=True)]
         if len(runs) == 2:
-            _keep_what_either_reads(runs, sources, masks)
+            _keep_what_either_reads(runs, sources, reads)
         calls = []
-        for run, values, read in zip(runs, sources, masks, strict=True):
+        for run, values, read in zip(runs, sources, reads, strict=True):
             new = {
-                tensor: masked(run.backend, tensor, value, read[tensor], tensor.node.name in blamed)
+                tensor: read.trim(run.backend, tensor, value, tensor.node.name in blamed)
                 for tensor, value in values.items()
-                if tensor in read
+                if tensor in read.masks
             }
             new |= _redacted_messages(run, redactor)
             for tensor in new.keys() - run.context.feeds.keys():
                 undo.enter_context(replaced(tensor.node, "compute", partial(tuple, [new[tensor]])))
             feeds = {t: new.get(t, value) for t, value in run.context.feeds.items()}
-            calls.append(TrimmedCall(run.trial(feeds=feeds), read))
+            notes = whole_table_notes(values, read.masks)
+            calls.append(TrimmedCall(run.trial(feeds=feeds), read.masks, notes))
         yield calls
 
 
 def without_path_warnings() -> AbstractContextManager[object]:
     """A `with` block in which a replay does not warn that Python might have taken another path."""
     return warnings.catch_warnings(action="ignore", category=RecordedPathWarning)
-
-
-def masked(
-    backend: Backend, tensor: Tensor, value: Value, mask: Array | bool, keeps_faults: bool = False
-) -> Value:
-    """A value with zeros outside a mask. With `keeps_faults`, NaNs and Infs there are kept."""
-    array = np.asarray(backend.to_numpy(value))
-    if is_text(array.dtype):
-        kept = np.full(array.shape, array.flat[0][:0] if array.size else "", array.dtype)
-    else:
-        kept = np.zeros(array.shape, array.dtype)
-    if keeps_faults and is_float(array.dtype):
-        numbers = widened(array)
-        np.copyto(kept, array, where=np.isinf(numbers))
-        # A NaN's own bits can hold anything.
-        kept[np.isnan(numbers)] = np.nan
-    np.copyto(kept, array, where=mask)
-    result = backend.with_elements(value, kept)
-    if largest_difference(backend.to_numpy(result), kept):
-        # Its elements share memory, as sliding windows do, so a zero fell on one that is read.
-        return backend.from_numpy(kept, tensor, value)
-    return result
 
 
 def _blamed(report: Report) -> set[str]:
@@ -258,9 +239,10 @@ def _data_sources(run: Run) -> dict[Tensor, Value]:
 def _keep_what_either_reads(
     runs: Sequence[Run],
     sources: Sequence[dict[Tensor, Value]],
-    masks: Sequence[dict[Tensor, Array]],
+    reads: Sequence[Reads],
 ) -> None:
     """Widen the masks, so that two sides that had the same table still have the same one."""
+    masks = [each.masks for each in reads]
     for ours, theirs in ((0, 1), (1, 0)):
         partly_read = [tensor for tensor in sources[ours] if tensor in masks[ours]]
         for tensor, (other, value) in product(partly_read, sources[theirs].items()):
@@ -271,19 +253,40 @@ def _keep_what_either_reads(
             is_same = not largest_difference(array, runs[theirs].backend.to_numpy(value))
             if is_same or tensor.name == other.name:
                 masks[ours][tensor] = mask | masks[theirs].get(other, True)
-                if masks[ours][tensor].all():
+                fillers = {tensor in reads[ours].needing_ones, other in reads[theirs].needing_ones}
+                if masks[ours][tensor].all() or len(fillers) > 1:
                     del masks[ours][tensor]
 
 
-def elements_read_so_far(run: Run) -> dict[Tensor, Array]:
-    """For a call that is stopped part way, a mask for each tensor that it reads only in part."""
-    sources = _data_sources(run)
+def elements_read_so_far(run: Run) -> Reads:
+    """What a call that is stopped part way reads of its inputs, and of the data that it made."""
+    sources, setup = _data_sources(run), _setup_nodes(run.closure.graph)
+    # A weight that was made there has a node of its own name, and is kept whole.
+    weights = reach((node for node in setup if node.op == "identity"), needs)
+    made = [tensor for node in setup - weights for tensor in node.outputs]
     with without_path_warnings():
-        masks = elements_read(run, sources)
+        reads = elements_read(run, [*sources, *made])
     # A body has its own tensor for a table that it is handed.
-    by_id = {id(sources[tensor]): masks[tensor] for tensor in masks.keys() & sources.keys()}
+    by_id = {id(sources[t]): reads.masks[t] for t in reads.masks.keys() & sources.keys()}
     handed = (item for frame in run.frames[1:] for item in frame.feeds.items())
-    return masks | {tensor: by_id[id(value)] for tensor, value in handed if id(value) in by_id}
+    reads.masks.update((tensor, by_id[id(value)]) for tensor, value in handed if id(value) in by_id)
+    return reads
+
+
+def whole_table_notes(tensors: Iterable[Tensor], masks: Container[Tensor]) -> list[str]:
+    """Tells the user of any data set among these tensors that has to be written whole."""
+
+    def is_data_set(tensor: Tensor) -> bool:
+        rows = (tensor.shape or (0,))[0]
+        if not (isinstance(rows, int) and rows >= _FEWEST_EXAMPLES):
+            return False
+        later = _downstream([tensor.node])
+        return any(_takes_a_batch(node) and node.inputs[0].node in later for node in later)
+
+    data = (t for t in tensors if t.node.role is not Role.VARIABLE and t not in masks)
+    if names := [f"{t.name} {shape_text(t.shape)}" for t in data if is_data_set(t)]:
+        return [f"It has all of {abridged(names)}, since the call computes with the whole table."]
+    return []
 
 
 # Text

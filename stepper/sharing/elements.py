@@ -1,6 +1,8 @@
 """Finds which elements of its inputs and constants a call reads.
 
-A value that ops only index, slice, reshape or scale is followed until another op takes the result.
+A value is followed through the ops that index, rearrange or join it, or that work on each element
+alone, until another op takes the result.
+
 To see where an op took its elements from, its own kernel is run on a table of their positions. So
 no op's indexing rules are repeated here, and one that does more than move elements is found out.
 """
@@ -9,7 +11,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError
 from stepper.graph import Node, Role, Tensor, Value
-from stepper.values.arrays import leaves
+from stepper.values.arrays import largest_difference, leaves
 from stepper.values.dtypes import Array, DType, float_info, is_float, is_text, widened
 
 # The ops that move elements, or ignore them, and have no trait that says so.
@@ -30,12 +32,21 @@ _PICKING = {
     *("splitv", "stridedslice", "take_along_dim", "tensor_split", "unfold", "unpack", "unstack"),
 }
 _REARRANGING = {
-    *("copy", "dynamic_update_slice", "flip", "moveaxis", "movedim", "mT", "numpy_T", "ravel"),
+    *("dynamic_update_slice", "flip", "moveaxis", "movedim", "mT", "numpy_T", "ravel"),
     *("reshape_as", "rev", "reversev2", "roll", "slice_scatter", "swapaxes", "view_as"),
+    *("constant_pad_nd", "mirrorpad", "pad", "padv2", "repeat", "repeat_interleave", "tile"),
 }
+_JOINING = {"hstack", "pack", "stack", "vstack"}
+# These write their other inputs over the first. A recording's `view` does so within one storage.
+_OVERWRITING = {"copy", "view"}
 _IGNORING = {"empty", "normal", "oneslike", "shape", "size", "sym_size", "uniform", "zeroslike"}
 # Each element of the result needs only the same one of a table, and a zero there does no harm.
 _SCALING = {"add", "cast", "div", "mul", "sub"}
+# These work on each element alone too, as do the ops with that trait.
+_ELEMENTWISE = {
+    *("abs", "ceil", "clip", "cos", "floor", "nan_to_num", "neg", "relu", "round", "sigmoid"),
+    *("sign", "sin", "tanh"),
+}
 _NOT_DENSE = ("is_meta", "is_mkldnn", "is_quantized", "is_sparse", "is_sparse_csr")
 
 
@@ -48,10 +59,69 @@ def picks(node: Node) -> bool:
 
 
 def moves(node: Node) -> bool:
-    """Whether a node's op may only pass on its input's elements, scale them, or ignore them."""
+    """Whether a node's op may only pass on its input's elements, map each, or ignore them."""
     traits = traits_of(node)
-    is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING | _SCALING
-    return node.role is Role.OP and not node.bodies and (is_known or picks(node))
+    is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING | _OVERWRITING
+    is_known = is_known or picks(node) or _joins(node) or _is_elementwise(node)
+    return node.role is Role.OP and not node.bodies and is_known
+
+
+def _joins(node: Node) -> bool:
+    return traits_of(node).joins or node.word in _JOINING
+
+
+def _keeps_all(node: Node) -> bool:
+    """Whether every element of a node's tables reaches its result."""
+    return _joins(node) or traits_of(node).layout or _is_elementwise(node)
+
+
+def _is_elementwise(node: Node) -> bool:
+    # A slope is any op of a backward pass, that of a softmax too.
+    has_trait = traits_of(node).elementwise and "slope" not in node.word
+    return has_trait or node.word in _ELEMENTWISE
+
+
+class Reads(NamedTuple):
+    """What a call reads of the tensors that it reads only in part."""
+
+    #: For each such tensor, a mask of the elements that are read.
+    masks: dict[Tensor, Array]
+    #: The tensors whose other elements must become 1, since an op such as `log` cannot take a 0.
+    needing_ones: Collection[Tensor] = ()
+
+    def trim(
+        self, backend: Backend, tensor: Tensor, value: Value, keeps_faults: bool = False
+    ) -> Value:
+        """A tensor's value without the elements that are not read. See `masked`."""
+        mask, filler = self.masks.get(tensor, True), int(tensor in self.needing_ones)
+        return masked(backend, tensor, value, mask, keeps_faults, filler)
+
+
+def masked(
+    backend: Backend,
+    tensor: Tensor,
+    value: Value,
+    mask: Array | bool,
+    keeps_faults: bool = False,
+    filler: int = 0,
+) -> Value:
+    """A value with `filler` outside a mask. With `keeps_faults`, NaNs and Infs stay."""
+    array = np.asarray(backend.to_numpy(value))
+    if is_text(array.dtype):
+        kept = np.full(array.shape, array.flat[0][:0] if array.size else "", array.dtype)
+    else:
+        kept = np.full(array.shape, filler, array.dtype)
+    if keeps_faults and is_float(array.dtype):
+        numbers = widened(array)
+        np.copyto(kept, array, where=np.isinf(numbers))
+        # A NaN's own bits can hold anything.
+        kept[np.isnan(numbers)] = np.nan
+    np.copyto(kept, array, where=mask)
+    result = backend.with_elements(value, kept)
+    if largest_difference(backend.to_numpy(result), kept):
+        # Its elements share memory, as sliding windows do, so a zero fell on one that is read.
+        return backend.from_numpy(kept, tensor, value)
+    return result
 
 
 class _TableUse(NamedTuple):
@@ -76,14 +146,15 @@ class _Table:
     value: Value
     #: How many elements that input or constant has.
     source_size: int
-    is_scaled: bool = False
+    #: Whether it has new numbers or a new arrangement, and so is more than a buffer or its view.
+    is_new: bool = False
     moves: list[_TableUse] = field(default_factory=list)
     #: A mask of the elements that are read, or True for all of them and False for none.
     read: Array | bool = False
 
 
 class ReadTracker:
-    """Finds which elements of some values are read. Tell it of each node, then call `masks`."""
+    """Finds which elements of some values are read. Tell it of each node, then call `reads`."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -91,6 +162,9 @@ class ReadTracker:
         self._tables: list[_Table] = []
         #: Values that are kept alive only so that no other gets the same id.
         self._held: list[Value] = []
+        #: The inputs and constants among the tables, and every use of a table, in order.
+        self._sources: list[_Table] = []
+        self._uses: list[_TableUse] = []
         self._by_id: dict[int, _Table] = {}
         self._by_tensor: dict[Tensor, _Table] = {}
 
@@ -98,7 +172,8 @@ class ReadTracker:
         """Track an input or a constant. A constant in a loop is given again in each pass."""
         if tensor.form == "dense" and (size := self._size(value)):
             table = self._by_tensor.get(tensor) or self._by_id.get(id(value))
-            table = table or self._add(tensor, value, size)
+            if table is None:
+                self._sources.append(table := self._add(tensor, value, size))
             self._held.append(value)
             self._by_id[id(value)] = self._by_tensor[tensor] = table
 
@@ -111,43 +186,89 @@ class ReadTracker:
     def note_result(self, value: Value) -> None:
         """Note a value that the program keeps. That reads a slice, but not a whole buffer."""
         table = self._by_id.get(id(value))
-        if table and (table.is_scaled or self._size(value) < table.source_size):
+        if table and (table.is_new or self._size(value) < table.source_size):
             table.read = True
 
     def note(
         self, node: Node, arguments: Sequence[Value], results: Sequence[Value], is_outermost: bool
     ) -> None:
         """Note a node that has run, and that has no bodies."""
-        slot = self._table_position(node, arguments, results)
-        self.read_whole(value for place, value in enumerate(arguments) if place != slot)
-        table = None if slot is None else self._by_id.get(id(arguments[slot]))
-        if slot is None or table is None or table.read is True:
-            return
-        made = []
-        for tensor, value in zip(node.outputs, results, strict=False):
-            result = self._by_id.get(id(value)) or self._add(tensor, value, table.source_size)
-            result.is_scaled |= result is not table and (table.is_scaled or node.word in _SCALING)
-            if is_outermost:
-                self._by_tensor[tensor] = result
-            made.append(result)
-        if made != [table]:
-            table.moves.append(_TableUse(node, arguments, slot, made))
+        slots = self._table_slots(node, arguments, results)
+        self.read_whole(value for slot, value in enumerate(arguments) if slot not in slots)
+        for slot in slots:
+            table = self._by_id.get(id(arguments[slot]))
+            if table is None or table.read is True:
+                continue
+            # What is written into a buffer is new, but the buffer that it lands in is not.
+            is_new = table.is_new or _is_elementwise(node) or _joins(node)
+            is_new = node.word == "copy" if slot and node.word in _OVERWRITING else is_new
+            made = []
+            for tensor, value in zip(node.outputs, results, strict=False):
+                result = self._by_id.get(id(value)) or self._add(tensor, value, table.source_size)
+                result.is_new |= result is not table and is_new
+                result.source_size = max(result.source_size, table.source_size)
+                if is_outermost:
+                    self._by_tensor[tensor] = result
+                made.append(result)
+            if made != [table]:
+                table.moves.append(use := _TableUse(node, arguments, slot, made))
+                self._uses.append(use)
 
     def note_not_run(self, node: Node, arguments: Sequence[Value]) -> None:
         """Note a node that failed or never ran. It reads all but a table that it indexes."""
-        slot = self._table_position(node, arguments) if picks(node) else None
-        self.read_whole(value for place, value in enumerate(arguments) if place != slot)
+        slots = self._table_slots(node, arguments) if picks(node) else ()
+        self.read_whole(value for slot, value in enumerate(arguments) if slot not in slots)
 
-    def masks(self) -> dict[Tensor, Array]:
-        """For each tensor of which some elements are not read, a mask of those that are."""
+    def reads(self) -> Reads:
+        """What has been read of each tensor that is not read whole."""
         for table in reversed(self._tables):
             if table.read is not True:
                 table.read = self._elements_read(table)
-        return {
+        fragile = self._fragile_sources()
+        filler = next((n for n in (0, 1) if self._is_harmless(fragile, n)), None)
+        if filler is None:
+            for table in fragile:
+                table.read = True
+        masks = {
             tensor: np.broadcast_to(table.read, self._backend.to_numpy(table.value).shape)
             for tensor, table in self._by_tensor.items()
             if table.read is not True
         }
+        return Reads(masks, {t for t in masks if filler and self._by_tensor[t] in fragile})
+
+    def _fragile_sources(self) -> list[_Table]:
+        """The partly read sources that reach an op, such as `log`, which may not take a zero."""
+        fragile = set()
+        for use in reversed(self._uses):
+            only_scales = use.node.word in _SCALING and use.slot == 0
+            is_risk = _is_elementwise(use.node) and not only_scales
+            if (is_risk and use.results[0].read is not True) or fragile.intersection(use.results):
+                fragile.add(self._by_id[id(use.arguments[use.slot])])
+        return [table for table in self._sources if table in fragile and table.read is not True]
+
+    def _is_harmless(self, sources: Sequence[_Table], filler: int) -> bool:
+        """Whether this filler in some sources changes nothing that is read, and makes no NaN."""
+        backend = self._backend
+        new = {t: masked(backend, t.tensor, t.value, t.read, filler=filler) for t in sources}
+        for use in self._uses:
+            tables = [self._by_id.get(id(value)) for value in use.arguments]
+            if new.keys() >= {*use.results} or new.keys().isdisjoint(tables):
+                continue
+            assert use.node.compute is not None
+            pairs = zip(tables, use.arguments, strict=True)
+            try:
+                with np.errstate(all="ignore"):
+                    results = use.node.compute(*(new.get(t, old) if t else old for t, old in pairs))
+            except Exception:  # such as for an integer that is divided by 0
+                return False
+            new.update(zip(use.results, results, strict=False))
+            result = use.results[0]
+            if _is_elementwise(use.node):
+                then, now = (np.asarray(backend.to_numpy(v)) for v in (result.value, results[0]))
+                is_spoiled = is_float(now.dtype) and np.isfinite(then) & ~np.isfinite(now)
+                if np.any(is_spoiled | (result.read & ~_same(then, now))):
+                    return False
+        return True
 
     def _size(self, value: Value) -> int:
         """How many elements a dense array has. A single number is not followed."""
@@ -162,32 +283,35 @@ class ReadTracker:
             self._tables.append(table)
         return table
 
-    def _table_position(
+    def _table_slots(
         self, node: Node, arguments: Sequence[Value], results: Sequence[Value] = ()
-    ) -> int | None:
-        """Which of a node's arguments is the table, if its op only moves elements."""
+    ) -> Sequence[int]:
+        """The indices of the arguments whose elements a node only moves or maps, if any."""
         if not (moves(node) and node.inputs and arguments):
-            return None
-        if node.word in _SCALING:
-            shapes = [self._backend.shape_of(value) for value in (arguments[0], *results)]
-            return 0 if shapes[1:] == shapes[:1] else None
-        if not traits_of(node).selects:
-            return 0
-        return max(range(len(node.inputs)), key=lambda slot: self._size(arguments[slot]))
+            return ()
+        slots, shape_of = range(len(node.inputs)), self._backend.shape_of
+        if _is_elementwise(node):
+            return [
+                slot for slot in slots if [shape_of(arguments[slot])] == [*map(shape_of, results)]
+            ]
+        if _joins(node) or node.word in _OVERWRITING:
+            return slots
+        if traits_of(node).selects:
+            return [max(slots, key=lambda slot: self._size(arguments[slot]))]
+        return [0]
 
     def _elements_read(self, table: _Table) -> Array | bool:
         used = [move for move in table.moves if any(r.read is not False for r in move.results)]
         if not used:
             return False
-        scaled = [move for move in used if move.node.word in _SCALING]
-        keeping_all = [*scaled, *(move for move in used if traits_of(move.node).layout)]
-        if any(move.results[0].read is True for move in keeping_all):
+        mapped = [move for move in used if _is_elementwise(move.node)]
+        if any(move.results[0].read is True for move in used if _keeps_all(move.node)):
             return True
         array = self._backend.to_numpy(table.value)
         read = np.zeros(array.shape, bool)
-        for move in scaled:
+        for move in mapped:
             read |= move.results[0].read
-        if probed := [move for move in used if move.node.word not in _SCALING]:
+        if probed := [move for move in used if not _is_elementwise(move.node)]:
             with np.errstate(all="ignore"):
                 positions = _positions_read(self._backend, table, array, probed)
             if positions is None:
@@ -256,8 +380,8 @@ def _same(first: Array, second: Array) -> Array:
     return np.asarray((first == second) | ((first != first) & (second != second)))
 
 
-def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
-    """A mask for each input or constant that a call reads only in part, and for its views.
+def elements_read(run: Run, sources: Iterable[Tensor]) -> Reads:
+    """What a call reads of some tensors, such as its inputs, and of their slices and views.
 
     This runs the call once more, unless the graph alone shows that each one is read whole.
     """
@@ -272,7 +396,7 @@ def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
 
     followed = {tensor for tensor in sources if not any(map(computes, tensor.consumers))}
     if not followed:
-        return {}
+        return Reads({})
     tracker = ReadTracker(run.backend)
     for tensor, value in feeds.items():
         if tensor in followed:
@@ -287,7 +411,7 @@ def elements_read(run: Run, sources: Iterable[Tensor]) -> dict[Tensor, Array]:
                 if frame.descent is None or node is not frame.descent.node:
                     known = [frame.value(t) if frame.has_value(t) else None for t in node.inputs]
                     tracker.note_not_run(node, known)
-    return tracker.masks()
+    return tracker.reads()
 
 
 class _ReadObserver:
@@ -303,12 +427,12 @@ class _ReadObserver:
     def __call__(self, frame: Frame, node: Node) -> None:
         tracker, arguments = self._tracker, frame.arguments(node)
         outputs = {t: frame.value(t) for t in node.outputs if frame.has_value(t)}
-        if node.role is Role.CONSTANT and node.outputs[0] in self._followed:
-            tracker.follow(node.outputs[0], outputs[node.outputs[0]])
-        elif node.bodies:
+        if node.bodies:
             self._leave(node, arguments, [*outputs.values()])
         else:
             tracker.note(node, arguments, [*outputs.values()], not frame.path)
+        for tensor in self._followed.intersection(outputs):
+            tracker.follow(tensor, outputs[tensor])
         if frame.path:
             self._note_pass(frame, outputs)
         for tensor, value in outputs.items():

@@ -42,14 +42,13 @@ from stepper.saving.folder import (
 from stepper.saving.saver import Snapshot, TextFilter
 from stepper.sharing.calls import (
     TrimmedCall,
-    masked,
     redactor_for,
     trimmed,
     values_from_zeroed_memory,
     without_path_warnings,
     zeroing_empty_memory,
 )
-from stepper.sharing.elements import ReadTracker
+from stepper.sharing.elements import Reads, ReadTracker
 from stepper.sharing.load import saver_of
 from stepper.sharing.text import Redactor
 from stepper.sources import package_of
@@ -94,6 +93,7 @@ def save_and_tell(run: Run, folder: Path, report: Report, name: Path | None = No
         lines += [f"These cannot run elsewhere, so their results are stored: {abridged(stored)}."]
     if partial := [*dict.fromkeys(name for manifest in manifests for name in manifest.partial)]:
         lines += [partial_note(partial)]
+    lines += dict.fromkeys(note for call in calls for note in call.notes)
     return printable("\n".join(lines))
 
 
@@ -231,7 +231,7 @@ def _is_workspace(tensor: Tensor) -> bool:
 def _expected(calls: Sequence[TrimmedCall], report: Report) -> Mapping[str, Value]:
     """The values for `expected.npz`: the reference's, or those of the framework's own run."""
     ours = calls[0].run
-    for theirs, masks in calls[1:]:
+    for theirs, masks, _ in calls[1:]:
         name = (report.reference or {}).get("node", "")
         node = theirs.closure.graph.nodes.get(name)
         return _values_at(theirs, Site((), node) if node else None, {t.name for t in masks})
@@ -289,10 +289,10 @@ def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Pat
         for tensor in inputs_of(nodes)
         if not saver.HAS_WEIGHTS or tensor.node.role is not Role.CONSTANT or tensor in frame.given
     ]
-    masks = _elements_read(frame, nodes, fed, values)
-    values |= {t: masked(run.backend, t, values[t], mask) for t, mask in masks.items()}
+    reads = _elements_read(frame, nodes, fed, values)
+    values |= {t: reads.trim(run.backend, t, values[t]) for t in reads.masks}
     snapshot = _snapshot_of_nodes(frame, nodes, fed, values)
-    snapshot.masks, snapshot.text_filter = masks, redactor_for([run], None, nodes)
+    snapshot.masks, snapshot.text_filter = reads.masks, redactor_for([run], None, nodes)
     with filling(folder) as scratch, zeroing_empty_memory(run):
         write_snapshot(snapshot, scratch)
     return [folder / INPUTS, folder / saver.GRAPH_FILE]
@@ -300,8 +300,8 @@ def extract(run: Run, frame: Frame, nodes: list[Node], folder: Path) -> list[Pat
 
 def _elements_read(
     frame: Frame, nodes: list[Node], fed: list[Tensor], values: Mapping[Tensor, Value]
-) -> dict[Tensor, Array]:
-    """For each of the `fed` tensors that the nodes read only in part, a mask of that part."""
+) -> Reads:
+    """What the nodes read of the `fed` tensors."""
     tracker = ReadTracker(frame.context.backend)
     for tensor in fed:
         if tensor.node.role is not Role.VARIABLE:
@@ -313,7 +313,7 @@ def _elements_read(
         else:
             tracker.note_not_run(node, [*map(values.get, node.inputs)])
     tracker.read_whole(map(values.get, nodes[-1].outputs))
-    return tracker.masks()
+    return tracker.reads()
 
 
 def _arguments(frame: Frame, node: Node, values: Mapping[Tensor, Value]) -> list[Value]:

@@ -19,6 +19,7 @@ HIDDEN = "[hidden]"
 _SHORTEST_SECRET, _SHORTEST_PART_OF_A_WORD = 4, 8
 #: Such a value may be in a report by chance, so it is hidden only in an error's message.
 _ORDINARY = re.compile(r"[a-z]{1,10}|[A-Z]{1,5}|True|False|[-+.\de]{1,6}|(b?float|u?int|cuda:)\d+")
+_SEPARATORS = ("/", "\\")
 _STEP = r"""[/\\][^\s/\\'"`<>:,;()\[\]]+"""
 _PATH = re.compile(rf"(?:(?<![\w.)\]/\\])|(?<=://))(?:[A-Za-z]:|~|\\)?(?:{_STEP}){{2,}}")
 _SPACED = re.compile(r"""(?<![\w/])/[^\n'"]{1,200} [^\n'"]{0,200}/""")
@@ -95,9 +96,9 @@ class Redactor(TextFilter):
         """Text with its secrets hidden and its absolute paths shortened."""
         for file, short in self._files.items() if "/" in text or "\\" in text else ():
             text = text.replace(file, short)
-        return _PATH.sub(
-            self._shorten, _SPACED.sub(_without_spaces_in_folder, secrets.sub(HIDDEN, text))
-        )
+        # Paths come first, since one with a hidden user name in it would no longer look like one.
+        text = _SPACED.sub(_without_spaces_in_folder, secrets.sub(_hide_if_path_like, text))
+        return secrets.sub(HIDDEN, _PATH.sub(self._shorten, text))
 
     def _shorten(self, found: re.Match[str]) -> str:
         text = found[0]
@@ -115,6 +116,17 @@ class Redactor(TextFilter):
         whole = PurePath(os.path.normpath(file))
         root = next(filter(whole.is_relative_to, self._roots), None)
         return path.name if root is None else whole.relative_to(root).as_posix()
+
+
+def _hide_if_path_like(found: re.Match[str]) -> str:
+    """Hide a secret that shortening could cut in two, unless it is only a part of a longer path."""
+    secret, before, after = found[0], found.string[: found.start()], found.string[found.end() :]
+    is_inside = before.endswith(_SEPARATORS) and not before.endswith("://")
+    is_start = os.path.isabs(secret) and (
+        secret.endswith(_SEPARATORS) or after.startswith(_SEPARATORS)
+    )
+    has_separator = any(separator in secret for separator in _SEPARATORS)
+    return HIDDEN if has_separator and not (is_inside or is_start) else secret
 
 
 def _without_spaces_in_folder(found: re.Match[str]) -> str:

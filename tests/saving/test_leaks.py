@@ -170,6 +170,87 @@ def test_each_way_of_picking(torch, pick):
 
 
 @pytest.mark.parametrize(
+    "pick",
+    [
+        lambda torch, x: torch.cat([x, x])[[1, 22]],
+        lambda torch, x: torch.cat([x[:3], x[10:]])[2:5],
+        lambda torch, x: torch.stack([x, x.flip(0)])[1, :2],
+        lambda torch, x: torch.nn.functional.pad(x, (0, 0, 1, 0))[1:3],
+        lambda torch, x: x.repeat(2, 1)[[0, 25]],
+    ],
+)
+def test_a_table_that_is_joined_or_padded_before_it_is_indexed(torch, pick):
+    table = torch.tensor(marked(20, 4))
+    save(lambda x: -pick(torch, x), table)
+    assert marks_in("call") == positions(pick(torch, table))
+    assert st.load("call").run()[0].tobytes() == (-pick(torch, table)).numpy().tobytes()
+
+
+def test_two_tables_that_jax_joins():
+    jax = pytest.importorskip("jax")
+    first, second = jax.numpy.split(jax.numpy.asarray(marked(40, 4)), 2)
+    function = jax.jit(lambda a, b: -jax.numpy.concatenate([a, b])[19:21])
+    st.debug(st.load(function, (first, second)), commands=["save call"])
+    assert marks_in("call") == positions(marked(40, 4)[19:21])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.log(), lambda x: 1 / x, lambda x: x * x, lambda x: x.abs().rsqrt()]
+)
+def test_a_function_of_each_element_reads_only_those_that_are_picked(torch, function):
+    table = torch.tensor(marked(20, 4))
+    save(lambda x: function(x)[5:7].sum(), table)
+    assert marks_in("call") == positions(table[5:7])
+    assert st.load("call").run()[0] == function(table)[5:7].sum().item()
+    report = st.check("call")
+    assert report.ok and not report.harmless
+
+
+def test_a_fault_in_preprocessing_is_saved_with_its_batch_alone(torch):
+    data = marked(60, 4)
+    data[7, 1] = 0
+    np.save("data.npy", data)
+    Path("job.py").write_text(
+        TRAINING.format(setup="data = data.log()", batches="[data[5:10]]", step=-1, scale=1)
+    )
+    stepper("check", "job.py", "--save", "bug", "--html", "page.html")
+    assert marks_in("bug", "page.html") == positions(marked(60, 4)[5:10]) - {29}
+    again = st.check("bug")
+    assert (again.cause, again.index) == ("log of 0", [7, 1])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x - st.reduce_mean(x, 0), lambda x: st.log(x) + st.log(x - 1)]
+)
+def test_the_user_is_told_of_a_table_that_must_stay_whole(sess, function):
+    x, table = st.placeholder(st.float32, [60, 4], name="x"), marked(60, 4)
+    said = st.debug(sess, function(x)[:5], {x: table}, commands=["save call", "dump all.npz"])
+    assert said.count("It has all of x:0 (60, 4)") == 2
+    assert marks_in("call") == positions(table)
+
+
+def test_what_is_copied_into_a_buffer_that_the_program_keeps_is_read(torch):
+    def step(x, y):
+        whole.copy_(x)
+        part[1:3] = y[4:6]
+
+    whole, part = torch.zeros(10, 4), torch.zeros(10, 4)
+    save(step, *torch.tensor(marked(20, 4)).split(10))
+    assert marks_in("call") == positions(marked(20, 4)[[*range(10), 14, 15]])
+
+
+def test_dump_leaves_out_a_table_that_the_script_made(torch):
+    np.save("data.npy", marked(60, 4))
+    setup = "made = torch.rand(60, 4).double(); made[8:] = data[8:]; made[50:] = 7.5"
+    batches = "[made.float()[torch.arange(6, 10)]]"
+    Path("job.py").write_text(TRAINING.format(setup=setup, batches=batches, step=0, scale=1))
+    stepper("check", "job.py", "-c", "dump all.npz")
+    assert marks_in("all.npz") == positions(marked(60, 4)[8:10])
+    arrays = [array for array in np.load("all.npz").values() if array.size > 16]
+    assert arrays and all(np.count_nonzero(array) <= 16 for array in arrays)
+
+
+@pytest.mark.parametrize(
     "view",
     [
         lambda x: x[5:15],

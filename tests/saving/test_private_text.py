@@ -211,12 +211,16 @@ def test_an_onnx_model_loses_its_exporters_notes():
         ("made at /x y/net.py:8: load(key)", "made at net.py:8"),
         ('File "/z/a.py", line 2, in f\n    g(key)\nOops', 'File "a.py", line 2, in f\nOops'),
         ("gave 1234-5678 and hunter2", "gave [hidden] and [hidden]"),
+        ("in /mnt/hunter2/client/a.csv, /tmp/run-hunter2-1/client/b", "in a.csv, b"),
+        ("in /mnt/store/client/a.csv and /mnt/store", "in a.csv and [hidden]"),
+        ("with key,/ab/cd.ef in runs/hunter2/x", "with [hidden] in runs/[hidden]/x"),
         ("/layer.0/fc/Add and /tmp/fc/Mul, 0 / 0, a/b/c.d, https://example.org/a/b.txt", None),
         ("the mean overflows float16 at 0.001", None),
     ],
 )
 def test_wording(monkeypatch, before, after):
     arguments = ["--pin=1234-5678", "-p", "hunter2", "mean", "float16", "0.001"]
+    arguments += ["/mnt/store", "key,/ab/cd.ef"]
     monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
     line = SourceLine("/x y/net.py", 7, recorded="x.log()")
     redactor = Redactor([line], [line], ["/tmp/fc/Mul"])

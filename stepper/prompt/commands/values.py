@@ -26,7 +26,8 @@ from stepper.prompt.render.tensors import (
 )
 from stepper.prompt.syntax import EVERYTHING, PICTURE, argument, command, flag, from_zero, positive
 from stepper.saving.folder import partial_note
-from stepper.sharing.calls import elements_read_so_far, masked, values_from_zeroed_memory
+from stepper.sharing.calls import elements_read_so_far, values_from_zeroed_memory, whole_table_notes
+from stepper.sharing.elements import Reads
 from stepper.text import counted, one_line
 from stepper.values.archives import save_archive, save_array
 from stepper.values.arrays import describe
@@ -206,19 +207,21 @@ class ValueCommands(Commands):
         if not chosen:
             raise StepperError("No tensor with a value matches, so nothing was written.")
         run, tensors = stepper.run, [tensor for _, tensor in chosen.values()]
-        masks = {} if args.pattern else elements_read_so_far(run)
+        reads = Reads({}) if args.pattern else elements_read_so_far(run)
         clean = values_from_zeroed_memory(run, tensors)
 
         def shared(frame: Frame, tensor: Tensor) -> Value:
-            if tensor not in clean and tensor not in masks:
+            if tensor not in clean and tensor not in reads.masks:
                 return stepper.stored(frame, tensor)
             value = clean[tensor] if tensor in clean else frame.value(tensor)
-            return run.backend.to_numpy(masked(run.backend, tensor, value, masks.get(tensor, True)))
+            return run.backend.to_numpy(reads.trim(run.backend, tensor, value))
 
         count = save_archive(args.file, ((name, shared(*at)) for name, at in chosen.items()))
         self.repl.say(f"Saved {counted(count, 'tensor')} to {args.file}")
-        if partial := [tensor.name for tensor in tensors if tensor in masks]:
+        if partial := [tensor.name for tensor in tensors if tensor in reads.masks]:
             self.repl.say(partial_note(partial), "To save one whole, give a pattern that names it.")
+        for note in [] if args.pattern else whole_table_notes(tensors, reads.masks):
+            self.repl.say(note)
 
 
 class InjectionCommands(Commands):
