@@ -1,10 +1,9 @@
 """Finds which elements of its inputs and constants a call reads.
 
 A value is followed through the ops that index, rearrange or join it, or that work on each element
-alone, until another op takes the result.
-
-To see where an op took its elements from, its own kernel is run on a table of their positions. So
-no op's indexing rules are repeated here, and one that does more than move elements is found out.
+alone, until another op takes the result. To see where an op took its elements from, its own kernel
+is run on a table of their positions. So no op's indexing rules are repeated here, and one that does
+more than move elements is found out.
 """
 
 from __future__ import annotations
@@ -238,7 +237,7 @@ class ReadTracker:
 
     def _fragile_sources(self) -> list[_Table]:
         """The partly read sources that reach an op, such as `log`, which may not take a zero."""
-        fragile = set()
+        fragile: set[_Table] = set()
         for use in reversed(self._uses):
             only_scales = use.node.word in _SCALING and use.slot == 0
             is_risk = _is_elementwise(use.node) and not only_scales
