@@ -375,6 +375,8 @@ def cannot_replay(reason: str) -> FailingKernel:
     return FailingKernel(UnimplementedError(text))
 
 
+# Branches and loops: the rules by which they pass through their bodies
+
 Values: TypeAlias = Sequence[Value]
 Passes: TypeAlias = Generator[Pass, Values, Values]
 

@@ -67,7 +67,7 @@ MODE_MODULES = {"torch._functorch.predispatch", "torch.amp.autocast_mode"}
 
 
 def has_other_step_hooks(optimizer: Any) -> bool:
-    """Whether an optimizer's step calls any hook but the one pair that the recorder registers."""
+    """Whether an optimizer's step calls any hook but the one pair that stepper registers."""
     module = sys.modules["torch.optim.optimizer"]
     shared = len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
     return bool(

@@ -16,10 +16,7 @@ import torch
 
 from stepper.importers.torch import private
 from stepper.importers.torch.layouts import is_dense
-from stepper.importers.torch.tensors import (
-    plain_parts,
-    real_numbers,
-)
+from stepper.importers.torch.tensors import plain_parts, real_numbers
 
 _WIDE = (torch.float32, torch.float64)
 _kind_of = attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
@@ -108,7 +105,7 @@ class Screen:
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return
-        # A finite sum settles it, and on a CPU there is no device to wait for.
+        # A finite sum settles it, and on a CPU there is no device to sync with.
         if (
             dtype in _SUMMED
             and tensor.is_cpu

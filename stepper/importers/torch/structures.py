@@ -20,12 +20,11 @@ from stepper.errors import StepperError
 from stepper.importers.torch.tensors import plain_parts
 from stepper.values.dtypes import Array
 
-_PLAIN = (int, float, str)
 # A longer sequence that begins with a number or a text is taken to hold no tensor.
 _LONG = 16
 # The bound also ends a structure that holds itself.
 _MOST_DEPTH = 6
-_PLAIN_TYPES = (int, float, complex, str, bytes, np.ndarray, np.generic)
+_PLAIN = (int, float, complex, str, bytes, np.ndarray, np.generic)
 _COMPARED_AS_TEXT = (Enum, PurePath, range, slice, type)
 # These hold nothing, or only describe tensors that are compared themselves.
 _EMPTY = (type(None), torch.dtype, torch.device, np.dtype, weakref.ref)
@@ -51,7 +50,11 @@ def named_tensors(name: str, value: Any, depth: int = 0) -> list[tuple[str, torc
         return [(name, value)]
     if isinstance(value, torch.Tensor):
         return [(name, part) for part in plain_parts(value)]
-    if isinstance(value, list | tuple) and len(value) > _LONG and isinstance(value[0], _PLAIN):
+    if (
+        isinstance(value, list | tuple)
+        and len(value) > _LONG
+        and isinstance(value[0], int | float | str)
+    ):
         return []
     items = items_of(value) if depth < _MOST_DEPTH else None
     return [
@@ -146,14 +149,14 @@ def _is_plain(value: Any) -> bool:
         return any(all(isinstance(each, kind) for each in value) for kind in (int | float, str))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OMm" and not value.dtype.names
-    return isinstance(value, _PLAIN_TYPES)
+    return isinstance(value, _PLAIN)
 
 
 def _key(key: Any, position: int) -> str:
     """A dict's key for a path, or its position if the key's text differs from run to run."""
     parts = key if isinstance(key, tuple) else (key,)
     is_stable = all(
-        part is None or isinstance(part, (*_PLAIN_TYPES, *_COMPARED_AS_TEXT)) for part in parts
+        part is None or isinstance(part, (*_PLAIN, *_COMPARED_AS_TEXT)) for part in parts
     )
     return repr(key if is_stable else position)
 

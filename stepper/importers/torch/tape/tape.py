@@ -371,6 +371,9 @@ def is_cause(cause: BaseException | None, error: BaseException | None) -> bool:
     return error is not None and error is cause
 
 
+# The dispatch mode through which a thread's ops reach a tape
+
+
 class TapeListener(Protocol):
     """The owner of a `TapeMode`, which decides what to do when recording cannot simply go on."""
 
