@@ -66,6 +66,8 @@ class DiffSection(CoreSection):
     #: inputs' shapes then, and whether the reference failed at every other size.
     second_size: dict[str, list[int]] = field(default_factory=dict)
     only_one_size: bool | None = None
+    #: In words, the axes that are dynamic in one model only, and so were not varied.
+    fixed_axes: list[str] = field(default_factory=list)
     #: The outputs whose agreement proves nothing, such as those that are empty or all NaN.
     blank_outputs: list[str] = field(default_factory=list)
     #: The inputs for which the two sides were given different values.
@@ -117,6 +119,8 @@ class DiffSection(CoreSection):
             yield f"{verdict}: {shapes}."
         if self.only_one_size:
             yield "Only one size was tried: the reference failed on others. Give one with --feeds."
+        if self.fixed_axes:
+            yield f"A dynamic axis was tried at one size only: {abridged(self.fixed_axes)}."
         if self.paired is not None:
             unpaired = f"; {self.unpaired:,} could not be paired" if self.unpaired else ""
             yield f"Paired {counted(self.paired, 'tensor')} of the candidate{unpaired}."

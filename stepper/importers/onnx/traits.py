@@ -14,6 +14,7 @@ from stepper.graph import Node, Tensor
 _MEANINGS = by_name(
     {
         "batch_norm": "BatchNormalization",
+        "categorical": "Multinomial",
         "dequantize": "DequantizeLinear",
         "eq": "Equal",
         "full": "ConstantOfShape",

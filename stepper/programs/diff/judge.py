@@ -13,9 +13,11 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeAlias
 
 from stepper.analysis.diff.calls import compare_calls
+from stepper.analysis.diff.layouts import TensorView
+from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.results import LoggedNumbers, ResultMatches, attributes_of
 from stepper.analysis.diff.sides import with_feeds
-from stepper.analysis.diff.variables import OWN, Match, RecordedSide, TensorView, VariableMatches
+from stepper.analysis.diff.variables import OWN, RecordedSide, VariableMatches
 from stepper.analysis.report import Against, Drift, Report, Site
 from stepper.analysis.tolerance import Limits
 from stepper.engine.run import Run
