@@ -79,6 +79,11 @@ def test_two_files(files):
     assert st.diff({"a": [np.nan]}, {"a": [np.nan]}).status == 2
 
 
+def test_two_dicts_are_called_that():
+    assert st.diff({"y": [1.0]}, {"y": [2.0]}).summary == "The two dicts first differ in y."
+    assert st.diff({"y": [1.0]}, {"y": [1.0]}).summary == "The two dicts agree on 1 tensor."
+
+
 def test_a_dump_from_the_prompt_is_such_a_file(files):
     stepper("net.onnx", "-c", "run", "-c", "dump all.npz")
     onnx.save(net("Abs"), "other.onnx")

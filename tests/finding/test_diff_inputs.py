@@ -59,6 +59,46 @@ def test_draws_that_depend_on_values_cannot_be_shared():
         assert "n_node" in report.summary
 
 
+def test_a_sample_that_agrees_by_chance_is_held_to_its_distribution():
+    def sampling(step, k):
+        text = f"z = {step} (x, k)  y = Multinomial <seed = 1.0> (z)"
+        return model(f"g (float[1, 2] x) => (int32[1, 1] y) {{ {text} }}", k=np.float32(k))
+
+    # The same seed draws the same class, and adding to every logit changes no probability.
+    feeds = {"x": np.float32([[6, 0]])}
+    assert st.diff(sampling("Add", 0), sampling("Add", 5), feeds).ok
+    report = st.diff(sampling("Mul", 1), sampling("Mul", 2), feeds)
+    assert report.node == "z_node" and "agree by chance" in report.summary, report
+
+
+def test_a_temperature_is_found_whatever_is_drawn():
+    torch = pytest.importorskip("torch")
+
+    def sampling(temperature):
+        return lambda x: torch.multinomial((x / temperature).softmax(-1), 1)
+
+    logits, by_chance = torch.tensor([[3.0, 0.0, -1.0]]), 0
+    for seed in range(4):
+        torch.manual_seed(seed)
+        report = st.diff(sampling(1.0), sampling(0.5), args=(logits,))
+        assert (report.status, report.node) == (1, "div"), report
+        by_chance += "agree by chance" in report.summary
+    assert by_chance
+    assert st.diff(sampling(1.0), lambda x: torch.multinomial(x.exp(), 1), args=(logits,)).ok
+    certain = (torch.tensor([[90.0, 0.0]]),)
+    assert st.diff(sampling(1.0), lambda x: x.argmax(-1, keepdim=True), args=certain).status == 2
+
+
+def test_a_generator_against_a_key_proves_nothing():
+    torch, jax = map(pytest.importorskip, ("torch", "jax"))
+    report = st.diff(
+        lambda x: x + torch.randn_like(x),
+        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+        args=(torch.ones(8, 4),),
+    )
+    assert (report.status, report.draws_random) == (2, True), report
+
+
 def test_a_mixed_model_that_draws_is_checked_with_the_same_draws(tmp_path):
     assert st.precision(noisy(), X, write=tmp_path / "half.onnx").ok
     written = onnx.load(tmp_path / "half.onnx")
@@ -117,6 +157,7 @@ def test_an_axis_that_either_model_fixes_keeps_its_size(diff):
     fixed = pooling(BAKED["divisor"][0], "B, 3", k=np.float32(3))
     report = diff(pooling(), fixed)
     assert (report.ok, report.second_size) == (True, {"x": [4, 3]})
+    assert "at one size only: the candidate fixes axis 1 of x at 3." in str(report)
 
 
 def test_one_dimension_is_resized_if_the_reference_takes_no_other_of_the_rest(diff):
@@ -153,3 +194,21 @@ def test_an_input_that_the_candidate_lacks_is_named():
         report = st.diff(reference, candidate, {"x": [0, 1, 2, 3], "mask": mask})
         assert (report.status, report.missing_inputs) == (status, ["mask"])
         assert "The candidate has no input mask" in str(report)
+
+
+@pytest.mark.parametrize("inputs", ["", ", bool flip"], ids=["lost", "ignored"])
+def test_a_flag_is_tried_both_ways_unless_it_is_fed(diff, inputs):
+    text = "g (float[4] x%s) => (float[4] y) { %s }"
+    reference = model(text % (", bool flip", "n = Neg (x)  y = Where (flip, n, x)"))
+    candidate = model(text % (inputs, "y = Neg (x)"))
+    report = diff(reference, candidate)
+    assert report.status == 1 and "flip: False" in report.summary, report
+    assert diff(reference, candidate, "--feed", "flip=True").ok
+    assert diff(reference, reference).ok
+
+
+def test_a_baked_reshape_is_not_blamed_on_the_node_after_it():
+    text = "g (float[N, T] x) => (float[?, ?] y) { %s }"
+    baked = model(text % "r = Reshape (x, k)  y = Relu (r)", k=np.int64([2, -1]))
+    feeds = {"x": np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 6)}
+    assert st.diff(model(text % "y = Relu (x)"), baked, feeds).node == "r_node"

@@ -1,13 +1,13 @@
 """Compares two calls that may have begun with other inputs or weights.
 
-A node is to blame only if it is wrong on what the reference began with. For two recordings,
-`variables` matches what they began with and `results` what they leave, and a `Comparison` judges
-each group of results.
+A node is to blame only if it is wrong on what the reference began with. For two recordings or two
+training steps, `variables` matches what they began with and `results` what they leave, and a
+`Comparison` judges each group of results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from stepper.analysis.diff.causes import at_the_write
@@ -21,7 +21,7 @@ from stepper.analysis.diff.results import (
     unless_uncompared,
     wrong_return,
 )
-from stepper.analysis.diff.sides import first_use, made_from, with_feeds
+from stepper.analysis.diff.sides import fetching, first_use, made_from
 from stepper.analysis.diff.signatures import differing_inputs, share_inputs
 from stepper.analysis.diff.training_steps import (
     ChangedSettings,
@@ -30,15 +30,14 @@ from stepper.analysis.diff.training_steps import (
     one_sided_update,
     wrong_accumulation,
 )
-from stepper.analysis.diff.variables import OWN, RecordedSide, VariableMatches
+from stepper.analysis.diff.variables import GRADIENT, OWN, RecordedSide, VariableMatches
 from stepper.analysis.report import Report, Site, about, called, gap_text
 from stepper.analysis.tolerance import EXACT, Limits
 from stepper.closure import reach
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
-from stepper.engine.traits import GRADIENT, KIND, OWNER
 from stepper.errors import OpError, StepperError, UnimplementedError
-from stepper.graph import Role, Tensor, Value
+from stepper.graph import Tensor, Value
 from stepper.text import abridged
 
 
@@ -54,9 +53,10 @@ def compare_calls(
     `watch` is called after each node. `compare` takes the place of `Comparison` for two models, as
     one that knows of quantisation does.
     """
+    calls = reference, candidate
     graphs = reference.closure.graph, candidate.closure.graph
-    if is_whole_recording(reference) and is_whole_recording(candidate):
-        return unless_uncompared(compare_recordings(reference, candidate, limits, watch), *graphs)
+    if compares_updates(*calls):
+        return unless_uncompared(_compare_with_state(reference, candidate, limits, watch), *graphs)
     inputs = differing_inputs(reference, candidate)
     report = compare(reference, candidate, limits, watch).report
     if inputs and report.status == 1:
@@ -71,22 +71,34 @@ def compare_calls(
             report = same.report if same.report.status == 1 else report
     report.differing_inputs = [tensor.name for tensor in inputs]
     # A side that was given other fetches is not asked about all that it returned.
-    is_whole = all(
-        is_whole_recording(c) for c in (reference, candidate) if c.closure.graph.is_recording
-    )
+    is_whole = all(_is_whole_recording(c) for c in calls if c.closure.graph.is_recording)
     return unless_uncompared(report, *graphs) if is_whole else report
 
 
-def is_whole_recording(call: Run) -> bool:
+def compares_updates(*calls: Run) -> bool:
+    """Whether `compare_calls` compares these calls' gradients and updates, and not only outputs."""
+    return all(map(_is_whole_recording, calls)) or all(map(_is_traced_training_step, calls))
+
+
+def _is_whole_recording(call: Run) -> bool:
     """Whether a call replays all that a program did, and not just some fetches."""
     graph = call.closure.graph
     return graph.is_recording and {*call.closure.targets}.issuperset(graph.targets)
 
 
-def compare_recordings(
-    reference: Run, candidate: Run, limits: Limits, watch: Stop | None = None
+def _is_traced_training_step(call: Run) -> bool:
+    """Whether a call that is no recording computes gradients, and the new weights from them."""
+    graph = call.closure.graph
+    if graph.is_recording or graph.training is None:
+        return False
+    stepped = [each for each in graph.training.parameters if each.gradient and each.new_value]
+    return bool(stepped) and all(each.new_value in call.closure.tensors for each in stepped)
+
+
+def _compare_with_state(
+    reference: Run, candidate: Run, limits: Limits, watch: Stop | None
 ) -> Report:
-    """Where two recorded calls part. Neither is changed."""
+    """Where two calls part, in their outputs or in their gradients and updates."""
     sides = RecordedSide(reference), RecordedSide(candidate)
     for side in sides:
         try:
@@ -101,11 +113,11 @@ def compare_recordings(
                 raise ReferenceFailsError(f"The reference cannot run. {error}") from error
             theirs, ours = reference.trial(muted=True), candidate.trial(muted=True)
             return Comparison(theirs, ours, limits, watch, outputs={}).report
-    return _RecordingComparison(VariableMatches(*sides), limits, watch).report()
+    return _StateComparison(VariableMatches(*sides), limits, watch).report()
 
 
-class _RecordingComparison:
-    """Compares two recorded calls, once their inputs and variables are matched."""
+class _StateComparison:
+    """Compares two calls that have state, once their inputs and variables are matched."""
 
     def __init__(self, variables: VariableMatches, limits: Limits, watch: Stop | None) -> None:
         self._variables, self._limits, self._watch = variables, limits, watch
@@ -124,11 +136,14 @@ class _RecordingComparison:
             # Other weights can make up for other nodes, as when a batch norm is folded into them.
             if own.ok or not self._can_be_trusted(shared):
                 report = self._blame_start(differing[0], own, shared) if own.status == 1 else own
-        graphs = variables.reference.graph, variables.candidate.graph
-        if report.ok and (returned := wrong_return(*graphs, self._limits)) is not None:
+        if report.ok and (returned := wrong_return(variables, self._limits)) is not None:
             report = returned
-        report.differing_inputs += [tensor.name for tensor in differing if _is_input(tensor)]
-        report.differing_weights = [tensor.name for tensor in differing if not _is_input(tensor)]
+        report.differing_inputs += [
+            tensor.name for tensor in differing if variables.candidate.is_input(tensor)
+        ]
+        report.differing_weights = [
+            tensor.name for tensor in differing if not variables.candidate.is_input(tensor)
+        ]
         return report
 
     def _compare(self, feeds: Mapping[Tensor, Value], locates: bool = True) -> Report:
@@ -194,8 +209,8 @@ class _RecordingComparison:
             return Report(True, "", extra_outputs=[tensor.name for tensor in ours])
         old_values = filter(None, map(group.scales.old_values.get, theirs))
         report = Comparison(
-            _fetching(self._variables.reference, theirs, their_feeds, old_values),
-            _fetching(self._variables.candidate, ours, our_feeds),
+            fetching(self._variables.reference.call, theirs, their_feeds, old_values),
+            fetching(self._variables.candidate.call, ours, our_feeds),
             limits,
             self._watch,
             outputs=group.pairs,
@@ -255,7 +270,8 @@ class _RecordingComparison:
 
     def _blame_start(self, start: Tensor, own: Report, shared: Report) -> Report:
         """The finding that an input or a variable differs, at the line that first uses it."""
-        variables, user, is_input = self._variables, first_use(start), _is_input(start)
+        variables, user = self._variables, first_use(start)
+        is_input = variables.candidate.is_input(start)
         if (lost := lost_state(variables, start)) is not None:
             lost.output_gap = own.output_gap
             return lost
@@ -275,22 +291,7 @@ class _RecordingComparison:
         is_ours = start.node in variables.candidate.closure.position
         report.site = report.site if is_ours else None
         report.cause = f"only the {'candidate' if is_ours else 'reference'} began with {start.name}"
-        if start.node.attrs.get(KIND) == GRADIENT:
+        side = variables.candidate if is_ours else variables.reference
+        if any(parameter.old_gradient is start for parameter in side.parameters.values()):
             report.cause += ", a gradient that no zero_grad() has cleared"
         return report
-
-
-def _is_input(start: Tensor) -> bool:
-    return start.node.role is Role.PLACEHOLDER and OWNER not in start.node.attrs
-
-
-def _fetching(
-    side: RecordedSide,
-    results: list[Tensor],
-    feeds: Mapping[Tensor, Value],
-    more: Iterable[Tensor] = (),
-) -> Run:
-    """A side's call that fetches just these results, with `feeds`, and also computes `more`."""
-    call = with_feeds(side.call, feeds, [*results, *more]).trial(muted=True)
-    call.fetches = results
-    return call

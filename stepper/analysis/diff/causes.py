@@ -27,7 +27,7 @@ from stepper.analysis.diff.weights import (
     shown,
 )
 from stepper.analysis.report import Compared, Report, Site, about, called
-from stepper.analysis.tolerance import compare
+from stepper.analysis.tolerance import ROUNDING_SHARE, compare
 from stepper.closure import reach
 from stepper.engine.traits import GENERATOR, settings_of, traits_of
 from stepper.graph import Graph, Node, Tensor
@@ -35,8 +35,6 @@ from stepper.text import abridged
 from stepper.values.dtypes import is_float
 
 _MOST_TRIALS = 64
-# An error below this share of the tolerance is one node's rounding, and growth is counted from it.
-_ROUNDING = 0.01
 
 
 class Cause(NamedTuple):
@@ -82,6 +80,22 @@ def report_of(fault: Divergence, cause: Cause | None, missing: Sequence[Tensor])
 def cause_of(fault: Divergence) -> Cause | None:
     """What differs, if a rule in `_CAUSES` can tell."""
     return next(filter(None, (rule(fault) for rule in _CAUSES)), None)
+
+
+def unshared_draw(fault: Divergence, cause: Cause | None) -> Node | None:
+    """A random node of a fault that may be no more than the two sides' other random numbers."""
+    sides = fault.nodes, fault.counterparts
+    ours, theirs = (next(filter(is_random, nodes), None) for nodes in sides)
+    if ours and theirs:
+        return ours if cause is None else None
+    # Numbers that are computed from a key, as JAX's are, cannot follow a generator's.
+    other_side = fault.counterparts if ours else fault.nodes
+    return (ours or theirs) if any(map(_draws_from_a_key, other_side)) else None
+
+
+def _draws_from_a_key(node: Node) -> bool:
+    inner = (each for body in node.bodies for each in body.all_nodes())
+    return any(each.word == "random_bits" for each in (node, *inner))
 
 
 def _missing_input(fault: Divergence, missing: Sequence[Tensor]) -> Tensor | None:
@@ -339,9 +353,11 @@ def _other_inputs(fault: Divergence) -> Cause | None:
             mine in matching.matches and not matching.is_rearranged(mine)
         )
         if is_known and right in reference.sizes:
-            return Cause(
-                node, other, f"it takes {mine.name} where the reference takes {right.name}"
-            )
+            taken = mine.name
+            # Two graphs may use one name for different tensors.
+            if taken == right.name and (equal := matching.counterpart(mine)):
+                taken = f"the value of the reference's {equal.name}"
+            return Cause(node, other, f"it takes {taken} where the reference takes {right.name}")
     return None
 
 
@@ -421,7 +437,8 @@ def report_of_narrow_positions(matching: Matching, positions: NarrowPositions) -
 def report_of_error_growth(matching: Matching) -> Report:
     """The finding for outputs that differ with no wrong node: where the error grows most."""
     errors = accumulated_errors(matching)
-    worst = max(errors, key=lambda error: error.after / max(error.before, _ROUNDING))
+    # Growth counts from a dtype's own rounding, or a cast would always be the worst.
+    worst = max(errors, key=lambda error: error.after / max(error.before, ROUNDING_SHARE))
     node = worst.tensor.node
     summary = (
         "No single node is wrong, but the outputs differ. "

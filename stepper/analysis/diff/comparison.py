@@ -13,6 +13,7 @@ from stepper.analysis.diff.causes import (
     report_of,
     report_of_error_growth,
     report_of_narrow_positions,
+    unshared_draw,
 )
 from stepper.analysis.diff.judge import (
     AccumulatedError,
@@ -23,14 +24,16 @@ from stepper.analysis.diff.judge import (
     compare_outputs,
     gap_from,
     is_rounding,
+    sample_alike,
+    samplers_of,
     value_in,
 )
 from stepper.analysis.diff.locate import locate, narrow_positions, only_magnifies_rounding
-from stepper.analysis.diff.match import Matching
+from stepper.analysis.diff.match import Match, Matching
 from stepper.analysis.diff.search import Divergence, FaultSearch
-from stepper.analysis.diff.sides import Reference, Replacements, TrainingScales, run_with
+from stepper.analysis.diff.sides import Reference, Replacements, TrainingScales, fetching, run_with
 from stepper.analysis.diff.signatures import (
-    is_random,
+    fixed_axes,
     left_to_chance,
     missing_inputs,
     outputs_of,
@@ -39,7 +42,15 @@ from stepper.analysis.diff.signatures import (
     without_labels,
 )
 from stepper.analysis.diff.windows import fault_on_other_shapes
-from stepper.analysis.report import Compared, Gap, Report, about, about_failure, report_error
+from stepper.analysis.report import (
+    Compared,
+    Gap,
+    Report,
+    about,
+    about_failure,
+    called,
+    report_error,
+)
 from stepper.analysis.tolerance import Limits
 from stepper.engine.frame import Stop
 from stepper.engine.run import Run
@@ -91,6 +102,8 @@ class Comparison:
         self._missing = [] if outputs is not None else missing_inputs(reference, candidate)
         self.report = self._conclude()
         self.report.missing_inputs = [tensor.name for tensor in self._missing]
+        if self.report.ok and outputs is None:
+            self.report.fixed_axes = fixed_axes(reference.closure.graph, candidate.closure.graph)
 
     def drift(self) -> list[AccumulatedError]:
         """Each matched tensor's error when the candidate runs on its own, in order."""
@@ -125,6 +138,8 @@ class Comparison:
         else:
             gaps, outliers = compare_outputs(self._matching, plain)
             report = self._on_gaps(plain, gaps) if gaps else self._on_outliers(plain, outliers)
+        if report.ok and (sampled := self._on_samples()) is not None:
+            report = sampled
         if report.paired is None:
             report.paired = len(self._matching.matches)
             report.unpaired = len(self._matching.unmatched)
@@ -170,6 +185,35 @@ class Comparison:
         difference = elements.difference(np.shape(expected))
         finding.output_gap = gap_from(ours.name, expected, value_in(plain, ours), difference)
         return finding
+
+    def _on_samples(self) -> Report | None:
+        """The outputs agree, but samples can by chance. So what they are drawn from must too."""
+        ours, theirs = samplers_of(self._matching), samplers_of(self._reference)
+        if len(ours) != len(theirs):
+            extra = [*max(ours, theirs, key=len)][-1]
+            return Report.cannot_tell(
+                f"node {called(extra)} draws a sample, and the other side has no such step, so "
+                "the outputs may agree by chance. Return the probabilities instead."
+            )
+        for node, other in zip(ours, theirs, strict=True):
+            inputs = Match(ours[node], theirs[other])
+            if sample_alike(self._matching, node, other, inputs):
+                continue
+            report = Comparison(
+                fetching(self._reference.call, [inputs.theirs], {}),
+                fetching(self._candidate, [inputs.ours], {}),
+                self._limits,
+                self._watch,
+                outputs={inputs.ours: inputs.theirs},
+                locates=self._locates,
+            ).report
+            if report.status == 1:
+                report.summary += (
+                    f"\nThe outputs agree by chance: node {called(node)} samples from another "
+                    "distribution."
+                )
+                return report
+        return None
 
     def _agreement(self) -> Report:
         """The report for outputs that agree, unless the candidate lacks one."""
@@ -219,9 +263,8 @@ class Comparison:
 
     def _word(self, fault: Divergence) -> Report:
         cause = cause_of(fault)
-        drawing = [[*filter(is_random, nodes)] for nodes in (fault.nodes, fault.counterparts)]
-        if cause is None and all(drawing) and not self._are_recordings:
-            return left_to_chance(drawing[0][0])
+        if not self._are_recordings and (drawing := unshared_draw(fault, cause)) is not None:
+            return left_to_chance(drawing)
         # A trip count or a direction that differs shows within the passes only by its effects.
         inner = None if cause and cause.is_loop_setting else self._inside_bodies(fault)
         report = report_of(fault, cause, self._missing) if inner is None else inner

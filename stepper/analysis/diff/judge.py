@@ -9,7 +9,7 @@ count only if they could have shown a fault, which an empty or all-NaN one could
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -45,7 +45,7 @@ from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.traits import traits_of
 from stepper.errors import OpError, StepperError
-from stepper.graph import Tensor, Value
+from stepper.graph import Node, Tensor, Value
 from stepper.text import abridged, counted
 from stepper.values.arrays import arrays_in, describe, size_of
 from stepper.values.dtypes import Array, is_float, widened
@@ -140,9 +140,12 @@ def gap_from(name: str, expected: Value, actual: Value, difference: Difference) 
         return Gap(tensor=name, expected=shapes[0], actual=shapes[1] + detail)
     size = sum(array.size for array in arrays_in(expected))
     gap = Gap(tensor=name, elements=difference.elements, of=size)
-    left, right = numbers(expected), numbers(actual)
-    if left is not None and right is not None:
-        gap |= Gap(index=[*index], expected=str(left[index]), actual=str(right[index]))
+    if all(isinstance(value, np.ndarray | np.generic) for value in (expected, actual)):
+        gap |= Gap(
+            index=[*index],
+            expected=str(np.asarray(expected)[index]),
+            actual=str(np.asarray(actual)[index]),
+        )
     return gap
 
 
@@ -179,6 +182,42 @@ def why_blank(value: Value) -> str | None:
     if any(not is_float(a.dtype) or np.isfinite(widened(a)).any() for a in arrays):
         return None
     return "is all NaN or Inf"
+
+
+# Samples, which can agree by chance
+
+
+def _from_weights(weights: Array) -> Array:
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _from_logits(logits: Array) -> Array:
+    return _from_weights(np.exp(logits - logits.max(axis=-1, keepdims=True)))
+
+
+#: For each op that samples from a tensor, how to get the distribution from that tensor.
+_SAMPLERS: dict[str, Callable[[Array], Array]] = {
+    "multinomial": _from_weights,
+    "categorical": _from_logits,
+    "bernoulli": np.asarray,
+    "poisson": np.asarray,
+}
+
+
+def samplers_of(side: Side) -> dict[Node, Tensor]:
+    """The nodes that draw whole numbers from a computed distribution, each with that tensor."""
+    nodes = (n for n in side.closure.order if n.word in _SAMPLERS and n not in side.closure.cut)
+    # With the attribute `p`, Bernoulli takes no more of its input than the shape.
+    return {n: n.inputs[-(n.word == "bernoulli")] for n in nodes if "p" not in n.attrs}
+
+
+def sample_alike(matching: Matching, ours: Node, theirs: Node, inputs: Match) -> bool:
+    """Whether two samplers, which take these inputs, draw from the same distribution."""
+    expected, actual = matching.expected(inputs), matching.value(inputs.ours)
+    with np.errstate(all="ignore"):
+        expected = _SAMPLERS[theirs.word](np.asarray(expected, float))
+        actual = _SAMPLERS[ours.word](np.asarray(actual, float))
+    return compare(expected, actual, matching.tolerance(inputs)).excess <= 1
 
 
 # Measured noise

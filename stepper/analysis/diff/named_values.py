@@ -216,7 +216,10 @@ class AgainstNamedValues:
 
 def between_named_values(reference: NamedValues, candidate: NamedValues, limits: Limits) -> Report:
     """The first tensor, in the reference's order, that two saved sets have other values for."""
-    subject = f"{reference.label} and {candidate.label}"
+    are_dicts = [isinstance(side.values, dict) for side in (reference, candidate)]
+    both = "the two dicts" if all(are_dicts) else f"{reference.label} and {candidate.label}"
+    # A file's name keeps its case at the start of a sentence.
+    subject = both[0].upper() + both[1:] if are_dicts[0] else both
     shared = [name for name in reference.values if name in candidate.values]
     if not shared:
         raise StepperError(f"{subject} have no name in common.")
@@ -231,6 +234,6 @@ def between_named_values(reference: NamedValues, candidate: NamedValues, limits:
             break
         blank += why_blank(expected) is not None
     if blank == len(shared):
-        report = Report.cannot_tell(f"all that {subject} share is empty, NaN or Inf.")
+        report = Report.cannot_tell(f"all that {both} share is empty, NaN or Inf.")
     report.uncompared = sorted(reference.values.keys() ^ candidate.values.keys())
     return report

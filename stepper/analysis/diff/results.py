@@ -12,12 +12,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 
+import numpy as np
+
 from stepper.analysis.diff.judge import gap_from
-from stepper.analysis.diff.layouts import TensorView
+from stepper.analysis.diff.layouts import TensorView, numbers
 from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.sides import TrainingScales, made_from
 from stepper.analysis.diff.training_steps import has_other_micro_batches
 from stepper.analysis.diff.variables import (
+    GRADIENT,
     RecordedSide,
     StatePair,
     VariableMatches,
@@ -25,10 +28,9 @@ from stepper.analysis.diff.variables import (
     was_read,
 )
 from stepper.analysis.report import Report
-from stepper.analysis.tolerance import EXACT, Limits, Tolerance, compare
+from stepper.analysis.tolerance import EXACT, SHARE_OF_SCALE, Limits, Tolerance, compare, scale_of
 from stepper.closure import reach
-from stepper.engine.traits import GRADIENT
-from stepper.graph import Graph, Role, Tensor
+from stepper.graph import Graph, Role, Tensor, Value
 from stepper.text import abridged, counted
 from stepper.values.dtypes import is_float
 
@@ -73,6 +75,8 @@ class ResultMatches:
         #: Whether the sides have other micro-batches, so that only sums over those correspond.
         self.is_split = has_other_micro_batches(self._reference, self._candidate)
         self._other_losses = _other_losses(self._reference, self._candidate, self.is_split)
+        if self.is_split:
+            self.uncompared += [loss.name for loss in self._candidate.losses]
         # What is computed from a gradient comes in the second group, with the updates.
         ends = (each.theirs.end for each in self.gradients)
         self._after_gradients = reach((t for end in ends if end for t in made_from(end)), made_from)
@@ -91,9 +95,12 @@ class ResultMatches:
 
     def _pair_outputs(self) -> None:
         """Match the outputs by key or else by position, except losses that do not correspond."""
-        theirs, ours = self._reference.graph, self._candidate.graph
-        keys = [key for key in theirs.output_aliases if key in ours.output_aliases]
-        named = [(ours.output_aliases[key], theirs.output_aliases[key]) for key in keys]
+        theirs, ours = self._reference, self._candidate
+        their_keys, our_keys = theirs.graph.output_aliases, ours.graph.output_aliases
+        updated = set(theirs.graph.outputs).difference(theirs.outputs)
+        named = [
+            (our_keys[k], t) for k, t in their_keys.items() if k in our_keys and t not in updated
+        ]
         has_keys = any(tensor in theirs.outputs for _, tensor in named)
         pairs = named if has_keys else [*zip(ours.outputs, theirs.outputs, strict=False), *named]
         losses = self._other_losses
@@ -280,19 +287,32 @@ def unless_uncompared(report: Report, reference: Graph, candidate: Graph) -> Rep
     return replace(report, ok=False, kind="cannot_tell", summary=summary) if report.ok else report
 
 
-def wrong_return(reference: Graph, candidate: Graph, limits: Limits) -> Report | None:
+def wrong_return(variables: VariableMatches, limits: Limits) -> Report | None:
     """The finding that two calls whose tensors agree return other numbers, arrays or text.
 
     Python made those, so no node stands for them and no replay changes them.
     """
-    inherited = narrowest_tolerance(reference, candidate)
+    reference, candidate = variables.reference.graph, variables.candidate.graph
+    read = map(variables.reference.array, filter(was_read, variables.reference.closure.tensors))
+    scales = [scale_of(array) for array in read if array is not None and is_float(array.dtype)]
+    inherited = narrowest_tolerance(reference, candidate) if scales else EXACT
     for key, expected in reference.returned.items():
         if (actual := candidate.returned.get(key)) is None:
             continue
-        tolerance = limits.over(max(Tolerance.of([expected, actual]), inherited))
-        if (difference := compare(expected, actual, tolerance)).excess > 1:
+        tolerance = max(Tolerance.of([expected, actual]), inherited)
+        # A small number, such as a learning rate, is noise only if Python read one that is.
+        if not any(scale <= tolerance.atol for scale in scales):
+            tolerance = tolerance._replace(atol=min(tolerance.atol, _least_atol(expected)))
+        if (difference := compare(expected, actual, limits.over(tolerance))).excess > 1:
             gap = gap_from(key, expected, actual, difference)
             report = Report(False, "The functions return other values.", "mismatch", output_gap=gap)
             report.cause = "their tensors agree, so look at what Python or numpy makes of those"
             return report
     return None
+
+
+def _least_atol(value: Value) -> float:
+    """An `atol` that does not swallow this value, and is no tighter than that of a Python float."""
+    array = numbers(value)
+    scale = scale_of(array) if array is not None and is_float(array.dtype) else 0.0
+    return max(SHARE_OF_SCALE * scale, Tolerance.of([np.float64(0)]).atol)

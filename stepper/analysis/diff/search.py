@@ -270,7 +270,11 @@ class FaultSearch:
             if not is_same_op(node, other):
                 return end
             wrong = [match for match in inputs if not self.matching.holds(match)]
-            if len(wrong) != 1 or wrong[0].ours not in self.matching.unmatched - self._inner_steps:
+            if len(wrong) != 1:
+                return end
+            is_unmatched = wrong[0].ours in self.matching.unmatched - self._inner_steps
+            is_misshapen = end.their_view.is_identity and self.matching.is_rearranged(wrong[0].ours)
+            if not (is_unmatched or is_misshapen):
                 return end
             end = wrong[0]
 

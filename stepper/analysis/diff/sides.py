@@ -26,6 +26,7 @@ from stepper.engine.schedule import Schedule
 from stepper.engine.traits import traits_of
 from stepper.errors import StepperError
 from stepper.graph import Element, Node, Role, Tensor, Value
+from stepper.training import find_phases
 from stepper.values.dtypes import Array, float_info, is_float, widened
 
 #: For some tensors, a function that gives the value to put in their place, in the framework's form.
@@ -119,11 +120,11 @@ class Side:
 
     @cached_property
     def backward(self) -> set[Tensor]:
-        """The tensors of the backward pass, and those that come of them, as clipping's do."""
-        nodes = self.closure.graph.nodes.values()
-        return reach(
-            (tensor for node in nodes if node.forward for tensor in node.outputs), made_from
-        )
+        """The tensors of the backward pass and of the update, which includes any clipping."""
+        graph = self.closure.graph
+        phases = graph.training.phase if graph.training else find_phases(graph.all_nodes())
+        nodes = (node for node in graph.nodes.values() if phases[node] in ("backward", "update"))
+        return {tensor for node in nodes for tensor in node.outputs}
 
     def is_backward(self, tensor: Tensor) -> bool:
         """Whether a tensor is in `backward`, or is a view of one that is."""
@@ -205,6 +206,15 @@ def with_feeds(
     return Run(context, Schedule(closure), call.fetches, call.root.journal.start)
 
 
+def fetching(
+    call: Run, results: list[Tensor], feeds: Mapping[Tensor, Value], more: Iterable[Tensor] = ()
+) -> Run:
+    """A muted copy of a call that takes `feeds`, fetches `results` and also computes `more`."""
+    call = with_feeds(call, feeds, [*results, *more]).trial(muted=True)
+    call.fetches = results
+    return call
+
+
 def run_with(
     call: Run, outputs: Collection[Tensor], replaced: Replacements, watch: Stop | None
 ) -> Run:
@@ -282,6 +292,7 @@ class Reference(Side):
 
     def __init__(self, call: Run, watch: Stop | None, scales: TrainingScales | None = None) -> None:
         super().__init__(call, muted=call.context.muted)
+        self._is_training_step = scales is not None or self.closure.graph.is_recording
         self._old_values, self._module_gradients = scales or TrainingScales({}, {})
         self._step_sizes: dict[Tensor, tuple[float, float]] = {}
         #: Each tensor's number of elements, in order and without the weights. -1 for no array.
@@ -361,9 +372,7 @@ class Reference(Side):
         """A dtype's tolerance, tightened for a gradient, an update or a tensor of tiny values."""
         if tensor in self._old_values and tolerance.rtol:
             return self._for_update(tolerance, tensor)
-        if tensor in self._module_gradients or (
-            self.closure.graph.is_recording and tensor in self.backward
-        ):
+        if tensor in self._module_gradients or (self._is_training_step and tensor in self.backward):
             return self._for_gradient(tolerance, tensor)
         most = SHARE_OF_SCALE * self.scale(tensor)
         if 0 < most < tolerance.atol and not self._is_cancellation(tensor, _CANCELLING_STEPS):

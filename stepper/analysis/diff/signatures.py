@@ -26,7 +26,7 @@ from stepper.engine.traits import GENERATOR, traits_of
 from stepper.errors import OpError, StepperError
 from stepper.graph import Graph, Node, Tensor, Value, only_tensor
 from stepper.values.arrays import leaves
-from stepper.values.dtypes import Array
+from stepper.values.dtypes import Array, is_text
 
 #: The attributes that change a distribution, each with the value that it has if it is not given.
 _PARAMETERS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
@@ -219,7 +219,7 @@ def left_to_chance(node: Node) -> Report:
     return report
 
 
-# A second size
+# Other inputs
 
 
 def with_second_size(
@@ -228,31 +228,86 @@ def with_second_size(
     compare: Callable[[Sequence[Run]], Report],
     chosen: Collection[Tensor | str],
 ) -> Report:
-    """A finding at another size if `first` is an agreement, and otherwise `first`.
+    """If `first` is an agreement, look for a finding at another size or with another flag.
 
     `calls` has the reference's call, and then the candidate's if there is one. `chosen` has the
     inputs and the named dimensions whose sizes are the user's own.
     """
-    arrays = [_fed_arrays(call) for call in calls] if first.ok else []
-    dimensions = _free_dimensions(calls, arrays, chosen) if first.ok else []
+    if not first.ok:
+        return first
+    arrays = [_fed_arrays(call) for call in calls]
+    for tensor, value in _other_values(calls, arrays[0], chosen):
+        report = _compare_on(calls, _fed_to_both(calls, tensor, value), compare)
+        if report is not None and report.status == 1:
+            shown = str(value.item()) if value.size == 1 else "each of its elements changed"
+            report.summary += f"\nThey differ only on a second try, with {tensor.name}: {shown}."
+            return report
+    dimensions = _free_dimensions(calls, arrays, chosen)
     for axes, doubles in _resizings(dimensions, arrays):
         feeds = [{t: _resized(t, a, axes, doubles) for t, a in each.items()} for each in arrays]
-        try:
-            others = [
-                with_feeds(call, stored_feeds(call.backend, each))
-                for call, each in zip(calls, feeds, strict=True)
-            ]
-            others[0].trial(muted=True).advance()
-        except StepperError:
-            continue
-        report = compare(others)
-        if report.status != 2:
+        report = _compare_on(calls, feeds, compare)
+        if report is not None and report.status != 2:
             report = first if report.ok else report
             resized = {tensor for tensor, _ in axes}
             report.second_size = {t.name: [*a.shape] for t, a in feeds[0].items() if t in resized}
             return report
     first.only_one_size = bool(dimensions) or None
     return first
+
+
+def fixed_axes(reference: Graph, candidate: Graph) -> list[str]:
+    """In words, each axis of an input that is dynamic in one model and fixed in the other."""
+    return [
+        f"the {who} fixes axis {axis} of {ours.name} at {size}"
+        for ours, theirs in pair_inputs(reference, candidate).items()
+        for axis, sizes in enumerate(zip(theirs.shape or (), ours.shape or (), strict=False))
+        for who, size, other in (("reference", *sizes), ("candidate", *sizes[::-1]))
+        if isinstance(size, int) and not isinstance(other, int)
+    ]
+
+
+def _compare_on(
+    calls: Sequence[Run],
+    feeds: Sequence[Mapping[Tensor, Array]],
+    compare: Callable[[Sequence[Run]], Report],
+) -> Report | None:
+    """The report with other feeds for each call, or None if the reference does not take them."""
+    try:
+        others = [
+            with_feeds(call, stored_feeds(call.backend, each))
+            for call, each in zip(calls, feeds, strict=True)
+        ]
+        others[0].trial(muted=True).advance()
+    except StepperError:
+        return None
+    return compare(others)
+
+
+def _other_values(
+    calls: Sequence[Run], arrays: Mapping[Tensor, Array], chosen: Collection[Tensor | str]
+) -> Iterator[tuple[Tensor, Array]]:
+    """Another value for each flag of the reference, and for each input that only it has.
+
+    The candidate may have the first value baked in. Inputs that the user chose stay as they are.
+    """
+    if len(calls) == 1:
+        return
+    missing = missing_inputs(*calls)
+    pairs = pair_inputs(*(call.closure.graph for call in calls))
+    kept = {*chosen, *(theirs for ours, theirs in pairs.items() if ours in chosen)}
+    for tensor, array in arrays.items():
+        if tensor in kept or is_text(array.dtype):
+            continue
+        if array.dtype.kind == "b" and (array.size == 1 or tensor in missing):
+            yield tensor, np.asarray(~array)
+        elif tensor in missing:
+            yield tensor, np.asarray(array + 1, array.dtype)
+
+
+def _fed_to_both(calls: Sequence[Run], theirs: Tensor, value: Array) -> list[dict[Tensor, Array]]:
+    """Each call's feeds that give an input of the reference, and its counterpart, a value."""
+    pairs = pair_inputs(*(call.closure.graph for call in calls))
+    return [{theirs: value}, {ours: value for ours, other in pairs.items() if other is theirs}]
 
 
 def _fed_arrays(call: Run) -> dict[Tensor, Array]:

@@ -15,6 +15,7 @@ import numpy as np
 from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.sides import first_use, made_from, stand_in
 from stepper.analysis.diff.variables import (
+    GRADIENT,
     OWN,
     RecordedSide,
     StatePair,
@@ -25,9 +26,10 @@ from stepper.analysis.diff.windows import count_sliced_ops
 from stepper.analysis.report import Report, Site, about
 from stepper.analysis.tolerance import EXACT, Tolerance, compare, compare_arrays
 from stepper.closure import reach, upstream
-from stepper.engine.traits import GRADIENT, OPTIMIZER, settings_of
+from stepper.engine.traits import settings_of
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.text import abridged
+from stepper.training import Parameter
 from stepper.values.dtypes import widened
 
 _SPLIT = "the runs split the batch differently"
@@ -262,10 +264,12 @@ class ChangedSettings(dict[str, tuple[Any, Any]]):
     """The optimizers' settings that differ, each with the candidate's value and the reference's."""
 
     def __init__(self, variables: VariableMatches) -> None:
-        for _, _, ours, theirs in variables.kept():
-            for name, value in ours.settings.items():
-                if theirs.settings.get(name, value) != value:
-                    self.setdefault(name, (value, theirs.settings[name]))
+        for match in variables.matches:
+            ours = _settings_of(variables.candidate.parameters[match.ours])
+            theirs = _settings_of(variables.reference.parameters[match.theirs])
+            for name, value in ours.items():
+                if theirs.get(name, value) != value:
+                    self.setdefault(name, (value, theirs[name]))
 
     def has_number(self) -> bool:
         """Whether a rate differs, and not just a switch, which may have no effect."""
@@ -277,9 +281,16 @@ class ChangedSettings(dict[str, tuple[Any, Any]]):
 
     def __str__(self) -> str:
         return "; ".join(
-            f"the optimizer is {text}" if name == OPTIMIZER else f"the optimizer's {name} is {text}"
+            f"the optimizer is {text}"
+            if name == "optimizer"
+            else f"the optimizer's {name} is {text}"
             for name, text in self.texts().items()
         )
+
+
+def _settings_of(parameter: Parameter) -> dict[str, Any]:
+    is_stepped = parameter.optimizer and parameter.new_value
+    return {"optimizer": parameter.optimizer, **parameter.settings} if is_stepped else {}
 
 
 def lost_state(variables: VariableMatches, start: Tensor) -> Report | None:
@@ -321,19 +332,19 @@ def one_sided_update(variables: VariableMatches, one_sided: list[StatePair]) -> 
     """A finding for the first variable, or optimizer's state, that only one side changes."""
     for owners, kind, ours, theirs in one_sided:
         side, kept = (variables.candidate, ours) if ours.end else (variables.reference, theirs)
-        own = (
-            variables.candidate.kept[owners.ours][OWN],
-            variables.reference.kept[owners.theirs][OWN],
+        both = (
+            variables.candidate.parameters[owners.ours],
+            variables.reference.parameters[owners.theirs],
         )
         # A step that is written by hand keeps its state where it cannot be seen.
-        if kind == GRADIENT or (kind != OWN and not (own[0].settings and own[1].settings)):
+        if kind == GRADIENT or (kind != OWN and not all(map(_settings_of, both))):
             continue
         start, end = kept.start, kept.end
         if start and end and not compare(side.value(start), side.value(end), EXACT).excess:
             continue
         node, other = (
-            last.node if (last := state.end or variable.end) else first_use(owner)
-            for state, variable, owner in zip((ours, theirs), own, owners[:2], strict=True)
+            last.node if (last := state.end or owner.new_value) else first_use(owner.value)
+            for state, owner in zip((ours, theirs), both, strict=True)
         )
         who = "candidate" if ours.end else "reference"
         return Report.parting(node, other, f"only the {who} updates {kept.name}")

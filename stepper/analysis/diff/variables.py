@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,18 +21,18 @@ from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.sides import Side, made_from, with_feeds
 from stepper.analysis.diff.signatures import outputs_of
 from stepper.analysis.tolerance import Tolerance, compare, compare_arrays, scale_of
-from stepper.closure import reach
+from stepper.closure import Closure, reach
 from stepper.engine.backend import Backend
 from stepper.engine.frame import Frame, Stop, in_turn
 from stepper.engine.run import Run
 from stepper.engine.session import value_for
-from stepper.engine.traits import GRADIENT, KIND, OWNER
 from stepper.graph import Node, Role, Tensor, Value
 from stepper.sources import is_users
+from stepper.training import Parameter, Training
 from stepper.values.dtypes import Array, widened
 
-#: The key of a variable's own value, among its gradient and its optimizer's state.
-OWN = ""
+#: The keys of a variable's own value and of its gradient, beside those of its optimizer's state.
+OWN, GRADIENT = "", "grad"
 # A view is computed after all the nodes of any graph.
 _ranks = count(1 << 40)
 # So many elements are compared first, which rules out most pairs at little cost.
@@ -50,45 +50,27 @@ class StateValues:
     name: str = ""
     start: Tensor | None = None
     end: Tensor | None = None
-    #: The optimizer that updated it, and that one's settings.
-    settings: dict[str, Any] = field(default_factory=dict)
 
 
 class RecordedSide(Side):
-    """A recorded call, with its inputs, variables and results sorted out."""
+    """A recorded call or a training step, with its inputs, variables and results sorted out."""
 
     def __init__(self, call: Run) -> None:
         super().__init__(call, muted=True)
         self.graph = graph = call.closure.graph
-        self.outputs = outputs_of(call)
-        #: For each input and variable in the order of use, what is kept of each kind.
-        self.kept: dict[Tensor, dict[str, StateValues]] = {}
-        of_start: dict[Tensor, StateValues] = {}
-        owned = defaultdict(list)
-        for node in self.closure.order:
-            if OWNER in node.attrs:
-                owned[graph.find(node.attrs[OWNER])].append(node)
-            elif node.role in (Role.PLACEHOLDER, Role.VARIABLE):
-                (tensor,) = node.outputs
-                of_start[tensor] = StateValues(tensor.name, tensor)
-                self.kept[tensor] = {OWN: of_start[tensor]}
-        for owner, kinds in self.kept.items():
-            for node in owned.pop(owner, ()):
-                kind, (tensor,) = node.attrs[KIND], node.outputs
-                kept = kinds.setdefault(kind, StateValues(f"{owner.name}.{kind}"))
-                if node.role is Role.OP:
-                    kept.end = tensor
-                else:
-                    kept.start, of_start[tensor] = tensor, kept
-        for node in self.closure.stateful:
-            if node.updates_a_variable and (updated := of_start.get(node.inputs[0])):
-                updated.end, updated.settings = node.inputs[1], dict(node.attrs)
-        ends = (kept.end for kinds in self.kept.values() for kept in kinds.values())
-        named = {*self.outputs, *graph.output_aliases.values(), *ends}
+        training = graph.training or Training()
         #: The scalars that a backward pass starts from, one for each micro-batch.
-        self.losses = [node.inputs[0] for node in self.closure.order if _seeds_gradient(node)]
+        self.losses = training.losses
+        #: Each input and variable in the order of use, with what the call does to it.
+        self.parameters = _parameters_of(self.closure, training)
+        #: For each of those, its value, its gradient and each slot of its optimizer's state.
+        self.kept = {tensor: _states_of(each) for tensor, each in self.parameters.items()}
+        ends = {kept.end for kinds in self.kept.values() for kept in kinds.values()}
+        #: The outputs, except the new values that a pure function returns in place of updating.
+        self.outputs = [t for t in graph.outputs if graph.is_recording or t not in ends]
+        named = {*outputs_of(call), *graph.output_aliases.values(), *ends}
         # What a loss scaler has scaled says nothing beside a run that has none.
-        scaled = reach(filter(None, [graph.loss_scale]), made_from)
+        scaled = reach(filter(None, [training.loss_scale]), made_from)
         #: The losses, what the program's own code read, and the unnamed tensors that it wrote to.
         self.others = [
             tensor
@@ -113,28 +95,47 @@ class RecordedSide(Side):
         other.advance(None)
         return other
 
-    def gradient(self, owner: Tensor) -> Tensor | None:
-        """The gradient that the call gives an input or a variable."""
-        return self.kept[owner].get(GRADIENT, StateValues()).end
+    def is_input(self, tensor: Tensor) -> bool:
+        """Whether a starting value is data, as against a weight, a gradient or optimizer state."""
+        parameter = self.parameters.get(tensor)
+        if parameter is None or tensor.node.role is not Role.PLACEHOLDER:
+            return False
+        return self.graph.is_recording or parameter.new_value is None
 
     @cached_property
     def gradient_scales(self) -> dict[str, float]:
         """For each module, the size of its largest gradient."""
         scales: dict[str, float] = defaultdict(float)
-        for owner in self.kept:
-            if (end := self.gradient(owner)) and (array := self.array(end)) is not None:
+        for owner, parameter in self.parameters.items():
+            if (end := parameter.gradient) and (array := self.array(end)) is not None:
                 scales[owner.node.module] = max(scales[owner.node.module], scale_of(array))
         return scales
+
+
+def _parameters_of(closure: Closure, training: Training) -> dict[Tensor, Parameter]:
+    """The call's parameters and, in the same form, its other inputs and variables."""
+    known = {parameter.value: parameter for parameter in training.parameters}
+    attached = {each.old_gradient for each in known.values()}
+    attached |= {slot.value for each in known.values() for slot in each.state.values()}
+    updates = (node for node in closure.stateful if node.updates_a_variable)
+    new_values = {node.inputs[0]: node.inputs[1] for node in updates}
+    starts = (n.outputs[0] for n in closure.order if n.role in (Role.PLACEHOLDER, Role.VARIABLE))
+    return {t: known.get(t) or Parameter(t, new_values.get(t)) for t in starts if t not in attached}
+
+
+def _states_of(parameter: Parameter) -> dict[str, StateValues]:
+    name = parameter.value.name
+    states = {OWN: StateValues(name, parameter.value, parameter.new_value)}
+    if parameter.gradient or parameter.old_gradient:
+        states[GRADIENT] = StateValues(f"{name}.grad", parameter.old_gradient, parameter.gradient)
+    for key, slot in parameter.state.items():
+        states[key] = StateValues(f"{name}.{key}", slot.value, slot.new_value)
+    return states
 
 
 def was_read(tensor: Tensor) -> bool:
     """Whether the program's Python code took a tensor's value, as `loss.item()` does."""
     return any(node.word == "read" for node in tensor.consumers)
-
-
-def _seeds_gradient(node: Node) -> bool:
-    """Whether it makes the 1 that autograd takes as the gradient of a loss."""
-    return node.word == "ones_like" and any(n.forward for n in node.outputs[0].consumers)
 
 
 def _is_read_only_by_a_library(tensor: Tensor) -> bool:
@@ -183,6 +184,7 @@ class VariableMatches:
         """The `known` matches are taken as they are."""
         self.reference, self.candidate = reference, candidate
         self.matches = [*known]
+        self._weights = {t for s in (reference, candidate) for t in s.kept if not s.is_input(t)}
         self._ours, self._theirs = dict.fromkeys(candidate.kept), dict.fromkeys(reference.kept)
         for match in self.matches:
             self._ours.pop(match.ours, None)
@@ -253,7 +255,7 @@ class VariableMatches:
 
     def _match_all(self) -> None:
         def weights(tensors: Iterable[Tensor]) -> dict[str, object]:
-            return {t.name: t.shape for t in tensors if t.node.role is Role.VARIABLE}
+            return {t.name: t.shape for t in tensors if t in self._weights}
 
         if weights(self._ours) == weights(self._theirs):
             self._match_by_name(weights(self._ours))
@@ -261,9 +263,10 @@ class VariableMatches:
         self.matches += self._match_joined(self._ours, self._theirs, swapped=False)
         self.matches += self._match_joined(self._theirs, self._ours, swapped=True)
         self._match_by_name([tensor.name for tensor in self._ours])
-        for role in (Role.PLACEHOLDER, Role.VARIABLE):
+        for are_weights in (False, True):
             ours, theirs = (
-                [t for t in s if t.node.role is role] for s in (self._ours, self._theirs)
+                [t for t in s if (t in self._weights) == are_weights]
+                for s in (self._ours, self._theirs)
             )
             if [*map(_shape_and_kind, ours)] == [*map(_shape_and_kind, theirs)]:
                 for match in map(Match, ours, theirs):
@@ -280,7 +283,7 @@ class VariableMatches:
         for name in names:
             if name in theirs and ours[name].shape == theirs[name].shape:
                 self._add(Match(ours[name], theirs[name]))
-            elif name in theirs and not (_is_weight(ours[name]) or _is_weight(theirs[name])):
+            elif name in theirs and self._weights.isdisjoint([ours[name], theirs[name]]):
                 # An input in another shape is no match for any other input either.
                 del self._ours[ours[name]], self._theirs[theirs[name]]
 
@@ -295,7 +298,7 @@ class VariableMatches:
                 views = (
                     [TensorView()]
                     if other == shape
-                    else [TensorView(shape=shape)] * _is_weight(ours)
+                    else [TensorView(shape=shape)] * (ours in self._weights)
                 )
                 views += [TensorView(axes=_TRANSPOSED)] * (len(shape) == 2 and other == shape[::-1])
                 options = (Match(ours, theirs, their_view=view) for view in views)
@@ -310,8 +313,8 @@ class VariableMatches:
         """Matches for the variables that are several of the other side's, joined along one axis."""
         options = (
             Match(whole, part, view)
-            for whole in filter(_is_weight, wholes)
-            for part in filter(_is_weight, parts)
+            for whole in filter(self._weights.__contains__, wholes)
+            for part in filter(self._weights.__contains__, parts)
             for view in _blocks(shape_of(whole), shape_of(part))
         )
         matches = [*filter(self._are_equal, (o.swapped() if swapped else o for o in options))]
@@ -344,10 +347,8 @@ class VariableMatches:
 
     def _likeliest_first(self, matches: list[Match]) -> list[Match]:
         def doubt(match: Match) -> tuple[float, bool]:
-            ours, theirs = (
-                self.candidate.gradient(match.ours),
-                self.reference.gradient(match.theirs),
-            )
+            ours = self.candidate.parameters[match.ours].gradient
+            theirs = self.reference.parameters[match.theirs].gradient
             is_renamed = match.ours.name != match.theirs.name
             if ours is None or theirs is None:
                 return float(ours is not theirs), is_renamed
@@ -367,10 +368,6 @@ def _storage_tolerance(values: tuple[Value, Value]) -> Tolerance:
 
 def _shape_and_kind(tensor: Tensor) -> tuple[object, bool]:
     return tensor.shape, tensor.dtype is not None and tensor.dtype.kind in "iub"
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return tensor.node.role is Role.VARIABLE
 
 
 def _blocks(whole: tuple[int, ...], part: tuple[int, ...]) -> Iterator[TensorView]:
