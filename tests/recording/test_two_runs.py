@@ -327,6 +327,30 @@ def test_all_that_a_function_returns_is_compared(right, wrong):
     assert st.diff(reference, st.record(lambda: wrong(X.exp()))).kind == "mismatch"
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_small_number_is_not_lost_beside_a_narrow_tensor(reads):
+    def returning(rate):
+        y = X.bfloat16().exp
+        return st.record(lambda: (y(), y().sum().item() if reads else 0, {"lr": rate}))
+
+    assert st.diff(returning(1e-4), returning(1e-4)).ok
+    assert st.diff(returning(1e-4), returning(3e-3)).output_gap["tensor"] == "result[2]['lr']"
+
+
+def test_objects_of_two_classes_are_named():
+    normal, laplace = torch.distributions.Normal, torch.distributions.Laplace
+    report = st.diff(lambda x: normal(x, 1.0), lambda x: laplace(x, 1.0), args=(X,))
+    assert "is Laplace, not Normal" in str(report)
+
+
+def test_an_error_within_bfloat16s_tolerance_is_not_put_down_to_the_cast():
+    torch.manual_seed(0)
+    logits, bump = torch.randn(16, 64) - 75, torch.zeros(64, dtype=torch.bfloat16)
+    bump[::2] = 2
+    report = st.diff(lambda x: x * 1, lambda x: (x.bfloat16() * 1 + bump).float(), args=(logits,))
+    assert (report.status, report.node) == (1, "add"), report
+
+
 def test_a_batch_norm_that_is_folded_into_the_weights_agrees():
     net = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU())
     net(X[0] * 3)
@@ -413,7 +437,8 @@ def classifier_step(parts=1, by_labels=True, dropout=0.0, scaler=False, weight=1
 
 def test_a_mean_of_means_is_named_only_if_it_is_the_whole_cause():
     whole = classifier_step()
-    assert st.diff(whole, classifier_step(2)).ok
+    report = st.diff(whole, classifier_step(2))
+    assert report.ok and len(report.uncompared) >= 2, report
     report = st.diff(whole, classifier_step(2, by_labels=False))
     assert "unequal numbers of labels: 1, 3" in report.cause and "cross_entropy" in report.source
     report = st.diff(whole, classifier_step(2, by_labels=False, weight=2.0))
