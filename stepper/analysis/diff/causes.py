@@ -254,8 +254,8 @@ def _proved_constant(fault: Divergence) -> Cause | None:
     matching = fault.matching
     reference, tolerance = matching.reference, matching.tolerance(fault.match)
     # A step that changes nothing on these inputs may have been meant.
-    idle = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
-    theirs = list(constants_of(reference, [*dict.fromkeys([*fault.counterparts, *idle])]))
+    no_ops = [t.node for t in reference.equals(fault.theirs)[1:8] if t.node.inputs]
+    theirs = list(constants_of(reference, [*dict.fromkeys([*fault.counterparts, *no_ops])]))
     around = (tensor.node for tensor in (*fault.before, *fault.after))
     nodes, end = [*dict.fromkeys([*fault.nodes, *around])], [fault.ours, *fault.after][-1]
     ours = list(constants_of(matching, nodes))
@@ -396,9 +396,9 @@ def with_neighbours(fault: Divergence) -> list[Node]:
     Such a step may wrongly change nothing, and a wrong layout may have begun earlier.
     """
     matching = fault.matching
-    idle = {tensor.node.word for tensor in matching.reference.equals(fault.theirs)[1:]}
+    no_ops = {tensor.node.word for tensor in matching.reference.equals(fault.theirs)[1:]}
     after = (
-        t.node for t in fault.after if t.node.word not in idle and not traits_of(t.node).layout
+        t.node for t in fault.after if t.node.word not in no_ops and not traits_of(t.node).layout
     )
     only_moves = all(traits_of(node).layout for node in fault.nodes)
     before = (t.node for t in fault.before if only_moves or not traits_of(t.node).layout)

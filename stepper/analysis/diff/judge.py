@@ -84,7 +84,7 @@ def compare_outputs(
         if difference.excess > 1:
             gaps[ours] = gap_from(ours.name, expected, actual, difference)
         elif not reference.is_of_training(theirs):
-            # By the output's own dtype: a narrower one on one way to it must not excuse the rest.
+            # By the output's own dtype: one narrow branch must not loosen the whole output.
             own = reference.fitted(Tolerance.of([expected, actual]), theirs)
             if found := Outliers.of(theirs, expected, actual, matching.limits.over(own)):
                 outliers[ours] = found

@@ -180,11 +180,8 @@ class FaultSearch:
         ours = (t for t in ours if _confirms_inputs(unmatched, t, matching))
         theirs = (t for t in theirs if _confirms_inputs(missing, t, reference))
         # A gradient that is only rounding matches whatever came before it.
-        ours = (
-            t
-            for t in (*ours, *ends)
-            if not reference.is_residual_gradient(matching.matches[t].theirs)
-        )
+        matches = map(matching.matches.__getitem__, (*ours, *ends))
+        ours = (m.ours for m in matches if not reference.is_residual_gradient(m.theirs))
         theirs = (t for t in theirs if not reference.is_residual_gradient(t))
         return _leading_to(ours, unmatched, matching) | _leading_to(theirs, missing, reference)
 

@@ -340,10 +340,8 @@ class VariableMatches:
         if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
             return False
         tolerance = _storage_tolerance(values)
-        glance = compare_arrays(
-            expected.flat[:_FIRST_ELEMENTS], actual.flat[:_FIRST_ELEMENTS], tolerance
-        )
-        return glance.excess <= 1 and compare_arrays(expected, actual, tolerance).excess <= 1
+        heads = expected.flat[:_FIRST_ELEMENTS], actual.flat[:_FIRST_ELEMENTS]
+        return all(compare_arrays(a, b, tolerance).excess <= 1 for a, b in (heads, values))
 
     def _likeliest_first(self, matches: list[Match]) -> list[Match]:
         def doubt(match: Match) -> tuple[float, bool]:

@@ -90,6 +90,10 @@ def holds_floats(tensor: Tensor) -> bool:
     return tensor.dtype is not None and is_float(tensor.dtype)
 
 
+def _computes_floats(tensor: Tensor) -> bool:
+    return computes(tensor.node) and holds_floats(tensor)
+
+
 def count_sliced_ops(smaller: Closure, larger: Closure) -> int:
     """How many pairs of op and shape only `smaller` has, in a shape that fits within `larger`'s."""
     ours, theirs = (
@@ -277,12 +281,8 @@ class WindowSearch(FaultSearch):
         while (earlier := self._wrong_input(trail[-1])) is not None:
             trail.append(earlier)
         # Positions and masks are made before the layers, and do no harm until one takes them.
-        layers = (
-            p
-            for p in trail[::-1]
-            if p.ours.node.inputs and p.ours not in self.matching.masks_and_positions
-        )
-        blamed = next(layers, end)
+        in_layers = (p for p in trail[::-1] if p.ours not in self.matching.masks_and_positions)
+        blamed = next((part for part in in_layers if part.ours.node.inputs), end)
         (_, ours, actual), (_, theirs, expected) = self._sides(blamed)
         cause = self._cause(blamed) if blamed is trail[-1] else self._describe_origin(trail[-1])
         report = Report.parting(ours.node, theirs.node, cause, ours)
@@ -305,15 +305,10 @@ class WindowSearch(FaultSearch):
     def _first_proved_slice(self) -> Match | None:
         """The first tensor that makes later ones match when it is given the larger run's slice."""
         matching = self.matching
-        wrong = [
-            t for t in matching.outputs if t in matching.unmatched and not matching.is_backward(t)
-        ]
+        forward = (tensor for tensor in matching.outputs if not matching.is_backward(tensor))
+        wrong = matching.unmatched.intersection(forward)
         lost = behind(wrong, matching.unmatched)
-        suspects = [
-            t
-            for t in matching.in_order(lost - matching.masks_and_positions)
-            if computes(t.node) and holds_floats(t)
-        ]
+        suspects = matching.in_order(filter(_computes_floats, lost - matching.masks_and_positions))
         unproved: list[Match] = []
         for ours in suspects[:_MOST_SUSPECTS]:
             self._placement = matching.placement(ours)
@@ -321,9 +316,7 @@ class WindowSearch(FaultSearch):
             for theirs in matching.counterparts(ours)[:_GUESSES]:
                 if (part := self._slice(ours, theirs)) is None or self.matching.holds(part):
                     continue
-                is_end = ours in wrong and self._matches_again(
-                    part, ours, self.matching.expected(part)
-                )
+                is_end = ours in wrong and self._matches_again(part, ours, matching.expected(part))
                 if is_end or self._proves(part, later, self._matches_again, wrong):
                     return self._earliest_layer_with_same_fault(part, unproved)
                 unproved.append(part)
@@ -346,13 +339,12 @@ class WindowSearch(FaultSearch):
         return proved
 
     def _matches_again(self, guess: Match, ours: Tensor, value: Value) -> bool:
+        """Whether a later tensor matches with the `value` that an injected guess gave it."""
         matching = self.matching
         if (theirs := matching.outputs.get(ours)) is not None:
             return matching.agrees(Match(ours, theirs), value)
         array = numbers(value)
-        if array is None or not (
-            ours in matching.unmatched and computes(ours.node) and holds_floats(ours)
-        ):
+        if array is None or not (ours in matching.unmatched and _computes_floats(ours)):
             return False
         # A single number, such as a row's mean, can be met by chance.
         return array.size > _FEW_ELEMENTS and any(matching.windows(ours, array))
@@ -393,11 +385,9 @@ class WindowSearch(FaultSearch):
             return wrong[0]
         # A linear layer flattens the positions, so the way back through it has no windows.
         first = self.matching.first_misplaced(ours, self._placement)
-        return (
-            self._slice(first, self.matching.matches[first].theirs)
-            if first and first is not ours
-            else None
-        )
+        if first is None or first is ours:
+            return None
+        return self._slice(first, self.matching.matches[first].theirs)
 
     # The cause
 
@@ -416,6 +406,7 @@ class WindowSearch(FaultSearch):
         return f"{text}, made at {ours.node.source}" if ours.node.source else text
 
     def _cause(self, part: Match) -> str:
+        """The cause for a node that is wrong although its inputs are right, or "" if unknown."""
         (_, ours, _), (_, theirs, _) = self._sides(part)
         node, other = ours.node, theirs.node
         if node.word != other.word:
