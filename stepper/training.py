@@ -7,6 +7,7 @@ step, also of those that never become a graph.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -135,6 +136,27 @@ class StepStats:
     #: Finds the names of all the `UnnamedGroup`s measured so far, in the order to show them in.
     #: Every step of a program gives the same function.
     find_names: Callable[[], Mapping[Any, str]] = dict
+
+    def fill(
+        self, loss: float | None, norms: Iterable[tuple[str, float, float]], scale: float | None
+    ) -> None:
+        """Take the loss, and each parameter's module, weight norm and gradient norm.
+
+        The gradient norms are still multiplied by `scale`, if the step has a loss scale.
+        """
+        weights: dict[WeightGroup, float] = {}
+        gradients: dict[WeightGroup, float] = {}
+        for module, weight, gradient in norms:
+            weights[module] = math.hypot(weights.get(module, 0), weight)
+            gradients[module] = math.hypot(gradients.get(module, 0), gradient / (scale or 1))
+        self.loss, self.weight_norms = loss, weights
+        self.is_skipped = scale is not None and not all(map(math.isfinite, gradients.values()))
+        # An overflow that the scaler skips is the scale's doing, and says nothing of size.
+        self.gradient_norms = {
+            module: norm
+            for module, norm in gradients.items()
+            if math.isfinite(norm) or not self.is_skipped
+        }
 
     @property
     def is_empty(self) -> bool:
