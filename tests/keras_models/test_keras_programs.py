@@ -2,9 +2,11 @@
 
 import io
 import json
+import math
 import runpy
 import textwrap
 from contextlib import redirect_stdout
+from itertools import pairwise
 
 import pytest
 
@@ -239,3 +241,45 @@ def test_clean_up_sees_the_state_from_before_the_faulty_step(script, options, fa
         runpy.run_path(str(sound_steps))
     assert done.status == 1
     assert done.out.splitlines()[-1] == expected.getvalue().strip()
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_the_history_has_the_loss_and_each_layers_norms(script, policy):
+    path = script(f"""
+        keras.mixed_precision.set_global_policy({policy!r})
+        model = keras.Sequential(
+            [keras.Input((3,)), layers.Dense(3, name="a"), layers.Dense(1, name="b")], name="net"
+        )
+        optimizer = keras.optimizers.SGD(0.125)
+        if {policy!r} != "float32":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=64.0)
+        model.compile(optimizer, "mse")
+        def weights():
+            return [np.concatenate([w.ravel() for w in l.get_weights()]) for l in model.layers]
+        x[8:], seen, losses = np.nan, [weights()], []
+        for start in (0, 4, 8):
+            model.reset_metrics()
+            batch = x[start : start + 4], y[start : start + 4]
+            losses += model.fit(*batch, verbose=0).history["loss"]
+            seen.append(weights())
+    """)
+    own = runpy.run_path(str(path))
+    history = json.loads(stepper("check", path, "--json").out)["history"]
+    assert history["loss"][""][:2] == pytest.approx(own["losses"][:2], rel=2e-3)
+    for number, name in enumerate(["net/a", "net/b"]):
+        seen = [each[number] for each in own["seen"][:3]]
+        # Plain SGD moves a weight by its gradient times the learning rate.
+        gradients = [math.hypot(*(old - new)) / 0.125 for old, new in pairwise(seen)]
+        weights = [math.hypot(*each) for each in seen]
+        assert history["gradients"][name][:2] == pytest.approx(gradients, rel=2e-3)
+        assert history["weights"][name] == pytest.approx(weights, rel=2e-3)
+
+
+def test_trend_at_the_prompt(script):
+    path = script("""
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(1, name="head")], name="net")
+        model.compile(keras.optimizers.SGD(9.0), "mse")
+        model.fit(x, y, batch_size=1, verbose=0)
+    """)
+    out = stepper(path, typed="run -t 10\ntrend\nexit\n").out
+    assert "net/head" in out and "grew first" in out

@@ -14,7 +14,7 @@ from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.kernels import RULES, EquationKernel
 from stepper.importers.jax.locations import Location, link_gradients
 from stepper.importers.jax.signatures import Argument, NamedJaxpr
-from stepper.importers.jax.training import note_tested_gradients
+from stepper.importers.jax.training import TrainingFinder
 from stepper.importers.jax.values import given, tensor_for
 
 
@@ -26,6 +26,9 @@ class JaxprBuilder:
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
         self._places: dict[Node, Location] = {}
+        #: For each tensor that the outermost jaxpr has itself, its variable or literal there.
+        self.atoms: dict[Tensor, Any] = {}
+        self._jaxpr = function.jaxpr
         self.graph = graph = Graph(function.name, sources_float=True)
         self.arguments = [*map(self._argument, function.arguments, function.jaxpr.in_avals)]
         graph.inputs = [t for t in self.arguments if t.node.role is Role.PLACEHOLDER]
@@ -40,8 +43,12 @@ class JaxprBuilder:
         for weight in (t for t in self.arguments if t.node.role is Role.VARIABLE):
             weight.node.module = next((user.module for user in weight.consumers if user.module), "")
         link_gradients(self._places)
-        backward = [node for node, at in self._places.items() if "transpose" in at.transforms]
-        note_tested_gradients(graph, backward)
+        pairs = zip(function.arguments, self.arguments, strict=True)
+        scale = next((tensor for argument, tensor in pairs if argument.is_loss_scale), None)
+        self.found = TrainingFinder(graph, self._places, scale)
+        # A step that skips its update has finite results, so its gradients count as results too.
+        graph.targets += self.found.tested_gradients
+        graph.training, graph.loss_scale = self.found.training(), self.found.loss_scale
 
     def _argument(self, argument: Argument, kind: Any) -> Tensor:
         node = _placeholder(self.graph.unique_name(argument.name), kind)
@@ -50,8 +57,6 @@ class JaxprBuilder:
             self.graph.add_variable(node)
         else:
             self.graph.add(node)
-        if argument.is_loss_scale:
-            self.graph.loss_scale = node.outputs[0]
         return node.outputs[0]
 
     def _inline(
@@ -78,8 +83,12 @@ class JaxprBuilder:
         constants = dict(zip(jaxpr.constvars, named, strict=True))
         for equation in jaxpr.eqns:
             at = place.inside(equation)
-            outputs = self._add(graph, equation, [tensor_of(v, at) for v in equation.invars], at)
+            taken = [tensor_of(atom, at) for atom in equation.invars]
+            outputs = self._add(graph, equation, taken, at)
             tensors.update(zip(equation.outvars, outputs, strict=True))
+            if closed is self._jaxpr:
+                atoms = [*equation.invars, *equation.outvars]
+                self.atoms.update(zip([*taken, *outputs], atoms, strict=True))
         return [tensor_of(atom, place) for atom in jaxpr.outvars]
 
     def _add(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, wraps
 from itertools import compress
@@ -25,9 +25,10 @@ from stepper.importers.jax.builder import JaxprBuilder
 from stepper.importers.jax.locations import noting_places
 from stepper.importers.jax.recorder import is_result, record
 from stepper.importers.jax.screen import ScreenedFunction
-from stepper.importers.jax.signatures import NamedJaxpr, of_jitted
+from stepper.importers.jax.signatures import Argument, NamedJaxpr, of_jitted
 from stepper.internal_errors import forward
 from stepper.saving.kernels import CROSS_DEVICE_TOLERANCE, TOLERANCE, OpCall, StoredResults
+from stepper.training import StepStats
 
 # So many functions, each with one set of shapes, keep their graphs and their screened forms.
 _MOST_KEPT = 64
@@ -41,6 +42,7 @@ class JaxCall(ABC):
     def __init__(self, options: HostOptions) -> None:
         self._options = options
         self._callbacks = CallbackLog()
+        self._stats = StepStats()
 
     def hand_over(self, on_step: OnStep, only_sets_up: bool | None = None) -> Any:
         """What the program gets. Unless `only_sets_up` is given, the jaxpr decides that."""
@@ -49,17 +51,23 @@ class JaxCall(ABC):
         # The prompt opens at the first call that does more than set up.
         if only_sets_up and self._options.is_stepped:
             return self._returned
-        pending = Step(
+        step = Step(
             self._start,
             lambda: self._returned,
             prefers_native=self._is_repeatable,
             deliver=self._deliver,
             real_results=lambda returned: [*map(values.to_numpy, self._flatten(returned))],
             looks_clean=self._looks_clean,
+            stats=self._stats,
             only_sets_up=only_sets_up,
         )
+        if self._options.is_stepped and self.screening is not None:
+            # The prompt never screens a call, but its `trend` needs the history.
+            with suppress(jax.errors.JaxRuntimeError):
+                is_skipped = self._options.skips_next()
+                self.screening.measure(self._screened_arguments, self._stats, is_skipped=is_skipped)
         with self._callbacks.reading():
-            return on_step(pending)
+            return on_step(step)
 
     @property
     @abstractmethod
@@ -81,7 +89,7 @@ class JaxCall(ABC):
         if self.screening is None or not self.screening.is_repeatable:
             return False
         try:
-            results = self.screening.run(self._screened_arguments)
+            results = self.screening.run(self._screened_arguments, self._stats)
         except jax.errors.JaxRuntimeError:
             # It needs more memory than the program's own form, and stepping can do with less.
             return False
@@ -233,7 +241,7 @@ class EagerCall(JaxCall):
 @lru_cache(_MOST_KEPT)
 def _prepared(jaxpr: ClosedJaxpr) -> tuple[NamedJaxpr, ScreenedFunction | None]:
     function = of_jitted(jaxpr)
-    return function, _screening(jaxpr, [argument.is_trained for argument in function.arguments])
+    return function, _screening(function)
 
 
 @lru_cache(_MOST_KEPT)
@@ -252,13 +260,15 @@ def _screening_like(recorded: _Shaped) -> ScreenedFunction | None:
     """A recording's numbers, such as a learning rate, change from call to call. So they go in."""
     jaxpr = recorded.function.jaxpr.jaxpr
     opened = private.new_jaxpr((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
-    trained = [argument.is_trained for argument in recorded.function.arguments]
-    return _screening(ClosedJaxpr(opened, ()), [False] * len(jaxpr.constvars) + trained)
+    arguments = [*(Argument("number") for _ in jaxpr.constvars), *recorded.function.arguments]
+    return _screening(
+        recorded.function._replace(jaxpr=ClosedJaxpr(opened, ()), arguments=arguments)
+    )
 
 
-def _screening(jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> ScreenedFunction | None:
+def _screening(function: NamedJaxpr) -> ScreenedFunction | None:
     try:
-        return ScreenedFunction(jaxpr, trained)
+        return ScreenedFunction(function)
     except StepperError:
         # Opening the call raises it again, for the user to see.
         return None

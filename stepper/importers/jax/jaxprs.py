@@ -101,7 +101,8 @@ def is_key(kind: Any) -> bool:
 
 def is_float(kind: Any) -> bool:
     """Whether an array, or the type of one, can hold a NaN."""
-    return hasattr(kind, "dtype") and jnp.issubdtype(kind.dtype, jnp.inexact)
+    dtype = getattr(kind, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def only_sets_up(closed: ClosedJaxpr) -> bool:

@@ -22,7 +22,10 @@ from stepper.engine.traits import MASK
 from stepper.importers.jax import jaxprs, private, traits
 from stepper.importers.jax.jaxprs import is_float
 from stepper.importers.jax.kernels import parts, where_running
+from stepper.importers.jax.signatures import NamedJaxpr
+from stepper.importers.jax.stats import StatsPlan
 from stepper.importers.jax.values import holds_inf
+from stepper.training import StepStats
 
 
 class MaskedValue(NamedTuple):
@@ -32,11 +35,20 @@ class MaskedValue(NamedTuple):
     mask: Any = None
 
 
-def screened(closed: ClosedJaxpr, masks: Container[int], *arguments: Any) -> tuple[list[Any], Any]:
-    """A function's results, and whether all is well. `masks` numbers the arguments with an Inf."""
+def screened(
+    closed: ClosedJaxpr, stats: StatsPlan | None, masks: Container[int], *arguments: Any
+) -> tuple[list[Any], Any]:
+    """A function's results, and a vector: 1 if all is well or else 0, and then what `stats` asks.
+
+    `masks` has the positions of the arguments that hold an Inf. The numbers are in one vector so
+    that a single sync fetches them all.
+    """
     screen = _Screen()
+    known: dict[Any, MaskedValue] = {}
     inputs = [_arriving(value, number in masks) for number, value in enumerate(arguments)]
-    return screen.leaving(screen.call(closed, inputs), inputs), screen.verdict()
+    results = screen.leaving(screen.call(closed, inputs, known), inputs)
+    numbers = stats.measure({atom: each.value for atom, each in known.items()}) if stats else []
+    return results, jnp.stack([jnp.astype(n, jnp.float32) for n in [screen.verdict(), *numbers]])
 
 
 def _arriving(value: Any, may_hold_mask: bool) -> MaskedValue:
@@ -53,13 +65,21 @@ class _Screen:
     def verdict(self) -> Any:
         return jnp.stack([True, *self._answers]).all()
 
-    def call(self, closed: ClosedJaxpr, inputs: Sequence[MaskedValue]) -> list[MaskedValue]:
+    def call(
+        self,
+        closed: ClosedJaxpr,
+        inputs: Sequence[MaskedValue],
+        known: dict[Any, MaskedValue] | None = None,
+    ) -> list[MaskedValue]:
+        """Trace a jaxpr and return its results. `known` gets the value of each of its variables."""
+        known = {} if known is None else known
+
         def read(atom: Any) -> MaskedValue:
             is_literal = isinstance(atom, Literal)
             return _arriving(atom.val, holds_inf(atom.val)) if is_literal else known[atom]
 
         jaxpr, constants = closed.jaxpr, [_arriving(c, holds_inf(c)) for c in closed.consts]
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        known.update(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         for equation in jaxpr.eqns:
             outputs = self._apply(equation, [*map(read, equation.invars)])
             known.update(zip(equation.outvars, outputs, strict=True))
@@ -239,6 +259,8 @@ def _masks_after(equation: JaxprEqn, inputs: Sequence[MaskedValue], outputs: Seq
 
 # The screened form is held against the program's own on so many calls, and then ever more seldom.
 _FIRST_COMPARED = 4
+# Of the calls that the prompt skips, so many are all measured, and then one in so many.
+_SKIPPED_IN_FULL, _SKIPPED_STRIDE = 64, 32
 
 
 class Agreement(NamedTuple):
@@ -255,13 +277,14 @@ class ScreenedFunction:
     takes the place of the program's own function only while the two are seen to give the same bits.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, trained: Sequence[bool]) -> None:
-        """`trained` says of each argument whether it is a weight, in which no Inf is a mask."""
-        jaxprs.check_steppable(jaxpr.jaxpr)
-        self._jaxpr = private.without_dead_equations(jaxpr)
-        self._trained = trained
+    def __init__(self, function: NamedJaxpr) -> None:
+        jaxprs.check_steppable(function.jaxpr.jaxpr)
+        self._function = function
+        self._jaxpr = private.without_dead_equations(function.jaxpr)
+        # No Inf in a weight is a mask.
+        self._trained = [argument.is_trained for argument in function.arguments]
         self._masks: frozenset[int] | None = None
-        self._compiled = private.jit(partial(screened, self._jaxpr), static_argnums=0)
+        self._skipped_calls = 0
         self._calls = 0
         effects = [*filter(jaxprs.is_effect, jaxprs.equations_in(self._jaxpr.jaxpr))]
         #: Whether a call can be made a second time, if it then prints nothing.
@@ -282,14 +305,25 @@ class ScreenedFunction:
         equations = jaxprs.equations_in(self._jaxpr.jaxpr)
         return any("jvp" in private.transforms_of(equation) for equation in equations)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """A call's results, or None if a NaN or an Inf may have mattered."""
+    @cached_property
+    def _stats(self) -> StatsPlan | None:
+        return StatsPlan.of(self._function, self._jaxpr) if self.takes_gradient else None
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return private.jit(partial(screened, self._jaxpr, self._stats), static_argnums=0)
+
+    def run(self, arguments: Sequence[Any], stats: StepStats) -> list[Any] | None:
+        """A call's results, or None if a NaN or an Inf may have mattered. It fills `stats`."""
         if self._masks is None:
             # Later weights are results of calls that were screened.
             if any(map(holds_inf, compress(arguments, self._trained))):
                 return None
             self._masks = self._masks_among(arguments)
-        results, is_fine = self._compiled(self._masks, *arguments)
+        results, vector = self._compiled(self._masks, *arguments)
+        is_fine, *numbers = np.asarray(vector).tolist()
+        if self._stats is not None:
+            self._stats.read(numbers, stats)
         if is_fine:
             self._calls += 1
             return [*results]
@@ -298,7 +332,16 @@ class ScreenedFunction:
         self._masks |= masks
         # That is another compiled form, of whose bits nothing is known.
         self._calls = 0
-        return self.run(arguments)
+        return self.run(arguments, stats)
+
+    def measure(self, arguments: Sequence[Any], stats: StepStats, *, is_skipped: bool) -> None:
+        """Run a training step only to fill `stats`. Of many skipped calls, few are run."""
+        self._skipped_calls = self._skipped_calls + 1 if is_skipped else 0
+        is_sampled = self._skipped_calls > _SKIPPED_IN_FULL
+        is_due = not (is_sampled and self._skipped_calls % _SKIPPED_STRIDE)
+        if is_due and self.is_repeatable and not self.calls_back and self._stats is not None:
+            stats.follows_a_gap = is_sampled
+            self.run(arguments, stats)
 
     def _masks_among(self, arguments: Sequence[Any]) -> frozenset[int]:
         numbered = enumerate(zip(arguments, self._trained, strict=True))

@@ -16,6 +16,7 @@ from stepper.errors import StepperError
 from stepper.graph import Element, Graph, Node, State, Tensor, Value
 from stepper.importers.tensorflow import private, traits
 from stepper.importers.tensorflow.functions import FunctionGraph, Library
+from stepper.importers.tensorflow.gradients import TapeCall, only_gradients, tape_calls_in
 from stepper.importers.tensorflow.kernels import clean_errors, read_resource, write_resource
 from stepper.importers.tensorflow.private import context
 from stepper.importers.tensorflow.traits import Operation, first_refusal, is_fired_once
@@ -23,6 +24,7 @@ from stepper.importers.tensorflow.translator import Translator
 from stepper.importers.tensorflow.values import from_eager, static_shape, to_eager
 from stepper.importers.tensorflow.writers import FileWriters
 from stepper.interrupts import despite_interrupts
+from stepper.training import Parameter, Training, find_phases
 
 
 class TensorFlowBackend(Backend):
@@ -118,19 +120,39 @@ class ConcreteBackend(TensorFlowBackend, WholeRun):
         graph.input_aliases = {
             t.node.name: t for t in graph.inputs if t.node.name in graph.output_aliases
         }
-        if (scale := loss_scale_of(concrete)) is not None:
-            self._take_loss_scale(scale)
+        source = traced if function is whole else private.traced_graph(traced, function.name)
+        graph.loss_scale = scale = self._find_loss_scale()
+        if scale or any(node.forward for node in graph.all_nodes()):
+            graph.training = self._training(tape_calls_in(source) if source else (), scale)
 
-    def _take_loss_scale(self, scale: Any) -> None:
-        if (state := self._by_identity.get(_identity(scale.handle))) is None or not any(
-            state in node.updates for node in self.graph.nodes.values()
-        ):
-            return
-        self.graph.loss_scale = state.tensor
+    def _find_loss_scale(self) -> Tensor | None:
+        """The scale of a `LossScaleOptimizer` that steps in this function."""
+        scale = loss_scale_of(self._concrete)
+        state = None if scale is None else self._by_identity.get(_identity(scale.handle))
+        if state is None or not any(state in node.updates for node in self.graph.nodes.values()):
+            return None
         for node in self.graph.all_nodes():
             if node.op == "IsFinite" and any(c.op == "All" for c in node.outputs[0].consumers):
                 # It skips the update, which is no way of dealing with a NaN.
                 node.meaning = "skips_step"
+        return state.tensor
+
+    def _training(self, calls: Sequence[TapeCall], scale: Tensor | None) -> Training:
+        tensors = {
+            output.name: tensor
+            for op, node in self._translator.nodes.items()
+            for output, tensor in zip(op.outputs, node.outputs, strict=True)
+        }
+        losses = [tensors.get(call.loss.name) for call in calls if call.loss is not None]
+        parameters = []
+        for handle, gradient in only_gradients(calls):
+            if (state := self._by_identity.get(_identity(handle))) and state.tensor:
+                # The optimizer takes neither a scaled gradient nor a sparse one as one tensor.
+                is_plain = scale is None and isinstance(gradient, tf.Tensor)
+                found = tensors.get(gradient.name) if is_plain else None
+                parameters.append(Parameter(state.tensor, gradient=found))
+        phases = find_phases(self.graph.all_nodes())
+        return Training([*filter(None, losses)], scale, parameters, phases)
 
     def feeds_of(self, inputs: Sequence[Any]) -> dict[Tensor, Value]:
         """The feeds among the flat inputs of another call of the function."""

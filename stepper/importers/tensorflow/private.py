@@ -67,6 +67,11 @@ def function_definition(graph: Any, name: str) -> Any:
         return function.cached_definition
 
 
+def traced_graph(graph: Any, name: str) -> Any:
+    """The graph that a function in a graph's library was traced in, or None if it was loaded."""
+    return getattr(function_finder(graph)(name), "_cached_graph", None)
+
+
 def reword(error: Any, message: str) -> None:
     """Give one of TensorFlow's errors another message."""
     error._message = message

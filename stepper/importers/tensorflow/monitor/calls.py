@@ -155,6 +155,7 @@ class FunctionCalls:
             replay.start,
             replay.let_stand,
             "clean" if call.is_clean else "nonfinite" if is_nonfinite else "suspect",
+            call.stats,
             prefers_native=True,
             extent="whole" if is_whole else "failed",
             has_error=call.error is not None,

@@ -6,8 +6,6 @@ The copy puts what each of its effects gave in a queue, where it outlasts a fail
 from __future__ import annotations
 
 import itertools
-import re
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,42 +17,16 @@ from stepper.importers.tensorflow.monitor.definitions import (
     FunctionEditor,
     NodeDef,
     Ref,
+    RegisteredFunctions,
     inputs_of,
     op_def,
     waiting_for,
 )
 from stepper.importers.tensorflow.monitor.screen import ScreenPlan, Test
+from stepper.importers.tensorflow.monitor.stats import StatsPlan
 from stepper.importers.tensorflow.private import context
 
 _FRAMES = CALLS | IFS | CASES | LOOPS
-_SUFFIX = "_stepper_"
-_numbers = itertools.count()
-
-
-class RegisteredFunctions:
-    """Functions that TensorFlow knows for as long as this object lives."""
-
-    def __init__(self) -> None:
-        self._names: list[str] = []
-        weakref.finalize(self, _forget, self._names).atexit = False
-
-    def add(self, function: FunctionEditor) -> str:
-        """Register a function, and return the new name that it has."""
-        signature = function.proto.signature
-        signature.name += f"{_SUFFIX}{next(_numbers)}"
-        context.context().add_function_def(function.proto)
-        self._names.append(signature.name)
-        return self._names[-1]
-
-
-def _forget(names: Sequence[str]) -> None:
-    for name in names:
-        context.context().remove_function(name)
-
-
-def with_original_names(message: str) -> str:
-    """An error's message as the function itself would have given it."""
-    return re.sub(rf"{_SUFFIX}\d+", "", message)
 
 
 class _Copy(NamedTuple):
@@ -64,8 +36,11 @@ class _Copy(NamedTuple):
 
 
 class FunctionCopy:
-    """The copy of a function, called `name`. After the function's own results, it returns whether
-    all was well, and then the outputs of the effects in `returned`."""
+    """The copy of a function, called `name`.
+
+    After the function's own results it returns whether all was well, the outputs of the effects in
+    `returned`, and last the vector of `stats`, if it was given those.
+    """
 
     def __init__(
         self,
@@ -74,9 +49,10 @@ class FunctionCopy:
         screens: bool,
         sees_guards: bool = False,
         recalls: Mapping[Site, EffectLog] | None = None,
+        stats: StatsPlan | None = None,
     ) -> None:
         """With `recalls`, no effect fires. Each gives what is in its queue there."""
-        self._recalls = recalls
+        self._recalls, self.stats = recalls, stats
         self._screens, self._sees_guards = screens, sees_guards
         self._functions = RegisteredFunctions()
         self._pure: dict[tuple[str, bool], _Copy] = {}
@@ -85,18 +61,26 @@ class FunctionCopy:
         self.effects = 0
         #: Whether every op that it runs is screened, and every random number is kept.
         self.is_screened = self.is_repeatable = True
-        self.has_tests = self.draws_in_xla = False
+        self.has_tests, self.draws_in_xla = stats is not None, False
         self.saves_or_restores = False
         results = context.context().get_function_def(name).signature.output_arg
         self._sees_packed = any(result.type == tf.variant.as_datatype_enum for result in results)
         self.name, self.returned = self._copy(name, (), in_xla=False)
 
+    @property
+    def can_be_compared(self) -> bool:
+        """Whether a call can be made again without the copy's additions, to compare the bits."""
+        # Python may change a variable part way, which a second run would not.
+        runs_python = any("PyFunc" in log.op for log in self.logs.values())
+        return self.is_screened and not (self.draws_in_xla or runs_python)
+
     def _copy(self, name: str, path: Site, *, in_xla: bool, loop: NodeDef = None) -> _Copy:
         """The copy of a `loop`'s body also takes whether all was well before."""
         key, effects_before = (name, in_xla), self.effects
-        if loop is None and key in self._pure:
+        is_shared = loop is None and not self._returns_stats(path)
+        if is_shared and key in self._pure:
             return self._pure[key]
-        function = _definition(name)
+        function = FunctionEditor.of(name)
         in_xla = in_xla or _is_compiled(function.proto)
         answers, turn = self._ask(function, outermost=not path), []
         if loop is not None:
@@ -121,13 +105,22 @@ class FunctionCopy:
         self.draws_in_xla |= bool(returned)
         for ref in [all_of(function, answers), *(r for each in returned for r in each.outputs)]:
             function.add_result(ref)
+        if self.stats is not None and path == self.stats.site:
+            function.add_result(self.stats.measure_in(function))
+        elif self.stats is not None and self._returns_stats(path):
+            call = function.nodes[str(self.stats.site[len(path)])]
+            function.add_result(function.add_output(call, tf.float32))
         copy = _Copy(
             self._functions.add(function),
             [(each.site, [function.dtypes[ref] for ref in each.outputs]) for each in returned],
         )
-        if loop is None and self.effects == effects_before:
+        if is_shared and self.effects == effects_before:
             self._pure[key] = copy
         return copy
+
+    def _returns_stats(self, path: Site) -> bool:
+        """Whether a function is the one that is measured, or one of its callers."""
+        return self.stats is not None and self.stats.site[: len(path)] == path
 
     def _keep(self, function: FunctionEditor, effect: Effect) -> Ref:
         if self._recalls is not None:
@@ -177,7 +170,7 @@ class FunctionCopy:
         if not copy.returned:
             return copy.name
         self.is_repeatable = False
-        function = _definition(copy.name)
+        function = FunctionEditor.of(copy.name)
         for _ in range(sum(len(dtypes) for _, dtypes in copy.returned)):
             function.drop_result()
         return self._functions.add(function)
@@ -185,7 +178,7 @@ class FunctionCopy:
     def _copy_condition(self, loop: NodeDef, site: Site, in_xla: bool) -> str:
         """A condition takes all that the body does, but may return only one thing."""
         copy = self._copy(loop.attr["cond"].func.name, (*site, 0), in_xla=in_xla)
-        condition = _definition(self._without_returned(copy))
+        condition = FunctionEditor.of(self._without_returned(copy))
         goes_on, answer = condition.results
         condition.drop_result()
         condition.drop_result()
@@ -204,7 +197,7 @@ class FunctionCopy:
     ) -> list[Ref]:
         """So a condition that takes floats is worked out once more, for the sake of its tests."""
         name = loop.attr["cond"].func.name
-        condition = _definition(name)
+        condition = FunctionEditor.of(name)
         if not (self._screens and any(map(condition.is_float, condition.consumers))):
             return []
         copy = self._copy(name, (*site, 0), in_xla=in_xla)
@@ -260,10 +253,6 @@ def all_of(function: FunctionEditor, answers: Sequence[Ref]) -> Ref:
         return function.constant(True)
     together = function.apply("Pack", *answers, N=len(answers))
     return function.add("All", [together, function.constant(0)])[0]
-
-
-def _definition(name: str) -> FunctionEditor:
-    return FunctionEditor(context.context().get_function_def(name))
 
 
 def _bodies(node: NodeDef) -> list[tuple[int, Any]]:

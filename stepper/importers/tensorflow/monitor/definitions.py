@@ -1,7 +1,10 @@
-"""Reads and extends a `FunctionDef`, in which a tensor is only a string."""
+"""Reads, extends, registers and runs a `FunctionDef`, in which a tensor is only a string."""
 
 from __future__ import annotations
 
+import itertools
+import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,10 +12,14 @@ import tensorflow as tf
 
 from stepper.closure import reach
 from stepper.importers.tensorflow import private
+from stepper.importers.tensorflow.private import context
 
 NodeDef: TypeAlias = Any
 #: An argument's name, or `node:output:index`.
 Ref: TypeAlias = str
+
+_SUFFIX = "_stepper_"
+_numbers = itertools.count()
 
 
 class FunctionEditor:
@@ -38,6 +45,15 @@ class FunctionEditor:
             self._note_outputs(node)
             for place, ref in enumerate(inputs_of(node)):
                 self.consumers.setdefault(ref, []).append((node, place))
+
+    @classmethod
+    def of(cls, name: str) -> FunctionEditor:
+        """An editor of a new copy of the function that TensorFlow knows by this name."""
+        return cls(context.context().get_function_def(name))
+
+    def ref_of(self, tensor: Any) -> Ref:
+        """A tensor of the graph that the function was traced in."""
+        return self.outputs[tensor.op.name][int(tensor.value_index)]
 
     def _note_outputs(self, node: NodeDef) -> list[Ref]:
         refs = self.outputs[node.name] = []
@@ -126,7 +142,7 @@ class FunctionEditor:
 def op_def(node: NodeDef) -> Any:
     """The definition of a node's op, which in an old file may be a function."""
     found = private.op_def_registry.get(node.op)
-    return private.context.context().get_function_def(node.op).signature if found is None else found
+    return context.context().get_function_def(node.op).signature if found is None else found
 
 
 def inputs_of(node: NodeDef) -> list[Ref]:
@@ -146,3 +162,37 @@ def _node_name(ref: str) -> str:
 def _type_attribute(node: NodeDef, name: str) -> int:
     default = next(attr.default_value for attr in op_def(node).attr if attr.name == name)
     return int(node.attr.get(name, default).type)
+
+
+class RegisteredFunctions:
+    """Functions that TensorFlow knows for as long as this object lives."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        weakref.finalize(self, _forget, self._names).atexit = False
+
+    def add(self, function: FunctionEditor) -> str:
+        """Register a function, and return the new name that it has."""
+        signature = function.proto.signature
+        signature.name += f"{_SUFFIX}{next(_numbers)}"
+        context.context().add_function_def(function.proto)
+        self._names.append(signature.name)
+        return self._names[-1]
+
+
+def _forget(names: Sequence[str]) -> None:
+    for name in names:
+        context.context().remove_function(name)
+
+
+def with_original_names(message: str) -> str:
+    """An error's message as the function itself would have given it."""
+    return re.sub(rf"{_SUFFIX}\d+", "", message)
+
+
+_call_function = context.Context.call_function
+
+
+def run(name: bytes, inputs: Sequence[Any], count: int) -> list[Any]:
+    """The `count` results of a function, from a call that is not taken for the program's."""
+    return _call_function(context.context(), name, list(inputs), count) or []

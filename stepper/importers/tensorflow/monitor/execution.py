@@ -17,16 +17,20 @@ from stepper.importers.tensorflow.functions import Site
 from stepper.importers.tensorflow.kernels import read_resource
 from stepper.importers.tensorflow.monitor.copies import (
     FunctionCopy,
-    RegisteredFunctions,
     all_of,
     passes,
+)
+from stepper.importers.tensorflow.monitor.definitions import (
+    FunctionEditor,
+    RegisteredFunctions,
+    run,
     with_original_names,
 )
-from stepper.importers.tensorflow.monitor.definitions import FunctionEditor
-from stepper.importers.tensorflow.private import context
+from stepper.importers.tensorflow.monitor.stats import StatsPlan
 from stepper.importers.tensorflow.values import from_eager
 from stepper.internal_errors import forward, is_for_the_program, is_from_a_signal
 from stepper.interrupts import despite_interrupts
+from stepper.training import StepStats
 from stepper.values.arrays import all_finite
 from stepper.values.checksums import digest
 
@@ -50,6 +54,7 @@ class FinishedCall:
     effects: dict[Site, Sequence[Sequence[Any]]] = field(default_factory=dict)
     is_clean: bool = True
     has_taken_data: bool = False
+    stats: StepStats | None = None
 
 
 class WatchedFunction:
@@ -59,8 +64,12 @@ class WatchedFunction:
         self.name, self._screens = concrete.name, screens
         self._count = len(concrete.function_def.signature.output_arg)
         sees_guards = loss_scale_of(concrete) is not None
-        self.copy = FunctionCopy(self.name.decode(), screens=screens, sees_guards=sees_guards)
         self.updated = UpdatedVariables(concrete, inputs)
+        copy = partial(FunctionCopy, self.name.decode(), screens=screens, sees_guards=sees_guards)
+        self.copy = copy(stats=StatsPlan(concrete, self.updated.positions(inputs)) or None)
+        if self.copy.stats is not None and not self.copy.can_be_compared:
+            # Nothing could show that measuring leaves the results as they are.
+            self.copy = copy()
         #: Whether it is one of those that make variables, or save or restore them.
         self.only_sets_up = self.copy.saves_or_restores or (
             not self._count and bool(self.updated) and not any(self.updated.have_values(inputs))
@@ -69,22 +78,21 @@ class WatchedFunction:
         self.lock = _updating if self.updated and not self.copy.effects else threading.RLock()
         self.needs_lock = bool(self.updated or self.copy.effects)
         self._weights = [variable.handle for variable in concrete.variables if variable.trainable]
-        # Python may change a variable part way, which a second run would not.
-        runs_python = any("PyFunc" in log.op for log in self.copy.logs.values())
-        can_compare = self.copy.is_screened and not (self.copy.draws_in_xla or runs_python)
-        self._may_differ = self.copy.has_tests and can_compare
+        self._may_differ = self.copy.has_tests and self.copy.can_be_compared
         self._to_compare = _COMPARED_CALLS if self._may_differ else 0
         self._copy_differs = self._is_ready = False
 
     def execute(self, inputs: Sequence[Any], *, is_skipped: bool = False) -> FinishedCall:
         """Make one call. An error of TensorFlow's is kept, and not raised."""
         self._is_ready = self._is_ready or all(self.updated.have_values(inputs))
-        keeps = self._is_ready and not is_skipped
-        call = FinishedCall(inputs, self.updated.read(inputs) if keeps else None)
         screens = self._screens and not is_skipped
+        # The prompt screens nothing, but its `trend` has the calls that it skipped too.
+        measures = not self._screens and self.copy.stats is not None
+        keeps = self._is_ready and (measures or not is_skipped)
+        call = FinishedCall(inputs, self.updated.read(inputs) if keeps else None)
         try:
             # An op's random stream is that of the function which it is in, so no other may run.
-            if screens or self.copy.effects:
+            if screens or measures or self.copy.effects:
                 self._run_copy(call)
             else:
                 call.outputs = forward(run, self.name, inputs, self._count)
@@ -96,13 +104,13 @@ class WatchedFunction:
             call.error, call.is_clean = error, is_skipped
         finally:
             self._empty_logs(call)
-        can_repeat = screens and call.before is not None and not self.copy.effects
+        can_repeat = (screens or measures) and call.before is not None and not self.copy.effects
         if can_repeat and call.error is not None and self._run_again(call, call.before or ()):
             raise RuntimeError("the function runs, but its screened copy fails") from call.error
+        is_compared = self._to_compare or self._copy_differs
+        if (screens or measures) and is_compared and call.error is None and call.before is not None:
+            self._run_original(call, call.before)
         if screens and call.error is None:
-            is_compared = self._to_compare or self._copy_differs
-            if call.before is not None and is_compared:
-                self._run_original(call, call.before)
             call.is_clean &= self.copy.is_screened and self.updated.are_finite(inputs)
             if call.before is not None and self._may_differ and not (call.is_clean or is_compared):
                 # A test can keep TensorFlow from rewriting an op into one that makes no Inf.
@@ -111,12 +119,15 @@ class WatchedFunction:
         return call
 
     def _run_copy(self, call: FinishedCall) -> None:
-        more = sum(len(dtypes) for _, dtypes in self.copy.returned)
+        stats = self.copy.stats
+        more = sum(len(dtypes) for _, dtypes in self.copy.returned) + (stats is not None)
         results = deque(forward(run, self.copy.name.encode(), call.inputs, self._count + 1 + more))
         call.outputs = [results.popleft() for _ in range(self._count)]
         call.is_clean = bool(results.popleft())
         for site, dtypes in self.copy.returned:
             call.effects[site] = [[results.popleft() for _ in dtypes]]
+        if stats is not None and call.before is not None:
+            call.stats = stats.read(results.popleft(), call.before)
 
     def _run_original(self, call: FinishedCall, before: Sequence[Any]) -> None:
         """Make the call again with no tests, and give the program the results of that."""
@@ -210,6 +221,10 @@ class UpdatedVariables:
     def _handles(self, inputs: Sequence[Any]) -> list[Any]:
         return [inputs[place] for place in self._places]
 
+    def positions(self, inputs: Sequence[Any]) -> dict[int, int]:
+        """By the id of its handle, where each is among the values that `read` gives."""
+        return {id(handle): position for position, handle in enumerate(self._handles(inputs))}
+
     def have_values(self, inputs: Sequence[Any]) -> list[bool]:
         """Whether each is initialized."""
         return [bool(tf.raw_ops.VarIsInitializedOp(resource=h)) for h in self._handles(inputs)]
@@ -235,11 +250,3 @@ def _assign(handles: Sequence[Any], values: Sequence[Any]) -> None:
 def is_variable(given: Any) -> bool:
     """Whether an eager tensor is a variable's handle, initialized or not."""
     return given.dtype == tf.resource and "tensorflow::Var" in str(given)
-
-
-_call_function = context.Context.call_function
-
-
-def run(name: bytes, inputs: Sequence[Any], count: int) -> list[Any]:
-    """The `count` results of a function, from a call that is not taken for the program's."""
-    return _call_function(context.context(), name, list(inputs), count) or []
