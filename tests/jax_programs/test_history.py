@@ -54,8 +54,9 @@ def step(params, state, x):
 optimizer = optax.apply_if_finite(optax.adam(0.1), 9)
 @jax.jit
 def step(params, state, x):
-    loss, grads = jax.value_and_grad(lambda p: loss_of(p, x) * 1024.0)(params)
-    grads = jax.tree.map(lambda g: g / 1024.0, grads)""",
+    scale = 2.0 ** (10 - state.notfinite_count)
+    loss, grads = jax.value_and_grad(lambda p: loss_of(p, x) * scale)(params)
+    grads = jax.tree.map(lambda g: g / scale, grads)""",
 }
 
 

@@ -22,7 +22,7 @@ from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.backend import JaxBackend
 from stepper.importers.jax.builder import JaxprBuilder
-from stepper.importers.jax.locations import noting_places
+from stepper.importers.jax.locations import noting_locations
 from stepper.importers.jax.recorder import is_result, record
 from stepper.importers.jax.screen import ScreenedFunction
 from stepper.importers.jax.signatures import Argument, NamedJaxpr, of_jitted
@@ -133,7 +133,7 @@ class JittedCall(JaxCall):
     ) -> None:
         super().__init__(options)
         self._jitted, self._args, self._kwargs = jitted, args, kwargs
-        with noting_places():
+        with noting_locations():
             self._staged = private.stage(jitted, args, kwargs)
         self.function, self._screening = _prepared(self._staged.jaxpr)
         self._donated = [*compress(self._staged.arguments, self._staged.donated)]
@@ -205,7 +205,7 @@ class EagerCall(JaxCall):
 
     def __init__(self, function: Any, args: Any, kwargs: Any, options: HostOptions) -> None:
         super().__init__(options)
-        with noting_places(), self._callbacks.writing():
+        with noting_locations(), self._callbacks.writing():
             self.recording = record(function, args, kwargs)
             self.function = self.recording.function
             if jaxprs.calls_back(self.function.jaxpr.jaxpr):

@@ -15,7 +15,7 @@ from stepper.errors import StepperError
 from stepper.importers.jax import private
 from stepper.importers.jax.backend import JaxBackend
 from stepper.importers.jax.builder import JaxprBuilder
-from stepper.importers.jax.locations import noting_places
+from stepper.importers.jax.locations import noting_locations
 from stepper.importers.jax.signatures import (
     NamedJaxpr,
     arguments_at,
@@ -68,7 +68,7 @@ def _traced(
 
     name = getattr(model, "__name__", type(model).__name__)
     try:
-        with noting_places():
+        with noting_locations():
             staged = private.stage(private.jit(call), (arrays,), {})
     except Exception as error:
         if not is_for_the_program(error):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial, update_wrapper, wraps
 from operator import getitem
 from types import MethodType
@@ -19,7 +19,7 @@ from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.calls import EagerCall, JittedCall, through_logs
 from stepper.importers.jax.recorder import Recording
 from stepper.internal_errors import guard
-from stepper.patches import replaced
+from stepper.patches import Patch, around, patched, replaced
 from stepper.sources import belongs_to, is_users
 
 # These return a function. Outside any `jit`, each call of it is one of the program's.
@@ -42,34 +42,25 @@ class JaxHost(Host):
     @contextmanager
     def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
         watcher = _Watcher(on_step, options)
-        reads = ReadWatcher("jax", "jax.jit", values.floats_in, options.note_unseen)
-        changes: list[tuple[Any, str, Callable[[Any], Any]]] = [
-            (jax, "jit", watcher.watching_jit),
-            *((jax, name, partial(_transforming, watcher.always)) for name in _DERIVATIVES),
-            (jax, "vmap", partial(_transforming, watcher.mapped)),
-            (jax, "jvp", partial(_Watched, watcher.always)),
-            *((jax.lax, name, partial(_Watched, watcher.loop)) for name in _LOOPS),
-            *((private.ARRAY, name, reads.wrap) for name in _READS),
-            (jax, "device_get", reads.wrap),
-            (private.CALLBACKS, "pure_callback_impl", through_logs),
-            (jax.stages.Compiled, "__call__", partial(_Watched, watcher.precompiled)),
-        ]
-        with ExitStack() as undo:
-            undo.enter_context(
-                replaced(self, "_watcher", None if options.module_class else watcher)
-            )
-            for owner, name, change in () if options.module_class else changes:
-                undo.enter_context(replaced(owner, name, change(getattr(owner, name))))
+        is_on = not options.module_class
+        with (
+            replaced(self, "_watcher", watcher if is_on else None),
+            patched(PATCHES if is_on else [], watcher),
+        ):
             yield
 
 
 class _Watcher:
-    """Each way to make a call takes the function, its `args` and its `kwargs`."""
+    """Makes the program's calls. A method for a kind of call takes `function, args, kwargs`."""
 
     def __init__(self, on_step: OnStep, options: HostOptions) -> None:
         self._on_step = on_step
         self._options = options
         self._jitted_names: set[str] = set()
+        self._reads = ReadWatcher("jax", "jax.jit", values.floats_in, options.note_unseen)
+
+    def watching_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        return self._reads.wrap(read)
 
     def watching_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(jit)
@@ -166,16 +157,39 @@ class _Jitted(_Watched):
         return self._function.trace(*args, **kwargs)
 
 
-def _transforming(make_call: Callable[..., Any], transform: Any) -> Callable[..., Any]:
-    @wraps(transform)
-    def watched_transform(*args: Any, **kwargs: Any) -> Any:
-        return _Watched(make_call, transform(*args, **kwargs))
+def _runs(make_call: Callable[..., Any]) -> Callable[..., Any]:
+    """The `wrap` for a function whose outermost calls go to this method of the `_Watcher`."""
+    return lambda watcher, function: _Watched(partial(make_call, watcher), function)
 
-    return watched_transform
+
+def _returns(make_call: Callable[..., Any]) -> Callable[..., Any]:
+    """The `wrap` for a transformation, such as `grad`, which returns such a function."""
+
+    def transform(watcher: _Watcher, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _runs(make_call)(watcher, original(*args, **kwargs))
+
+    return around(transform)
 
 
 def _refuse_precompiled(**how: Any) -> NoReturn:
     raise StepperError("It was compiled ahead of time. Call the jitted function itself.")
 
 
+_A_CALL, _A_READ = "hand over each call", "notice a NaN that no watched call made"
+PATCHES = [
+    Patch(jax, "jit", _Watcher.watching_jit, _A_CALL),
+    *(Patch(jax, name, _returns(_Watcher.always), _A_CALL) for name in _DERIVATIVES),
+    Patch(jax, "jvp", _runs(_Watcher.always), _A_CALL),
+    Patch(jax, "vmap", _returns(_Watcher.mapped), "hand over a call around a jitted function"),
+    *(Patch(jax.lax, name, _runs(_Watcher.loop), "check a loop outside jit") for name in _LOOPS),
+    Patch(jax.stages.Compiled, "__call__", _runs(_Watcher.precompiled), "look at its results"),
+    *(Patch(private.ARRAY, name, _Watcher.watching_read, _A_READ) for name in _READS),
+    Patch(jax, "device_get", _Watcher.watching_read, _A_READ),
+    Patch(
+        private.CALLBACKS,
+        "pure_callback_impl",
+        lambda watcher, original: through_logs(original),
+        "call a callback no more often than the program does",
+    ),
+]
 HOST = JaxHost()

@@ -22,7 +22,7 @@ from stepper.importers.jax import private
 from stepper.importers.jax.jaxprs import helper_of
 from stepper.importers.jax.values import holds_inf
 from stepper.internal_errors import guard
-from stepper.patches import replaced
+from stepper.patches import Patch, patched
 from stepper.sources import MARKER, SourceLine, belongs_to, is_plumbing, is_users, read_markers
 
 # Scopes that JAX opens for itself. `einsum` has one too, named by its subscripts.
@@ -133,8 +133,8 @@ def _is_slope(node: Node, forward: Node, places: Mapping[Node, Location]) -> boo
     )
 
 
-class _Changes:
-    """Several threads may trace at once. The first makes the changes, and the last undoes them."""
+class _SharedPatches:
+    """Several threads may trace at once. The first applies the patches, the last undoes them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -142,11 +142,11 @@ class _Changes:
         self._undo = ExitStack()
 
     @contextmanager
-    def made(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         with self._lock:
+            if not self._users:
+                self._undo.enter_context(patched([*PATCHES, *_nnx_patches()]))
             self._users += 1
-            for owner, name, change in _changes() if self._users == 1 else ():
-                self._undo.enter_context(replaced(owner, name, change(getattr(owner, name))))
         try:
             yield
         finally:
@@ -157,16 +157,15 @@ class _Changes:
 
 
 #: A `with` block in which equations get their NNX modules, and the lines of custom derivatives.
-noting_places = _Changes().made
+noting_locations = _SharedPatches().applied
 
 
-def _changes() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
-    yield private.SOURCE_INFO, "current", _with_own_line
-    yield private.FOLDING, "try_constant_folding", _keeping_overflows
+def _nnx_patches() -> Iterator[Patch]:
+    """A patch for each class of NNX module that the program has defined so far."""
     nnx = sys.modules.get("flax.nnx")
     for cls in _subclasses(nnx.Module) if nnx and hasattr(nnx, "Module") else ():
         if isinstance(vars(cls).get("__call__"), FunctionType):
-            yield cls, "__call__", _scoped
+            yield Patch(cls, "__call__", _scoped, "give each equation its module")
 
 
 def _subclasses(cls: type) -> set[type]:
@@ -228,3 +227,11 @@ def _scoped(call: Callable[..., Any]) -> Callable[..., Any]:
             running.pop()
 
     return scoped
+
+
+PATCHES = [
+    Patch(private.SOURCE_INFO, "current", _with_own_line, "keep the lines of a custom derivative"),
+    Patch(
+        private.FOLDING, "try_constant_folding", _keeping_overflows, "keep a cast that overflows"
+    ),
+]

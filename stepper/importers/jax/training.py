@@ -120,8 +120,17 @@ class TrainingFinder:
         return term
 
     def _unscaled(self, loss: Tensor) -> Tensor:
-        factors = [t for t in loss.node.inputs if _uncast(t) is not self.loss_scale]
-        return factors[0] if loss.node.op == "mul" and len(factors) == 1 else loss
+        if self.loss_scale is None or loss.node.op != "mul":
+            return loss
+        # A scale that is a literal is a new constant wherever it is used.
+        is_literal = self.loss_scale.node.role is Role.CONSTANT
+        factors = [
+            tensor
+            for tensor in loss.node.inputs
+            if _uncast(tensor) is not self.loss_scale
+            and not (is_literal and _uncast(tensor).node.role is Role.CONSTANT)
+        ]
+        return factors[0] if len(factors) == 1 else loss
 
     # The parameters
 

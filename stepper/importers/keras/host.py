@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from importlib import import_module
 from typing import Any
 
@@ -12,9 +11,7 @@ import keras
 
 from stepper.engine.host import Host, HostOptions, OnStep
 from stepper.importers.keras.markers import is_marked, marked
-from stepper.patches import replaced
-
-_STEP_MAKERS = ("make_train_function", "make_test_function", "make_predict_function")
+from stepper.patches import Patch, around, patched
 
 
 @contextmanager
@@ -33,24 +30,22 @@ class KerasHost(Host):
 
     @contextmanager
     def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
-        with described(), ExitStack() as undo:
-            for name in _STEP_MAKERS if keras.backend.backend() == "tensorflow" else ():
-                noting = _noting_eager(getattr(keras.Model, name), options)
-                undo.enter_context(replaced(keras.Model, name, noting))
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        with described(), patched(PATCHES if is_tensorflow else [], options):
             yield
 
 
-def _noting_eager(make_step: Callable[..., Any], options: HostOptions) -> Callable[..., Any]:
-    @wraps(make_step)
-    def note_eager(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if model.run_eagerly:
-            options.note_unseen(
-                "With run_eagerly=True, TensorFlow runs a model op by op, which stepper does not "
-                "see. Leave it out."
-            )
-        return make_step(model, *args, **kwargs)
-
-    return note_eager
+def _note_eager(options: HostOptions, make: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if model.run_eagerly:
+        options.note_unseen(
+            "With run_eagerly=True, TensorFlow runs a model op by op, which stepper does not "
+            "see. Leave it out."
+        )
+    return make(model, *args, **kwargs)
 
 
+PATCHES = [
+    Patch(keras.Model, f"make_{kind}_function", around(_note_eager), "warn of run_eagerly")
+    for kind in ("train", "test", "predict")
+]
 HOST = KerasHost()

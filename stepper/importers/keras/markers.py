@@ -10,9 +10,9 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial, wraps
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 import keras
 
 from stepper.importers.keras import private
-from stepper.patches import replaced
+from stepper.patches import Patch, patched
 from stepper.sources import MARKER, belongs_to, is_users, marker
 
 #: The user's file and line that made each layer, loss and optimizer, by its id.
@@ -28,28 +28,9 @@ _made_at: dict[int, tuple[str, int]] = {}
 _NO_LINE = (__file__, 1)
 
 
-@contextmanager
-def marked() -> Iterator[None]:
+def marked() -> AbstractContextManager[None]:
     """Mark the calls of Keras's layers, losses, metrics and optimizers during a `with` block."""
-    made = (keras.Operation, keras.Loss, private.CompileMetrics, private.BaseOptimizer)
-    optimizers = (private.BaseOptimizer, keras.optimizers.LossScaleOptimizer)
-    called: list[tuple[type, str, Callable[[Any], str]]] = [
-        (keras.Layer, "__call__", private.path_of),
-        (keras.Layer, "stateless_call", private.path_of),
-        (keras.Operation, "__call__", _name_in_model),
-        (keras.Loss, "__call__", attrgetter("name")),
-        (private.CompileLoss, "__call__", lambda loss: "loss"),
-        (private.CompileMetrics, "update_state", lambda metrics: "metrics"),
-        *((owner, "apply", attrgetter("name")) for owner in optimizers),
-        *((owner, "stateless_apply", attrgetter("name")) for owner in optimizers),
-    ]
-    with ExitStack() as undo:
-        if not is_marked():
-            for owner in made:
-                undo.enter_context(replaced(owner, "__init__", _noting_line(owner.__init__)))
-            for owner, name, path_of in called:
-                undo.enter_context(replaced(owner, name, _marking(getattr(owner, name), path_of)))
-        yield
+    return patched([] if is_marked() else PATCHES)
 
 
 def is_marked() -> bool:
@@ -98,3 +79,27 @@ def _marking(method: Callable[..., Any], path_of: Callable[[Any], str]) -> Calla
 
     call.__code__ = call.__code__.replace(co_name=MARKER, co_qualname=MARKER)
     return wraps(method)(call)
+
+
+_OPTIMIZERS = (private.BaseOptimizer, keras.optimizers.LossScaleOptimizer)
+#: The methods whose calls are marked, each with what gives its object's path.
+_MARKED: list[tuple[type, str, Callable[[Any], str]]] = [
+    (keras.Layer, "__call__", private.path_of),
+    (keras.Layer, "stateless_call", private.path_of),
+    (keras.Operation, "__call__", _name_in_model),
+    (keras.Loss, "__call__", attrgetter("name")),
+    (private.CompileLoss, "__call__", lambda loss: "loss"),
+    (private.CompileMetrics, "update_state", lambda metrics: "metrics"),
+    *((owner, "apply", attrgetter("name")) for owner in _OPTIMIZERS),
+    *((owner, "stateless_apply", attrgetter("name")) for owner in _OPTIMIZERS),
+]
+PATCHES = [
+    *(
+        Patch(owner, "__init__", _noting_line, "find the user's line that made it")
+        for owner in (keras.Operation, keras.Loss, private.CompileMetrics, private.BaseOptimizer)
+    ),
+    *(
+        Patch(owner, name, partial(_marking, path_of=path_of), "give each op its layer")
+        for owner, name, path_of in _MARKED
+    ),
+]

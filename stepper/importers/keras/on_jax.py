@@ -1,12 +1,15 @@
-"""Opens a call of Keras under its JAX back end, as a pure function of its variables."""
+"""Keras on its JAX back end, where a call is a pure function of the model's variables.
+
+Keras hands each step its variables as nested lists. This gives them their names.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 import jax
 import keras
@@ -19,6 +22,7 @@ from stepper.importers.jax.host import HOST
 from stepper.importers.jax.signatures import Argument, NamedJaxpr, renaming
 from stepper.importers.keras import private
 from stepper.importers.keras.calls import DATA, KerasCall, is_array, paths_of
+from stepper.patches import Patch, patched
 
 
 def open_call(call: KerasCall) -> Backend:
@@ -55,18 +59,9 @@ def _open_stateless(call: KerasCall) -> Backend:
         return load(function, ([variable.value for variable in variables], given))
 
 
-@contextmanager
-def hooked() -> Iterator[None]:
-    """Keep the hooks in place for a `with` block."""
-    with ExitStack() as undo:
-        make = _with_watched_steps(getattr(keras.Model, private.MAKE_FUNCTION))
-        undo.enter_context(patch.object(keras.Model, private.MAKE_FUNCTION, make))
-        for kind in ("train", "test", "predict"):
-            name = f"make_{kind}_function"
-            undo.enter_context(
-                patch.object(keras.Model, name, _naming(getattr(keras.Model, name), kind))
-            )
-        yield
+def hooked() -> AbstractContextManager[None]:
+    """Keep the patches in place for a `with` block."""
+    return patched(PATCHES)
 
 
 def state_of(model: Any, step: str) -> tuple[list[Any], ...]:
@@ -145,7 +140,9 @@ def _with_watched_steps(make: Callable[..., Any]) -> Callable[..., Any]:
 
         if model.run_eagerly or not model.jit_compile:
             step = _keeping_state(model, HOST.as_one_call(step))
-        with nullcontext() if keras.config.is_nnx_enabled() else patch(private.JIT, jit):
+        trainer = sys.modules[private.JAX_TRAINER]
+        watched_jit = Patch(trainer, "jit", lambda original: jit, "hand over each step")
+        with patched([] if keras.config.is_nnx_enabled() else [watched_jit]):
             return make(model, step, *args, **kwargs)
 
     return make_function
@@ -164,3 +161,12 @@ def _keeping_state(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return call
+
+
+PATCHES = [
+    Patch(keras.Model, private.MAKE_FUNCTION, _with_watched_steps, "make each step one call"),
+    *(
+        Patch(keras.Model, f"make_{kind}_function", partial(_naming, kind=kind), "name variables")
+        for kind in ("train", "test", "predict")
+    ),
+]

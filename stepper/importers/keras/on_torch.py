@@ -1,14 +1,17 @@
-"""Opens a call of Keras under its torch back end, by recording it."""
+"""Keras on its torch back end, where a call is recorded as it runs.
+
+The patches tell torch's monitor where Keras's steps end, and what Keras calls its layers and
+variables.
+"""
 
 from __future__ import annotations
 
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
-from unittest.mock import patch
 from weakref import WeakKeyDictionary, ref
 
 import keras
@@ -25,12 +28,13 @@ from stepper.importers.torch import recorder
 from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.models import TorchModel
-from stepper.importers.torch.monitor.hooks import through_observer
+from stepper.importers.torch.monitor.hooks import observed, through_observer
 from stepper.importers.torch.monitor.names import LIBRARY_NAMERS
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
 from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.backend import RecordedBackend
 from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames
+from stepper.patches import Patch, patched
 
 
 def open_call(call: KerasCall) -> Backend:
@@ -143,28 +147,12 @@ def _view(optimizer: Any) -> _AsTorch:
 @contextmanager
 def hooked() -> Iterator[None]:
     """Keep the hooks in place for a `with` block."""
-    scaler = keras.optimizers.LossScaleOptimizer
-    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-        (keras.Model, "make_train_function", partial(_make_function, "train_step")),
-        (keras.Model, "make_test_function", partial(_make_function, "test_step")),
-        (keras.Model, "make_predict_function", partial(_make_function, "predict_step")),
-        (keras.Variable, "__init__", _set_up),
-        (private.backend, "compute_output_spec", _set_up),
-        (private.BaseOptimizer, "__init__", _new_optimizer),
-        (private.BaseOptimizer, "apply", _apply),
-        (keras.optimizers.MultiOptimizer, "apply", _apply_several),
-        (scaler, "apply", _apply_scaled),
-        (scaler, "scale_loss", _scale_loss),
-    ]
-    with ExitStack() as undo:
-        for owner, name, hook in hooks:
-            hooked = through_observer(getattr(owner, name), hook)
-            undo.enter_context(patch.object(owner, name, hooked))
-        call = through_observer(_call_as_module, _call_layer)
-        undo.enter_context(patch.object(private.BackendLayer, "__call__", call))
-        LIBRARY_NAMERS.append(_names)
-        undo.callback(LIBRARY_NAMERS.remove, _names)
-        yield
+    LIBRARY_NAMERS.append(_names)
+    try:
+        with patched(PATCHES):
+            yield
+    finally:
+        LIBRARY_NAMERS.remove(_names)
 
 
 # Layers
@@ -315,3 +303,30 @@ def _names(objects: CallObjects) -> ProgramNames:
         if (tensor := private.tensor_of(variable)) is not None
     ]
     return names
+
+
+_Scaler = keras.optimizers.LossScaleOptimizer
+PATCHES = [
+    *(
+        Patch(
+            keras.Model,
+            f"make_{kind}_function",
+            observed(partial(_make_function, f"{kind}_step")),
+            "make each step one call",
+        )
+        for kind in ("train", "test", "predict")
+    ),
+    Patch(keras.Variable, "__init__", observed(_set_up), "leave initializers out"),
+    Patch(private.backend, "compute_output_spec", observed(_set_up), "leave building out"),
+    Patch(private.BaseOptimizer, "__init__", observed(_new_optimizer), "know that it trains"),
+    Patch(private.BaseOptimizer, "apply", observed(_apply), "find where a step ends"),
+    Patch(keras.optimizers.MultiOptimizer, "apply", observed(_apply_several), "make it one step"),
+    Patch(_Scaler, "apply", observed(_apply_scaled), "notice a step that is skipped"),
+    Patch(_Scaler, "scale_loss", observed(_scale_loss), "find the loss scale"),
+    Patch(
+        private.BackendLayer,
+        "__call__",
+        lambda original: through_observer(_call_as_module, _call_layer),
+        "give each op its layer",
+    ),
+]

@@ -16,8 +16,8 @@ from keras.src.trainers.compile_utils import (
     CompileMetrics as CompileMetrics,
 )
 
-#: Where Keras keeps the `jax.jit` that it found as it was imported.
-JIT = "keras.src.backend.jax.trainer.jit"
+#: The module that keeps, as `jit`, the `jax.jit` that it found as it was imported.
+JAX_TRAINER = "keras.src.backend.jax.trainer"
 #: The method by which a model under JAX makes a function of a step, which it may compile.
 MAKE_FUNCTION = "_make_function"
 #: The framework's own tensor behind a variable, whatever scope is open. None if it has none yet.

@@ -1,4 +1,4 @@
-"""Takes over the calls of TensorFlow's sessions, and with `watching` those of its functions."""
+"""Takes over the calls of TensorFlow's sessions, and with `monitor` those of its functions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stepper.graph import Node
 from stepper.importers import open_model
 from stepper.importers.tensorflow import private
 from stepper.importers.tensorflow.monitor.calls import FunctionCalls
-from stepper.patches import replaced
+from stepper.patches import Patch, around, patched, replaced
 from stepper.values.arrays import map_nested
 
 
@@ -29,31 +29,13 @@ class TensorFlowHost(SessionHost):
 
     @contextmanager
     def watching(self, on_step: OnStep, options: HostOptions) -> Iterator[None]:
-        make_callable, partial_run = (
-            self.session_class.make_callable,
-            self.session_class.partial_run,
-        )
-
-        def callable_by_run(
-            sess: Any, fetches: Any, feed_list: Any = None, *args: Any, **kwargs: Any
-        ) -> Any:
-            made = make_callable(sess, fetches, feed_list, *args, **kwargs)
-            # Only a callable that takes feeds goes through `run` by itself.
-            return made if feed_list else lambda **options: sess.run(fetches, **options)
-
-        def watched_partial_run(*args: Any, **kwargs: Any) -> Any:
-            natively = partial(partial_run, *args, **kwargs)
-            real_results = partial(map_nested, _elements)
-            return on_step(Step(_refuse_partial_run, natively, real_results=real_results))
-
         with ExitStack() as undo:
             undo.enter_context(super().watching(on_step, options))
             if options.module_class is None:
-                undo.enter_context(replaced(self.session_class, "make_callable", callable_by_run))
-                undo.enter_context(replaced(self.session_class, "partial_run", watched_partial_run))
-                self._functions = FunctionCalls(on_step, options)
-                undo.callback(delattr, self, "_functions")
-                undo.enter_context(self._functions.taken_over())
+                undo.enter_context(patched(PATCHES, on_step))
+                functions = FunctionCalls(on_step, options)
+                undo.enter_context(replaced(self, "_functions", functions))
+                undo.enter_context(functions.taken_over())
             yield
 
     def finish(self, error: BaseException | None) -> None:
@@ -99,6 +81,27 @@ class TensorFlowHost(SessionHost):
         return entered
 
 
+def _make_callable(
+    on_step: OnStep,
+    original: Callable[..., Any],
+    sess: Any,
+    fetches: Any,
+    feed_list: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    made = original(sess, fetches, feed_list, *args, **kwargs)
+    # Only a callable that takes feeds goes through `run` by itself.
+    return made if feed_list else lambda **options: sess.run(fetches, **options)
+
+
+def _partial_run(
+    on_step: OnStep, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    natively, real_results = partial(original, *args, **kwargs), partial(map_nested, _elements)
+    return on_step(Step(_refuse_partial_run, natively, real_results=real_results))
+
+
 def _elements(result: Any) -> Any:
     return (
         result.flat_values if isinstance(result, tf.compat.v1.ragged.RaggedTensorValue) else result
@@ -132,3 +135,7 @@ def _start(
 
 
 HOST = TensorFlowHost()
+PATCHES = [
+    Patch(HOST.session_class, "make_callable", around(_make_callable), "hand over each call"),
+    Patch(HOST.session_class, "partial_run", around(_partial_run), "look at its results"),
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,7 +20,7 @@ from stepper.importers.tensorflow.monitor.replay import Replay, SessionCache
 from stepper.importers.tensorflow.private import context, script_ops
 from stepper.importers.tensorflow.values import from_eager
 from stepper.internal_errors import forward, guard, raise_in_program
-from stepper.patches import replaced
+from stepper.patches import Patch, patched
 from stepper.values.arrays import arrays_in
 from stepper.values.dtypes import Array, is_float, widened
 
@@ -52,22 +52,14 @@ class FunctionCalls:
         self._on_step, self._options = on_step, options
         self._thread = _Thread()
         self._has_told = False
+        self._reads = ReadWatcher("tensorflow", "tf.function", self._floats_in, options.note_unseen)
         #: The last call that failed, which is a finding only if its error ends the program.
         self._failed: tuple[BaseException, Step] | None = None
 
     @contextmanager
     def taken_over(self) -> Iterator[None]:
         """Watch the calls for the length of a `with` block."""
-        hooks: list[tuple[type, str, Callable[..., Any]]] = [
-            (private.ConcreteFunction, private.CALL_FLAT, self._note_function),
-            (context.Context, "call_function", self._call_function),
-            (script_ops.FuncRegistry, "__call__", self._call_inside),
-            (tf.GradientTape, "gradient", self._take_gradient),
-        ]
-        with gradients.noted(), ExitStack() as undo:
-            for owner, name, hook in hooks:
-                undo.enter_context(replaced(owner, name, _through(hook, getattr(owner, name))))
-            undo.enter_context(noticed(self._options, lambda: self._thread.is_inside))
+        with gradients.noted(), patched(PATCHES, self):
             yield
 
     def finish(self, error: BaseException | None) -> None:
@@ -191,15 +183,42 @@ class FunctionCalls:
         # The prompt lets a bad call go by, and so lives to see the program's other calls.
         raise (BadCallError if self._options.is_stepped else StepperError)(_EAGER)
 
+    def _run_functions_eagerly(self, original: Callable[..., Any], run_eagerly: bool) -> None:
+        if run_eagerly:
+            self._options.note_unseen(
+                "tf.config.run_functions_eagerly(True) has functions run op by op, which stepper "
+                "does not see. Leave it out."
+            )
+        original(run_eagerly)
 
-def _through(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        with guard:
-            return hook(forwarded, *args, **kwargs)
+    def _watching_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        return self._reads.wrap(read)
 
-    forwarded = partial(forward, original)
-    return method
+    def _watching_variable_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        return self._reads.wrap(read, may_be_bound=True)
+
+    def _floats_in(self, arguments: Any) -> list[Array]:
+        """The float tensors among a read's arguments, unless the read is part of a call."""
+        if self._thread.is_inside or not tf.executing_eagerly():
+            return []
+        kinds = private.EagerTensor | private.ResourceVariable
+        tensors = (each for each in tf.nest.flatten(arguments) if isinstance(each, kinds))
+        return [np.asarray(t.numpy()) for t in tensors if t.dtype.is_floating or t.dtype.is_complex]
+
+
+def _through(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """As `around`, with an error in the hook told apart from one in the original."""
+
+    def wrap(calls: FunctionCalls, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            with guard:
+                return hook(calls, forwarded, *args, **kwargs)
+
+        forwarded = partial(forward, original)
+        return method
+
+    return wrap
 
 
 def _is_end_of_data(error: BaseException | None) -> bool:
@@ -222,42 +241,23 @@ def _count_nans(tensors: Any) -> int:
     return sum(int(np.isnan(widened(array)).sum()) for array in arrays if is_float(array.dtype))
 
 
-@contextmanager
-def noticed(options: HostOptions, is_in_a_call: Callable[[], bool]) -> Iterator[None]:
-    """Within a `with` block, note a NaN that the program reads, and functions that run eagerly."""
-    run_functions_eagerly = tf.config.run_functions_eagerly
-
-    @wraps(run_functions_eagerly)
-    def watched_switch(run_eagerly: bool) -> None:
-        if run_eagerly:
-            options.note_unseen(
-                "tf.config.run_functions_eagerly(True) has functions run op by op, which stepper "
-                "does not see. Leave it out."
-            )
-        run_functions_eagerly(run_eagerly)
-
-    def floats_in(arguments: Any) -> list[Array]:
-        return [] if is_in_a_call() or not tf.executing_eagerly() else _floats_in(arguments)
-
-    reads = ReadWatcher("tensorflow", "tf.function", floats_in, options.note_unseen)
-    changes: list[tuple[Any, tuple[str, ...], Callable[..., Any]]] = [
-        (tf, ("print",), reads.wrap),
-        (private.EagerTensor, ("numpy", *READ_METHODS), reads.wrap),
-        (
-            private.ResourceVariable,
-            ("numpy", "__array__", "__float__", "__repr__"),
-            partial(reads.wrap, may_be_bound=True),
-        ),
-    ]
-    with ExitStack() as undo:
-        undo.enter_context(replaced(tf.config, "run_functions_eagerly", watched_switch))
-        for owner, names, wrap in changes:
-            for name in names:
-                undo.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
-        yield
-
-
-def _floats_in(structure: Any) -> list[Array]:
-    kinds = private.EagerTensor | private.ResourceVariable
-    tensors = (each for each in tf.nest.flatten(structure) if isinstance(each, kinds))
-    return [np.asarray(t.numpy()) for t in tensors if t.dtype.is_floating or t.dtype.is_complex]
+_HOOKS: list[tuple[Any, str, Callable[..., Any], str]] = [
+    (private.ConcreteFunction, private.CALL_FLAT, FunctionCalls._note_function, "find what runs"),
+    (context.Context, "call_function", FunctionCalls._call_function, "hand over each call"),
+    (script_ops.FuncRegistry, "__call__", FunctionCalls._call_inside, "know a py_function's calls"),
+    (tf.GradientTape, "gradient", FunctionCalls._take_gradient, "notice training outside a call"),
+    (tf.config, "run_functions_eagerly", FunctionCalls._run_functions_eagerly, "warn of it"),
+]
+_A_READ = "notice a NaN that no watched call made"
+PATCHES = [
+    *(Patch(owner, name, _through(hook), why) for owner, name, hook, why in _HOOKS),
+    Patch(tf, "print", FunctionCalls._watching_read, _A_READ),
+    *(
+        Patch(private.EagerTensor, name, FunctionCalls._watching_read, _A_READ)
+        for name in ("numpy", *READ_METHODS)
+    ),
+    *(
+        Patch(private.ResourceVariable, name, FunctionCalls._watching_variable_read, _A_READ)
+        for name in ("numpy", "__array__", "__float__", "__repr__")
+    ),
+]
