@@ -6,7 +6,7 @@ A call that gives one is a finding, so the op was not seen and the program canno
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import wraps
 from types import FrameType
@@ -19,8 +19,10 @@ from stepper.sources import SourceLine, belongs_to, is_users
 from stepper.values.arrays import all_finite
 from stepper.values.dtypes import Array, widened
 
-#: The methods by which Python and numpy take an array's numbers.
-READ_METHODS = ("__array__", "__float__", "__format__", "__repr__", "__str__")
+#: The methods by which Python, pickle and numpy take an array's numbers.
+READ_METHODS = ("__array__", "__float__", "__format__", "__repr__", "__str__", "__reduce__")
+#: numpy's functions that write arrays to a file. They read them in a way that has no hook.
+NUMPY_WRITERS = ("save", "savez", "savez_compressed", "savetxt")
 
 
 @dataclass
@@ -42,7 +44,7 @@ class ReadWatcher:
         def watched_read(*args: Any, **kwargs: Any) -> Any:
             with guard:
                 if not self._has_noted and (line := self._users_line(sys._getframe(1))):
-                    for array in self.floats_in(args):
+                    for array in self.floats_in([*_leaves([args, kwargs])]):
                         self._look(array, line, may_be_bound)
             return read(*args, **kwargs)
 
@@ -50,6 +52,9 @@ class ReadWatcher:
 
     def _users_line(self, frame: FrameType | None) -> SourceLine | None:
         """The line that reads, itself or through a library such as logging."""
+        # Two frameworks' watchers may have wrapped the same function of numpy's.
+        while frame and frame.f_code.co_filename == __file__:
+            frame = frame.f_back
         # The framework and stepper also read arrays, for their own ends.
         while frame and not belongs_to(file := frame.f_code.co_filename, self.package, "stepper"):
             if is_users(file):
@@ -69,3 +74,12 @@ class ReadWatcher:
                 f"are not watched, and is read at {line}\n"
                 f"Put the code that computes it under {self.decorator}."
             )
+
+
+def _leaves(nested: Any) -> Iterator[Any]:
+    """What lists, tuples and dicts hold. A framework's own walk fails on keys of mixed types."""
+    if not isinstance(nested, list | tuple | dict):
+        yield nested
+        return
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        yield from _leaves(item)

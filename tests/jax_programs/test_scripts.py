@@ -433,6 +433,9 @@ def test_a_skipped_float16_step_without_a_scale_is_a_finding(script):
         "import logging; logging.getLogger('any').error('loss %s', value)",
         "jax.device_get({'loss': value})",
         "np.mean([value])",
+        "import io; np.savez(io.BytesIO(), weights=value)",
+        "import io; np.save(io.BytesIO(), np.asarray(value))",
+        "import pickle; pickle.dumps({'weights': value})",
         *(["np.asarray(value)"] if sys.version_info >= (3, 12) else []),
     ],
 )

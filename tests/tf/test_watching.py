@@ -446,6 +446,9 @@ class TestTheProgramsOwnRun:
             "import logging; logging.getLogger('any').error('loss %s', value)",
             "tf.print({'loss': value})",
             "np.mean([value])",
+            "import io; np.savez(io.BytesIO(), weights=value)",
+            "import io; np.save(io.BytesIO(), {1: value, 'a': 0})",
+            "import pickle; pickle.dumps({'weights': value})",
         ],
     )
     @pytest.mark.parametrize("number", [1.0, 0.0, -1.0])

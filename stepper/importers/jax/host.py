@@ -11,9 +11,10 @@ from types import MethodType
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from stepper.engine.host import Host, HostOptions, OnStep, Step
-from stepper.engine.reads import READ_METHODS, ReadWatcher
+from stepper.engine.reads import NUMPY_WRITERS, READ_METHODS, ReadWatcher
 from stepper.errors import StepperError
 from stepper.importers.jax import jaxprs, private, values
 from stepper.importers.jax.calls import EagerCall, JittedCall, through_logs
@@ -184,6 +185,7 @@ PATCHES = [
     *(Patch(jax.lax, name, _runs(_Watcher.loop), "check a loop outside jit") for name in _LOOPS),
     Patch(jax.stages.Compiled, "__call__", _runs(_Watcher.precompiled), "look at its results"),
     *(Patch(private.ARRAY, name, _Watcher.watching_read, _A_READ) for name in _READS),
+    *(Patch(np, name, _Watcher.watching_read, _A_READ) for name in NUMPY_WRITERS),
     Patch(jax, "device_get", _Watcher.watching_read, _A_READ),
     Patch(
         private.CALLBACKS,

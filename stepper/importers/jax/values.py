@@ -77,8 +77,14 @@ def holds_inf(value: Any) -> bool:
 
 def floats_in(tree: Any) -> list[Array]:
     """The float arrays of a pytree that this process can read, in numpy form."""
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, private.ARRAY))
+    arrays = (a for a in map(_viewed, jax.tree.leaves(tree)) if isinstance(a, private.ARRAY))
     return [np.asarray(a) for a in arrays if is_alive(a) and a.is_fully_addressable and is_float(a)]
+
+
+def _viewed(leaf: Any) -> Any:
+    """The array behind what `np.asarray` gave for one on a CPU, or else the leaf itself."""
+    is_view = isinstance(leaf, np.ndarray) and isinstance(leaf.base, memoryview)
+    return leaf.base.obj if is_view else leaf
 
 
 def is_alive(value: Value) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepper.engine.host import HostOptions, OnStep, Step
-from stepper.engine.reads import READ_METHODS, ReadWatcher
+from stepper.engine.reads import NUMPY_WRITERS, READ_METHODS, ReadWatcher
 from stepper.errors import BadCallError, StepperError
 from stepper.importers.tensorflow import gradients, private
 from stepper.importers.tensorflow.monitor.execution import FinishedCall, WatchedFunction
@@ -251,6 +251,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any], str]] = [
 _A_READ = "notice a NaN that no watched call made"
 PATCHES = [
     *(Patch(owner, name, _through(hook), why) for owner, name, hook, why in _HOOKS),
+    *(Patch(np, name, FunctionCalls._watching_read, _A_READ) for name in NUMPY_WRITERS),
     Patch(tf, "print", FunctionCalls._watching_read, _A_READ),
     *(
         Patch(private.EagerTensor, name, FunctionCalls._watching_read, _A_READ)
