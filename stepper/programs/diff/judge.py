@@ -12,18 +12,18 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeAlias
 
-from stepper.analysis.diff.calls import compare_calls
+from stepper.analysis.diff.calls import compare_calls, compares_updates
 from stepper.analysis.diff.layouts import TensorView
 from stepper.analysis.diff.match import Match
 from stepper.analysis.diff.results import LoggedNumbers, ResultMatches, attributes_of
 from stepper.analysis.diff.sides import with_feeds
 from stepper.analysis.diff.variables import OWN, RecordedSide, VariableMatches
 from stepper.analysis.report import Against, Drift, Report, Site
-from stepper.analysis.tolerance import Limits
+from stepper.analysis.tolerance import Limits, Tolerance, compare
 from stepper.engine.run import Run
 from stepper.engine.session import Session
 from stepper.errors import OpError, RecordedPathWarning, StepperError
-from stepper.graph import Role, Shape, Tensor
+from stepper.graph import Role, Shape, Tensor, Value
 from stepper.patches import replaced
 from stepper.programs.diff.causes import CauseFinder, InputCauses, RepeatedCall
 from stepper.programs.diff.garbage import GraphCollector
@@ -108,7 +108,7 @@ class Judge:
         if report.ok and (variable := _updated_otherwise(theirs, ours)):
             report = Report.cannot_tell(
                 f"the outputs agree, but {variable} is not updated to the same bits. diff tells "
-                "rounding from a fault only in the updates of PyTorch's calls."
+                "rounding from a fault only in an optimizer's updates."
             )
         return self._verdict(report, theirs, ours)._replace(is_only_in_objects=is_only_in_objects)
 
@@ -124,24 +124,44 @@ class Judge:
 
 
 def _updated_otherwise(reference: Run, candidate: Run) -> str:
-    """A variable that a session's or a function's call leaves with a value that the other lacks."""
+    """A variable that a session's or a function's call leaves with a value that the other lacks.
+
+    A training step's weights and optimizer state have been compared already. Its other variables,
+    such as the sums of its metrics, may differ by rounding.
+    """
     calls = candidate, reference
     if all(call.closure.graph.is_recording or not call.closure.updated_variables for call in calls):
         return ""
-    ours, theirs = map(_updates, calls)
+    is_training = compares_updates(*calls)
+    ours, theirs = (_final_values(call, without_parameters=is_training) for call in calls)
+
+    if not is_training:
+        ours, theirs = ({name: checksum(v) for name, v in side.items()} for side in (ours, theirs))
+
+    def agree(one: Value, other: Value) -> bool:
+        if not is_training:
+            return bool(one == other)
+        return compare(one, other, Tolerance.of([one, other])).excess <= 1
+
     lone = (
         name
-        for side, other in ((ours, theirs), (theirs, ours))
-        for name in side
-        if side[name] not in other.values()
+        for side, others in ((ours, theirs), (theirs, ours))
+        for name, value in side.items()
+        if not any(agree(value, other) for other in others.values())
     )
     return next(lone, "")
 
 
-def _updates(call: Run) -> dict[str, int]:
-    run, to_numpy = call.trial(muted=True), call.backend.to_numpy
+def _final_values(call: Run, *, without_parameters: bool) -> dict[str, Value]:
+    run, training = call.trial(muted=True), call.closure.graph.training
     run.advance()
-    return {s.name: checksum(to_numpy(run.root.state(s))) for s in run.closure.updated_variables}
+    parameters = training.parameters if training and without_parameters else []
+    compared = {each.value for p in parameters for each in (p, *p.state.values()) if each.new_value}
+    return {
+        state.name: call.backend.to_numpy(run.root.state(state))
+        for state in run.closure.updated_variables
+        if state.tensor not in compared
+    }
 
 
 # Between two calls, the same code on both sides may widen a gap by this factor.
