@@ -108,12 +108,12 @@ def test_autograd():
 
     def note(_):
         assert private.BACKWARD_CODE in [frame.frame.f_code for frame in inspect.stack(0)]
-        seen.append(private.sequence_number_of(private.running_gradient()))
+        seen.append(private.sequence_number_of(private.running_grad_fn()))
 
     y.register_hook(note)
     x.register_hook(note)
     y.backward()
-    assert seen == [number, private.ACCUMULATION] and private.running_gradient() is None
+    assert seen == [number, private.ACCUMULATION] and private.running_grad_fn() is None
     with torch.enable_grad():
         private.set_grad_enabled(False)
         assert not torch.is_grad_enabled()
@@ -123,10 +123,10 @@ def test_a_custom_forward_can_be_told_from_no_grad():
     class Asking(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
-            return x * private.has_forward_gradients()
+            return x * private.is_forward_ad_enabled()
 
     with torch.no_grad():
-        assert private.has_forward_gradients() and Asking.apply(torch.ones(())) == 0
+        assert private.is_forward_ad_enabled() and Asking.apply(torch.ones(())) == 0
 
 
 def test_modules_and_named_code():

@@ -158,7 +158,7 @@ class _Scope(NodeFactory):
         self._module = module
 
     def node(self, name: str, op: str, examples: Sequence[Any], **fields: Any) -> Node:
-        """A node with its final name, which is not yet in the graph."""
+        """Make a node and give it its final name. The caller adds it to the graph."""
         node = super().node(name, op, examples, **fields)
         assign_name(node, self.graph)
         for tensor in node.outputs:

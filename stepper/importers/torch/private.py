@@ -39,16 +39,20 @@ mode_count = _C._len_torch_dispatch_stack
 mode_at = _C._get_dispatch_stack_at
 without_modes = _C._DisableTorchDispatch
 no_dispatch_override = _C._disabled_torch_dispatch_impl
+#: Whether a transform of `torch.func`, such as `vmap` or `grad`, is running.
 is_transforming = _C._are_functorch_transforms_active
 without_transforms = pyfunctorch.temporarily_clear_interpreter_stack
 is_tracing = _C._is_tracing
 
 # Autograd numbers each op just before it runs, and gives its gradient's node the same number.
 next_sequence_number = _C._autograd._get_sequence_nr
-running_gradient = _C._current_autograd_node
+#: The `grad_fn` that autograd is running in this thread. It is None outside a backward pass.
+running_grad_fn = _C._current_autograd_node
 sequence_number_of = methodcaller("_sequence_nr")
 set_grad_enabled = _C._set_grad_enabled
-has_forward_gradients = _C._is_fwd_grad_enabled
+#: Whether forward-mode autograd is on. `no_grad` leaves it on, and a custom `Function` does not.
+is_forward_ad_enabled = _C._is_fwd_grad_enabled
+#: The sequence number of every `AccumulateGrad`, the node that adds to a leaf's `.grad`.
 ACCUMULATION = 2**64 - 1
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 

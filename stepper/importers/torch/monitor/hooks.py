@@ -1,4 +1,6 @@
-"""The hooks in torch, which tell the current thread's `Observer` of all that is no op.
+"""Patches torch to tell the thread's `Observer` what a dispatch mode cannot see.
+
+That is whatever is not an op: a call of a module, a backward pass, an optimizer's step, `tolist`.
 
 `PATCHES`, at the end, lists them. Each hook takes the observer, the original function, and then the
 arguments of the program's call.
@@ -85,12 +87,15 @@ def through_observer(original: Callable[..., Any], hook: Callable[..., Any]) -> 
 
 
 def observed(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The `wrap` of a `Patch` whose calls go through `hook`, as in `through_observer`."""
+    """Turn a hook into the decorator that a `Patch` takes. See `through_observer`."""
     return partial(through_observer, hook=hook)
 
 
 def _module_call(module_call: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's global module hooks see no keyword arguments, and turn its fast paths off."""
+    """Wrap `Module.__call__`, so that the observer runs each module.
+
+    torch's global module hooks will not do: they see no keyword arguments, and turn fast paths off.
+    """
     forwarded = partial(forward, module_call)
 
     def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +140,10 @@ def _schedule(
 
 
 def _compile(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ops inside compiled code would go unseen, so only what torch compiles for itself stays so."""
+    """Make what the program compiles run eagerly, since the tape cannot see ops in compiled code.
+
+    What torch compiles for its own use, as in `torch.cond`, is still compiled.
+    """
     caller = sys._getframe(2).f_code
     if not belongs_to(caller.co_filename, "torch") or caller is torch.nn.Module.compile.__code__:
         observer.on_compile()
@@ -145,14 +153,17 @@ def _compile(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _matrix_rank(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Under any dispatch mode, torch leaves this function's `out` unwritten."""
+    """Write `matrix_rank`'s `out` argument, which torch fails to do under a dispatch mode."""
     out = kwargs.pop("out", None)
     rank = original(*args, **kwargs)
     return rank if out is None else out.resize_(rank.shape).copy_(rank)
 
 
 def _pad_packed(observer: Observer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """torch writes the lengths through a pointer, unseen by the tape. An op makes them again."""
+    """Return the lengths of `pad_packed_sequence` in a new tensor, so that a replay has them.
+
+    torch fills its own tensor through a pointer, which the tape cannot see.
+    """
     padded, lengths = original(*args, **kwargs)
     with observer.internal_ops():
         numbers = lengths.tolist()
@@ -162,7 +173,7 @@ def _pad_packed(observer: Observer, original: Any, /, *args: Any, **kwargs: Any)
 def _higher_order_op(
     observer: Observer, original: Any, op: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """torch 2.8 hands an op such as `cond` only to the modes that the op has a rule for."""
+    """Give an op such as `cond` a rule for `TapeMode`. torch 2.8 calls only modes that have one."""
     if TapeMode not in op.python_key_table:
         rule = op.py_impl(TapeMode)
         rule(lambda mode, /, *args, **kwargs: mode.__torch_dispatch__(op, (), args, kwargs))
@@ -204,7 +215,11 @@ def _rescale(observer: Observer, original: Any, scaler: Any, /, *args: Any, **kw
 
 
 def _leave_inference_mode(observer: Observer, original: Any, /, *args: Any) -> None:
-    """On exit, torch resets its flag for having dispatch modes. Pushing them again mends it."""
+    """Keep the dispatch modes working after `inference_mode` exits.
+
+    The exit restores torch's dispatch flags, and so disables a mode that was pushed within the
+    block. Pushing a mode on an empty stack sets the flag again.
+    """
     original(*args)
     modes = [private.pop_mode(None) for _ in range(private.mode_count())]
     private.push_mode(observer.mode)
@@ -215,8 +230,10 @@ def _leave_inference_mode(observer: Observer, original: Any, /, *args: Any) -> N
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if this_thread.observer is not None:
+        # `args` begins with the optimizer itself.
+        has_closure = len(args) > 1 or bool(kwargs)
         with guard:
-            this_thread.observer.before_step(optimizer, len(args) > 1 or bool(kwargs))
+            this_thread.observer.before_step(optimizer, has_closure)
 
 
 def _after_step(optimizer: Optimizer, *call: Any) -> None:

@@ -1,16 +1,23 @@
 """The monitor: finds where each call of a running program ends, and measures it, by hooks alone.
 
-A *call* is what a report numbers: a training step, or one pass of inference. The current call has a
-`CallState`, which says how far it has got, and a `WatchLevel`, which says how much of it is kept.
+A *call* is what a report numbers: a training step, or one pass of inference. A training step ends
+with `optimizer.step()`, so micro-batches that accumulate gradients are one call. A pass of
+inference ends when the outermost module returns. Each call begins where the one before it ended.
 
-    SETUP ------ an outermost module returns ----------------------------> FORWARD
-    FORWARD ---- no backward pass is to follow --------------------------> the call ends
-    any state -- a backward pass runs, or a module's result awaits one --> TRAINING
-    TRAINING --- the program has no optimizer, and calls the model again -> the call ends
-    any state -- an optimizer steps, or a loss scaler skips its step ----> STEPPED
-    STEPPED ---- no step, backward pass or library's step is still open -> the call ends
+The current call has a `CallState`, which says how far it has got, and a `WatchLevel`, which says
+how much of it is kept.
+
+    SETUP ------ an outermost module returns, and no backward pass is due -> FORWARD
+    FORWARD ---- at once --------------------------------------------------> the call ends
+    any state -- a backward pass runs, or a module's result awaits one ----> TRAINING
+    TRAINING --- the program has no optimizer, and calls the model again --> the call ends
+    any state -- an optimizer steps, or a loss scaler skips its step ------> STEPPED
+    STEPPED ---- no step, backward pass or library's step is still open ---> the call ends
 
 The next call then begins in SETUP. An error, or the end of the thread, ends a call in any state.
+
+With `--module CLASS`, the modules of that class count as the outermost. A call is then *wanted*
+only once it has run one, and any other is dropped with no number. Without it, all are wanted.
 """
 
 from __future__ import annotations
@@ -46,7 +53,7 @@ class CallState(IntEnum):
 
     #: Nothing has run yet but the making of weights or data, or a module that has not returned.
     SETUP = auto()
-    #: An outermost module has returned.
+    #: An outermost module has returned from a pass of inference, and the call is ending.
     FORWARD = auto()
     #: A backward pass has run or is awaited, so a module's return no longer ends the call.
     TRAINING = auto()
@@ -74,11 +81,13 @@ class Monitor(Observer):
         super().__init__(None)
         self._program = program
         #: The name given to `--module`. Only calls that run a module of that class are wanted.
-        self._class = program.options.module_class
+        self._module_class = program.options.module_class
         self._tapes = TapeKeeper(program, self, self._labels)
         self._meter, self._budget = StepMeter(program.groups), TimeBudget()
-        #: No call ends within an optimizer's step, of which one can wrap another, or a library's.
-        self._open_steps, self._is_in_library_step = 0, False
+        #: How many calls of `optimizer.step` are running, since one optimizer can wrap another.
+        self._open_steps = 0
+        #: Whether a library's step, such as Keras's, is running. No call ends within either kind.
+        self._is_in_library_step = False
         #: How many optimizer steps came before the last call that was recorded.
         self._steps_before = 0
         self._begin()
@@ -88,7 +97,7 @@ class Monitor(Observer):
     def _begin(self, carried: Tape | None = None) -> None:
         """Start on the next call. `carried` is the last call's tape, if it is to go on."""
         self._state, self._level = CallState.SETUP, self._choose_level()
-        self._is_wanted, self.ignores_modules = self._class is None, False
+        self._is_wanted, self.ignores_modules = self._module_class is None, False
         self.objects = self.objects.continued() if carried else CallObjects()
         self._meter.begin(self._level >= WatchLevel.MEASURED)
         if is_recorded := self._level is WatchLevel.RECORDED:
@@ -96,7 +105,7 @@ class Monitor(Observer):
             self._steps_before = max(self._program.steps.values(), default=0)
         else:
             self.mode.tape = None
-        if is_recorded != self.mode.is_on and private.running_gradient() is None:
+        if is_recorded != self.mode.is_on and private.running_grad_fn() is None:
             self.mode.switch(is_recorded)
 
     def _choose_level(self) -> WatchLevel:
@@ -112,13 +121,16 @@ class Monitor(Observer):
 
     def _end_if_stepped(self) -> None:
         is_open = self._open_steps or self._is_in_library_step
-        if self._state is CallState.STEPPED and not is_open and private.running_gradient() is None:
+        if self._state is CallState.STEPPED and not is_open and private.running_grad_fn() is None:
             self._end()
 
     def _end(
         self, extent: str = "whole", error: BaseException | None = None, is_last: bool = False
     ) -> None:
-        """Hand the call over, if it is wanted, and begin the next."""
+        """Hand the call over, if it is wanted, and begin the next.
+
+        `extent` becomes `Step.extent`. `is_last` says that the thread has ended.
+        """
         tape, self.mode.tape, is_carried = self.tape, None, False
         if not self._is_wanted or get_worker_info() is not None:
             tape = None
@@ -134,6 +146,7 @@ class Monitor(Observer):
                 is_last=is_last,
             )
         # With two optimizers, as in a GAN, one call's backward pass runs through another's ops.
+        # Until the first step is over, there is no telling how many the program has.
         self._tapes.close_call(tape, len(self._program.steps) > 1 or self._steps_before == 0)
         self._begin(tape if is_carried else None)
 
@@ -188,7 +201,7 @@ class Monitor(Observer):
             self.objects = CallObjects()
 
     def run_as_one_call(self, call: Callable[[], Any]) -> Any:
-        if self._is_in_library_step or private.running_gradient() is not None:
+        if self._is_in_library_step or private.running_grad_fn() is not None:
             return call()
         with replaced(self, "_is_in_library_step", True):
             try:
@@ -201,8 +214,10 @@ class Monitor(Observer):
     # The forward pass
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
-        is_outermost = not self.calling if self._class is None else self._is_first_of_class(module)
-        if not is_outermost or private.running_gradient() is not None or _is_traced():
+        is_outermost = (
+            not self.calling if self._module_class is None else self._is_first_of_class(module)
+        )
+        if not is_outermost or private.running_grad_fn() is not None or _is_traced():
             return self._run_module(call, module, args, kwargs)
         if self._level is WatchLevel.PROVEN_CLEAN:
             # The step that was not recorded has ended in an error, which the program has caught.
@@ -224,8 +239,8 @@ class Monitor(Observer):
 
     def _is_first_of_class(self, module: Module) -> bool:
         """Whether a module is of the class that `--module` names, and inside no other such."""
-        return type(module).__name__ == self._class and all(
-            type(outer).__name__ != self._class for outer in self.calling
+        return type(module).__name__ == self._module_class and all(
+            type(outer).__name__ != self._module_class for outer in self.calling
         )
 
     def _run_module(self, call: Any, module: Module, args: Any, kwargs: Any) -> Any:
@@ -239,12 +254,16 @@ class Monitor(Observer):
         return super().call_module(call, module, args, kwargs)
 
     def _before_outermost(self, module: Module, arguments: Any) -> None:
-        """End the call if this module begins the next, or drop what `--module` has no use for."""
+        """An outermost module is about to run. Decide whether a new call starts here.
+
+        With no optimizer to end a call, the second run of one module does. With `--module`, the
+        ops that came before the module are dropped, unless they may be part of a training step.
+        """
         if self._program.has_optimizer:
             if self._is_wanted or torch.is_grad_enabled():
                 return
         elif id(module) in self.objects.outermost:
-            # A NaN in its arguments is left for the call that made it to account for.
+            # If its arguments have a NaN, the call goes on, since its tape shows the origin.
             if self._are_finite(arguments):
                 self._end()
             return
@@ -256,21 +275,22 @@ class Monitor(Observer):
             return self.tape is None or Screen.of(t for _, t in named_tensors("", value)).is_finite
 
     def _after_outermost(self, module: Module, arguments: Any, result: Any) -> None:
-        """End the call if this was inference, or else wait for the backward pass."""
+        """An outermost module has returned. End the call, unless a backward pass is to follow."""
         has_optimizer = self._program.has_optimizer
+        # The usual training step, settled without a search of the result for its tensors.
         if has_optimizer and type(result) is torch.Tensor and result.requires_grad:
             self._reach(CallState.TRAINING)
             return
         returned = ReturnValue(result, self.objects.took_part)
         outputs = returned.tensors()
-        if has_optimizer and self._class is None and not _has_weights(module):
+        if has_optimizer and self._module_class is None and not _has_weights(module):
             # Between the steps of a training program, this is a transform of its data, or a loss.
             if any(tensor.requires_grad for tensor in outputs):
                 self._reach(CallState.TRAINING)
             return
         trains = _awaits_gradient(outputs) and (
             has_optimizer
-            or (module.training and self._class is None)
+            or (module.training and self._module_class is None)
             or any(tensor.requires_grad for _, tensor in named_tensors("", arguments))
         )
         self._reach(CallState.TRAINING if trains else CallState.FORWARD)
@@ -282,6 +302,7 @@ class Monitor(Observer):
     # The backward pass
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
+        # If no module has run, the forward pass was plain ops, so none of them was setup.
         if (tape := self.tape) is not None and tape.setup_end is None:
             tape.setup_end = 0
         self._reach(CallState.TRAINING)
@@ -291,7 +312,7 @@ class Monitor(Observer):
         return result
 
     def after_backward(self, losses: Any) -> None:
-        if private.running_gradient() is None and not _is_traced():
+        if private.running_grad_fn() is None and not _is_traced():
             self._measure(self._meter.after_backward, losses, self.objects)
 
     def on_scale(self, scale: torch.Tensor) -> None:
@@ -302,7 +323,8 @@ class Monitor(Observer):
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         if self.tape is not None and not self._program.has_optimizer:
-            # A module that has run was only tried out, and a checkpoint may yet be loaded.
+            # Training has not begun, so a rollback must keep all so far, and a checkpoint that is
+            # loaded next. The next module to run sets a new savepoint.
             self.tape.release_savepoint()
             self.objects.bindings.clear()
         self._program.add_optimizer(optimizer)
@@ -312,7 +334,7 @@ class Monitor(Observer):
         if isinstance(tape := self.tape, ChecksumTape):
             with self.internal_ops():
                 tape.treat_as_external(optimizer.state)
-        ends_call = not (has_closure or self._open_steps or private.running_gradient() is not None)
+        ends_call = not (has_closure or self._open_steps or private.running_grad_fn() is not None)
         self._open_steps += 1
         weights = self._measure(self._meter.before_step, optimizer, has_closure, self.objects)
         if weights is None or tape is None or self._level is WatchLevel.PROVEN_CLEAN:
@@ -369,10 +391,11 @@ class Monitor(Observer):
     def on_long_tape(self) -> None:
         assert self.tape is not None
         if get_worker_info() is not None:
+            # A data loader's worker is not recorded. See `TapeKeeper.start_in_fork`.
             self.mode.tape = None
             return
         awaits_step = self._state >= CallState.TRAINING and self._program.has_optimizer
-        is_in_a_pass = bool(self.calling) or private.running_gradient() is not None
+        is_in_a_pass = bool(self.calling) or private.running_grad_fn() is not None
         is_in_a_call = awaits_step or is_in_a_pass or self._is_in_library_step
         self._tapes.shorten(self.tape, is_in_a_call=is_in_a_call, is_wanted=self._is_wanted)
 
@@ -380,6 +403,7 @@ class Monitor(Observer):
         if not (self._program.options.stops_at_errors and self._is_wanted) or get_worker_info():
             raise error
         assert self.tape is not None
+        # If the user repairs the op at the prompt, the program goes on with the replay's outputs.
         repaired = self._tapes.end_at_failure(self.tape, error)
         outputs = facts.written_arguments(args, kwargs) or repaired
         count = len(private.schema_of(facts.op).returns)
@@ -400,4 +424,4 @@ def _awaits_gradient(outputs: Sequence[torch.Tensor]) -> bool:
     if torch.is_grad_enabled():
         return any(tensor.requires_grad for tensor in outputs)
     # The forward of a custom function, as a reentrant checkpoint is, runs with autograd off.
-    return not (private.has_forward_gradients() or torch.is_inference_mode_enabled())
+    return not (private.is_forward_ad_enabled() or torch.is_inference_mode_enabled())

@@ -29,7 +29,10 @@ LIBRARY_NAMERS: list[Callable[[CallObjects], ProgramNames]] = []
 def find_names(
     objects: CallObjects, leaves: Iterable[torch.Tensor], error: BaseException | None = None
 ) -> ProgramNames:
-    """Name things by their paths in the outermost modules, and else as the user's code does."""
+    """Name a call's modules and tensors as `state_dict` would, or else by the user's variables.
+
+    `leaves` are the tensors that got a gradient. The frames of `error` are searched for names too.
+    """
     scope = dict(_variables_in_scope(error))
     names = ProgramNames(
         locals={id(v): name for name, v in reversed(scope.items()) if isinstance(v, torch.Tensor)}
@@ -128,7 +131,10 @@ def _roots(objects: CallObjects, scope: Mapping[str, Any]) -> list[tuple[str, Mo
 
 
 def _variables_in_scope(error: BaseException | None) -> Iterator[tuple[str, Any]]:
-    """The variables of the user's frames, innermost last so that it wins."""
+    """The names and values of the user's globals and locals, on the stack and in a traceback.
+
+    The innermost frame comes last, so that its names win in a dict made from these.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(None)][::-1]
     frames += [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
     own = [frame for frame in frames if is_users(frame.f_code.co_filename)]

@@ -38,7 +38,8 @@ class _ThisThread(threading.local):
     adopt: Callable[[], Observer | None] = staticmethod(lambda: None)
 
     def __getattr__(self, name: str) -> Observer | None:
-        if private.running_gradient() is not None:
+        """Find the `observer` of a thread that has never had one set."""
+        if private.running_grad_fn() is not None:
             # One of autograd's own threads, which has the modes of the thread that it works for.
             modes = map(private.mode_at, range(private.mode_count()))
             return next((mode.listener for mode in modes if isinstance(mode, TapeMode)), None)
@@ -59,15 +60,16 @@ class CallObjects:
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
     #: A cache: by an outermost module's id, the ids of all its submodules.
     members: dict[int, set[int]] = dataclasses.field(default_factory=dict)
-    #: The names of the arguments that are to get a gradient, by their ids.
+    #: The names of the model's arguments that are leaves and require grad, by their ids.
     leaf_arguments: dict[int, str] = dataclasses.field(default_factory=dict)
     #: Each optimizer's groups of parameters with their settings, as its step found them.
     groups: dict[int, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
     #: By their parameters' ids, the gradients that a step took. The program may drop them after it.
     gradients: dict[int, torch.Tensor | None] = dataclasses.field(default_factory=dict)
-    #: Whether a loss scaler has scaled a loss, and has not taken a step since.
+    #: Whether a `GradScaler` has scaled a loss, and has since skipped its step or not yet taken it.
     is_scaled: bool = False
-    #: For a rollback: the dicts of buffers and of optimizer state by id, each with a first copy.
+    #: For a rollback: each `module._buffers` and each dict of optimizer state, by its id, with a
+    #: shallow copy from before the step. `self.mean = ...` changes such a dict, and is not an op.
     bindings: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def note_bindings(self, *mappings: Any) -> None:
@@ -87,7 +89,10 @@ class CallObjects:
         return CallObjects(self.modules, optimizers=self.optimizers)
 
     def variables(self) -> list[tuple[torch.Tensor, bool]]:
-        """Each parameter, buffer and piece of optimizer state, and whether it must be finite."""
+        """Each parameter, buffer and piece of optimizer state, and whether it is a parameter.
+
+        A parameter must be finite. The others may hold a mask or memory that is not yet filled.
+        """
         weights: list[Any] = []
         others: list[Any] = []
         for module in self.modules.values():
@@ -151,22 +156,25 @@ class Observer:
 
     @contextmanager
     def without_recording(self) -> Iterator[None]:
-        """A block of the program's own that stays off the tape. What it makes is external input."""
+        """A block whose ops are the program's but are not recorded, as when Keras makes weights.
+
+        To the tape, the tensors that it makes come from outside.
+        """
         with self.without_read_hooks(), replaced(self.mode, "tape", None):
             yield
 
     # What the hooks report
 
     def discard_setup(self) -> None:
-        """A library is about to begin a step, so all since the last call was only setup."""
+        """A library such as Keras is about to begin a step. The ops so far are no part of it."""
 
     def run_as_one_call(self, call: Callable[[], Any]) -> Any:
         """Run a library's step, such as Keras's. A call ends after it, and never within it."""
         return call()
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
-        """Run `call(module, *args, **kwargs)`, with the ops inside it put down to that module."""
-        if not self.calling and private.running_gradient() is None:
+        """Run `call(module, *args, **kwargs)`, and attribute the ops inside it to that module."""
+        if not self.calling and private.running_grad_fn() is None:
             self.on_outermost(module, args, kwargs)
         elif self.calling and self._is_helper(module):
             return call(module, *args, **kwargs)
@@ -234,8 +242,11 @@ class Observer:
         tape.opaque += returned.opaque
 
     def differentiate(self, backward: Callable[[], Any], losses: Any) -> Any:
-        """Mark the losses, and run `backward`, which is the program's backward pass from them."""
-        if self.tape is not None and private.running_gradient() is None:
+        """Run `backward`, the program's call of `backward()` or `autograd.grad()` on `losses`.
+
+        First they are marked on the tape: as `loss` if a scalar, and otherwise as `differentiated`.
+        """
+        if self.tape is not None and private.running_grad_fn() is None:
             with self.internal_ops():
                 for _, loss in named_tensors("", losses):
                     self.tape.mark("loss" if loss.numel() == 1 else "differentiated", loss)
@@ -248,7 +259,10 @@ class Observer:
         """The program has asked for `torch.compile`, and is going to run eagerly."""
 
     def on_read(self, tensor: torch.Tensor, method: str, caller: FrameType) -> None:
-        """Python is about to read a tensor by a method that is no op, such as `tolist`."""
+        """Python is about to read a tensor by a method that runs no op, such as `tolist`.
+
+        If the tensor has NaNs, watch whether they go to a function such as `np.nanmean`.
+        """
         if (tape := self.tape) is not None and not private.is_transforming():
             with self.internal_ops():
                 known = len(tape.nans_read)
@@ -259,8 +273,8 @@ class Observer:
                     )
 
     def on_gradients(self, gradients: Any) -> None:
-        """A backward pass has returned these, rather than adding them to the weights' own."""
-        if (tape := self.tape) is not None and private.running_gradient() is None:
+        """`torch.autograd.grad` has returned these gradients."""
+        if (tape := self.tape) is not None and private.running_grad_fn() is None:
             with self.internal_ops(), private.without_transforms():
                 for _, gradient in named_tensors("", gradients):
                     for part in filter(tape.made, plain_parts(private.unwrapped(gradient))):
@@ -273,7 +287,7 @@ class Observer:
             self.tape.mark("scale", scale)
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
-        """The program has made an optimizer."""
+        """The program has made an optimizer, or has added a group of parameters to one."""
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """An optimizer is about to take its step."""

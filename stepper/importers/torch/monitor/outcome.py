@@ -1,7 +1,7 @@
 """Decides, with one device sync, whether a recorded call is clean and so needs no replay.
 
 - `has_clean_outcome` screens what the call leaves behind: gradients, variables and other writes.
-- `RetainedValues` finds NaNs that are no results yet, in tensors that the program still holds.
+- `RetainedValues` finds NaNs in tensors that the program still holds, and may use in a later call.
 - `update_bounds` proves that an optimizer's step cannot overflow, so that it need not be recorded.
 """
 
@@ -34,12 +34,18 @@ from stepper.importers.torch.tensors import nan_or_posinf, plain_parts, unchange
 def has_clean_outcome(
     tape: Tape, objects: CallObjects, seen: WeakSet[Any], bounded: Sequence[torch.Tensor] = ()
 ) -> bool:
-    """Whether a call has no NaN or Inf that could matter. `bounded` is known to be finite.
+    """Whether a call has no NaN or Inf that could matter.
 
-    A weight that the call only reads is screened once in the life of the program. `seen` has the
-    storages that were, and is added to.
+    What the call leaves behind is added to the tape's three screens, all of which must be finite:
+
+    - `strict_results` gets the gradients, and the trained weights that were written or made.
+    - `results` gets what came from other ranks, and the writes to any other memory.
+    - `hiding_inputs` gets new buffers and optimizer state. Once in the life of the program, it also
+      gets each weight that is only read, and each written buffer if any of those is not finite.
+      `seen` has the storages that have had that one look, and is added to.
+
+    The `bounded` tensors are skipped, since `UpdateBounds.hold` tests them.
     """
-    # A mask's -Inf is a fault in what is `strict`, and may be none in what is `lenient`.
     strict = [part for leaf in tape.leaves.values() for part in plain_parts(leaf.grad)]
     lenient: list[torch.Tensor] = []
     written: list[ExternalInput] = []
@@ -89,7 +95,7 @@ def has_clean_outcome(
 
 
 class RetainedValues:
-    """The results of a tape's forward ops that the program still holds. Each is screened once."""
+    """The outputs of a tape's forward ops that the program still holds. Each is screened once."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -117,6 +123,7 @@ class RetainedValues:
         return bool(self._faulty)
 
     def _new_refs(self) -> Iterator[Ref]:
+        """The live float outputs, in memory that the tape made, of the ops since the last look."""
         events, known, seen = self._tape.events, self._tape.known, set[Key]()
         start, self._events_read = self._events_read, len(events)
         for event in events[start:]:
@@ -144,7 +151,7 @@ def screen_writes(screen: Screen, externals: Sequence[ExternalInput]) -> None:
 
 # Proving that an update cannot overflow
 
-_KNOWN = (optim.SGD, optim.Adam, optim.AdamW)
+_BOUNDED_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW)
 _form_of = attrgetter("dtype", "shape", "device")
 _LARGEST_VALUE = 1e9
 #: The least and the most of each setting.
@@ -160,15 +167,18 @@ _SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 class UpdateBounds(NamedTuple):
     """The magnitudes of all that an optimizer's step reads. Only `hold` costs a sync."""
 
+    #: The weights, gradients and optimizer state that were measured.
     tensors: list[Tensor]
+    #: The norms of gradients and momenta, the counts of steps, and each second moment's range.
     sizes: DeviceScalars
+    #: The norms of the weights.
     weights: DeviceScalars
 
     @property
     def hold(self) -> bool:
         """Whether the step is sure to leave its tensors finite."""
         sizes = self.sizes.values + self.weights.values
-        # Only the least of some squares, or a count of steps, can be below 0.
+        # No norm is negative, so the lower bound tests only second moments and counts of steps.
         return math.isfinite(sum(sizes)) and 0 <= min(sizes) <= max(sizes) <= _LARGEST_VALUE
 
 
@@ -179,7 +189,7 @@ def update_bounds(optimizer: optim.Optimizer, weights: Norms) -> UpdateBounds | 
     limits above, the largest number in a step of SGD or Adam is under 1e38, and nothing is divided
     by zero. `weights` has the norms of the parameters, which are measured already.
     """
-    if type(optimizer) not in _KNOWN or private.has_other_step_hooks(optimizer):
+    if type(optimizer) not in _BOUNDED_OPTIMIZERS or private.has_other_step_hooks(optimizer):
         return None
     groups, states = optimizer.param_groups, optimizer.state
     trained = [w for group in groups for w in group["params"] if w.grad is not None]

@@ -25,7 +25,12 @@ from stepper.importers.torch.traits import meaning
 
 
 def roll_back(tape: Tape, objects: CallObjects) -> None:
-    """Undo all since the tape's savepoint, and any earlier write that left a NaN or a +Inf."""
+    """Undo the step's writes and random draws, and any earlier write that left a NaN or a +Inf.
+
+    The step begins at the tape's savepoint, which the monitor sets when the first module with
+    state, or else the optimizer, runs. Outside the variables, two kinds of write are left alone:
+    a store such as `losses[step] = loss`, and a write to memory that is shared with numpy.
+    """
     for mapping, contents in objects.bindings.values():
         mapping.clear()
         mapping.update(contents)
@@ -38,8 +43,8 @@ def roll_back(tape: Tape, objects: CallObjects) -> None:
     with torch.inference_mode():
         for ref, before in reversed(tape.overwritten.items()):
             now = ref[0]() if layout_in(ref) is None else current_value(ref)
-            is_result = ref[0] not in variables and (ref[0] in stored or _is_shared(ref[0]))
-            if isinstance(now, torch.Tensor) and not is_result:
+            stays = ref[0] not in variables and (ref[0] in stored or _is_shared(ref[0]))
+            if isinstance(now, torch.Tensor) and not stays:
                 write(now, before)
         _undo_nonfinite_writes(tape, variables)
         tape.rewind_generators(tape.call_start)
@@ -53,7 +58,7 @@ def _stored_to(tape: Tape) -> set[Key]:
 
 
 def _restore_data(tape: Tape) -> None:
-    """Give back their memory to the weights that the step has updated by assigning to `.data`."""
+    """Undo `weight.data = ...`, which points a weight at new memory and writes to none."""
     for external in reversed(tape.externals) if tape.known_at_savepoint is not None else ():
         weight, key = external.tensor, ref_of(external.tensor)[0]
         is_replaced = (
@@ -66,7 +71,10 @@ def _restore_data(tape: Tape) -> None:
 
 
 def _undo_nonfinite_writes(tape: Tape, variables: set[Key]) -> None:
-    """The fault may lie between two steps, as in a moving average, or in a program with none."""
+    """Undo each write on the tape that left a new NaN or +Inf, also one before the savepoint.
+
+    The fault may lie between two steps, as in a moving average, or in a program with no step.
+    """
     for external in reversed(tape.externals):
         is_variable = external.ref[0] in variables
         if not is_variable and _is_shared(external.ref[0]):

@@ -27,7 +27,7 @@ from stepper.importers.torch.structures import named_tensors
 from stepper.text import abridged, unique
 from stepper.training import StepStats
 
-# Calls that the prompt skips are measured for this share of the time, saved up to 0.1 s.
+# Measuring the calls that the prompt skips may take 1% of the time, and at most 0.1 s in a burst.
 _SHARE_OF_TIME, _MOST_SECONDS = 0.01, 0.1
 #: What says which weights are trained: an optimizer or, where there is none, an outermost module.
 WeightOwner: TypeAlias = Optimizer | Module
@@ -166,13 +166,14 @@ class StepMeter:
         self._groups = groups
         #: By the owner's id. Gradients wait here for their optimizer's step, in whichever call.
         self._gradients: dict[int, _WeightNorms] = {}
-        self._has_read = self._follows_a_gap = False
+        #: Whether any step has been measured, and whether any has gone unmeasured since then.
+        self._has_measured = self._follows_a_gap = False
         self.begin(True)
 
     def begin(self, is_on: bool) -> None:
         """Start on the next call, which is to be measured or not."""
         if not is_on:
-            self._follows_a_gap, self._gradients = self._has_read, {}
+            self._follows_a_gap, self._gradients = self._has_measured, {}
             self._weights.clear()
             return
         #: Whether a loss scaler has skipped this call's step.
@@ -183,7 +184,8 @@ class StepMeter:
         self._loss: Tensor | None = None
         self._loss_value: DeviceScalars | None = None
         self._scale: DeviceScalars | None = None
-        self._uses_line_search = self._has_first_point = False
+        #: L-BFGS runs many backward passes in one step, and only the first is measured.
+        self._uses_line_search = self._ignores_backward = False
 
     def on_scale(self, scale: Tensor) -> None:
         """The losses that are differentiated from now on have been multiplied by this."""
@@ -191,9 +193,9 @@ class StepMeter:
 
     def after_backward(self, losses: Any, objects: CallObjects) -> None:
         """Measure the gradients now, since clipping would hide their growth."""
-        if self._has_first_point:
+        if self._ignores_backward:
             return
-        self._has_first_point = self._uses_line_search
+        self._ignores_backward = self._uses_line_search
         self._add_losses(losses)
         self._gradients = {key: m for key, m in self._gradients.items() if key in self._stepped}
         optimizers = self._groups.optimizers()
@@ -223,11 +225,10 @@ class StepMeter:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool, objects: CallObjects) -> Norms:
         """Measure what an optimizer is about to change. Returns its weights' norms."""
-        # L-BFGS evaluates many points in one step, and only the first is measured.
         self._uses_line_search |= isinstance(optimizer, LBFGS)
         if not has_closure:
             self._stepped.add(id(optimizer))
-            if id(optimizer) not in self._gradients or private.running_gradient() is not None:
+            if id(optimizer) not in self._gradients or private.running_grad_fn() is not None:
                 self._measure_gradients(optimizer, objects, None)
         return self.measure_weights(optimizer)
 
@@ -262,7 +263,7 @@ class StepMeter:
             return None
         if self._loss_value is not None:
             stats.loss = self._loss_value.values[0] / _value(self._scale)
-        self._has_read = True
+        self._has_measured = True
         return stats
 
 

@@ -3,8 +3,8 @@
 A tape normally holds one call. There are three exceptions:
 
 - One that grows too long is screened and dropped early, as a *piece*, so that memory stays flat.
-- One whose ops left a NaN that is no result yet is *carried over* into the next call, since only
-  it can say where that NaN came from.
+- One whose results are finite, but which made a NaN that the program still holds, is *carried
+  over*: the next call is recorded on it too. If that call uses the NaN, its origin is on the tape.
 - One whose last op has *failed* is handed over at once if there is a prompt, while the program
   still waits for that op's result.
 """
@@ -41,7 +41,7 @@ from stepper.training import StepStats
 
 # Between calls, a tape this long is screened and dropped.
 _MAX_EVENTS, _MAX_BYTES = 20_000, 256 << 20
-# Any tape is, at this length: a step of several hundred micro-batches, say.
+# Within a call, only a tape this long is: a step of several hundred micro-batches, say.
 _MAX_EVENTS_IN_A_CALL = 400_000
 
 
@@ -81,7 +81,10 @@ class TapeKeeper:
         self.has_pieces = False
         #: The error of the last op that was handed over as failed.
         self.shown_error: Exception | None = None
-        self._is_carried = self._follows_a_repair = False
+        #: Whether the current tape holds the call before too.
+        self._is_carried = False
+        #: Whether it holds the rest of a call in which the user has repaired a failed op.
+        self._follows_a_repair = False
         #: The ops of the call before, if this call may hold their gradients.
         self._earlier_ops: list[Any] = []
 
@@ -91,7 +94,11 @@ class TapeKeeper:
         self._observer.mode.tape = carried or self._new_tape()
 
     def start_in_fork(self) -> None:
-        """Have the monitor called at the first op, when a data loader's worker can be told."""
+        """In a new fork, set `max_events` to 0, so that the first op calls `on_long_tape`.
+
+        The monitor stops recording there if the process is a data loader's worker. At the time of
+        the fork, `get_worker_info` cannot say so yet.
+        """
         self.has_pieces = False
         if (tape := self._observer.tape) is not None:
             tape.max_events = 0
@@ -122,7 +129,7 @@ class TapeKeeper:
         return has_clean_outcome(tape, self._observer.objects, self._program.seen_weights, bounded)
 
     def _must_carry(self, tape: Tape) -> bool:
-        """Whether a later call may meet a NaN that only this clean tape can account for."""
+        """Whether to carry a clean tape over, because the program holds a NaN that it made."""
         return self._may_carry(tape) and self._retained.have_nonfinite()
 
     def _may_carry(self, tape: Tape) -> bool:
@@ -135,6 +142,7 @@ class TapeKeeper:
     def shorten(self, tape: Tape, *, is_in_a_call: bool, is_wanted: bool) -> None:
         """Deal with a tape that has passed its limits. Within a call, the limits are raised."""
         if not tape.max_events:
+            # `start_in_fork` set that, and this process is no data loader's worker.
             tape.max_events = _MAX_EVENTS
         elif is_in_a_call and len(tape.events) < _MAX_EVENTS_IN_A_CALL:
             tape.max_events, tape.max_bytes = len(tape.events) + 1000, tape.held_bytes + _MAX_BYTES
@@ -142,12 +150,15 @@ class TapeKeeper:
             self.drop_piece(tape, is_wanted)
 
     def drop_piece(self, tape: Tape, is_wanted: bool) -> None:
-        """Screen a tape and start a new one. If `is_wanted`, one that is suspect is handed over."""
+        """Screen a tape and start a new one, without ending the call.
+
+        If `is_wanted`, the old tape is handed over when it is not clean or `diff` needs it.
+        """
         with self._observer.internal_ops():
             is_clean = self._screen(tape)
             may_grow = len(tape.events) < _MAX_EVENTS_IN_A_CALL
             if is_clean and may_grow and self._retained.have_nonfinite():
-                # That NaN is no result yet, and only this tape can say where it came from.
+                # The program may yet use that NaN, and only this tape shows its origin.
                 tape.max_events = 2 * len(tape.events)
                 tape.max_bytes = 2 * tape.held_bytes + _MAX_BYTES
                 return
@@ -211,7 +222,10 @@ class TapeKeeper:
         rejected: RejectedCall | None = None,
         stats: StepStats | None = None,
     ) -> Any:
-        """Give a tape to the driver as a `Step`, whose graph is built only if it is opened."""
+        """Give a tape to `check`, the prompt or `diff` as a `Step`. It gets a graph only if opened.
+
+        For a `failed` extent, returns the outputs of the failed op once the user has repaired it.
+        """
         objects, has_failed = self._observer.objects, extent == "failed"
         is_scaled, sessions = objects.is_scaled, list[Session]()
 
@@ -309,7 +323,10 @@ def rank() -> int | None:
 
 
 def wait_for_the_others(was_received: bool) -> None:
-    """Having shown a finding, give the other ranks time to show theirs."""
+    """Having shown a finding, give the other ranks time to show theirs.
+
+    `was_received` says that this rank's NaN came from another rank, through a collective.
+    """
     if rank() is None:
         return
     # The store goes when the rank that serves it does, and then there is nothing to wait for.

@@ -71,14 +71,16 @@ class RecordedBackend(ReplayBackend, TorchValues):
                 error.op.compute = cannot_replay(error.reason)
 
     def _keep_faulty_nans(self, zeroings: Sequence[Node]) -> None:
-        """Replay once, and let these nodes take out only the NaNs that stand for a missing metric.
+        """Replay once, and switch off each of these nodes that would hide a real fault.
 
-        The program may also print or save an array that it gives to `np.nanmean`, unseen. So a NaN
-        from any other source, or one that went through a module, stays a result.
+        They zero the NaNs that the program gave to a function such as `np.nanmean`. That is right
+        for a missing metric, such as the 0 / 0 of a class with no samples. But the program may also
+        print or save the array, unseen. So a NaN from any other source, or one that went through a
+        module, stays a result.
         """
         before, faulty = upstream(zeroings), set[Tensor]()
 
-        def sort(frame: Frame, node: Node) -> bool:
+        def note_faulty(frame: Frame, node: Node) -> bool:
             for tensor in node.outputs if node in before else ():
                 if self.all_finite(frame.value(tensor)):
                     continue
@@ -91,7 +93,7 @@ class RecordedBackend(ReplayBackend, TorchValues):
             return False
 
         with suppress(OpError):
-            Session(self).start().trial(muted=True).advance(sort)
+            Session(self).start().trial(muted=True).advance(note_faulty)
         for node in zeroings:
             if node.inputs[0] in faulty:
                 node.compute = identity

@@ -1,4 +1,10 @@
-"""Builds an ordinary graph from a tape."""
+"""Builds an ordinary graph from a tape, in one pass over its events.
+
+An external input becomes a variable if it is a parameter, a buffer or optimizer state, and
+otherwise a placeholder. An op becomes a node, whose inputs `TapeMemory` finds from its `Ref`s. A
+mark names a tensor, or makes it an output or a result. At the end each changed variable gets an
+update, and the nodes of setup that nothing needs are dropped.
+"""
 
 from __future__ import annotations
 
@@ -67,12 +73,14 @@ class TapeBuilder:
         self.fingerprints: dict[Tensor, torch.Tensor | None] = {}
         #: The op that gave each tensor, and which of its results that was.
         self.made_by: dict[Tensor, tuple[TapeEntry, Ref]] = {}
-        #: The nodes that take out of a result the NaNs which numpy was seen to skip.
+        #: The nodes that zero the NaNs which the program gave to a function like `np.nanmean`.
         self.skipped_nans: list[Node] = []
+        #: The node of the op whose error ended the call.
         self.failed: Node | None = None
         self._recording = recording
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
+        #: The names of the marked arguments, and `loss` for each loss.
         self._arguments: dict[Tensor, str] = {}
         self._last_read: Node | None = None
         self._last_place: Any = None
@@ -82,16 +90,16 @@ class TapeBuilder:
         self._build()
 
     def _build(self) -> None:
-        tape, first_node = self._recording.tape, 0
+        tape, setup_nodes = self._recording.tape, 0
         events = self._recording.events()
         named_at = last_writes(events, self.memory.named_by_key, tape.gradients_used_at)
         for position, event in enumerate(events):
             if position == tape.setup_end:
-                first_node = len(self.memory.nodes)
+                setup_nodes = len(self.memory.nodes)
             if isinstance(event, ExternalInput):
                 self.memory.add_external(event)
             elif isinstance(event, TapeMark):
-                self._mark(event)
+                self._add_mark(event)
             elif event is not None:
                 self._add_entry(event)
                 self._last_place = event.place
@@ -103,14 +111,15 @@ class TapeBuilder:
             self.memory.add_updates()
         self.memory.results += gradients_as_used(self._gradients, self.memory.nodes)
         if not self._recording.has_own_outputs:
-            # What the call itself has made may yet be masked, just after it ends.
+            # Only of setup's nodes: the program may yet mask what the call itself has made.
             self.memory.results += retained_finite_values(
-                self.memory, self.memory.nodes[:first_node]
+                self.memory, self.memory.nodes[:setup_nodes]
             )
         if self._last_read is not None and self._recording.is_cut_short:
+            # The program may have ended because of this test, as after `assert x.isfinite().all()`.
             self.memory.results += values_tested_by(self._last_read)
         self._finish(
-            first_node,
+            setup_nodes,
             from_skipped_steps(
                 self.memory, self._recording.scaler_overflows, self.graph.loss_scale
             ),
@@ -118,7 +127,7 @@ class TapeBuilder:
 
     # Events
 
-    def _mark(self, mark: TapeMark) -> None:
+    def _add_mark(self, mark: TapeMark) -> None:
         self.memory.where = (
             {"trace": self._recording.locate(mark.place)[0]} if mark.kind == "read" else {}
         )
@@ -141,6 +150,7 @@ class TapeBuilder:
         elif mark.kind == "gradient":
             self._gradients.append(tensor)
         else:
+            # It is an `output`, a `loss` or `differentiated`. A named output is a gradient.
             if mark.name:
                 tensor = self.memory.alias(tensor, mark.name)
             tensor.may_hold_mask &= mark.kind != "loss" and not mark.name
@@ -208,7 +218,7 @@ class TapeBuilder:
                 )
             return
         refs = [*results.values(), *written]
-        examples: list[Any] = [layout_in(ref) or _like(ref) for ref in refs]
+        examples: list[Any] = [layout_in(ref) or _stand_in(ref) for ref in refs]
         if entry.error is not None and not written:
             results = dict.fromkeys(range(len(private.schema_of(facts.op).returns)), ())
             examples = [None] * len(results)
@@ -264,14 +274,15 @@ class TapeBuilder:
 
     # The finished graph
 
-    def _finish(self, first_node: int, scaler_overflows: set[Tensor]) -> None:
-        """Fill the graph with the nodes from `first_node` on, and those of setup that matter."""
+    def _finish(self, setup_nodes: int, scaler_overflows: set[Tensor]) -> None:
+        """Fill the graph. Of the first `setup_nodes` nodes, only those that are needed stay."""
         graph = self.graph
+        # What Python read during setup is among the results too.
         results = [t for t in dict.fromkeys(self.memory.results) if t not in scaler_overflows]
         own = [
-            node for node in self.memory.nodes[first_node:] if node.role in (Role.OP, Role.EFFECT)
+            node for node in self.memory.nodes[setup_nodes:] if node.role in (Role.OP, Role.EFFECT)
         ]
-        # What Python read while it set up is a result too, but the call does not wait for it.
+        # A model's graph keeps all its variables, even those that this call did not use.
         sources = (
             [*self._arguments, *self.memory.starts.values()]
             if self._recording.is_model_graph
@@ -311,12 +322,12 @@ class TapeBuilder:
                 tensor.node.name += "_1"
         if self.graph.is_recording:
             name_by_call(self._calls)
-        # The program's own names get first pick.
+        # Inputs and variables are named first, so that in a clash it is an op that gets a suffix.
         for node in sorted(nodes, key=lambda node: bool(node.computed_by) or node.op == "view"):
             assign_name(node, self.graph)
 
 
-def _like(ref: Ref) -> torch.Tensor | None:
+def _stand_in(ref: Ref) -> torch.Tensor | None:
     """A stand-in for a tensor that is not dense, if the tensor is still there to say what it is."""
     tensor = ref[0]()
     return tensor.detach() if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
@@ -365,11 +376,12 @@ class OpLocator:
     def enter(self, entry: TapeEntry) -> dict[str, Any]:
         """Go on to the next op. Returns the fields of its node that say where it is."""
         first, last = entry.number - 1, self._last
-        # Each level of `torch.func.grad` takes a number. Those after a write may be that write's.
+        # An op owns all the numbers since the last op, as each level of `torch.func.grad` takes
+        # one. But an in-place op can take more after it has run, so the next owns only its own.
         if last and not last.facts.writes and entry.number - last.number <= _MOST_LEVELS:
             first = min(first, last.number)
         self._last, self._numbers = entry, range(first, entry.number)
-        return self._of(entry)
+        return self._where(entry)
 
     def note(self, entry: TapeEntry, node: Node) -> None:
         """Remember an op's node under its sequence numbers, for its backward ops to find."""
@@ -377,7 +389,8 @@ class OpLocator:
             # The gradient of a gradient belongs to the same forward op.
             self._forward.setdefault(number, node.forward or node)
 
-    def _of(self, entry: TapeEntry) -> dict[str, Any]:
+    def _where(self, entry: TapeEntry) -> dict[str, Any]:
+        """A node's `trace` and `module` and, for an op of the backward pass, its `forward` node."""
         trace, module = self._recording.locate(entry.place)
         if module is None:
             layer, _ = read_markers(trace)
@@ -397,13 +410,13 @@ class OpLocator:
                 return self._forward[earlier]
             if (entry := self._recording.earlier_ops.get(earlier)) is not None:
                 name, op = f"{entry.facts.name.strip('_')} of the call before", entry.facts.op
-                where = self._of(entry._replace(gradient_of=None))
+                where = self._where(entry._replace(gradient_of=None))
                 return Node(name, ops.full_name(op), meaning=ops.meaning(op), **where)
         return None
 
 
 def name_by_call(calls: Sequence[tuple[Any, Node]]) -> None:
-    """Where torch ran several ops for one call, such as `linear`, the last one takes that name."""
+    """Where one Python call such as `F.linear` ran several ops, name the last after that call."""
     for (place, _), group in groupby(calls, key=itemgetter(0)):
         nodes, called = [node for _, node in group], called_in(place).strip("_")
         is_composite = hasattr(torch.ops.aten, called) and all(
@@ -428,7 +441,7 @@ def meaning_of(entry: TapeEntry) -> str:
 
 
 def generator_digest(entry: TapeEntry) -> dict[str, str]:
-    """For an op that drew random numbers, the attribute that tells its generator's states apart."""
+    """For an op that drew random numbers, a node attribute with a hash of its generator's state."""
     # Attention counts as random even where it drops nothing.
     names = entry.facts.argument_names
     is_idle = "dropout_p" in names and not attributes(entry).get("dropout_p")

@@ -59,8 +59,8 @@ class _Provenance(NamedTuple):
         return ValueOrigin(op, str(line or ""), self.draw, self.is_carried)
 
 
-#: Of any value that the weights or a backward pass had a part in.
-_CARRIED = _Provenance(None, (), is_carried=True)
+#: The provenance of any value that was computed from the weights, or in a backward pass.
+_FROM_MODEL = _Provenance(None, (), is_carried=True)
 #: By storage. It outlives the tapes, and each entry goes with its memory.
 _provenances: WeakKeyDictionary[Any, _Provenance] = WeakKeyDictionary()
 
@@ -71,6 +71,7 @@ class ChecksumTape(Tape):
     def __init__(self, checks_ops: bool) -> None:
         super().__init__(is_verified=True)
         self._checks_ops = checks_ops
+        #: The ids of the modules and the optimizer states whose tensors have been looked up.
         self._modules: set[int] = set()
         self._states: set[int] = set()
         #: The ids of the variables that were made before the call began, until it uses them.
@@ -78,6 +79,7 @@ class ChecksumTape(Tape):
         #: The memory in which a loss scaler keeps its scale, which is no result.
         self.scales: set[Key] = set()
         self._buffers: dict[int, torch.Tensor] = {}
+        #: The checksums of the outputs and losses, and of what Python read, in order.
         self.outputs: list[int] = []
         self.reads: list[int] = []
         self.provenances: dict[ExternalInput, _Provenance] = {}
@@ -96,7 +98,7 @@ class ChecksumTape(Tape):
         if module is not None and id(module) not in self._modules:
             self._modules.add(id(module))
             self._buffers |= {
-                id(b): b for b in module.buffers() if not (is_lazy(b) or _is_carried(b))
+                id(b): b for b in module.buffers() if not (is_lazy(b) or _is_from_model(b))
             }
         return super().run(facts, args, kwargs, module)
 
@@ -184,22 +186,23 @@ def _provenance_of(entry: TapeEntry, taken: list[torch.Tensor], draw: int | None
     draws = draw is not None
     if facts.writes and (draws or traits.plain_name(facts.name) in _OVERWRITING):
         whole = is_dense(taken[0]) and taken[0].nbytes == taken[0].untyped_storage().nbytes()
+        # If all of the first argument is overwritten, what it held is no source of the result.
         taken = taken[whole:]
     earlier = [
         provenance for storage in _storages(taken) if (provenance := _provenances.get(storage))
     ]
     uses_weight = is_in_model and any(type(tensor) is Parameter for tensor in taken)
-    if uses_weight or entry.gradient_of is not None or _CARRIED in earlier:
-        return _CARRIED
+    if uses_weight or entry.gradient_of is not None or _FROM_MODEL in earlier:
+        return _FROM_MODEL
     if draws:
         return _Provenance(facts.op, entry.place, draw)
     drawn = (provenance for provenance in earlier if provenance.draw is not None)
     return next(drawn, None) or _Provenance(facts.op, entry.place)
 
 
-def _is_carried(tensor: torch.Tensor) -> bool:
+def _is_from_model(tensor: torch.Tensor) -> bool:
     """Whether the model computed a tensor, so that it holds the rounding of an earlier call."""
-    return _CARRIED in map(_provenances.get, _storages(plain_parts(tensor)))
+    return _FROM_MODEL in map(_provenances.get, _storages(plain_parts(tensor)))
 
 
 def _note(tensors: Iterable[torch.Tensor], provenance: _Provenance) -> None:
@@ -243,7 +246,7 @@ class TapeChecksums:
         changed += [now for external in externals for _, now in written_parts(external)]
         # Such as an optimizer's first state. A weight that no call has touched is no result.
         changed += [
-            tensor for tensor, _ in self.variables() if tape.made(tensor) and _is_carried(tensor)
+            tensor for tensor, _ in self.variables() if tape.made(tensor) and _is_from_model(tensor)
         ]
         updates = {ref_of(tensor): tensor for tensor in changed}.values()
         return ResultChecksums(

@@ -41,7 +41,7 @@ _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.qui
 
 
 def ref_of(tensor: Tensor) -> Ref:
-    """The `Ref` of a tensor. One with no storage of its own, such as a sparse one, is its key."""
+    """The `Ref` of a tensor. If it has no storage, as when sparse, that is `(weakref(tensor),)`."""
     try:
         return (
             weak(tensor.untyped_storage()),
@@ -106,22 +106,33 @@ class TapeEntry(NamedTuple):
     #: Where it was called: a `Stack` or, in an exported program, the fx node's metadata.
     place: Any
     module: torch.nn.Module | None
-    #: Autograd's next sequence number and, in a backward pass, that of the forward op.
+    #: Autograd's next sequence number. If this op got a `grad_fn`, that one's is `number - 1`.
     number: int
+    #: In a backward pass, the sequence number of the running `grad_fn`, which identifies the
+    #: forward op. It is None in a forward pass.
     gradient_of: int | None
     has_grad_enabled: bool
-    #: The generator that it drew from, and that one's state before.
+    #: For a random op, its generator and the state that this had before the op.
     draw: tuple[GeneratorStore, Tensor] | None
     #: By name, the arguments that the op may have resized, such as `out`, as they were afterwards.
     outs: Any = None
-    #: On a verified tape: its results' fingerprints, and what an op such as `empty` gave.
+    #: If the tape keeps fingerprints, those of the op's outputs.
     fingerprints: dict[Ref, Tensor | None] | None = None
+    #: On such a tape, a copy of the uninitialized memory that an op such as `empty` gave.
     garbage: Tensor | None = None
     error: Exception | None = None
 
 
 class TapeMark(NamedTuple):
-    """Something that Python did with a tensor, at this point of the tape."""
+    """Something that Python did with a tensor, at this point of the tape. The kinds are:
+
+    - `argument`: it was passed to an outermost module, or to the function being recorded.
+    - `output`, `attribute`: it was returned, or is an attribute of an object that was.
+    - `loss`, `differentiated`: a backward pass started from it, and it is a scalar, or is not.
+    - `gradient`: `torch.autograd.grad` returned it.
+    - `read`: Python took its numbers by a method that runs no op, such as `tolist`.
+    - `scale`: a `GradScaler` multiplied a loss by it.
+    """
 
     kind: Literal[
         "argument", "output", "attribute", "loss", "differentiated", "gradient", "read", "scale"
@@ -169,6 +180,7 @@ def written_refs(entry: TapeEntry) -> list[Any]:
 #: object and then a position in its bytecode. The stack of an op that autograd runs is empty.
 Stack: TypeAlias = tuple[CodeType | int, ...]
 
+# Whose code a frame runs. Plumbing, such as stepper's own hooks, is never shown.
 _PLUMBING, _TORCH, _LIBRARY, _USER = range(4)
 
 

@@ -112,11 +112,13 @@ class TapeMemory(NodeFactory):
         self.nodes: list[Node] = []
         self.storages: dict[Key, StorageState] = {}
         self.feeds: dict[Tensor, Value] = {}
-        #: Each variable's name and first value, and its tensor by its name.
+        #: For each of the graph's variables, the program's tensor and its value before the call.
         self.variables: dict[State, tuple[NamedTensor, Value]] = {}
+        #: By a variable's name, the graph's tensor for its value before the call.
         self.starts: dict[str, Tensor] = {}
-        #: By a tensor's name, its last value if the call changed it, and a gradient's first value.
+        #: By a variable's or a gradient's name, its last value, if the call made or changed it.
         self.ends: dict[str, Tensor] = {}
+        #: By a gradient's name, what `.grad` held before the call.
         self.old_gradients: dict[str, Tensor] = {}
         #: The memory that each input and each variable stands for.
         self.externals: dict[Tensor, ExternalInput] = {}
@@ -166,6 +168,7 @@ class TapeMemory(NodeFactory):
                     # Writes of the same values to other elements make another node.
                     node.attrs = {"places": [[p.offset, *p.strides] for p, _ in pieces if p]}
                 node.forward = inputs[-1].node.forward if inputs else None
+                # A view with no gaps replaces its pieces, so that the next read has fewer inputs.
                 if layout.covers(layout._replace(shape=(1,), strides=(1,))) and len(pieces) > 1:
                     storage.write(layout, node.outputs[0])
                 storage.views[layout] = node.outputs[0]

@@ -30,7 +30,7 @@ class NamedTensor(NamedTuple):
     tensor: torch.Tensor
     kind: Literal["parameter", "buffer", "state", "gradient"]
     module: str = ""
-    #: The tensor that the module holds under this name at the end, if that is another.
+    #: What the module holds under this name after the call, as `self.mean = ...` may replace it.
     successor: torch.Tensor | None = None
     #: For a gradient or an optimizer's state: the parameter's name, and the key, such as `exp_avg`.
     owner: str = ""
@@ -69,7 +69,10 @@ class RejectedCall(NamedTuple):
 
 
 def rejected_call_in(error: BaseException | None, tape: Tape) -> RejectedCall | None:
-    """If torch raised an error outside any op, the innermost public function that had tensors."""
+    """The call that torch rejected, if it raised this error outside any op.
+
+    That is the innermost public function of torch's in the traceback that was given tensors.
+    """
     if not isinstance(error, _ARGUMENT_ERRORS) or tape.has_failed_with(error):
         return None
     stack = traceback.walk_tb(error.__traceback__)
@@ -118,13 +121,17 @@ class TapeRecording:
     copies_memory: bool = False
     #: Whether the graph stands for a model, to be run on other inputs and with new random numbers.
     is_model_graph: bool = False
-    #: Whether only the marked outputs are the graph's, and not its losses and what was read too.
+    #: Whether the graph's outputs are just what a function returned, as with `st.record`. In a
+    #: watched program, the losses are outputs too.
     has_own_outputs: bool = False
     #: From an op's `place`, its source lines and, if the place says so, its module's path.
     locate: Callable[[Any], tuple[Sequence[SourceLine], str | None]] = _locate
 
     def events(self) -> list[Any]:
-        """The events up to the op whose error ended the call. One that was caught is None."""
+        """The tape's events, up to the op whose error ended the call if there is one.
+
+        An op whose error the program caught becomes None, so that positions stay as on the tape.
+        """
         events: list[Any] = []
         for event in self.tape.events:
             event = TapeEntry(*event) if type(event) is tuple else event

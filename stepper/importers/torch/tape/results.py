@@ -64,8 +64,8 @@ def gradients_as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> lis
 def retained_finite_values(memory: TapeMemory, nodes: Sequence[Node]) -> list[Tensor]:
     """These nodes' finite outputs that the program still holds and no op has used.
 
-    They are results, as a list of predictions is. If an op before one hid a NaN, no later call
-    could find out.
+    They count as results, as a list of predictions does. An op may have hidden a NaN on the way
+    to one, as `argmax` can, and a later call would see only the finite value.
     """
     unused = set(nodes) - {tensor.node for node in memory.nodes for tensor in node.inputs}
     retained = []

@@ -1,4 +1,4 @@
-"""The tape: each op that ran, with all that it takes to run it again, and no value that it gave.
+"""The tape: each op that ran, with all that it takes to run it again. Outputs are not kept.
 
 Memory that the tape did not make is held, and what an op is about to overwrite there is copied
 first. So a replay can start from the values that the call began with.
@@ -48,7 +48,7 @@ _PLAIN = {int, float, bool, type(None)}
 class Tape:
     """The record of one call.
 
-    With `is_verified`, it keeps a fingerprint of each op's result, so that a replay can be checked
+    With `is_verified`, it keeps a fingerprint of each op's output, so that a replay can be checked
     against the real run. `locate` says where the op that is being recorded was called.
     """
 
@@ -61,8 +61,8 @@ class Tape:
         self.setup_end: int | None = None
         #: The first event of the latest call, which is not 0 if the tape was carried over.
         self.call_start = 0
-        #: While a savepoint is set: the storages that existed then, and what each part of them
-        #: held before it was first overwritten.
+        #: A savepoint is where a rollback returns to. While one is set: the storages that existed
+        #: then, and what each part of them held before it was first overwritten after it.
         self.known_at_savepoint: set[Key] | None = None
         self.overwritten: dict[Ref, Tensor] = {}
         #: The event at which the gradients had been applied. Later ops may clear or reuse them.
@@ -76,14 +76,16 @@ class Tape:
         self.max_events = self.max_bytes = sys.maxsize
         #: The tensors that were given a gradient, by their ids.
         self.leaves: dict[int, Tensor] = {}
-        #: The inputs of the ops that can hide a NaN.
+        #: Values whose NaN or Inf may be harmless, so that it only calls for a replay. Most are the
+        #: inputs of ops that can hide one.
         self.hiding_inputs = Screen()
-        #: The results that may hold a mask's -Inf, and those that may not: losses and gradients.
+        #: Results in which a NaN is a fault, but an Inf may be a mask, as in returned logits.
         self.results = Screen()
+        #: Results in which an Inf is a fault too: losses, gradients and trained weights.
         self.strict_results = Screen()
         #: The NaNs that Python has read. They are results too, unless numpy skips them.
         self.nans_read: list[NansRead] = []
-        #: The returned objects that could not be looked into.
+        #: The returned objects that could not be searched for tensors.
         self.opaque: list[str] = []
 
     def ref(self, tensor: Tensor) -> Ref:
@@ -173,7 +175,11 @@ class Tape:
         kwargs: Mapping[str, Any],
         module: torch.nn.Module | None,
     ) -> Any:
-        """Run an op, and note it. This is the cost of watching, so it is written for speed."""
+        """Run an op, and append its entry. Every op comes through here, so it is written for speed.
+
+        `module` is the innermost module that is running.
+        """
+        # `noted` and `named` are `args` and `kwargs` with a `Ref` in place of each tensor.
         noted = [*args]
         for position, value in enumerate(args):
             if type(value) not in _PLAIN:
@@ -187,8 +193,8 @@ class Tape:
         )
         draw = None if facts.is_simple else self._prepare(facts, args, kwargs, noted, named)
         gradient_of = None
-        if (gradient := private.running_gradient()) is not None:
-            gradient_of = self._number_of(gradient)
+        if (grad_fn := private.running_grad_fn()) is not None:
+            gradient_of = self._number_of(grad_fn)
         number, has_grad_enabled = private.next_sequence_number(), torch.is_grad_enabled()
         # The fields of a `TapeEntry`. The result, at index 3, is filled in below.
         entry = [
@@ -222,16 +228,17 @@ class Tape:
 
     def can_omit_detach(self, tensor: Tensor) -> bool:
         """Whether a `detach` need not be recorded. Autograd runs many that change nothing."""
-        if (gradient := private.running_gradient()) is None or tensor.layout is not torch.strided:
+        if (grad_fn := private.running_grad_fn()) is None or tensor.layout is not torch.strided:
             return False
-        self._number_of(gradient)
+        # For its side effect: this may be the only op that accumulates into a leaf.
+        self._number_of(grad_fn)
         return not tensor.is_nested and weak(tensor.untyped_storage()) in self.known
 
-    def _number_of(self, gradient: Any) -> int:
-        """Autograd's number for a running node. If it fills a leaf's gradient, that is noted."""
-        number: int = private.sequence_number_of(gradient)
-        if number == private.ACCUMULATION and hasattr(gradient, "variable"):
-            self.leaves[id(gradient.variable)] = gradient.variable
+    def _number_of(self, grad_fn: Any) -> int:
+        """A `grad_fn`'s sequence number. If it fills a leaf's `.grad`, add that to `leaves`."""
+        number: int = private.sequence_number_of(grad_fn)
+        if number == private.ACCUMULATION and hasattr(grad_fn, "variable"):
+            self.leaves[id(grad_fn.variable)] = grad_fn.variable
         return number
 
     def _prepare(
@@ -268,7 +275,7 @@ class Tape:
         if facts.converts and not (result.is_floating_point() or result.is_complex()):
             self._screen_cast(args[bool(facts.writes)], result.dtype)
         elif facts.normalises and type(result) is tuple and result[2].numel():
-            # The third result has one over each standard deviation, and is quick to look at.
+            # A norm's third output is 1 / std. It is small, and is 0 if the variance overflowed.
             self.hiding_inputs.add_bounded(0, result[2], math.inf)
         elif facts.normalises and type(result) is not tuple:
             self.hiding_inputs.add_bounded(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
@@ -279,18 +286,19 @@ class Tape:
         outs = {
             slot[1]: self._noted_result(argument_at(slot, args, kwargs)) for slot in facts.resizes
         }
-        prints, garbage = None, None
+        fingerprints, garbage = None, None
         if self.is_verified and facts.is_uninitialized and is_dense(result):
             garbage = result.clone()
             self.held_bytes += garbage.nbytes
         elif self.is_verified and not (
             facts.is_view or facts.only_changes_layout or facts.is_collective
         ):
-            # Later results may be scratch memory that is only partly filled.
-            prints = {ref_of(t): fingerprint(t) for t in tensors_in(result)[:1] or written}
-        self.events.append((*entry, outs, prints, garbage))
+            # Only the first output: the others may be scratch memory that is only partly filled.
+            fingerprints = {ref_of(t): fingerprint(t) for t in tensors_in(result)[:1] or written}
+        self.events.append((*entry, outs, fingerprints, garbage))
         if facts.is_collective:
-            # The memory is filled later, by another thread, and stays as it is until an op writes.
+            # A replay cannot run a collective, so what it receives becomes an input. That needs no
+            # copy now: another thread fills it later, and it stays so until an op writes to it.
             received = {ref_of(tensor)[0]: tensor for tensor in (*written, *tensors_in(result))}
             for tensor in received.values():
                 self.add_external(tensor, is_received=True)
