@@ -223,7 +223,10 @@ class Host(Protocol):
 
 
 class SessionHost(Host):
-    """The host of stepper's own sessions, and the base for any framework with a `Session.run`."""
+    """Patches `session_class.run`, so that each call of it goes to the debugger as a `Step`.
+
+    As it is, it serves stepper's own sessions. A framework that has sessions subclasses it.
+    """
 
     session_class: type[Any] = Session
 

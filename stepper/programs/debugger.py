@@ -131,7 +131,7 @@ class Debugger:
     def call(self, step: Step, *, nested: bool = False) -> Any:
         """Make one call for the program, and return its results. Raises `Quit` if the user does.
 
-        While another call is being debugged this one goes by, unless it is `nested`.
+        While another call is being debugged, this one runs unwatched, unless it is `nested`.
         """
         acquired = _busy.acquire(blocking=False)
         if not acquired and not nested:

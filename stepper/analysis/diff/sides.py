@@ -96,7 +96,10 @@ class Tolerances(dict[Tensor, Tolerance]):
 
 
 def own_tolerance(frame: Frame, tensor: Tensor) -> Tolerance:
-    """The tolerance of a tensor's dtype. If that is declared, the value stays on its device."""
+    """The default tolerance for a tensor's dtype.
+
+    The value is copied to numpy only if the tensor is not dense, or the graph lacks its dtype.
+    """
     if tensor.dtype is not None and tensor.form == "dense":
         return Tolerance.of_dtype(tensor.dtype)
     return Tolerance.of([frame.context.backend.to_numpy(frame.value(tensor))])

@@ -61,7 +61,11 @@ _TRIAL_LENGTH = 24
 
 
 def fault_on_other_shapes(matching: Matching, wrong: Collection[Tensor]) -> Report | None:
-    """The fault behind the `wrong` outputs, if one run computes slices of the other's tensors."""
+    """Find why the `wrong` outputs differ, where one run's tensors are slices of the other's.
+
+    One sample and a padded batch are such a pair. Returns the report on the fault, or None if
+    neither run is a slice of the other or no fault is found.
+    """
     reference, limits, watch = matching.reference, matching.limits, matching.watch
     outputs = {ours: matching.outputs[ours] for ours in wrong}
     closures = matching.closure, reference.closure

@@ -120,7 +120,10 @@ def _by_input(node: Node, candidates: list[Node]) -> Node | None:
 
 
 def _is_slope(node: Node, forward: Node, places: Mapping[Node, Location]) -> bool:
-    """Whether a node only works out the slope of the one before it that has the same origin."""
+    """Whether a node only computes the derivative of `forward`, for the backward pass to use.
+
+    JAX computes it during the forward pass and at the same source line, as `cos(x)` for `sin(x)`.
+    """
     traits = traits_of(forward)
     if node.op == forward.op or node.role is not Role.OP or traits.adds or traits.layout:
         return False

@@ -37,7 +37,7 @@ is_outermost = core.trace_state_clean
 
 
 class Staged(NamedTuple):
-    """One call of a jitted function, without its static arguments."""
+    """A traced call of a jitted function: its jaxpr, and the arguments that are not static."""
 
     jaxpr: ClosedJaxpr
     arguments: Sequence[Any]

@@ -90,7 +90,7 @@ class Translator:
         self.graph.targets = [self.nodes[op] for op in function.targets]
 
     def add_variable(self, op: Operation, dtype: Any, shape: Any, *, trainable: bool) -> State:
-        """Take in the op that stands for a variable."""
+        """Add a variable to the graph for a TensorFlow variable's op, and return its state."""
         node = self._bare_node(op)
         tensor = node.outputs[0]
         tensor.dtype, tensor.shape = numpy_dtype(dtype), static_shape(shape)
