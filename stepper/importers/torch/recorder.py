@@ -39,7 +39,7 @@ def record(
     names = positional_names(
         function.forward if isinstance(function, Module) else function, len(args)
     )
-    tape, error = Tape(is_verified=True), None
+    tape, error = Tape(keeps_fingerprints=True), None
     with ExitStack() as putting_back:
         observer = _UndoingObserver(tape, putting_back) if undo else Observer(tape)
         with observed_by(observer):
@@ -53,7 +53,7 @@ def record(
             observer.mark_returned(returned, computed_only=False)
         with observer.internal_ops():
             # A NaN is the likelier cause of any error, and would be reported first.
-            is_clean = tape.hiding_inputs.is_finite and tape.results.is_finite
+            is_clean = tape.suspects.is_finite and tape.results.is_finite
             rejected_call = rejected_call_in(error, tape) if is_clean else None
             found = find_names(observer.objects, tape.leaves.values(), error)
             is_scaled = observer.objects.is_scaled

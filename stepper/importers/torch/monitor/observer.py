@@ -295,7 +295,7 @@ class Observer:
         if self.tape is None:
             return
         self.objects.groups[id(optimizer)] = groups = [*map(dict, optimizer.param_groups)]
-        if self.tape.is_verified:
+        if self.tape.keeps_fingerprints:
             self.objects.gradients |= {id(p): p.grad for group in groups for p in group["params"]}
 
     def after_step(self, optimizer: Optimizer) -> None:

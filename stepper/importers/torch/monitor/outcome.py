@@ -40,9 +40,9 @@ def has_clean_outcome(
 
     - `strict_results` gets the gradients, and the trained weights that were written or made.
     - `results` gets what came from other ranks, and the writes to any other memory.
-    - `hiding_inputs` gets new buffers and optimizer state. Once in the life of the program, it also
-      gets each weight that is only read, and each written buffer if any of those is not finite.
-      `seen` has the storages that have had that one look, and is added to.
+    - `suspects` gets new buffers and optimizer state. Once in the life of the program, it also gets
+      each weight that is only read, and each written buffer if any of those is not finite. `seen`
+      has the storages that have had that one look, and is added to.
 
     The `bounded` tensors are skipped, since `UpdateBounds.hold` tests them.
     """
@@ -65,7 +65,7 @@ def has_clean_outcome(
             continue
         elif is_weight and external.storage is not None and external.storage not in seen:
             seen.add(external.storage)
-            tape.hiding_inputs.add(external.tensor)
+            tape.suspects.add(external.tensor)
     if written:
         own = {id(tensor) for tensor, _ in variables} | tape.leaves.keys()
         buffers += [each for each in written if id(each.tensor) in own]
@@ -76,9 +76,9 @@ def has_clean_outcome(
     tape.strict_results.add_all([tensor for tensor in strict if id(tensor) not in known])
     tape.results.add_all(lenient)
     # Only a replay can tell a buffer's unfilled part from a fault.
-    tape.hiding_inputs.add_all(new_buffers)
+    tape.suspects.add_all(new_buffers)
     (of_buffers := Screen()).add_all([each.tensor for each in buffers])
-    screens = (tape.hiding_inputs, tape.results, tape.strict_results)
+    screens = (tape.suspects, tape.results, tape.strict_results)
     for screen in (*screens, of_buffers):
         screen.enqueue()
     for each in () if of_buffers.is_finite else buffers:
@@ -87,7 +87,7 @@ def has_clean_outcome(
             written.append(each)
         else:
             seen.update([] if each.storage is None else [each.storage])
-            tape.hiding_inputs.add(each.tensor)
+            tape.suspects.add(each.tensor)
     if written:
         screen_writes(tape.results, written)
     # Even if numpy skipped a NaN, only a replay can tell whether it is a metric's or a fault.

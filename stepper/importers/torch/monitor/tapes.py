@@ -115,7 +115,7 @@ class TapeKeeper:
 
     def can_skip_recording_update(self, tape: Tape, optimizer: Optimizer, weights: Norms) -> bool:
         """True if all is finite so far and the optimizer's step cannot overflow. Costs one sync."""
-        if tape.is_verified or private.mode_count() != 1:
+        if tape.keeps_fingerprints or private.mode_count() != 1:
             return False
         with self._observer.internal_ops():
             if (bounds := update_bounds(optimizer, weights)) is None:
@@ -135,7 +135,7 @@ class TapeKeeper:
     def _may_carry(self, tape: Tape) -> bool:
         is_long = len(tape.events) > _MAX_EVENTS or tape.held_bytes > _MAX_BYTES
         has_class = self._program.options.module_class is not None
-        return not (tape.is_verified or has_class or (is_long and self._is_carried))
+        return not (tape.keeps_fingerprints or has_class or (is_long and self._is_carried))
 
     # Ending a tape early
 

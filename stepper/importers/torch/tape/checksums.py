@@ -69,7 +69,7 @@ class ChecksumTape(Tape):
     """A tape with checksums of the call's results and, with `checks_ops`, of every op's too."""
 
     def __init__(self, checks_ops: bool) -> None:
-        super().__init__(is_verified=True)
+        super().__init__(keeps_fingerprints=True)
         self._checks_ops = checks_ops
         #: The ids of the modules and the optimizer states whose tensors have been looked up.
         self._modules: set[int] = set()

@@ -48,12 +48,14 @@ _PLAIN = {int, float, bool, type(None)}
 class Tape:
     """The record of one call.
 
-    With `is_verified`, it keeps a fingerprint of each op's output, so that a replay can be checked
+    With `keeps_fingerprints`, it keeps one of each op's output, so that a replay can be checked
     against the real run. `locate` says where the op that is being recorded was called.
     """
 
-    def __init__(self, is_verified: bool, locate: Callable[..., Any] = current_stack) -> None:
-        self.is_verified = is_verified
+    def __init__(
+        self, keeps_fingerprints: bool, locate: Callable[..., Any] = current_stack
+    ) -> None:
+        self.keeps_fingerprints = keeps_fingerprints
         self.locate = locate
         #: In order: `ExternalInput`s, `TapeMark`s, and each op as the fields of a `TapeEntry`.
         self.events: list[Any] = []
@@ -78,7 +80,7 @@ class Tape:
         self.leaves: dict[int, Tensor] = {}
         #: Values whose NaN or Inf may be harmless, so that it only calls for a replay. Most are the
         #: inputs of ops that can hide one.
-        self.hiding_inputs = Screen()
+        self.suspects = Screen()
         #: Results in which a NaN is a fault, but an Inf may be a mask, as in returned logits.
         self.results = Screen()
         #: Results in which an Inf is a fault too: losses, gradients and trained weights.
@@ -164,7 +166,7 @@ class Tape:
                 self.results.add(part.masked_fill(nans.places, 0))
             elif kind == "gradient":
                 # The program may yet replace its NaNs.
-                self.hiding_inputs.add(part)
+                self.suspects.add(part)
             elif kind not in ("argument", "scale"):
                 (self.strict_results if kind == "loss" else self.results).add(part)
 
@@ -220,7 +222,7 @@ class Tape:
             self.known.setdefault(ref[0])
         else:
             entry[3] = self._noted_result(result)
-        if self.is_verified or not facts.is_simple:
+        if self.keeps_fingerprints or not facts.is_simple:
             self._complete(facts, args, kwargs, entry, result)
         else:
             self.events.append(tuple(entry))
@@ -255,7 +257,7 @@ class Tape:
         """
         for slot in facts.hides:
             for tensor in tensors_in(argument_at(slot, args, kwargs)):
-                self.hiding_inputs.add(tensor)
+                self.suspects.add(tensor)
         for slot in facts.written(args, kwargs):
             self._save(argument_at(slot, args, kwargs), argument_at(slot, noted, named))
         if facts.is_collective or facts.is_read:
@@ -276,10 +278,10 @@ class Tape:
             self._screen_cast(args[bool(facts.writes)], result.dtype)
         elif facts.normalises and type(result) is tuple and result[2].numel():
             # A norm's third output is 1 / std. It is small, and is 0 if the variance overflowed.
-            self.hiding_inputs.add_bounded(0, result[2], math.inf)
+            self.suspects.add_bounded(0, result[2], math.inf)
         elif facts.normalises and type(result) is not tuple:
-            self.hiding_inputs.add_bounded(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
-        if not (facts.resizes or facts.is_collective or self.is_verified):
+            self.suspects.add_bounded(-SAFE_TO_SQUARE, args[0], SAFE_TO_SQUARE)
+        if not (facts.resizes or facts.is_collective or self.keeps_fingerprints):
             self.events.append(tuple(entry))
             return
         written = tensors_in(facts.written_arguments(args, kwargs))
@@ -287,10 +289,10 @@ class Tape:
             slot[1]: self._noted_result(argument_at(slot, args, kwargs)) for slot in facts.resizes
         }
         fingerprints, garbage = None, None
-        if self.is_verified and facts.is_uninitialized and is_dense(result):
+        if self.keeps_fingerprints and facts.is_uninitialized and is_dense(result):
             garbage = result.clone()
             self.held_bytes += garbage.nbytes
-        elif self.is_verified and not (
+        elif self.keeps_fingerprints and not (
             facts.is_view or facts.only_changes_layout or facts.is_collective
         ):
             # Only the first output: the others may be scratch memory that is only partly filled.
@@ -307,9 +309,9 @@ class Tape:
         """A cast to integers hides a NaN, and also a number that is out of their range."""
         if dtype is not torch.bool and source.is_floating_point():
             limits = torch.iinfo(dtype)
-            self.hiding_inputs.add_bounded(limits.min - 1, source, limits.max + 1)
+            self.suspects.add_bounded(limits.min - 1, source, limits.max + 1)
         else:
-            self.hiding_inputs.add(source)
+            self.suspects.add(source)
 
     def _noted_argument(self, value: Any) -> Any:
         """An argument with a `Ref` for each tensor."""
