@@ -187,8 +187,8 @@ def test_an_op_that_is_off_by_one_bit_is_not_deterministic(write):
 def test_other_reasons_not_to_repeat(write, code, words):
     text = f"""
         import os, torch
-        is_second = os.path.exists("seen")
-        open("seen", "w").close()
+        # The two runs share what a command makes.
+        is_second = os.system("mkdir seen 2>/dev/null") != 0
         if is_second:
             # This fills new memory with NaN.
             torch.use_deterministic_algorithms(True)

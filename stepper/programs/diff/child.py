@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from stepper.errors import StepperError
 from stepper.graph import Tensor
 from stepper.internal_errors import InternalError
 from stepper.programs.check_step import health
-from stepper.programs.diff.files import FileUseReporter
+from stepper.programs.diff.file_changes import FileChangeReporter
 from stepper.programs.diff.garbage import GraphCollector
 from stepper.programs.diff.messages import RUNS_ON, CallMade, Outline, ProgramEnded, Request, Script
 from stepper.programs.diff.signals import deferred
@@ -47,14 +48,15 @@ def serve(descriptor: int, for_files: int) -> None:
     os.set_inheritable(descriptor, False)
     os.set_inheritable(for_files, False)
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), Connection(descriptor) as parent:
-        script, began = parent.recv()
+        script = parent.recv()
         with Program(script.path, script.arguments, WatchOptions(script.module_class)) as program:
             watch = partial(_end_with_parent, os.getppid(), program.shutdown)
             threading.Thread(target=watch, daemon=True).start()
             # A loader's workers share the second, and would else each leave their own if killed.
-            parent.send([program.shared.folder, Path(util.get_temp_dir())])
+            folders = [program.shared.folder, Path(util.get_temp_dir())]
+            parent.send(folders)
             parent.recv()
-            FileUseReporter(Connection(for_files), began, program.shared.folder).install()
+            FileChangeReporter(socket.socket(fileno=for_files), folders).install()
             try:
                 end: ProgramEnded | InternalError = _Calls(script, program, parent).run()
             except InternalError as error:

@@ -1,247 +1,436 @@
-"""Gives each of two programs its own version of a file that both write.
+"""Lets each of two programs see the files and folders that it would see if it ran alone.
 
-A program announces a write before it makes it. Once both have a version of one path, that of the
-program whose turn it is lies at the path, and the other is kept in a temporary folder. They change
-places by renaming, so a file that is open stays its program's.
+Before a program first changes a path, what lies there is cloned for the other program, with hard
+links. From then on each has its own version of the path, and of all below it. At each turn the
+program that waits is paused, and the versions change places by renaming, so open files stay valid.
+
+So the user's folders always hold all that one program alone would have left there by now. The
+temporary folder holds only the other's versions, and nothing of the user's depends on it.
 """
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import shutil
-import sys
+import signal
+import subprocess
 import tempfile
-import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from stepper.patches import Patch, around, patched
+import psutil  # type: ignore[import-untyped]
+
+from stepper.errors import StepperError
+from stepper.programs.diff.file_changes import Change
+from stepper.programs.diff.signals import deferred
 from stepper.programs.shared_state import ScratchFolder
-
-#: What a program is about to do with a path. To `take` a file is to delete or rename it.
-Use: TypeAlias = Literal["read", "write", "append", "take"]
 
 REFERENCE, CANDIDATE = 0, 1
 
-
-def _native_writer(module: str, name: str, path_of: Callable[..., Any]) -> Patch:
-    """A patch for a function that opens its file in native code, of which Python hears nothing."""
-
-    def write(reporter: FileUseReporter, writer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        reporter.announce(path_of(*args, **kwargs), "write", follows_link=True)
-        return writer(*args, **kwargs)
-
-    return Patch(module, name, around(write), "give each of diff's programs its own file")
+# A folder with this many changed entries gets versions as a whole, so that a turn stays quick.
+_MANY_ENTRIES = 50
 
 
-PATCHES = [
-    _native_writer("torch", "save", lambda obj=None, f=None, *args, **kwargs: f),
-    _native_writer("torch.jit", "save", lambda m=None, f=None, *args, **kwargs: f),
-    *(
-        _native_writer(module, "save_file", lambda data=None, filename=None, *a, **k: filename)
-        for module in (f"safetensors.{kind}" for kind in ("torch", "numpy", "flax", "tensorflow"))
-    ),
-    _native_writer(
-        "h5py",
-        "File.__init__",
-        lambda self, name=None, mode="r", *args, **kwargs: name if mode == "w" else None,
-    ),
-]
+class _FileStamp(NamedTuple):
+    """Enough of a file's status to tell whether it has changed."""
+
+    inode: int
+    size: int
+    modified: int
 
 
-class FileUseReporter:
-    """In a program's process, tells `diff` of each use of a file, and waits until it is in place.
-
-    So a thread that opens a file out of turn waits for its program's next turn.
-    """
-
-    def __init__(self, connection: Connection, began: float, ignored_folder: Path) -> None:
-        self._connection = connection
-        self._ignored = str(ignored_folder)
-        self._pid = os.getpid()
-        self._began = began
-        self._unanswered = 0
-        self._for_life = ExitStack()
-        # A signal handler may save a file while another is being announced.
-        self._lock = threading.RLock()
-
-    def install(self) -> None:
-        """Report for the rest of the process's life, but no read of a file older than `diff`."""
-        sys.addaudithook(self._on_event)
-        self._for_life.enter_context(patched(PATCHES, self))
-
-    def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            path, _, flags = args
-            if flags & os.O_APPEND:
-                self.announce(path, "append", follows_link=True)
-            elif flags & (os.O_TRUNC | os.O_EXCL):
-                self.announce(path, "write", follows_link=True)
-            elif not self._is_unchanged(path):
-                self.announce(path, "read", follows_link=True)
-        # A name that is relative to an open folder, as in `rmtree`, cannot be resolved here.
-        elif event == "os.remove" and args[1] == -1:
-            self.announce(args[0], "take")
-        elif event == "os.rename" and args[2:] == (-1, -1):
-            self.announce(args[0], "take")
-            self.announce(args[1], "write")
-        elif event in ("os.link", "os.symlink") and args[-1] == -1:
-            self.announce(args[1], "write")
-
-    def _is_unchanged(self, path: Any) -> bool:
-        with suppress(OSError, ValueError):
-            return os.stat(path).st_ctime < self._began
-        return False
-
-    def announce(self, name: Any, use: Use, *, follows_link: bool = False) -> None:
-        """Report a use of a path, and wait until this program's version lies there."""
-        if os.getpid() != self._pid or not isinstance(name, str | bytes | os.PathLike):
-            return
-        # The connection is closed as the process ends, and a bad name is for the call to refuse.
-        with suppress(EOFError, OSError, ValueError), self._lock:
-            given = Path(os.fsdecode(name))
-            path = Path(os.path.realpath(given if follows_link else given.parent))
-            path = path if follows_link else path / given.name
-            is_special = follows_link and path.exists() and not path.is_file()
-            if is_special or "__pycache__" in path.parts or path.is_relative_to(self._ignored):
-                return
-            self._connection.send((path, use))
-            self._unanswered += 1
-            while self._unanswered:
-                if self._connection.poll(0.1):
-                    self._connection.recv_bytes()
-                    self._unanswered -= 1
+#: What lies at a path: a file, a folder's entries by name, or nothing.
+_Snapshot: TypeAlias = "_FileStamp | dict[str, _Snapshot] | None"
 
 
-@dataclass
-class _Written:
-    """A path that a program has written."""
+class _Versions(NamedTuple):
+    """The reference's and the candidate's version of one path."""
 
-    #: The program whose version lies at the path.
-    holder: int
-    #: Where each program's version is kept out of turn. The other's starts as the user's own file.
+    #: Where each is kept while its program waits.
     kept: tuple[Path, Path]
-    #: The inode that the first writer left there.
-    inode: int | None = None
-    #: What each program has done with it.
-    uses: tuple[set[Use], set[Use]] = field(default_factory=lambda: (set(), set()))
-    #: How long the user's own file was.
-    size: int = 0
+    #: What each was before either program changed it.
+    original: tuple[_Snapshot, _Snapshot]
+
+
+class _Swap(NamedTuple):
+    """What lies at `path` goes to `outgoing`, and what lies at `incoming` takes its place."""
+
+    path: Path
+    incoming: Path
+    outgoing: Path
 
 
 class FileVersions:
-    """In the process of `diff`, puts the right version of each file in place."""
+    """In the process of `diff`, keeps the files of the program whose turn it is in place."""
 
     def __init__(self) -> None:
         #: The program whose turn it is.
         self.turn = REFERENCE
-        self.began = time.time()
-        self._written: dict[Path, _Written] = {}
-        #: Those of which each program has its own version.
-        self._split: dict[Path, _Written] = {}
-        self._written_this_turn: set[Path] = set()
-        self._scratch: dict[int, ScratchFolder] = {}
+        self._began = time.time()
+        self._names_at_start = {*Path.cwd().glob("*")}
+        #: None of these paths lies within another.
+        self._versions: dict[Path, _Versions] = {}
+        #: The inodes that the versions have in common until one is written.
+        self._linked: set[int] = set()
+        self._appended: set[Path] = set()
+        self._rewritten: set[Path] = set()
+        #: The paths that had been changed, with no report, by the time they were cloned.
+        self._cloned_late: set[Path] = set()
+        self._changed_entries: Counter[Path] = Counter()
+        self._scratch: list[ScratchFolder] = []
+        self._numbers = count()
+        self._groups = _ProcessGroups()
 
-    def give_turn(self, side: int) -> None:
-        """Put one program's versions in place."""
-        if side == self.turn:
-            return
-        for path in self._written_this_turn:
-            self._written[path].inode = _inode(path)
-        self._written_this_turn.clear()
-        self.turn = side
-        for path, file in self._split.items():
-            if not self._is_in_split_folder(path):
-                _bring(path, file, side)
+    def give_turn(self, side: int, group: int) -> None:
+        """Let only one program's process group run, with its versions in place."""
+        with deferred():
+            if side != self.turn:
+                self._groups.pause()
+                self._put_in_place(side)
+            self._groups.resume(group)
 
-    def prepare(self, path: Path, use: Use) -> None:
-        """Make ready for what the program whose turn it is has announced."""
-        side, file = self.turn, self._written.get(path)
-        if self._is_in_split_folder(path) or (file is None and use == "read"):
+    def forget(self, group: int) -> None:
+        """Note that a program's processes have ended."""
+        self._groups.forget(group)
+
+    def prepare(self, path: Path, change: Change) -> None:
+        """Keep the other program from seeing a change that is about to be made."""
+        if change == "create" and os.path.lexists(path):
             return
-        if file is None:
-            file = self._written[path] = self._first_write(path)
-        if file.holder != side:
-            own = file.kept[side]
-            if _inode(path) != file.inode:
-                # This program has made it, in a way that was not announced.
-                file.holder = side
-            elif use == "read" and not os.path.lexists(own):
-                # What only one has made, such as a download, serves both.
-                return
-            elif use == "take" and not os.path.lexists(own) and not path.is_dir():
-                # It may have seen that the file exists.
-                with suppress(FileNotFoundError):
-                    shutil.copy2(path, own, follow_symlinks=False)
-            _bring(path, file, side)
-            self._split[path] = file
-        file.uses[side].add(use)
-        self._written_this_turn.add(path)
+        if change != "create":
+            (self._appended if change == "append" else self._rewritten).add(path)
+        with _naming(path), deferred():
+            if not self._has_versions(path):
+                self._split(self._root_for(path))
+            if change in ("write", "append"):
+                self._unlink_from_clone(path)
+
+    def shared_path_in(self, message: str) -> str | None:
+        """A path in an error message that has changed with no report, and so for both programs."""
+        quoted = [text for _, text in re.findall(r"""(?<!\w)(['"])(.+?)\1""", message)]
+        for word in quoted + re.findall(r"""[^\s'"`:;,<>()\[\]]+""", message):
+            with suppress(OSError, ValueError):
+                path = Path(os.path.realpath(word))
+                if self._is_shared(path):
+                    return str(word)
+        return None
 
     def close(self) -> None:
-        """Leave the files as if the reference had run first, and then the candidate."""
-        for path, file in self._split.items():
-            if not self._is_in_split_folder(path):
-                _settle(path, file)
-        for scratch in self._scratch.values():
-            scratch.remove()
+        """Leave the candidate's files, and those changes that only the reference has made."""
+        with ExitStack() as stack:
+            stack.enter_context(deferred())
+            stack.callback(self._groups.close)
+            for scratch in self._scratch:
+                stack.callback(scratch.remove)
+            self._put_in_place(CANDIDATE)
+            taken = self._merge()
+        # Two names for one file would let a later run overwrite its own backup.
+        for file in _files_in(taken):
+            self._unlink_from_clone(file)
 
-    def _first_write(self, path: Path) -> _Written:
-        folder, number = self._scratch_beside(path), len(self._written)
-        file = _Written(self.turn, (folder / f"{number}.reference", folder / f"{number}.candidate"))
-        if path.is_file() and path.lstat().st_mtime < self.began:
-            file.size = path.stat().st_size
-            shutil.copy2(path, file.kept[1 - self.turn], follow_symlinks=False)
-        return file
+    def _put_in_place(self, side: int) -> None:
+        if side != self.turn:
+            versions = self._versions.items()
+            _swap([_Swap(path, each.kept[side], each.kept[1 - side]) for path, each in versions])
+            self.turn = side
 
-    def _scratch_beside(self, path: Path) -> Path:
-        """A folder on the same disk, and out of the programs' way if there is such a place."""
-        nearest = next(each for each in path.parents if each.exists())
-        if (device := nearest.stat().st_dev) not in self._scratch:
-            places = (Path(tempfile.gettempdir()), Path.cwd(), nearest)
-            place = next(each for each in places if each.stat().st_dev == device)
-            self._scratch[device] = ScratchFolder(place)
-        return self._scratch[device].path
+    def _has_versions(self, path: Path) -> bool:
+        return any(each in self._versions for each in (path, *path.parents))
 
-    def _is_in_split_folder(self, path: Path) -> bool:
-        return not self._split.keys().isdisjoint(path.parents)
+    def _is_shared(self, path: Path) -> bool:
+        if self._has_versions(path):
+            return not self._cloned_late.isdisjoint((path, *path.parents))
+        if not os.path.lexists(path):
+            return any(
+                each in self._names_at_start and not os.path.lexists(each)
+                for each in (path, *path.parents)
+            )
+        holds_versions = any(path in each.parents for each in self._versions)
+        return path.lstat().st_mtime >= self._began and not holds_versions
 
+    # Cloning
 
-def _bring(path: Path, file: _Written, side: int) -> None:
-    """Put one program's version at the path, which may be no file at all."""
-    if file.holder == side:
-        return
-    outgoing, incoming = file.kept[file.holder], file.kept[side]
-    if os.path.lexists(path):
-        _keep(path, outgoing, is_replaced=incoming.is_file())
-    if os.path.lexists(incoming):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(incoming, path)
-    file.holder = side
+    def _root_for(self, path: Path) -> Path:
+        """The path itself, or the folder around it that had better get the versions."""
+        while not os.path.lexists(path.parent):
+            path = path.parent
+        self._changed_entries[path.parent] += 1
+        is_crowded = self._changed_entries[path.parent] == _MANY_ENTRIES
+        is_free = is_crowded and self._can_move(path.parent) and _is_writable(path.parent.parent)
+        return path.parent if is_free else path
 
+    def _can_move(self, path: Path) -> bool:
+        """False for a mount point, and for a folder around one that `diff` or a program is in."""
+        in_use = [Path.cwd(), Path(tempfile.gettempdir()).resolve(), *self._groups.paused_in()]
+        in_use += [scratch.path.resolve() for scratch in self._scratch]
+        return not (os.path.ismount(path) or any(each.is_relative_to(path) for each in in_use))
 
-def _keep(path: Path, kept: Path, *, is_replaced: bool) -> None:
-    if is_replaced:
-        # A link leaves no moment with no file, in which a data loader's worker might look for it.
-        with suppress(OSError):
-            os.link(path, kept, follow_symlinks=False)
+    def _split(self, path: Path) -> None:
+        """Give each program a version of a path that has none."""
+        if _is_folder(path) and not self._can_move(path):
+            scratch = {each.path for each in self._scratch}
+            for entry in {*path.iterdir()} - self._versions.keys() - scratch:
+                self._split(entry)
+        elif _is_writable(path.parent):
+            if os.path.lexists(path) and self._is_shared(path):
+                self._cloned_late.add(path)
+            folder, number = self._scratch_for(path), next(self._numbers)
+            kept = folder / f"{number}.reference", folder / f"{number}.candidate"
+            within: list[tuple[Path, Path]] = []
+            original = self._clone(path, kept[1 - self.turn], within)
+            for inner, clone in within:
+                _move(self._versions.pop(inner).kept[1 - self.turn], clone)
+            self._versions[path] = _Versions(kept, original)
+
+    def _clone(
+        self, path: Path, clone: Path, within: list[tuple[Path, Path]]
+    ) -> tuple[_Snapshot, _Snapshot]:
+        """Clone a tree, and return `_Versions.original` for it.
+
+        Paths in it that have versions already are added to `within`, with their place in the clone.
+        """
+        if path in self._versions:
+            within.append((path, clone))
+            return self._versions[path].original
+        if _is_folder(path):
+            clone.mkdir()
+            names = {*os.listdir(path), *(p.name for p in self._versions if p.parent == path)}
+            pairs = {name: self._clone(path / name, clone / name, within) for name in names}
+            shutil.copystat(path, clone)
+            theirs, ours = (
+                {name: pair[side] for name, pair in pairs.items() if pair[side] is not None}
+                for side in (REFERENCE, CANDIDATE)
+            )
+            return theirs, ours
+        if os.path.lexists(path):
+            # What has just been written with no report is likely to be written so again.
+            if (status := path.lstat()).st_mtime < self._began or not path.is_file():
+                with suppress(OSError):
+                    os.link(path, clone, follow_symlinks=False)
+                    self._linked.add(status.st_ino)
+            if not os.path.lexists(clone):
+                shutil.copy2(path, clone, follow_symlinks=False)
+        own, other = _snapshot(path), _snapshot(clone)
+        return (own, other) if self.turn == REFERENCE else (other, own)
+
+    def _unlink_from_clone(self, path: Path) -> None:
+        """Replace a file by a copy, if the other program's version is a hard link to it."""
+        if not os.path.isfile(path):
             return
-    shutil.move(path, kept)
+        if (status := path.lstat()).st_nlink > 1 and status.st_ino in self._linked:
+            with ExitStack() as undo:
+                copy = _beside(path, "copy")
+                undo.callback(copy.unlink, missing_ok=True)
+                shutil.copy2(path, copy, follow_symlinks=False)
+                copy.replace(path)
+
+    def _scratch_for(self, path: Path) -> Path:
+        """A folder that a path can be renamed into, out of the programs' way if there is one."""
+        for scratch in self._scratch:
+            if _can_rename(scratch.path, path.parent):
+                return scratch.path
+        places = (Path(tempfile.gettempdir()), Path.cwd().parent, Path.cwd(), path.parent)
+        place = next(p for p in places if _is_writable(p) and _can_rename(p, path.parent))
+        self._scratch.append(ScratchFolder(place))
+        return self._scratch[-1].path
+
+    # The end
+
+    def _merge(self) -> list[Path]:
+        """With the candidate's versions in place, take the reference's changes. Returns where."""
+        taken: dict[Path, Path] = {}
+        dropped: dict[Path, Path] = {}
+
+        def choose(path: Path, kept: Path, original: Iterable[_Snapshot]) -> None:
+            their_original, our_original = original
+            theirs, ours = _snapshot(kept), _snapshot(path)
+            if theirs in (their_original, ours):
+                return
+            if isinstance(theirs, dict) and isinstance(ours, dict):
+                folders = [each if isinstance(each, dict) else {} for each in original]
+                for name in theirs | ours:
+                    choose(path / name, kept / name, [each.get(name) for each in folders])
+            elif ours is None or ours == our_original:
+                taken[path] = kept
+            elif self._is_log(path) and kept.is_file() and path.is_file():
+                with path.open("rb") as added, kept.open("ab") as log:
+                    added.seek(our_original.size if isinstance(our_original, _FileStamp) else 0)
+                    shutil.copyfileobj(added, log)
+                taken[path] = kept
+            else:
+                dropped[path] = kept
+
+        for path, versions in self._versions.items():
+            with _naming(path):
+                choose(path, versions.kept[REFERENCE], versions.original)
+        # The reference may have moved a file of the user's to a name that the candidate wrote.
+        replaced = [*_files_in(path for path in taken if not self._is_log(path))]
+        for path, kept in dropped.items():
+            if any(_starts_with(file, old) for file in _files_in([kept]) for old in replaced):
+                taken[_beside(path, "reference")] = kept
+        _swap([_Swap(path, kept, _beside(kept, "replaced")) for path, kept in taken.items()])
+        return [*taken]
+
+    def _is_log(self, path: Path) -> bool:
+        """Whether the programs have done nothing to a path but append to it."""
+        return path in self._appended and self._rewritten.isdisjoint((path, *path.parents))
 
 
-def _settle(path: Path, file: _Written) -> None:
-    changes = file.uses[CANDIDATE] - {"read"}
-    _bring(path, file, REFERENCE if changes <= {"append"} else CANDIDATE)
-    if changes == {"append"} and file.kept[CANDIDATE].is_file():
-        with file.kept[CANDIDATE].open("rb") as added, path.open("ab") as log:
-            added.seek(file.size)
-            shutil.copyfileobj(added, log)
+def _swap(swaps: list[_Swap]) -> None:
+    """Make all the swaps, or none.
+
+    Nothing leaves its folder until all that comes in has arrived. So if this process is killed,
+    the worst that becomes of a file is a longer name.
+    """
+    with ExitStack() as undo:
+
+        def move(source: Path, target: Path) -> None:
+            if _move(source, target):
+                undo.callback(_move, target, source)
+
+        leaving = []
+        for path, incoming, outgoing in swaps:
+            with _naming(path):
+                if os.path.lexists(path):
+                    leaving.append((aside := _beside(path, "stepper"), outgoing))
+                    move(path, aside)
+                move(incoming, path)
+        for aside, outgoing in leaving:
+            with _naming(aside):
+                move(aside, outgoing)
+        undo.pop_all()
 
 
-def _inode(path: Path) -> int | None:
-    return path.lstat().st_ino if os.path.lexists(path) else None
+def _move(source: Path, target: Path) -> bool:
+    """Rename a file or a folder, if there is one."""
+    if exists := os.path.lexists(source):
+        # A command may have removed the folder.
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    return exists
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = f"Cannot give each program its own version of {path}: {error.strerror or error}."
+        raise StepperError(reason) from error
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    """A name that is free, such as `model.pt.reference` or else `model.pt.reference2`."""
+    names = (path.with_name(f"{path.name[:200]}.{suffix}{n if n > 1 else ''}") for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _can_rename(folder: Path, other: Path) -> bool:
+    """Whether two folders are on one mount. Linux checks that before it looks for the file."""
+    try:
+        os.rename(_beside(folder / "none", "stepper"), _beside(other / "none", "stepper"))
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return False
+    return folder.stat().st_dev == other.stat().st_dev
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path) and not path.is_symlink()
+
+
+def _is_writable(folder: Path) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+def _snapshot(path: Path) -> _Snapshot:
+    if _is_folder(path):
+        return {entry.name: _snapshot(entry) for entry in path.iterdir()}
+    if not os.path.lexists(path):
+        return None
+    status = path.lstat()
+    return _FileStamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if _is_folder(path):
+            yield from _files_in([*path.iterdir()])
+        elif path.is_file() and not path.is_symlink():
+            yield path
+
+
+def _starts_with(file: Path, other: Path) -> bool:
+    """Whether a file holds all of another, which is not empty, and perhaps more after that."""
+    if not 0 < other.stat().st_size <= file.stat().st_size:
+        return False
+    with file.open("rb") as whole, other.open("rb") as part:
+        return all(whole.read(len(chunk)) == chunk for chunk in iter(part.read1, b""))
+
+
+# When its input ends, this kills the process groups of the last line.
+_WATCHDOG = (
+    'trap "" HUP INT TERM USR1 USR2; exec 3<&0; '
+    "(while read line <&3; do last=$line; done; for g in $last; do kill -s KILL -- -$g; done) &"
+)
+
+
+class _ProcessGroups:
+    """Pauses the program that waits, since its threads and workers would see the other's files.
+
+    If `diff` is killed, a shell in the background kills that program, for the same reason.
+    """
+
+    def __init__(self) -> None:
+        self._running: int | None = None
+        self._paused: set[int] = set()
+        reader, writer = os.pipe()
+        self._watchdog = open(writer, "w", buffering=1)  # noqa: SIM115
+        subprocess.run(
+            ["/bin/sh", "-c", _WATCHDOG],
+            stdin=reader,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        os.close(reader)
+
+    def pause(self) -> None:
+        group, self._running = self._running, None
+        if group is not None:
+            self._note_paused(self._paused | {group})
+            with suppress(ProcessLookupError, PermissionError, psutil.Error):
+                os.killpg(group, signal.SIGSTOP)
+                while psutil.Process(group).status() == psutil.STATUS_RUNNING:
+                    time.sleep(0.0001)
+
+    def resume(self, group: int) -> None:
+        self._running = group
+        if group in self._paused:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, signal.SIGCONT)
+            self._note_paused(self._paused - {group})
+
+    def paused_in(self) -> Iterator[Path]:
+        """The current folder of the program that waits."""
+        for group in self._paused:
+            with suppress(psutil.Error):
+                yield Path(psutil.Process(group).cwd())
+
+    def forget(self, group: int) -> None:
+        self._running = None if self._running == group else self._running
+        self._note_paused(self._paused - {group})
+
+    def close(self) -> None:
+        self._watchdog.close()
+
+    def _note_paused(self, groups: set[int]) -> None:
+        self._paused = groups
+        print(*groups, file=self._watchdog)

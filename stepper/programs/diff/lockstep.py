@@ -42,7 +42,7 @@ def diff_scripts(
 
         with signals.passed_to(send), ProgressLine(lambda: _progress(ours.calls, judge.nodes)):
             try:
-                return _Lockstep(theirs, ours, judge, candidate.is_repeated).run()
+                return _Lockstep(theirs, ours, judge, files).run()
             except Signalled:
                 # The one whose turn it is has begun to handle the signal.
                 for program in (theirs, ours) if files.turn == REFERENCE else (ours, theirs):
@@ -66,11 +66,15 @@ class _Lockstep:
     """Takes a call from each program in turn, until a pair differs or a program ends."""
 
     def __init__(
-        self, reference: ProgramProcess, candidate: ProgramProcess, judge: Judge, is_repeated: bool
+        self,
+        reference: ProgramProcess,
+        candidate: ProgramProcess,
+        judge: Judge,
+        files: FileVersions,
     ) -> None:
         self._reference, self._candidate = reference, candidate
-        self._judge = judge
-        self._is_repeated = is_repeated
+        self._judge, self._files = judge, files
+        self._is_repeated = candidate.script.is_repeated
         self._agreeing = 0
         #: The first call whose results were not the same bits.
         self._rounds_since: int | None = None
@@ -163,7 +167,14 @@ class _Lockstep:
         reference, candidate = self._reference, self._candidate
         ends = [event for event in (theirs, ours) if isinstance(event, ProgramEnded)]
         unseen = [*(reason for end in ends for reason in end.unseen), *self._unseen.values()]
-        if isinstance(theirs, ProgramEnded) and theirs.failure:
+        failure = next((end.failure for end in ends if end.failure), "")
+        if path := self._files.shared_path_in(failure):
+            unseen.insert(
+                0,
+                f"the programs share {path}, which a child process or native code has changed, "
+                f"and one {failure.rstrip('.')}. Give each program a path of its own.",
+            )
+        elif isinstance(theirs, ProgramEnded) and theirs.failure:
             is_shared = isinstance(ours, ProgramEnded) and ours.failure == theirs.failure
             unseen.insert(0, f"{'each side' if is_shared else reference.name} {theirs.failure}")
         elif isinstance(ours, ProgramEnded) and ours.failure:

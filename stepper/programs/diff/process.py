@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ import psutil  # type: ignore[import-untyped]
 from stepper.errors import StepperError
 from stepper.internal_errors import InternalError
 from stepper.programs import pending_writes
+from stepper.programs.diff.file_changes import next_report
 from stepper.programs.diff.files import FileVersions
 from stepper.programs.diff.messages import RUNS_ON, CallMade, Outline, ProgramEnded, Request, Script
 from stepper.programs.diff.signals import Signalled, Signals
@@ -115,9 +117,9 @@ class ProgramProcess:
         self._folders: list[Path] = []
         self._is_running = self._is_closed = False
         self._connection, theirs = Pipe()
-        self._announcements, announcer = Pipe()
-        with theirs, announcer:
-            connections = [theirs.fileno(), announcer.fileno()]
+        self._reports, reporter = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs, reporter:
+            connections = [theirs.fileno(), reporter.fileno()]
             self._process = launch(connections, *(relay.sink for relay in self._relays))
         for relay in self._relays:
             os.close(relay.sink)
@@ -131,7 +133,7 @@ class ProgramProcess:
     def next(self) -> CallMade | ProgramEnded:
         """Let the program run until it has made its next call, or has ended."""
         try:
-            self._folders = self._folders or self._ask((self.script, self._files.began))
+            self._folders = self._folders or self._ask(self.script)
             event: CallMade | ProgramEnded = self._ask(Request.GO_ON)
         except _GoneError:
             return ProgramEnded(self._how_it_went())
@@ -199,8 +201,9 @@ class ProgramProcess:
     def _dispose(self) -> None:
         self.send_signal(signal.SIGKILL)
         self._is_closed = True
+        self._files.forget(self._process.pid)
         self._process.wait()
-        self._announcements.close()
+        self._reports.close()
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
         for relay in self._relays:
@@ -226,7 +229,7 @@ class ProgramProcess:
 
     def _take_turn(self) -> None:
         with self._signals.held():
-            self._files.give_turn(self.side)
+            self._files.give_turn(self.side, self._process.pid)
 
     def _ask(self, question: object) -> Any:
         self._take_turn()
@@ -251,28 +254,22 @@ class ProgramProcess:
     def _wait(self, seconds: float, *connections: Connection) -> bool:
         """Serve the program for a moment. Returns whether a message has come."""
         relays = [relay for relay in self._relays if relay.is_open]
-        announcements = [] if self._announcements.closed else [self._announcements]
         with self._signals.held():
-            ready = wait([*connections, *announcements, *(each.source for each in relays)], seconds)
-            if self._announcements in ready:
+            ready = wait([*connections, self._reports, *(each.source for each in relays)], seconds)
+            if self._reports in ready:
                 self._prepare_file()
             for relay in relays:
                 relay.pass_on()
         return any(connection in ready for connection in connections)
 
     def _prepare_file(self) -> None:
-        try:
-            path, use = self._announcements.recv()
-        except (EOFError, ConnectionError):
-            self._announcements.close()
-            return
-        try:
-            # If the program may not write there, it is about to get its own error.
-            with suppress(PermissionError, NotADirectoryError):
-                self._files.prepare(path, use)
-        finally:
-            with suppress(ConnectionError):
-                self._announcements.send_bytes(b"")
+        with next_report(self._reports) as (path, change):
+            try:
+                self._files.prepare(path, change)
+            except BaseException:
+                # The program must not go on to change what the other still has.
+                self.send_signal(signal.SIGKILL)
+                raise
 
     def _how_it_went(self) -> str:
         self._is_running = False
