@@ -194,8 +194,6 @@ class Graph:
         self.opaque: list[str] = []
         #: Its losses, gradients and updates, if the importer found that it has any.
         self.training: Training | None = None
-        #: In a training step that is skipped if its gradients overflow, what the loss is scaled by.
-        self.loss_scale: Tensor | None = None
         #: A signature's own names, which come before any other. One that both an input and an
         #: output have means the input, except as a fetch.
         self.input_aliases: dict[str, Tensor] = {}

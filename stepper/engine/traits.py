@@ -177,12 +177,8 @@ _SETTINGS = by_name(
         "training": "is_training training_mode use_input_stats",
     }
 )
-#: Attributes of a recording. A gradient or an optimizer's state names its variable and its own
-#: kind. An update names its optimizer, beside that one's settings. A draw has a generator's digest.
-OWNER, KIND, OPTIMIZER, GENERATOR = "of", "holds", "optimizer", "generator_state"
-GRADIENT = "grad"
-#: These mark a buffer that the recording itself has made, and a weight that its optimizer holds.
-BUFFER, STEPPED = "is_buffer", "in_optimizer"
+#: The attribute in which a recorded random op has a checksum of its generator's state.
+GENERATOR = "generator_state"
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "batch_norm": {"epsilon": 1e-5},
     "conv": {"auto_pad": "NOTSET"},

@@ -135,6 +135,7 @@ class GraphWriter(Generic[K, T]):
         inside, shown, filtered = set(nodes), set(outputs), self._snapshot.text_filter.apply
         tensors = {*cut, *(tensor for node in nodes for tensor in node.outputs)}
         targets = [t for t in dict.fromkeys(targets) if t not in shown]
+        scale = graph.training.loss_scale if graph.training else None
         record = GraphRecord(
             filtered(graph.name),
             [*map(self._placeholder, cut), *(self._node(node, inside) for node in nodes)],
@@ -145,7 +146,7 @@ class GraphWriter(Generic[K, T]):
             {name: t.name for name, t in graph.input_aliases.items() if t in tensors},
             {name: t.name for name, t in graph.output_aliases.items() if t in tensors},
             graph.sources_float,
-            graph.loss_scale.name if graph.loss_scale and graph.loss_scale in tensors else None,
+            scale.name if scale and scale in tensors else None,
             graph.is_recording and {*targets, *outputs}.issuperset(graph.targets),
             {filtered(key): _as_npy(array, filtered) for key, array in graph.returned.items()},
             filtered(tuple(graph.opaque)),
@@ -261,7 +262,6 @@ class GraphReader(Generic[K, T]):
         graph.is_recording = record.is_recording
         graph.returned = {key: read_array(BytesIO(npy)) for key, npy in record.returned.items()}
         graph.opaque = [*record.opaque]
-        graph.loss_scale = None if record.loss_scale is None else tensor(record.loss_scale)
         return graph
 
     def _label(self, record: NodeRecord[K, T]) -> Node:

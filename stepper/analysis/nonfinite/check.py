@@ -61,7 +61,8 @@ def unscaled(run: Run, lower: float = _LOWER_SCALES[0]) -> Run:
 
 
 def _loss_scale(run: Run) -> Tensor | None:
-    scale = run.closure.graph.loss_scale
+    training = run.closure.graph.training
+    scale = training.loss_scale if training else None
     return scale if scale in run.closure.tensors else None
 
 

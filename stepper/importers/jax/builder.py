@@ -48,7 +48,7 @@ class JaxprBuilder:
         self.found = TrainingFinder(graph, self._places, scale)
         # A step that skips its update has finite results, so its gradients count as results too.
         graph.targets += self.found.tested_gradients
-        graph.training, graph.loss_scale = self.found.training(), self.found.loss_scale
+        graph.training = self.found.training()
 
     def _argument(self, argument: Argument, kind: Any) -> Tensor:
         node = _placeholder(self.graph.unique_name(argument.name), kind)

@@ -20,7 +20,6 @@ from keras import tree
 
 from stepper.engine.backend import Backend
 from stepper.engine.formats import Recorded
-from stepper.engine.traits import OPTIMIZER
 from stepper.graph import Value
 from stepper.importers.keras import private
 from stepper.importers.keras.calls import DATA, KerasCall, is_array
@@ -29,7 +28,7 @@ from stepper.importers.torch.backend import TorchBackend
 from stepper.importers.torch.gradients import record_model
 from stepper.importers.torch.models import TorchModel
 from stepper.importers.torch.monitor.hooks import observed, through_observer
-from stepper.importers.torch.monitor.names import LIBRARY_NAMERS
+from stepper.importers.torch.monitor.names import LIBRARY_NAMERS, OPTIMIZER_NAME
 from stepper.importers.torch.monitor.observer import CallObjects, Observer
 from stepper.importers.torch.structures import named_tensors
 from stepper.importers.torch.tape.backend import RecordedBackend
@@ -132,7 +131,7 @@ class _AsTorch(torch.optim.Optimizer):
             if isinstance(value, int | float) and not name.startswith("_")
         }
         weights = [*map(private.tensor_of, self.trained)]
-        return [{**settings, OPTIMIZER: type(optimizer).__name__, "params": weights}]
+        return [{**settings, OPTIMIZER_NAME: type(optimizer).__name__, "params": weights}]
 
 
 _as_torch: WeakKeyDictionary[Any, _AsTorch] = WeakKeyDictionary()

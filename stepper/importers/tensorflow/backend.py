@@ -121,7 +121,7 @@ class ConcreteBackend(TensorFlowBackend, WholeRun):
             t.node.name: t for t in graph.inputs if t.node.name in graph.output_aliases
         }
         source = traced if function is whole else private.traced_graph(traced, function.name)
-        graph.loss_scale = scale = self._find_loss_scale()
+        scale = self._find_loss_scale()
         if scale or any(node.forward for node in graph.all_nodes()):
             graph.training = self._training(tape_calls_in(source) if source else (), scale)
 

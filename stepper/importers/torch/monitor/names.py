@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from stepper.engine.traits import GRADIENT, OPTIMIZER
 from stepper.importers.torch import ops
 from stepper.importers.torch.monitor.observer import CallObjects
 from stepper.importers.torch.tape.recording import NamedTensor, ProgramNames
@@ -20,7 +19,8 @@ from stepper.text import unique
 
 # What an optimizer's group holds besides the settings that decide its results.
 _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-
+#: The key under which a parameter group may name its optimizer, if that is not a torch class.
+OPTIMIZER_NAME = "optimizer"
 
 #: Each gives the names that a library on top of torch, such as Keras, has for its own things.
 LIBRARY_NAMERS: list[Callable[[CallObjects], ProgramNames]] = []
@@ -82,7 +82,7 @@ def find_names(
                 for key, value in group.items()
                 if key not in _NO_SETTINGS
             }
-            label = settings.pop(OPTIMIZER, type(optimizer).__name__)
+            label = settings.pop(OPTIMIZER_NAME, type(optimizer).__name__)
             names.settings |= {
                 found[id(p)].name: (label, settings) for p in group["params"] if id(p) in found
             }
@@ -90,7 +90,7 @@ def find_names(
         argument = objects.leaf_arguments.get(id(leaf), "input")
         owner = found.get(id(leaf)) or NamedTensor(argument, leaf, "parameter")
         gradient = objects.gradients.get(id(leaf)) if leaf.grad is None else leaf.grad
-        add_to(owner, GRADIENT, gradient, "gradient")
+        add_to(owner, "grad", gradient, "gradient")
     names.tensors = list(found.values())
     return names
 

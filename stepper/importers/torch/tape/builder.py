@@ -80,6 +80,7 @@ class TapeBuilder:
         self._recording = recording
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
+        self._loss_scale: Tensor | None = None
         #: The names of the marked arguments, and `loss` for each loss.
         self._arguments: dict[Tensor, str] = {}
         self._last_read: Node | None = None
@@ -120,9 +121,7 @@ class TapeBuilder:
             self.memory.results += values_tested_by(self._last_read)
         self._finish(
             setup_nodes,
-            from_skipped_steps(
-                self.memory, self._recording.scaler_overflows, self.graph.loss_scale
-            ),
+            from_skipped_steps(self.memory, self._recording.scaler_overflows, self._loss_scale),
         )
 
     # Events
@@ -135,8 +134,8 @@ class TapeBuilder:
         if mark.kind == "argument":
             self._arguments.setdefault(tensor, mark.name)
         elif mark.kind == "scale":
-            if self._recording.is_scaled and self.graph.loss_scale is None:
-                self.graph.loss_scale = tensor
+            if self._recording.is_scaled and self._loss_scale is None:
+                self._loss_scale = tensor
         elif mark.kind == "attribute":
             path = unique(mark.name, {*self.graph.output_aliases})
             tensor = self.memory.alias(tensor, path)
@@ -311,7 +310,7 @@ class TapeBuilder:
             self._outputs if self._recording.has_own_outputs else [*dict.fromkeys(self._outputs)]
         )
         graph.targets = [*results, *own]
-        graph.training = find_training(graph, self.memory, self._recording.names, graph.loss_scale)
+        graph.training = find_training(graph, self.memory, self._recording.names, self._loss_scale)
 
     def _assign_names(self, nodes: Sequence[Node]) -> None:
         for tensor in self.memory.feeds:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from stepper.engine.traits import BUFFER, OPTIMIZER, STEPPED
 from stepper.graph import Kernel, Node, Role, State, Tensor, Value
 from stepper.importers.torch.kernels import (
     ConstantKernel,
@@ -198,8 +197,8 @@ class TapeMemory(NodeFactory):
         """The placeholder, variable or collective that stands for part of an external input."""
         assert storage.external is not None
         value = storage.at_start(layout, self._recording.copies_memory)
-        example, attrs = layout or value, named.attrs if named else {}
-        nowhere = {"trace": (), "module": "", "forward": None, "attrs": attrs}
+        example = layout or value
+        nowhere = {"trace": (), "module": "", "forward": None}
         if storage.external.is_received:
             sent = self.last_collective
             assert sent is not None
@@ -229,8 +228,6 @@ class TapeMemory(NodeFactory):
         tensor = self.starts[named.name] = state.tensor
         self.externals[tensor] = storage.external
         tensor.may_hold_mask = not named.tensor.requires_grad
-        if named.name in self._recording.names.settings:
-            tensor.node.attrs = {**attrs, STEPPED: True}
         self.variables[state] = named, value
         return tensor
 
@@ -239,7 +236,6 @@ class TapeMemory(NodeFactory):
         if named.kind != "gradient" and named.name in self.starts:
             return
         tensor = self.alias(self.value(ref), named.name, named.module)
-        tensor.node.attrs = {BUFFER: True} if named.kind == "buffer" else named.attrs
         tensor.may_hold_mask = named.kind in ("buffer", "state")
         tensor.is_buffer = named.kind == "buffer"
         self.ends[named.name] = tensor
@@ -257,7 +253,8 @@ class TapeMemory(NodeFactory):
                 self.ends[named.name] = value
                 update = self.update(state, value, replace_variable)
                 if stepped := self._recording.names.settings.get(named.name):
-                    update.attrs = {OPTIMIZER: stepped[0], **stepped[1]}
+                    # So that the prompt shows them with the node.
+                    update.attrs = {"optimizer": stepped[0], **stepped[1]}
         for key, storage in self.storages.items():
             external = storage.external
             if external is not None and key not in self.named_by_key:

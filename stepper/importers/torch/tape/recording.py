@@ -12,7 +12,6 @@ from weakref import WeakSet
 
 import torch
 
-from stepper.engine.traits import KIND, OWNER
 from stepper.importers.torch.tape.events import Ref, TapeEntry, lines_of
 from stepper.importers.torch.tape.tape import Tape, is_cause
 from stepper.importers.torch.tensors import plain_parts
@@ -35,10 +34,6 @@ class NamedTensor(NamedTuple):
     #: For a gradient or an optimizer's state: the parameter's name, and the key, such as `exp_avg`.
     owner: str = ""
     key: str = ""
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        return {OWNER: self.owner, KIND: self.key} if self.owner else {}
 
 
 @dataclass
