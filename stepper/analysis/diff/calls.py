@@ -91,8 +91,8 @@ def _is_traced_training_step(call: Run) -> bool:
     graph = call.closure.graph
     if graph.is_recording or graph.training is None:
         return False
-    stepped = [each for each in graph.training.parameters if each.gradient and each.new_value]
-    return bool(stepped) and all(each.new_value in call.closure.tensors for each in stepped)
+    stepped = [p.new_value for p in graph.training.parameters if p.gradient and p.new_value]
+    return bool(stepped) and all(tensor.node in call.closure.position for tensor in stepped)
 
 
 def _compare_with_state(

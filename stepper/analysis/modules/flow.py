@@ -24,6 +24,7 @@ class DataFlow:
         # A graph that a session may yet add to has no `training`, but each of its calls has phases.
         training = closure.graph.training or Training(phase=find_phases(self.nodes))
         self._parameters = training.parameters
+        self._is_recording = closure.graph.is_recording
         self.backward = {node for node in self.nodes if training.phase.get(node) == "backward"}
         self.updating = {node for node in self.nodes if training.phase.get(node) == "update"}
         known = {t for each in self._parameters for t in (each.gradient, each.old_gradient) if t}
@@ -63,7 +64,8 @@ class DataFlow:
         # The others may be another optimizer's, as a generator's are in its critic's step.
         stepped = [each.value for each in self._parameters if each.optimizer]
         weights = {tensor for tensor in stepped or variables if tensor.trainable}
-        if self.weight_gradients:
+        # Only a recording knows of every gradient. A traced graph leaves the doubtful ones out.
+        if self.weight_gradients and self._is_recording:
             return weights - {p.value for p in self._parameters if p.gradient or p.old_gradient}
         updated = {state.tensor for node in self.nodes for state in node.updates}
         return weights - updated if self.backward and weights & updated else set()
