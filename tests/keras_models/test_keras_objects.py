@@ -91,3 +91,19 @@ def test_several_inputs_have_their_own_names(nest):
     sess = st.load(model, nest([("second", X), ("first", 3 * X)]))
     np.testing.assert_allclose(sess.run(None)[0], 2 * X, rtol=1e-6)
     np.testing.assert_allclose(sess.run(None, {"second": 0 * X})[0], 3 * X)
+
+
+@pytest.mark.parametrize(("epsilon", "agrees"), [(1e-7, True), (1.0, False)])
+def test_diff_compares_the_gradients_and_updates_of_two_training_steps(epsilon, agrees):
+    def step(epsilon):
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        # So small a step changes no weight by more than an output's tolerance.
+        model.compile(keras.optimizers.Adam(1e-5, epsilon=epsilon), "mse")
+        return model.train_step
+
+    batch = np.linspace(0.1, 1, 12, dtype="f").reshape(4, 3), np.ones((4, 1), "f")
+    report = st.diff(step(1e-7), step(epsilon), args=batch)
+    assert report.ok == agrees
+    assert "2 gradients" in report.summary if agrees else "1.0, not 1e-07" in report.cause

@@ -21,6 +21,7 @@ keras.backend.clear_session(free_memory=False)
 keras.utils.set_random_seed(1)
 x, y = np.linspace(0.1, 1, 36, dtype="f").reshape(12, 3), np.ones((12, 1), "f")
 """
+can_jit = keras.backend.backend() != "torch"
 on_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs torch's back end")
 
 
@@ -243,8 +244,8 @@ def test_clean_up_sees_the_state_from_before_the_faulty_step(script, options, fa
     assert done.out.splitlines()[-1] == expected.getvalue().strip()
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-def test_the_history_has_the_loss_and_each_layers_norms(script, policy):
+@pytest.mark.parametrize(("policy", "jit"), [("float32", can_jit), ("mixed_float16", "auto")])
+def test_the_history_has_the_loss_and_each_layers_norms(script, policy, jit):
     path = script(f"""
         keras.mixed_precision.set_global_policy({policy!r})
         model = keras.Sequential(
@@ -253,7 +254,7 @@ def test_the_history_has_the_loss_and_each_layers_norms(script, policy):
         optimizer = keras.optimizers.SGD(0.125)
         if {policy!r} != "float32":
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=64.0)
-        model.compile(optimizer, "mse")
+        model.compile(optimizer, "mse", jit_compile={jit!r})
         def weights():
             return [np.concatenate([w.ravel() for w in l.get_weights()]) for l in model.layers]
         x[8:], seen, losses = np.nan, [weights()], []
@@ -283,3 +284,18 @@ def test_trend_at_the_prompt(script):
     """)
     out = stepper(path, typed="run -t 10\ntrend\nexit\n").out
     assert "net/head" in out and "grew first" in out
+
+
+def test_the_history_of_an_embedding_counts_a_repeated_row_once(script):
+    path = script("""
+        table = layers.Embedding(4, 2, name="table")
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), table], name="net")
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        ids, first = np.array([[1, 1, 2]], "int32"), table.get_weights()[0].copy()
+        model.fit(ids, np.ones((1, 3, 2), "f"), verbose=0)
+        expected = np.linalg.norm(table.get_weights()[0] - first)
+        model.fit(ids, np.full((1, 3, 2), np.nan, "f"), verbose=0)
+    """)
+    expected = runpy.run_path(str(path))["expected"]
+    history = json.loads(stepper("check", path, "--json").out)["history"]
+    assert history["gradients"]["net/table"][0] == pytest.approx(expected, rel=1e-3)

@@ -22,7 +22,7 @@ class JaxprBuilder:
     """Builds `graph`, in which `arguments` has a tensor for each of the function's."""
 
     def __init__(self, function: NamedJaxpr, *, prints: bool = True) -> None:
-        """Unless it `prints`, effects that give nothing back are silent."""
+        """With `prints` false, effects that return nothing, such as `debug.print`, do nothing."""
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
         self._places: dict[Node, Location] = {}
@@ -159,7 +159,11 @@ class JaxprBuilder:
         shared: Sequence[str],
         carried: int = 0,
     ) -> Graph:
-        """Its first inputs are outer values, and have their names. Then come the `carried` ones."""
+        """The graph of a loop's or a branch's body.
+
+        Its first inputs are outer values, named in `shared`. Then come the `carried` ones, and then
+        one item of each sequence that is scanned.
+        """
         body = Graph(f"{node.name}/{name}", sources_float=True)
         items = len(closed.in_avals) - len(shared) - carried
         names = [

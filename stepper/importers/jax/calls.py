@@ -1,4 +1,9 @@
-"""A program's calls, as whoever watches it gets them."""
+"""Turns each call of a watched JAX program into a `Step`, jitted or not.
+
+A call can be run in three ways: by the program's own function, by its screened form, and node by
+node. So that a `pure_callback` with state runs only as often as in the plain program, the program's
+own run logs its results, and the other two read that log.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +50,11 @@ class JaxCall(ABC):
         self._stats = StepStats()
 
     def hand_over(self, on_step: OnStep, only_sets_up: bool | None = None) -> Any:
-        """What the program gets. Unless `only_sets_up` is given, the jaxpr decides that."""
+        """Give the call to `on_step`, and return what the program is to get.
+
+        A call that `only_sets_up`, as an initializer does, gets no number. If that is None, the
+        jaxpr decides.
+        """
         if only_sets_up is None:
             only_sets_up = self.screening is not None and self.screening.only_sets_up
         # The prompt opens at the first call that does more than set up.
@@ -72,7 +81,7 @@ class JaxCall(ABC):
     @property
     @abstractmethod
     def screening(self) -> ScreenedFunction | None:
-        """None if the function cannot be stepped."""
+        """The function's screened form, or None if stepper cannot step the function."""
 
     @property
     def _is_repeatable(self) -> bool:
@@ -257,7 +266,10 @@ class _Shaped:
 
 @lru_cache(_MOST_KEPT)
 def _screening_like(recorded: _Shaped) -> ScreenedFunction | None:
-    """A recording's numbers, such as a learning rate, change from call to call. So they go in."""
+    """The screened form for a recording, shared by all that differ only in their values.
+
+    Scalars such as a learning rate change from call to call, so they become arguments.
+    """
     jaxpr = recorded.function.jaxpr.jaxpr
     opened = private.new_jaxpr((), [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
     arguments = [*(Argument("number") for _ in jaxpr.constvars), *recorded.function.arguments]
@@ -280,7 +292,7 @@ _reading: list[CallbackLog] = []
 
 
 class CallbackLog:
-    """What each callback took and gave in one call."""
+    """The arguments and results of each `pure_callback` in one call. They run on XLA's threads."""
 
     def __init__(self) -> None:
         self.cases: dict[Any, list[OpCall]] = defaultdict(list)
@@ -294,7 +306,7 @@ class CallbackLog:
         return _listed(self, _reading)
 
     def recall(self, callback: Any, arguments: Sequence[Any]) -> OpCall | None:
-        """The next case with these arguments, which another form of the call rounds differently."""
+        """The next logged call with these arguments, up to rounding, or None if there is none."""
         cases = self.cases.get(callback, [])
         lookup = StoredResults(cases, np.asarray)
         case = lookup.find(arguments, TOLERANCE) or lookup.find(arguments, CROSS_DEVICE_TOLERANCE)

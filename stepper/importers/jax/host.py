@@ -32,12 +32,12 @@ _READS = (*READ_METHODS, "item", "tolist", *(["__buffer__"] if sys.version_info 
 
 
 class JaxHost(Host):
-    """A call is compiled and run as usual, beside or in the form of a copy that screens it."""
+    """Watches a JAX program. A screened copy of each call runs beside it, or in its place."""
 
     _watcher: _Watcher | None = None
 
     def as_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A library's function that is a call of the program's, although it is not jitted."""
+        """Wrap a library's function so that it counts as one call, although it is not jitted."""
         return function if self._watcher is None else _Watched(self._watcher.always, function)
 
     @contextmanager

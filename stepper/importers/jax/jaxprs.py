@@ -1,4 +1,4 @@
-"""What there is to know of a jaxpr's equations."""
+"""Questions about a jaxpr and its equations: what they call, and whether they have effects."""
 
 from __future__ import annotations
 

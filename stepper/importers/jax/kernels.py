@@ -1,4 +1,4 @@
-"""Computes one equation, by its own primitive."""
+"""Computes an equation by its own primitive, and takes loops and branches through their bodies."""
 
 from __future__ import annotations
 
@@ -104,6 +104,6 @@ def where_running(goes_on: Value, new: Sequence[Value], old: Sequence[Value]) ->
 
 
 def parts(values: Sequence[Any], *sizes: int) -> list[list[Any]]:
-    """Some values in parts of these sizes, and then the rest."""
+    """Split a sequence into parts of these sizes, and one more with the rest."""
     ends = [sum(sizes[:number]) for number in range(len(sizes) + 1)]
     return [[*values[start:end]] for start, end in zip(ends, [*ends[1:], None], strict=True)]

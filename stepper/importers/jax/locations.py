@@ -1,4 +1,7 @@
-"""Where in the user's program an equation comes from."""
+"""Where in the user's program an equation comes from, and which one a gradient belongs to.
+
+The patches here make JAX keep more of that while it traces.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +35,10 @@ _OWN_SCOPES = ("checkpoint", _RECOMPUTED)
 
 @dataclass(frozen=True)
 class Location:
-    """JAX notes an equation's stack only as far out as the function that it is in.
+    """An equation's source lines, named scopes and transformations.
 
-    So a place is that of the call of that function, with the equation's own added to it.
+    JAX notes these only as far out as the function that the equation is in. So a location is that
+    of the function's call, with the equation's own added to it.
     """
 
     lines: tuple[SourceLine, ...] = ()
@@ -93,7 +97,12 @@ def _up_to_bind(frames: list[tuple[CodeType, int]]) -> list[tuple[int, int]]:
 
 
 def link_gradients(places: Mapping[Node, Location]) -> None:
-    """Set `forward` on these nodes, which are in the order of the program."""
+    """Set `forward` on the nodes that are part of a gradient. They come in program order.
+
+    A jaxpr does not link them. But the equations of a derivative have the origin of the equation
+    that they differentiate. Some run beside it, to work out its slope, and the rest run backward,
+    which JAX calls transposed.
+    """
     forwards: dict[Hashable, list[Node]] = defaultdict(list)
     position = {node: number for number, node in enumerate(places)}
     reached = len(places)
@@ -176,7 +185,7 @@ def _subclasses(cls: type) -> set[type]:
 
 
 def _with_own_line(current: Callable[[], Any]) -> Callable[[], Any]:
-    """JAX gives all of a derivative the stack of the forward call, also what the user wrote."""
+    """Keep the user's lines in a custom derivative, which JAX gives the forward call's stack."""
 
     def source_info() -> Any:
         frame: FrameType | None = sys._getframe(1)
@@ -191,7 +200,7 @@ def _with_own_line(current: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _keeping_overflows(fold: Callable[..., Any]) -> Callable[..., Any]:
-    """A number that overflows when it is cast would pass for an Inf that was written."""
+    """Stop JAX folding a cast that overflows, which would look like an Inf that was written."""
 
     def fold_if_it_fits(primitive: Any, tracers: Sequence[Any], *rest: Any) -> Any:
         with np.errstate(over="ignore"):
@@ -213,7 +222,10 @@ _running = _Running()
 
 
 def _scoped(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Linen's modules open named scopes. This opens NNX's, each by its way from its caller."""
+    """Wrap an NNX module's `__call__` in a named scope, as Linen does by itself.
+
+    The scope is the module's path within the module that calls it.
+    """
 
     @wraps(call)
     def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -56,13 +56,14 @@ def _arriving(value: Any, may_hold_mask: bool) -> MaskedValue:
 
 
 class _Screen:
-    """Traces one function or one body of a loop or branch."""
+    """Traces a function, or the body of a loop or branch, with tests for NaN and Inf added."""
 
     def __init__(self) -> None:
         self._answers: list[Any] = []
         self._tests_for_finite: dict[int, Any] = {}
 
     def verdict(self) -> Any:
+        """A traced boolean that is true if every test so far has passed."""
         return jnp.stack([True, *self._answers]).all()
 
     def call(
@@ -86,7 +87,7 @@ class _Screen:
         return [*map(read, jaxpr.outvars)]
 
     def leaving(self, results: Sequence[MaskedValue], inputs: Sequence[MaskedValue]) -> list[Any]:
-        """Look at a function's results."""
+        """Test a function's results, and return their plain values. A loss holds no mask."""
         passed_through = {id(each) for each in inputs}
         for each in results:
             may_be_loss = not jnp.ndim(each.value) and id(each) not in passed_through
@@ -94,6 +95,7 @@ class _Screen:
         return [each.value for each in results]
 
     def _look(self, traced: MaskedValue, *, only_for_inf: bool = False) -> None:
+        """Add a test that a value is finite wherever it holds no mask."""
         value, mask = traced
         if is_float(jax.typeof(value)):
             is_fine = ~jnp.isinf(value) if only_for_inf else jnp.isfinite(value)
@@ -123,6 +125,7 @@ class _Screen:
         return [*map(MaskedValue, outputs, _masks_after(equation, inputs, outputs))]
 
     def _look_for_hidden(self, equation: JaxprEqn, inputs: Sequence[MaskedValue]) -> None:
+        """Test those of an equation's inputs in which it could hide a NaN or an Inf."""
         name = equation.primitive.name
         if traits.passes_on(name) or (name == "integer_pow" and equation.params["y"] > 0):
             return
@@ -143,7 +146,7 @@ class _Screen:
     # Loops and branches. Past their edges, every Inf in a value that has a mask counts as one.
 
     def crossing(self, values: Sequence[MaskedValue], masked: Sequence[bool] = ()) -> list[Any]:
-        """Look at what goes into or out of a body, if it may hold a mask or is taken to."""
+        """Test the masked values that enter or leave a body, and return the plain values."""
         for number, each in enumerate(values):
             if each.mask is not None or any(masked[number : number + 1]):
                 self._look(each, only_for_inf=True)
@@ -264,17 +267,17 @@ _SKIPPED_IN_FULL, _SKIPPED_STRIDE = 64, 32
 
 
 class Agreement(NamedTuple):
-    """How the program's own results of a call are, beside those of the screened form."""
+    """Whether the program's own results have the screened form's bits, and no other NaN or Inf."""
 
     are_same: bool
     are_as_finite: bool
 
 
 class ScreenedFunction:
-    """All that is kept from call to call of one jaxpr.
+    """The compiled, screened form of one jaxpr, and what is known of it from earlier calls.
 
-    The compiler may fuse the screened form in another way, which then rounds differently. So it
-    takes the place of the program's own function only while the two are seen to give the same bits.
+    The compiler may fuse it in another way, which then rounds differently. So it takes the place of
+    the program's own function only while the two are seen to give the same bits.
     """
 
     def __init__(self, function: NamedJaxpr) -> None:
@@ -357,11 +360,11 @@ class ScreenedFunction:
 
     @property
     def has_stood_in(self) -> bool:
-        """Whether it has been given those of any."""
+        """Whether the program has been given this form's results in any call."""
         return self._gives_same_bits and self._calls > _FIRST_COMPARED + 1
 
     def compare(self, own: Sequence[Any], results: Sequence[Any]) -> Agreement:
-        """Hold the program's own results against those of `run`."""
+        """Compare the program's own results with those of `run`, and remember if they differ."""
         are_equal, are_finite = map(bool, _compare([*own], [*results]))
         are_same = are_equal and [*map(_kind, own)] == [*map(_kind, results)]
         self._gives_same_bits &= are_same
@@ -369,7 +372,7 @@ class ScreenedFunction:
 
 
 def _kind(value: Any) -> object:
-    """What a later call is compiled for."""
+    """An array's type and placement. A later call with others would be compiled again."""
     return jax.typeof(value), getattr(value, "format", None), getattr(value, "committed", None)
 
 

@@ -74,7 +74,7 @@ def passes_on(primitive: str) -> bool:
 
 
 def meaning(equation: JaxprEqn) -> str:
-    """The shared word for an equation's primitive."""
+    """The name under which `engine.traits` knows an equation's primitive."""
     name = op_of(equation)
     if name == "integer_pow":
         return "square" if equation.params["y"] == 2 else "pow"

@@ -25,7 +25,7 @@ def generator_of(tensor: Tensor) -> str | None:
 
 
 def note_generator(tensor: Tensor, generator: str) -> None:
-    """Have `generator_of` give this."""
+    """Record that a tensor holds random keys of this kind, for `generator_of`."""
     node = tensor.node
     others = node.attrs.get(_GENERATORS, {})
     node.attrs = {**node.attrs, _GENERATORS: {**others, tensor.slot: generator}}
@@ -45,7 +45,7 @@ def tensor_for(name: str, node: Node, slot: int, kind: Any) -> Tensor:
 
 
 def to_numpy(value: Value) -> Value:
-    """As `Backend.to_numpy`."""
+    """An array as numpy's. The gradient of an integer has no value, and is None."""
     if isinstance(value, jax.Array):
         return np.asarray(jax.random.key_data(value) if is_key(value) else value)
     return None if getattr(value, "dtype", None) == jax.dtypes.float0 else value

@@ -90,7 +90,7 @@ def as_arguments(variables: Sequence[Any]) -> list[Argument]:
 
 
 def name_step(model: Any, step: str, function: NamedJaxpr) -> NamedJaxpr:
-    """A step takes the state first, and returns it last."""
+    """Name a step's arguments and results. It takes the variables first, and returns them last."""
     variables = [variable for part in state_of(model, step) for variable in part]
     count = len(variables)
     shapes = [tuple(variable.shape) for variable in variables]

@@ -1,4 +1,4 @@
-"""What the backends of a session and of a function share."""
+"""The backend of a concrete function, and what it shares with that of a session."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ _LOSS_SCALE = re.compile(r"(^|/)(dynamic_scale|current_loss_scale):0$")
 
 
 class ConcreteBackend(TensorFlowBackend, WholeRun):
-    """The backend of a `tf.function`, a Keras model or a version 2 SavedModel."""
+    """The backend of a `tf.function`, a Keras model or a version 2 SavedModel.
+
+    Its variables and other resources live in the eager context.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,11 @@ class ConcreteBackend(TensorFlowBackend, WholeRun):
         from_file: bool = False,
         captured: Sequence[Any] | None = None,
     ) -> None:
-        """`arguments` and `names` are flat, one for each input that is not captured."""
+        """`arguments` and `names` are flat, with an item for each input that is not captured.
+
+        `owner` is kept alive for the sake of its variables. A function `from_file` never writes
+        files. `captured` takes the place of the function's own captured inputs.
+        """
         super().__init__(Graph(concrete.graph.name, sources_float=True))
         self._concrete = concrete
         # A function holds its variables weakly.
@@ -144,15 +151,19 @@ class ConcreteBackend(TensorFlowBackend, WholeRun):
             for output, tensor in zip(op.outputs, node.outputs, strict=True)
         }
         losses = [tensors.get(call.loss.name) for call in calls if call.loss is not None]
-        parameters = []
+        parameters = {}
         for handle, gradient in only_gradients(calls):
             if (state := self._by_identity.get(_identity(handle))) and state.tensor:
                 # The optimizer takes neither a scaled gradient nor a sparse one as one tensor.
                 is_plain = scale is None and isinstance(gradient, tf.Tensor)
                 found = tensors.get(gradient.name) if is_plain else None
-                parameters.append(Parameter(state.tensor, gradient=found))
+                parameters[state.tensor] = Parameter(state.tensor, gradient=found)
+        if any(each.gradient for each in parameters.values()):
+            # The optimizer's own variables are among these, as it does not say whose they are.
+            for variable, new_value in self._translator.add_new_values().items():
+                parameters.setdefault(variable, Parameter(variable)).new_value = new_value
         phases = find_phases(self.graph.all_nodes())
-        return Training([*filter(None, losses)], scale, parameters, phases)
+        return Training([*filter(None, losses)], scale, [*parameters.values()], phases)
 
     def feeds_of(self, inputs: Sequence[Any]) -> dict[Tensor, Value]:
         """The feeds among the flat inputs of another call of the function."""

@@ -1,4 +1,4 @@
-"""Opens TensorFlow's sessions, functions, Keras models and files."""
+"""Opens TensorFlow's sessions, functions, modules, SavedModel folders and frozen graphs."""
 
 from __future__ import annotations
 

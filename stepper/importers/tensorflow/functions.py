@@ -31,7 +31,7 @@ Passes = Generator[Pass, Sequence[Value], Sequence[Value]]
 
 @dataclass(frozen=True, eq=False)
 class FunctionGraph:
-    """A signature, in TensorFlow's tensors and operations."""
+    """A function's inputs, outputs and required ops, in TensorFlow's tensors and operations."""
 
     name: str
     inputs: Sequence[Any]
@@ -135,7 +135,11 @@ def _is_true(condition: Value) -> bool:
 
 
 def refusal_of_pruned_change(node: Node, used: Container[Tensor]) -> str:
-    """Why a loop, branch or call cannot be stepped with just these tensors used, if so."""
+    """Why a loop, branch or call cannot be stepped with just these tensors used, or nothing.
+
+    stepper runs a whole body. TensorFlow inlines it, and runs only what the outputs in use need, so
+    it may skip an update. In a `tf.function` every update is needed, so there the two agree.
+    """
     slots = {tensor.slot for tensor in node.outputs if tensor in used}
     for body in node.bodies[1:] if node.op in LOOPS else node.bodies:
         optional = _needed(body, range(len(body.outputs))) - _needed(body, ())

@@ -215,7 +215,11 @@ def is_initialized(value: Value) -> Sequence[Value]:
 
 
 class HandleKernel:
-    """A variable's tensor holds its value as the run began, which a handle must not seem to be."""
+    """Wraps a kernel or a rule that only passes variables' handles on.
+
+    A variable's tensor holds its value as the run began. The function gets a label in its place, so
+    that a handle does not look like that stale value.
+    """
 
     def __init__(
         self, function: Callable[..., Any], variables: Mapping[int, str], count: int | None = None
@@ -232,7 +236,7 @@ class HandleKernel:
 
 @dataclass(eq=False, slots=True)
 class VariableKernel:
-    """Gives a kernel variables' values in the place of some of its `count` inputs."""
+    """Wraps a kernel so that it gets variables' present values in the place of their handles."""
 
     kernel: Kernel
     count: int

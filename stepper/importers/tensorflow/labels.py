@@ -1,4 +1,4 @@
-"""What a node shows besides its value: attributes, source lines, its meaning, its forward node."""
+"""What a node shows besides its value: its attributes, source lines, module and forward node."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A real `tf.compat.v1.Session`, whose graph is imported as it is asked for and never changed."""
+"""A real `tf.compat.v1.Session`, whose graph is imported as it is asked for and never changed.
+
+Only such a graph has reference variables, and resources that cannot leave the session. Its
+variables are read and written through ops that the graph has already.
+"""
 
 from __future__ import annotations
 

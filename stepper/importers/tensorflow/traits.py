@@ -1,4 +1,7 @@
-"""What an op does besides computing, which TensorFlow's one `is_stateful` flag does not tell."""
+"""What TensorFlow's ops mean, and what they do besides computing.
+
+TensorFlow's one `is_stateful` flag does not tell a print from a random draw or an update.
+"""
 
 from __future__ import annotations
 
@@ -250,5 +253,5 @@ _MEANINGS = by_name(
 
 
 def meaning(op: str) -> str:
-    """The shared word for an op type."""
+    """The name under which `engine.traits` knows an op type."""
     return _MEANINGS.get(op, "slope" if op.endswith("Grad") else op.lower())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -115,6 +116,26 @@ class Translator:
         node = self._bare_node(op)
         node.op, node.role, node.compute = "Const", Role.CONSTANT, lambda: (value,)
         self.graph.add(node)
+
+    def add_new_values(self) -> dict[Tensor, Tensor]:
+        """Read each updated variable after its updates, since no op of theirs gives the value."""
+        updaters: dict[State, list[TfNode]] = defaultdict(list)
+        for node in self.nodes.values():
+            for state in node.updates:
+                updaters[state].append(node)
+        new_values = {}
+        for state, nodes in updaters.items():
+            if (variable := state.tensor) is None:
+                continue
+            last, name = nodes[-1], self.graph.unique_name(f"{variable.node.name}/update")
+            node = TfNode(name, "ReadVariableOp", [variable], meaning="identity")
+            node.compute = VariableKernel(forward, 1, {0: (1, state.name)}, takes_unset=False)
+            node.control_inputs, node.reads, node.definition = nodes, (state,), last.definition
+            node.trace, node.module, node.rank = last.trace, last.module, last.rank
+            node.outputs = [Tensor(f"{name}:0", node, 0, variable.dtype, variable.shape)]
+            self.graph.targets.append(self.graph.add(node))
+            new_values[variable] = node.outputs[0]
+        return new_values
 
     def _lines_of(self, op: Operation) -> Sequence[SourceLine]:
         return labels.trace_of(op) if self._traces is None else self._traces.get(op.name, ())

@@ -1,4 +1,4 @@
-"""Takes over a program's outermost `tf.function` calls, and notices training outside any."""
+"""Takes over a program's outermost `tf.function` calls, and notices what runs outside any."""
 
 from __future__ import annotations
 

@@ -51,7 +51,10 @@ class FunctionCopy:
         recalls: Mapping[Site, EffectLog] | None = None,
         stats: StatsPlan | None = None,
     ) -> None:
-        """With `recalls`, no effect fires. Each gives what is in its queue there."""
+        """`screens` adds the tests for NaN and Inf, and `sees_guards` is as for `ScreenPlan`.
+
+        With `recalls`, no effect fires. Each gives what is in its queue there.
+        """
         self._recalls, self.stats = recalls, stats
         self._screens, self._sees_guards = screens, sees_guards
         self._functions = RegisteredFunctions()
@@ -75,7 +78,7 @@ class FunctionCopy:
         return self.is_screened and not (self.draws_in_xla or runs_python)
 
     def _copy(self, name: str, path: Site, *, in_xla: bool, loop: NodeDef = None) -> _Copy:
-        """The copy of a `loop`'s body also takes whether all was well before."""
+        """Copy the function at `path`. A `loop`'s body also takes whether all was well so far."""
         key, effects_before = (name, in_xla), self.effects
         is_shared = loop is None and not self._returns_stats(path)
         if is_shared and key in self._pure:
@@ -129,6 +132,7 @@ class FunctionCopy:
         return log.write_in(function, effect)
 
     def _ask(self, function: FunctionEditor, *, outermost: bool) -> list[Ref]:
+        """Add the tests of a function's tensors, and return their boolean results."""
         if not self._screens:
             return []
         hiding = ScreenPlan(
@@ -195,7 +199,7 @@ class FunctionCopy:
         site: Site,
         in_xla: bool,
     ) -> list[Ref]:
-        """So a condition that takes floats is worked out once more, for the sake of its tests."""
+        """Test a loop's condition by calling it once more, as it may return only one thing."""
         name = loop.attr["cond"].func.name
         condition = FunctionEditor.of(name)
         if not (self._screens and any(map(condition.is_float, condition.consumers))):
@@ -292,7 +296,10 @@ class Effect(NamedTuple):
 
 
 class EffectLog:
-    """The queue of one effect. An entry has its outputs and a 0, since it may have none."""
+    """A queue of what one effect gave, which a loop can reach and which outlasts a failure.
+
+    An entry has the effect's outputs and a 0, since it may have no outputs.
+    """
 
     def __init__(self, function: FunctionEditor, effect: Effect) -> None:
         self.op: str = effect.node.op

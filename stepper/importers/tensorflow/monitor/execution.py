@@ -58,7 +58,7 @@ class FinishedCall:
 
 
 class WatchedFunction:
-    """How to make the calls of one concrete function. Hold `lock` for the length of each."""
+    """Makes the calls of one concrete function. Hold `lock` for the length of each."""
 
     def __init__(self, concrete: Any, inputs: Sequence[Any], *, screens: bool) -> None:
         self.name, self._screens = concrete.name, screens
@@ -186,7 +186,10 @@ class WatchedFunction:
 
 
 class UpdatedVariables:
-    """Each method takes a call's flat inputs, among which are the variables' handles."""
+    """The variables that a function may update: it reads their values, and puts them back.
+
+    Each method takes a call's flat inputs, among which are the variables' handles.
+    """
 
     def __init__(self, concrete: Any, inputs: Sequence[Any]) -> None:
         only_read = set(private.only_read(concrete.graph))

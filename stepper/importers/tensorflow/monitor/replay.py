@@ -50,7 +50,7 @@ def _allow_masks(graph: Graph) -> None:
 
 
 class Replay:
-    """While it is being stepped, the program's variables are as they were before the call."""
+    """A finished call, to be stepped. Meanwhile the variables are as they were before it."""
 
     def __init__(
         self, function: WatchedFunction, call: FinishedCall, start: Callable[..., Run]

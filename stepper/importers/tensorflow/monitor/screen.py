@@ -84,16 +84,17 @@ _HUGE = 1e30
 
 
 class ScreenPlan:
-    """`tests` has what to ask of each tensor.
-
-    Only the `outermost` function's arguments are the program's own, and its results the call's.
-    """
+    """Which tensors of one function to test, and how. `tests` has the answer."""
 
     def __init__(
         self, function: FunctionEditor, *, outermost: bool, sees_packed: bool, sees_guards: bool
     ) -> None:
-        """`sees_packed` is for a call whose results are opaque, and `sees_guards` for one that
-        skips its update if the gradients are not finite."""
+        """Only the `outermost` function's results are the call's, and so are tested.
+
+        `sees_packed` also tests what goes into lists and optionals, for a call that returns those.
+        `sees_guards` also tests what goes into `IsFinite`, for a step that is skipped unless its
+        gradients are finite.
+        """
         self._function, self._outermost = function, outermost
         self._passes = _PASSES | IFS | CASES
         self._passes |= (set() if sees_packed else _PACKS) | (set() if sees_guards else _GUARDS)
