@@ -156,7 +156,8 @@ def _final_values(call: Run, *, without_parameters: bool) -> dict[str, Value]:
     run, training = call.trial(muted=True), call.closure.graph.training
     run.advance()
     parameters = training.parameters if training and without_parameters else []
-    compared = {each.value for p in parameters for each in (p, *p.state.values()) if each.new_value}
+    compared = {slot.value for each in parameters for slot in each.state.values() if slot.new_value}
+    compared |= {each.value for each in parameters if each.new_value}
     return {
         state.name: call.backend.to_numpy(run.root.state(state))
         for state in run.closure.updated_variables
