@@ -234,6 +234,16 @@ def test_a_training_step_of_version_1_has_its_parameters():
     assert [by_name(training.phase)[name] for name in ("sqrt", "mm")] == ["forward", "backward"]
 
 
+def test_a_training_step_of_version_2_has_its_parameters():
+    saved = st.load(ROOT / "tests/cases/saved_step_version_2")
+    (weight,) = saved.graph.training.parameters
+    assert (weight.optimizer, weight.settings["momentum"]) == ("SGD", 0.5)
+    # The step before had the gradient of sqrt(w) at 1, and a learning rate of 0.25.
+    assert saved.run(weight.state["momentum_buffer"].value).item() == 0.5
+    assert saved.run(weight.value).item() == 1 - 0.25 * 0.5
+    assert st.check(saved).kind == "inf"
+
+
 def test_a_scripts_finding_opens_without_the_script():
     Path("train.py").write_text((EXAMPLES / "train.py").read_text() + "TOKEN = 'not for you'\n")
     first = stepper("check", "train.py", "--json", "--save", "bug")
