@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,15 +24,26 @@ state = optimizer.init(params)
 for _ in range(3):
     params, state, loss = step(params, state, random.normal(size=(16, 4)).astype("f"))
 """
+KERAS = """
+import os
+os.environ["KERAS_BACKEND"] = "tensorflow"
+import keras, numpy as np
+keras.utils.set_random_seed(0)
+x = np.random.default_rng(0).normal(size=(48, 4)).astype("f")
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
+model.compile(keras.optimizers.Adam(1e-3), "mse")
+for batch in np.split(x, 3):
+    model.train_on_batch(batch, batch[:, :1])
+"""
 
 
 @pytest.fixture
 def diff_with(tmp_path):
-    pytest.importorskip("optax")
-
-    def run(old, new):
-        (tmp_path / "a.py").write_text(OPTAX)
-        (tmp_path / "b.py").write_text(OPTAX.replace(old, new))
+    def run(old, new, text=OPTAX, needs="optax"):
+        if find_spec(needs) is None:
+            pytest.skip(f"{needs} is not installed")
+        (tmp_path / "a.py").write_text(text)
+        (tmp_path / "b.py").write_text(text.replace(old, new))
         command = [sys.executable, "-m", "stepper", "diff", "a.py", "b.py", "--json"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         return done.returncode, json.loads(done.stdout)
@@ -47,4 +59,10 @@ def test_a_weight_decay_that_moves_a_weight_by_a_hundred_thousandth_is_found(dif
 
 def test_steps_that_only_round_differently_agree(diff_with):
     status, report = diff_with("jnp.tanh(x)", "(2 * jax.nn.sigmoid(2 * x) - 1)")
+    assert (status, report["agreeing_calls"], report["rounds_since"]) == (0, 3, 1)
+
+
+def test_so_do_steps_that_update_tensorflows_variables_in_place(diff_with):
+    tanh = "lambda x: 2 * keras.ops.sigmoid(2 * x) - 1"
+    status, report = diff_with('"tanh"', tanh, KERAS, needs="tensorflow")
     assert (status, report["agreeing_calls"], report["rounds_since"]) == (0, 3, 1)

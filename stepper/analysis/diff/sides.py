@@ -202,11 +202,17 @@ def with_feeds(
     """The same call with more feeds, in the framework's form, and perhaps other targets."""
     if not feeds and targets is None:
         return call
+    graph, start, feeds = call.closure.graph, {**call.root.journal.start}, {**feeds}
+    if graph.training is not None and not graph.is_recording:
+        # A feed would hide the step's own update from later reads, so the variable starts there.
+        for state in call.closure.updated_variables:
+            if state.tensor is not None and state.tensor in feeds:
+                start[state] = feeds.pop(state.tensor)
     feeds = {**call.context.feeds, **feeds}
-    closure = Closure(call.closure.graph, targets or call.closure.targets, feeds)
+    closure = Closure(graph, targets or call.closure.targets, feeds)
     call.backend.check_steppable(closure)
     context = replace(call.context, feeds=feeds)
-    return Run(context, Schedule(closure), call.fetches, call.root.journal.start)
+    return Run(context, Schedule(closure), call.fetches, start)
 
 
 def fetching(
