@@ -25,7 +25,7 @@ class JaxprBuilder:
         """With `prints` false, effects that return nothing, such as `debug.print`, do nothing."""
         jaxprs.check_steppable(function.jaxpr.jaxpr)
         self._prints = prints
-        self._places: dict[Node, Location] = {}
+        self._locations: dict[Node, Location] = {}
         #: For each tensor that the outermost jaxpr has itself, its variable or literal there.
         self.atoms: dict[Tensor, Any] = {}
         self._jaxpr = function.jaxpr
@@ -37,15 +37,15 @@ class JaxprBuilder:
         )
         graph.output_aliases = dict(zip(function.results, graph.outputs, strict=True))
         for tensor in graph.outputs:
-            place = self._places.get(tensor.node, Location())
-            is_loss = tensor.shape == () and "jvp" in place.transforms
+            location = self._locations.get(tensor.node, Location())
+            is_loss = tensor.shape == () and "jvp" in location.transforms
             tensor.may_hold_mask = not is_loss
         for weight in (t for t in self.arguments if t.node.role is Role.VARIABLE):
             weight.node.module = next((user.module for user in weight.consumers if user.module), "")
-        link_gradients(self._places)
+        link_gradients(self._locations)
         pairs = zip(function.arguments, self.arguments, strict=True)
         scale = next((tensor for argument, tensor in pairs if argument.is_loss_scale), None)
-        self.found = TrainingFinder(graph, self._places, scale)
+        self.found = TrainingFinder(graph, self._locations, scale)
         # A step that skips its update has finite results, so its gradients count as results too.
         graph.targets += self.found.tested_gradients
         graph.training = self.found.training()
@@ -64,7 +64,7 @@ class JaxprBuilder:
         graph: Graph,
         closed: ClosedJaxpr,
         inputs: Sequence[Tensor],
-        place: Location,
+        location: Location,
         constant_names: Sequence[str] = (),
     ) -> list[Tensor]:
         """Add a function's equations to a graph, and return its outputs."""
@@ -82,26 +82,26 @@ class JaxprBuilder:
         named = zip_longest(closed.consts, constant_names, fillvalue="")
         constants = dict(zip(jaxpr.constvars, named, strict=True))
         for equation in jaxpr.eqns:
-            at = place.inside(equation)
+            at = location.inside(equation)
             taken = [tensor_of(atom, at) for atom in equation.invars]
             outputs = self._add(graph, equation, taken, at)
             tensors.update(zip(equation.outvars, outputs, strict=True))
             if closed is self._jaxpr:
                 atoms = [*equation.invars, *equation.outvars]
                 self.atoms.update(zip([*taken, *outputs], atoms, strict=True))
-        return [tensor_of(atom, place) for atom in jaxpr.outvars]
+        return [tensor_of(atom, location) for atom in jaxpr.outvars]
 
     def _add(
-        self, graph: Graph, equation: JaxprEqn, inputs: Sequence[Tensor], place: Location
+        self, graph: Graph, equation: JaxprEqn, inputs: Sequence[Tensor], location: Location
     ) -> Sequence[Tensor]:
         if (inner := jaxprs.called_by(equation)) is not None:
-            return self._inline(graph, inner, inputs, place)
-        node = self._node(jaxprs.op_of(equation), place, [v.aval for v in equation.outvars])
+            return self._inline(graph, inner, inputs, location)
+        node = self._node(jaxprs.op_of(equation), location, [v.aval for v in equation.outvars])
         node.inputs, node.attrs = inputs, {**traits.attributes(equation), **node.attrs}
         node.meaning, node.computed_by = traits.meaning(equation), "JAX"
-        self._places[node] = place
+        self._locations[node] = location
         if jaxprs.is_frame(equation):
-            node.bodies = self._bodies(node, equation, place)
+            node.bodies = self._bodies(node, equation, location)
             node.rule = partial(RULES[node.op], node)
         else:
             is_silent = jaxprs.is_print(equation) and not self._prints
@@ -112,9 +112,9 @@ class JaxprBuilder:
             graph.targets.append(node)
         return node.outputs
 
-    def _node(self, op: str, place: Location, kinds: Sequence[Any], name: str = "") -> Node:
-        module, trace = place.module_and_trace
-        path = ["gradients" if "transpose" in place.transforms else "", module, op]
+    def _node(self, op: str, location: Location, kinds: Sequence[Any], name: str = "") -> Node:
+        module, trace = location.module_and_trace
+        path = ["gradients" if "transpose" in location.transforms else "", module, op]
         # Names are unique across all bodies, so that each means one thing at the prompt.
         name = self.graph.unique_name(name or "/".join(filter(None, path)).replace(" ", "_"))
         node = Node(name, op, trace=trace, module=module)
@@ -133,9 +133,9 @@ class JaxprBuilder:
         node.meaning = "too_few" if "_var" in at.helpers else ""
         return graph.add(node).outputs[0]
 
-    def _bodies(self, node: Node, equation: JaxprEqn, place: Location) -> list[Graph]:
+    def _bodies(self, node: Node, equation: JaxprEqn, location: Location) -> list[Graph]:
         params, outer = equation.params, [tensor.name for tensor in node.inputs]
-        body = partial(self._body, node, place)
+        body = partial(self._body, node, location)
         if node.op == "cond":
             return [
                 body(f"branch_{n}", each, outer[1:]) for n, each in enumerate(params["branches"])
@@ -153,7 +153,7 @@ class JaxprBuilder:
     def _body(
         self,
         node: Node,
-        place: Location,
+        location: Location,
         name: str,
         closed: ClosedJaxpr,
         shared: Sequence[str],
@@ -175,7 +175,7 @@ class JaxprBuilder:
             body.add(_placeholder(body.unique_name(each), kind)).outputs[0]
             for each, kind in zip(names, closed.in_avals, strict=True)
         ]
-        body.outputs = self._inline(body, closed, body.inputs, place)
+        body.outputs = self._inline(body, closed, body.inputs, location)
         return body
 
 

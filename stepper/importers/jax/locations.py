@@ -50,7 +50,7 @@ class Location:
     instructions: tuple[tuple[int, int], ...] = ()
 
     def inside(self, equation: JaxprEqn) -> Location:
-        """The place of an equation in a function that is called from here."""
+        """The location of an equation in a function that is called from here."""
         frames = private.frames_of(equation)
         lines = [line for frame in frames if (line := _line(*frame)) is not None]
         scopes = [s for s in private.scopes_of(equation) if s not in _OWN_SCOPES and "->" not in s]
@@ -96,7 +96,7 @@ def _up_to_bind(frames: list[tuple[CodeType, int]]) -> list[tuple[int, int]]:
     return [(id(code), instruction) for code, instruction in frames[:end]]
 
 
-def link_gradients(places: Mapping[Node, Location]) -> None:
+def link_gradients(locations: Mapping[Node, Location]) -> None:
     """Set `forward` on the nodes that are part of a gradient. They come in program order.
 
     A jaxpr does not link them. But the equations of a derivative have the origin of the equation
@@ -104,22 +104,26 @@ def link_gradients(places: Mapping[Node, Location]) -> None:
     which JAX calls transposed.
     """
     forwards: dict[Hashable, list[Node]] = defaultdict(list)
-    position = {node: number for number, node in enumerate(places)}
-    reached = len(places)
-    for node, place in places.items():
-        candidates = forwards[place.origin]
-        if "transpose" in place.transforms:
+    position = {node: number for number, node in enumerate(locations)}
+    reached = len(locations)
+    for node, location in locations.items():
+        candidates = forwards[location.origin]
+        if "transpose" in location.transforms:
             node.forward = _by_input(node, candidates) or next(
                 # A line in a Python loop makes many nodes. The backward pass takes them in turn.
                 (each for each in reversed(candidates) if position[each] <= reached),
                 candidates[-1] if candidates else None,
             )
             reached = position[node.forward] if node.forward else reached
-        elif "jvp" in place.transforms and candidates and _is_slope(node, candidates[-1], places):
+        elif (
+            "jvp" in location.transforms
+            and candidates
+            and _is_slope(node, candidates[-1], locations)
+        ):
             node.forward = candidates[-1]
         else:
             candidates.append(node)
-            reached = len(places)
+            reached = len(locations)
 
 
 def _by_input(node: Node, candidates: list[Node]) -> Node | None:
@@ -128,7 +132,7 @@ def _by_input(node: Node, candidates: list[Node]) -> Node | None:
     return min((m for m in makers if m in candidates), key=candidates.index, default=None)
 
 
-def _is_slope(node: Node, forward: Node, places: Mapping[Node, Location]) -> bool:
+def _is_slope(node: Node, forward: Node, locations: Mapping[Node, Location]) -> bool:
     """Whether a node only computes the derivative of `forward`, for the backward pass to use.
 
     JAX computes it during the forward pass and at the same source line, as `cos(x)` for `sin(x)`.
@@ -136,11 +140,11 @@ def _is_slope(node: Node, forward: Node, places: Mapping[Node, Location]) -> boo
     traits = traits_of(forward)
     if node.op == forward.op or node.role is not Role.OP or traits.adds or traits.layout:
         return False
-    users = (user for tensor in node.outputs for user in tensor.consumers if user in places)
+    users = (user for tensor in node.outputs for user in tensor.consumers if user in locations)
     return all(
         user.bodies
-        or "transpose" in places[user].transforms
-        or places[user].origin == places[node].origin
+        or "transpose" in locations[user].transforms
+        or locations[user].origin == locations[node].origin
         for user in users
     )
 

@@ -113,11 +113,13 @@ class TrainingFinder:
 
     def _total(self, term: Tensor) -> Tensor:
         """The sum that a term of a loss goes into. A sum leaves no node in the backward pass."""
-        for user in term.consumers:
-            is_sum = user.op in ("add", "sub") and user.outputs[0].shape == ()
-            if is_sum and self._is_forward(user) and user.forward is None:
-                return self._total(user.outputs[0])
+        while sums := [user for user in term.consumers if self._adds_scalars(user)]:
+            term = sums[0].outputs[0]
         return term
+
+    def _adds_scalars(self, node: Node) -> bool:
+        is_sum = node.op in ("add", "sub") and node.outputs[0].shape == ()
+        return is_sum and self._is_forward(node) and node.forward is None
 
     def _unscaled(self, loss: Tensor) -> Tensor:
         if self.loss_scale is None or loss.node.op != "mul":
@@ -178,7 +180,7 @@ def _updated(
     """The weights for which the function returns a new value that is made with a gradient."""
     # Other weights' gradients get to a new value too, but only through a norm or the like.
     same_size = nx.subgraph_view(flow, filter_edge=lambda a, b: _size(a) == _size(b))
-    new_values = outputs & reach(filter(flow.has_node, gradients), flow.successors)
+    new_values = outputs & reach([t for t in gradients if t in flow], flow.successors)
     claims = []
     for weight in filter(flow.has_node, weights):
         if not (results := _nearest(weight, new_values, same_size)):
@@ -222,7 +224,7 @@ def _with_returned_gradient(
 
 
 def _size(tensor: Tensor) -> int:
-    return math.prod(size or 0 for size in tensor.shape or ())
+    return math.prod(int(size or 0) for size in tensor.shape or ())
 
 
 def _uncast(tensor: Tensor) -> Tensor:
