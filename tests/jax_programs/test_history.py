@@ -74,8 +74,8 @@ def test_the_history_has_the_norms_of_jaxs_own_run(tmp_path, name):
     path = written(tmp_path, PROGRAM.format(step=STEPS[name] + UPDATE))
     weights, losses, gradients = zip(*runpy.run_path(str(path))["expected"][:4], strict=True)
     history = history_of(path)
-    # Outside jit, nothing says which scalar a backward pass starts from.
-    losses = [] if name == "eager" else [*map(float, losses)]
+    # Outside jit, JAX 0.10 does not show which scalar a backward pass starts from.
+    losses = [] if name == "eager" and jax.__version_info__ < (0, 11) else [*map(float, losses)]
     assert history["loss"].get("", [])[:4] == pytest.approx(losses, rel=1e-3)
     for quantity, trees in [("weights", weights), ("gradients", gradients)]:
         assert {module: series[:4] for module, series in history[quantity].items()} == {
