@@ -79,3 +79,9 @@ def test_sessions():
         assert [(a is b, c) for a, (b, c) in zip(parts, fed, strict=True)][1] == (True, "values")
     with pytest.raises(RuntimeError, match="closed Session"):
         private.run_session(session, [x], [], [])
+
+
+def test_a_called_function_keeps_the_graph_that_it_was_traced_in():
+    inner = tf.function(lambda: tf.constant(1.0), autograph=False).get_concrete_function()
+    outer = tf.function(lambda: inner(), autograph=False).get_concrete_function()
+    assert private.traced_graph(outer.graph, inner.name.decode()) is inner.graph

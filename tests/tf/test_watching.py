@@ -491,3 +491,23 @@ def test_a_failure_of_the_screened_copy_alone_is_not_the_programs(script, monkey
     done = stepper("check", script(calling("1 / x", 2.0)).path)
     assert done.status == 2
     assert "stepper itself failed, with RuntimeError: the function runs" in done.out + done.err
+
+
+@pytest.mark.parametrize("options", ["", "jit_compile=True"])
+def test_the_history_of_a_step_inside_another_function(script, options):
+    history = script(f"""
+        w = tf.Variable([3.0, 4.0], name="w")
+        @tf.function(autograph=False, {options})
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(x * w * w)
+            w.assign_sub(0.25 * tape.gradient(loss, w))
+            return loss
+        outer = tf.function(lambda x: step(x) + tf.sqrt(x), autograph=False)
+        for x in (1.0, 1.0, -1.0):
+            outer(tf.constant(x))
+    """).check()["history"]
+    # The gradient is 2w, so each step halves w.
+    assert history["weights"] == {"w": [5, 2.5, 1.25]}
+    assert history["gradients"] == {"w": [10, 5, 2.5]}
+    assert history["loss"] == {"": [25, 6.25, -1.562]}
