@@ -78,3 +78,21 @@ def test_equal_values_stay_on_their_device(references, monkeypatch):
     )
     assert st.diff(references["module"], sess).ok
     assert converted == []
+
+
+def test_renamed_biases_of_zero_are_told_apart_by_their_gradients():
+    x = torch.linspace(-1, 1, 4)
+
+    def step(names, is_reordered):
+        class Net(torch.nn.Module):
+            def forward(self):
+                first, second = (getattr(self, name) for name in names)
+                terms = [lambda: (x + first).sin().sum(), lambda: (x + second).exp().sum()]
+                return sum(term() for term in terms[:: -1 if is_reordered else 1])
+
+        net = Net()
+        for name in names:
+            net.register_parameter(name, torch.nn.Parameter(torch.zeros(4)))
+        return st.record(lambda: net().backward())
+
+    assert st.diff(step("ab", False), step("cd", True)).ok

@@ -17,7 +17,7 @@ from stepper.analysis.diff.layouts import numbers
 from stepper.analysis.diff.locate import NarrowPositions, wrong_step_of_fused_node
 from stepper.analysis.diff.match import Match, Matching
 from stepper.analysis.diff.search import Divergence
-from stepper.analysis.diff.sides import Side, behind, is_same_op, is_weight
+from stepper.analysis.diff.sides import Side, is_same_op, is_weight
 from stepper.analysis.diff.signatures import is_random
 from stepper.analysis.diff.weights import (
     ConstantPair,
@@ -50,16 +50,10 @@ class Cause(NamedTuple):
     is_loop_setting: bool = False
 
 
-def report_of(fault: Divergence, cause: Cause | None, missing: Sequence[Tensor]) -> Report:
-    """The finding for a fault and for what `cause_of` gave.
-
-    `missing` holds the inputs of the reference that the candidate does not have.
-    """
-    wrong, expected = fault.ours, fault.matching.expected(fault.match)
-    if not (cause and cause.is_pinned) and (lost := _missing_input(fault, missing)):
-        text = f"the reference uses its input {lost.name} here, which the candidate lacks"
-        cause = stretch_of(fault)._replace(text=text)
-    elif cause is None and (step := wrong_step_of_fused_node(fault)):
+def report_of(fault: Divergence, cause: Cause | None) -> Report:
+    """The finding for a fault, and for what `cause_of` gave."""
+    matching, wrong, expected = fault.matching, fault.ours, fault.matching.expected(fault.match)
+    if cause is None and (step := wrong_step_of_fused_node(fault)):
         (wrong, expected), fused = step, fault.theirs.node
         cause = Cause(wrong.node, fused, f"it is unlike the same step inside {fused.name}")
     cause = cause or stretch_of(fault)
@@ -70,8 +64,7 @@ def report_of(fault: Divergence, cause: Cause | None, missing: Sequence[Tensor])
     if not cause.is_pinned and max(len(nodes), len(fault.counterparts)) > 1:
         report.stretch = [*dict.fromkeys(node.name for node in nodes)]
         report.reference_stretch = [*dict.fromkeys(node.name for node in fault.counterparts)]
-    actual = fault.matching.value(wrong)
-    tolerance = fault.matching.tolerance(Match(wrong, fault.theirs))
+    actual, tolerance = matching.value(wrong), matching.tolerance(Match(wrong, fault.theirs))
     report.local_gap = gap_of(wrong.name, expected, actual, tolerance)
     report.compared = Compared(report.local_gap, expected, actual)
     return report
@@ -96,14 +89,6 @@ def unshared_draw(fault: Divergence, cause: Cause | None) -> Node | None:
 def _draws_from_a_key(node: Node) -> bool:
     inner = (each for body in node.bodies for each in body.all_nodes())
     return any(each.word == "random_bits" for each in (node, *inner))
-
-
-def _missing_input(fault: Divergence, missing: Sequence[Tensor]) -> Tensor | None:
-    """The first of these inputs that leads to the fault through tensors the candidate lacks."""
-    matching = fault.matching
-    unshared = matching.reference.closure.tensors - matching.found if missing else set()
-    taken = behind([fault.theirs], unshared)
-    return next((tensor for tensor in missing if tensor in taken), None)
 
 
 def _computing(nodes: Sequence[Node]) -> list[Node]:

@@ -99,10 +99,10 @@ class Comparison:
             raise ReferenceFailsError(f"The reference cannot run. {error}") from error
         self._are_recordings = all(c.closure.graph.is_recording for c in (reference, candidate))
         self._candidate = self._with_the_same_draws(candidate)
-        self._missing = [] if outputs is not None else missing_inputs(reference, candidate)
         self.report = self._conclude()
-        self.report.missing_inputs = [tensor.name for tensor in self._missing]
-        if self.report.ok and outputs is None:
+        if outputs is None:
+            self.report.missing_inputs = [t.name for t in missing_inputs(reference, candidate)]
+        if outputs is None and self.report.ok:
             self.report.fixed_axes = fixed_axes(reference.closure.graph, candidate.closure.graph)
 
     def drift(self) -> list[AccumulatedError]:
@@ -267,7 +267,7 @@ class Comparison:
             return left_to_chance(drawing)
         # A trip count or a direction that differs shows within the passes only by its effects.
         inner = None if cause and cause.is_loop_setting else self._inside_bodies(fault)
-        report = report_of(fault, cause, self._missing) if inner is None else inner
+        report = report_of(fault, cause) if inner is None else inner
         # With the fault put right, the tensors after it match too, which the plot needs.
         self._matching = fault.matching.continued_from(fault.match) or fault.matching
         return report

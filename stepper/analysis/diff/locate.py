@@ -2,7 +2,8 @@
 
 As a rule an output is unmatched, and `search` walks back from it. But a fault can be so slight that
 every output matches on the reference's inputs, and still add up when the candidate runs on its own.
-`_SLIGHT_FAULTS` lists the ways to find those. Nothing here changes the matching.
+That is a wrong node whose error shrinks on the way, or else one that a bisection finds. Nothing
+here changes the matching.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +27,7 @@ from stepper.analysis.diff.sides import (
     own_tolerance,
     stand_in,
 )
-from stepper.analysis.diff.weights import changed_weight, is_same_node
+from stepper.analysis.diff.weights import is_same_node
 from stepper.analysis.tolerance import EXACT, compare_arrays
 from stepper.engine.capabilities import FusedOps
 from stepper.graph import Tensor
@@ -45,7 +45,8 @@ def locate(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
     """The first fault of a candidate whose outputs are wrong, or None if no node is wrong."""
     wrong = {ours: t for ours, t in matching.outputs.items() if ours in matching.unmatched}
     if not wrong:
-        return next(filter(None, (find(matching, is_fixed_by) for find in _SLIGHT_FAULTS)), None)
+        shrinking = _shrinking_error(matching, is_fixed_by, matching.unmatched)
+        return shrinking or _slight_fault(matching, is_fixed_by)
     # Where the forward pass is wrong, the gradients have nothing to add.
     forward = {ours: t for ours, t in wrong.items() if not matching.is_backward(ours)}
     fault = FaultSearch(matching).behind_outputs(forward or wrong)
@@ -67,15 +68,12 @@ def only_magnifies_rounding(fault: Divergence) -> bool:
     )
 
 
-# Faults that the matching took for rounding
-
-
 def _shrinking_error(
-    matching: Matching, is_fixed_by: FixTest, among: Iterable[Tensor] | None = None
+    matching: Matching, is_fixed_by: FixTest, among: Iterable[Tensor]
 ) -> Divergence | None:
     """A node that is plainly wrong, though its error shrinks so far that later tensors match."""
     search, guesses = FaultSearch(matching), []
-    for ours in matching.in_order(matching.unmatched if among is None else among):
+    for ours in matching.in_order(among):
         actual = matching.array(ours) if matching.unmatched.isdisjoint(ours.node.inputs) else None
         for theirs in () if actual is None else search.alike(ours)[:2]:
             expected = matching.reference.array(theirs)
@@ -89,25 +87,7 @@ def _shrinking_error(
     return None
 
 
-def _slightly_wrong_weight(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
-    """A node whose weight differs, if the reference's weight puts the outputs right."""
-    changes = (
-        (match, change)
-        for match in map(matching.matches.__getitem__, matching.corrected)
-        if match.ours.node.word == match.theirs.node.word
-        and (change := changed_weight(matching, match.ours.node, match.theirs.node))
-    )
-    for match, change in islice(changes, _MOST_RUNS):
-        weight = change.ours.tensor
-        assert weight is not None
-        if is_fixed_by({weight: partial(stand_in, matching.run.root, weight, change.expected)}):
-            own = matching.backend.to_numpy(matching.uncorrected(match.ours))
-            error = largest_difference(matching.value(match.ours), own)
-            return Divergence.at_node(matching.without(match.ours, error), match)
-    return None
-
-
-def _slightly_wrong_tensor(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
+def _slight_fault(matching: Matching, is_fixed_by: FixTest) -> Divergence | None:
     """Bisect for the first tensor up to which the reference's values put the outputs right."""
 
     def is_enough(last: int) -> bool:
@@ -132,17 +112,6 @@ def _slightly_wrong_tensor(matching: Matching, is_fixed_by: FixTest) -> Divergen
     fault = FaultSearch(matching.without(ours, error)).narrowed(match)
     # An error as small as rounding is a fault only if it comes from an earlier, larger one.
     return fault if wrong or fault.ours is not ours else None
-
-
-#: Tried in this order when every output matches on the reference's inputs.
-_SLIGHT_FAULTS: tuple[Callable[[Matching, FixTest], Divergence | None], ...] = (
-    _shrinking_error,
-    _slightly_wrong_weight,
-    _slightly_wrong_tensor,
-)
-
-
-# Fused nodes
 
 
 def wrong_step_of_fused_node(fault: Divergence) -> tuple[Tensor, Array] | None:
@@ -172,9 +141,6 @@ def wrong_step_of_fused_node(fault: Divergence) -> tuple[Tensor, Array] | None:
         if alike and right.intersection(tensor.node.inputs):
             return tensor, closest_layout(alike[-1], array)
     return None
-
-
-# Positions in a narrow dtype
 
 
 class NarrowPositions(NamedTuple):

@@ -161,14 +161,8 @@ class ResultMatches:
             largest = self._reference.gradient_scales[each.owners.theirs.node.module]
             self.first.scales.module_gradients[self._add(self.first, ends)] = largest
         else:
-            old_values, base, view = (
-                self.second.scales.old_values,
-                each.theirs.start,
-                ends.their_view,
-            )
-            old_values |= dict.fromkeys(_steps_to(ends.theirs, base), base)
-            part = base and self._their_view(view, base)
-            old_values[self._add(self.second, ends, each.ours.name)] = part
+            old = each.theirs.start and self._their_view(ends.their_view, each.theirs.start)
+            self.second.scales.old_values[self._add(self.second, ends, each.ours.name)] = old
         self._counts["gradient" if each.kind == GRADIENT else "update"] += 1
 
 
@@ -199,16 +193,6 @@ def _scale_of(side: RecordedSide, loss: Tensor) -> float:
         (float(side.value(t)) for t in factors if t in side.masks_and_positions and t.shape == ()),
         1.0,
     )
-
-
-def _steps_to(end: Tensor, start: Tensor | None) -> list[Tensor]:
-    """The values that a variable has on its way, where each op updates its first operand."""
-    steps = [end]
-    while (last := steps[-1]) is not start and last.shape == end.shape:
-        if last.slot >= len(last.node.inputs):
-            break
-        steps.append(last.node.inputs[last.slot])
-    return steps[:-1] if last is start else [end]
 
 
 # Numbers that pass through Python

@@ -145,9 +145,7 @@ class WindowMatching(Matching):
 
     def counterparts(self, ours: Tensor) -> list[Tensor]:
         """The tensors of the same op that this one can be or lie in, the likeliest first."""
-        node, shape, position = ours.node, shape_of(ours), self.reference.closure.position
-        earlier = self._latest_match(ours)
-        after = -1 if earlier is None else position[earlier.theirs.node]
+        node, shape = ours.node, shape_of(ours)
 
         def can_hold(theirs: Tensor) -> bool:
             # A result that is smaller although its inputs are not comes of other weights.
@@ -155,21 +153,13 @@ class WindowMatching(Matching):
             is_explained = shape == shape_of(theirs) or next(inputs) != next(inputs)
             return is_explained or not (computes(node) and node.inputs)
 
-        def doubt(theirs: Tensor) -> tuple[bool, bool, bool]:
-            other = theirs.node
-            return other.module != node.module, position[other] <= after, other.trace != node.trace
+        def doubt(theirs: Tensor) -> tuple[bool, bool]:
+            return theirs.node.module != node.module, theirs.node.trace != node.trace
 
         alike = self._by_word.get((node.word, ours.slot), ())
         fitting = sorted((t for t in alike if fits_in(shape, shape_of(t))), key=doubt)
         fitting = [t for t in fitting if t.node.module == node.module] or fitting
         return [*islice(filter(can_hold, fitting), _MOST_COUNTERPARTS)]
-
-    def _latest_match(self, ours: Tensor) -> Match | None:
-        """The nearest match on the way back along each node's first float input."""
-        while inputs := [*filter(holds_floats, data_inputs(ours.node))]:
-            if (ours := inputs[0]) in self.matches:
-                return self.matches[ours]
-        return None
 
     def windows(self, ours: Tensor, array: Array) -> Iterator[tuple[Tensor, list[Window]]]:
         """The counterparts that hold these values, each with the places where it does."""
