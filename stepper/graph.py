@@ -130,7 +130,7 @@ class Node:
     module: str = ""
     #: For part of a gradient, the node that it is the gradient of.
     forward: Node | None = None
-    #: The op's word in `engine.traits`, such as `div` or `softmax`, where that is not `op.lower()`.
+    #: The op's kind in `engine.traits`, such as `div` or `softmax`, where that is not `op.lower()`.
     meaning: str = ""
     computed_by: str = ""
     #: Breaks ties in the order. `Graph.add` numbers the nodes that have none.
@@ -143,8 +143,8 @@ class Node:
         return lines[-1] if lines else None
 
     @property
-    def word(self) -> str:
-        """What the op means, in the words of `engine.traits`."""
+    def op_kind(self) -> str:
+        """The op's kind in `engine.traits`, which is the same in every framework."""
         return self.meaning or self.op.lower()
 
     @property

@@ -396,7 +396,7 @@ class Signal:
 def pieces_of(output: Tensor) -> Sequence[Tensor]:
     """The tensors that are concatenated to make an output, such as boxes and their scores."""
     node = output.node
-    while node.word in ("identity", "cast") and node.inputs:
+    while node.op_kind in ("identity", "cast") and node.inputs:
         node = node.inputs[0].node
     return node.inputs if traits_of(node).joins else ()
 
@@ -490,9 +490,11 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
     """The axis of the classes, if this node's output looks like scores for some."""
     node = _before_reshapes(node)
     terms = [_before_reshapes(tensor.node) for tensor in node.inputs]
-    is_bias = node.word == "add" and any(t.role in (Role.CONSTANT, Role.VARIABLE) for t in terms)
-    is_linear = any(n.word in ("gemm", "linear", "matmul") for n in (terms if is_bias else [node]))
-    if node.word in ("softmax", "logsoftmax"):
+    is_bias = node.op_kind == "add" and any(t.role in (Role.CONSTANT, Role.VARIABLE) for t in terms)
+    is_linear = any(
+        n.op_kind in ("gemm", "linear", "matmul") for n in (terms if is_bias else [node])
+    )
+    if node.op_kind in ("softmax", "logsoftmax"):
         axis = int(settings_of(node).get("axis", -1))
     elif len(shape) == 2 or (len(shape) in (1, 3) and is_linear):
         axis = -1
@@ -502,6 +504,6 @@ def _class_axis(node: Node, shape: tuple[int, ...]) -> int | None:
 
 
 def _before_reshapes(node: Node) -> Node:
-    while traits_of(node).layout and node.word != "transpose" and node.inputs:
+    while traits_of(node).layout and node.op_kind != "transpose" and node.inputs:
         node = node.inputs[0].node
     return node

@@ -68,7 +68,7 @@ class FusedOps(ABC):
 
     @abstractmethod
     def inner_values(self, node: Node, arguments: Sequence[Value]) -> list[tuple[str, Value]]:
-        """The results of those simple ops, in order and in numpy form, each with its op's word."""
+        """The results of those simple ops, in order and in numpy form, each with its op's kind."""
 
 
 class SideFiles(ABC):
@@ -148,8 +148,8 @@ class QuantisedTensor(NamedTuple):
 class QuantisedOp(NamedTuple):
     """Which of a node's inputs and outputs are quantised, and what it does to their real values."""
 
-    #: `quantize`, `dequantize`, or the word in `traits` of the float op that it stands for.
-    word: str
+    #: `quantize`, `dequantize`, or the kind in `traits` of the float op that it stands for.
+    op_kind: str
     takes: Sequence[QuantisedTensor] = ()
     #: Its output, if that is codes. Sums of products of codes have no scale.
     gives: QuantisedTensor | None = None
@@ -161,7 +161,7 @@ class QuantisedOp(NamedTuple):
     @property
     def is_conversion(self) -> bool:
         """Whether it only turns real values into codes, or back."""
-        return self.word in ("quantize", "dequantize")
+        return self.op_kind in ("quantize", "dequantize")
 
 
 class Quantisation(Capability, ABC):

@@ -1,8 +1,8 @@
 """The op traits seam: what the analyses know of an op, whichever framework it comes from.
 
-Ops that do the same thing share one name, their word: torch's `mm`, JAX's `dot_general` and ONNX's
-`MatMul` are all `matmul`. An importer's `traits` module maps its op names to the words in `TRAITS`,
-and gives each node its word as `meaning`. An op with no row is taken to be capable of anything.
+Ops that do the same thing share one name, their kind: torch's `mm`, JAX's `dot_general` and ONNX's
+`MatMul` are all `matmul`. An importer's `traits` module maps its op names to the kinds in `TRAITS`,
+and gives each node its kind as `meaning`. An op with no row is taken to be capable of anything.
 """
 
 from __future__ import annotations
@@ -140,7 +140,7 @@ _ROWS = {
     "print stringformat asstring encodepng store summary": Traits(hands_over=True),
     "zipmap": Traits(labels=True),
 }
-TRAITS = {word: traits for words, traits in _ROWS.items() for word in words.split()}
+TRAITS = {kind: traits for kinds, traits in _ROWS.items() for kind in kinds.split()}
 _UNKNOWN = Traits()
 # These hold for every framework's kernels, compiled or not. Where kernels differ, as on whether
 # `relu` keeps a NaN, and for ops that only one framework has, its importer keeps a list of its own.
@@ -151,19 +151,19 @@ _PROPAGATING = """
 TRAITS |= {w: replace(TRAITS.get(w, _UNKNOWN), propagates=True) for w in _PROPAGATING.split()}
 
 
-def traits_named(word: str) -> Traits:
+def traits_named(kind: str) -> Traits:
     """The traits of the ops that have this meaning."""
-    return TRAITS.get(word, _UNKNOWN)
+    return TRAITS.get(kind, _UNKNOWN)
 
 
 def traits_of(node: Node) -> Traits:
     """The traits of a node's op. A loop, branch or call has none."""
-    return _UNKNOWN if node.bodies else traits_named(node.word)
+    return _UNKNOWN if node.bodies else traits_named(node.op_kind)
 
 
-def by_name(names_by_word: dict[str, str]) -> dict[str, str]:
-    """Inverts a table from each word to its ops' names, which have spaces between them."""
-    return {name: word for word, names in names_by_word.items() for name in names.split()}
+def by_name(names_by_kind: dict[str, str]) -> dict[str, str]:
+    """Inverts a table from each kind to its ops' names, which have spaces between them."""
+    return {name: kind for kind, names in names_by_kind.items() for name in names.split()}
 
 
 # The attributes that frameworks share under different names, and the defaults that they agree on.
@@ -197,4 +197,4 @@ def setting_name(attribute: str) -> str:
 def settings_of(node: Node) -> dict[str, Any]:
     """A node's attributes by their shared names, with the defaults that are known."""
     own = {setting_name(name): value for name, value in node.attrs.items()}
-    return {**_DEFAULTS.get(node.word, {}), **own}
+    return {**_DEFAULTS.get(node.op_kind, {}), **own}

@@ -251,7 +251,7 @@ def node_filter(
     by_op = matcher(op, {node.op for node in nodes}) if op else None
     by_name = matcher(name, [text for node in nodes for text in names_of(node)]) if name else None
     return lambda node: (
-        (by_op is None or bool(by_op(node.op)) or node.word == op)
+        (by_op is None or bool(by_op(node.op)) or node.op_kind == op)
         and (by_name is None or any(map(by_name, names_of(node))))
         and (module is None or in_module(node, module))
     )

@@ -188,7 +188,9 @@ class Prompt(Terminal):
         fired = self.call.stepper.run.context.effects.nodes
         # Nobody expects a print, or Python's read of a value, to be undone.
         unreported = [
-            n for n in fired if n not in self._effects_reported and n.word not in ("print", "read")
+            n
+            for n in fired
+            if n not in self._effects_reported and n.op_kind not in ("print", "read")
         ]
         self._effects_reported.update(unreported)
         if unreported:

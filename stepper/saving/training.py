@@ -93,7 +93,7 @@ def read_training(
 
 def _starts_backward_pass(node: Node) -> bool:
     """Whether a node makes the 1 that torch's autograd takes as the gradient of a loss."""
-    return node.word == "ones_like" and any(user.forward for user in node.outputs[0].consumers)
+    return node.op_kind == "ones_like" and any(user.forward for user in node.outputs[0].consumers)
 
 
 def _parameters_of_version_1(graph: Graph) -> list[Parameter]:

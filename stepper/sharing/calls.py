@@ -111,7 +111,7 @@ def zeroing_empty_memory(run: Run, blamed: Collection[str] = ()) -> Iterator[Non
     """Make ops such as `empty` give zeros, but for the NaNs and Infs of a `blamed` one."""
     with ExitStack() as undo:
         for node in with_body_nodes(run.closure.order):
-            if node.word == "empty" and node.compute is not None:
+            if node.op_kind == "empty" and node.compute is not None:
                 blank = partial(
                     masked,
                     run.backend,
@@ -125,7 +125,7 @@ def zeroing_empty_memory(run: Run, blamed: Collection[str] = ()) -> Iterator[Non
 
 def values_from_zeroed_memory(run: Run, tensors: Iterable[Tensor]) -> dict[Tensor, Value]:
     """Recompute the tensors that depend on uninitialized memory, as if it held zeros."""
-    after = _downstream(node for node in run.root.done if node.word == "empty")
+    after = _downstream(node for node in run.root.done if node.op_kind == "empty")
     wanted = {t for t in tensors if t.node in after and t not in run.root.given}
     values: dict[Tensor, Value] = {}
 
@@ -315,7 +315,7 @@ def _lines_shown(run: Run, blamed: Collection[str]) -> Iterator[SourceLine]:
         starts = [node for node in nodes if node.role not in (Role.OP, Role.CONSTANT)]
     for node in affected | (_downstream(starts) - _setup_nodes(graph)):
         # What only hands a function's results back has the line that called the function.
-        only_returns = node.word in ("identity", "noop") and node.name not in blamed
+        only_returns = node.op_kind in ("identity", "noop") and node.name not in blamed
         if node.role is Role.OP and not only_returns:
             yield from (each.source for each in (node, node.forward) if each and each.source)
 

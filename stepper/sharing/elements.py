@@ -52,21 +52,23 @@ _NOT_DENSE = ("is_meta", "is_mkldnn", "is_quantized", "is_sparse", "is_sparse_cs
 def picks(node: Node) -> bool:
     """Whether a node's op may take only some of its input's elements, as indexing does."""
     traits = traits_of(node)
-    if node.word in ("stack", "label_loss"):
+    if node.op_kind in ("stack", "label_loss"):
         return False
-    return traits.selects or traits.looks_up or node.word in _PICKING
+    return traits.selects or traits.looks_up or node.op_kind in _PICKING
 
 
 def moves(node: Node) -> bool:
     """Whether a node's op may only pass on its input's elements, map each, or ignore them."""
     traits = traits_of(node)
-    is_known = traits.layout or traits.fills or node.word in _REARRANGING | _IGNORING | _OVERWRITING
+    is_known = (
+        traits.layout or traits.fills or node.op_kind in _REARRANGING | _IGNORING | _OVERWRITING
+    )
     is_known = is_known or picks(node) or _joins(node) or _is_elementwise(node)
     return node.role is Role.OP and not node.bodies and is_known
 
 
 def _joins(node: Node) -> bool:
-    return traits_of(node).joins or node.word in _JOINING
+    return traits_of(node).joins or node.op_kind in _JOINING
 
 
 def _keeps_all(node: Node) -> bool:
@@ -76,8 +78,8 @@ def _keeps_all(node: Node) -> bool:
 
 def _is_elementwise(node: Node) -> bool:
     # A slope is any op of a backward pass, that of a softmax too.
-    has_trait = traits_of(node).elementwise and "slope" not in node.word
-    return has_trait or node.word in _ELEMENTWISE
+    has_trait = traits_of(node).elementwise and "slope" not in node.op_kind
+    return has_trait or node.op_kind in _ELEMENTWISE
 
 
 class Reads(NamedTuple):
@@ -200,7 +202,7 @@ class ReadTracker:
                 continue
             # What is written into a buffer is new, but the buffer that it lands in is not.
             is_new = table.is_new or _is_elementwise(node) or _joins(node)
-            is_new = node.word == "copy" if slot and node.word in _OVERWRITING else is_new
+            is_new = node.op_kind == "copy" if slot and node.op_kind in _OVERWRITING else is_new
             made = []
             for tensor, value in zip(node.outputs, results, strict=False):
                 result = self._by_id.get(id(value)) or self._add(tensor, value, table.source_size)
@@ -239,7 +241,7 @@ class ReadTracker:
         """The partly read sources that reach an op, such as `log`, which may not take a zero."""
         fragile: set[_Table] = set()
         for use in reversed(self._uses):
-            only_scales = use.node.word in _SCALING and use.slot == 0
+            only_scales = use.node.op_kind in _SCALING and use.slot == 0
             is_risk = _is_elementwise(use.node) and not only_scales
             if (is_risk and use.results[0].read is not True) or fragile.intersection(use.results):
                 fragile.add(self._by_id[id(use.arguments[use.slot])])
@@ -293,7 +295,7 @@ class ReadTracker:
             return [
                 slot for slot in slots if [shape_of(arguments[slot])] == [*map(shape_of, results)]
             ]
-        if _joins(node) or node.word in _OVERWRITING:
+        if _joins(node) or node.op_kind in _OVERWRITING:
             return slots
         if traits_of(node).selects:
             return [max(slots, key=lambda slot: self._size(arguments[slot]))]

@@ -157,4 +157,4 @@ def test_a_gradient_under_func_grad_has_its_own_forward_op():
         return torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))((x * 2).tanh())
 
     graph = st.record(step, (torch.ones(2, 3, requires_grad=True),)).graph
-    assert graph.find("cos").node.forward.word == "sin"
+    assert graph.find("cos").node.forward.op_kind == "sin"

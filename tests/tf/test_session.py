@@ -287,7 +287,7 @@ def test_labels(sess):
     nodes = stepped.graph.nodes
     assert nodes["block/y"].attrs["transpose_b"] is True
     assert (nodes["block/y"].attrs["T"], nodes["block/y"].module) == ("float32", "block")
-    assert nodes["block/truediv"].word == "div"
+    assert nodes["block/truediv"].op_kind == "div"
     assert nodes["gradients/block/root_grad/SqrtGrad"].forward is nodes["block/root"]
     assert nodes["gradients/block/y_grad/MatMul"].forward is nodes["block/y"]
 

@@ -265,7 +265,7 @@ class _StateComparison:
         if shared.status != 1 or shared.site is None or self._variables.one_sided:
             return False
         changed = reach((match.ours for match in self._variables.differing), made_from)
-        reads = (node for tensor in changed for node in tensor.consumers if node.word == "read")
+        reads = (node for tensor in changed for node in tensor.consumers if node.op_kind == "read")
         return all(read.rank > shared.site.node.rank for read in reads)
 
     def _blame_start(self, start: Tensor, own: Report, shared: Report) -> Report:

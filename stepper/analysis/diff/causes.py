@@ -88,12 +88,12 @@ def unshared_draw(fault: Divergence, cause: Cause | None) -> Node | None:
 
 def _draws_from_a_key(node: Node) -> bool:
     inner = (each for body in node.bodies for each in body.all_nodes())
-    return any(each.word == "random_bits" for each in (node, *inner))
+    return any(each.op_kind == "random_bits" for each in (node, *inner))
 
 
 def _computing(nodes: Sequence[Node]) -> list[Node]:
     """The nodes that do more than change a layout or, if none does, all but the identities."""
-    moving = [node for node in nodes if node.word != "identity"]
+    moving = [node for node in nodes if node.op_kind != "identity"]
     return [node for node in nodes if not traits_of(node).layout] or moving or list(nodes)
 
 
@@ -107,9 +107,11 @@ def _corresponding(fault: Divergence) -> list[tuple[Node, Node]]:
     ours, theirs = _computing(fault.nodes), _computing(fault.counterparts)
     if len(ours) == len(theirs) == 1:
         return [(ours[0], theirs[0])]
-    alike = [(a, b) for a, b in product(ours[:64], theirs[:64]) if a.word == b.word]
-    words = [node.word for node, _ in alike]
-    return [(a, b) for a, b in alike if words.count(a.word) == 1 or matching.has_same_inputs(a, b)]
+    alike = [(a, b) for a, b in product(ours[:64], theirs[:64]) if a.op_kind == b.op_kind]
+    words = [node.op_kind for node, _ in alike]
+    return [
+        (a, b) for a, b in alike if words.count(a.op_kind) == 1 or matching.has_same_inputs(a, b)
+    ]
 
 
 # Modes and attributes
@@ -123,11 +125,11 @@ def _training_mode(fault: Divergence) -> Cause | None:
         for node in nodes:
             draws = is_random(node) and not node.bodies
             mode = f"the {owner} is in training mode: {node.name}"
-            if draws and ("dropout" in node.word or settings_of(node).get("dropout")):
+            if draws and ("dropout" in node.op_kind or settings_of(node).get("dropout")):
                 return node, f"{mode} drops elements at random"
             if draws:
                 return node, f"{node.name} in the {owner} draws random numbers"
-            if "norm" in node.word and settings_of(node).get("training"):
+            if "norm" in node.op_kind and settings_of(node).get("training"):
                 return node, f"{mode} uses the statistics of the batch"
         return None
 
@@ -163,7 +165,7 @@ def _changed_attribute(fault: Divergence) -> Cause | None:
         mine, right = _settings(matching, node), _settings(matching.reference, other)
         if matching.is_same_framework and node.op == other.op:
             names = [*mine | right]
-        elif node.word == other.word:
+        elif node.op_kind == other.op_kind:
             # Two frameworks have different defaults, and attributes that the other lacks.
             names = [name for name in mine if name in right]
         else:
@@ -207,7 +209,7 @@ def _changed_heads(fault: Divergence) -> Cause | None:
             if count := settings_of(node).get("num_heads"):
                 return node, count
             # Where attention is written out, the heads are the second of four axes.
-            is_attention = node.word == "softmax" or "attention" in node.word
+            is_attention = node.op_kind == "softmax" or "attention" in node.op_kind
             array = side.array(node.outputs[0]) if is_attention else None
             if array is not None and array.ndim == 4:
                 return node, array.shape[1]
@@ -326,7 +328,7 @@ def _other_inputs(fault: Divergence) -> Cause | None:
     matching = fault.matching
     ours, other = _computing(fault.nodes), _computing(fault.counterparts)[-1]
     node, reference = ours[-1], matching.reference
-    if len(ours) > 1 or node.word != other.word or len(node.inputs) != len(other.inputs):
+    if len(ours) > 1 or node.op_kind != other.op_kind or len(node.inputs) != len(other.inputs):
         return None
 
     unequal = [each for each in map(Match, node.inputs, other.inputs) if not matching.holds(each)]
@@ -381,9 +383,9 @@ def with_neighbours(fault: Divergence) -> list[Node]:
     Such a step may wrongly change nothing, and a wrong layout may have begun earlier.
     """
     matching = fault.matching
-    no_ops = {tensor.node.word for tensor in matching.reference.equals(fault.theirs)[1:]}
+    no_ops = {tensor.node.op_kind for tensor in matching.reference.equals(fault.theirs)[1:]}
     after = (
-        t.node for t in fault.after if t.node.word not in no_ops and not traits_of(t.node).layout
+        t.node for t in fault.after if t.node.op_kind not in no_ops and not traits_of(t.node).layout
     )
     only_moves = all(traits_of(node).layout for node in fault.nodes)
     before = (t.node for t in fault.before if only_moves or not traits_of(t.node).layout)
@@ -475,7 +477,7 @@ def at_the_write(report: Report, reference: Graph) -> Report:
 
 def _writes_in(node: Node) -> list[_Write]:
     """If a node puts a tensor together, what was written over its first value, in order."""
-    places = node.attrs.get("places", ()) if node.word == "view" else ()
+    places = node.attrs.get("places", ()) if node.op_kind == "view" else ()
     return [*map(_Write, node.inputs, places)][1:]
 
 

@@ -206,17 +206,17 @@ _SAMPLERS: dict[str, Callable[[Array], Array]] = {
 
 def samplers_of(side: Side) -> dict[Node, Tensor]:
     """The nodes that draw whole numbers from a computed distribution, each with that tensor."""
-    nodes = (n for n in side.closure.order if n.word in _SAMPLERS and n not in side.closure.cut)
+    nodes = (n for n in side.closure.order if n.op_kind in _SAMPLERS and n not in side.closure.cut)
     # With the attribute `p`, Bernoulli takes no more of its input than the shape.
-    return {n: n.inputs[-(n.word == "bernoulli")] for n in nodes if "p" not in n.attrs}
+    return {n: n.inputs[-(n.op_kind == "bernoulli")] for n in nodes if "p" not in n.attrs}
 
 
 def sample_alike(matching: Matching, ours: Node, theirs: Node, inputs: Match) -> bool:
     """Whether two samplers, which take these inputs, draw from the same distribution."""
     expected, actual = matching.expected(inputs), matching.value(inputs.ours)
     with np.errstate(all="ignore"):
-        expected = _SAMPLERS[theirs.word](np.asarray(expected, float))
-        actual = _SAMPLERS[ours.word](np.asarray(actual, float))
+        expected = _SAMPLERS[theirs.op_kind](np.asarray(expected, float))
+        actual = _SAMPLERS[ours.op_kind](np.asarray(actual, float))
     return compare(expected, actual, matching.tolerance(inputs)).excess <= 1
 
 

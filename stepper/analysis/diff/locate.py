@@ -137,7 +137,9 @@ def wrong_step_of_fused_node(fault: Divergence) -> tuple[Tensor, Array] | None:
     right = {tensor for tensor, array in arrays.items() if is_inside(array)}
     for tensor in matching.in_order(behind([fault.ours], arrays.keys() - right) & arrays.keys()):
         array = arrays[tensor]
-        alike = [s for word, s in steps if word.endswith(tensor.node.word) and s.size == array.size]
+        alike = [
+            s for word, s in steps if word.endswith(tensor.node.op_kind) and s.size == array.size
+        ]
         if alike and right.intersection(tensor.node.inputs):
             return tensor, closest_layout(alike[-1], array)
     return None

@@ -265,7 +265,9 @@ class Matching(Side):
             return False
         matches = self.matches_for(ours, array)
         others = (match.theirs.node for match, _ in matches if match.their_view.is_identity)
-        return any(n.word == ours.node.word and self.has_same_inputs(ours.node, n) for n in others)
+        return any(
+            n.op_kind == ours.node.op_kind and self.has_same_inputs(ours.node, n) for n in others
+        )
 
     def _checked(self, match: Match) -> tuple[Match, float] | None:
         """A proposed match and its error, if it holds."""
@@ -330,7 +332,7 @@ def _by_order(theirs: Sequence[Node], ours: Sequence[Node]) -> dict[Tensor, Tens
     """Pair off the nodes by position, within the runs of equal length that a text diff gives."""
     stretches = [(theirs, ours)]
     if len(theirs) != len(ours) and max(len(theirs), len(ours)) <= _MOST_ALIGNED:
-        words = ([node.word for node in nodes] for nodes in (theirs, ours))
+        words = ([node.op_kind for node in nodes] for nodes in (theirs, ours))
         blocks = SequenceMatcher(None, next(words), next(words), autojunk=False).get_opcodes()
         stretches = [(theirs[a:b], ours[c:d]) for _, a, b, c, d in blocks]
     pairs = (
@@ -351,7 +353,7 @@ def _confirmed(
         return [t for node in tensor.consumers if node in closure.position for t in node.outputs]
 
     def have_same_ops(tensors: Iterable[Tensor]) -> bool:
-        return all(tensor.node.word == guess[tensor].node.word for tensor in tensors)
+        return all(tensor.node.op_kind == guess[tensor].node.op_kind for tensor in tensors)
 
     def fits(ours: Tensor, theirs: Tensor) -> bool:
         inputs, later = data_inputs(ours.node), made_from(candidate, ours)

@@ -168,7 +168,7 @@ class ResultMatches:
 
 def _reading_line(tensor: Tensor) -> str | None:
     """The text of the line on which Python first read a tensor, if it did."""
-    lines = (node.source for node in tensor.consumers if node.word == "read")
+    lines = (node.source for node in tensor.consumers if node.op_kind == "read")
     return next((line.code for line in lines if line and line.code), None)
 
 
@@ -188,7 +188,7 @@ def _other_losses(first: RecordedSide, second: RecordedSide, is_split: bool) -> 
 
 def _scale_of(side: RecordedSide, loss: Tensor) -> float:
     """The loss scale: the scalar that a loss was last multiplied by, if no weight leads to it."""
-    factors = loss.node.inputs[1:] if loss.node.word == "mul" else ()
+    factors = loss.node.inputs[1:] if loss.node.op_kind == "mul" else ()
     return next(
         (float(side.value(t)) for t in factors if t in side.masks_and_positions and t.shape == ()),
         1.0,

@@ -140,7 +140,7 @@ class FaultSearch:
                 # Steps may be taken in another order, so the next one is in doubt as well. If that
                 # only gives an earlier value again, the doubt goes on.
                 is_next = not repeats.isdisjoint(node.inputs)
-                is_unlike = not is_layout and all(node.word != other.word for other in others)
+                is_unlike = not is_layout and all(node.op_kind != other.op_kind for other in others)
                 if first in seen and (is_next or is_unlike):
                     repeats.add(ours)
                 if ours in repeats or is_next:
@@ -261,7 +261,7 @@ class FaultSearch:
         while True:
             node, other = end.ours.node, end.theirs.node
             inputs = map(Match, node.inputs, other.inputs)
-            if node.word == "identity" and data_inputs(node) and node.inputs[0].node.inputs:
+            if node.op_kind == "identity" and data_inputs(node) and node.inputs[0].node.inputs:
                 end = end._replace(ours=node.inputs[0])
                 continue
             if not is_same_op(node, other):
@@ -354,7 +354,7 @@ class FaultSearch:
 
     def _suspects(self, tensors: set[Tensor]) -> list[Tensor]:
         ordered = self.matching.in_order(tensors)
-        return [t for t in ordered if t.node.role is Role.OP and t.node.word != "identity"]
+        return [t for t in ordered if t.node.role is Role.OP and t.node.op_kind != "identity"]
 
     def _by_size(self, theirs: set[Tensor]) -> dict[int, list[Tensor]]:
         pool: dict[int, list[Tensor]] = {}
@@ -378,7 +378,7 @@ class FaultSearch:
             for theirs in inputs
             for equal in reference.equals(theirs)[:_MOST_EQUALS]
             for sibling in made_from(equal)
-            if (sibling.node.word, sibling.slot) == (ours.node.word, ours.slot)
+            if (sibling.node.op_kind, sibling.slot) == (ours.node.op_kind, ours.slot)
         )
         # A node that changes nothing, such as adding a zero bias, has no value of its own to miss.
         fitting = (
@@ -437,7 +437,7 @@ class FaultSearch:
             if not is_weight(theirs) and (value := self._reference.array(theirs)) is not None
         }
         namesakes = [t for t in gaps if t.name == ours.name]
-        same_op = [t for t in gaps if t.node.word == ours.node.word and t in self._missing]
+        same_op = [t for t in gaps if t.node.op_kind == ours.node.op_kind and t in self._missing]
         nearest = sorted(gaps, key=gaps.__getitem__)
         first = [t for t in gaps if t in self._missing]
         return [*dict.fromkeys([*namesakes, *nearest[:1], *same_op[:1], *first[:1], *others])]
@@ -455,7 +455,9 @@ def _likely_views(match: Match, value: Array, actual: Array) -> list[TensorView]
         # Another layout of the same shape has to be much nearer to be believed.
         return [options[0], as_it_is] if 2 * gap(options[0]) < gap(as_it_is) else [as_it_is]
     # Between two nodes of the same op, the shape itself may be the fault.
-    is_misshapen = value.shape != actual.shape and match.theirs.node.word == match.ours.node.word
+    is_misshapen = (
+        value.shape != actual.shape and match.theirs.node.op_kind == match.ours.node.op_kind
+    )
     return [as_it_is] * is_misshapen + options[: 6 if is_layout else 2]
 
 

@@ -60,7 +60,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def is_data(tensor: Tensor) -> bool:
     """Whether a tensor is worth matching: it is neither a weight nor uninitialized memory."""
-    return tensor.node.word != "empty" and not is_weight(tensor)
+    return tensor.node.op_kind != "empty" and not is_weight(tensor)
 
 
 def data_inputs(node: Node) -> list[Tensor]:

@@ -97,7 +97,7 @@ def without_labels(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _table_behind(output: Tensor) -> Tensor:
     node = output.node
-    while node.word == "identity" and node.inputs:
+    while node.op_kind == "identity" and node.inputs:
         node = node.inputs[0].node
     return node.inputs[0] if traits_of(node).labels else output
 
@@ -206,7 +206,7 @@ def shared_draws(reference: Run, candidate: Run) -> dict[Tensor, Value]:
 
 
 def _distribution(node: Node) -> Hashable:
-    return node.word, *(node.attrs.get(*parameter) for parameter in _PARAMETERS.items())
+    return node.op_kind, *(node.attrs.get(*parameter) for parameter in _PARAMETERS.items())
 
 
 def left_to_chance(node: Node) -> Report:

@@ -122,8 +122,8 @@ class _GradientCuts:
 
     def _stray_detach(self, owners: Collection[Tensor]) -> Node | None:
         """The first `detach` after all these variables that the other side lacks."""
-        shared = [node.inputs[0] for node in self._other.closure.order if node.word == "detach"]
-        for cut in (node for node in self._side.closure.order if node.word == "detach"):
+        shared = [node.inputs[0] for node in self._other.closure.order if node.op_kind == "detach"]
+        for cut in (node for node in self._side.closure.order if node.op_kind == "detach"):
             earlier = reach(cut.inputs, lambda tensor: tensor.node.inputs)
             is_cause = earlier.issuperset(owners) and self._leads_to_a_loss(cut)
             if is_cause and self._counterpart(cut.inputs[0], shared) is None:
@@ -191,7 +191,7 @@ def wrong_accumulation(variables: VariableMatches, gradients: list[StatePair]) -
     elif draws := [
         node
         for node in _forward(side)
-        if node.word == "dropout" or settings_of(node).get("dropout")
+        if node.op_kind == "dropout" or settings_of(node).get("dropout")
     ]:
         place = draws[0]
         report = Report.cannot_tell(
@@ -215,7 +215,9 @@ def _forward(side: RecordedSide) -> list[Node]:
 def _unequal_counts(side: RecordedSide) -> dict[Tensor, float]:
     """Each micro-batch's number of labels, unless they are all the same."""
     # A loss over labels gives its count as a second result, and its gradient divides by that.
-    tensors = (t for node in _forward(side) if node.word == "label_loss" for t in node.outputs[1:])
+    tensors = (
+        t for node in _forward(side) if node.op_kind == "label_loss" for t in node.outputs[1:]
+    )
     counts = {tensor: float(side.value(tensor)) for tensor in tensors}
     return counts if len(set(counts.values())) > 1 else {}
 

@@ -135,12 +135,12 @@ def _states_of(parameter: Parameter) -> dict[str, StateValues]:
 
 def was_read(tensor: Tensor) -> bool:
     """Whether the program's Python code took a tensor's value, as `loss.item()` does."""
-    return any(node.word == "read" for node in tensor.consumers)
+    return any(node.op_kind == "read" for node in tensor.consumers)
 
 
 def _is_read_only_by_a_library(tensor: Tensor) -> bool:
     """Whether only a library read a result, as an optimizer does its count of steps."""
-    lines = [node.trace[-1] for node in tensor.consumers if node.word == "read" and node.trace]
+    lines = [node.trace[-1] for node in tensor.consumers if node.op_kind == "read" and node.trace]
     return bool(lines) and not any(is_users(line.file) for line in lines)
 
 

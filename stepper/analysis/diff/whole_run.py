@@ -246,7 +246,7 @@ class CutSearch:
             return False
         if op.gives and op.gives.codes is tensor and op.gives.scale:
             step = 1.0
-        elif op.word == "dequantize" and op.takes[0].scale:
+        elif op.op_kind == "dequantize" and op.takes[0].scale:
             step = float(np.max(self._side.value(op.takes[0].scale)))
         else:
             return False

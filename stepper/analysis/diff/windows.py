@@ -101,7 +101,12 @@ def _computes_floats(tensor: Tensor) -> bool:
 def count_sliced_ops(smaller: Closure, larger: Closure) -> int:
     """How many pairs of op and shape only `smaller` has, in a shape that fits within `larger`'s."""
     ours, theirs = (
-        {(n.word, shape_of(t)) for n in c.order if computes(n) and not n.forward for t in n.outputs}
+        {
+            (n.op_kind, shape_of(t))
+            for n in c.order
+            if computes(n) and not n.forward
+            for t in n.outputs
+        }
         for c in (smaller, larger)
     )
     return sum(any(w == word and fits_in(own, s) for w, s in theirs) for word, own in ours - theirs)
@@ -123,7 +128,7 @@ class WindowMatching(Matching):
         self._by_word: dict[tuple[str, int], list[Tensor]] = {}
         for tensor in larger.sizes:
             if tensor not in larger.backward:
-                self._by_word.setdefault((tensor.node.word, tensor.slot), []).append(tensor)
+                self._by_word.setdefault((tensor.node.op_kind, tensor.slot), []).append(tensor)
         super().__init__(larger, smaller, outputs, limits, watch)
 
     def expected(self, match: Match) -> Value:
@@ -156,7 +161,7 @@ class WindowMatching(Matching):
         def doubt(theirs: Tensor) -> tuple[bool, bool]:
             return theirs.node.module != node.module, theirs.node.trace != node.trace
 
-        alike = self._by_word.get((node.word, ours.slot), ())
+        alike = self._by_word.get((node.op_kind, ours.slot), ())
         fitting = sorted((t for t in alike if fits_in(shape, shape_of(t))), key=doubt)
         fitting = [t for t in fitting if t.node.module == node.module] or fitting
         return [*islice(filter(can_hold, fitting), _MOST_COUNTERPARTS)]
@@ -242,7 +247,7 @@ def windows_at(
 
 
 def _is_cache(tensor: Tensor) -> bool:
-    return traits_of(tensor.node).joins or tensor.node.word == "scatter"
+    return traits_of(tensor.node).joins or tensor.node.op_kind == "scatter"
 
 
 def _placement(window: Window, whole: Tensor) -> Placement:
@@ -360,7 +365,7 @@ class WindowSearch(FaultSearch):
     def _wrong_input(self, end: Match) -> Match | None:
         """The first wrong input of a node that is right when all its inputs are."""
         ours, theirs = end.ours, end.theirs
-        if ours.node.word != theirs.node.word:
+        if ours.node.op_kind != theirs.node.op_kind:
             return None
         wrong, nodes = [], {ours.node}
         for mine, right in zip(ours.node.inputs, theirs.node.inputs, strict=False):
@@ -403,7 +408,7 @@ class WindowSearch(FaultSearch):
         """The cause for a node that is wrong although its inputs are right, or "" if unknown."""
         (_, ours, _), (_, theirs, _) = self._sides(part)
         node, other = ours.node, theirs.node
-        if node.word != other.word:
+        if node.op_kind != other.op_kind:
             return f"it is {node.op} where the reference has {other.op}"
         if self._depends_on_other_elements(part):
             larger, smaller = ("candidate", "reference")[:: 1 if self._is_swapped else -1]

@@ -74,7 +74,9 @@ class DataFlow:
         """Whether it names a weight that a script's first call only initializes."""
         is_idle = not (node in self._varying or any(self._users_of(node)))
         return (
-            is_idle and node.word == "identity" and self.weight_gradients.isdisjoint(node.outputs)
+            is_idle
+            and node.op_kind == "identity"
+            and self.weight_gradients.isdisjoint(node.outputs)
         )
 
     def _users_of(self, node: Node) -> Iterator[Node]:
@@ -86,7 +88,7 @@ class DataFlow:
     def _takers_of_numbers(self, node: Node) -> Iterator[Node]:
         """The nodes whose results follow from this one's numbers, not from its shape or signs."""
         for user in self._varying_with(node):
-            if user.word not in ("shape", "size") and not traits_of(user).compares:
+            if user.op_kind not in ("shape", "size") and not traits_of(user).compares:
                 yield user
                 for body in user.bodies:
                     yield from (tensor.node for tensor in body.inputs)
@@ -163,7 +165,7 @@ def _own_share(gradient: Tensor, module: Module, around: dict[Node, list[Module]
     """The part of a gradient that came through a module, and not round it by a residual."""
     node = gradient.node
     inside = [tensor for tensor in node.inputs if module in around.get(tensor.node, ())]
-    return inside if node.word == "add" and len(inside) < len(node.inputs) else [gradient]
+    return inside if node.op_kind == "add" and len(inside) < len(node.inputs) else [gradient]
 
 
 def _modules_around(root: Module) -> dict[Node, list[Module]]:

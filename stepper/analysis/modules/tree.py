@@ -102,7 +102,7 @@ def _weights(nodes: Sequence[Node]) -> list[Tensor]:
     """What training changes or, in a model that does not say, its stored arrays of numbers."""
     stored = [t for n in nodes if n.role in (Role.VARIABLE, Role.CONSTANT) for t in n.outputs]
     # A parameter that is frozen still counts.
-    known = [tensor for tensor in stored if tensor.trainable or tensor.node.word == "parameter"]
+    known = [tensor for tensor in stored if tensor.trainable or tensor.node.op_kind == "parameter"]
     # An optimizer's state may pass for weights, but is in no module and has no gradient.
     differentiated = (node.forward for node in nodes if node.forward is not None)
     used = reach(differentiated, lambda node: (tensor.node for tensor in node.inputs))

@@ -139,7 +139,7 @@ def _made(
     report = Report.at(site, "nan" if is_nan else "inf", summary, tensor)
     report.index = list(index)
     report.in_float16 = (not is_nan and array.dtype == np.float16) or None
-    if node.word == "collective":
+    if node.op_kind == "collective":
         report.summary = (
             f"{'NaN' if is_nan else 'Inf'} was only received here, at node {called(node)}."
         )
@@ -163,14 +163,14 @@ def _made(
     report.cause = _cause(node, operands, [*inputs.values()], is_nan, array)
     if (
         node.forward is not None
-        and node.word.endswith("slope")
+        and node.op_kind.endswith("slope")
         and 0 in operands
         and not report.cause
     ):
         report.cause = f"the gradient of {node.forward.op} is not finite at 0"
-    divides_by_zero = node.word == "div" and operands[1:] == [0]
+    divides_by_zero = node.op_kind == "div" and operands[1:] == [0]
     if divides_by_zero and report.cause and node.forward and traits_of(node.forward).steep_at_zero:
-        report.cause += f", as the slope of {node.forward.word} is infinite at 0"
+        report.cause += f", as the slope of {node.forward.op_kind} is infinite at 0"
     return report
 
 
@@ -212,13 +212,13 @@ def _cause(
         and (operands or not traits.elementwise)
         and (is_nan or traits.pole is None or is_pole)
     ):
-        return words.format(x=operands[0] if operands else None, op=node.word)
+        return words.format(x=operands[0] if operands else None, op=node.op_kind)
     return f"overflows {dtype}" if traits.overflows and (traits.adds or not is_nan) else None
 
 
 def _has_negative_variance(node: Node, inputs: list[Value]) -> bool:
     is_stored = len(node.inputs) == 5 and not settings_of(node).get("training")
-    return node.word == "batch_norm" and is_stored and holds(lambda array: array < 0, inputs[-1])
+    return node.op_kind == "batch_norm" and is_stored and holds(lambda array: array < 0, inputs[-1])
 
 
 def _has_zero(node: Node) -> bool:
@@ -290,9 +290,9 @@ def _axes(node: Node, shape: tuple[int, ...], rest: list[Value]) -> Sequence[int
     if traits_of(node).by_coordinates:
         axes = (attrs.get("axes") or first + np.arange(count) for count in np.shape(rest[0])[-1:])
         return [*map(np.asarray, axes)]
-    if node.word == "label_loss":
+    if node.op_kind == "label_loss":
         return [min(1, len(shape) - 1)]
     if named := attrs.get("axes") or [attrs[name] for name in ("axis", "dim") if name in attrs]:
         return named
-    takes_axis = node.word == "gather" and len(rest) == 2 and np.shape(rest[1]) == ()
+    takes_axis = node.op_kind == "gather" and len(rest) == 2 and np.shape(rest[1]) == ()
     return [int(rest[1]) if takes_axis else first]

@@ -314,4 +314,4 @@ def _passes_on(node: Node) -> bool:
     moves = traits.layout or traits.joins or traits.selects or traits.looks_up
     is_arithmetic = traits.overflows or traits.shows != "none"
     is_plumbing = node.role is not Role.OP or bool(node.bodies or node.updates)
-    return moves or is_arithmetic or is_plumbing or node.word == "where"
+    return moves or is_arithmetic or is_plumbing or node.op_kind == "where"

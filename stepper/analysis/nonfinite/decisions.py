@@ -22,7 +22,7 @@ _RANDOM_ORDERS = 3
 
 def is_decision(frame: Frame, node: Node) -> bool:
     """Whether a node that has just run gave integers or booleans. Its inputs may be floats."""
-    can_decide = node.role is Role.OP or node.word == "categorical"
+    can_decide = node.role is Role.OP or node.op_kind == "categorical"
     if node.compute is None or not can_decide or node in frame.schedule.idle:
         return False
     return bool(node.inputs) and any(_is_discrete(frame, node, t.slot) for t in node.outputs)
@@ -59,9 +59,9 @@ def decide_otherwise(frame: Frame, node: Node, masks: Sequence[Array] = ()) -> N
         return
     slots = [t.slot for t in node.outputs if _is_discrete(frame, node, t.slot)]
     outcome = {slot: np.asarray(backend.to_numpy(frame.results(node)[slot])) for slot in slots}
-    if traits_of(node).compares or node.word == "cast":
+    if traits_of(node).compares or node.op_kind == "cast":
         others = {0: _flipped(node, inputs, bad, outcome[0])}
-    elif node.word == "categorical":
+    elif node.op_kind == "categorical":
         others = {0: _other_classes(inputs[0], bad[0], outcome[0])}
     else:
         others = _reordered(frame, node, inputs, bad, outcome)
@@ -71,7 +71,7 @@ def decide_otherwise(frame: Frame, node: Node, masks: Sequence[Array] = ()) -> N
 
 
 def _flipped(node: Node, inputs: Sequence[Array], bad: Sequence[Array], outcome: Array) -> Array:
-    if node.word == "cast":
+    if node.op_kind == "cast":
         # An overflow is rightly true, but it is no integer.
         is_open = bad[0] & where(np.isnan if outcome.dtype.kind == "b" else not_finite, inputs[0])
     else:

@@ -52,7 +52,7 @@ def marks_unfilled(node: Node) -> bool:
     # Such as `ones(4) * nan`.
     is_literal = all(t.node.role is Role.OP and not t.node.inputs for t in node.inputs)
     is_written = is_literal and bool(nan_attributes(node))
-    return is_written or traits_of(node).fills or node.word == "empty"
+    return is_written or traits_of(node).fills or node.op_kind == "empty"
 
 
 def nan_attributes(node: Node) -> list[str]:
@@ -97,7 +97,7 @@ def in_float64(
     backend: Backend, node: Node, arguments: Sequence[Value], known: Mapping[int, Array]
 ) -> Sequence[Value]:
     """A node's results in numpy form, or none if its framework cannot widen it."""
-    if node.word == "cast":
+    if node.op_kind == "cast":
         first = known.get(0, backend.to_numpy(arguments[0]))
         return [np.asarray(first, np.float64)] if isinstance(first, np.ndarray | np.generic) else []
     try:

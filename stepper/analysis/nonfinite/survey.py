@@ -95,7 +95,7 @@ class Survey:
                 self.decisions.add(site)
         if traits_of(node).picks_extreme and not all(map(all_finite, frame.arguments(node))):
             self.picks_among_bad = True
-        if node.word == "python" and node.outputs:
+        if node.op_kind == "python" and node.outputs:
             self.given_to_python[site] = count_bad_inputs(frame, node)
         if (overflow := hidden_overflow(frame, node)) is not None:
             self.hidden.add(site)
@@ -103,7 +103,7 @@ class Survey:
         if all(map(all_finite, results)):
             return
         self.unhealthy.add(node)
-        if node.forward is not None and node.word == "mul" and _has_nan_times_zero(frame, node):
+        if node.forward is not None and node.op_kind == "mul" and _has_nan_times_zero(frame, node):
             self.unmasking.append(node)
         if traits_of(node).mixes or any(tensor.node in self.mixed for tensor in node.inputs):
             self.mixed.add(node)

@@ -83,7 +83,7 @@ def _handed_over_by(node: Node) -> list[Tensor]:
 
     Text has no tolerance, so it is judged earlier, by the numbers that are formatted.
     """
-    if not (traits_of(node).hands_over or (node.word == "python" and not node.outputs)):
+    if not (traits_of(node).hands_over or (node.op_kind == "python" and not node.outputs)):
         return []
     return [t for t in node.inputs if t.dtype is not None and not is_text(t.dtype)]
 
@@ -147,7 +147,7 @@ class Trials:
 
     def draws_from_nothing(self) -> Site | None:
         """A draw from a wholly masked row, if a result depends on the class that it gave."""
-        draws = {site for site in self.survey.decisions if site.node.word == "categorical"}
+        draws = {site for site in self.survey.decisions if site.node.op_kind == "categorical"}
         opened: list[Site] = []
 
         def draw_otherwise(frame: Frame, node: Node) -> None:

@@ -27,7 +27,7 @@ def is_weight(node: Node) -> bool:
 
 def is_literal(node: Node) -> bool:
     """Whether a node gives numbers that are written in the model, which converters clamp."""
-    return node.role is Role.CONSTANT or node.word == "full"
+    return node.role is Role.CONSTANT or node.op_kind == "full"
 
 
 @dataclass

@@ -97,7 +97,7 @@ def why_nothing_to_plan(choices: Choices) -> str | None:
     """Why a model has no node to choose a dtype for, or None if it has some."""
     ranges = choices.ranges
     nodes = [node for each in choices.nodes.values() for node in each if not is_literal(node)]
-    if ranges.already_narrow and all(node.word in ("cast", "identity") for node in nodes):
+    if ranges.already_narrow and all(node.op_kind in ("cast", "identity") for node in nodes):
         return "the model computes in 16 bits already. Give its float32 original."
     if nodes:
         return None

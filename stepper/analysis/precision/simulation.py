@@ -202,4 +202,4 @@ def _old_if_equal(new: Value, old: Value) -> Value:
 
 def _only_moves(node: Node) -> bool:
     """Whether a node's outputs need no rounding if its first input has had it."""
-    return traits_of(node).layout and node.word != "dequantize"
+    return traits_of(node).layout and node.op_kind != "dequantize"

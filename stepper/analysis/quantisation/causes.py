@@ -113,9 +113,11 @@ def misread_codes(segments: Segments, segment: Segment) -> str | None:
 
 def _other_op(layers: Layers, segment: Segment) -> str | None:
     codes, theirs = layers.segments.codes, layers.segments.their_nodes(segment)
-    word = codes.word(segment.core)
-    is_unlike = len(segment.parts) == len(theirs) == 1 and not {word, theirs[0].word} <= _PRODUCTS
-    if is_unlike and not segment.is_conversion and word != theirs[0].word:
+    word = codes.op_kind(segment.core)
+    is_unlike = (
+        len(segment.parts) == len(theirs) == 1 and not {word, theirs[0].op_kind} <= _PRODUCTS
+    )
+    if is_unlike and not segment.is_conversion and word != theirs[0].op_kind:
         return f"it is {segment.core.op} where the reference has {theirs[0].op}"
     return None
 
@@ -124,7 +126,7 @@ def _other_attribute(layers: Layers, segment: Segment) -> str | None:
     segments, ours, theirs = layers.segments, segment.core, layers.their_core(segment)
     mine, right = settings_of(ours), settings_of(theirs)
     names = [*mine | right] if ours.op == theirs.op else [name for name in mine if name in right]
-    for name in names if segments.codes.word(ours) == theirs.word else ():
+    for name in names if segments.codes.op_kind(ours) == theirs.op_kind else ():
         if (actual := shown(mine.get(name))) != (expected := shown(right.get(name))):
             return f"its attribute {own_name(ours, name)} is {actual}, not {expected}"
     return None
@@ -133,7 +135,7 @@ def _other_attribute(layers: Layers, segment: Segment) -> str | None:
 def _other_weight(layers: Layers, segment: Segment) -> str | None:
     segments, nodes = layers.segments, layers.segments.their_nodes(segment)
     # A batch norm that is folded in changes a weight all over, and rightly so.
-    if any(node.word in ("batch_norm", "mul") for node in nodes[1:]):
+    if any(node.op_kind in ("batch_norm", "mul") for node in nodes[1:]):
         return None
     theirs = [c for c in constants_of(segments.reference, nodes) if is_float(c.array.dtype)]
     for weight, right in product(segment.weights, theirs):
@@ -155,7 +157,7 @@ def _other_weight(layers: Layers, segment: Segment) -> str | None:
 def _takes_alike(segments: Segments, segment: Segment, weight: Tensor, theirs: Node) -> bool:
     """Whether a segment's weight must have the layout that it has in the reference's node."""
     is_same_format = type(segments.backend) is type(segments.reference.backend)
-    is_same_op = segments.codes.word(segment.core) == theirs.word and theirs.word in (
+    is_same_op = segments.codes.op_kind(segment.core) == theirs.op_kind and theirs.op_kind in (
         "conv",
         "matmul",
     )
@@ -177,7 +179,7 @@ def _grid_of_weight(segments: Segments, segment: Segment, weight: Tensor) -> Qua
         return QuantGrid((first.scale * second.scale).ravel(), np.zeros(()), np.dtype(np.int32))
     if coded.scale is None:
         # An integer product is scaled afterwards, by the input's scale times the weight's.
-        factors = [t for node in segment.nodes if node.word == "mul" for t in node.inputs]
+        factors = [t for node in segment.nodes if node.op_kind == "mul" for t in node.inputs]
         scales = [t for f in factors if f in segments.codes.static for t in f.node.inputs]
         of_inputs = {
             segments.codes.written[t].scale for t in segment.inputs if t in segments.codes.written

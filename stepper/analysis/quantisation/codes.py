@@ -164,7 +164,7 @@ class Codes:
         # Rows that are looked up go to a quantised op as codes. Any op may be told their scale.
         as_codes = {coded.codes for op, coded in taken if not op.is_conversion}
         for _, coded in taken:
-            is_looked_up = coded.codes in self.unreadable and coded.codes.node.word == "gather"
+            is_looked_up = coded.codes in self.unreadable and coded.codes.node.op_kind == "gather"
             if is_looked_up and coded.codes in as_codes and _has_one_scale(coded):
                 self.unreadable.remove(coded.codes)
                 self.written[coded.codes] = coded
@@ -174,9 +174,9 @@ class Codes:
     def __bool__(self) -> bool:
         return bool(self.ops or self.rounding_within)
 
-    def word(self, node: Node) -> str:
-        """A node's word in `traits`. A quantised op has that of the float op it stands for."""
-        return self.ops[node].word if node in self.ops else node.word
+    def op_kind(self, node: Node) -> str:
+        """A node's op kind in `traits`. A quantised op has that of the float op it stands for."""
+        return self.ops[node].op_kind if node in self.ops else node.op_kind
 
     def float_name(self, node: Node) -> str:
         """What a node was called before the model was quantised."""
@@ -188,7 +188,7 @@ class Codes:
 
     def rescales(self, node: Node) -> bool:
         """Whether a node multiplies the integer result of a quantised product by its scale."""
-        return node.word == "mul" and not self.unreadable.isdisjoint(node.inputs)
+        return node.op_kind == "mul" and not self.unreadable.isdisjoint(node.inputs)
 
     def involves(self, node: Node | None) -> bool:
         """Whether a node rounds, or takes codes or a quantised weight."""
@@ -215,8 +215,8 @@ class Codes:
 
     def keeps_the_grid(self, node: Node) -> bool:
         """Whether a float op only moves or picks the elements of its first input."""
-        is_plain = bool(node.inputs) and node not in self.ops and node.word != "cast"
-        return is_plain and (traits_of(node).layout or node.word in _KEEP_THE_GRID)
+        is_plain = bool(node.inputs) and node not in self.ops and node.op_kind != "cast"
+        return is_plain and (traits_of(node).layout or node.op_kind in _KEEP_THE_GRID)
 
     def _trace_to_weight(self, coded: QuantisedTensor) -> None:
         """If some codes are a weight, or were only moved or picked from one, note that."""
@@ -237,7 +237,7 @@ class Codes:
     def _classify_outputs(self, node: Node) -> None:
         op, first = self.ops.get(node), next(iter(node.inputs), None)
         only_reforms = traits_of(node).layout or self.is_conversion(node)
-        if node.role in (Role.CONSTANT, Role.VARIABLE) or node.word in ("shape", "size"):
+        if node.role in (Role.CONSTANT, Role.VARIABLE) or node.op_kind in ("shape", "size"):
             self.static.update(node.outputs)
         elif first is not None and self.static.issuperset(node.inputs):
             if only_reforms or self.weight_behind.keys().isdisjoint(node.inputs):

@@ -89,7 +89,7 @@ class Layers:
         segment, grid = layer.segment, self.segments.grid_of(layer.end)
         if grid is None or not segment.is_explained or segment.weights or layer.rounded:
             return False
-        moves = (self._codes.keeps_the_grid(n) or n.word == "concat" for n in segment.nodes)
+        moves = (self._codes.keeps_the_grid(n) or n.op_kind == "concat" for n in segment.nodes)
         others = [self.segments.grid_of(c) for c in map(self.codes_behind, segment.inputs) if c]
         return all(moves) and bool(others) and all(map(grid.is_same, others))
 
@@ -97,11 +97,11 @@ class Layers:
         """The reference's node that stands for a segment in a report."""
         core, nodes = segment.core, self.segments.their_nodes(segment)
         same_name = self.segments.reference.closure.graph.nodes.get(self._codes.float_name(core))
-        word = self._codes.word(core)
+        word = self._codes.op_kind(core)
         # A quantiser keeps the name of a node, also of one that changes nothing on these inputs.
-        if same_name is not None and same_name.word == word and _is_beside(same_name, nodes):
+        if same_name is not None and same_name.op_kind == word and _is_beside(same_name, nodes):
             return same_name
-        return next((node for node in nodes if node.word == word), nodes[0])
+        return next((node for node in nodes if node.op_kind == word), nodes[0])
 
     def names_to_exclude(self, segment: Segment) -> list[str]:
         """The node names that make onnxruntime's quantiser leave a segment in float."""
@@ -126,7 +126,7 @@ class Layers:
             return False
         if quantiser.end not in self.readers:
             return True
-        takers = [node for node in source.consumers if node.word not in ("shape", "size")]
+        takers = [node for node in source.consumers if node.op_kind not in ("shape", "size")]
         is_undone = all(map(self._codes.is_conversion, quantiser.end.consumers))
         floats = [t for t in producer.inputs if is_float(segments.real(t).dtype)]
         is_quantised = producer.rounds or (floats and all(map(self.codes_behind, floats)))

@@ -156,8 +156,10 @@ class Segments(Side):
         """Whether a segment may be the parts of an op that the reference has in one node."""
         first, *later = self.their_nodes(segment, end)
         is_input = any(self.matches[tensor].theirs.node is first for tensor in segment.inputs)
-        is_split = len(segment.compute_nodes) > 1 and first.word not in _SINGLE_OPS and not is_input
-        return is_split and all(node.word in _CLAMPS for node in later)
+        is_split = (
+            len(segment.compute_nodes) > 1 and first.op_kind not in _SINGLE_OPS and not is_input
+        )
+        return is_split and all(node.op_kind in _CLAMPS for node in later)
 
     def _after(self, frame: Frame, node: Node) -> None:
         if not frame.path:
@@ -251,7 +253,7 @@ class Segments(Side):
         if segment.end in self.outputs:
             return [self.outputs[segment.end]]
         if segment.is_conversion:
-            clamps = (t for t in made_from(starts[0]) if t.node.word in _CLAMPS)
+            clamps = (t for t in made_from(starts[0]) if t.node.op_kind in _CLAMPS)
             is_coded = segment.end in self.codes.written and len(starts[0].consumers) == 1
             return [starts[0], *(t for t in clamps if is_coded and t in reference.sizes)]
         graph = reference.closure.graph
@@ -274,7 +276,7 @@ class Segments(Side):
         if self._has_same_name(segment, theirs):
             return True
         is_first = segment.core is segment.compute_nodes[0] and theirs not in self._found
-        if not is_first or theirs.node.word != self.codes.word(segment.core):
+        if not is_first or theirs.node.op_kind != self.codes.op_kind(segment.core):
             return False
         equals = (self.reference.equals(self.matches[tensor].theirs) for tensor in segment.inputs)
         return all(any(t in theirs.node.inputs for t in each) for each in equals)
@@ -337,10 +339,10 @@ class Segments(Side):
         """Whether the candidate has yet to add a bias that the reference's op includes."""
         return (
             segment.rounds
-            and option.match.theirs.node.word in ("conv", "gemm", "linear", "batch_norm")
+            and option.match.theirs.node.op_kind in ("conv", "gemm", "linear", "batch_norm")
             and _is_biased_next(segment.end, self.codes)
             and not any(
-                node.word == "add" and any(map(is_weight, node.inputs))
+                node.op_kind == "add" and any(map(is_weight, node.inputs))
                 for node in option.match.theirs.consumers
             )
         )
@@ -389,7 +391,7 @@ def _is_biased_next(tensor: Tensor, codes: Codes) -> bool:
     while len(tensor.consumers) == 1 and (node := tensor.consumers[0]).outputs:
         if not (codes.is_conversion(node) or traits_of(node).layout):
             others = (t for t in node.inputs if t is not tensor)
-            return codes.word(node) == "add" and codes.static.issuperset(others)
+            return codes.op_kind(node) == "add" and codes.static.issuperset(others)
         tensor = node.outputs[0]
     return False
 

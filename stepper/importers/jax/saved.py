@@ -125,7 +125,7 @@ class _JaxCodec(OpCodec[JaxRecord]):
 
     def can_encode(self, node: Node) -> bool:
         with suppress(NotALiteralError):
-            return node.word == "identity" or bool(_record_of(node.compute))
+            return node.op_kind == "identity" or bool(_record_of(node.compute))
         return False
 
     def encode(self, node: Node, snapshot: Snapshot) -> JaxRecord:
@@ -135,7 +135,7 @@ class _JaxCodec(OpCodec[JaxRecord]):
             if node.outputs:
                 raise StepperError(f"{node.name} cannot be saved: it calls into the program.")
             return JaxRecord("print")
-        return JaxRecord("identity") if node.word == "identity" else _record_of(node.compute)
+        return JaxRecord("identity") if node.op_kind == "identity" else _record_of(node.compute)
 
     def decode(self, node: Node, record: JaxRecord) -> None:
         match record.kind:

@@ -228,7 +228,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def _uncast(tensor: Tensor) -> Tensor:
-    return _uncast(tensor.node.inputs[0]) if tensor.node.word in ("cast", "identity") else tensor
+    return _uncast(tensor.node.inputs[0]) if tensor.node.op_kind in ("cast", "identity") else tensor
 
 
 def _is_above_one(constant: Tensor) -> bool:

@@ -41,7 +41,7 @@ _MEANINGS = by_name(
 
 
 def meaning(op: str) -> str:
-    """The shared word for an op type."""
+    """The shared op kind for an op type."""
     return _MEANINGS.get(op, op.lower())
 
 

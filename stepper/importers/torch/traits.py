@@ -90,6 +90,6 @@ def plain_name(op: str) -> str:
 
 
 def meaning(op: str) -> str:
-    """The shared word for an op's name, without its namespace and overload."""
+    """The shared op kind for an op's name, without its namespace and overload."""
     name = plain_name(op)
     return _MEANINGS.get(name, "slope" if name.endswith("_backward") else name)

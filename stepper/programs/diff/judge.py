@@ -242,7 +242,7 @@ def _form(tensor: Tensor) -> _Form:
 
 def _variable_of(tensor: Tensor) -> Tensor:
     """A variable itself, or the one that an input is copied into, as a checkpoint is."""
-    copies = (node for node in tensor.consumers if node.word == "copy")
+    copies = (node for node in tensor.consumers if node.op_kind == "copy")
     return next((n.inputs[0] for n in copies if n.inputs[0].node.role is Role.VARIABLE), tensor)
 
 

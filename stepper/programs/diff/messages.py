@@ -148,7 +148,7 @@ class Outline:
                 checksum(value) if is_given else checksums.get(tensor),
                 origin,
                 not is_given and (is_random(node) or origin.draw is not None),
-                node.word == "empty",
+                node.op_kind == "empty",
             )
 
         tensors = (t for node in closure.order for t in node.outputs)

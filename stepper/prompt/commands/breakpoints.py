@@ -87,7 +87,7 @@ class BreakpointCommands(Commands):
             outputs = filter(frame.has_value, node.outputs)
             values = [frame.context.backend.to_numpy(frame.value(tensor)) for tensor in outputs]
             # An op such as `empty` leaves its memory uninitialized, so a NaN there is no fault.
-            if is_bad is not None and (node.word == "empty" or not holds(is_bad, values)):
+            if is_bad is not None and (node.op_kind == "empty" or not holds(is_bad, values)):
                 return False
             if condition is None or not values:
                 return condition is None

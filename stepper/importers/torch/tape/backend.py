@@ -125,8 +125,8 @@ class RecordedBackend(ReplayBackend, TorchValues):
 
 def _may_mean_missing(node: Node, frame: Frame) -> bool:
     """Whether a node made its NaN as `0 / 0`, as the mean of no elements, or as a constant."""
-    if node.word == "mean":
+    if node.op_kind == "mean":
         return not frame.value(node.inputs[0]).numel()
-    if node.word == "div":
+    if node.op_kind == "div":
         return not frame.value(node.outputs[0]).isinf().any()
     return not node.inputs or traits_of(node).fills

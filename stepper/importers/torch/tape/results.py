@@ -51,7 +51,7 @@ def gradients_as_used(gradients: Sequence[Tensor], nodes: Sequence[Node]) -> lis
     masked: dict[Tensor, Tensor] = {}
     for node in nodes:
         for tensor in filter(forms.__contains__, node.inputs):
-            if node.word in _MASKING or traits_of(node).skips_nan:
+            if node.op_kind in _MASKING or traits_of(node).skips_nan:
                 masked[forms[tensor]] = node.outputs[0]
             elif traits_of(node).layout or traits_of(node).selects:
                 forms |= dict.fromkeys(node.outputs, forms[tensor])
@@ -128,6 +128,6 @@ def find_training(
         elif start or end:
             parameter.state[named.key] = OptimizerState(start, end)
     # Autograd starts from `ones_like(loss)`, also under `torch.func.grad`, where no hook sees it.
-    seeds = (node for node in nodes if node.word == "ones_like")
+    seeds = (node for node in nodes if node.op_kind == "ones_like")
     losses = [seed.inputs[0] for seed in seeds if any(n.forward for n in seed.outputs[0].consumers)]
     return Training(losses, loss_scale, [*parameters.values()], find_phases(nodes))
