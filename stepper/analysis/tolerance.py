@@ -360,7 +360,9 @@ class Signal:
             errors.sizes[block], errors.allowed[block] = whole
         for axis, spread in self.offset_axes.items():
             for block in _blocks(floats.shape, axis):
-                a, b = (_centred(x[block], self._ordinary[block], axis) for x in (floats, actual))
+                # A NaN is wrong already, and must not spread to its row through the mean.
+                ordinary = self._ordinary[block] & np.isfinite(actual[block])
+                a, b = (_centred(each[block], ordinary, axis) for each in (floats, actual))
                 with np.errstate(all="ignore"):
                     scale = np.fmax(spread, offset_share * np.abs(floats[block] - a))
                 centred = Errors.between(a, b, tolerance.allowed(a, scale))

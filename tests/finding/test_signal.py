@@ -36,6 +36,14 @@ def test_an_offset_that_a_row_shares_hides_no_fault_and_is_none(offset):
     assert (report.node, "epsilon" in report.cause) == ("n_node", True), report
 
 
+def test_one_nan_does_not_make_its_whole_row_wrong():
+    logits = np.float32(normal(-75, 2, (4, 50)))
+    spoiled = logits.copy()
+    spoiled[2, 7] = np.nan
+    gap = st.diff({"y": logits}, {"y": spoiled}).output_gap
+    assert (gap["elements"], gap["index"]) == (1, [2, 7])
+
+
 def test_a_wrong_offset_is_still_a_fault():
     report = st.diff(language_model(np.float32, -75), language_model(np.float32, -74), HIDDEN)
     assert (report.node, report.weight) == ("h_node", "bias")
