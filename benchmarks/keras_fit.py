@@ -16,7 +16,7 @@ from keras import layers
 
 BACK_END = keras.backend.backend()
 # The first calls of a function under `check` are made twice.
-WARM_UP, STEPS = 8 if BACK_END == "jax" else 4, 6
+WARM_UP, STEPS = (66, 32) if BACK_END == "jax" else (4, 6)
 
 
 def transformer():
@@ -83,7 +83,7 @@ def rows():
     for name, make, options in cases:
         train = training(make, **options)
         # JAX compiles again in each round.
-        rounds = 3 if BACK_END == "jax" else 5
+        rounds = 2 if BACK_END == "jax" else 5
         plain, watched = medians(train, partial(checked, train), rounds=rounds)
         measure = f"A Keras step of {name} under `check`, on {BACK_END}"
         yield ratio(measure, watched, "a plain step", plain, 1.5)

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import stepper as st
+from stepper.importers.jax import calls, screen
 from tests.support import stepper
 
 #: Each program defines `init` and `step`. Its fifth batch holds a NaN.
@@ -165,3 +166,32 @@ def test_one_of_several_micro_batches_is_not_taken_for_the_gradient():
 
     training = st.load(step, ({"w": jnp.eye(2)}, jnp.ones((4, 2)))).graph.training
     assert len(training.losses) == 2 and not training.parameters
+
+
+def test_norms_that_change_a_steps_bits_are_sampled_in_runs_of_their_own(tmp_path, monkeypatch):
+    def rounding_otherwise(closed, plan, *rest):
+        results, vector = screened(closed, plan, *rest)
+        return [jnp.nextafter(each, 9) for each in results] if plan else results, vector
+
+    own_runs, screened, make = [], screen.screened, calls.JittedCall._make
+    monkeypatch.setattr(screen, "screened", rounding_otherwise)
+    monkeypatch.setattr(calls.JittedCall, "_make", lambda call: own_runs.append(1) or make(call))
+    text = f"""
+        import jax, jax.numpy as jnp, numpy as np
+        @jax.jit
+        def step(w, x):
+            loss, gradient = jax.value_and_grad(lambda w: (w * w * jnp.log(x)).sum())(w)
+            return w - 0.01 * gradient, loss
+        w = jnp.ones(3)
+        for _ in range(100):
+            w, loss = step(w, 2.0)
+        np.save({str(tmp_path / "w.npy")!r}, w)
+        step(w, -1.0)
+    """
+    (path := tmp_path / "sampled.py").write_text(textwrap.dedent(text))
+    plain = runpy.run_path(str(path))["w"]
+    history = json.loads(stepper("check", path, "--json").out)["history"]
+    assert np.array_equal(np.load(tmp_path / "w.npy"), plain)
+    assert len(own_runs) < 20
+    assert history["is_sampled"] and history["spans"][-1] == [101, 101]
+    assert 64 < len(history["spans"]) < 70

@@ -262,8 +262,8 @@ def _masks_after(equation: JaxprEqn, inputs: Sequence[MaskedValue], outputs: Seq
 
 # The screened form is held against the program's own on so many calls, and then ever more seldom.
 _FIRST_COMPARED = 4
-# Of the calls that the prompt skips, so many are all measured, and then one in so many.
-_SKIPPED_IN_FULL, _SKIPPED_STRIDE = 64, 32
+# Where measuring a call takes a run of its own, so many are all measured, and then one in so many.
+_MEASURED_IN_FULL, _MEASURED_STRIDE = 64, 32
 
 
 class Agreement(NamedTuple):
@@ -287,7 +287,9 @@ class ScreenedFunction:
         # No Inf in a weight is a mask.
         self._trained = [argument.is_trained for argument in function.arguments]
         self._masks: frozenset[int] | None = None
-        self._skipped_calls = 0
+        #: Whether the norms are left out of the form that screens, since they change its bits.
+        self._measures_apart = False
+        self._calls_measured_apart = 0
         self._calls = 0
         effects = [*filter(jaxprs.is_effect, jaxprs.equations_in(self._jaxpr.jaxpr))]
         #: Whether a call can be made a second time, if it then prints nothing.
@@ -314,7 +316,7 @@ class ScreenedFunction:
 
     @cached_property
     def _compiled(self) -> Any:
-        return private.jit(partial(screened, self._jaxpr, self._stats), static_argnums=0)
+        return private.jit(partial(screened, self._jaxpr), static_argnums=(0, 1))
 
     def run(self, arguments: Sequence[Any], stats: StepStats) -> list[Any] | None:
         """A call's results, or None if a NaN or an Inf may have mattered. It fills `stats`."""
@@ -323,10 +325,9 @@ class ScreenedFunction:
             if any(map(holds_inf, compress(arguments, self._trained))):
                 return None
             self._masks = self._masks_among(arguments)
-        results, vector = self._compiled(self._masks, *arguments)
-        is_fine, *numbers = np.asarray(vector).tolist()
-        if self._stats is not None:
-            self._stats.read(numbers, stats)
+        results, is_fine = self._run(arguments, None if self._measures_apart else stats)
+        if self._measures_apart and (self._is_due_for_measuring(stats) or not is_fine):
+            self._run(arguments, stats)
         if is_fine:
             self._calls += 1
             return [*results]
@@ -337,13 +338,27 @@ class ScreenedFunction:
         self._calls = 0
         return self.run(arguments, stats)
 
+    def _run(self, arguments: Sequence[Any], stats: StepStats | None) -> tuple[Any, bool]:
+        """A call's results and whether all is well. With `stats`, the norms are taken too."""
+        plan = None if stats is None else self._stats
+        results, vector = self._compiled(plan, self._masks, *arguments)
+        is_fine, *numbers = np.asarray(vector).tolist()
+        if plan is not None and stats is not None:
+            plan.read(numbers, stats)
+        return results, bool(is_fine)
+
+    def _is_due_for_measuring(self, stats: StepStats) -> bool:
+        """Count a call whose measuring would take a run of its own. Of many such, few are run."""
+        self._calls_measured_apart += 1
+        stats.follows_a_gap = self._calls_measured_apart > _MEASURED_IN_FULL
+        return not (stats.follows_a_gap and self._calls_measured_apart % _MEASURED_STRIDE)
+
     def measure(self, arguments: Sequence[Any], stats: StepStats, *, is_skipped: bool) -> None:
         """Run a training step only to fill `stats`. Of many skipped calls, few are run."""
-        self._skipped_calls = self._skipped_calls + 1 if is_skipped else 0
-        is_sampled = self._skipped_calls > _SKIPPED_IN_FULL
-        is_due = not (is_sampled and self._skipped_calls % _SKIPPED_STRIDE)
-        if is_due and self.is_repeatable and not self.calls_back and self._stats is not None:
-            stats.follows_a_gap = is_sampled
+        if not is_skipped:
+            self._calls_measured_apart = 0
+        can_measure = self.is_repeatable and not self.calls_back and self._stats is not None
+        if can_measure and self._is_due_for_measuring(stats):
             self.run(arguments, stats)
 
     def _masks_among(self, arguments: Sequence[Any]) -> frozenset[int]:
@@ -367,7 +382,12 @@ class ScreenedFunction:
         """Compare the program's own results with those of `run`, and remember if they differ."""
         are_equal, are_finite = map(bool, _compare([*own], [*results]))
         are_same = are_equal and [*map(_kind, own)] == [*map(_kind, results)]
-        self._gives_same_bits &= are_same
+        if self._gives_same_bits and not are_same:
+            is_untried = not (self._measures_apart or self.has_stood_in)
+            may_be_the_norms = is_untried and self._stats is not None
+            # A gradient whose norm is taken may be fused in another way, so try without them.
+            self._gives_same_bits = self._measures_apart = may_be_the_norms
+            self._calls = 0
         return Agreement(are_same, are_finite)
 
 
