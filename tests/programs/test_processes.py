@@ -167,7 +167,8 @@ def test_the_prompt_does_not_open_in_a_fork(script):
     assert "1 call in other processes" in done.stderr
 
 
-@pytest.mark.parametrize("text", ["root(1)", "root(-1)", "while True: print(root(1))"])
+# Long lines fill the output's buffer before there is any progress to show.
+@pytest.mark.parametrize("text", ["root(1)", "root(-1)", "while True: print(root(1), 999 * ' ')"])
 def test_a_closed_pipe(script, text):
     reader, writer = os.pipe()
     os.close(reader)
